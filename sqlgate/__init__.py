@@ -1,0 +1,1 @@
+"""A firewall between an AI agent and Postgres."""

@@ -1,0 +1,1 @@
+"""Gate 2, state integrity: snapshots, deltas, thresholds and budgets."""

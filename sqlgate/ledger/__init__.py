@@ -1,0 +1,1 @@
+"""Gate 3, audit: the signed, append-only ledger."""

@@ -1,0 +1,114 @@
+"""What the ledger says. Records hold no values from statements: those go in `Details`."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Outcome = Literal["read", "committed", "rolled_back", "denied", "held", "failed", "unknown"]
+
+
+class Record(Struct, tag_field="kind", kw_only=True, omit_defaults=True, gc=False):
+    """The writer fills these in."""
+
+    v: int = 0
+    seq: int = 0
+    prev: str = ""
+    at: int = 0  # microseconds since the epoch
+    details: str = ""  # the salted digest of this record's entry in the side file
+
+
+class Statement(Record, tag="statement"):
+    """One statement and gate 1's verdict on it.
+
+    Without an outcome it was still running when recorded, and a `Result` follows.
+    With `pending`, its final outcome is that of the first `End` of its transaction to cover it.
+    """
+
+    agent: str
+    connection: str
+    policy: str
+    sql: str  # constants and comments removed
+    rule: str
+    tables: tuple[str, ...] = ()
+    transaction: int = 0  # counted per connection; 0 outside a transaction block
+    outcome: Outcome | Literal["pending"] | None = None
+    reason: str = ""
+    sqlstate: str = ""
+    rows: int = 0  # sent to the agent
+    size: int = 0  # bytes sent to the agent
+    tag: str = ""
+    micros: int = 0
+
+
+class Result(Record, tag="result"):
+    """How a statement ended that had to be recorded while it ran. A rule replaces the statement's."""
+
+    statement: int
+    outcome: Outcome | Literal["pending"]
+    rule: str = ""
+    reason: str = ""
+    sqlstate: str = ""
+    rows: int = 0
+    size: int = 0
+    tag: str = ""
+    micros: int = 0
+
+
+class CopyData(Record, tag="copy"):
+    """One piece of the input of a COPY FROM. The bytes are in the details."""
+
+    statement: int
+
+
+class Verdict(Record, tag="verdict"):
+    """Gate 2's judgement of a transaction so far. One that allows is on disk before the COMMIT."""
+
+    agent: str
+    connection: str
+    transaction: int
+    policy: str
+    allowed: bool
+    rule: str
+    delta: dict[str, dict[str, int]]  # table -> operation -> rows
+    pre: str
+    post: str
+    schema: str  # the digests afterwards
+    permissions: str
+    reason: str = ""
+    changes: tuple[str, ...] = ()  # to the schema
+    xid: int = 0
+    server_started: str = ""  # a crashed server may reuse transaction ids
+
+
+class End(Record, tag="end"):
+    """The fate of a transaction's pending statements; with `after`, only of those past that record.
+
+    A rule and a reason, where given, replace theirs.
+    """
+
+    connection: str
+    transaction: int
+    outcome: Outcome
+    after: int = 0
+    rule: str = ""
+    reason: str = ""
+    recovered: bool = False  # settled at a later start
+
+
+class Event(Record, tag="event"):
+    """Anything else: `start`, `stop`, `login`, `login_failed`, `logout`, `policy`, `schema`, `operator`."""
+
+    event: str
+    agent: str = ""
+    connection: str = ""
+    facts: dict[str, Any] | None = None
+
+
+class Details(Struct, omit_defaults=True, gc=False):
+    """The exact content behind a record, kept in the side file."""
+
+    sql: str = ""
+    bound: bytes = b""  # a Bind message after its two names: see `wire.messages.parameters`
+    types: bytes = b""  # a Parse message after its text: a 16-bit count, then 32-bit type OIDs
+    data: bytes = b""
+    content: Any = None

@@ -1,0 +1,1 @@
+"""The session between an agent and Postgres, and the server round it."""

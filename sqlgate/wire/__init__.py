@@ -1,0 +1,1 @@
+"""The Postgres protocol: framing, messages, TLS and logins. Bytes only, no policy."""
