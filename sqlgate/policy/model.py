@@ -1,81 +1,156 @@
-"""The policy file's model."""
+"""The policy file's model. The reference in the docs is generated from the descriptions."""
 
+import ipaddress
+import operator
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field, StrictBool
 
-from sqlgate.policy.names import NamePattern
+from sqlgate.policy import fields, units
+from sqlgate.policy.fields import CountLimit, Section, SizeLimit, Timeout
+from sqlgate.policy.fields import Operation as Operation
 
-Operation = Literal["select", "insert", "update", "delete", "truncate", "create", "alter", "drop"]
 Quantity = Literal["insert", "update", "delete", "select", "bytes"]
+QUANTITIES: tuple[Quantity, ...] = get_args(Quantity)
 Limit = int | None  # inclusive; None is "unlimited"
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
 class TableLimits(Section):
-    insert: Limit = None
-    update: Limit = None
-    delete: Limit = None
-    select: Limit = None
-    bytes: Limit = None
+    """Limits for the tables that one pattern matches, on top of the agent's overall limits."""
+
+    insert: CountLimit = Field(default=None, description="Rows inserted.")
+    update: CountLimit = Field(default=None, description="Rows updated.")
+    delete: CountLimit = Field(default=None, description="Rows deleted.")
+    select: CountLimit = Field(default=None, description="Rows returned by statements that read the table.")
+    bytes: SizeLimit = Field(default=None, description="Bytes returned by statements that read the table.")
 
     def limit(self, quantity: Quantity) -> Limit:
         found: Limit = getattr(self, quantity)
         return found
 
 
+def _tighter(one: TableLimits, other: TableLimits) -> TableLimits:
+    def lowest(quantity: Quantity) -> Limit:
+        return min((n for n in (one.limit(quantity), other.limit(quantity)) if n is not None), default=None)
+
+    return TableLimits.model_validate({quantity: lowest(quantity) for quantity in QUANTITIES})
+
+
+LimitsByTable = Annotated[dict[fields.Pattern, TableLimits], fields.by_name(_tighter)]
+OperationsByTable = Annotated[dict[fields.Pattern, fields.Operations], fields.by_name(operator.or_)]
+
+
 class Thresholds(TableLimits):
-    insert: Limit = 1_000
-    update: Limit = 100
-    delete: Limit = 100
-    select: Limit = 10_000
-    bytes: Limit = 16 << 20
-    tables: dict[NamePattern, TableLimits] = {}
+    """Limits on one transaction or result. Cascades, triggers and functions count too."""
+
+    insert: CountLimit = Field(default=1_000, description="Rows inserted per transaction, over all tables.")
+    update: CountLimit = Field(default=100, description="Rows updated per transaction, over all tables.")
+    delete: CountLimit = Field(default=100, description="Rows deleted per transaction, over all tables.")
+    select: CountLimit = Field(default=10_000, description="Rows per result. A cursor's fetches add up.")
+    bytes: SizeLimit = Field(default=16 << 20, description="Bytes per result. A cursor's fetches add up.")
+    tables: LimitsByTable = Field(default={}, description="Further thresholds, by table or glob.")
 
 
 class Budgets(Thresholds):
-    window: float = 3600.0
-    insert: Limit = 10_000
-    update: Limit = 1_000
-    delete: Limit = 1_000
-    select: Limit = 100_000
-    bytes: Limit = 160 << 20
+    """Limits per rolling window, over all of an agent's connections. They survive restarts."""
+
+    window: fields.Duration = Field(default=3600.0, description="How long spending counts against a budget.")
+    insert: CountLimit = Field(default=10_000, description="Rows inserted per window.")
+    update: CountLimit = Field(default=1_000, description="Rows updated per window.")
+    delete: CountLimit = Field(default=1_000, description="Rows deleted per window.")
+    select: CountLimit = Field(default=100_000, description="Rows returned per window.")
+    bytes: SizeLimit = Field(default=160 << 20, description="Bytes returned per window.")
+    tables: LimitsByTable = Field(default={}, description="Further budgets, by table or glob.")
 
 
 class Timeouts(Section):
-    """Seconds; None is "unlimited"."""
+    """Postgres's timeouts for an agent's connections. The agent may shorten them."""
 
-    statement: float | None = 30.0
-    lock: float | None = 10.0
-    idle_in_transaction: float | None = 60.0
+    statement: Timeout = Field(default=30.0, description="How long a statement may run.")
+    lock: Timeout = Field(default=10.0, description="How long a statement may wait for a lock.")
+    idle_in_transaction: Timeout = Field(
+        default=60.0, description="How long an open transaction may sit idle before its connection is closed."
+    )
 
 
 class Agent(Section):
-    tables: dict[NamePattern, frozenset[Operation]] = {}
-    functions: tuple[NamePattern, ...] = ()
-    side_effects: dict[NamePattern, frozenset[Operation]] = {}
-    settings: tuple[str, ...] = ()
-    thresholds: Thresholds = Thresholds()
-    budgets: Budgets = Budgets()
-    timeouts: Timeouts = Timeouts()
+    """What one agent may do. Everything else is denied."""
+
+    tables: OperationsByTable = Field(
+        default={},
+        description="The operations allowed, by table or glob: `select`, `insert`, `update`, `delete`, "
+        "`truncate`, `create`, `alter`, `drop`. No schema means `public`. Entries add up.",
+    )
+    functions: Annotated[tuple[fields.Pattern, ...], fields.one_or_many] = Field(
+        default=(), description="Functions and procedures allowed beyond the harmless built-ins."
+    )
+    side_effects: OperationsByTable = Field(
+        default={},
+        description="Operations, by table or glob, that cascades, triggers and functions may cause "
+        "though the agent may not ask for them.",
+    )
+    settings: Annotated[tuple[fields.Setting, ...], fields.one_or_many] = Field(
+        default=(), description="Settings that the agent may SET beyond the harmless ones, as names or globs."
+    )
+    thresholds: Thresholds = Field(default=Thresholds(), description="Limits per transaction or result.")
+    budgets: Budgets = Field(default=Budgets(), description="Limits per rolling window.")
+    timeouts: Timeouts = Field(default=Timeouts(), description="Statement, lock and idle timeouts.")
 
 
 class Tls(Section):
-    cert: Path
-    key: Path
+    """TLS between agents and the gate."""
+
+    cert: fields.FilePath = Field(description="The gate's certificate chain, in PEM.")
+    key: fields.FilePath = Field(description="The certificate's private key, in PEM.")
 
 
 class Policy(Section):
-    version: Literal[1] = 1
-    listen: str = "127.0.0.1:6543"
-    upstream: str
-    password_command: str | None = None
-    state_dir: Path = Path(".sqlgate")
-    tls: Tls | None = None
-    allow_plaintext: bool = False
-    max_statement_size: int = 64 << 20
-    agents: dict[str, Agent] = {}
+    """The whole file. Relative paths start at the file's folder."""
+
+    version: Literal[1] = Field(default=1, description="The version of the file's format.")
+    listen: fields.Listen = Field(
+        default="127.0.0.1:6543", description="The host and port for agents. `SQLGATE_LISTEN` overrides it."
+    )
+    upstream: fields.Text = Field(
+        repr=False, description="The guarded database's connection URL. `SQLGATE_UPSTREAM` overrides it."
+    )
+    password_command: fields.Text | None = Field(
+        default=None, repr=False, description="A command that prints the upstream password."
+    )
+    state_dir: fields.FilePath = Field(
+        default=Path(".sqlgate"),
+        validate_default=True,
+        description="The folder for the ledger, keys, credentials and budgets. "
+        "`SQLGATE_STATE_DIR` overrides it.",
+    )
+    tls: Tls | None = Field(default=None, description="The certificate and key for agents' connections.")
+    allow_plaintext: StrictBool = Field(
+        default=False, description="Whether the gate may listen beyond loopback without `tls`."
+    )
+    max_statement_size: fields.Size = Field(
+        default=64 << 20, gt=0, description="The largest statement that an agent may send."
+    )
+    agents: dict[fields.AgentName, Agent] = Field(
+        default={}, description="The agents, by the user name that each logs in with."
+    )
+
+    @property
+    def address(self) -> tuple[str, int]:
+        return units.parse_address(self.listen)
+
+    def exposure_problem(self) -> str | None:
+        """Why the gate must not listen where it is told to, if there is a reason."""
+        if self.tls or self.allow_plaintext or _is_loopback(self.address[0]):
+            return None
+        return (
+            f"listen = {self.listen!r} reaches beyond this machine, and traffic would not be encrypted: "
+            "add a [tls] section with cert and key, or set allow_plaintext = true on a network that you trust"
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

@@ -1,0 +1,80 @@
+"""Options and output that commands share. Slow imports wait until needed, to keep --help quick."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+_CONFIG = "sqlgate.config"
+_UNWRAPPED = 1_000_000  # columns
+
+
+def _latest_config(ctx: click.Context, _: click.Parameter, given: Path | None) -> Path:
+    if given is not None:
+        ctx.meta[_CONFIG] = given
+    return Path(ctx.meta.get(_CONFIG, "sqlgate.toml"))
+
+
+_CONFIG_SETTINGS: dict[str, Any] = {
+    "type": click.Path(path_type=Path, readable=False),
+    "metavar": "FILE",
+    "callback": _latest_config,
+    "help": "The policy file.  [default: sqlgate.toml]",
+}
+config_option = click.option("--config", **_CONFIG_SETTINGS)
+# For groups, so that --config may also come before a subcommand's name.
+remember_config = click.option("--config", expose_value=False, **_CONFIG_SETTINGS)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
+
+
+def state_dir_of(config: Path) -> Path:
+    from sqlgate.policy.file import state_dir
+
+    return state_dir(config)
+
+
+def printable(text: str) -> str:
+    """Escapes what could steer a terminal or reorder a line: control, bidi and other invisible characters."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def print_rows(
+    rows: Iterable[Mapping[str, Any]], as_json: bool, columns: Sequence[str] | None = None
+) -> None:
+    """Prints whole rows as JSON Lines, or `columns` (by default the first row's keys) as a table."""
+    if as_json:
+        for row in rows:
+            click.echo(json.dumps(row, default=str))
+        return
+
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    listed = list(rows)
+    if not listed:
+        click.echo("Nothing to list.", err=True)
+        return
+    names = columns or list(listed[0])
+    table = Table(*(Column(Text(name.upper()), overflow="fold") for name in names), box=None, pad_edge=False)
+    for row in listed:
+        table.add_row(*(Text(_cell(row.get(name))) for name in names))
+    # A pipe gets one line per row, for grep.
+    console = Console(width=None if sys.stdout.isatty() else _UNWRAPPED)
+    with console.capture() as rendered:
+        console.print(table)
+    for line in rendered.get().splitlines():
+        click.echo(line.rstrip())
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_cell, value))
+    return "" if value is None else printable(str(value))

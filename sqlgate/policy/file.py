@@ -1,0 +1,128 @@
+"""Loads a policy file. Every problem becomes a SqlgateError that names the line and the cause."""
+
+import hashlib
+import os
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+from tomlkit.exceptions import TOMLKitError
+
+from sqlgate.errors import SqlgateError
+from sqlgate.policy import source
+from sqlgate.policy.model import Policy
+
+_OVERRIDES = {"listen": "SQLGATE_LISTEN", "upstream": "SQLGATE_UPSTREAM", "state_dir": "SQLGATE_STATE_DIR"}
+_MOST_PROBLEMS = 5
+_CAUSES = {
+    "missing": "is required",
+    "model_type": "expected a table of keys, such as { key = value }",
+    "dict_type": "expected a table of keys, such as { key = value }",
+    "tuple_type": 'expected a list, such as ["a", "b"]',
+    "frozen_set_type": 'expected a list of operations, such as ["select", "insert"]',
+    "string_type": "expected text in quotes",
+    "bool_type": "expected true or false, without quotes",
+}
+
+
+@dataclass(frozen=True)
+class LoadedPolicy:
+    policy: Policy
+    digest: str  # SHA-256 of the file's bytes, in hex
+    text: str  # without passwords, for the ledger
+    path: Path
+
+
+def load(path: Path | str) -> LoadedPolicy:
+    return parse(read(Path(path)), Path(path))
+
+
+def read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise SqlgateError(
+            f"there is no policy file at {path}: name one with --config, or write one with `sqlgate init`"
+        ) from None
+    except OSError as error:
+        raise SqlgateError(f"cannot read the policy file {path}: {error.strerror}") from None
+
+
+def parse(content: bytes, path: Path) -> LoadedPolicy:
+    """The policy that a file at `path` with this content would give."""
+    text, document = _decode(content, path)
+    policy = _validate(document, text, path)
+    _refuse_ambiguous_quotes(document, text, path)
+    try:
+        recordable = source.without_passwords(text)
+    except TOMLKitError as error:
+        raise SqlgateError(f"{path} is not valid TOML: {error}") from None
+    return LoadedPolicy(policy, hashlib.sha256(content).hexdigest(), recordable, path.absolute())
+
+
+def state_dir(path: Path) -> Path:
+    """The state folder alone, so that a mistake under [agents] or a missing upstream cannot block a freeze."""
+    override = Path(os.environ.get(_OVERRIDES["state_dir"], ""))
+    if override.is_absolute():
+        return override
+    text, document = _decode(read(path), path)
+    rest = {key: value for key, value in document.items() if key.lower() not in ("agents", "upstream")}
+    return _validate(rest | {"upstream": "postgresql://"}, text, path).state_dir
+
+
+def _decode(content: bytes, path: Path) -> tuple[str, dict[str, Any]]:
+    try:
+        text = content.decode("utf-8-sig")
+        return text, tomllib.loads(text)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise SqlgateError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
+    except ValueError as error:
+        raise SqlgateError(f"{path} is not valid TOML: {error}") from None
+    except RecursionError:
+        raise SqlgateError(f"{path} is nested too deeply") from None
+
+
+def _validate(document: dict[str, Any], text: str, path: Path) -> Policy:
+    overrides = {key: os.environ[name] for key, name in _OVERRIDES.items() if os.environ.get(name)}
+    kept = {key: value for key, value in document.items() if key.lower() not in overrides}
+
+    def explain(error: ErrorDetails) -> str:
+        context = error.get("ctx", {})
+        cause = _CAUSES.get(error["type"]) or str(context.get("error", error["msg"]))
+        location = [part for part in error["loc"] if isinstance(part, str) and part != "[key]"]
+        if location and location[0] in overrides:
+            return f"{_OVERRIDES[location[0]]}: {cause}"
+        if location == ["upstream"] and error["type"] == "missing":
+            cause += ': add upstream = "postgresql://USER@HOST/DATABASE" at the top, or set SQLGATE_UPSTREAM'
+        written = source.written_path(document, [*location, context.get("key", "")])
+        place = f"{path}, line {source.line_of(text, written)}" if written else str(path)
+        return ": ".join(filter(None, (place, ".".join(location), cause)))
+
+    try:
+        return Policy.model_validate(kept | overrides, context={"folder": path.absolute().parent})
+    except ValidationError as invalid:
+        raise SqlgateError("\n".join(map(explain, invalid.errors()[:_MOST_PROBLEMS]))) from None
+
+
+def _refuse_ambiguous_quotes(document: dict[str, Any], text: str, path: Path) -> None:
+    """TOML drops the quotes of `"Orders" = ...`, so the name would fold to another table's, unnoticed."""
+    for keys in source.key_paths(document):
+        name = keys[-1]
+        if not (
+            {"tables", "side_effects"} & {key.lower() for key in keys[2:-1]}
+            and re.fullmatch(r"\w*[A-Z]\w*", name)
+        ):
+            continue
+        if not re.search(quoted_key := rf'"{name}"\s*[=.\]]', text):
+            continue
+        line = source.line_of(text, keys)
+        if re.search(quoted_key, text.split("\n")[line - 1]):
+            raise SqlgateError(
+                f'{path}, line {line}: "{name}" is ambiguous, because TOML removes these quotes: '
+                f"write '\"{name}\"' to keep the capitals, or the name in lower case"
+            )

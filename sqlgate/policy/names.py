@@ -1,0 +1,93 @@
+"""Names of tables and functions in a policy: SQL's spelling, plus `*`."""
+
+import re
+import string
+from dataclasses import dataclass, field
+from typing import Self
+
+MAX_NAME_BYTES = 63
+
+_PART = r'(?:"(?:[^"\x00]|"")++"|[A-Za-z0-9_$*]|[^\x00-\xa0\s])++'
+_QUALIFIED = re.compile(rf"\s*(?:({_PART})\s*\.\s*)?({_PART})\s*")
+_PIECE = re.compile(r'"((?:[^"]|"")++)"|(\*+)|([^"*]+)')
+_NEEDS_NO_QUOTES = re.compile(r"(?:[a-z0-9_$]|[^\x00-\xa0\s])*")
+# In a multibyte encoding Postgres folds ASCII letters only.
+_FOLD = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
+
+_Glob = tuple[str, ...]  # the literal runs between the stars
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class NamePattern:
+    """Patterns that differ only in spelling are equal; `has_schema` says whether a schema was written."""
+
+    _schema: _Glob
+    _name: _Glob
+    has_schema: bool = field(compare=False)
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        found = _QUALIFIED.fullmatch(text)
+        if found is None:
+            raise ValueError(
+                f"{text!r} is not a name: write name or schema.name, with SQL's double quotes round a part "
+                "that has spaces or punctuation, as in '\"Order Items\"'"
+            )
+        schema, name = found.groups()
+        return cls(_parse_part(schema or "public"), _parse_part(name), schema is not None)
+
+    @property
+    def schema(self) -> str:
+        return "*".join(self._schema)
+
+    @property
+    def name(self) -> str:
+        return "*".join(self._name)
+
+    @property
+    def is_glob(self) -> bool:
+        return len(self._schema) > 1 or len(self._name) > 1
+
+    def matches(self, schema: str, name: str) -> bool:
+        """Whether the pattern covers this object, named as in the catalog."""
+        return _matches(self._name, name) and _matches(self._schema, schema)
+
+    def __str__(self) -> str:
+        return f"{_spell(self._schema)}.{_spell(self._name)}"
+
+    def __repr__(self) -> str:
+        return f"NamePattern({str(self)!r})"
+
+
+def _parse_part(text: str) -> _Glob:
+    runs = [""]
+    for quoted, stars, bare in _PIECE.findall(text):
+        if stars:
+            runs.append("")
+        else:
+            runs[-1] += quoted.replace('""', '"') + bare.translate(_FOLD)
+    if len(runs) == 1:  # Postgres cuts a long identifier, at a character boundary
+        return (runs[0].encode()[:MAX_NAME_BYTES].decode(errors="ignore"),)
+    return tuple(runs)
+
+
+def _matches(glob: _Glob, text: str) -> bool:
+    if len(glob) == 1:
+        return text == glob[0]
+    first, *middle, last = glob
+    if not text.startswith(first):
+        return False
+    rest = text.removeprefix(first)
+    for run in middle:
+        _, found, rest = rest.partition(run)
+        if not found:
+            return False
+    return rest.endswith(last)
+
+
+def _spell(glob: _Glob) -> str:
+    return "*".join(run if _NEEDS_NO_QUOTES.fullmatch(run) else _quote(run) for run in glob)
+
+
+def _quote(run: str) -> str:
+    return '"' + run.replace('"', '""') + '"'
