@@ -10,6 +10,7 @@ from typing import Final, Self
 
 from sqlgate.errors import SqlgateError
 
+DEFAULT_SOCKET_FOLDERS: Final = ("/var/run/postgresql", "/tmp")  # Linux distributions', then libpq's own
 _CHOICES: Final = {
     "sslmode": ("prefer", "disable", "allow", "require", "verify-ca", "verify-full"),
     "sslnegotiation": ("postgres", "direct"),
@@ -187,7 +188,7 @@ def _addresses(keywords: _Keywords) -> tuple[Address, ...]:
         ports *= count
     if not len(hosts) == len(numbers) == len(ports):
         raise SqlgateError("upstream: the lists of hosts, host addresses and ports differ in length")
-    folder = "/var/run/postgresql" if Path("/var/run/postgresql").is_dir() else "/tmp"
+    folder = next((name for name in DEFAULT_SOCKET_FOLDERS if Path(name).is_dir()), "/tmp")
     addresses = tuple(
         Address(host or number or folder, _number("port", port or "5432"), number)
         for host, number, port in zip(hosts, numbers, ports, strict=True)
