@@ -1,0 +1,100 @@
+"""Where the ledger's files are in the state folder, and how a segment is opened."""
+
+import gzip
+import re
+import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from io import BufferedIOBase
+from pathlib import Path
+
+from sqlgate.ledger.files import Damage, replacing, sync_folder
+
+CHAIN_NAME = re.compile(r"[a-z][a-z0-9-]{0,39}")
+SEGMENT_NAME = re.compile(rf"({CHAIN_NAME.pattern})\.([0-9]{{12}})\.jsonl(\.gz)?")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A segment is known by its chain and the sequence number of its first record."""
+
+    root: Path
+
+    @property
+    def manifest(self) -> Path:
+        return self.root / "heads" / "manifest.json"
+
+    @property
+    def public_key(self) -> Path:
+        return self.root / "keys" / "ledger.pub"
+
+    def private_key(self, number: int) -> Path:
+        return self.root / "keys" / f"ledger-{number}.key"
+
+    def head(self, chain: str) -> Path:
+        return self.root / "heads" / f"{chain}.head"
+
+    def lock(self, name: str) -> Path:
+        return self.root / "locks" / f"{name}.lock"
+
+    def records(self, chain: str, segment: int) -> Path:
+        return self.root / "ledger" / f"{chain}.{segment:012d}.jsonl"
+
+    def details(self, chain: str, segment: int) -> Path:
+        return self.root / "details" / f"{chain}.{segment:012d}.jsonl"
+
+    def segments(self, folder: str = "ledger") -> dict[str, list[int]]:
+        """Each chain's segments, oldest first."""
+        found: dict[str, set[int]] = {}
+        for path in (self.root / folder).glob("*.jsonl*"):
+            if name := SEGMENT_NAME.fullmatch(path.name):
+                found.setdefault(name[1], set()).add(int(name[2]))
+        return {chain: sorted(found[chain]) for chain in sorted(found)}
+
+    def create(self) -> None:
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in ("ledger", "details", "heads", "keys", "locks"):
+            (self.root / folder).mkdir(mode=0o700, exist_ok=True)
+        sync_folder(self.root)
+
+
+def compressed(path: Path) -> Path:
+    return path.with_name(path.name + ".gz")
+
+
+def stored(path: Path) -> Path:
+    """The file that holds a segment now."""
+    return compressed(path) if not path.exists() and compressed(path).exists() else path
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[BufferedIOBase]:
+    """Open a segment, also one that is being compressed at this moment."""
+    file: BufferedIOBase
+    try:
+        file = path.open("rb")
+    except FileNotFoundError:
+        try:
+            file = gzip.open(compressed(path))  # noqa: SIM115
+        except FileNotFoundError:
+            raise Damage(path, "the file is missing") from None
+    try:
+        with file:
+            yield file
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise Damage(compressed(path), f"the compressed file is damaged: {error}") from error
+
+
+def compress(path: Path) -> None:
+    """Replace a finished segment with its gzip, unless that was done already."""
+    if not path.exists():
+        return
+    with (
+        path.open("rb") as source,
+        replacing(compressed(path)) as file,
+        gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as target,
+    ):
+        shutil.copyfileobj(source, target, 1 << 20)
+    path.unlink()

@@ -1,0 +1,261 @@
+"""Appends to one chain. Use a `Ledger` from one thread: it keeps its own for waiting on the disk."""
+
+import asyncio
+import os
+from contextlib import ExitStack, suppress
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+from time import time_ns
+
+from msgspec import json
+
+from sqlgate.ledger import manifest
+from sqlgate.ledger.checkpoints import VERSION, Checkpoint, Head, seal
+from sqlgate.ledger.files import Appender, Damage, LedgerError, failing_as, locked, sync_folder
+from sqlgate.ledger.layout import CHAIN_NAME, Layout
+from sqlgate.ledger.records import Details, End, Event, Record, Verdict
+from sqlgate.ledger.recovery import Tail, find_tail, track
+from sqlgate.ledger.syncer import Syncer, Worker, compress_before
+
+__all__ = ["Ledger", "LedgerError"]
+
+SEGMENT_BYTES = 64 << 20  # records and details together
+BUFFER_BYTES = 16 << 20
+DAY = 86_400_000_000
+KEY_CHECK_INTERVAL = 1_000_000
+
+_encode = json.Encoder().encode
+_ENTRY = b'{"v":%d,"seq":%%d,"salt":"%%b","details":%%b}' % VERSION
+
+
+class Ledger:
+    def __init__(self, state_dir: Path, chain: str, *, wait: bool = False) -> None:
+        """Open a chain or begin it. With `wait`, queue behind another writer instead of failing."""
+        if not CHAIN_NAME.fullmatch(chain):
+            raise LedgerError(f"{chain!r} cannot name a chain: use lower-case letters, digits and hyphens")
+        self.chain = chain
+        self._layout = layout = Layout(state_dir)
+        self._salts: list[bytes] = []
+        self._waiting: list[asyncio.Future[None]] = []  # for the next sync
+        self._running: list[asyncio.Future[None]] | None = None  # for the sync under way
+        self._disk, self._archiver = Worker("ledger-sync"), Worker("ledger-compress")
+        self._closed = False
+        with failing_as(f"open the ledger in {state_dir}"), ExitStack() as resources:
+            layout.create()
+            resources.enter_context(locked(layout.lock(chain), wait))
+            try:
+                self._head, self._signer = manifest.register(layout, chain)
+                tail = find_tail(layout, self._head)
+            except Damage as damage:
+                raise LedgerError(
+                    f"the ledger is damaged, so nothing more is added to it: {damage}. Restore it, or move"
+                    f" ledger/, details/, heads/ and keys/ledger* out of {state_dir} to begin a new one"
+                ) from damage
+            self._durable = self._head
+            self._seq, self._hash, self._unsettled = tail.seq, tail.hash, tail.unsettled
+            self._inherited = [verdict for _, verdict in tail.unsettled.values()]
+            self._syncer = Syncer(layout, chain)
+            resources.callback(self._syncer.close)
+            self._open_segment(tail.segment, tail.size, tail.details_size)
+            resources.callback(self._close_segment)
+            self._day = self._head.at // DAY
+            self._repair(tail)
+            self._resources = resources.pop_all()
+
+    def append(self, record: Record, details: Details | None = None) -> int:
+        """Buffer a record and return its sequence number. If this raises, the chain is as it was."""
+        lines, entries = self._lines, self._entries
+        if len(lines) + len(entries) > BUFFER_BYTES:
+            self.flush()
+        record.v = VERSION
+        record.seq = seq = self._seq + 1
+        record.prev = self._hash
+        record.at = time_ns() // 1000
+        try:
+            if details is None:
+                record.details = ""
+                line = _encode(record)
+            else:
+                if not self._salts:
+                    self._salts = os.urandom(16 * 1024).hex(" ", 16).encode().split()
+                entry = _ENTRY % (seq, self._salts.pop(), _encode(details))
+                record.details = sha256(entry).hexdigest()
+                line = _encode(record)
+                entries += entry
+                entries.append(10)
+        except (TypeError, ValueError) as error:
+            raise LedgerError(f"cannot encode a ledger record: {type(error).__name__}") from error
+        if type(record) is Verdict or type(record) is End:
+            track(self._unsettled, record, (self._segment, self._records.size))
+        lines += line
+        lines.append(10)
+        self._seq = seq
+        self._hash = sha256(line).hexdigest()
+        return seq
+
+    def flush(self) -> None:
+        """Hand the buffers to the OS. After a failed write, call it again to resume."""
+        if self._syncer.failure:
+            raise LedgerError(self._syncer.failure)
+        if self._lines:
+            self._details.flush()
+            self._records.flush()
+
+    def sync(self) -> asyncio.Future[None]:
+        """Done once everything appended so far is signed and on disk."""
+        future = asyncio.get_running_loop().create_future()
+        if self._running is None:
+            self._begin_sync([future])
+        elif self._seq == self._head.seq:
+            self._running.append(future)
+        else:
+            self._waiting.append(future)
+        return future
+
+    def unsettled(self) -> list[Verdict]:
+        """The allowed verdicts of earlier runs that still have no End."""
+        still_open = {verdict.seq for _, verdict in self._unsettled.values()}
+        return [verdict for verdict in self._inherited if verdict.seq in still_open]
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        self._disk.finish()
+        with self._resources:
+            try:
+                self._commit()
+            finally:
+                self._archiver.finish()
+                self._syncer.failure = self._syncer.failure or "the ledger is closed"
+
+    def _commit(self) -> None:
+        if head := self._seal():
+            self._syncer.commit((self._details, self._records), head)
+            self._syncer.sync_head(now=True)
+            self._committed(head)
+
+    def _begin_sync(self, futures: list[asyncio.Future[None]]) -> None:
+        try:
+            head = self._seal()
+        except LedgerError as error:
+            _settle(futures, error)
+            return
+        if head is None:
+            _settle(futures, None)
+        else:
+            self._running = futures
+            self._disk.submit(partial(self._sync_off_loop, head, asyncio.get_running_loop()))
+
+    def _sync_off_loop(self, head: Head, loop: asyncio.AbstractEventLoop) -> None:
+        failure = None
+        try:
+            self._syncer.commit((self._details, self._records), head)
+        except LedgerError as error:
+            failure = error
+        with suppress(RuntimeError):  # the loop has closed, so nobody waits
+            loop.call_soon_threadsafe(self._end_sync, head, failure)
+        self._syncer.sync_head()
+
+    def _end_sync(self, head: Head, failure: LedgerError | None) -> None:
+        _settle(self._running or [], failure)
+        waiting, self._waiting, self._running = self._waiting, [], None
+        if self._closed:
+            unsynced = self._durable.seq != self._seq
+            _settle(waiting, LedgerError(self._syncer.failure) if unsynced else None)
+            return
+        if failure is None:
+            self._committed(head)
+        if waiting:
+            self._begin_sync(waiting)
+
+    def _committed(self, head: Head) -> None:
+        if head.segment != self._durable.segment:
+            self._archiver.submit(partial(compress_before, self._layout, self.chain, head.segment))
+        self._durable = head
+
+    def _seal(self) -> Head | None:
+        """Write a checkpoint if one is due, and return the head that is not yet durable, if any."""
+        if self._seq != self._head.seq:
+            now = time_ns() // 1000
+            if now // DAY != self._day or self._records.size + self._details.size > SEGMENT_BYTES:
+                self._rotate(now // DAY)
+            if now // KEY_CHECK_INTERVAL != self._head.at // KEY_CHECK_INTERVAL:
+                self._follow_key_rotation()
+            checkpoint = Checkpoint(
+                self._signer.number,
+                self._details.size,
+                tuple(position for position, _ in self._unsettled.values()),
+                v=VERSION,
+                seq=self._seq + 1,
+                prev=self._hash,
+                at=now,
+            )
+            line, self._head = seal(self.chain, checkpoint, (self._segment, self._records.size), self._signer)
+            self._lines += line + b"\n"
+            self._seq, self._hash = checkpoint.seq, sha256(line).hexdigest()
+        self.flush()
+        return None if self._head is self._durable else self._head
+
+    def _follow_key_rotation(self) -> None:
+        with failing_as("load the ledger's key"):
+            if not self._layout.private_key(self._signer.number).exists():
+                self._signer = manifest.current_signer(self._layout, manifest.load(self._layout))
+
+    def _rotate(self, day: int) -> None:
+        """Blocks, because a segment must be whole on disk before the next one exists."""
+        self.flush()
+        finished = self._details, self._records
+        self._syncer.commit(finished, None)
+        try:
+            self._open_segment(self._seq + 1)
+        except OSError as error:
+            # An empty segment left here would be taken for the chain's end.
+            self._layout.records(self.chain, self._seq + 1).unlink(missing_ok=True)
+            raise LedgerError(f"cannot begin a new ledger segment: {error}") from error
+        self._day = day
+        for file in finished:
+            file.close()
+
+    def _open_segment(self, segment: int, size: int = 0, details_size: int = 0) -> None:
+        with ExitStack() as undo:
+            details = Appender(self._layout.details(self.chain, segment), details_size)
+            undo.callback(details.close)
+            sync_folder(details.path.parent)
+            records = Appender(self._layout.records(self.chain, segment), size)
+            undo.callback(records.close)
+            sync_folder(records.path.parent)
+            undo.pop_all()
+        self._segment, self._records, self._details = segment, records, details
+        self._lines, self._entries = records.buffer, details.buffer
+
+    def _close_segment(self) -> None:
+        self._details.close()
+        self._records.close()
+
+    def _repair(self, tail: Tail) -> None:
+        """Cut what a crash tore, and say so, and which records are signed only now."""
+        unsigned = tail.seq - self._head.seq
+        if not (unsigned or tail.torn or tail.torn_details):
+            return
+        for file in (self._records, self._details):
+            os.ftruncate(file.descriptor, file.written)
+        facts = {
+            "signed_through": self._head.seq,
+            "unsigned_records": unsigned,
+            "torn_bytes": len(tail.torn),
+            "torn_details_bytes": len(tail.torn_details),
+        }
+        self.append(Event("repair", facts=facts), Details(data=tail.torn) if tail.torn else None)
+        self._commit()
+
+
+def _settle(futures: list[asyncio.Future[None]], failure: LedgerError | None) -> None:
+    for future in futures:
+        if future.cancelled():
+            continue
+        if failure:
+            future.set_exception(failure)
+        else:
+            future.set_result(None)
