@@ -65,7 +65,7 @@ def parse(content: bytes, path: Path) -> LoadedPolicy:
 
 
 def state_dir(path: Path) -> Path:
-    """The state folder alone, so that a mistake under [agents] or a missing upstream cannot block a freeze."""
+    """The state folder alone, so that no mistake in [agents] or `upstream` can block a freeze."""
     override = Path(os.environ.get(_OVERRIDES["state_dir"], ""))
     if override.is_absolute():
         return override

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field, StrictBool
 
+from sqlgate.errors import SqlgateError
 from sqlgate.policy import fields, units
 from sqlgate.policy.fields import CountLimit, Section, SizeLimit, Timeout
 from sqlgate.policy.fields import Operation as Operation
@@ -138,6 +139,12 @@ class Policy(Section):
     @property
     def address(self) -> tuple[str, int]:
         return units.parse_address(self.listen)
+
+    def agent(self, name: str) -> Agent:
+        """The agent that an operator named."""
+        if name not in self.agents:
+            raise SqlgateError(fields.unknown("agent", name, self.agents))
+        return self.agents[name]
 
     def exposure_problem(self) -> str | None:
         """Why the gate must not listen where it is told to, if there is a reason."""

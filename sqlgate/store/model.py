@@ -1,0 +1,37 @@
+"""What the store hands back. Times are seconds since the epoch."""
+
+from dataclasses import dataclass, field
+
+from sqlgate.errors import SqlgateError
+
+
+class StoreError(SqlgateError):
+    """The store could not be read or written."""
+
+
+@dataclass(frozen=True, slots=True)
+class Credential:
+    """A SCRAM verifier. The password itself is never stored."""
+
+    id: str
+    agent: str
+    stored_key: bytes = field(repr=False)
+    server_key: bytes = field(repr=False)
+    created: float
+    expires: float | None
+    revoked: bool
+
+    def valid_at(self, now: float) -> bool:
+        return not self.revoked and (self.expires is None or now < self.expires)
+
+
+@dataclass(frozen=True, slots=True)
+class Lease:
+    amount: int  # what was granted; 0 if the budget could not cover the need
+    bucket: int  # where it was booked, for a refund
+    spent: int  # within the window, before this lease
+
+
+def budget_key(quantity: str, table: object = None) -> str:
+    """`delete` for an overall budget, `delete:public.orders` for a table pattern's."""
+    return quantity if table is None else f"{quantity}:{table}"
