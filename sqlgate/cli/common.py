@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,20 @@ remember_config = click.option("--config", expose_value=False, **_CONFIG_SETTING
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
 
 
+def parsed_by(
+    parse: Callable[[str], object],
+) -> Callable[[click.Context, click.Parameter, str | None], object]:
+    """An option's callback, from a parser that raises ValueError."""
+
+    def convert(_ctx: click.Context, _option: click.Parameter, given: str | None) -> object:
+        try:
+            return None if given is None else parse(given)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return convert
+
+
 def state_dir_of(config: Path) -> Path:
     from sqlgate.policy.file import state_dir
 
@@ -41,6 +55,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def note(text: str) -> None:
+    """Tells the operator something on stderr, leaving stdout to the result."""
+    click.echo(printable(text), err=True)
 
 
 def print_rows(
@@ -58,7 +77,7 @@ def print_rows(
 
     listed = list(rows)
     if not listed:
-        click.echo("Nothing to list.", err=True)
+        note("Nothing to list.")
         return
     names = columns or list(listed[0])
     table = Table(*(Column(Text(name.upper()), overflow="fold") for name in names), box=None, pad_edge=False)

@@ -45,7 +45,7 @@ class Database:
     def run(self, sql: str, *parameters: object) -> list[Any]:
         try:
             return self._connection.execute(sql, parameters).fetchall()
-        except sqlite3.Error as error:
+        except (sqlite3.Error, OverflowError, UnicodeError) as error:
             raise StoreError(f"the store {self.path} failed: {error}") from error
 
     @contextlib.contextmanager

@@ -64,7 +64,10 @@ class Store:
             f"FROM credentials {where} ORDER BY rowid",
             *parameters,
         )
-        return [Credential(*(*row, bool(revoked))) for *row, revoked in rows]
+        return [
+            Credential(credential_id, owner, stored_key, server_key, created, expires, bool(revoked))
+            for credential_id, owner, stored_key, server_key, created, expires, revoked in rows
+        ]
 
     def revoke(self, agent: str, credential_id: str | None = None) -> list[str]:
         """Revokes one of the agent's credentials, or all. Returns the ids that were not revoked before."""

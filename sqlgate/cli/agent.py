@@ -1,0 +1,179 @@
+"""`sqlgate agent`: credentials and freezes.
+
+Taking access away happens before it is recorded, and giving it only after: a broken ledger blocks no freeze.
+"""
+
+import ipaddress
+import secrets
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import click
+
+from sqlgate.cli.common import (
+    config_option,
+    json_option,
+    note,
+    parsed_by,
+    print_rows,
+    printable,
+    remember_config,
+    state_dir_of,
+)
+from sqlgate.errors import SqlgateError
+from sqlgate.ledger.operator import record_action
+from sqlgate.policy import units
+from sqlgate.policy.fields import unknown
+from sqlgate.policy.file import load
+from sqlgate.policy.model import Policy
+from sqlgate.store.sqlite import Credential, Store
+from sqlgate.wire.conninfo import Upstream
+from sqlgate.wire.scram import derive_keys
+
+
+@click.group()
+@remember_config
+def agent() -> None:
+    """Mint and revoke credentials; freeze agents."""
+
+
+@agent.command()
+@click.argument("name")
+@click.option(
+    "--ttl",
+    metavar="DURATION",
+    callback=parsed_by(units.parse_duration),
+    help="Expire after this long, such as 1h.  [default: never]",
+)
+@click.option("--host", metavar="HOST[:PORT]", help="Where the agent reaches the gate.  [default: listen]")
+@config_option
+def url(name: str, ttl: float | None, host: str | None, config: Path) -> None:
+    """Mint a credential and print its connection URL.
+
+    The password is shown only this once. Earlier credentials stay valid.
+    """
+    policy = load(config).policy
+    policy.agent(name)
+    address = _address(policy, host)
+    database = quote(Upstream.parse(policy.upstream).dbname, safe="")
+    password = secrets.token_urlsafe(24)
+    now = time.time()
+    expires = None if ttl is None else now + ttl
+    with Store(policy.state_dir) as store:
+        credential = store.add_credential(name, *derive_keys(password, store.salt(name)), now, expires)
+        if name in store.frozen():
+            note(f"{name} is frozen: this credential will work after `sqlgate agent unfreeze`.")
+    record_action(policy.state_dir, "agent url", name, credential=credential, expires=_timestamp(expires))
+    query = "?sslmode=require" if policy.tls else ""
+    click.echo(f"postgresql://{quote(name, safe='')}:{password}@{address}/{database}{query}")
+
+
+@agent.command("list")
+@json_option
+@config_option
+def list_agents(as_json: bool, config: Path) -> None:
+    """List agents and their credentials."""
+    policy = load(config).policy
+    with Store(policy.state_dir) as store:
+        print_rows(_rows(policy, store, time.time()), as_json)
+
+
+@agent.command()
+@click.argument("name")
+@click.option("--id", "credential_id", metavar="ID", help="Only this credential, as `agent list` shows it.")
+@config_option
+def revoke(name: str, credential_id: str | None, config: Path) -> None:
+    """Revoke an agent's credentials, ending their connections."""
+    state_dir = state_dir_of(config)
+    with Store(state_dir) as store:
+        _require_known(name, config, store)
+        if credential_id is not None and credential_id not in {c.id for c in store.credentials(name)}:
+            raise SqlgateError(f"{name} has no credential {credential_id!r}; see `sqlgate agent list`")
+        revoked = store.revoke(name, credential_id)
+    _record_done(state_dir, "agent revoke", name, credentials=revoked)
+    click.echo(printable(f"Revoked {len(revoked)} of {name}'s credentials."))
+
+
+@agent.command()
+@click.argument("name")
+@config_option
+def freeze(name: str, config: Path) -> None:
+    """End an agent's connections and refuse its logins."""
+    state_dir = state_dir_of(config)
+    with Store(state_dir) as store:
+        _require_known(name, config, store)
+        store.set_frozen(name, True)
+    _record_done(state_dir, "agent freeze", name)
+    click.echo(printable(f"{name} is frozen."))
+
+
+@agent.command()
+@click.argument("name")
+@config_option
+def unfreeze(name: str, config: Path) -> None:
+    """Let a frozen agent log in again."""
+    state_dir = state_dir_of(config)
+    with Store(state_dir) as store:
+        _require_known(name, config, store)
+        record_action(state_dir, "agent unfreeze", name)
+        store.set_frozen(name, False)
+    click.echo(printable(f"{name} is not frozen."))
+
+
+def _record_done(state_dir: Path, action: str, name: str, **facts: Any) -> None:
+    try:
+        record_action(state_dir, action, name, **facts)
+    except (SqlgateError, OSError) as error:
+        raise SqlgateError(f"`{action}` took effect, but the ledger did not record it: {error}") from None
+
+
+def _require_known(name: str, config: Path, store: Store) -> None:
+    """A misspelt name must not look like success. An agent with credentials needs no working policy."""
+    known = store.frozen() | {credential.agent for credential in store.credentials()}
+    if name not in known and name not in (listed := load(config).policy.agents):
+        raise SqlgateError(unknown("agent", name, sorted(known | set(listed))))
+
+
+def _address(policy: Policy, given: str | None) -> str:
+    host, port = policy.address
+    if given is None:
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    else:
+        try:
+            host, port = _with_port(given, port)
+        except ValueError:
+            raise SqlgateError(f"--host expects a host name or address, not {given!r}") from None
+    return f"[{quote(host, safe=':')}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _with_port(given: str, port: int) -> tuple[str, int]:
+    if given.count(":") > 1 and not given.startswith("["):
+        return str(ipaddress.IPv6Address(given)), port
+    return units.parse_address(given if ":" in given and not given.endswith("]") else f"{given}:{port}")
+
+
+def _rows(policy: Policy, store: Store, now: float) -> Iterator[dict[str, Any]]:
+    frozen = store.frozen()
+    by_agent: dict[str, list[Credential]] = {name: [] for name in (*policy.agents, *sorted(frozen))}
+    for credential in store.credentials():
+        by_agent.setdefault(credential.agent, []).append(credential)
+    for name, credentials in by_agent.items():
+        about = {"agent": name, "in_policy": name in policy.agents, "frozen": name in frozen}
+        if not credentials:
+            yield about | dict.fromkeys(("id", "state", "created", "expires"))
+        for credential in credentials:
+            ended = "revoked" if credential.revoked else "expired"
+            yield about | {
+                "id": credential.id,
+                "state": "valid" if credential.valid_at(now) else ended,
+                "created": _timestamp(credential.created),
+                "expires": _timestamp(credential.expires),
+            }
+
+
+def _timestamp(seconds: float | None) -> str | None:
+    return None if seconds is None else f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"

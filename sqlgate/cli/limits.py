@@ -1,0 +1,175 @@
+"""`sqlgate threshold` and `sqlgate budget`: list an agent's limits, and edit them in the policy file."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sqlgate.cli.common import (
+    config_option,
+    json_option,
+    note,
+    parsed_by,
+    print_rows,
+    printable,
+    remember_config,
+)
+from sqlgate.errors import SqlgateError
+from sqlgate.ledger.operator import record_action
+from sqlgate.policy import units
+from sqlgate.policy.edit import changing_limit
+from sqlgate.policy.file import load
+from sqlgate.policy.model import QUANTITIES, Limit, Policy, TableLimits, Thresholds
+from sqlgate.policy.names import NamePattern
+from sqlgate.store.model import budget_key
+from sqlgate.store.sqlite import Store
+
+WINDOW = "window"
+
+_table_option = click.option(
+    "--table", metavar="TABLE", callback=parsed_by(NamePattern.parse), help="A table or glob."
+)
+
+
+@click.group()
+@remember_config
+def threshold() -> None:
+    """List and change limits per transaction or result."""
+
+
+@click.group()
+@remember_config
+def budget() -> None:
+    """List and change limits per rolling window."""
+
+
+@threshold.command("list")
+@click.argument("agent", required=False)
+@json_option
+@config_option
+def list_thresholds(agent: str | None, as_json: bool, config: Path) -> None:
+    """List the thresholds in force."""
+    _print(list(_rows(load(config).policy, "threshold", agent)), as_json)
+
+
+@budget.command("list")
+@click.argument("agent", required=False)
+@json_option
+@config_option
+def list_budgets(agent: str | None, as_json: bool, config: Path) -> None:
+    """List the budgets in force, and their use."""
+    policy = load(config).policy
+    rows = list(_rows(policy, "budget", agent))
+    now = time.time()
+    with Store(policy.state_dir) as store:
+        for row in rows:
+            window = policy.agents[row["agent"]].budgets.window
+            spent = store.spent(row["agent"], budget_key(row["operation"], row["table"]), window, now)
+            left = None if row["limit"] is None else max(0, row["limit"] - spent)
+            row.update(window=window, spent=spent, left=left)
+    _print(rows, as_json)
+
+
+def _add_editing_commands(group: click.Group, kind: str, keys: tuple[str, ...]) -> None:
+    operation = click.argument("key", metavar="OPERATION", type=click.Choice(keys, case_sensitive=False))
+    choices = f"OPERATION is one of: {', '.join(keys)}."
+
+    @group.command(
+        "set",
+        help=f'Set a {kind} in the policy file.\n\n{choices} A limit is inclusive, and may be "unlimited".',
+        context_settings={"ignore_unknown_options": True},  # so that -5 is refused as a value
+    )
+    @click.argument("agent")
+    @operation
+    @click.argument("value")
+    @_table_option
+    @config_option
+    def set_limit(agent: str, key: str, value: str, table: NamePattern | None, config: Path) -> None:
+        _change(config, kind, agent, key, table, _as_written(key, value))
+
+    @group.command("unset", help=f"Remove a {kind} from the policy file, leaving the default.\n\n{choices}")
+    @click.argument("agent")
+    @operation
+    @_table_option
+    @config_option
+    def unset_limit(agent: str, key: str, table: NamePattern | None, config: Path) -> None:
+        _change(config, kind, agent, key, table, None)
+
+
+_add_editing_commands(threshold, "threshold", QUANTITIES)
+_add_editing_commands(budget, "budget", (*QUANTITIES, WINDOW))
+
+
+def _change(
+    config: Path, kind: str, agent: str, key: str, table: NamePattern | None, value: int | str | None
+) -> None:
+    if key == WINDOW and table is not None:
+        raise SqlgateError("an agent has one window for all of its budgets: leave out --table")
+    with changing_limit(config, agent, f"{kind}s", key, table, value) as (before, after):
+        old, new = (_in_force(_limits(loaded.policy, kind, agent), key, table) for loaded in (before, after))
+        if after.digest != before.digest:
+            record_action(
+                after.policy.state_dir,
+                f"{kind} {'unset' if value is None else 'set'}",
+                agent,
+                operation=key,
+                table=str(table) if table else None,
+                old=old,
+                new=new,
+                policy=after.digest,
+            )
+    subject = f"{agent}: {key} {kind}" if key != WINDOW else f"{agent}: budget window"
+    was = "unchanged" if old == new else f"was {_shown(key, old)}"
+    click.echo(printable(f"{subject}{f' on {table}' if table else ''} is {_shown(key, new)} ({was})."))
+    overall = _in_force(_limits(after.policy, kind, agent), key, None)
+    if table and value is not None and overall is not None and (new is None or new > overall):
+        note(f"The overall {key} {kind} of {_shown(key, overall)} is tighter, and still applies.")
+
+
+def _as_written(key: str, text: str) -> int | str:
+    try:
+        if key == WINDOW:
+            return units.format_duration(units.parse_duration(text))
+        if units.is_unlimited(text):
+            return units.UNLIMITED
+        return units.format_size(units.parse_size(text)) if key == "bytes" else units.parse_count(text)
+    except ValueError as error:
+        raise SqlgateError(f"{key}: {error}") from None
+
+
+def _limits(policy: Policy, kind: str, agent: str) -> Thresholds:
+    return policy.agent(agent).thresholds if kind == "threshold" else policy.agent(agent).budgets
+
+
+def _in_force(limits: Thresholds, key: str, table: NamePattern | None) -> Any:
+    return getattr(limits if table is None else limits.tables.get(table, TableLimits()), key)
+
+
+def _rows(policy: Policy, kind: str, only: str | None) -> Iterator[dict[str, Any]]:
+    def row(agent: str, operation: str, table: str | None, limit: Limit, default: bool) -> dict[str, Any]:
+        return {"agent": agent, "operation": operation, "table": table, "limit": limit, "default": default}
+
+    for agent in policy.agents if only is None else [only]:
+        limits = _limits(policy, kind, agent)
+        for quantity in QUANTITIES:
+            yield row(agent, quantity, None, limits.limit(quantity), quantity not in limits.model_fields_set)
+        for table, own in limits.tables.items():
+            for quantity in QUANTITIES:
+                if own.limit(quantity) is not None:
+                    yield row(agent, quantity, str(table), own.limit(quantity), False)
+
+
+def _print(rows: list[dict[str, Any]], as_json: bool) -> None:
+    if not as_json:
+        for row in rows:
+            for column in row.keys() & {"limit", "spent", "left", WINDOW}:
+                row[column] = _shown(WINDOW if column == WINDOW else row["operation"], row[column])
+    print_rows(rows, as_json)
+
+
+def _shown(key: str, value: Any) -> str:
+    if key == WINDOW:
+        return units.format_duration(value)
+    return units.format_size(value) if key == "bytes" else units.format_count(value)
