@@ -109,9 +109,8 @@ def _values(text: str) -> dict[KeyPath, Any]:
 
 def _put(document: tomlkit.TOMLDocument, place: KeyPath, value: Any) -> None:
     while _at(document, place[:-1]) is None:
-        wrapper = tomlkit.inline_table()
-        wrapper[place[-1]] = value
-        place, value = place[:-1], wrapper
+        entry = f"{tomlkit.key(place[-1]).as_string()} = {tomlkit.item(value).as_string()}"
+        place, value = place[:-1], tomlkit.value(f"{{ {entry} }}")
     _at(document, place[:-1])[place[-1]] = value
 
 

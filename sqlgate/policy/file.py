@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import tomllib
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from tomlkit.exceptions import TOMLKitError
 from sqlgate.errors import SqlgateError
 from sqlgate.policy import source
 from sqlgate.policy.model import Policy
+from sqlgate.wire.conninfo import Upstream
 
 _OVERRIDES = {"listen": "SQLGATE_LISTEN", "upstream": "SQLGATE_UPSTREAM", "state_dir": "SQLGATE_STATE_DIR"}
 _MOST_PROBLEMS = 5
@@ -56,9 +58,10 @@ def parse(content: bytes, path: Path) -> LoadedPolicy:
     """The policy that a file at `path` with this content would give."""
     text, document = _decode(content, path)
     policy = _validate(document, text, path)
+    _check_upstream(policy, document, text, path)
     _refuse_ambiguous_quotes(document, text, path)
     try:
-        recordable = source.without_passwords(text)
+        recordable = source.without_passwords(document, text)
     except TOMLKitError as error:
         raise SqlgateError(f"{path} is not valid TOML: {error}") from None
     return LoadedPolicy(policy, hashlib.sha256(content).hexdigest(), recordable, path.absolute())
@@ -82,9 +85,18 @@ def _decode(content: bytes, path: Path) -> tuple[str, dict[str, Any]]:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise SqlgateError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
     except ValueError as error:
-        raise SqlgateError(f"{path} is not valid TOML: {error}") from None
+        raise SqlgateError(f"{path} is not valid TOML: {error}{_lookalike_hint(text, error)}") from None
     except RecursionError:
         raise SqlgateError(f"{path} is nested too deeply") from None
+
+
+def _lookalike_hint(text: str, error: ValueError) -> str:
+    """Pasted text brings spaces and quotes that look right in an editor."""
+    place = re.search(r"at line (\d+), column (\d+)", str(error))
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    if found.isascii() or unicodedata.category(found) not in ("Zs", "Cf", "Pi", "Pf"):
+        return ""
+    return f": that character is a {unicodedata.name(found)}; retype it"
 
 
 def _validate(document: dict[str, Any], text: str, path: Path) -> Policy:
@@ -107,6 +119,16 @@ def _validate(document: dict[str, Any], text: str, path: Path) -> Policy:
         return Policy.model_validate(kept | overrides, context={"folder": path.absolute().parent})
     except ValidationError as invalid:
         raise SqlgateError("\n".join(map(explain, invalid.errors()[:_MOST_PROBLEMS]))) from None
+
+
+def _check_upstream(policy: Policy, document: dict[str, Any], text: str, path: Path) -> None:
+    try:
+        Upstream.parse(policy.upstream)
+    except SqlgateError as error:
+        place = _OVERRIDES["upstream"]
+        if not os.environ.get(place):
+            place = f"{path}, line {source.line_of(text, source.written_path(document, ['upstream']))}"
+        raise SqlgateError(f"{place}: {error}") from None
 
 
 def _refuse_ambiguous_quotes(document: dict[str, Any], text: str, path: Path) -> None:

@@ -1,7 +1,7 @@
 """The policy file as text: where a key is written, and a copy that is safe to record."""
 
 import bisect
-import contextlib
+import functools
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
@@ -12,13 +12,15 @@ import tomlkit
 KeyPath = tuple[str, ...]
 
 _HIDDEN = "***"
-# Up to the last @, since people leave an @ or a / in a password unescaped.
-_URL_PASSWORD = re.compile(r"(://[^:/]*:).*(?=@)", re.DOTALL)
-_QUERY_PASSWORD = re.compile(r"([?&]\w*password=).*?(?=&\w+=|$)", re.DOTALL | re.IGNORECASE)
-_KEYWORD_PASSWORD = re.compile(
-    r"((?<![?&\w])\w*password(?:_command)?\s*=\s*)(?:'(?:\\.|[^'\\])*'|.*?(?=(?<!\\)\s+\w+\s*=|$))",
-    re.DOTALL | re.IGNORECASE,
-)
+_PASSWORDS = [
+    re.compile(pattern, re.DOTALL | re.IGNORECASE)
+    for pattern in (
+        r"://[^:/]*:(.*)@",  # up to the last @, since people leave an @ or a / unescaped
+        r"[?&](?:\w*password|\w*%[\w%]*)=(.*?)(?=&\w+=|$)",  # libpq percent-decodes the keyword too
+        r"(?<![?&])\b\w*password\s*=\s*('(?:\\.|[^'\\])*'|.*?(?=(?<!\\)\s+\w+\s*=|$))",
+        r"password_command\s*=\s*(.*)",
+    )
+]
 
 
 def key_paths(table: dict[str, Any], parent: KeyPath = ()) -> Iterator[KeyPath]:
@@ -43,30 +45,41 @@ def line_of(text: str, path: KeyPath) -> int:
     """The line that defines a key. TOML parsers keep no positions, so bisect on the text's beginnings."""
     lines = text.split("\n")
 
+    @functools.cache
+    def defines(count: int) -> bool | None:
+        try:
+            return path in key_paths(tomllib.loads("\n".join(lines[:count]) + "\n"))
+        except tomllib.TOMLDecodeError:  # the cut fell inside a value
+            return None
+
     def is_defined_by(count: int) -> bool:
-        for end in range(count, len(lines) + 1):
-            with contextlib.suppress(tomllib.TOMLDecodeError):  # the cut fell inside a value
-                return path in key_paths(tomllib.loads("\n".join(lines[:end]) + "\n"))
-        return True
+        return next(
+            (found for found in map(defines, range(count, len(lines) + 1)) if found is not None), True
+        )
 
     return bisect.bisect_left(range(len(lines) + 1), True, key=is_defined_by)
 
 
-def without_passwords(text: str) -> str:
+def without_passwords(document: dict[str, Any], text: str) -> str:
     """Hides the upstream's password, the command that prints it, and passwords left in comments."""
-    document = tomlkit.parse(text)
-    for key in list(document):
-        if key.lower() == "password_command":
-            document[key] = _HIDDEN
-        elif key.lower() == "upstream" and (hidden := _hide(str(document[key]))) != document[key]:
-            document[key] = hidden
-    return re.sub(r"#[^\r\n]*", lambda comment: _hide(comment[0]), document.as_string())
+    hidden = {key: _hide(str(value)) for key, value in document.items() if key.lower() == "upstream"}
+    hidden |= {key: _HIDDEN for key in document if key.lower() == "password_command"}
+    if any(document[key] != value for key, value in hidden.items()):  # tomlkit is slow on a long file
+        editable = tomlkit.parse(text)
+        editable.update(hidden)
+        text = editable.as_string()
+    return re.sub(r"#[^\r\n]*", lambda comment: _hide(comment[0]), text)
 
 
 def _hide(text: str) -> str:
-    for password in (_QUERY_PASSWORD, _KEYWORD_PASSWORD, _URL_PASSWORD):
-        text = password.sub(rf"\1{_HIDDEN}", text)
-    return text
+    """The forms can overlap in a malformed string, so each is looked for in the original."""
+    spans = sorted(found.span(1) for pattern in _PASSWORDS for found in pattern.finditer(text))
+    kept, position = [], 0
+    for start, end in spans:
+        if start > position:
+            kept.append(text[position:start])
+        position = max(position, end)
+    return _HIDDEN.join([*kept, text[position:]])
 
 
 def _dotted(path: KeyPath) -> str:
