@@ -56,6 +56,7 @@ class Head(Struct, frozen=True, forbid_unknown_fields=True):
 class Signer(Struct, frozen=True):
     number: int
     key: Ed25519PrivateKey
+    path: Path
 
     def sign(self, message: bytes) -> str:
         return self.key.sign(message).hex()

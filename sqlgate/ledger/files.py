@@ -14,6 +14,10 @@ class LedgerError(SqlgateError):
     """The ledger cannot be opened, read or written."""
 
 
+class Busy(LedgerError):
+    """Another process holds a lock."""
+
+
 class Damage(LedgerError):
     """The files are not what the ledger wrote."""
 
@@ -75,7 +79,7 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
-            raise LedgerError(
+            raise Busy(
                 f"another process holds {path}: is sqlgate already serving from this state folder?"
             ) from None
         yield

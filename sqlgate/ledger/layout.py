@@ -5,13 +5,15 @@ import re
 import shutil
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from io import BufferedIOBase
+from io import BufferedIOBase, BufferedReader, FileIO, RawIOBase
 from pathlib import Path
+from typing import Any
 
 from sqlgate.ledger.files import Damage, replacing, sync_folder
 
+_READ_BYTES = 1 << 17
 CHAIN_NAME = re.compile(r"[a-z][a-z0-9-]{0,39}")
 SEGMENT_NAME = re.compile(rf"({CHAIN_NAME.pattern})\.([0-9]{{12}})\.jsonl(\.gz)?")
 
@@ -69,22 +71,45 @@ def stored(path: Path) -> Path:
     return compressed(path) if not path.exists() and compressed(path).exists() else path
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[BufferedIOBase]:
-    """Open a segment, also one that is being compressed at this moment."""
-    file: BufferedIOBase
-    try:
-        file = path.open("rb")
-    except FileNotFoundError:
+class _Decompressed(RawIOBase):
+    """Names its file in errors, since a reader has two open at once."""
+
+    def __init__(self, path: Path, file: gzip.GzipFile) -> None:
+        self._path, self._file = path, file
+
+    @contextmanager
+    def _naming_damage(self) -> Iterator[None]:
         try:
-            file = gzip.open(compressed(path))  # noqa: SIM115
-        except FileNotFoundError:
-            raise Damage(path, "the file is missing") from None
-    try:
-        with file:
-            yield file
-    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-        raise Damage(compressed(path), f"the compressed file is damaged: {error}") from error
+            yield
+        except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+            raise Damage(self._path, f"the compressed file is damaged: {error}") from error
+
+    def readinto(self, buffer: Any) -> int:
+        with self._naming_damage():
+            return self._file.readinto1(buffer)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        with self._naming_damage():
+            return self._file.seek(offset, whence)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+def reading(path: Path) -> BufferedIOBase:
+    """Open a segment, also one that is being compressed at this moment."""
+    with suppress(FileNotFoundError):
+        return BufferedReader(FileIO(path), _READ_BYTES)
+    with suppress(FileNotFoundError):
+        return BufferedReader(_Decompressed(compressed(path), gzip.GzipFile(compressed(path))), _READ_BYTES)
+    raise Damage(path, "the file is missing")
 
 
 def compress(path: Path) -> None:

@@ -103,7 +103,7 @@ def current_signer(layout: Layout, manifest: Manifest) -> Signer:
         key = None
     if not isinstance(key, Ed25519PrivateKey) or _public(key) != manifest.keys[-1].public:
         raise LedgerError(f"{path} is not the private key of this ledger")
-    return Signer(len(manifest.keys), key)
+    return Signer(len(manifest.keys), key, path)
 
 
 @contextmanager

@@ -74,7 +74,7 @@ class Syncer:
 
 def compress_before(layout: Layout, chain: str, current: int) -> None:
     try:
-        with locked(layout.lock("ledger.archive")):
+        with locked(layout.lock(f"{chain}.archive")):
             for segment in layout.segments().get(chain, []):
                 if segment < current:
                     compress(layout.details(chain, segment))

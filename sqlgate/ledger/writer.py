@@ -23,7 +23,6 @@ __all__ = ["Ledger", "LedgerError"]
 SEGMENT_BYTES = 64 << 20  # records and details together
 BUFFER_BYTES = 16 << 20
 DAY = 86_400_000_000
-KEY_CHECK_INTERVAL = 1_000_000
 
 _encode = json.Encoder().encode
 _ENTRY = b'{"v":%d,"seq":%%d,"salt":"%%b","details":%%b}' % VERSION
@@ -118,6 +117,13 @@ class Ledger:
         still_open = {verdict.seq for _, verdict in self._unsettled.values()}
         return [verdict for verdict in self._inherited if verdict.seq in still_open]
 
+    def begin_segment(self) -> None:
+        """Finish the current segment now, blocking. Not for a ledger that an event loop is syncing."""
+        if self._records.size:
+            self._rotate()
+            self._checkpoint()
+            self._commit()
+
     def close(self) -> None:
         if self._closed:
             return
@@ -178,32 +184,26 @@ class Ledger:
     def _seal(self) -> Head | None:
         """Write a checkpoint if one is due, and return the head that is not yet durable, if any."""
         if self._seq != self._head.seq:
-            now = time_ns() // 1000
-            if now // DAY != self._day or self._records.size + self._details.size > SEGMENT_BYTES:
-                self._rotate(now // DAY)
-            if now // KEY_CHECK_INTERVAL != self._head.at // KEY_CHECK_INTERVAL:
-                self._follow_key_rotation()
-            checkpoint = Checkpoint(
-                self._signer.number,
-                self._details.size,
-                tuple(position for position, _ in self._unsettled.values()),
-                v=VERSION,
-                seq=self._seq + 1,
-                prev=self._hash,
-                at=now,
-            )
-            line, self._head = seal(self.chain, checkpoint, (self._segment, self._records.size), self._signer)
-            self._lines += line + b"\n"
-            self._seq, self._hash = checkpoint.seq, sha256(line).hexdigest()
+            if _now() // DAY != self._day or self._records.size + self._details.size > SEGMENT_BYTES:
+                self._rotate()
+            self._checkpoint()
         self.flush()
         return None if self._head is self._durable else self._head
 
-    def _follow_key_rotation(self) -> None:
-        with failing_as("load the ledger's key"):
-            if not self._layout.private_key(self._signer.number).exists():
+    def _checkpoint(self) -> None:
+        if not os.access(self._signer.path, os.F_OK):  # the key was rotated
+            with failing_as("load the ledger's key"):
                 self._signer = manifest.current_signer(self._layout, manifest.load(self._layout))
+        unsettled = tuple(position for position, _ in self._unsettled.values())
+        seq = self._seq + 1
+        checkpoint = Checkpoint(
+            self._signer.number, self._details.size, unsettled, v=VERSION, seq=seq, prev=self._hash, at=_now()
+        )
+        line, self._head = seal(self.chain, checkpoint, (self._segment, self._records.size), self._signer)
+        self._lines += line + b"\n"
+        self._seq, self._hash = seq, sha256(line).hexdigest()
 
-    def _rotate(self, day: int) -> None:
+    def _rotate(self) -> None:
         """Blocks, because a segment must be whole on disk before the next one exists."""
         self.flush()
         finished = self._details, self._records
@@ -214,7 +214,7 @@ class Ledger:
             # An empty segment left here would be taken for the chain's end.
             self._layout.records(self.chain, self._seq + 1).unlink(missing_ok=True)
             raise LedgerError(f"cannot begin a new ledger segment: {error}") from error
-        self._day = day
+        self._day = _now() // DAY
         for file in finished:
             file.close()
 
@@ -249,6 +249,10 @@ class Ledger:
         }
         self.append(Event("repair", facts=facts), Details(data=tail.torn) if tail.torn else None)
         self._commit()
+
+
+def _now() -> int:
+    return time_ns() // 1000
 
 
 def _settle(futures: list[asyncio.Future[None]], failure: LedgerError | None) -> None:

@@ -1,0 +1,84 @@
+"""Options that the ledger's commands share."""
+
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import fields
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from sqlgate.cli.common import config_option, state_dir_of
+from sqlgate.ledger.history import Filter
+from sqlgate.ledger.records import Outcome
+from sqlgate.ledger.rows import EPOCH, MICROSECOND
+from sqlgate.policy.units import parse_duration
+
+Command = Callable[..., None]
+
+
+def age(text: str) -> int:
+    """The moment that long ago, in microseconds since the epoch."""
+    return int((time.time() - parse_duration(text)) * 1e6)
+
+
+def moment(text: str) -> int:
+    try:
+        parsed = datetime.fromisoformat(text)
+    except ValueError:
+        try:
+            return age(text)
+        except ValueError:
+            raise ValueError(
+                f"expected a time such as 2026-03-01T14:00 or an age such as 2h, not {text!r}"
+            ) from None
+    return (parsed.replace(tzinfo=parsed.tzinfo or UTC) - EPOCH) // MICROSECOND
+
+
+def state_option(command: Command) -> Command:
+    """Passes `state_dir`, from the policy file or, for an auditor who has none, from --state-dir."""
+
+    @config_option
+    @click.option(
+        "--state-dir",
+        type=click.Path(exists=True, file_okay=False, path_type=Path),
+        help="The state folder or a copy of it, in place of the policy file's.",
+    )
+    @functools.wraps(command)
+    def with_state(config: Path, state_dir: Path | None, **others: Any) -> None:
+        command(state_dir=state_dir or state_dir_of(config), **others)
+
+    return with_state
+
+
+def filter_options(command: Command) -> Command:
+    """Passes `wanted`."""
+
+    @click.option(
+        "--since", type=moment, help="From this time (UTC unless it has an offset) or age, such as 2h."
+    )
+    @click.option("--until", type=moment, help="Before this time or age.")
+    @click.option("--agent", help="Only this agent's.")
+    @click.option("--connection", help="Only this connection's.")
+    @click.option("--record", metavar="ID", help="Only the record that an error names, such as gate-0:123.")
+    @click.option(
+        "--table", metavar="GLOB", help="Naming or changing this table, in any schema if none is given."
+    )
+    @click.option(
+        "--outcome", "outcomes", type=click.Choice(get_args(Outcome)), multiple=True, help="Repeatable."
+    )
+    @click.option("--rule", metavar="GLOB", help="Decided by this rule.")
+    @click.option("--text", help="With this in the SQL, parameters or reason, in any case.")
+    @click.option(
+        "--events", is_flag=True, help="Add logins, policy and schema changes, and operator actions."
+    )
+    @functools.wraps(command)
+    def with_filter(**options: Any) -> None:
+        given = {field.name: options.pop(field.name) for field in fields(Filter)}
+        command(
+            wanted=Filter(**{name: value for name, value in given.items() if value is not None}), **options
+        )
+
+    return with_filter

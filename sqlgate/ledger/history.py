@@ -1,0 +1,158 @@
+"""All chains as one stream of statements with their outcomes, and events."""
+
+import heapq
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from operator import attrgetter
+from pathlib import Path
+
+from sqlgate.ledger.layout import Layout
+from sqlgate.ledger.outcomes import Outcomes
+from sqlgate.ledger.reader import ChainReader
+from sqlgate.ledger.records import Details, Event, Statement
+from sqlgate.ledger.rows import EventRow, Row, event_row, statement_row
+
+POLL_SECONDS = 0.2
+MOST_UNDECIDED = 10_000  # statements that `follow` keeps back; beyond, the oldest is shown as unknown
+_time = attrgetter("time")
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Every field that is set must match."""
+
+    since: int = 0  # microseconds since the epoch, inclusive
+    until: int = 2**62  # exclusive
+    agent: str | None = None
+    connection: str | None = None
+    record: str | None = None
+    table: str | None = None
+    outcomes: tuple[str, ...] = ()
+    rule: str | None = None
+    text: str | None = None
+    events: bool = False
+
+    def admits(self, record: Statement | Event) -> bool:
+        """As far as the record alone can tell."""
+        return (
+            self.since <= record.at < self.until
+            and self.agent in (None, record.agent)
+            and self.connection in (None, record.connection)
+            and (self.events or isinstance(record, Statement))
+        )
+
+    def matches(self, row: Row) -> bool:
+        if isinstance(row, EventRow):
+            return (
+                not (self.table or self.outcomes or self.rule)
+                and self.record in (None, row.id)
+                and self._mentioned(row.event, *row.facts.values())
+            )
+        return (
+            self.record in (None, row.id, row.verdict)
+            and (not self.outcomes or row.outcome in self.outcomes)
+            and (not self.rule or fnmatchcase(row.rule, self.rule))
+            and self._touched(*row.tables, *row.delta)
+            and self._mentioned(row.sql, row.reason, *filter(None, row.parameters))
+        )
+
+    def _touched(self, *tables: str) -> bool:
+        pattern = self.table
+        return not pattern or any(
+            fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}") for name in tables
+        )
+
+    def _mentioned(self, *texts: object) -> bool:
+        return not self.text or any(self.text.casefold() in str(text).casefold() for text in texts)
+
+
+class ChainHistory:
+    """The rows of one chain from a segment on."""
+
+    def __init__(self, layout: Layout, chain: str, segment: int, wanted: Filter) -> None:
+        self._reader, self._wanted = ChainReader(layout, chain), wanted
+        self._lines = self._reader.lines(segment)
+        self.outcomes = Outcomes(self._reader, segment)
+        self._undecided: deque[tuple[Statement, Details | None]] = deque()
+        self._seq = 0
+
+    def close(self) -> None:
+        self._lines.close()
+        self.outcomes.close()
+
+    def rows(
+        self, before: int | None = None, hold: bool = False, on_segment: Callable[[], None] = lambda: None
+    ) -> Iterator[Row]:
+        """Up to the chain's present end, or segment `before`. With `hold`, only once an outcome is final."""
+        reader, wanted = self._reader, self._wanted
+        for _ in range(len(self._undecided)):
+            yield from self._statement(*self._undecided.popleft(), hold)
+        for line in self._lines:
+            if line is None:
+                break
+            segment, self._seq, _ = line
+            record = reader.decode(line)
+            if record.seq == segment:
+                if segment == before or record.at >= wanted.until:
+                    break
+                on_segment()
+            if isinstance(record, Statement | Event) and wanted.admits(record):
+                details = reader.details(segment, record)
+                if isinstance(record, Statement):
+                    yield from self._statement(record, details, hold)
+                elif wanted.matches(row := event_row(reader.chain, record, details)):
+                    yield row
+        if hold and not self._undecided:
+            self.outcomes.forget(self._seq)
+
+    def _statement(self, statement: Statement, details: Details | None, hold: bool) -> Iterator[Row]:
+        fate = self.outcomes.of(statement)
+        if hold and not fate.final:
+            self._undecided.append((statement, details))
+            if len(self._undecided) > MOST_UNDECIDED:
+                yield from self._statement(*self._undecided.popleft(), hold=False)
+        elif self._wanted.matches(row := statement_row(self._reader.chain, statement, details, fate)):
+            yield row
+
+
+def history(state_dir: Path, wanted: Filter, on_segment: Callable[[], None] = lambda: None) -> Iterator[Row]:
+    """In time order. Segments outside the filter's window are not read."""
+    layout = Layout(state_dir)
+    with ExitStack() as stack:
+        streams = []
+        for chain, segments in layout.segments().items():
+            start = ChainReader(layout, chain).segment_at(wanted.since) if wanted.since else segments[0]
+            rows = stack.enter_context(closing(ChainHistory(layout, chain, start, wanted))).rows
+            streams.append(rows(on_segment=on_segment))
+        yield from heapq.merge(*streams, key=_time)
+
+
+def tail(state_dir: Path, wanted: Filter, count: int, follow: bool) -> Iterator[Row]:
+    """The last rows; with `follow`, then each new one as soon as its outcome is final."""
+    layout = Layout(state_dir)
+    with ExitStack() as stack:
+        live: dict[str, ChainHistory] = {}
+
+        def begin(chain: str, segment: int) -> ChainHistory:
+            live[chain] = stack.enter_context(closing(ChainHistory(layout, chain, segment, wanted)))
+            return live[chain]
+
+        latest: list[Row] = []
+        for chain, segments in layout.segments().items():
+            rows = deque(begin(chain, segments[-1]).rows(hold=follow), count)
+            while len(rows) < count and len(segments) > 1:
+                before = segments.pop()
+                with closing(ChainHistory(layout, chain, segments[-1], wanted)) as earlier:
+                    rows.extendleft(reversed(deque(earlier.rows(before), count - len(rows))))
+            latest += rows
+        yield from deque(sorted(latest, key=_time), count)
+        while follow:
+            time.sleep(POLL_SECONDS)
+            for chain, segments in layout.segments().items():
+                if chain not in live:
+                    begin(chain, segments[0])
+            yield from heapq.merge(*(chain.rows(hold=True) for chain in live.values()), key=_time)

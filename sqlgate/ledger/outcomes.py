@@ -1,0 +1,131 @@
+"""Works out how a statement ended from the records that follow it.
+
+A second reader runs ahead, only as far as a question needs. What it passes goes in a temporary
+SQLite file, so a transaction that stays open over millions of records costs no memory.
+"""
+
+import sqlite3
+from dataclasses import dataclass
+from itertools import islice
+from typing import TypeVar
+
+from sqlgate.ledger.checkpoints import decode_record
+from sqlgate.ledger.reader import ChainReader
+from sqlgate.ledger.records import End, Event, Outcome, Record, Result, Statement, Verdict
+
+_R = TypeVar("_R", bound=Record)
+_NEVER = 2**62
+_STRIDE = 500  # lines read ahead at a time
+_IRRELEVANT = (b'{"kind":"statement"', b'{"kind":"checkpoint"', b'{"kind":"copy"')
+_FIRST = "SELECT line FROM later WHERE key = ? AND seq > ? AND after < ? ORDER BY seq LIMIT 1"
+_LAST = "SELECT line FROM later WHERE key = ? AND seq > ? AND seq < ? ORDER BY seq DESC LIMIT 1"
+
+
+@dataclass(slots=True)
+class Fate:
+    outcome: Outcome
+    final: bool = True  # else a later record may still change it
+    result: Result | None = None
+    verdict: Verdict | None = None
+    end: End | None = None
+
+
+def _key(record: Record) -> str | None:
+    match record:
+        case Result():
+            return f"result {record.statement}"
+        case Verdict():
+            return f"{'allowed' if record.allowed else 'refused'} {record.transaction} {record.connection}"
+        case End():
+            return f"end {record.transaction} {record.connection}"
+        case Event(event="logout"):
+            return f"logout {record.connection}"
+        case Event(event="start"):
+            return "start"
+    return None
+
+
+class Outcomes:
+    """Answers for the records of one chain from a segment on."""
+
+    def __init__(self, reader: ChainReader, segment: int) -> None:
+        self._reader = reader
+        self._ahead = reader.lines(segment)
+        self._read_to = 0
+        self._index = sqlite3.connect("")
+        self._index.execute("CREATE TABLE later (key, seq, after, line, PRIMARY KEY (key, seq))")
+
+    def close(self) -> None:
+        self._ahead.close()
+        self._index.close()
+
+    def forget(self, before: int) -> None:
+        self._index.execute("DELETE FROM later WHERE seq < ?", (before,))
+
+    def of(self, statement: Statement) -> Fate:
+        outcome, result = statement.outcome, None
+        if outcome is None:
+            while not (result := self._first(Result, f"result {statement.seq}", statement.seq)):
+                if self._has_died(statement):
+                    break
+                if not self._read_ahead():
+                    return Fate("unknown", final=False)
+            outcome = result.outcome if result else "pending" if statement.transaction else "unknown"
+        if outcome != "pending":
+            return Fate(outcome, result=result)
+        fate = self.of_transaction(statement)
+        fate.result = result
+        return fate
+
+    def of_transaction(self, record: Statement | Verdict) -> Fate:
+        """What became of the work that a transaction had done by this record."""
+        name = f"{record.transaction} {record.connection}"
+        while self._read_to < record.seq and self._read_ahead():
+            pass
+        while True:
+            restart = self._first(Event, "start", record.seq)
+            run_end = restart.seq if restart else _NEVER
+            end = self._first(End, f"end {name}", record.seq)
+            if end and end.seq > run_end and not end.recovered:
+                end = None  # a later run's connection of the same name
+            began = self._last(End, f"end {name}", 0, record.seq)
+            since = end.after if end and end.after else began.seq if began and not began.after else 0
+            until = min(run_end, end.seq) if end else run_end
+            allowed = self._last(Verdict, f"allowed {name}", since, until)
+            verdict = (
+                self._last(Verdict, f"refused {name}", allowed.seq if allowed else since, until) or allowed
+            )
+            if end:
+                return Fate(end.outcome, verdict=verdict, end=end)
+            if not allowed and self._has_died(record):
+                return Fate("rolled_back", verdict=verdict)
+            if not self._read_ahead():
+                return Fate("unknown", final=False, verdict=verdict)
+
+    def _has_died(self, record: Statement | Verdict) -> bool:
+        return any(self._first(Event, key, record.seq) for key in (f"logout {record.connection}", "start"))
+
+    def _first(self, kind: type[_R], key: str, seq: int) -> _R | None:
+        """The first record under a key that follows and covers `seq`."""
+        return self._one(kind, _FIRST, (key, seq, seq))
+
+    def _last(self, kind: type[_R], key: str, since: int, until: int) -> _R | None:
+        return self._one(kind, _LAST, (key, since, until))
+
+    def _one(self, kind: type[_R], query: str, arguments: tuple[object, ...]) -> _R | None:
+        row = self._index.execute(query, arguments).fetchone()
+        record = row and decode_record(row[0])
+        return record if isinstance(record, kind) else None
+
+    def _read_ahead(self) -> bool:
+        before, rows = self._read_to, []
+        for line in islice(self._ahead, _STRIDE):
+            if line is None:
+                break
+            _, self._read_to, text = line
+            if not text.startswith(_IRRELEVANT):
+                record = self._reader.decode(line)
+                if key := _key(record):
+                    rows.append((key, record.seq, record.after if isinstance(record, End) else 0, text))
+        self._index.executemany("INSERT INTO later VALUES (?, ?, ?, ?)", rows)
+        return self._read_to > before
