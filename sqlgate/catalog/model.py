@@ -1,0 +1,233 @@
+"""One moment's catalog, and Postgres's rules for finding a name in it."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Final, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from sqlgate.sql.facts import Name
+
+SearchPath = tuple[str, ...]
+FIRST_USER_OID: Final = 16384
+TEMP: Final = "pg_temp"
+_PATH_ENTRY: Final = re.compile(r'"((?:[^"]|"")*)"|([^, \t\n\r\f\v]+)')
+
+
+class Column(NamedTuple):
+    name: str
+    number: int
+    type: int
+    definition: str
+    grants: str
+
+
+class Relation(Struct):
+    oid: int
+    schema: str
+    name: str
+    kind: str
+    temporary: bool
+    is_partition: bool
+    filenode: int
+    row_type: int
+    storage: str
+    grants: str
+    columns: list[Column]
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.schema}.{self.name}"
+
+    @property
+    def is_system(self) -> bool:
+        return self.oid < FIRST_USER_OID
+
+    @property
+    def column_names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+
+class Function(NamedTuple):
+    oid: int
+    schema: str
+    name: str
+    volatility: str
+    fewest_arguments: int
+    most_arguments: int
+    takes_row: bool
+    returns: int
+    extension: str
+
+
+class Type(NamedTuple):
+    oid: int
+    schema: str
+    name: str
+    category: str
+    base: int  # of a domain or an array
+
+
+class Operator(NamedTuple):
+    schema: str
+    name: str
+    function: int
+    operands: list[int]
+
+
+class Cast(NamedTuple):
+    source: int
+    target: int
+    function: int
+
+
+class Document(Struct):
+    """The result of one of the two catalog queries."""
+
+    relations: list[Relation]
+    functions: list[Function]
+    types: list[Type]
+    operator_names: list[str] = []
+    role: str = ""
+    schemas: dict[str, bool] = {}
+    toast: list[int] = []
+    parts: list[tuple[int, str, str, int]] = []
+    links: list[tuple[str, int, int, int]] = []
+    objects: list[tuple[str, str | None, str]] = []
+    operators: list[Operator] = []
+    casts: list[Cast] = []
+    configured: list[str] = []
+    defers_triggers: bool = False
+
+    @classmethod
+    def decode(cls, text: bytes) -> "Document":
+        document = msgspec.json.decode(text, type=cls)
+        document.relations.sort(key=lambda relation: relation.oid)
+        for relation in document.relations:
+            if relation.temporary:
+                relation.schema = TEMP
+        return document
+
+
+class Catalog:
+    def __init__(self, built_in: Document, defined: Document) -> None:
+        self.built_in, self.defined = built_in, defined
+        self.relations = {relation.oid: relation for relation in built_in.relations + defined.relations}
+        self._by_name = {(relation.schema, relation.name): relation for relation in self.relations.values()}
+        self.functions = {function.oid: function for function in built_in.functions + defined.functions}
+        self._overloads: dict[str, list[Function]] = defaultdict(list)
+        for function in self.functions.values():
+            self._overloads[function.name].append(function)
+        self.types = {type_.oid: type_ for type_ in built_in.types + defined.types}
+        self.types_named: dict[str, list[Type]] = defaultdict(list)
+        for type_ in self.types.values():
+            self.types_named[type_.name].append(type_)
+        self._links: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
+        for kind, oid, other, number in defined.links:
+            self._links[kind, oid].append((other, number))
+            if kind in ("parent", "table"):
+                self._links["child" if kind == "parent" else "owned", other].append((oid, 0))
+        self.toast = frozenset(defined.toast)
+        self.has_temporary = any(relation.temporary for relation in defined.relations)
+
+    def search_path(self, setting: str) -> SearchPath:
+        """The schemas that Postgres searches, in order, the implicit ones included."""
+        path = self._named_schemas(setting)
+        return tuple([name for name in (TEMP, "pg_catalog") if name not in path] + path)
+
+    def creation_schema(self, setting: str) -> str | None:
+        return next(iter(self._named_schemas(setting)), None)
+
+    def _named_schemas(self, setting: str) -> list[str]:
+        written = (
+            quoted.replace('""', '"') or bare.encode().lower().decode()
+            for quoted, bare in _PATH_ENTRY.findall(setting)
+        )
+        names = (name.encode()[:63].decode(errors="ignore") for name in written)
+        names = (self.defined.role if name == "$user" else name for name in names)
+        # A session's own pg_temp_N is its pg_temp; any other holds nothing that this catalog lists.
+        names = (TEMP if name.startswith("pg_temp_") else name for name in names)
+        return [name for name in names if name == TEMP or self.defined.schemas.get(name)]
+
+    def relation(self, name: Name, path: SearchPath = ()) -> Relation | None:
+        for schema in (name.schema,) if name.schema else path:
+            if found := self._by_name.get((schema, name.name)):
+                return found
+        return None
+
+    def overloads(self, name: Name, path: SearchPath) -> list[Function]:
+        schemas = (name.schema,) if name.schema else path
+        return [function for function in self._overloads.get(name.name, ()) if function.schema in schemas]
+
+    def linked(self, kind: str, relation: Relation) -> list[Relation]:
+        """`parent`, `child`, `table` (of an index or sequence), `owned`, `referenced_by`,
+        `sequence` (that a default draws from) or `source` (of a view)."""
+        oids = dict.fromkeys(oid for oid, _ in self._links.get((kind, relation.oid), ()))
+        return [self.relations[oid] for oid in oids if oid in self.relations]
+
+    def linked_columns(self, kind: str, relation: Relation, other: Relation) -> list[str]:
+        """The columns of `other` that are this relation's `key`, or a view's `source`."""
+        numbers = {number for oid, number in self._links.get((kind, relation.oid), ()) if oid == other.oid}
+        return [column.name for column in other.columns if column.number in numbers]
+
+    def reachable(self, relation: Relation, *kinds: str) -> list[Relation]:
+        """The relation, then everything that a chain of such links leads to."""
+        found = {relation.oid: relation}
+        todo = [relation]
+        while todo:
+            current = todo.pop()
+            fresh = [r for kind in kinds for r in self.linked(kind, current) if r.oid not in found]
+            found.update((other.oid, other) for other in fresh)
+            todo += fresh
+        return list(found.values())
+
+    def governors(self, relation: Relation) -> Iterator[Relation]:
+        """The relations whose rules cover this one: itself, its table, the tables it is a partition of."""
+        yield relation
+        for other in (
+            self.linked("table", relation) or self.linked("parent", relation) * relation.is_partition
+        ):
+            yield from self.governors(other)
+
+    def triggers_may_delete(self, relation: Relation) -> bool:
+        return any(("may_delete", other.oid) in self._links for other in self.reachable(relation, "child"))
+
+    @cached_property
+    def parts(self) -> dict[int, dict[str, str]]:
+        """For each lasting relation, the definition of each thing that it consists of."""
+        parts = {
+            relation.oid: {
+                "name": relation.full_name,
+                "storage": f"{relation.kind} {relation.storage}",
+                **{f"column {column.name}": column.definition for column in relation.columns},
+                **{f"parent {parent.full_name}": "" for parent in self.linked("parent", relation)},
+            }
+            for relation in self.defined.relations
+            if not relation.temporary
+        }
+        for oid, part, digest, _ in self.defined.parts:
+            parts[oid][part] = digest
+        return parts
+
+    def grants(self, relation: Relation) -> list[str]:
+        policies = [item for item in self.parts[relation.oid].items() if item[0].startswith("policy ")]
+        columns = sorted(column.grants for column in relation.columns if column.grants)
+        return [relation.grants, *columns, *(digest for _, digest in policies)]
+
+    @cached_property
+    def schema_digest(self) -> str:
+        objects = {name: digest for name, digest, _ in self.defined.objects if digest is not None}
+        return digest_of([objects, {parts["name"]: parts for parts in self.parts.values()}])
+
+    @cached_property
+    def permission_digest(self) -> str:
+        relations = {parts["name"]: self.grants(self.relations[oid]) for oid, parts in self.parts.items()}
+        return digest_of([{name: grants for name, _, grants in self.defined.objects}, relations])
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()

@@ -1,0 +1,173 @@
+"""The queries that read the catalog. They expect `SETTINGS`.
+
+They read raw catalog rows and deparse nothing: deparsing locks the table, and would wait behind
+the very transaction that is being judged.
+"""
+
+from typing import Final
+
+SETTINGS: Final = {"search_path": "pg_catalog, pg_temp", "jit": "off", "statement_timeout": "60s"}
+
+_FIRST_USER_OID: Final = 16384
+
+
+def _digest(text: str) -> str:
+    return f"encode(sha256(textsend({text})), 'hex')"
+
+
+def _portable(tree: str) -> str:
+    """A stored expression without text positions and OIDs, which differ in a restored copy."""
+    noise = r":consttype (2205|\d{5,}) [^}]*|:\w*(location|_len|_start|_end) -?\d+|\d{5,}"
+    return f"""CASE WHEN {tree}::text LIKE '{{FUNCEXPR :funcid 1574 %' THEN 'nextval'
+                    ELSE regexp_replace({tree}::text, '{noise}', '', 'g') END"""
+
+
+def _names(mine: str) -> str:
+    """Relations, functions and types: those that came with the server, or all the others."""
+    return f"""
+    'relations', (SELECT coalesce(json_agg(json_build_object(
+        'oid', c.oid::int8, 'schema', n.nspname, 'name', c.relname, 'kind', c.relkind,
+        'temporary', c.relpersistence = 't', 'is_partition', c.relispartition,
+        'filenode', c.relfilenode::int8, 'row_type', c.reltype::int8,
+        'storage', concat_ws(' ', c.relpersistence, c.relreplident, c.reloptions, {_portable("c.relpartbound")}),
+        'grants', concat_ws(' ', c.relowner::regrole, nullif(c.relacl, acldefault(
+            CASE c.relkind WHEN 'S' THEN 's' ELSE 'r' END::"char", c.relowner)),
+            c.relrowsecurity, c.relforcerowsecurity),
+        'columns', coalesce((SELECT json_agg(json_build_array(a.attname, a.attnum, a.atttypid::int8,
+                concat_ws(' ', format_type(a.atttypid, a.atttypmod), a.attnotnull, a.attidentity, a.attgenerated,
+                    nullif(a.attcollation, 0)::regcollation), coalesce(a.attacl::text, '')) ORDER BY a.attnum)
+            FROM pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
+                AND c.relkind NOT IN ('i', 'I')), '[]'))), '[]')
+        FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+        WHERE c.oid {mine} AND n.nspname !~ '^pg_toast'
+            AND (c.relpersistence <> 't' OR n.oid = pg_my_temp_schema())),
+    'functions', (SELECT coalesce(json_agg(json_build_array(p.oid::int8, n.nspname, p.proname, p.provolatile,
+            CASE WHEN p.prokind = 'p' THEN 0 ELSE p.pronargs - p.pronargdefaults END,
+            CASE WHEN p.prokind <> 'p' AND p.provariadic = 0 THEN p.pronargs ELSE 1 << 30 END,
+            coalesce(t.typtype IN ('c', 'p', 'd'), false), p.prorettype::int8, coalesce(x.extname, ''))
+            ORDER BY p.oid), '[]')
+        FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace
+        LEFT JOIN pg_type t ON t.oid = p.proargtypes[0]
+        LEFT JOIN pg_depend d ON d.classid = 'pg_proc'::regclass AND d.objid = p.oid AND d.deptype = 'e'
+        LEFT JOIN pg_extension x ON x.oid = d.refobjid
+        WHERE p.oid {mine} AND n.nspname !~ '^pg_temp'),
+    'types', (SELECT coalesce(json_agg(json_build_array(t.oid::int8, n.nspname, t.typname, t.typcategory,
+            greatest(t.typbasetype, t.typelem)::int8) ORDER BY t.oid), '[]')
+        FROM pg_type t JOIN pg_namespace n ON n.oid = t.typnamespace
+        WHERE t.oid {mine} AND (n.nspname !~ '^pg_temp' OR n.oid = pg_my_temp_schema()))"""
+
+
+_USER: Final = f">= {_FIRST_USER_OID}"
+
+# What a relation consists of, beyond its columns: (relation, part, definition, xmin).
+_PARTS: Final = f"""
+    SELECT adrelid, 'default of ' || attname, {_portable("adbin")}, d.xmin
+        FROM pg_attrdef d JOIN pg_attribute ON attrelid = adrelid AND attnum = adnum
+    UNION ALL SELECT conrelid, 'constraint ' || conname, concat_ws(' ', contype, condeferrable, condeferred,
+        convalidated, conkey, nullif(confrelid, 0)::regclass, confkey, confupdtype, confdeltype,
+        {_portable("conbin")}), xmin FROM pg_constraint
+    UNION ALL SELECT indexrelid, 'definition', concat_ws(' ', indisunique, indisvalid, indkey, indoption,
+        {_portable("indexprs")}, {_portable("indpred")}), xmin FROM pg_index
+    UNION ALL SELECT tgrelid, 'trigger ' || tgname, concat_ws(' ', tgfoid::regproc, tgtype, tgenabled,
+        tgdeferrable, tginitdeferred, tgargs, {_portable("tgqual")}), xmin FROM pg_trigger WHERE NOT tgisinternal
+    UNION ALL SELECT ev_class, 'rule ' || rulename, concat_ws(' ', ev_type, ev_enabled, is_instead,
+        {_portable("ev_qual")}, {_portable("ev_action")}), xmin FROM pg_rewrite WHERE ev_class {_USER}
+    UNION ALL SELECT seqrelid, 'definition', concat_ws(' ', seqstart, seqincrement, seqmin, seqmax, seqcycle),
+        xmin FROM pg_sequence
+    UNION ALL SELECT objoid, 'comment ' || objsubid, description, xmin FROM pg_description
+        WHERE classoid = 'pg_class'::regclass AND objoid {_USER}
+    UNION ALL SELECT polrelid, 'policy ' || polname, concat_ws(' ', polcmd, polpermissive, polroles::regrole[],
+        {_portable("polqual")}, {_portable("polwithcheck")}), xmin FROM pg_policy"""
+
+_LINKS: Final = f"""
+    SELECT 'parent', inhrelid, inhparent, 0 FROM pg_inherits
+    UNION ALL SELECT 'table', indexrelid, indrelid, 0 FROM pg_index WHERE indrelid {_USER}
+    UNION ALL SELECT 'table', objid, refobjid, 0 FROM pg_depend JOIN pg_sequence ON seqrelid = objid
+        WHERE classid = 'pg_class'::regclass AND refclassid = classid AND deptype IN ('a', 'i')
+    UNION ALL SELECT 'referenced_by', confrelid, conrelid, 0 FROM pg_constraint WHERE contype = 'f'
+    UNION ALL SELECT 'key', conrelid, conrelid, unnest(conkey) FROM pg_constraint
+        WHERE contype = 'p' AND NOT condeferrable AND conrelid {_USER}
+    UNION ALL SELECT 'sequence', adrelid, refobjid, 0 FROM pg_depend JOIN pg_attrdef a ON a.oid = objid
+        JOIN pg_sequence ON seqrelid = refobjid WHERE classid = 'pg_attrdef'::regclass
+    UNION ALL SELECT 'source', ev_class, refobjid, refobjsubid FROM pg_rewrite r JOIN pg_depend ON objid = r.oid
+        WHERE classid = 'pg_rewrite'::regclass AND refclassid = 'pg_class'::regclass AND ev_type = '1'
+            AND refobjid <> ev_class AND ev_class {_USER}
+    UNION ALL SELECT 'may_delete', tgrelid, tgrelid, 0 FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid
+        WHERE NOT tgisinternal AND (prosrc !~* '\\mbegin\\M' OR prosrc ~* 'delete|merge|execute|perform|call|select')
+    UNION ALL SELECT 'may_delete', ev_class, ev_class, 0 FROM pg_rewrite WHERE ev_type <> '1'"""
+
+_OBJECTS: Final = f"""
+    SELECT 'function ' || oid::regprocedure, concat_ws(' ', prosrc, {_portable("prosqlbody")}, provolatile,
+        prosecdef, proconfig), concat_ws(' ', proowner::regrole, proacl) FROM pg_proc
+        WHERE oid {_USER} AND pronamespace::regnamespace::text !~ '^pg_temp'
+    UNION ALL SELECT 'type ' || oid::regtype, concat_ws(' ', typtype, typbasetype::regtype, typnotnull, typdefault,
+        ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder),
+        ARRAY(SELECT {_portable("conbin")} FROM pg_constraint WHERE contypid = t.oid ORDER BY conname)),
+        concat_ws(' ', typowner::regrole, typacl) FROM pg_type t
+        WHERE oid {_USER} AND typrelid = 0 AND typcategory <> 'A'
+    UNION ALL SELECT 'schema ' || nspname, '', concat_ws(' ', nspowner::regrole, nspacl) FROM pg_namespace
+        WHERE nspname !~ '^pg_'
+    UNION ALL SELECT 'operator ' || oid::regoperator, oprcode::text, '' FROM pg_operator WHERE oid {_USER}
+    UNION ALL SELECT concat_ws(' ', 'cast', castsource::regtype, casttarget::regtype),
+        concat(castfunc::regproc, castcontext), '' FROM pg_cast WHERE oid {_USER}
+    UNION ALL SELECT 'extension ' || extname, extversion, '' FROM pg_extension
+    UNION ALL SELECT 'event trigger ' || evtname, concat(evtevent, evtfoid::regproc, evtenabled), ''
+        FROM pg_event_trigger
+    UNION ALL SELECT concat_ws(' ', 'default privileges', defaclrole::regrole, defaclnamespace::regnamespace,
+        defaclobjtype), NULL, defaclacl::text FROM pg_default_acl
+    UNION ALL SELECT 'database', NULL, concat_ws(' ', datdba::regrole, datacl) FROM pg_database
+        WHERE datname = current_database()
+    UNION ALL SELECT 'role ' || rolname, NULL, concat_ws(' ', rolsuper, rolinherit, rolcreaterole, rolcreatedb,
+        rolcanlogin, rolreplication, rolbypassrls,
+        ARRAY(SELECT roleid::regrole::text FROM pg_auth_members WHERE member = r.oid ORDER BY 1))
+        FROM pg_roles r WHERE rolname !~ '^pg_'"""
+
+BUILT_IN: Final = f"""SELECT convert_to(json_build_object({_names(f"< {_FIRST_USER_OID}")},
+    'operator_names', (SELECT json_agg(DISTINCT oprname) FROM pg_operator WHERE oid < {_FIRST_USER_OID})
+    )::text, 'UTF8')"""
+
+DEFINED: Final = f"""SELECT convert_to(json_build_object({_names(_USER)},
+    'role', current_user,
+    'schemas', (SELECT json_object_agg(nspname, has_schema_privilege(oid, 'USAGE')) FROM pg_namespace
+        WHERE nspname !~ '^pg_(toast|temp)'),
+    'toast', (SELECT coalesce(json_agg(c.oid::int8 ORDER BY c.oid), '[]') FROM pg_class c
+        WHERE relnamespace IN ('pg_toast'::regnamespace,
+            (SELECT oid FROM pg_namespace WHERE nspname = 'pg_toast_' || substr(
+                pg_my_temp_schema()::regnamespace::text, 4)))),
+    'parts', (SELECT coalesce(json_agg(json_build_array(c.oid::int8, part, {_digest("definition")},
+            stamp::text::int8) ORDER BY c.oid, part), '[]')
+        FROM ({_PARTS}) AS parts (relation, part, definition, stamp) JOIN pg_class c ON c.oid = relation
+        WHERE c.oid {_USER} AND relpersistence <> 't' AND relnamespace <> 'pg_toast'::regnamespace),
+    'links', (SELECT coalesce(json_agg(json_build_array(kind, a::int8, b::int8, number) ORDER BY kind, a, b, number),
+            '[]') FROM ({_LINKS}) AS links (kind, a, b, number)),
+    'objects', (SELECT json_agg(json_build_array(name, {_digest("definition")}, grants) ORDER BY name)
+        FROM ({_OBJECTS}) AS objects (name, definition, grants)),
+    'operators', (SELECT coalesce(json_agg(json_build_array(nspname, oprname, oprcode::oid::int8,
+            ARRAY[oprleft, oprright]::int8[]) ORDER BY o.oid), '[]')
+        FROM pg_operator o JOIN pg_namespace n ON n.oid = oprnamespace WHERE o.oid {_USER} AND oprcode <> 0),
+    'casts', (SELECT coalesce(json_agg(json_build_array(castsource::int8, casttarget::int8, castfunc::int8)
+            ORDER BY oid), '[]') FROM pg_cast WHERE oid {_USER} AND castfunc <> 0),
+    'configured', (SELECT coalesce(json_agg(DISTINCT lower(split_part(setting, '=', 1))), '[]')
+        FROM pg_db_role_setting, unnest(setconfig) AS setting),
+    'defers_triggers', EXISTS (SELECT FROM pg_trigger WHERE tgdeferrable AND NOT tgisinternal)
+    )::text, 'UTF8')"""
+
+_WATCHED: Final = (
+    *("class", "namespace", "proc", "type", "constraint", "attrdef", "trigger", "rewrite", "policy", "index"),
+    *("sequence", "inherits", "enum", "operator", "cast", "extension", "event_trigger", "default_acl"),
+    *("auth_members", "db_role_setting", "database"),
+)
+_STAMPS: Final = " UNION ALL ".join(
+    [
+        *(f"SELECT xmin FROM pg_{name}" + (f" WHERE oid {_USER}" * (name == "proc")) for name in _WATCHED),
+        f"SELECT xmin FROM pg_attribute WHERE attrelid {_USER} AND attnum > 0",
+        f"SELECT xmin FROM pg_description WHERE objoid {_USER}",
+    ]
+)
+
+# Moves whenever `DEFINED` would, at a small part of its cost.
+FINGERPRINT: Final = f"""SELECT concat_ws(' ', count(*), sum(xmin::text::int8),
+    (SELECT sum(hashtext(r::text)) FROM pg_roles r)) FROM ({_STAMPS}) AS stamps"""
+
+# Stands still while no transaction that wrote anything ends.
+ACTIVITY: Final = "SELECT pg_current_snapshot()::text"

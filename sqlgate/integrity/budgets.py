@@ -1,0 +1,81 @@
+"""Rolling budgets. They are leased from the store in slices, so that spending one is a subtraction.
+
+A slice is booked before it is used, so a crash can waste one but never overspend.
+"""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Final
+
+from sqlgate.errors import Refusal
+from sqlgate.integrity.verdicts import OVER_LIMIT
+from sqlgate.policy.admission import Limit
+from sqlgate.store.model import budget_key
+from sqlgate.store.sqlite import Store
+
+_SLICES: Final = 100
+
+
+class Budget:
+    """One agent's, shared by all of its connections."""
+
+    def __init__(self, store: Store, agent: str, window: float) -> None:
+        self._store, self._agent = store, agent
+        self.window = window
+        self._in_hand: dict[Limit, int] = {}
+        self._buckets: dict[Limit, int] = {}
+
+    def spend_on_read(self, limits: Iterable[Limit], rows: int, size: int) -> Refusal | None:
+        return self.spend({limit: rows if limit.quantity == "select" else size for limit in limits})
+
+    def spend(self, amounts: Mapping[Limit, int]) -> Refusal | None:
+        """All of the amounts, or none."""
+        if refusal := self.check(amounts):
+            return refusal
+        for limit, amount in amounts.items():
+            self._in_hand[limit] -= amount
+        return None
+
+    def check(self, amounts: Mapping[Limit, int]) -> Refusal | None:
+        for limit, amount in amounts.items():
+            if amount > self._in_hand.setdefault(limit, 0) and (refusal := self._lease(limit, amount)):
+                return refusal
+        return None
+
+    def give_back(self, amounts: Mapping[Limit, int]) -> None:
+        for limit, amount in amounts.items():
+            self._in_hand[limit] = self._in_hand.get(limit, 0) + amount
+
+    def settle(self) -> None:
+        """Returns what was leased and not spent."""
+        for limit in list(self._in_hand):
+            self._return(limit)
+
+    def _return(self, limit: Limit) -> None:
+        if unspent := self._in_hand.pop(limit):
+            self._store.refund(
+                self._agent, budget_key(limit.quantity, limit.table), self._buckets[limit], unspent
+            )
+
+    def _lease(self, limit: Limit, need: int) -> Refusal | None:
+        self._return(limit)
+        lease = self._store.reserve(
+            self._agent,
+            budget_key(limit.quantity, limit.table),
+            need=need,
+            want=need + limit.amount // _SLICES,
+            limit=limit.amount,
+            window=self.window,
+            now=time.time(),
+        )
+        if lease.amount:
+            self._in_hand[limit], self._buckets[limit] = lease.amount, lease.bucket
+            return None
+        unit = "bytes" if limit.quantity == "bytes" else f"rows to {limit.quantity}"
+        return Refusal(
+            f"budget.{limit.quantity}",
+            f"{need} more {unit} would exceed the budget of {limit} per {self.window:g} seconds,"
+            f" of which {lease.spent} is used",
+            "Smaller batches will not help. Wait for the window to pass, or ask the owner.",
+            OVER_LIMIT,
+        )

@@ -1,0 +1,85 @@
+"""From raw counters to the rows that a transaction really changed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sqlgate.catalog.model import Catalog, Relation
+from sqlgate.integrity.snapshot import Counts
+from sqlgate.policy.admission import Effects
+
+NONE = Counts()
+
+
+class Table(NamedTuple):
+    lineage: tuple[tuple[str, str], ...]  # its schema and name, then its ancestors'
+    shown_as: str  # a partition goes by its topmost table
+
+    @classmethod
+    def of(cls, relation: Relation, catalog: Catalog) -> "Table":
+        *_, top = catalog.governors(relation)
+        return cls(tuple((r.schema, r.name) for r in catalog.reachable(relation, "parent")), top.full_name)
+
+
+class Ran(NamedTuple):
+    """A statement that ran, and the rows that its command tag claims."""
+
+    effects: Effects
+    command: str
+    rows: int
+
+
+@dataclass(slots=True)
+class Delta:
+    rows: dict[Table, Counts] = field(default_factory=dict)
+    asked: set[tuple[tuple[str, str], str]] = field(default_factory=set)
+    """The changes that gate 1 admitted, by table: through a view, or by a schema change."""
+    schema_changes: list[str] = field(default_factory=list)
+    is_lower_bound: bool = False
+
+    def copy(self) -> "Delta":
+        return Delta(dict(self.rows), set(self.asked), list(self.schema_changes), self.is_lower_bound)
+
+    def add(self, table: Table, counts: Counts) -> None:
+        if counts != NONE:
+            self.rows[table] = self.rows.get(table, NONE).plus(counts)
+
+    def by_name(self) -> dict[str, dict[str, int]]:
+        totals: dict[str, Counts] = {}
+        for table, counts in self.rows.items():
+            totals[table.shown_as] = totals.get(table.shown_as, NONE).plus(counts)
+        return {name: {op: n for op, n in counts._asdict().items() if n} for name, counts in totals.items()}
+
+
+def corrected(step: dict[int, Counts], ran: Sequence[Ran], catalog: Catalog) -> dict[int, Counts]:
+    """What the counters of some statements mean, given their command tags."""
+    step = dict(step)
+    overcounted = {effects.overcounts for effects, _, _ in ran}
+    if len(overcounted) == 1 and (relation := catalog.relations.get(overcounted.pop() or 0)):
+        family = [r.oid for r in catalog.reachable(relation, "child") if r.oid in step]
+        inserted, updated, deleted = (sum(step[oid][column] for oid in family) for column in range(3))
+        claimed = sum(rows for _, _, rows in ran)
+        commands = {command for _, command, _ in ran}
+        if commands <= {"update", "merge"} and (moved := min(inserted, deleted, claimed - updated)) > 0:
+            # A row that moves to another partition is counted as a delete and an insert.
+            _take(step, family, moved)
+            step[relation.oid] = Counts(update=moved)
+        elif commands == {"insert"} and inserted + updated - deleted == claimed:
+            # An upsert that loses a race inserts its row and deletes it again.
+            _take(step, family, deleted)
+    # A tag can claim more than the counters saw, as through an INSTEAD OF trigger. Believe the larger.
+    shortfall = sum(rows for effects, _, rows in ran if effects.writes) - sum(map(sum, step.values()))
+    for effects, _, rows in ran:
+        if shortfall > 0 and effects.writes:
+            oid, operation = min(effects.writes)
+            step[oid] = step.get(oid, NONE).plus(Counts(**{operation: min(rows, shortfall)}))
+            shortfall -= rows
+    return step
+
+
+def _take(step: dict[int, Counts], family: list[int], pairs: int) -> None:
+    inserts = deletes = pairs
+    for oid in family:
+        taken = Counts(min(step[oid].insert, inserts), 0, min(step[oid].delete, deletes))
+        step[oid] = step[oid].plus(taken, -1)
+        inserts, deletes = inserts - taken.insert, deletes - taken.delete

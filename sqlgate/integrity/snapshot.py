@@ -1,0 +1,95 @@
+"""The backend's own row counters, which count everything that its transaction did.
+
+They are read inside the agent's session, so every name and operator here is qualified.
+"""
+
+from collections.abc import Iterable
+from typing import Final, NamedTuple
+
+from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Relation, digest_of
+from sqlgate.policy.admission import Destruction
+from sqlgate.sql.grammar import quote_name
+
+Row = list[bytes | None]
+
+
+class Counts(NamedTuple):
+    insert: int = 0
+    update: int = 0
+    delete: int = 0
+
+    def plus(self, other: "Counts", sign: int = 1) -> "Counts":
+        return Counts(self[0] + sign * other[0], self[1] + sign * other[1], self[2] + sign * other[2])
+
+
+class Reading(NamedTuple):
+    counters: dict[int, Counts]
+    xid: int  # 0 while the transaction has changed nothing
+    search_path: bytes
+
+
+_COUNTERS: Final = [
+    f"pg_catalog.pg_stat_get_xact_tuples_{did}(relation)" for did in ("inserted", "updated", "deleted")
+]
+_SELECT: Final = f"SELECT relation, {', '.join(_COUNTERS)}, NULL::pg_catalog.text"
+_MOVED: Final = " OR ".join(f"{counter} OPERATOR(pg_catalog.<>) 0" for counter in _COUNTERS)
+# Counters keep earlier transactions' rows until they are flushed, which this forces at the next idle.
+_SESSION: Final = """SELECT NULL, NULL, NULL, NULL, pg_catalog.concat(pg_catalog.pg_stat_force_next_flush(),
+    pg_catalog.pg_current_xact_id_if_assigned(), ' ', pg_catalog.current_setting('search_path'))"""
+_STATISTICS: Final = ("pg_statistic", "pg_statistic_ext_data")
+
+# Every table, at a cost that grows with their number: for when the counters may not start from zero.
+BASELINE: Final = f"""{_SELECT} FROM (SELECT oid AS relation FROM pg_catalog.pg_class) AS everything
+    WHERE {_MOVED} UNION ALL {_SESSION}"""
+
+
+def post_query(catalog: Catalog) -> str:
+    """The relations that this backend has locked for writing, and the catalogs, whose locks go early."""
+    catalogs = ",".join(
+        str(relation.oid)
+        for relation in catalog.built_in.relations
+        if relation.kind == "r" and relation.schema == "pg_catalog" and relation.name not in _STATISTICS
+    )
+    return f"""{_SELECT} FROM pg_catalog.pg_lock_status()
+        WHERE pid OPERATOR(pg_catalog.=) pg_catalog.pg_backend_pid()
+            AND relation OPERATOR(pg_catalog.>=) '{FIRST_USER_OID}'
+            AND mode OPERATOR(pg_catalog.<>) ALL ('{{AccessShareLock,RowShareLock,SIReadLock}}')
+        UNION ALL {_SELECT} FROM pg_catalog.unnest('{{{catalogs}}}'::pg_catalog.oid[]) AS relation WHERE {_MOVED}
+        UNION ALL {_SESSION}"""
+
+
+def reading_of(rows: list[Row]) -> Reading:
+    counters, sessions = {}, []
+    for *numbers, text in rows:
+        if text is None:
+            oid, *counts = (int.from_bytes(number or b"") for number in numbers)
+            counters[oid] = Counts(*counts)
+        else:
+            sessions.append(text)
+    (session,) = sessions
+    xid, _, search_path = session.partition(b" ")
+    return Reading(counters, int(xid or 0), search_path)
+
+
+def count_queries(relation: Relation, doomed: Destruction, most: int | None) -> Iterable[str]:
+    """Locks a table and counts, up to a bound, the rows that a schema change would destroy.
+
+    The second column says whether the count can be believed.
+    """
+    table = quote_name(relation.schema, relation.name)
+    filled = (
+        f"WHERE pg_catalog.num_nulls({quote_name(doomed.column)}) OPERATOR(pg_catalog.=) 0"
+        if doomed.column
+        else ""
+    )
+    yield f"LOCK TABLE ONLY {table} IN ACCESS EXCLUSIVE MODE"
+    yield f"""SELECT pg_catalog.count(*), NOT pg_catalog.row_security_active({relation.oid}::pg_catalog.oid)
+            AND pg_catalog.starts_with(pg_catalog.current_setting('transaction_isolation'), 'read ')
+        FROM (SELECT FROM ONLY {table} {filled} LIMIT {"ALL" if most is None else most}) AS doomed"""
+
+
+def snapshot_hash(delta: dict[str, dict[str, int]], catalog: Catalog) -> str:
+    """Fingerprints the transaction's row counts, the schema and the permissions; not table contents."""
+    return digest_of(
+        {"rows": delta, "schema": catalog.schema_digest, "permissions": catalog.permission_digest}
+    )

@@ -1,0 +1,84 @@
+"""Gate 2's verdicts on rows: delta + policy -> a refusal or none."""
+
+from collections.abc import Iterator
+from typing import Final
+
+from sqlgate.catalog.model import TEMP
+from sqlgate.errors import Refusal
+from sqlgate.integrity.delta import Delta, Table
+from sqlgate.policy.admission import Limit
+from sqlgate.policy.model import Agent, Thresholds
+from sqlgate.policy.permissions import ROW_CHANGES, may_cause, table_limits
+
+OVER_LIMIT: Final = "54000"
+
+
+def rolled_back(rule: str, message: str, hint: str) -> Refusal:
+    return Refusal(rule, f"rolled back: {message}", hint, OVER_LIMIT)
+
+
+def unmeasurable(why: str) -> Refusal:
+    return rolled_back(
+        "unmeasurable", f"{why}, so the change cannot be measured", "Ask the owner to make it."
+    )
+
+
+def _counted(delta: Delta, agent: Agent) -> Iterator[Table]:
+    """A function's own temporary tables are its business, unless the policy speaks of them."""
+    return (table for table in delta.rows if table.lineage[0][0] != TEMP or may_cause(agent, table.lineage))
+
+
+def usage(delta: Delta, agent: Agent, limits: Thresholds) -> dict[Limit, int]:
+    """How much of each threshold, or each budget, the delta takes."""
+    used: dict[Limit, int] = {}
+    for table in _counted(delta, agent):
+        for operation, rows in zip(ROW_CHANGES, delta.rows[table], strict=True):
+            for limit in table_limits(limits, operation, table.lineage) if rows else ():
+                used[limit] = used.get(limit, 0) + rows
+    return used
+
+
+def judge_rows(delta: Delta, agent: Agent) -> Refusal | None:
+    for table in _counted(delta, agent):
+        allowed = may_cause(agent, table.lineage)
+        for operation, rows in zip(ROW_CHANGES, delta.rows[table], strict=True):
+            if (
+                rows
+                and operation not in allowed
+                and not any((n, operation) in delta.asked for n in table.lineage)
+            ):
+                return rolled_back(
+                    "side_effect",
+                    f"a cascade, trigger or function would {operation} {_rows(rows)} in {table.shown_as},"
+                    " which the policy does not allow",
+                    "Do not retry. Ask the owner, who can list it under `side_effects`.",
+                )
+    for limit, rows in usage(delta, agent, agent.thresholds).items():
+        if rows > limit.amount:
+            return rolled_back(
+                f"threshold.{limit.quantity}",
+                f"the transaction would {limit.quantity} {'at least ' * delta.is_lower_bound}{_rows(rows)}"
+                f" ({_breakdown(delta, limit.quantity)}), over the threshold of {limit}",
+                "Cascades and triggers count too. Check that the WHERE clause picks only the rows you mean;"
+                " if the task needs more, ask the owner.",
+            )
+    return None
+
+
+def over_read_threshold(limit: Limit) -> Refusal:
+    unit = "rows" if limit.quantity == "select" else "bytes"
+    return Refusal(
+        f"threshold.{limit.quantity}",
+        f"the result has more {unit} than the threshold of {limit}",
+        "Ask for less: filter, aggregate, choose fewer columns or add a LIMIT.",
+        OVER_LIMIT,
+    )
+
+
+def _rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count} rows"
+
+
+def _breakdown(delta: Delta, operation: str) -> str:
+    found = sorted((-ops[operation], name) for name, ops in delta.by_name().items() if operation in ops)
+    return ", ".join([f"{name}: {-rows}" for rows, name in found[:8]] + ["..."] * (len(found) > 8))

@@ -1,0 +1,95 @@
+"""Gate 1's verdict on a statement, and what the session must know to run one that was admitted."""
+
+import sys
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from sqlgate.errors import Refusal
+from sqlgate.sql.facts import Kind
+from sqlgate.sql.rewrite import Rewrite, Span
+
+UNLIMITED = sys.maxsize
+
+
+class Limit(NamedTuple):
+    quantity: str
+    amount: int
+    table: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.amount} for {self.table}" if self.table else str(self.amount)
+
+
+_ANY_ROWS, _ANY_SIZE = Limit("select", UNLIMITED), Limit("bytes", UNLIMITED)
+
+
+class BoundSetting(NamedTuple):
+    """A `set_config` or `current_setting` call that can be judged only at Bind. Numbers are parameters."""
+
+    name: str | int
+    value: str | int | None
+    changes: bool
+
+
+class Destruction(NamedTuple):
+    """Rows to count before a schema change, in one table that stores rows itself."""
+
+    oid: int
+    operation: Literal["insert", "update", "delete"]
+    column: str | None
+    if_rewritten: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Effects:
+    tables: tuple[str, ...] = ()
+    writes: frozenset[tuple[int, str]] = frozenset()
+    """The changes that it asks for, by relation OID, the table under a simple view included."""
+    needs_write: bool = False
+    """Postgres may refuse it in a read-only transaction."""
+    held: bool = False
+    """It is measured and judged before the agent sees any reply to it."""
+    changes_settings: bool = False
+    reads_catalog: bool = False
+    overcounts: int | None = None
+    """The table whose counters can exceed the truth: rows that move between partitions, or an upsert's."""
+    rows: Limit = _ANY_ROWS
+    size: Limit = _ANY_SIZE
+    budgets: tuple[Limit, ...] = ()
+    alters: frozenset[int] = frozenset()
+    """The existing relations that a schema change names."""
+    destroys: tuple[Destruction, ...] = ()
+
+    def running(self, stored: "Effects") -> "Effects":
+        """The effects of an EXECUTE, whose arguments have these, of a statement that has those."""
+        return replace(
+            stored,
+            needs_write=self.needs_write or stored.needs_write,
+            held=self.held or stored.held,
+            changes_settings=self.changes_settings or stored.changes_settings,
+            overcounts=None if self.held else stored.overcounts,
+            budgets=tuple({*self.budgets, *stored.budgets}),
+        )
+
+
+@dataclass(slots=True)
+class Admission:
+    kind: Kind
+    normalized: str = ""
+    refusal: Refusal | None = None
+    effects: Effects = Effects()
+    stored: "Admission | None" = None
+    """For the query that a PREPARE stores."""
+    plain: bool = False
+    """A query that leaves nothing behind in the session, so more can be sent behind it unanswered."""
+    rewrite: Rewrite | None = None
+    statements: tuple[Span, ...] = ()
+    """Where the text holds several, each of which is judged in its turn."""
+    target: str | None = None
+    executes: str | None = None
+    only_plans: bool = False
+    read_only: bool | None = None
+    options: frozenset[str] = frozenset()
+    bound_settings: tuple[BoundSetting, ...] = ()
+    shadowed: dict[str, str] = field(default_factory=dict)
+    """Calls that were qualified to keep them from a denied overload: as qualified, to the denied one."""

@@ -1,0 +1,256 @@
+"""Judges every way in which a statement can run a function: calls, fields, operators and casts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from sqlgate.catalog.model import FIRST_USER_OID, Function, Relation, SearchPath
+from sqlgate.errors import Refusal
+from sqlgate.policy import builtins, settings
+from sqlgate.policy.admission import BoundSetting
+from sqlgate.policy.permissions import Permissions
+from sqlgate.sql.facts import Call, Facts, Kind, Name, RelationUse, Setting
+from sqlgate.sql.grammar import Node, constant, quote_name, split_name, strings
+from sqlgate.sql.outputs import output_names
+from sqlgate.sql.rewrite import Edit
+
+Resolved = list[tuple[RelationUse, Relation]]
+
+
+def denied(name: str, how: str = "", position: int | None = None) -> Refusal:
+    hint = "Use built-in functions, or ask the owner to list this one under `functions` in the policy."
+    return Refusal("function", f"permission denied for function {name}{how}", hint, position=position)
+
+
+def _full_name(function: Function) -> str:
+    return f"{function.schema}.{function.name}"
+
+
+@dataclass
+class Calls:
+    permissions: Permissions
+    path: SearchPath
+    facts: Facts
+    relations: Resolved
+
+    named: list[Function] = field(default_factory=list)
+    """Those allowed only because the policy names them."""
+    edits: list[Edit] = field(default_factory=list)
+    shadowed: dict[str, str] = field(default_factory=dict)
+    bound_settings: list[BoundSetting] = field(default_factory=list)
+    changes_settings: bool = False
+    moves_sequence: bool = False
+    depends_on_constants: bool = False
+    _returned_types: set[int] = field(default_factory=set)
+
+    def judge(self) -> None:
+        for call in self.facts.calls:
+            self._call(call)
+        for name in self.facts.fields:
+            self._field(name, None)
+        for qualifier, name in set(self.facts.mentions):
+            if qualifier:
+                self._field(name, qualifier)
+        self._operators()
+        self._casts()
+
+    def _note(self, functions: list[Function]) -> None:
+        self.named += [function for function in functions if not builtins.is_harmless(function)]
+        self._returned_types.update(function.returns for function in functions)
+
+    def _candidates(self, name: Name, arguments: int) -> list[Function]:
+        overloads = self.permissions.catalog.overloads(name, self.path)
+        return [f for f in overloads if f.fewest_arguments <= arguments <= f.most_arguments]
+
+    def _call(self, call: Call) -> None:
+        candidates = self._candidates(call.name, len(call.arguments))
+        if not candidates:
+            if call.name.name not in self.permissions.catalog.types_named:  # `t(x)` is a cast
+                message = f"function {call.name} does not exist"
+                hint = "No function matches the given name and number of arguments."
+                raise Refusal("function.unknown", message, hint, "42883", call.position)
+            self.facts.types.setdefault(call.name, call.position)
+            return
+        special = any(f.oid < FIRST_USER_OID for f in candidates) and self._special(call)
+        allowed = [
+            f for f in candidates if self.permissions.may_call(f) or (special and f.oid < FIRST_USER_OID)
+        ]
+        others = [function for function in candidates if function not in allowed]
+        if others:
+            # Only the argument types would tell which is meant, so the server is given no other choice.
+            schemas = {f.schema for f in allowed} - {f.schema for f in others}
+            if not schemas:
+                raise denied(_full_name(others[0]), position=call.position)
+            schema = min(schemas, key=self.path.index)
+            self.edits.append(Edit(call.position, call.position, [quote_name(schema) + "."]))
+            self.shadowed[f"{schema}.{call.name.name}"] = _full_name(others[0])
+        if not special:
+            self._note(allowed)
+
+    def _special(self, call: Call) -> bool:
+        """Judges the built-ins whose harm depends on an argument. True if this call of one is allowed."""
+        name = call.name.name
+        if name in ("set_config", "current_setting"):
+            self._setting(call, changes=name == "set_config")
+        elif name not in ("nextval", "setval") or not self._may_move(call, name):
+            return False
+        self.depends_on_constants = True
+        return True
+
+    def _setting(self, call: Call, *, changes: bool) -> None:
+        name = _argument(call.arguments[0]) or self._name_from_pg_settings(call.arguments[0])
+        value = _argument(call.arguments[1]) if changes else None
+        if name is None or (isinstance(name, int) and self.facts.kind is Kind.PREPARE):
+            raise Refusal(
+                "setting", f"{call.name.name} needs the setting's name as a constant", "Write it out."
+            )
+        if changes and (self.facts.schema_change or any(not r.is_system for _, r in self.relations)):
+            hint = "Call set_config in a statement of its own."
+            raise Refusal("setting", "set_config cannot be used in a statement that names a table", hint)
+        if self.facts.schema_change and isinstance(name, int):
+            raise Refusal("setting", "a schema change cannot take a setting's name as a parameter")
+        self.changes_settings |= changes
+        if isinstance(value, int) and self.facts.kind is Kind.PREPARE:
+            value = None
+        setting = BoundSetting(name, value, changes)
+        if isinstance(name, int) or isinstance(value, int):
+            self.bound_settings.append(setting)
+        else:
+            check_bound_setting(self.permissions, setting, [])
+
+    def _name_from_pg_settings(self, argument: Node) -> str | None:
+        """pg_dump's `SELECT set_config(name, ...) FROM pg_settings WHERE name = '...'`."""
+        if len(self.relations) != 1 or self.facts.aliases or not _is_name_column(argument):
+            return None
+        ((use, relation),) = self.relations
+        select = use.statement or {}
+        test = select.get("whereClause", {}).get("A_Expr", {})
+        calls = [item["ResTarget"]["val"].get("FuncCall", {}) for item in select.get("targetList", ())]
+        if (
+            relation.full_name == "pg_catalog.pg_settings"
+            and "alias" not in use.node
+            and any(call.get("args", [None])[0] is argument for call in calls)
+            and test.get("kind") == "AEXPR_OP"
+            and strings(test["name"]) == ["="]
+            and _is_name_column(test.get("lexpr", {}))
+        ):
+            return constant(test["rexpr"])
+        return None
+
+    def _may_move(self, call: Call, function: str) -> bool:
+        """A sequence never rolls back, so it moves only for an agent that may fill or alter its table."""
+        catalog = self.permissions.catalog
+        argument = call.arguments[0]
+        lookup = argument.get("FuncCall", {})
+        of_table = strings(lookup.get("funcname", []))[-1:] == ["pg_get_serial_sequence"] and "args" in lookup
+        parts = split_name(constant(lookup["args"][0] if of_table else argument) or "")
+        relation = parts and catalog.relation(Name.of(parts), self.path)
+        if not relation:
+            return False
+        needed = {"alter", "create"} if self.facts.schema_change else {"alter"}
+        if function == "nextval":
+            needed.add("insert")
+        self.moves_sequence = True
+        return bool(self.permissions.on(relation) & needed)
+
+    def _field(self, name: str, qualifier: str | None) -> None:
+        """`(x).f` and `t.f` call `f` if there is no such column."""
+        candidates = self._candidates(Name(None, name), 1)
+        if not candidates:
+            return
+        if qualifier:
+            items = self.facts.aliases.get(qualifier, []) + self.facts.aliases.get("", [])
+            if not any("RangeFunction" in item for item in items):
+                candidates = [function for function in candidates if function.takes_row]
+            columns = list(self._columns_of(qualifier))
+            if columns and all(name in names for names in columns):
+                return
+        for function in candidates:
+            if not self.permissions.may_call(function):
+                raise denied(_full_name(function), f', which ".{name}" may call')
+        self._note(candidates)
+
+    def _columns_of(self, qualifier: str) -> Iterator[list[str]]:
+        """For each thing that the qualifier may mean, columns that it is certain to have."""
+        for use, relation in self.relations:
+            if use.alias == qualifier or (use.is_target and qualifier in ("old", "new", "excluded")):
+                renamed = strings(use.node.get("alias", {}).get("colnames", []))
+                yield renamed + relation.column_names[len(renamed) :]
+        for item in self.facts.aliases.get(qualifier, ()):
+            yield output_names(item, self.facts.aliases)
+        for item in self.facts.aliases.get("", ()):
+            if "RangeFunction" in item:  # with no alias, it goes by a name that is hard to tell
+                yield []
+
+    def _may_occur(self, types: list[int]) -> bool:
+        """Whether the statement can hold values of all these types."""
+        catalog = self.permissions.catalog
+        present = {type_.oid for name in self.facts.types for type_ in catalog.types_named.get(name.name, ())}
+        present |= self._returned_types | {relation.row_type for _, relation in self.relations}
+        present |= {column.type for _, relation in self.relations for column in relation.columns}
+        present |= {catalog.types[oid].base for oid in present if oid in catalog.types}
+        return all(oid < FIRST_USER_OID or {oid, catalog.types[oid].base} & present - {0} for oid in types)
+
+    def _behind(self, oid: int, how: str, *, implied: bool) -> None:
+        """A function that the owner put behind ordinary syntax is trusted if it claims to be immutable."""
+        function = self.permissions.catalog.functions[oid]
+        if self.permissions.may_call(function):
+            self._note([function])
+        elif not (function.extension or (implied and function.volatility == "i")):
+            raise denied(_full_name(function), how)
+
+    def _operators(self) -> None:
+        catalog = self.permissions.catalog
+        for operator in catalog.defined.operators:
+            qualified = Name(operator.schema, operator.name) in self.facts.operators
+            if qualified or (
+                Name(None, operator.name) in self.facts.operators and operator.schema in self.path
+            ):
+                implied = not qualified and operator.name in catalog.built_in.operator_names
+                if not implied or self._may_occur(operator.operands):
+                    self._behind(
+                        operator.function, f", which operator {operator.name} may call", implied=implied
+                    )
+
+    def _casts(self) -> None:
+        catalog = self.permissions.catalog
+        names = {name.name for name in self.facts.types}
+        for cast in catalog.defined.casts if names else ():
+            target = catalog.types[cast.target]
+            written = {target.name, target.name.removeprefix("_")} & names
+            if written and self._may_occur([cast.source]):
+                self._behind(cast.function, f", which a cast to {target.name} may call", implied=True)
+
+
+def _is_name_column(node: Node) -> bool:
+    return strings(node.get("ColumnRef", {}).get("fields", [])) == ["name"]
+
+
+def _argument(node: Node) -> str | int | None:
+    """A constant's text, or a parameter's index."""
+    cast = node.get("TypeCast")
+    if (
+        cast
+        and strings(cast["typeName"]["names"])[-1] in ("text", "varchar")
+        and "typmods" not in cast["typeName"]
+    ):
+        node = cast["arg"]
+    return int(node["ParamRef"].get("number", 0)) if "ParamRef" in node else constant(node)
+
+
+def check_bound_setting(
+    permissions: Permissions, setting: BoundSetting, parameters: list[bytes | None]
+) -> None:
+    def text(argument: str | int | None) -> str | None:
+        if not isinstance(argument, int):
+            return argument
+        given = parameters[argument - 1] if 0 < argument <= len(parameters) else None
+        return None if given is None else given.decode("latin-1")
+
+    name = (text(setting.name) or "").lower()
+    # The server reads a parameter by its declared type, which may trim or reword anything else.
+    if not (name.isascii() and name.replace(".", "_").isidentifier()):
+        raise Refusal("setting", f'unrecognized configuration parameter "{name}"', sqlstate="42704")
+    if setting.changes:
+        settings.check_change(permissions.agent, Setting(name, text(setting.value)))
+    else:
+        settings.check_read(permissions.agent, permissions.catalog, name)

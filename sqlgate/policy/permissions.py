@@ -1,0 +1,86 @@
+"""What one agent's policy says about the objects of one catalog."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Final
+
+from sqlgate.catalog.model import Catalog, Function, Relation
+from sqlgate.policy import builtins
+from sqlgate.policy.admission import Limit
+from sqlgate.policy.model import Agent, Operation, Quantity, Thresholds
+from sqlgate.policy.names import NamePattern
+
+ROW_CHANGES: Final[tuple[Quantity, ...]] = ("insert", "update", "delete")
+
+
+def may_write(agent: Agent) -> bool:
+    return bool(agent.side_effects) or any(operations - {"select"} for operations in agent.tables.values())
+
+
+def _listed(rules: Mapping[NamePattern, frozenset[Operation]], names: Iterable[tuple[str, str]]) -> set[str]:
+    return {op for name in names for pattern, ops in rules.items() if pattern.matches(*name) for op in ops}
+
+
+class Permissions:
+    def __init__(self, agent: Agent, catalog: Catalog) -> None:
+        self.agent, self.catalog = agent, catalog
+        self._operations: dict[int, frozenset[str]] = {}
+
+    def on_name(self, schema: str, name: str) -> set[str]:
+        if schema in ("pg_catalog", "information_schema", "pg_toast"):
+            return set()
+        return _listed(self.agent.tables, [(schema, name)])
+
+    def on(self, relation: Relation) -> frozenset[str]:
+        """The operations that the agent may ask for."""
+        if relation.oid not in self._operations:
+            self._operations[relation.oid] = frozenset(self._look_up(relation))
+        return self._operations[relation.oid]
+
+    def _look_up(self, relation: Relation) -> set[str]:
+        if relation.is_system:
+            return set() if builtins.is_secret(relation) else {"select"}
+        # An index, and a sequence that a table owns, go by the table's name alone.
+        governors = [other for other in self.catalog.governors(relation) if not self.owner(other)]
+        found = _listed(self.agent.tables, [(other.schema, other.name) for other in governors])
+        if relation.kind == "S":
+            exact = {pattern: ops for pattern, ops in self.agent.tables.items() if not pattern.is_glob}
+            found |= _listed(exact, [(relation.schema, relation.name)])
+        return found
+
+    def owner(self, relation: Relation) -> Relation | None:
+        return next(iter(self.catalog.linked("table", relation)), None)
+
+    def lineage(self, relation: Relation) -> list[tuple[str, str]]:
+        """A change to a partition or an inheriting table is a change to its ancestors."""
+        return [(other.schema, other.name) for other in self.catalog.reachable(relation, "parent")]
+
+    def names_function(self, function: Function) -> bool:
+        if builtins.reaches_the_server(function):
+            return False
+        exactly = builtins.needs_its_own_name(function)
+        return any(
+            pattern.matches(function.schema, function.name)
+            or (function.schema == "pg_catalog" and not pattern.has_schema and pattern.name == function.name)
+            for pattern in self.agent.functions
+            if not (exactly and pattern.is_glob)
+        )
+
+    def may_call(self, function: Function) -> bool:
+        return builtins.is_harmless(function) or self.names_function(function)
+
+
+def may_cause(agent: Agent, lineage: Sequence[tuple[str, str]]) -> set[str]:
+    """The changes that may be found in a table afterwards, whoever made them."""
+    return _listed(agent.tables, lineage) | _listed(agent.side_effects, lineage)
+
+
+def table_limits(limits: Thresholds, quantity: Quantity, names: Collection[tuple[str, str]]) -> list[Limit]:
+    """The limits that cover any of these tables: their own first, then the overall one."""
+    amounts = [
+        (table.limit(quantity), str(pattern))
+        for pattern, table in limits.tables.items()
+        if any(pattern.matches(*name) for name in names)
+    ]
+    return [
+        Limit(quantity, n, table) for n, table in (*amounts, (limits.limit(quantity), None)) if n is not None
+    ]

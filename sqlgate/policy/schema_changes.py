@@ -1,0 +1,88 @@
+"""Judges a schema change before it runs. Gate 2 judges what it did, CASCADE included, afterwards."""
+
+from collections.abc import Iterator
+
+from sqlgate.catalog.model import TEMP, Relation, SearchPath
+from sqlgate.errors import Refusal
+from sqlgate.policy import tables
+from sqlgate.policy.admission import Destruction
+from sqlgate.policy.permissions import Permissions
+from sqlgate.sql.facts import Loss, Name, SchemaChange
+
+
+class SchemaJudge:
+    def __init__(self, permissions: Permissions, path: SearchPath, search_path: str) -> None:
+        self._permissions, self._catalog = permissions, permissions.catalog
+        self._path, self._search_path = path, search_path
+        self.tables: list[str] = []
+        self.alters: set[int] = set()
+        self.destroys: dict[Destruction, None] = {}
+
+    def judge(self, change: SchemaChange) -> None:
+        for name in change.creates:
+            self._may_create(name.schema or self._catalog.creation_schema(self._search_path) or "", name.name)
+        for name, operations in change.changes:
+            self._may_change(name, operations, change.reads_rows)
+        for name, new in change.moves:
+            if relation := self._catalog.relation(name, self._path):
+                self._may_move(relation, new.schema or relation.schema, new.name)
+        for names in change.attaches:
+            partition, parent = (self._catalog.relation(name, self._path) for name in names)
+            if partition and parent:
+                self._gains_nothing(partition, self._permissions.on(parent))
+        self.destroys = dict.fromkeys(found for loss in change.losses for found in self._destroyed(loss))
+
+    def _may_create(self, schema: str, name: str) -> None:
+        schema = TEMP if schema.startswith("pg_temp_") else schema
+        held = self._permissions.on_name(schema, name)
+        if "create" not in held:
+            raise tables.denied(f"{schema}.{name}", "create", held)
+        self.tables.append(f"{schema}.{name}")
+
+    def _may_change(self, name: Name, operations: tuple[str, ...], reads_rows: bool) -> None:
+        relation = self._catalog.relation(name, self._path)
+        if relation is None:
+            # Left to the server, for IF EXISTS. An index's name is in no policy, but its table's is.
+            listed = self._permissions.agent.tables.values()
+            for_index = operations == ("drop", "alter") and any(ops & {*operations} for ops in listed)
+            if not (for_index or tables.is_listed(self._permissions, self._path, name)):
+                raise tables.denied(name, operations[0])
+            return
+        held = self._permissions.on(relation)
+        if not held & {*operations}:
+            raise tables.denied(name, operations[0], held)
+        if reads_rows and "select" not in held:
+            raise tables.denied(name, "select", held)
+        self.tables.append(relation.full_name)
+        self.alters.add(relation.oid)
+
+    def _may_move(self, relation: Relation, schema: str, name: str) -> None:
+        if self._permissions.owner(relation):
+            return
+        self._may_create(schema, name)
+        self._gains_nothing(relation, self._permissions.on_name(schema, name))
+        agent = self._permissions.agent
+        for pattern in (*agent.thresholds.tables, *agent.budgets.tables):
+            if pattern.matches(relation.schema, relation.name) and not pattern.matches(schema, name):
+                raise _escapes(relation, f"the limits on {pattern}")
+
+    def _gains_nothing(self, relation: Relation, new: set[str] | frozenset[str]) -> None:
+        if gained := new - self._permissions.on(relation) - {"create"}:
+            raise _escapes(relation, f"the rule against {', '.join(sorted(gained))}")
+
+    def _destroyed(self, loss: Loss) -> Iterator[Destruction]:
+        relation = self._catalog.relation(loss.relation, self._path)
+        if relation is None:
+            return
+        links = ["child"] * (not loss.only) + ["referenced_by"] * loss.follows_keys
+        for reached in self._catalog.reachable(relation, *links):
+            if loss.follows_keys and "truncate" not in self._permissions.on(reached):
+                message = f"permission denied: CASCADE from {loss.relation} reaches a table that you may not truncate"
+                raise Refusal("table", message, "Use DELETE, or ask the owner.")
+            if reached.kind == "r" and loss.column in (None, *reached.column_names):
+                yield Destruction(reached.oid, loss.operation, loss.column, loss.if_rewritten)
+
+
+def _escapes(relation: Relation, rule: str) -> Refusal:
+    message = f"permission denied: under another name, {relation.full_name} would escape {rule}"
+    return Refusal("rename", message, "Choose a name that the same rules cover, or ask the owner.")

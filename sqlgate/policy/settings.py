@@ -1,0 +1,93 @@
+"""One allowlist of settings, for SET, RESET, SHOW, their function forms and startup parameters."""
+
+import re
+from fnmatch import fnmatchcase
+from typing import Final
+
+from sqlgate.catalog.model import Catalog
+from sqlgate.errors import Refusal
+from sqlgate.policy.builtins import any_of
+from sqlgate.policy.model import Agent
+from sqlgate.sql.facts import Setting
+from sqlgate.wire.encodings import codec_of
+
+READ_ONLY_DEFAULT: Final = "default_transaction_read_only"
+# The real one stays on. The agent's wish is kept here, where it rolls back and resets as the real one would.
+WISHED_READ_ONLY: Final = "sqlgate.default_transaction_read_only"
+TIMEOUTS: Final = {
+    "statement_timeout": "statement",
+    "lock_timeout": "lock",
+    "idle_in_transaction_session_timeout": "idle_in_transaction",
+}
+
+_HARMLESS: Final = any_of(r"""
+    application_name client_min_messages search_path datestyle intervalstyle timezone timezone_abbreviations
+    extra_float_digits bytea_output xmlbinary xmloption lc_(monetary|numeric|time) default_text_search_config
+    quote_all_identifiers escape_string_warning array_nulls check_function_bodies row_security seed
+    (default_)?transaction_(isolation|deferrable) default_tablespace default_table_access_method
+    (statement|lock|transaction|idle_session|idle_in_transaction_session)_timeout tcp_\w+
+    client_connection_check_interval synchronize_seqscans restrict_nonsystem_relation_kind default_with_oids
+    enable_\w+ jit(_\w+)? geqo(_\w+)? \w+_cost plan_cache_mode constraint_exclusion cursor_tuple_fraction
+    (from|join)_collapse_limit effective_cache_size max_parallel_workers_per_gather gin_fuzzy_search_limit
+    (hnsw|ivfflat|pg_trgm)\.\w+
+""")
+_MEMORY: Final = ("work_mem", "maintenance_work_mem")
+_MOST_MEMORY_KB: Final = 256 << 10
+_KILOBYTES: Final = {"": 1, "kB": 1, "MB": 1 << 10, "GB": 1 << 20}
+_MILLISECONDS: Final = {"": 1, "us": 0.001, "ms": 1, "s": 1e3, "min": 6e4, "h": 3.6e6, "d": 8.64e7}
+# Changing one of these would switch a gate off.
+_NEVER: Final = re.compile(r"role|session_authorization|session_replication_role|track_counts|sqlgate\..*")
+SECRET: Final = r"_conninfo$|_command$|\..*(secret|passw|key|token)"
+
+
+def boolean(text: str | None) -> bool | None:
+    """As Postgres reads one: any unambiguous prefix will do."""
+    text = (text or "").lower()
+    for meaning, words in ((True, ("true", "yes", "on", "1")), (False, ("false", "no", "off", "0"))):
+        if text not in ("", "o") and any(word.startswith(text) for word in words):
+            return meaning
+    return None
+
+
+def _amount(text: str | None, units: dict[str, int] | dict[str, float]) -> float | None:
+    found = re.fullmatch(r"\s*(0|[1-9]\d{0,11})(\.\d+)?\s*(\w*)\s*", text or "")
+    return float(found[1] + (found[2] or "")) * units[found[3]] if found and found[3] in units else None
+
+
+def clamped_timeout(asked: str | None, limit: float | None) -> int:
+    """In milliseconds: the agent may tighten the policy's timeout, never loosen it. 0 is none."""
+    wanted = round(_amount(asked, _MILLISECONDS) or 0)
+    most = 0 if limit is None else max(1, round(limit * 1000))
+    return min(wanted, most) if wanted and most else wanted or most
+
+
+def _listed(agent: Agent, name: str) -> bool:
+    return not _NEVER.fullmatch(name) and any(fnmatchcase(name, glob) for glob in agent.settings)
+
+
+def check_change(agent: Agent, setting: Setting) -> None:
+    """The two read-only settings pass only when turned on; the caller deals with SET turning them off."""
+    name, value = setting.name, setting.value
+    if name in ("transaction_read_only", READ_ONLY_DEFAULT, "standard_conforming_strings"):
+        if not (boolean(value) or (setting.resets and name != "transaction_read_only")):
+            hint = (
+                "Use BEGIN READ WRITE or SET TRANSACTION." if "read_only" in name else "Use E'...' strings."
+            )
+            raise Refusal("setting", f'setting "{name}" cannot be changed in this way', hint)
+    elif name == "client_encoding":
+        if not setting.resets and codec_of(value or "") is None:
+            raise Refusal("setting", f'client encoding "{value}" is not supported', "Use UTF8.", "0A000")
+    elif setting.resets and not name.startswith("sqlgate."):
+        pass
+    elif name in _MEMORY and not _listed(agent, name):
+        if not 0 < (_amount(value, _KILOBYTES) or 0) <= _MOST_MEMORY_KB:
+            raise Refusal("setting", f'setting "{name}" may be at most 256MB', "Give a smaller constant.")
+    elif not (_HARMLESS.fullmatch(name) or _listed(agent, name)):
+        raise Refusal("setting", f'permission denied to set "{name}"', "Do without changing this setting.")
+
+
+def check_read(agent: Agent, catalog: Catalog, name: str) -> None:
+    """Applications keep secrets in custom settings, and the server keeps some in its own."""
+    configured = "." in name and name in catalog.defined.configured and not _HARMLESS.fullmatch(name)
+    if (configured or re.search(SECRET, name)) and not _listed(agent, name):
+        raise Refusal("setting", f'permission denied to read "{name}"', "Do without this setting.")

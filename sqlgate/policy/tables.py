@@ -1,0 +1,76 @@
+"""Judges the relations that a statement names."""
+
+from collections.abc import Collection, Iterator
+from typing import NoReturn
+
+from sqlgate.catalog.model import Relation, SearchPath
+from sqlgate.errors import Refusal
+from sqlgate.policy import builtins
+from sqlgate.policy.permissions import Permissions
+from sqlgate.sql.columns import ColumnReads, columns_named, target_names
+from sqlgate.sql.facts import Name, RelationUse
+
+_LOCKING = {"insert", "update", "delete", "truncate", "alter", "drop"}
+
+
+def denied(
+    name: Name | str, operation: str, held: Collection[str] = (), position: int | None = None
+) -> Refusal:
+    """Says the same of a table that is not in the policy whether or not it exists."""
+    if held:
+        hint = f"On this table you may: {', '.join(sorted(held))}. Ask the owner if you need more."
+    else:
+        hint = "There is no such table in your policy. Check the name, or ask the owner for access."
+    return Refusal("table", f"permission denied: {operation} on {name}", hint, position=position)
+
+
+def is_listed(permissions: Permissions, path: SearchPath, name: Name) -> bool:
+    """Whether the policy speaks of a name, so that the agent may learn that it does not exist."""
+    schemas = [name.schema] if name.schema else [schema for schema in path if not schema.startswith("pg_")]
+    return any(permissions.on_name(schema, name.name) for schema in schemas) or not schemas
+
+
+def missing(
+    permissions: Permissions, path: SearchPath, name: Name, operation: str, at: int | None
+) -> NoReturn:
+    # Never forwarded: by now the name might mean something that this catalog has not seen.
+    if is_listed(permissions, path, name) or name.schema in ("pg_catalog", "information_schema"):
+        raise Refusal("table.unknown", f'relation "{name}" does not exist', sqlstate="42P01", position=at)
+    raise denied(name, operation, position=at)
+
+
+def resolve(permissions: Permissions, path: SearchPath, use: RelationUse, reads: ColumnReads) -> Relation:
+    position = use.node.get("location")
+    relation = permissions.catalog.relation(use.name, path)
+    if relation is None:
+        missing(permissions, path, use.name, min(use.operations), position)
+    held = permissions.on(relation)
+    for operation in sorted(use.operations):
+        if not (held & _LOCKING if operation == "lock" else operation in held):
+            raise denied(use.name, operation, held, position)
+    if "select" not in held and columns_named(use.mentions, target_names(use), relation.column_names):
+        refusal = denied(use.name, "select", held, position)
+        refusal.hint = "WHERE, RETURNING and ON CONFLICT read the table, and you may not. " + refusal.hint
+        raise refusal
+    if relation.kind == "f" and use.operations != {"select"}:
+        message = f"{use.name} is a foreign table, whose changes cannot be measured"
+        raise Refusal("table.unmeasurable", message, "Change it through its own server.", position=position)
+    if relation.is_system:
+        secret = set(builtins.SECRET_COLUMNS.get(relation.name, ())) & set(relation.column_names)
+        if secret and (read := reads.among(use, relation.column_names, secret)):
+            raise column_denied(use, read)
+    return relation
+
+
+def column_denied(use: RelationUse, columns: Collection[str]) -> Refusal:
+    message = f"permission denied for column {', '.join(sorted(columns))} of {use.name}"
+    hint = "Name the other columns that you need, rather than * or the whole row."
+    return Refusal("column", message, hint, position=use.node.get("location"))
+
+
+def written(permissions: Permissions, relation: Relation) -> Iterator[Relation]:
+    """The relation, and the table that a write lands in if it is a view of just one."""
+    yield relation
+    sources = permissions.catalog.linked("source", relation)
+    if relation.kind == "v" and len(sources) == 1:
+        yield from written(permissions, sources[0])

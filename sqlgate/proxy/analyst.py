@@ -1,0 +1,66 @@
+"""Judges large statements in other processes, so that they stall no other connection."""
+
+import asyncio
+import gc
+import multiprocessing
+import os
+import signal
+import threading
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+from sqlgate.catalog.model import Catalog, Document
+from sqlgate.policy.admission import Admission
+from sqlgate.policy.judge import Judge
+from sqlgate.policy.model import Agent
+from sqlgate.policy.permissions import Permissions
+from sqlgate.sql.facts import Kind
+from sqlgate.sql.grammar import too_complex
+
+
+class Analyst:
+    def __init__(self) -> None:
+        self._pool: ProcessPoolExecutor | None = None
+
+    def admit(self, judge: Judge, sql: bytes) -> "asyncio.Future[Admission]":
+        return asyncio.ensure_future(self._admit(judge, sql))
+
+    async def _admit(self, judge: Judge, sql: bytes) -> Admission:
+        pool = self._pool = self._pool or ProcessPoolExecutor(
+            2, multiprocessing.get_context("spawn"), _settle_in
+        )
+        catalog = judge.catalog
+        try:
+            return await asyncio.get_running_loop().run_in_executor(
+                pool, _admit, judge.agent, catalog.built_in, catalog.defined, judge.search_path, sql
+            )
+        except (BrokenProcessPool, MemoryError):
+            if pool is self._pool:
+                self.close()
+            return Admission(Kind.QUERY, refusal=too_complex())
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(wait=False, cancel_futures=True)
+            for process in multiprocessing.active_children():
+                process.kill()
+        self._pool = None
+
+
+def _settle_in() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+
+
+def _die_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _admit(agent: Agent, built_in: Document, defined: Document, search_path: str, sql: bytes) -> Admission:
+    gc.disable()  # it would scan the growing tree again and again
+    try:
+        return Judge(Permissions(agent, Catalog(built_in, defined)), search_path).admit(sql)
+    finally:
+        gc.enable()

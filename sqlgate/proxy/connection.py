@@ -1,0 +1,201 @@
+"""The two sockets of a session. All of its I/O, and its back-pressure, is here."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, Final
+
+from sqlgate.errors import SqlgateError
+from sqlgate.proxy.gate import Gate
+from sqlgate.proxy.journal import Journal
+from sqlgate.proxy.session import Session
+from sqlgate.proxy.waiting import Failed, Fatal
+from sqlgate.wire import messages
+from sqlgate.wire.channel import Channel
+from sqlgate.wire.link import ServerLink
+from sqlgate.wire.messages import ProtocolViolation
+
+log: Final = logging.getLogger(__name__)
+_MOST_UNREAD: Final = 4 << 20
+_MOST_UNDELIVERABLE: Final = 1 << 16
+_CLOSE_SECONDS: Final = 5.0
+
+
+class _Side(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(
+        self, received: Callable[[bytes], None], lost: Callable[[], None], throttle: Callable[[], None]
+    ) -> None:
+        self.data_received = received  # type: ignore[method-assign, assignment]
+        self._lost, self._throttle = lost, throttle
+        self.is_full = self.is_paused = self.is_lost = False
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.is_lost, self.is_full = True, False
+        self._lost()
+
+    def pause_writing(self) -> None:
+        self.is_full = True
+        self._throttle()
+
+    def resume_writing(self) -> None:
+        self.is_full = False
+        self._throttle()
+
+    def write(self, pieces: list[bytes]) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(b"".join(pieces))
+        pieces.clear()
+
+    def set_paused(self, paused: bool) -> None:
+        if paused != self.is_paused and not self.transport.is_closing():
+            self.is_paused = paused
+            (self.transport.pause_reading if paused else self.transport.resume_reading)()
+
+    def close(self) -> None:
+        if not self.is_lost:
+            self.transport.close()
+            # A peer that has stopped reading would keep the socket, and its buffer, for good.
+            asyncio.get_running_loop().call_later(_CLOSE_SECONDS, self.transport.abort)
+
+
+class Connection:
+    def __init__(
+        self, gate: Gate, journal: Journal, link: ServerLink, on_close: Callable[[], object]
+    ) -> None:
+        self._gate, self._link, self._on_close = gate, link, on_close
+        self._session = session = Session(gate, journal, link.parameters, self.cancel)
+        self._inbox, self._replies, self._requests = session.inbox, session.replies, session.backend.out
+        self._conversation = session.run()
+        self._awaited: asyncio.Future[Any] | None = None
+        self._agent = _Side(self._from_agent, self._agent_lost, self._throttle)
+        self._server = _Side(self._from_server, self._server_lost, self._throttle)
+        self._unread = self._undeliverable = 0
+        self._active = True
+        self._active_at = time.monotonic()
+        self._closed = False
+
+    def start(self, agent: Channel, greeting: bytes) -> None:
+        self._server.transport, from_server = self._link.channel.detach(self._server)
+        self._agent.transport, from_agent = agent.detach(self._agent)
+        self._replies.out.append(greeting)
+        self._inbox.feed(from_agent)
+        self._from_server(from_server)
+
+    def cancel(self) -> "asyncio.Future[None]":
+        return self._gate.spawn(self._link.cancel())
+
+    def _from_agent(self, data: bytes) -> None:
+        self._inbox.feed(data)
+        self._advance()
+        if self._inbox:
+            self._unread += len(data)
+            self._throttle()
+
+    def _from_server(self, data: bytes) -> None:
+        self._advance(data)
+
+    def _advance(self, from_server: bytes = b"") -> None:
+        if self._closed:
+            return
+        self._active = True
+        replies = self._replies
+        try:
+            if from_server:
+                replies.receive(from_server)
+            awaited = self._conversation.send(None)
+            if awaited is not None and awaited is not self._awaited:
+                self._awaited = awaited
+                awaited.add_done_callback(lambda _: self._advance())
+            if self._requests:
+                self._server.write(self._requests)
+            if replies.out:
+                self._gate.ledger.flush()  # no row reaches the agent before its record reaches the OS
+                if self._agent.is_lost:
+                    self._undeliverable += sum(map(len, replies.out))
+                self._agent.write(replies.out)
+        except Exception as error:
+            self._stop_for(error)
+            return
+        if self._unread and not self._inbox:
+            self._unread = 0
+            self._throttle()
+        if self._agent.is_lost:
+            # As in Postgres, what the agent sent before it left still runs.
+            idle = not (self._inbox or replies.expected or awaited)
+            if idle or (replies.copying and not self._inbox) or self._undeliverable > _MOST_UNDELIVERABLE:
+                self.close("the agent left")
+
+    def _stop_for(self, error: Exception) -> None:
+        if isinstance(error, StopIteration):
+            self.close("the agent said goodbye")
+        elif isinstance(error, Fatal):
+            self.close(str(error), error.sqlstate)
+        elif isinstance(error, Failed):
+            self.close("the server did not take the gate's settings; a pooler may have dropped them", "08004")
+        elif isinstance(error, ProtocolViolation):
+            self.close(str(error), "08P01")
+        elif isinstance(error, SqlgateError):
+            log.error("%s", error)
+            self.close("sqlgate cannot reach its ledger, its store or the catalog, and so refuses", "58030")
+        else:
+            log.error("a session failed", exc_info=error)
+            self.close("internal error in sqlgate; the transaction is rolled back", "XX000")
+
+    def _throttle(self) -> None:
+        if not self._closed:
+            self._server.set_paused(self._agent.is_full)
+            self._agent.set_paused(self._server.is_full or self._unread > _MOST_UNREAD)
+
+    def _agent_lost(self) -> None:
+        self._throttle()
+        self._advance()
+
+    def _server_lost(self) -> None:
+        self.close("the connection to the database was lost", "08006")
+
+    def check_idle(self, now: float) -> None:
+        """Postgres times only the wait after ReadyForQuery; an agent can also stall inside a batch."""
+        session, replies = self._session, self._replies
+        if self._active:
+            self._active, self._active_at = False, now
+        elif 0 < session.context.idle_timeout < now - self._active_at:
+            waits_for_agent = self._agent.is_full or replies.copying or not (replies.expected or self._inbox)
+            if waits_for_agent and (session.backend.in_block or session.backend.implicit or replies.expected):
+                self.close("terminating connection due to idle-in-transaction timeout", "25P03")
+        elif replies.expected and (execution := replies.expected[0].execution):
+            session.journal.started(execution)
+
+    def close(self, reason: str, sqlstate: str = "") -> None:
+        """With a SQLSTATE, the agent is told."""
+        if self._closed:
+            return
+        self._closed = True
+        session, replies = self._session, self._replies
+        if not self._conversation.cr_running:  # type: ignore[attr-defined]
+            self._conversation.close()
+        if replies.expected and not self._server.is_lost:
+            self.cancel()
+        try:
+            for expected in replies.expected:
+                if expected.execution:
+                    expected.execution.sqlstate = sqlstate or "08006"
+                    session.journal.finished(expected.execution)
+            session.transactions.abandon()
+            session.journal.event("logout", reason=reason)
+            self._gate.ledger.flush()
+        except SqlgateError as error:
+            log.error("%s", error)
+            replies.out.clear()
+        if sqlstate and not replies.unfinished:
+            replies.out.append(
+                messages.error(sqlstate, reason, severity="FATAL", codec=session.journal.codec)
+            )
+        self._agent.write(replies.out)
+        if not replies.expected:
+            self._server.write([messages.message(messages.TERMINATE)])
+        self._agent.close()
+        self._server.close()
+        self._on_close()

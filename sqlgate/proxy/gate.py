@@ -1,0 +1,153 @@
+"""What all sessions share: the current policy and catalog, the ledger, the store and the budgets."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine
+from typing import Any, Final, TypeVar
+
+from sqlgate.catalog.diff import differences
+from sqlgate.catalog.model import Catalog
+from sqlgate.catalog.reader import CatalogReader
+from sqlgate.errors import SqlgateError
+from sqlgate.integrity.budgets import Budget
+from sqlgate.ledger.records import Details, Event, Verdict
+from sqlgate.ledger.writer import Ledger
+from sqlgate.policy.file import LoadedPolicy
+from sqlgate.policy.judge import Judge
+from sqlgate.policy.model import Agent
+from sqlgate.policy.permissions import Permissions
+from sqlgate.proxy.access import Access
+from sqlgate.proxy.analyst import Analyst
+from sqlgate.proxy.reloading import PolicyWatcher
+from sqlgate.proxy.waiting import Fatal
+from sqlgate.store.sqlite import Store
+
+T = TypeVar("T")
+log: Final = logging.getLogger(__name__)
+_POLL_SECONDS: Final = 0.005
+_CATALOG_SHARE: Final = 20  # checking the catalog unasked takes at most one part in this many of the time
+_MOST_JUDGES: Final = 64
+
+
+class Gate:
+    def __init__(self, policy: LoadedPolicy, ledger: Ledger, store: Store, reader: CatalogReader) -> None:
+        self.policy, self.ledger, self.store, self.reader = policy, ledger, store, reader
+        self.catalog = reader.catalog
+        self.access = Access(store)
+        self.analyst = Analyst()
+        self.epoch = 0
+        """Moves whenever the policy or the catalog does."""
+        self.next_poll = 0.0
+        self.unsettled: list[Verdict] = ledger.unsettled()
+        """Commits whose outcome the gate did not hear."""
+        self._watcher = PolicyWatcher(policy)
+        self._judges: dict[tuple[str, str], Judge] = {}
+        self._budgets: dict[str, Budget] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._next_catalog_check = 0.0
+        self._expected_digests: tuple[str, str] | None = None
+        self._record_policy()
+        self._record_catalog(None)
+
+    @property
+    def server_started(self) -> str:
+        return self.reader.server_started
+
+    def agent(self, name: str) -> Agent:
+        if (agent := self.policy.policy.agents.get(name)) is None:
+            raise Fatal("28000", f'agent "{name}" is no longer in the policy')
+        return agent
+
+    def judge(self, agent: str, search_path: str) -> Judge:
+        if (agent, search_path) not in self._judges:
+            if len(self._judges) >= _MOST_JUDGES + len(self.policy.policy.agents):
+                del self._judges[next(iter(self._judges))]
+            self._judges[agent, search_path] = Judge(
+                Permissions(self.agent(agent), self.catalog), search_path
+            )
+        return self._judges[agent, search_path]
+
+    def budget(self, agent: str) -> Budget:
+        if agent not in self._budgets:
+            self._budgets[agent] = Budget(self.store, agent, self.agent(agent).budgets.window)
+        return self._budgets[agent]
+
+    def settle_budgets(self) -> None:
+        for budget in self._budgets.values():
+            budget.settle()
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)  # the loop holds tasks only weakly
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: "asyncio.Task[Any]") -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # whoever still waits for it is told; the others are gone
+
+    async def finish_tasks(self) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=2)
+
+    def poll(self) -> None:
+        """Takes up a changed policy file, revoked or expired credentials, and freezes."""
+        self.next_poll = time.monotonic() + _POLL_SECONDS
+        try:
+            if changed := self._watcher.changed(self.catalog):
+                self._adopt(changed)
+        except SqlgateError as error:
+            log.error("the old policy stays in force: %s", error)
+            self.ledger.append(Event(event="policy_rejected"), Details(content=str(error)))
+        self.access.enforce(self.policy.policy.agents)
+
+    def _adopt(self, policy: LoadedPolicy) -> None:
+        self.policy = policy
+        self._outdate()
+        for name, budget in self._budgets.items():
+            budget.settle()
+            budget.window = policy.policy.agents.get(name, Agent()).budgets.window
+        self._record_policy()
+        log.info("loaded policy %s", policy.digest[:12])
+
+    def _outdate(self) -> None:
+        self.epoch += 1
+        self._judges.clear()
+
+    def _record_policy(self) -> None:
+        event = Event(event="policy", facts={"policy": self.policy.digest})
+        self.ledger.append(event, Details(content=self.policy.text))
+
+    def catalog_check_is_due(self) -> bool:
+        return time.monotonic() > self._next_catalog_check
+
+    def refresh_catalog(self) -> "asyncio.Task[Catalog]":
+        return self.spawn(self._refresh_catalog())
+
+    async def _refresh_catalog(self) -> Catalog:
+        started = time.monotonic()
+        self._next_catalog_check = max(self._next_catalog_check, started + _POLL_SECONDS)
+        catalog = await self.reader.refresh()
+        now = time.monotonic()
+        self._next_catalog_check = now + min(max((now - started) * _CATALOG_SHARE, 0.02), 0.5)
+        if catalog is not self.catalog:
+            earlier, self.catalog = self.catalog, catalog
+            self._outdate()
+            self._record_catalog(earlier)
+        return catalog
+
+    def expect_catalog(self, catalog: Catalog) -> None:
+        """An agent's schema change has committed, so this catalog will be no drift."""
+        self._expected_digests = catalog.schema_digest, catalog.permission_digest
+
+    def _record_catalog(self, earlier: Catalog | None) -> None:
+        digests = self.catalog.schema_digest, self.catalog.permission_digest
+        facts: dict[str, Any] = {"schema": digests[0], "permissions": digests[1]}
+        if earlier:
+            if digests == (earlier.schema_digest, earlier.permission_digest):
+                return
+            facts["drift"] = digests != self._expected_digests
+            facts["changes"] = [difference.text for difference in differences(earlier, self.catalog)[:200]]
+        self.ledger.append(Event(event="schema", facts=facts))

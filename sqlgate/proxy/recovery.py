@@ -1,0 +1,38 @@
+"""Asks the server what became of commits whose answer was lost to a crash or a cut link."""
+
+from sqlgate.ledger.records import End, Outcome, Verdict
+from sqlgate.proxy.gate import Gate
+from sqlgate.wire.link import UpstreamError
+
+_IN_THE_FUTURE = "22023"
+
+
+async def settle(gate: Gate) -> None:
+    """Records the outcome of each that has one by now."""
+    for verdict in list(gate.unsettled):
+        if outcome := await _outcome(gate, verdict):
+            end = End(
+                connection=verdict.connection,
+                transaction=verdict.transaction,
+                outcome=outcome,
+                recovered=True,
+            )
+            gate.ledger.append(end)
+            gate.unsettled.remove(verdict)
+
+
+async def _outcome(gate: Gate, verdict: Verdict) -> Outcome | None:
+    if not verdict.xid:
+        return "unknown"  # it changed nothing either way
+    try:
+        ((status,),) = await gate.reader.fetch(f"SELECT pg_xact_status('{verdict.xid:d}')")
+    except UpstreamError as error:
+        if error.sqlstate != _IN_THE_FUTURE:
+            raise
+        return "rolled_back"  # the server crashed before the id reached its log
+    if status == b"aborted":
+        return "rolled_back"
+    # After a crash of its own, the server may have given the same id to another transaction.
+    if status is None or verdict.server_started != gate.server_started:
+        return "unknown"
+    return "committed" if status == b"committed" else None

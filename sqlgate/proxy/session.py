@@ -1,0 +1,348 @@
+"""One agent's conversation with Postgres: its messages, one at a time, in order.
+
+Plain statements are sent on without waiting, up to the next Sync. Anything else waits for the replies
+ahead of it, so the session never has to guess what state the server will be in.
+"""
+
+import time
+from asyncio import Future
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice
+from typing import Final
+
+from sqlgate.errors import Refusal
+from sqlgate.policy.admission import Admission
+from sqlgate.policy.calls import check_bound_setting
+from sqlgate.proxy import diagnostics
+from sqlgate.proxy.backend import Backend
+from sqlgate.proxy.context import Context
+from sqlgate.proxy.gate import Gate
+from sqlgate.proxy.journal import Journal
+from sqlgate.proxy.names import Names, assign, check_room
+from sqlgate.proxy.replies import Replies
+from sqlgate.proxy.runner import INERT, Runner
+from sqlgate.proxy.statement import BOUND, CLOSED, DESCRIBED, EXECUTED, PARSED, QUERIED, Expected, Statement
+from sqlgate.proxy.transactions import Transactions
+from sqlgate.proxy.waiting import Failed, pause
+from sqlgate.sql.facts import Kind
+from sqlgate.sql.grammar import Unparsable
+from sqlgate.wire import messages
+from sqlgate.wire.framing import MALFORMED, OVERSIZED, Inbox, fields
+from sqlgate.wire.messages import (
+    BIND,
+    CLOSE,
+    DESCRIBE,
+    EXECUTE,
+    FLUSH,
+    FUNCTION_CALL,
+    PARSE,
+    QUERY,
+    SYNC,
+    TERMINATE,
+    ProtocolViolation,
+)
+
+_READY: Final = {status: messages.ready(status) for status in (b"I", b"T", b"E")}
+_NO_TYPES: Final = b"\0\0"
+_DESCRIBED: Final = Expected(DESCRIBED, True)
+_SECOND_STATEMENT: Final = b"SELECT;"
+
+
+class Session:
+    def __init__(
+        self,
+        gate: Gate,
+        journal: Journal,
+        parameters: dict[bytes, bytes],
+        cancel: Callable[[], "Future[None]"],
+    ) -> None:
+        self._gate, self.journal = gate, journal
+        budget = gate.budget(journal.agent)
+        self.inbox = Inbox(gate.policy.policy.max_statement_size + 1024)
+        self.replies = Replies(journal, budget, lambda whole: self.context.on_parameter(whole))
+        self.backend = Backend(self.replies, cancel)
+        self.context: Context = Context(gate, journal, self.backend, parameters)
+        self._names = Names(self.context)
+        self.transactions = Transactions(gate, self.backend, self.context, journal, self._names, budget)
+        self._runner = Runner(self.inbox, self.backend, self.context, journal, self._names, self.transactions)
+        self._handlers = {
+            QUERY: self._query,
+            PARSE: self._parse,
+            BIND: self._bind,
+            DESCRIBE: self._describe,
+            EXECUTE: self._execute,
+            CLOSE: self._close,
+            FLUSH: self._flush,
+            FUNCTION_CALL: self._function_call,
+            OVERSIZED: self._oversized,
+        }
+        self._current: Statement | None = None
+        self._has_bound = False
+        self._only_reads = False
+
+    async def run(self) -> None:
+        """Returns when the agent says goodbye."""
+        inbox, replies, context, gate = self.inbox, self.replies, self.context, self._gate
+        await context.refresh()
+        await self._ready()
+        while True:
+            while not inbox:
+                await pause()
+            whole = inbox.popleft()
+            kind = whole[0]
+            if kind == SYNC:
+                await self._ready()
+            elif kind == TERMINATE:
+                return
+            elif kind == MALFORMED:
+                raise ProtocolViolation(whole[5:].decode())
+            # COPY data outside a COPY is dropped, as Postgres drops it.
+            elif (handler := self._handlers.get(kind)) and not replies.failed:
+                self._current = None
+                simple = (whole[5] if kind == OVERSIZED else kind) in (QUERY, FUNCTION_CALL)
+                if simple and (self._has_bound or self.backend.implicit or replies.expected):
+                    await self._flush(whole)
+                    if replies.failed:
+                        continue
+                try:
+                    if time.monotonic() > gate.next_poll:
+                        gate.poll()
+                    if context.epoch != gate.epoch:
+                        await self._refresh()
+                    await handler(whole)
+                except Refusal as refusal:
+                    await self._refuse(refusal)
+                except Failed:
+                    pass
+                if simple:
+                    await self._ready()
+
+    async def _refresh(self) -> None:
+        await self._runner.catch_up()
+        await self.context.refresh()
+
+    async def _ready(self) -> None:
+        replies = self.replies
+        await self.transactions.conclude()
+        if replies.failed:
+            # The agent takes a later Parse for skipped, though the server ran it.
+            if replies.stopped and replies.stopped.unnamed is not self._names.statements.get(b""):
+                self._names.statements.pop(b"", None)
+            replies.failed = replies.refused = False
+            replies.stopped, replies.dropped_bytes = None, 0
+            replies.release()
+        self._has_bound = self._only_reads = self._runner.in_flight = False
+        self._current = replies.completes_on_commit = None
+        replies.out.append(_READY[replies.status])
+
+    async def _refuse(self, refusal: Refusal) -> None:
+        statement = self._current or Statement(b"", Admission(Kind.QUERY), self.context.judge)
+        try:
+            await self._runner.catch_up()
+            if isinstance(refusal, Unparsable):
+                # The server words its own syntax errors. As a second statement the text is parsed and no more.
+                shifted = replace(statement, offset=statement.offset - len(_SECOND_STATEMENT))
+                self.backend.parse_once(_SECOND_STATEMENT + self.context.encode(statement.sql), shifted)
+                await self.backend.succeed()
+        except Failed:
+            return
+        execution = diagnostics.never_ran(statement)
+        execution.refusal = refusal
+        if block := self.transactions.block:
+            execution.transaction = block.number
+        mistaken = refusal.rule == "syntax" or refusal.rule.endswith(".unknown")
+        self.journal.finished(execution, "failed" if mistaken else "denied")
+        position = None
+        if refusal.position is not None and refusal is statement.admission.refusal:
+            position = statement.offset + diagnostics.characters(statement.sql, refusal.position) + 1
+        self.replies.refuse(self.journal.error(refusal, execution.record, position))
+
+    def _admitted(self, statement: Statement) -> Admission:
+        self._current = statement
+        if statement.admission.refusal:
+            raise statement.admission.refusal
+        return statement.admission
+
+    def _text(self, statement: Statement, original: bytes) -> bytes:
+        """The agent's own bytes, unless the verdict rewrote them."""
+        return self.context.encode(statement.sent()) if statement.admission.rewrite else original
+
+    async def _query(self, whole: bytes) -> None:
+        text = whole[5:-1]
+        if whole[-1] or 0 in text:
+            raise ProtocolViolation("invalid string in message")
+        self._names.statements.pop(b"", None)
+        statement = await self.context.judged(self.context.to_utf8(text))
+        admission = self._admitted(statement)
+        if admission.kind is Kind.SCRIPT:
+            await self._script(statement)
+        else:
+            await self._run_query(
+                statement, messages.query(self._text(statement, text)) if admission.rewrite else whole
+            )
+
+    async def _run_query(self, statement: Statement, request: bytes) -> None:
+        if statement.admission.bound_settings:
+            raise Refusal("syntax", "there is no parameter $1", sqlstate="42P02")
+        self.replies.completes_on_commit = await self._runner.run(statement, request, QUERIED)
+
+    async def _script(self, script: Statement) -> None:
+        """A statement at a time, in the one transaction that Postgres would give them."""
+        offset = at = 0
+        for start, end in script.admission.statements:
+            offset += len(script.sql[at:start].decode())
+            at, self._current = start, None
+            await self._runner.catch_up()
+            if self.context.epoch != self._gate.epoch:
+                await self.context.refresh()
+            statement = await self.context.judged(script.sql[start:end])
+            statement.offset = offset
+            if (
+                self._admitted(statement).kind not in (Kind.BEGIN, Kind.COMMIT)
+                and not self.transactions.block
+            ):
+                self.transactions.open()
+            await self._run_query(statement, messages.query(self.context.encode(statement.sent())))
+
+    async def _parse(self, whole: bytes) -> None:
+        name, text, types = fields(whole, 2)
+        key, statements = self._names.key(name), self._names.statements
+        if key and self._runner.in_flight:
+            await self._runner.catch_up()
+        statement = await self.context.judged(self.context.to_utf8(text))
+        if types != _NO_TYPES:
+            statement.types = types
+        self._current = statement
+        if statement.admission.refusal or statement.admission.kind is Kind.SCRIPT:
+            await self._runner.catch_up()
+            if not key:
+                statements.pop(b"", None)
+            message = "cannot insert multiple commands into a prepared statement"
+            raise statement.admission.refusal or Refusal("syntax", message, sqlstate="42601")
+        check_room(statements)
+        self._prepare_for(statement, key, binds=False)
+        if statement.admission.rewrite:
+            whole = messages.parse(name, self._text(statement, text), types)
+        self.backend.forward(whole, Expected(PARSED, True, statement, assign(statements, key, statement)))
+
+    async def _current_statement(self, key: bytes, *, binds: bool) -> Statement:
+        """Postgres reads a prepared statement's text again after a change, so the gate does too."""
+        statement = self._current = self._names.statement(key)
+        if statement.judge is self.context.judge and not statement.admission.effects.reads_catalog:
+            self._prepare_for(statement, key, binds)
+            return statement
+        if statement.stored:
+            await self._runner.rejudge(statement, self.context.judge.search_path)
+            self._prepare_for(statement, key, binds)
+            return statement
+        current = await self.context.judged(statement.sql)
+        current.types = statement.types
+        self._admitted(current)
+        if current.sent() == statement.sent():
+            self._prepare_for(current, key, binds)
+            statement.admission, statement.judge = current.admission, current.judge
+            return statement
+        await self._runner.catch_up()
+        self._prepare_for(current, key, binds)
+        self._names.statements.pop(key)
+        self.backend.forward(messages.close_statement(key), Expected(CLOSED))
+        again = messages.parse(key, self.context.encode(current.sent()), current.types or _NO_TYPES)
+        self.backend.forward(
+            again, Expected(PARSED, False, current, assign(self._names.statements, key, current))
+        )
+        return current
+
+    async def _bind(self, whole: bytes) -> None:
+        portal_name, name, bound = fields(whole, 2)
+        key = self._names.key(portal_name) if portal_name else b""
+        statement = await self._current_statement(self._names.key(name) if name else b"", binds=True)
+        admission = statement.admission
+        portal = self._current = Statement(statement.sql, admission, statement.judge, statement.types, bound)
+        portal.stored = statement.stored
+        for setting in admission.bound_settings:
+            check_bound_setting(statement.judge.permissions, setting, messages.parameters(bound)[0])
+        check_room(self._names.portals)
+        self._has_bound = True
+        self.backend.forward(whole, Expected(BOUND, True, portal, assign(self._names.portals, key, portal)))
+
+    def _prepare_for(self, statement: Statement, key: bytes, binds: bool) -> None:
+        """BEGIN READ WRITE fails once a snapshot exists, and even Parse takes one. So look ahead."""
+        transactions = self.transactions
+        if statement.admission.kind in INERT and not statement.types:
+            return
+        if transactions.block is None:
+            if self._only_reads or not self.context.may_write:
+                return
+            self._only_reads = self._rest_only_reads(statement, key, binds)
+            if self._only_reads:
+                return
+            transactions.open()
+        transactions.touch()
+
+    def _rest_only_reads(self, statement: Statement, key: bytes, binds: bool) -> bool:
+        if binds and not _only_reads(statement):
+            return False
+        parses = False
+        for whole in islice(self.inbox, 256):
+            kind = whole[0]
+            if kind == SYNC:
+                return True
+            if kind == FLUSH:
+                return not (binds or self._has_bound)
+            if kind == BIND:
+                name = fields(whole, 2)[1]
+                other = statement if name == key else self._names.statements.get(name)
+                if parses or other is None or not _only_reads(other):
+                    return False
+                binds = True
+            elif kind == PARSE:
+                parses = True
+            elif kind not in (DESCRIBE, EXECUTE, CLOSE):
+                return False
+        return False
+
+    async def _describe(self, whole: bytes) -> None:
+        key = self._names.key(fields(whole, 1, at=6)[0])
+        if whole[5:6] == b"S":
+            await self._current_statement(key, binds=False)
+        self.backend.forward(whole, _DESCRIBED)
+
+    async def _execute(self, whole: bytes) -> None:
+        name = fields(whole, 1)[0]
+        portal = self._current = self._runner.portal(self._names.key(name) if name else b"")
+        if portal.judge is not self.context.judge:
+            await self._runner.rejudge(portal, portal.judge.search_path)
+        self._has_bound = True
+        await self._runner.run(portal, whole, EXECUTED)
+
+    async def _close(self, whole: bytes) -> None:
+        key = self._names.key(fields(whole, 1, at=6)[0])
+        if self._runner.in_flight:
+            await self._runner.catch_up()
+        namespace = self._names.statements if whole[5:6] == b"S" else self._names.portals
+        self.backend.forward(whole, Expected(CLOSED, True, undo=assign(namespace, key, None)))
+
+    async def _flush(self, whole: bytes) -> None:
+        try:
+            if self._has_bound:
+                await self._runner.catch_up()
+            else:
+                # Nothing has run, so nothing is lost by ending the transaction; asyncpg may now idle for hours.
+                await self.transactions.conclude()
+                self._only_reads = False
+        except Failed:
+            pass
+
+    async def _function_call(self, whole: bytes) -> None:
+        raise Refusal("statement", "the FunctionCall message is not allowed", "Call the function from SQL.")
+
+    async def _oversized(self, whole: bytes) -> None:
+        message = f"the message is over the limit of {self._gate.policy.policy.max_statement_size} bytes"
+        raise Refusal("limit.size", message, "Split it, or send the data with COPY.", "54000")
+
+
+def _only_reads(statement: Statement) -> bool:
+    admission = statement.admission
+    harmless = admission.kind in (Kind.QUERY, Kind.COPY_OUT, Kind.DECLARE, Kind.PREPARE)
+    return harmless and not (admission.executes or admission.effects.needs_write)

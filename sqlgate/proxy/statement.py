@@ -1,0 +1,83 @@
+"""An agent's statement on its way through the session, and the replies that are owed for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Final
+
+from sqlgate.errors import Refusal
+from sqlgate.integrity.snapshot import Row
+from sqlgate.policy.admission import Admission, Effects
+from sqlgate.policy.judge import Judge
+
+
+@dataclass(slots=True, eq=False)
+class Statement:
+    """Judged text: a Query's, a prepared statement, or (with `bound`) a portal."""
+
+    sql: bytes  # UTF-8
+    admission: Admission
+    judge: Judge
+    types: bytes = b""
+    bound: bytes = b""
+    offset: int = 0
+    """Characters before it in the agent's text, for error positions."""
+    rows: int = 0
+    size: int = 0
+    """What its result has come to, over all of its fetches."""
+    runs: "Statement | None" = None
+    """What an EXECUTE or a FETCH turned out to name."""
+    stored: bool = False
+    """It stands for what a PREPARE stored, not for the PREPARE itself."""
+
+    def sent(self) -> bytes:
+        rewrite = self.admission.rewrite
+        return rewrite.apply(self.sql) if rewrite else self.sql
+
+
+# The kinds of message that end the reply to a request.
+PARSED: Final = b"1"
+BOUND: Final = b"2"
+CLOSED: Final = b"3"
+DESCRIBED: Final = b"Tn"
+EXECUTED: Final = b"CIs"
+QUERIED: Final = b"Z"
+SYNCED: Final = b"ZZ"
+
+
+@dataclass(slots=True, eq=False)
+class Expected:
+    """The reply to one request. The agent sees it if the request was its own, and errors in any case."""
+
+    ends: bytes
+    forward: bool = False
+    statement: Statement | None = None
+    undo: Callable[[], object] | None = None
+    """Takes back the session's bookkeeping if the server fails or skips the request."""
+    collected: list[Row] | None = None
+    execution: "Execution | None" = None
+
+
+@dataclass(slots=True, eq=False)
+class Execution:
+    """One run of a statement: one line of the ledger."""
+
+    statement: Statement
+    effects: Effects
+    result: Statement
+    """Whose totals its rows add to: for a FETCH, the cursor's."""
+    started: float
+    transaction: int = 0
+    pending: bool = False
+    """Its outcome will be its transaction's."""
+    held: bool = False
+    rows: int = 0
+    size: int = 0
+    tag: bytes = b""
+    sqlstate: str = ""
+    refusal: Refusal | None = None
+    record: int = 0
+    finished: bool = False
+    quiet: bytes = b""
+    """The SQLSTATE of a warning that only the gate's own BEGIN would have caused."""
+    unnamed: Statement | None = None
+    """The unnamed prepared statement at the time."""

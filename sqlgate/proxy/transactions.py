@@ -1,0 +1,305 @@
+"""Every transaction is read-only as enforced by Postgres, or is measured and judged before COMMIT.
+
+The session's default is read-only, so only a block that was opened here can write. The agent's own
+COMMIT never reaches the server: `_commit` settles, measures, seals, records and then sends one.
+"""
+
+from dataclasses import dataclass, field
+from typing import Final, NamedTuple
+
+from sqlgate.errors import Refusal
+from sqlgate.integrity.budgets import Budget
+from sqlgate.integrity.delta import Delta
+from sqlgate.integrity.snapshot import snapshot_hash
+from sqlgate.integrity.verdicts import judge_rows, unmeasurable, usage
+from sqlgate.ledger.records import Outcome, Verdict
+from sqlgate.proxy.backend import Backend, Own
+from sqlgate.proxy.context import Context
+from sqlgate.proxy.gate import Gate
+from sqlgate.proxy.journal import Journal
+from sqlgate.proxy.measuring import Measurer, Tally
+from sqlgate.proxy.names import Names
+from sqlgate.proxy.statement import Execution
+from sqlgate.proxy.waiting import Failed, Fatal, result_of
+from sqlgate.sql.grammar import quote_name
+
+_BEGIN: Final = {True: Own("BEGIN READ WRITE"), False: Own("BEGIN READ ONLY")}
+_MODE: Final = {True: Own("SET TRANSACTION READ WRITE"), False: Own("SET TRANSACTION READ ONLY")}
+_COMMIT: Final = {False: Own("COMMIT"), True: Own("COMMIT AND CHAIN")}
+_ROLLBACK: Final = Own("ROLLBACK")
+_SETTLE: Final = Own("SET CONSTRAINTS ALL IMMEDIATE")
+_SEAL: Final = _MODE[False]
+_MOST_SETTLING_ROUNDS: Final = 16
+
+
+class Savepoint(NamedTuple):
+    name: str
+    delta: Delta
+    record: int
+
+
+@dataclass(slots=True)
+class Block:
+    number: int
+    tally: Tally
+    by_agent: bool
+    writable: bool
+    """It may have been read-write at some point."""
+    read_only: bool | None = None
+    """The mode that the agent last asked for."""
+    savepoints: list[Savepoint] = field(default_factory=list)
+    has_pending: bool = False
+    asked_to_write: bool = False
+    verdict: Verdict | None = None
+    """Once it allows the commit."""
+
+
+class Transactions:
+    def __init__(
+        self, gate: Gate, backend: Backend, context: Context, journal: Journal, names: Names, budget: Budget
+    ) -> None:
+        self._gate, self._backend, self._context = gate, backend, context
+        self._journal, self._names, self._budget = journal, names, budget
+        self._replies = backend.replies
+        self.measurer = Measurer(gate, backend, context)
+        self.block: Block | None = None
+        self._count = 0
+
+    @property
+    def has_failed(self) -> bool:
+        return self._replies.status == b"E"
+
+    def open(self) -> Block:
+        """The gate's own block, round what would have been an implicit transaction."""
+        writable = self._context.may_write and not self._context.wishes_read_only
+        self._backend.run(_BEGIN[writable])
+        return self.track(by_agent=False, writable=writable)
+
+    def track(self, *, by_agent: bool, writable: bool = False) -> Block:
+        self._count += 1
+        tally = Tally(self._context.catalog, not self.measurer.counters_are_zero)
+        self.block = Block(self._count, tally, by_agent, writable)
+        self._backend.in_block = True
+        return self.block
+
+    def set_mode(self, block: Block, read_only: bool | None) -> None:
+        """Follows the agent's BEGIN or SET TRANSACTION with the mode that the policy allows."""
+        block.read_only = read_only
+        wants_writing = not (self._context.wishes_read_only if read_only is None else read_only)
+        writable = wants_writing and self._context.may_write
+        block.writable |= writable
+        if writable != (read_only is False):
+            self._backend.run(_MODE[writable])
+
+    def touch(self, *, held: bool = False) -> None:
+        block = self.block
+        if block and (block.writable or held) and not self.has_failed:
+            self.measurer.touch(block.tally)
+
+    def enrol(self, execution: Execution) -> None:
+        if block := self.block:
+            execution.transaction = block.number
+            if execution.effects.needs_write and not self.has_failed:
+                block.has_pending = execution.pending = True
+                block.asked_to_write |= bool(execution.effects.writes)
+                if execution.effects.held:
+                    execution.held = True
+                    block.tally.held.append(execution)
+
+    async def catch_up(self, *, exactly: bool = False) -> None:
+        """Until all that was sent has been answered, judged and released. `exactly` measures reads too."""
+        block = self.block
+        if block and not self._replies.failed and (block.tally.held or (exactly and block.tally.unmeasured)):
+            if self.has_failed:
+                return
+            rows = self.measurer.request()
+            await self._backend.succeed()
+            refusal = await self.measurer.judge(block.tally, rows)
+            agent = self._context.agent
+            if refusal := refusal or self._budget.check(usage(block.tally.delta, agent, agent.budgets)):
+                self._refuse(block, refusal, whole=not block.by_agent)
+            block.tally.forget_held()
+            self._replies.release()
+        await self._backend.succeed()
+
+    def saved(self, block: Block, name: str) -> None:
+        block.savepoints.append(Savepoint(name, block.tally.delta.copy(), self._journal.latest))
+
+    def released(self, block: Block, name: str) -> None:
+        del block.savepoints[self._find(block, name) :]
+
+    def went_back(self, block: Block, name: str) -> None:
+        del block.savepoints[self._find(block, name) + 1 :]
+        tally, savepoint = block.tally, block.savepoints[-1]
+        tally.delta = savepoint.delta.copy()
+        tally.needs_baseline |= tally.started
+        tally.baseline, tally.unmeasured = None, False
+        if block.has_pending:
+            self._journal.ended(block.number, "rolled_back", after=savepoint.record)
+        self._context.undone(transaction_over=False)
+
+    @staticmethod
+    def _find(block: Block, name: str) -> int:
+        return max(index for index, savepoint in enumerate(block.savepoints) if savepoint.name == name)
+
+    async def commit(self, block: Block, execution: Execution | None = None, *, chain: bool = False) -> None:
+        """Ends the block one way or the other. The execution is the agent's COMMIT, if it sent one."""
+        try:
+            await self._commit(block, execution, chain)
+        except Failed:
+            await self.roll_back(block, "failed")
+            raise
+
+    def commit_outside_block(self, execution: Execution, chain: bool) -> None:
+        """Only a read-only implicit transaction can be open."""
+        self._backend.run(_COMMIT[chain], execution)
+
+    async def _commit(self, block: Block, execution: Execution | None, chain: bool) -> None:
+        delta, spent = block.tally.delta, {}
+        if block.tally.started:
+            refusal = await self._settle_and_seal(block)
+            if not refusal and (delta.rows or delta.schema_changes):
+                self._gate.poll()
+                agent = self._gate.agent(self._journal.agent)
+                spent = usage(delta, agent, agent.budgets)
+                refusal = judge_rows(delta, agent) or self._budget.spend(spent)
+            if refusal:
+                self._refuse(block, refusal, whole=True, execution=execution)
+            if delta.rows or delta.schema_changes or block.asked_to_write:
+                block.verdict = self._record(block, None)
+                if block.tally.xid:
+                    await result_of(self._gate.ledger.sync())
+        else:
+            await self._backend.succeed()
+        if execution and block.verdict:
+            block.has_pending = execution.pending = True
+        self._backend.run(_COMMIT[chain], execution)
+        await self._backend.wait()
+        if self._replies.failed:
+            self._budget.give_back(spent)
+            raise Failed
+        if delta.schema_changes:
+            self._gate.expect_catalog(self._context.catalog)
+        self.ended(block, "committed" if block.verdict else "read")
+        if delta.schema_changes:
+            await result_of(self._gate.refresh_catalog())
+        self._replies.release()
+
+    async def _settle_and_seal(self, block: Block) -> Refusal | None:
+        backend, tally = self._backend, block.tally
+        # Leaving a savepoint restores the access mode, which would undo the seal.
+        for savepoint in reversed(block.savepoints):
+            if savepoint.name == block.savepoints[0].name:
+                backend.run_once(self._context.encode(f"RELEASE {quote_name(savepoint.name)}".encode()))
+        block.savepoints.clear()
+        # A deferred trigger can defer itself again; what is left after the seal could only fail.
+        repeats = self._context.catalog.defined.defers_triggers
+        for _ in range(_MOST_SETTLING_ROUNDS):
+            self.measurer.touch(tally)
+            backend.run(_SETTLE)
+            rows = self.measurer.request()
+            if not repeats:
+                backend.run(_SEAL)
+            await backend.succeed()
+            earlier = dict(tally.delta.rows)
+            refusal = await self.measurer.judge(tally, rows)
+            if refusal or not repeats:
+                return refusal
+            repeats = tally.delta.rows != earlier
+        return unmeasurable("its deferred triggers keep deferring more")
+
+    def _refuse(
+        self, block: Block, refusal: Refusal, *, whole: bool, execution: Execution | None = None
+    ) -> None:
+        held = block.tally.held
+        self._record(block, refusal)
+        record = self._journal.latest
+        if execution:
+            execution.refusal = refusal
+            self._journal.finished(execution)
+        if whole or held:
+            self._journal.ended(block.number, "rolled_back", 0 if whole else held[0].record - 1, refusal)
+        self._replies.stopped = held[0] if held else None
+        self._replies.refuse(self._journal.error(refusal, record), instead_of_held=True)
+        raise Failed
+
+    def _record(self, block: Block, refusal: Refusal | None) -> Verdict:
+        tally, catalog = block.tally, self._context.catalog
+        delta = tally.delta.by_name()
+        verdict = Verdict(
+            agent=self._journal.agent,
+            connection=self._journal.connection,
+            transaction=block.number,
+            policy=self._gate.policy.digest,
+            allowed=refusal is None,
+            rule=refusal.rule if refusal else "allowed",
+            reason=refusal.message if refusal else "",
+            delta=delta,
+            pre=snapshot_hash({}, tally.before),
+            post=snapshot_hash(delta, catalog),
+            schema=catalog.schema_digest,
+            permissions=catalog.permission_digest,
+            changes=tuple(tally.delta.schema_changes),
+            xid=tally.xid,
+            server_started=self._gate.server_started,
+        )
+        self._journal.verdict(verdict)
+        return verdict
+
+    async def roll_back(self, block: Block, outcome: Outcome = "rolled_back") -> None:
+        await self._backend.wait()
+        for _ in range(3):  # a late CancelRequest can fail even a ROLLBACK
+            if self._replies.status != b"I":
+                self._backend.run(_ROLLBACK)
+                await self._backend.wait()
+        self.ended(block, outcome if block.verdict or not self._replies.refused else "rolled_back")
+
+    def ended(self, block: Block, outcome: Outcome) -> None:
+        if block.has_pending or block.verdict:
+            self._journal.ended(block.number, outcome)
+        self.block, self._backend.in_block = None, False
+        self.outside_block()
+
+    def outside_block(self) -> None:
+        self._names.end_transaction()
+        self._context.undone(transaction_over=True)
+        if self._replies.status == b"I" and not self._backend.unsynced:
+            self.measurer.at_idle()
+
+    async def conclude(self) -> None:
+        """At Sync, and after a Query: leaves the server as a direct connection's would be."""
+        backend, replies = self._backend, self._replies
+        if (block := self.block) and not replies.failed:
+            try:
+                if block.by_agent:
+                    await self.catch_up()
+                else:
+                    await self.commit(block)
+            except Failed:
+                pass
+        if replies.refused and backend.implicit and not self.block:
+            backend.abort()
+        backend.sync()
+        await backend.wait()
+        if block := self.block:
+            if replies.failed:
+                await self._fail(block)
+        else:
+            self.outside_block()
+        if (self.block is None) != (replies.status == b"I"):
+            raise Fatal("XX000", "sqlgate lost track of the transaction, which is rolled back")
+
+    async def _fail(self, block: Block) -> None:
+        block.tally.forget_held()
+        if not block.by_agent or self._replies.status == b"I":
+            await self.roll_back(block)
+        elif not self.has_failed:
+            self._backend.abort()
+            await self._backend.wait()
+
+    def abandon(self) -> None:
+        """The connection is gone. If a COMMIT may have been sent, only the server knows what became of it."""
+        if (block := self.block) and block.verdict:
+            self._gate.unsettled.append(block.verdict)
+        elif block and block.has_pending:
+            self._journal.ended(block.number, "rolled_back")

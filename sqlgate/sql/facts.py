@@ -1,0 +1,147 @@
+"""What a statement says, with names as written. Nothing here knows a catalog or a policy."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+from sqlgate.sql.grammar import Node
+
+
+class Kind(Enum):
+    EMPTY = auto()
+    SCRIPT = auto()  # several statements
+    QUERY = auto()  # SELECT, the four writing statements, CALL, EXPLAIN
+    COPY_IN = auto()
+    COPY_OUT = auto()
+    DDL = auto()
+    BEGIN = auto()
+    COMMIT = auto()
+    ROLLBACK = auto()
+    SAVEPOINT = auto()
+    RELEASE = auto()
+    ROLLBACK_TO = auto()
+    SET = auto()
+    SHOW = auto()
+    LOCK = auto()
+    SET_CONSTRAINTS = auto()
+    PREPARE = auto()
+    DEALLOCATE = auto()
+    DECLARE = auto()
+    FETCH = auto()
+    CLOSE = auto()
+    DISCARD = auto()
+    DISCARD_ALL = auto()
+    ANALYZE = auto()
+    NOTIFY = auto()  # LISTEN too
+    UNLISTEN = auto()
+
+
+class Name(NamedTuple):
+    schema: str | None
+    name: str
+
+    @classmethod
+    def of(cls, parts: list[str]) -> "Name":
+        return cls(parts[-2] if len(parts) > 1 else None, parts[-1])
+
+    @classmethod
+    def of_relation(cls, node: Node) -> "Name":
+        schema = "pg_temp" if node.get("relpersistence") == "t" else None
+        return cls(node.get("schemaname", schema), node["relname"])
+
+    def __str__(self) -> str:
+        return f"{self.schema}.{self.name}" if self.schema else self.name
+
+
+class Mention(NamedTuple):
+    """A column reference. The name is `*` for a star."""
+
+    qualifier: str | None
+    name: str
+
+
+@dataclass(slots=True)
+class RelationUse:
+    name: Name
+    operations: set[str]
+    """The policy's operations; `lock` asks for any that changes rows."""
+    node: Node
+    """The RangeVar."""
+    statement: Node | None = None
+    """The SELECT or writing statement whose FROM list or target this is."""
+    is_target: bool = False
+    mentions: frozenset[Mention] = frozenset()
+    """For a target: the column references in the clauses that can see it."""
+
+    @property
+    def alias(self) -> str:
+        name: str = self.node.get("alias", {}).get("aliasname", self.name.name)
+        return name
+
+
+class Call(NamedTuple):
+    name: Name
+    arguments: list[Node]
+    position: int
+
+
+class Setting(NamedTuple):
+    """A change of a setting. The value is None where it is not one constant."""
+
+    name: str
+    value: str | None = None
+    resets: bool = False
+
+
+class Loss(NamedTuple):
+    """Rows that a schema change destroys or moves without the row counters seeing it."""
+
+    relation: Name
+    operation: Literal["insert", "update", "delete"]
+    column: str | None = None  # only rows with a value in this column
+    if_rewritten: bool = False
+    follows_keys: bool = False  # TRUNCATE ... CASCADE
+    only: bool = False
+
+
+@dataclass(slots=True)
+class SchemaChange:
+    creates: list[Name] = field(default_factory=list)
+    changes: list[tuple[Name, tuple[str, ...]]] = field(default_factory=list)
+    """Existing relations, each with the operations of which any one permits the change."""
+    moves: list[tuple[Name, Name]] = field(default_factory=list)
+    """Rows that become reachable under another name."""
+    attaches: list[tuple[Name, Name]] = field(default_factory=list)
+    losses: list[Loss] = field(default_factory=list)
+    reads_rows: bool = False
+
+
+@dataclass(slots=True)
+class Facts:
+    kind: Kind
+    relations: list[RelationUse] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    operators: set[Name] = field(default_factory=set)
+    types: dict[Name, int] = field(default_factory=dict)
+    mentions: list[Mention] = field(default_factory=list)
+    fields: set[str] = field(default_factory=set)
+    """Names in `(x).f`, which may be calls."""
+    aliases: dict[str, list[Node]] = field(default_factory=dict)
+    """FROM items other than tables, and CTEs, by the name that qualifies their columns."""
+    casts: list[Node] = field(default_factory=list)
+    """Casts to the types that look a relation up by name."""
+    settings: list[Setting] = field(default_factory=list)
+    schema_change: SchemaChange | None = None
+    target: str | None = None
+    """The savepoint, cursor, prepared statement or setting that a utility statement names."""
+    executes: str | None = None
+    """The prepared statement that EXECUTE runs."""
+    only_plans: bool = False
+    explains: bool = False
+    locks_rows: bool = False
+    upserts: bool = False
+    is_call: bool = False
+    read_only: bool | None = None
+    """The access mode that BEGIN or SET TRANSACTION asks for."""
+    options: frozenset[str] = frozenset()
+    """`chain`, `hold`, `header`, `binary`, `local` or `session`."""

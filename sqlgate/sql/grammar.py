@@ -1,0 +1,108 @@
+"""Postgres's own grammar and scanner. The only module that imports pglast, which is GPL-3.0.
+
+Text is UTF-8 and every position is a byte offset.
+"""
+
+import sys
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import msgspec
+from pglast import parser
+
+from sqlgate.errors import Refusal
+
+Node = dict[str, Any]
+
+# A level of SQL costs up to four Python frames. Postgres itself gives up at a few thousand levels.
+sys.setrecursionlimit(max(sys.getrecursionlimit(), 16_000))
+
+
+class Unparsable(Refusal):
+    """Not SQL. The session asks the server for its own wording of the error."""
+
+    def __init__(self, message: str, sqlstate: str = "42601") -> None:
+        super().__init__("syntax", message, sqlstate=sqlstate)
+
+
+class Token(NamedTuple):
+    start: int
+    end: int
+    name: str
+
+
+def too_deep() -> Refusal:
+    hint = "Flatten the expression, or split the statement."
+    return Refusal("limit.nesting", "statement is nested too deeply", hint, "54001")
+
+
+def too_complex() -> Refusal:
+    hint = "Split it, or send the data with COPY."
+    return Refusal("limit.size", "statement is too large to analyse", hint, "54000")
+
+
+def parse(sql: bytes) -> list[Node]:
+    """One RawStmt per statement in the text."""
+    try:
+        statements: list[Node] = msgspec.json.decode(parser.parse_sql_json(sql.decode())).get("stmts", [])
+    except (UnicodeDecodeError, msgspec.DecodeError):
+        raise Unparsable("invalid byte sequence in statement", "22021") from None
+    except RecursionError:
+        raise too_deep() from None
+    except parser.ParseError as error:
+        if error.args[0].startswith(("stack depth", "memory exhausted")):
+            raise too_deep() from None
+        if error.args[0].startswith("out of memory"):
+            raise too_complex() from None
+        raise Unparsable(error.args[0]) from None
+    return statements
+
+
+def span(statement: Node, sql: bytes) -> tuple[int, int]:
+    start = statement.get("stmt_location", 0)
+    return start, start + statement.get("stmt_len", len(sql) - start)
+
+
+def tokens(sql: bytes) -> list[Token]:
+    """The tokens of valid SQL, comments included."""
+    text = sql.decode()
+    offsets = range(len(sql) + 1) if sql.isascii() else [0, *accumulate(len(c.encode()) for c in text)]
+    return [Token(offsets[token.start], offsets[token.end + 1], token.name) for token in parser.scan(text)]
+
+
+def strings(nodes: list[Node]) -> list[str]:
+    """The parts of a dotted name; a star is `*`."""
+    return [node["String"].get("sval", "") if "String" in node else "*" for node in nodes]
+
+
+def constant(node: Node) -> str | None:
+    """The text of a constant, looking through casts that cannot change it."""
+    while "TypeCast" in node:
+        target = node["TypeCast"]["typeName"]
+        if "typmods" in target or strings(target["names"])[-1] not in ("text", "varchar", "regclass"):
+            return None
+        node = node["TypeCast"]["arg"]
+    value = node.get("A_Const", {})
+    for key, absent in (("sval", ""), ("ival", 0), ("fval", "0"), ("boolval", False)):
+        if key in value:
+            return str(value[key].get(key, absent))
+    return None
+
+
+def quote_name(*parts: str) -> str:
+    return ".".join('"' + part.replace('"', '""') + '"' for part in parts)
+
+
+def quote_text(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def split_name(text: str) -> list[str] | None:
+    """The parts of a relation name given as text, as `nextval('s')` takes it."""
+    try:
+        (statement,) = parse(b"TABLE " + text.encode())
+        (item,) = statement["stmt"]["SelectStmt"]["fromClause"]
+        relation = item["RangeVar"]
+    except (Refusal, ValueError, KeyError):
+        return None
+    return [relation[key] for key in ("schemaname", "relname") if key in relation]

@@ -1,0 +1,49 @@
+"""A statement's shape: its text with plain constants and comments cut out.
+
+Statements of one shape share a verdict, so the shape must never hide structure. The pattern is
+not a full scanner and need not be: a verdict is stored under a shape only if `is_sound` finds that
+what remains holds no quote, dollar quote, comment or string prefix. Then each cut begins where
+Postgres begins a token, and whatever else the pattern cuts there is one whole token too.
+"""
+
+import re
+from typing import Final
+
+from sqlgate.sql import grammar
+
+_CONSTANT: Final = rb"'[^']*+(?:''[^']*+)*+'|\d(?<![\w$.\x80-\xff]\d)\d*+(?:\.\d++)?+(?![\w$.\x80-\xff])"
+_CONSTANTS: Final = re.compile(_CONSTANT)
+VARYING: Final = re.compile(_CONSTANT + rb"|/\*[^*]*+(?<!/)\*/|--[^\n\r]*+")
+_COMMENT_MARKS: Final = {b"/*": b"\0\1", b"--": b"\0\2"}
+
+_QUOTED_NAME: Final = re.compile(rb'"[^"\0]*"')
+_HAZARD: Final = re.compile(rb"""['"]|\$(?!\d)|/\*|\0(?<=[\w&\x80-\xff]\0)(?![\1\2])|\d(?<![\w$]\d)""")
+_VALUE_TOKENS: Final = frozenset({"SCONST", "USCONST", "BCONST", "XCONST", "ICONST", "FCONST"})
+COMMENT_TOKENS: Final = frozenset({"SQL_COMMENT", "C_COMMENT"})
+_LONGEST_NORMALIZED: Final = 4096
+
+
+def shape_of(sql: bytes) -> bytes:
+    if b"/*" in sql or b"--" in sql:
+        return VARYING.sub(lambda cut: _COMMENT_MARKS.get(cut[0][:2], b"\0"), sql)
+    return _CONSTANTS.sub(b"\0", sql)
+
+
+def is_sound(shape: bytes) -> bool:
+    return not _HAZARD.search(_QUOTED_NAME.sub(b" ", shape))
+
+
+def normalized(sql: bytes) -> str:
+    """Valid SQL without its values and comments: what the ledger's chain may keep."""
+    shape = shape_of(sql)
+    if is_sound(shape):
+        bare = shape.replace(b"\0\1", b" ").replace(b"\0\2", b" ").replace(b"\0", b"?")
+    else:
+        pieces, at = [], 0
+        for start, end, name in grammar.tokens(sql):
+            if name in _VALUE_TOKENS or name in COMMENT_TOKENS:
+                pieces += [sql[at:start], b"?" if name in _VALUE_TOKENS else b" "]
+                at = end
+        bare = b"".join(pieces) + sql[at:]
+    text = b" ".join(bare[: 4 * _LONGEST_NORMALIZED].split()).decode(errors="ignore")
+    return text if len(text) <= _LONGEST_NORMALIZED else text[:_LONGEST_NORMALIZED] + "..."

@@ -1,0 +1,207 @@
+"""The allowlist of statement kinds, and the facts of each. A kind that is not listed is refused."""
+
+import re
+from collections.abc import Callable
+from typing import Final
+
+from sqlgate.sql import ddl, grammar
+from sqlgate.sql.facts import Facts, Kind, Name, RelationUse, Setting
+from sqlgate.sql.grammar import Node, constant
+from sqlgate.sql.walk import Walker
+
+_TRANSACTION_KINDS: Final = {
+    "TRANS_STMT_BEGIN": Kind.BEGIN,
+    "TRANS_STMT_START": Kind.BEGIN,
+    "TRANS_STMT_COMMIT": Kind.COMMIT,
+    "TRANS_STMT_ROLLBACK": Kind.ROLLBACK,
+    "TRANS_STMT_SAVEPOINT": Kind.SAVEPOINT,
+    "TRANS_STMT_RELEASE": Kind.RELEASE,
+    "TRANS_STMT_ROLLBACK_TO": Kind.ROLLBACK_TO,
+}
+_WITH_HOLD: Final = 0x20
+_ACCESS_SHARE, _ROW_EXCLUSIVE = 1, 3
+_OUTSIDE_TRANSACTIONS: Final = {"CreatedbStmt", "DropdbStmt", "AlterSystemStmt", "ClusterStmt", "ReindexStmt"}
+
+
+def facts_of(statement: Node) -> Facts:
+    facts = Facts(Kind.QUERY)
+    try:
+        _read(statement, facts)
+    except RecursionError:
+        raise grammar.too_deep() from None
+    return facts
+
+
+def _read(statement: Node, facts: Facts) -> None:
+    ((kind, node),) = statement.items()
+    if kind == "SelectStmt" and (into := _take_into(node)):
+        ddl.create_from_query(into, facts)
+    if kind in ("SelectStmt", "InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt", "CallStmt"):
+        facts.is_call = kind == "CallStmt"
+        Walker(facts).visit(statement)
+    elif kind in _READERS:
+        _READERS[kind](node, facts)
+    elif kind in _OUTSIDE_TRANSACTIONS:
+        raise ddl.cannot_be_measured(_title(kind))
+    elif not ddl.read(kind, node, facts):
+        raise ddl.never_allowed(_title(kind))
+
+
+def _title(kind: str) -> str:
+    return " ".join(re.findall("[A-Z][a-z]*", kind.removesuffix("Stmt").replace("db", "Database"))).upper()
+
+
+def _take_into(select: Node) -> Node | None:
+    while "larg" in select:
+        select = select["larg"]
+    into: Node | None = select.pop("intoClause", None)
+    return into
+
+
+def _options(nodes: list[Node]) -> dict[str, bool | str]:
+    """Each option's last value: False where it is certainly off."""
+    found: dict[str, bool | str] = {}
+    for option in (node["DefElem"] for node in nodes):
+        argument = option.get("arg", {"String": {"sval": "on"}})
+        ((kind, value),) = argument.items()
+        text = constant(argument) if kind == "A_Const" else None
+        if kind in ("String", "Integer", "Boolean"):
+            text = str(next(iter(value.values()), 0))
+        text = (text or "on").lower()
+        found[option["defname"]] = text not in ("0", "off", "false") and text
+    return found
+
+
+def _access_mode(nodes: list[Node]) -> bool | None:
+    mode = _options(nodes).get("transaction_read_only")
+    return None if mode is None else bool(mode)
+
+
+def _transaction(node: Node, facts: Facts) -> None:
+    if node["kind"] not in _TRANSACTION_KINDS:
+        raise ddl.cannot_be_measured("two-phase commit")
+    facts.kind = _TRANSACTION_KINDS[node["kind"]]
+    facts.target = node.get("savepoint_name")
+    facts.read_only = _access_mode(node.get("options", []))
+    facts.options = frozenset({"chain"} if node.get("chain") else ())
+
+
+def _set(node: Node, facts: Facts) -> None:
+    facts.kind = Kind.SET
+    name, arguments = node.get("name", "").lower(), node.get("args", [])
+    if node["kind"] == "VAR_SET_MULTI":
+        if name != "transaction snapshot":
+            facts.read_only = _access_mode(arguments)
+            facts.options = frozenset({"session"} if name == "session characteristics" else ())
+    elif node["kind"] != "VAR_RESET_ALL":
+        resets = node["kind"] in ("VAR_RESET", "VAR_SET_DEFAULT")
+        facts.options = frozenset({"local"} if node.get("is_local") else ())
+        facts.settings.append(Setting(name, constant(arguments[0]) if len(arguments) == 1 else None, resets))
+
+
+def _explain(node: Node, facts: Facts) -> None:
+    _read(node["query"], facts)
+    if facts.kind is Kind.DECLARE:
+        facts.kind, facts.target = Kind.QUERY, None
+    options = _options(node.get("options", []))
+    facts.explains = True
+    facts.only_plans = not options.get("analyze")
+
+
+def _copy(node: Node, facts: Facts) -> None:
+    if "filename" in node or node.get("is_program"):
+        raise ddl.never_allowed("COPY with a server file or program", "Use STDIN or STDOUT.")
+    if "query" in node:
+        _read(node["query"], facts)
+        if facts.schema_change:
+            raise ddl.never_allowed("COPY of SELECT INTO")
+    else:
+        operations = {"insert" if node.get("is_from") else "select"}
+        relation = node["relation"]
+        facts.relations.append(RelationUse(Name.of_relation(relation), operations, relation, node))
+        Walker(facts).visit(node.get("whereClause"))
+    facts.kind = Kind.COPY_IN if node.get("is_from") else Kind.COPY_OUT
+    options = _options(node.get("options", []))
+    flags = {"header": options.get("header"), "binary": options.get("format") == "binary"}
+    facts.options = frozenset(name for name, given in flags.items() if given)
+
+
+def _prepare(node: Node, facts: Facts) -> None:
+    _read(node["query"], facts)
+    if facts.schema_change:
+        raise ddl.never_allowed("PREPARE of SELECT INTO", "Run it directly.")
+    Walker(facts).visit(node.get("argtypes"))
+    facts.kind, facts.target = Kind.PREPARE, node["name"]
+
+
+def _execute(node: Node, facts: Facts) -> None:
+    facts.executes = node["name"]
+    Walker(facts).visit(node.get("params"))
+
+
+def _declare(node: Node, facts: Facts) -> None:
+    Walker(facts).visit(node["query"])
+    facts.kind, facts.target = Kind.DECLARE, node["portalname"]
+    facts.options = frozenset({"hold"} if node.get("options", 0) & _WITH_HOLD else ())
+
+
+def _create_as(node: Node, facts: Facts) -> None:
+    if node["objtype"] != "OBJECT_TABLE":
+        raise ddl.never_allowed("CREATE MATERIALIZED VIEW")
+    _read(node["query"], facts)
+    ddl.create_from_query(node["into"], facts)
+
+
+def _lock(node: Node, facts: Facts) -> None:
+    facts.kind = Kind.LOCK
+    facts.locks_rows = node["mode"] > _ROW_EXCLUSIVE
+    for item in node["relations"]:
+        _use(item["RangeVar"], "select" if node["mode"] == _ACCESS_SHARE else "lock", facts)
+
+
+def _analyze(node: Node, facts: Facts) -> None:
+    if node.get("is_vacuumcmd"):
+        raise ddl.cannot_be_measured("VACUUM")
+    if "rels" not in node:
+        raise ddl.never_allowed("ANALYZE of the whole database", "Name the tables.")
+    facts.kind = Kind.ANALYZE
+    for item in node["rels"]:
+        _use(item["VacuumRelation"]["relation"], "lock", facts)
+
+
+def _use(relation: Node, operation: str, facts: Facts) -> None:
+    facts.relations.append(RelationUse(Name.of_relation(relation), {operation}, relation))
+
+
+def _discard(node: Node, facts: Facts) -> None:
+    facts.kind = Kind.DISCARD_ALL if node["target"] == "DISCARD_ALL" else Kind.DISCARD
+
+
+def _naming(kind: Kind, key: str = "") -> Callable[[Node, Facts], None]:
+    def read(node: Node, facts: Facts) -> None:
+        facts.kind, facts.target = kind, node.get(key)
+
+    return read
+
+
+_READERS: Final[dict[str, Callable[[Node, Facts], None]]] = {
+    "TransactionStmt": _transaction,
+    "VariableSetStmt": _set,
+    "VariableShowStmt": _naming(Kind.SHOW, "name"),
+    "ExplainStmt": _explain,
+    "CopyStmt": _copy,
+    "PrepareStmt": _prepare,
+    "ExecuteStmt": _execute,
+    "DeallocateStmt": _naming(Kind.DEALLOCATE, "name"),
+    "DeclareCursorStmt": _declare,
+    "FetchStmt": _naming(Kind.FETCH, "portalname"),
+    "ClosePortalStmt": _naming(Kind.CLOSE, "portalname"),
+    "CreateTableAsStmt": _create_as,
+    "LockStmt": _lock,
+    "VacuumStmt": _analyze,
+    "ConstraintsSetStmt": _naming(Kind.SET_CONSTRAINTS),
+    "DiscardStmt": _discard,
+    "NotifyStmt": _naming(Kind.NOTIFY),
+    "ListenStmt": _naming(Kind.NOTIFY),
+    "UnlistenStmt": _naming(Kind.UNLISTEN),
+}

@@ -1,0 +1,223 @@
+"""Collects every relation, call, operator, type and column that a query or an expression names."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Final
+
+from sqlgate.errors import Refusal
+from sqlgate.sql.facts import Call, Facts, Mention, Name, RelationUse
+from sqlgate.sql.grammar import Node, strings
+
+Ctes = frozenset[str]
+
+_MERGE_OPERATIONS: Final = {"CMD_INSERT": "insert", "CMD_UPDATE": "update", "CMD_DELETE": "delete"}
+_EQUALS: Final = Name(None, "=")
+# Syntax in the newest grammar, but calls of ordinary functions to an older server.
+_NEWER_SYNTAX: Final = {
+    "JsonArrayConstructor": ("json_array",),
+    "JsonObjectConstructor": ("json_object",),
+    "JsonArrayAgg": ("json_arrayagg",),
+    "JsonParseExpr": ("json",),
+    "JsonScalarExpr": ("json_scalar",),
+    "JsonSerializeExpr": ("json_serialize",),
+    "JsonFuncExpr": ("json_exists", "json_query", "json_value"),
+    "MergeSupportFunc": ("merge_action",),
+}
+
+
+def from_items(items: list[Node]) -> Iterator[tuple[str, Node]]:
+    """The leaves of a FROM list, through joins and samples, each with its node type."""
+    for item in items:
+        ((kind, node),) = item.items()
+        if kind == "JoinExpr":
+            yield from from_items([node["larg"], node["rarg"]])
+        elif kind == "RangeTableSample":
+            yield from from_items([node["relation"]])
+        else:
+            yield kind, node
+
+
+class Walker:
+    """Visits every node, so syntax that it has never heard of cannot hide a name."""
+
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self.statement: Node | None = None
+
+    def visit(self, node: Any, ctes: Ctes = frozenset()) -> None:
+        if type(node) is list:
+            for item in node:
+                self.visit(item, ctes)
+        elif type(node) is dict:
+            for key, child in node.items():
+                if handler := _HANDLERS.get(key):
+                    handler(self, child, ctes)
+                elif key != "A_Const":
+                    if key in _NEWER_SYNTAX:
+                        self.facts.fields.update(_NEWER_SYNTAX[key])
+                    if type(child) is dict or type(child) is list:
+                        self.visit(child, ctes)
+
+    def _visit_except(self, node: Node, ctes: Ctes, *skipped: str) -> None:
+        self.visit({key: child for key, child in node.items() if key not in skipped}, ctes)
+
+    def _with(self, statement: Node, ctes: Ctes) -> Ctes:
+        clause = statement.get("withClause", {})
+        entries = [entry["CommonTableExpr"] for entry in clause.get("ctes", ())]
+        if clause.get("recursive"):
+            ctes |= {entry["ctename"] for entry in entries}
+        for entry in entries:
+            self.visit(entry, ctes)
+            ctes |= {entry["ctename"]}
+            self.facts.aliases.setdefault(entry["ctename"], []).append({"CommonTableExpr": entry})
+        return ctes
+
+    def _select(self, node: Node, ctes: Ctes) -> None:
+        ctes = self._with(node, ctes)
+        outer, self.statement = self.statement, node
+        first = len(self.facts.relations)
+        self._visit_except(node, ctes, "withClause", "larg", "rarg", "lockingClause")
+        for side in ("larg", "rarg"):
+            if side in node:
+                self._select(node[side], ctes)
+        for clause in node.get("lockingClause", ()):
+            self.facts.locks_rows = True
+            names = {name["RangeVar"]["relname"] for name in clause["LockingClause"].get("lockedRels", ())}
+            locked = {id(relation) for relation in _locked(node, names)}
+            for use in self.facts.relations[first:]:
+                if id(use.node) in locked:
+                    use.operations.add("update")
+        self.statement = outer
+
+    def _write(self, node: Node, ctes: Ctes, operations: set[str]) -> None:
+        ctes = self._with(node, ctes)
+        outer, self.statement = self.statement, node
+        self.visit(node.get("selectStmt"), ctes)
+        first = len(self.facts.mentions)
+        self._visit_except(node, ctes, "withClause", "relation", "selectStmt")
+        mentions = set(self.facts.mentions[first:])
+        # A bare star in a subquery is that subquery's; only RETURNING's can be the target's.
+        seen = mentions - {Mention(None, "*")} | _returned_stars(node) | _arbiters(node)
+        target = node["relation"]
+        use = RelationUse(Name.of_relation(target), operations, target, node, True, frozenset(seen))
+        self.facts.relations.append(use)
+        self.statement = outer
+
+    def _insert(self, node: Node, ctes: Ctes) -> None:
+        action = node.get("onConflictClause", {}).get("action")
+        self.facts.upserts |= action is not None
+        self._write(node, ctes, {"insert", "update"} if action == "ONCONFLICT_UPDATE" else {"insert"})
+
+    def _merge(self, node: Node, ctes: Ctes) -> None:
+        commands = {clause["MergeWhenClause"]["commandType"] for clause in node["mergeWhenClauses"]}
+        operations = {_MERGE_OPERATIONS[name] for name in commands & _MERGE_OPERATIONS.keys()}
+        self._write(node, ctes, operations or {"select"})
+
+    def _relation(self, node: Node, ctes: Ctes) -> None:
+        use = RelationUse(Name.of_relation(node), {"select"}, node, self.statement)
+        if use.name.schema or use.name.name not in ctes:
+            self.facts.relations.append(use)
+        elif "alias" in node:
+            self.facts.aliases.setdefault(use.alias, []).append({"RangeVar": node})
+
+    def _other_from_item(self, kind: str, node: Node, ctes: Ctes) -> None:
+        names = [node[key]["aliasname"] for key in ("alias", "join_using_alias") if key in node]
+        if kind == "JoinExpr":
+            self.facts.operators.add(_EQUALS)
+            self.facts.mentions.extend(Mention(None, name) for name in strings(node.get("usingClause", [])))
+        for name in names or [""]:
+            self.facts.aliases.setdefault(name, []).append({kind: node})
+        self.visit(node, ctes)
+
+    def _call(self, node: Node, ctes: Ctes) -> None:
+        arguments = node.get("args", []) + (node["agg_order"] if node.get("agg_within_group") else [])
+        name = Name.of(strings(node["funcname"]))
+        self.facts.calls.append(Call(name, arguments, node.get("location", 0)))
+        self._visit_except(node, ctes, "funcname")
+
+    def _column(self, node: Node, ctes: Ctes) -> None:
+        self.facts.mentions.append(Mention(*Name.of(strings(node["fields"]))))
+
+    def _indirection(self, node: Node, ctes: Ctes) -> None:
+        self.facts.fields.update(part["String"]["sval"] for part in node["indirection"] if "String" in part)
+        self.visit(node, ctes)
+
+    def _operation(self, node: Node, ctes: Ctes) -> None:
+        if "BETWEEN" in node["kind"]:
+            self.facts.operators.update(Name(None, name) for name in ("<", "<=", ">", ">="))
+        else:
+            self._operator(node["name"], ctes)
+        self.visit(node.get("lexpr"), ctes)
+        self.visit(node.get("rexpr"), ctes)
+
+    def _operator(self, name: list[Node], ctes: Ctes) -> None:
+        self.facts.operators.add(Name.of(strings(name)))
+
+    def _compares(self, node: Node, ctes: Ctes) -> None:
+        self.facts.operators.add(_EQUALS)
+        self.visit(node, ctes)
+
+    def _type(self, node: Node, ctes: Ctes) -> None:
+        self.facts.types.setdefault(Name.of(strings(node["names"])), node.get("location", 0))
+        self.visit(node.get("typmods"), ctes)
+
+    def _cast(self, node: Node, ctes: Ctes) -> None:
+        if strings(node["typeName"]["names"])[-1] in ("regclass", "regtype"):
+            self.facts.casts.append(node)
+        self.visit(node, ctes)
+
+    def _stray_relation(self, name: str, ctes: Ctes) -> None:
+        raise Refusal("statement", f'relation "{name}" is named where sqlgate cannot judge its use')
+
+
+def _locked(select: Node, names: set[str]) -> Iterator[Node]:
+    for kind, node in from_items(select.get("fromClause", [])):
+        if not names or node.get("alias", {}).get("aliasname", node.get("relname")) in names:
+            if kind == "RangeVar":
+                yield node
+            elif kind == "RangeSubselect":
+                yield from _locked(node["subquery"]["SelectStmt"], set())
+
+
+def returned(statement: Node) -> list[Node]:
+    return [item["ResTarget"] for item in statement.get("returningClause", {}).get("exprs", ())]
+
+
+def _returned_stars(statement: Node) -> set[Mention]:
+    columns = (item["val"].get("ColumnRef") for item in returned(statement))
+    return {Mention(None, "*") for column in columns if column and "A_Star" in column["fields"][0]}
+
+
+def _arbiters(statement: Node) -> set[Mention]:
+    elements = statement.get("onConflictClause", {}).get("infer", {}).get("indexElems", ())
+    return {Mention(None, item["IndexElem"]["name"]) for item in elements if "name" in item["IndexElem"]}
+
+
+def _from_item(kind: str) -> Callable[[Walker, Any, Ctes], None]:
+    return lambda walker, node, ctes: walker._other_from_item(kind, node, ctes)
+
+
+_HANDLERS: Final[dict[str, Callable[[Walker, Any, Ctes], None]]] = {
+    "SelectStmt": Walker._select,
+    "InsertStmt": Walker._insert,
+    "UpdateStmt": lambda walker, node, ctes: walker._write(node, ctes, {"update"}),
+    "DeleteStmt": lambda walker, node, ctes: walker._write(node, ctes, {"delete"}),
+    "MergeStmt": Walker._merge,
+    "RangeVar": Walker._relation,
+    "relname": Walker._stray_relation,
+    "FuncCall": Walker._call,
+    "funccall": Walker._call,
+    "ColumnRef": Walker._column,
+    "A_Indirection": Walker._indirection,
+    "A_Expr": Walker._operation,
+    "operName": Walker._operator,
+    "useOp": Walker._operator,
+    "SubLink": Walker._compares,
+    "CaseExpr": Walker._compares,
+    "TypeCast": Walker._cast,
+    "TypeName": Walker._type,
+    "typeName": Walker._type,
+    **{
+        kind: _from_item(kind)
+        for kind in ("JoinExpr", "RangeSubselect", "RangeFunction", "RangeTableFunc", "JsonTable")
+    },
+}

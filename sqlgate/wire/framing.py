@@ -1,0 +1,74 @@
+"""Cuts the client's byte stream into whole messages, with a cap on each."""
+
+from collections import deque
+from typing import Final
+
+from sqlgate.wire.messages import COPY_DATA, HEADER, ProtocolViolation, message
+
+_KINDS: Final = frozenset(b"BCDEFHPQSXcdf")
+_LARGE_KINDS: Final = frozenset(b"BFPQd")
+_SMALL_LIMIT: Final = 10_000  # Postgres's own, for the kinds that carry only names
+OVERSIZED: Final = 0
+"""The kind of the message that stands for one over the limit. Its body is that one's kind."""
+MALFORMED: Final = 1
+"""The kind of the message that stands for bytes that cannot be framed. Nothing follows it."""
+
+
+class Inbox(deque[bytes]):
+    """Whole messages, headers included."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        self.limit = limit
+        self._partial = bytearray()
+        self._needed = 0
+        self._passing = 0  # bytes yet to come of a message that is not being collected
+        self._copying = False
+
+    def feed(self, data: bytes) -> None:
+        if self._passing:
+            data = self._pass(data)
+        if self._partial:
+            self._partial += data
+            if len(self._partial) < self._needed:
+                return
+            data, self._partial = bytes(self._partial), bytearray()
+        at, end, after = 0, len(data), 0
+        while at + 5 <= end:
+            kind, length = HEADER.unpack_from(data, at)
+            after = at + length + 1
+            if length < 4 or kind not in _KINDS or (length > _SMALL_LIMIT and kind not in _LARGE_KINDS):
+                self.append(message(MALFORMED, b"invalid message type or length"))
+                self._passing, self._copying = 1 << 62, False
+                return
+            if (after > end or length > self.limit) if kind == COPY_DATA else length > self.limit:
+                # COPY data means the same however it is cut, so it is passed on as it comes.
+                self._copying = kind == COPY_DATA
+                if not self._copying:
+                    self.append(message(OVERSIZED, bytes([kind])))
+                self._passing = length - 4
+                data = self._pass(data[at + 5 :])
+                at, end, after = 0, len(data), 0
+            elif after > end:
+                break
+            else:
+                self.append(data[at:after])
+                at = after
+        if at < end:
+            self._partial += data[at:]
+            self._needed = max(after - at, 5)
+
+    def _pass(self, data: bytes) -> bytes:
+        piece = data[: self._passing]
+        self._passing -= len(piece)
+        if self._copying and piece:
+            self.append(message(COPY_DATA, piece))
+        return data[len(piece) :]
+
+
+def fields(whole: bytes, count: int, at: int = 5) -> list[bytes]:
+    """A message's leading strings, and then the rest of it."""
+    found = whole[at:].split(b"\0", count)
+    if len(found) <= count:
+        raise ProtocolViolation("invalid string in message")
+    return found
