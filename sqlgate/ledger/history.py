@@ -50,24 +50,23 @@ class Filter:
             return (
                 not (self.table or self.outcomes or self.rule)
                 and self.record in (None, row.id)
-                and self._mentioned(row.event, *row.facts.values())
+                and (not self.text or _mentions(self.text, row.event, *row.facts.values()))
             )
         return (
             self.record in (None, row.id, row.verdict)
             and (not self.outcomes or row.outcome in self.outcomes)
             and (not self.rule or fnmatchcase(row.rule, self.rule))
-            and self._touched(*row.tables, *row.delta)
-            and self._mentioned(row.sql, row.reason, *filter(None, row.parameters))
+            and (not self.table or any(_is_table(name, self.table) for name in (*row.tables, *row.delta)))
+            and (not self.text or _mentions(self.text, row.sql, row.reason, *filter(None, row.parameters)))
         )
 
-    def _touched(self, *tables: str) -> bool:
-        pattern = self.table
-        return not pattern or any(
-            fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}") for name in tables
-        )
 
-    def _mentioned(self, *texts: object) -> bool:
-        return not self.text or any(self.text.casefold() in str(text).casefold() for text in texts)
+def _is_table(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
+
+
+def _mentions(text: str, *values: object) -> bool:
+    return any(text.casefold() in str(value).casefold() for value in values)
 
 
 class ChainHistory:
@@ -76,13 +75,13 @@ class ChainHistory:
     def __init__(self, layout: Layout, chain: str, segment: int, wanted: Filter) -> None:
         self._reader, self._wanted = ChainReader(layout, chain), wanted
         self._lines = self._reader.lines(segment)
-        self.outcomes = Outcomes(self._reader, segment)
+        self._outcomes = Outcomes(self._reader, segment)
         self._undecided: deque[tuple[Statement, Details | None]] = deque()
         self._seq = 0
 
     def close(self) -> None:
         self._lines.close()
-        self.outcomes.close()
+        self._outcomes.close()
 
     def rows(
         self, before: int | None = None, hold: bool = False, on_segment: Callable[[], None] = lambda: None
@@ -107,10 +106,10 @@ class ChainHistory:
                 elif wanted.matches(row := event_row(reader.chain, record, details)):
                     yield row
         if hold and not self._undecided:
-            self.outcomes.forget(self._seq)
+            self._outcomes.forget(self._seq)
 
     def _statement(self, statement: Statement, details: Details | None, hold: bool) -> Iterator[Row]:
-        fate = self.outcomes.of(statement)
+        fate = self._outcomes.of(statement)
         if hold and not fate.final:
             self._undecided.append((statement, details))
             if len(self._undecided) > MOST_UNDECIDED:

@@ -50,9 +50,10 @@ class Layout:
     def segments(self, folder: str = "ledger") -> dict[str, list[int]]:
         """Each chain's segments, oldest first."""
         found: dict[str, set[int]] = {}
-        for path in (self.root / folder).glob("*.jsonl*"):
-            if name := SEGMENT_NAME.fullmatch(path.name):
-                found.setdefault(name[1], set()).add(int(name[2]))
+        with suppress(FileNotFoundError):  # not `glob`, which takes an unreadable folder for an empty one
+            for path in (self.root / folder).iterdir():
+                if name := SEGMENT_NAME.fullmatch(path.name):
+                    found.setdefault(name[1], set()).add(int(name[2]))
         return {chain: sorted(found[chain]) for chain in sorted(found)}
 
     def create(self) -> None:

@@ -71,6 +71,8 @@ class Outcomes:
                 if not self._read_ahead():
                     return Fate("unknown", final=False)
             outcome = result.outcome if result else "pending" if statement.transaction else "unknown"
+        if outcome == "rolled_back" or outcome == "held":
+            return Fate(outcome, result=result, verdict=self._refusal(statement, (result or statement).seq))
         if outcome != "pending":
             return Fate(outcome, result=result)
         fate = self.of_transaction(statement)
@@ -80,8 +82,7 @@ class Outcomes:
     def of_transaction(self, record: Statement | Verdict) -> Fate:
         """What became of the work that a transaction had done by this record."""
         name = f"{record.transaction} {record.connection}"
-        while self._read_to < record.seq and self._read_ahead():
-            pass
+        self._read_through(record.seq)
         while True:
             restart = self._first(Event, "start", record.seq)
             run_end = restart.seq if restart else _NEVER
@@ -101,6 +102,17 @@ class Outcomes:
                 return Fate("rolled_back", verdict=verdict)
             if not self._read_ahead():
                 return Fate("unknown", final=False, verdict=verdict)
+
+    def _refusal(self, statement: Statement, ended: int) -> Verdict | None:
+        """The verdict that a statement was refused under as it ran, such as a COMMIT."""
+        name = f"{statement.transaction} {statement.connection}"
+        self._read_through(ended)
+        earlier = self._last(End, f"end {name}", 0, statement.seq)
+        return self._last(Verdict, f"refused {name}", earlier.seq if earlier else 0, ended)
+
+    def _read_through(self, seq: int) -> None:
+        while self._read_to < seq and self._read_ahead():
+            pass
 
     def _has_died(self, record: Statement | Verdict) -> bool:
         return any(self._first(Event, key, record.seq) for key in (f"logout {record.connection}", "start"))

@@ -72,7 +72,10 @@ def event_row(chain: str, event: Event, details: Details | None) -> EventRow:
 def statement_row(chain: str, statement: Statement, details: Details | None, fate: Fate) -> StatementRow:
     ended, verdict = fate.result or statement, fate.verdict
     refusal = verdict if verdict and not verdict.allowed else None
-    latest_first = [record for record in (fate.end, refusal, fate.result, statement) if record]
+    rule, reason = statement.rule, statement.reason
+    for later in (fate.result, refusal, fate.end):
+        if later:
+            rule, reason = later.rule or rule, later.reason or reason
     row = StatementRow(
         id=f"{chain}:{statement.seq}",
         time=timestamp(statement.at),
@@ -80,8 +83,8 @@ def statement_row(chain: str, statement: Statement, details: Details | None, fat
         connection=statement.connection,
         transaction=statement.transaction,
         outcome=fate.outcome,
-        rule=next((record.rule for record in latest_first if record.rule), ""),
-        reason=next((record.reason for record in latest_first if record.reason), ""),
+        rule=rule,
+        reason=reason,
         sqlstate=ended.sqlstate,
         sql=(details and details.sql) or statement.sql,
         normalized=statement.sql,

@@ -1,7 +1,7 @@
 """Checks a ledger with its public key alone, and names the first record that is not as it was written."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
@@ -65,7 +65,8 @@ def verify(
     if not (layout.manifest.exists() or layout.public_key.exists() or layout.segments()):
         raise LedgerError(f"there is no ledger in {state_dir}")
     while True:
-        found = _chains_on_disk(layout) | {head.chain for head in heads}
+        oldest = _oldest_segments(layout)
+        found = oldest.keys() | {head.chain for head in heads}
         manifest = manifests.load(layout, public_key)
         if unlisted := found - manifest.chains.keys():
             raise Damage(layout.manifest, f"chain {min(unlisted)} is not listed")
@@ -73,16 +74,18 @@ def verify(
             _verify_chain(layout, manifest, chain, details, heads, on_segment)
             for chain in sorted(manifest.chains)
         ]
+        if not any(report.damage for report in reports):
+            return reports
         # A prune or a key rotation during the run can look like damage.
-        if not any(report.damage for report in reports) or manifests.load(layout, public_key) == manifest:
+        if (_oldest_segments(layout), manifests.load(layout, public_key)) == (oldest, manifest):
             return reports
 
 
-def _chains_on_disk(layout: Layout) -> set[str]:
+def _oldest_segments(layout: Layout) -> dict[str, int]:
     for path in (layout.root / "ledger").glob("*.jsonl*"):
         if not SEGMENT_NAME.fullmatch(path.name) and path.suffix != ".new":
             raise Damage(path, "this is not a segment of the ledger")
-    return set(layout.segments())
+    return {chain: segments[0] for chain, segments in layout.segments().items()}
 
 
 def _verify_chain(
@@ -124,7 +127,7 @@ class _Walk:
         self.path_before = self.path
         self.heads: dict[int, list[Head]] = {}
         for pinned in (head, *kept):
-            if 0 < pinned.seq < listed.first:
+            if max(pinned.seq, 1) < listed.first:
                 raise self.damage("a head names this record, but it was pruned", pinned.seq)
         for pinned in filter(None, (head, listed.anchor, *kept)):
             self.heads.setdefault(pinned.seq, []).append(pinned)
@@ -134,7 +137,12 @@ class _Walk:
         return Damage(stored(path or self.path), problem, f"{self.chain}:{seq}")
 
     def run(self, on_segment: Callable[[], None]) -> ChainReport:
-        segments = [s for s in self.layout.segments().get(self.chain, []) if s >= self.listed.first]
+        segments = self.layout.segments().get(self.chain, [])
+        if segments and segments[0] < self.listed.first:
+            # Left by an interrupted prune, or planted. Readers show them, so they must link up too.
+            self.seq = segments[0] - 1
+            with reading(self.layout.records(self.chain, segments[0])) as file, suppress(ValueError):
+                self.hash = _decode_link(file.readline()).prev
         for segment in segments:
             if segment != self.seq + 1:
                 following = self.layout.records(self.chain, segment).name

@@ -94,6 +94,12 @@ def test_a_row_merges_its_records_across_segments(tmp_path):
         assert listed(tmp_path, "show", *options) == [row]
 
 
+def test_a_refused_commit_shows_the_delta_that_refused_it(tmp_path):
+    refused = [statement("rolled_back", transaction=1) for _ in range(2)]
+    write(tmp_path, verdict(allowed=False), refused[0], End("c1", 1, "rolled_back", after=1), refused[1])
+    assert [row["delta"] for row in listed(tmp_path, "show")] == [{"public.orders": {"delete": 3}}, {}]
+
+
 @pytest.mark.parametrize(
     ("options", "expected"),
     [

@@ -1,5 +1,6 @@
-"""Pruning and key rotation, and a second verifier written from docs/ledger-format.md."""
+"""Pruning and key rotation, and a second verifier written from docs/ledger.md."""
 
+import gzip
 import json
 import shutil
 import time
@@ -59,6 +60,21 @@ def test_pruning_in_tiers(aged):
     assert_verifies(aged)
     min(aged.glob("ledger/gate-0*")).unlink()
     assert "gate-0:9" in failure(aged)
+
+
+def test_an_interrupted_prune_verifies_and_a_planted_past_does_not(aged):
+    oldest = min(aged.glob("ledger/gate-0*"))
+    saved = {path: path.read_bytes() for path in aged.glob("ledger/*.gz")}
+    content = saved[oldest]
+    listed(aged, "prune", "--records", "90d")
+    for path, undeleted in saved.items():
+        path.write_bytes(undeleted)
+    oldest.write_bytes(gzip.compress(gzip.decompress(content).replace(b"committed", b"denied")))
+    assert "gate-0:6" in failure(aged)
+    oldest.write_bytes(content)
+    assert_verifies(aged)
+    listed(aged, "prune", "--records", "90d")
+    assert not oldest.exists()
 
 
 def test_an_idle_chain_is_pruned_to_its_end_and_a_served_one_is_not(aged):

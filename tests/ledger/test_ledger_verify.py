@@ -123,7 +123,10 @@ def test_missing_files_fail(state, pattern):
     assert "missing" in failure(state)
 
 
-@pytest.mark.parametrize("name", ["gate-9.000000000001.jsonl", "notes.jsonl", "gate-0.000000000099.jsonl"])
+@pytest.mark.parametrize(
+    "name",
+    ["gate-9.000000000001.jsonl", "notes.jsonl", "gate-0.000000000099.jsonl", "gate-0.000000000000.jsonl"],
+)
 def test_added_files_fail(state, name):
     shutil.copy(state / "ledger" / FIRST, state / "ledger" / name)
     failure(state)

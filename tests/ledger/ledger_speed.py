@@ -1,0 +1,99 @@
+"""Measures the ledger: appending, syncing, verifying and showing. Usage: ledger_speed.py [STATEMENTS]"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+import uvloop
+
+from sqlgate.ledger.records import Details, End, Statement, Verdict
+from sqlgate.ledger.rows import timestamp
+from sqlgate.ledger.writer import Ledger
+
+BATCH = 5000  # statements between checkpoints: 250 ms at 20,000 a second
+SQL = "SELECT abalance FROM pgbench_accounts WHERE aid = "
+DIGEST = "0123456789abcdef" * 4
+
+
+def statement(transaction: int = 0) -> Statement:
+    tables = ("public.pgbench_accounts",)
+    outcome = "pending" if transaction else "read"
+    return Statement(
+        "bench",
+        "5f3a9c-1",
+        DIGEST[:16],
+        SQL + "$1",
+        "tables",
+        tables,
+        transaction,
+        outcome,
+        rows=1,
+        micros=90,
+    )
+
+
+async def fill(state: Path, count: int) -> int:
+    """One statement in fifty is a write. Returns the time at which half were written."""
+    costs: dict[str, list[float]] = {"append": [], "append and flush": [], "sync": []}
+    delta = {"public.pgbench_accounts": {"update": 1}}
+    middle = transaction = 0
+    with closing(Ledger(state, "gate-0")) as ledger:
+        for batch in range(count // BATCH):
+            reads = [(statement(), Details(f"{SQL}{batch * n}")) for n in range(BATCH - BATCH // 50)]
+            start = time.thread_time()
+            for record, details in reads:
+                ledger.append(record, details)
+                if batch % 2:
+                    ledger.flush()
+            costs["append and flush" if batch % 2 else "append"].append(
+                (time.thread_time() - start) / len(reads)
+            )
+            for _ in range(BATCH // 50):
+                transaction += 1
+                ledger.append(statement(transaction), Details(SQL + "1"))
+                ledger.append(Verdict("bench", "5f3a9c-1", transaction, "", True, "", delta, *[DIGEST] * 4))
+                start = time.perf_counter()
+                await ledger.sync()
+                costs["sync"].append(time.perf_counter() - start)
+                ledger.append(End("5f3a9c-1", transaction, "committed"))
+            if batch == count // BATCH // 2:
+                middle = time.time_ns() // 1000
+    for name, seconds in costs.items():
+        print(f"{name}: median {statistics.median(seconds) * 1e6:.1f} µs")
+    return middle
+
+
+def measure(name: str, *command: object) -> None:
+    start = time.perf_counter()
+    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{name} failed")
+    # A child's peak includes this process's size at the fork.
+    print(f"{name}: {time.perf_counter() - start:.2f} s, at most {usage.ru_maxrss >> 10} MB")
+
+
+def main(count: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        state = Path(folder)
+        middle = uvloop.run(fill(state, count))
+        files = [*state.glob("ledger/*"), *state.glob("details/*")]
+        print(f"on disk: {sum(path.stat().st_size for path in files) >> 20} MB")
+        ledger = (Path(sys.executable).with_name("sqlgate"), "ledger")
+        window = ("--since", timestamp(middle), "--until", timestamp(middle + 100_000))
+        measure("sha256sum", "sha256sum", *files)
+        measure("verify", *ledger, "verify", "--state-dir", state)
+        measure("show, a narrow window", *ledger, "show", "--state-dir", state, *window)
+        measure("export, everything", *ledger, "export", "--state-dir", state)
+        subprocess.run(["gunzip", *(path for path in files if path.suffix == ".gz")], check=False)
+        measure("sha256sum, uncompressed", "sha256sum", *state.glob("ledger/*"), *state.glob("details/*"))
+        measure("verify, uncompressed", *ledger, "verify", "--state-dir", state)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 1_000_000)
