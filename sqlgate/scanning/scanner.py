@@ -1,0 +1,168 @@
+"""Scans whole protocol messages, with no state and no I/O.
+
+Filters run over a chunk as it is, framing included. Only the cells that a filter's match touches are
+cut out and examined, each by itself: so no finding spans two cells, and framing never hides one.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Final
+
+from sqlgate.policy.scan import Scan, owner_regex
+from sqlgate.scanning import copy_lines
+from sqlgate.scanning.columns import JSONB, JSONB_VERSION, UNKNOWN, Column, columns_of, pieces
+from sqlgate.scanning.secrets import Span
+from sqlgate.scanning.text import Findings, Patterns, Syntax
+from sqlgate.wire.messages import INT32, message
+
+__all__ = ["WITHHELD", "Column", "Findings", "Scanner", "columns_of"]
+
+WITHHELD: Final = b"[withheld by sqlgate]"
+_NULL: Final = INT32.pack(-1)
+_COPY_SIGNATURE: Final = b"PGCOPY\n\xff\r\n\0"
+_COPY_EXTENSION_AT: Final = len(_COPY_SIGNATURE) + 4
+_UNKNOWN_TEXT: Final = Column(UNKNOWN, False)
+_UNKNOWN_BINARY: Final = Column(UNKNOWN, True)
+_TEXT: Final = Column(25, False)
+_BEYOND: Final = (1 << 62, 1 << 62)
+_int32_at: Final = INT32.unpack_from
+
+Change = Callable[[bytes, Column, Findings], bytes | None]
+"""What becomes of one value."""
+
+
+class Scanner:
+    """Each method returns the very object that it was given if nothing in it changes."""
+
+    def __init__(self, scan: Scan) -> None:
+        self._patterns = patterns = Patterns(scan)
+        self._withholds = scan.injection == "withhold"
+        self._denied = [owner_regex(pattern) for pattern in scan.deny_patterns]
+        # Injections first: a withheld value needs no redaction, and a redaction could break up a phrase.
+        self._passes: list[tuple[Any, Change]] = [
+            *((regex, self._screen) for regex in patterns.injection_filters),
+            *((regex, self._redact) for regex in patterns.secret_filters),
+        ]
+        self.reads_results = bool(self._passes)
+
+    def rows(self, data: bytes, columns: Sequence[Column]) -> tuple[bytes, Findings]:
+        """Whole DataRow messages. A cell beyond `columns` is scanned as one of unknown type."""
+        return self._scan(data, columns, _UNKNOWN_TEXT)
+
+    def copy_rows(self, data: bytes, binary: bool) -> tuple[bytes, Findings]:
+        """Whole CopyData messages from the server, which sends a row in each."""
+        return self._scan(data, (), _UNKNOWN_BINARY) if binary else self._scan(data, None, _UNKNOWN_TEXT)
+
+    def text(self, value: bytes) -> tuple[bytes, Findings]:
+        """A field of an error, a notice or a notification."""
+        findings = Findings()
+        for regex, change in self._passes:
+            if regex.search(value):
+                value = change(value, _TEXT, findings) or b""
+        return value, findings
+
+    def denied(self, data: bytes) -> int | None:
+        """The index of the first deny pattern found in a statement or a parameter."""
+        return next((index for index, regex in enumerate(self._denied) if regex.search(data)), None)
+
+    def _scan(self, data: bytes, columns: Sequence[Column] | None, other: Column) -> tuple[bytes, Findings]:
+        """Without `columns`, each message is a line of text."""
+        findings = Findings()
+        for regex, change in self._passes:
+            if hits := [hit.span() for hit in regex.finditer(data)]:
+                data = self._revise(data, [_BEYOND, *reversed(hits)], columns, other, change, findings)
+        return data, findings
+
+    def _revise(
+        self,
+        data: bytes,
+        hits: list[Span],
+        columns: Sequence[Column] | None,
+        other: Column,
+        change: Change,
+        findings: Findings,
+    ) -> bytes:
+        """`hits` is a stack, with the earliest on top."""
+        parts: list[bytes] = []
+        copied = end = 0
+        while end < len(data) and len(hits) > 1:
+            start, end = end, end + 1 + _int32_at(data, end + 1)[0]
+            if end <= hits[-1][0]:
+                continue
+            if columns is None:
+                body = self._line(data[start + 5 : end], change, findings)
+            else:
+                body = _cells(data, start + 5, end, hits, columns, other, change, findings)
+            while hits[-1][1] <= end:
+                hits.pop()
+            if body is not None:
+                parts += (data[copied:start], message(data[start], body))
+                copied = end
+        return b"".join((*parts, data[copied:])) if parts else data
+
+    def _line(self, body: bytes, change: Change, findings: Findings) -> bytes | None:
+        line = body.removesuffix(b"\n")
+        if change == self._redact:  # no secret's pattern crosses a tab or a comma
+            changed = self._patterns.redact(line, Syntax.UNTYPED, findings)
+        else:
+            fields, delimiter = copy_lines.split(line)
+            for at, field in enumerate(fields):
+                if self._is_withheld([field.strip(b'"')], findings):
+                    fields[at] = copy_lines.stand_in(field, delimiter, WITHHELD)
+            changed = delimiter.join(fields)
+        return None if changed == line else changed + body[len(line) :]
+
+    def _redact(self, value: bytes, column: Column, findings: Findings) -> bytes:
+        if syntax := (column.scalar_syntax if column.binary else column.syntax):
+            return self._patterns.redact(value, syntax, findings)
+        blanked = bytearray(value)
+        for start, end, syntax in pieces(value, column):
+            blanked[start:end] = self._patterns.redact(value[start:end], syntax, findings)
+        return value if blanked == value else bytes(blanked)
+
+    def _screen(self, value: bytes, column: Column, findings: Findings) -> bytes | None:
+        if not self._is_withheld([value[start:end] for start, end, _ in pieces(value, column)], findings):
+            return value
+        if column.scalar_syntax is Syntax.PLAIN:
+            return WITHHELD
+        if column.scalar_syntax is Syntax.JSON or (column == _UNKNOWN_BINARY and b"\0" not in value):
+            is_jsonb = column.binary and column.type in (JSONB, UNKNOWN) and value.startswith(JSONB_VERSION)
+            return JSONB_VERSION * is_jsonb + b'"%b"' % WITHHELD
+        return None
+
+    def _is_withheld(self, texts: list[bytes], findings: Findings) -> bool:
+        names = {name for text in texts for name in self._patterns.injections(text)}
+        findings.injections |= names
+        return self._withholds and bool(names)
+
+
+def _cells(
+    data: bytes,
+    body: int,
+    end: int,
+    hits: list[Span],
+    columns: Sequence[Column],
+    other: Column,
+    change: Change,
+    findings: Findings,
+) -> bytes | None:
+    """A row's new body, if a cell changes. DataRow and binary COPY lay their cells out alike."""
+    at = body
+    if other.binary and data.startswith(_COPY_SIGNATURE, at):
+        at += _COPY_EXTENSION_AT + 4 + _int32_at(data, at + _COPY_EXTENSION_AT)[0]
+    at += 2
+    parts: list[bytes] = []
+    copied, index = body, -1
+    while at < end and hits[-1][0] < end:
+        start, index = at + 4, index + 1
+        at = start + max(_int32_at(data, at)[0], 0)
+        if at <= hits[-1][0] or at == start:
+            continue
+        while hits[-1][1] <= at:
+            hits.pop()
+        value = data[start:at]
+        changed = change(value, columns[index] if index < len(columns) else other, findings)
+        if changed is not value:
+            cell = _NULL if changed is None else INT32.pack(len(changed)) + changed
+            parts += (data[copied : start - 4], cell)
+            copied = at
+    return b"".join((*parts, data[copied:end])) if parts else None

@@ -1,0 +1,113 @@
+"""What each kind of secret looks like.
+
+A pattern finds candidates and has no anchors or word boundaries, so that it can run over whole messages,
+whose framing can look like digits or letters. `confirm` then judges a candidate within its own value.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Final, NamedTuple
+
+from sqlgate.policy.scan import Secret
+
+Span = tuple[int, int]
+
+# Visa, Mastercard, Mir, Amex, Diners, JCB, Discover, UnionPay, RuPay and Maestro, at their lengths.
+_ISSUED: Final = re.compile(
+    rb"(?:4\d|35|6[02457])\d{14}(?:\d{3})?|4\d{12}|(?:5[0-8]|63|2[2-7])\d{14}|3[47]\d{13}|3[0689]\d{12}"
+)
+_GROUPINGS: Final = ((4, 4, 4, 4, 3), (4, 4, 4, 4), (4, 4, 4, 3), (4, 6, 5), (4, 6, 4))
+_DOUBLED: Final = bytes.maketrans(b"0123456789", b"0246813579")
+_DIGITS: Final = re.compile(rb"\d+")
+_IBAN_START: Final = re.compile(rb"\b[A-Z]{2}\d\d (?:[A-Z]{4} )?\Z")
+_GLUED_BEFORE: Final = re.compile(rb"(?<=[A-Za-z0-9])|(?<=\d\.)")
+_GLUED_AFTER: Final = re.compile(rb"[A-Za-z0-9]|\.\d")
+_SSN: Final = re.compile(rb"(?<![A-Za-z0-9])(?<!\d[-.])(?!000|666|9)\d{3}([- ]?)(?!00)\d\d\1(?!0000)\d{4}")
+_MORE_OF_A_NUMBER: Final = re.compile(rb"[A-Za-z0-9]|[-.]\d")
+_FILE_ENDINGS: Final = (b".png", b".jpg", b".jpeg", b".gif", b".svg", b".webp")  # logo@2x.png
+_KEY_BODY: Final = re.compile(
+    rb"(?:Proc-Type: 4,ENCRYPTED|DEK-Info: [\w-]+,|(?:Version|Comment): [\w .()-]*|[A-Za-z0-9+/= \r\n]+?)*+"
+)
+_LETTER: Final = rb"[\xc3-\xc5][\x80-\xbf]"  # accented Latin, in UTF-8
+_API_KEYS: Final = (
+    rb"(?:AKIA|ASIA)[A-Z0-9]{16,}",  # AWS
+    rb"(?:gh[pousr]_|github_pat_|npm_|hf_|gsk_|whsec_|shp(?:at|ss)_|dop_v1_)\w{30,}",
+    rb"[sr]k_(?:live|test)_[A-Za-z0-9]{16,}",  # Stripe
+    rb"(?:sk-|glpat-|xox[abeprs]-|xapp-|xai-|pypi-AgE|AIza|GOCSPX-|ya29\.)[\w-]{20,}",
+    rb"SG\.[\w-]{16,}\.[\w-]{16,}",  # SendGrid
+    rb"eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}",  # a signed JSON Web Token
+)
+_RANDOM_LOOKING: Final = re.compile(rb"[A-Za-z0-9]{16}|[a-z][A-Z]")
+
+
+class Rule(NamedTuple):
+    pattern: bytes
+    confirm: Callable[[bytes, int, int], Iterator[Span]]
+    """The secrets in a candidate, given the value and the candidate's start and end."""
+
+
+def passes_luhn(digits: bytes) -> bool:
+    return (sum(digits[::-2]) + sum(digits[-2::-2].translate(_DOUBLED)) - len(digits) * ord("0")) % 10 == 0
+
+
+def _is_card(value: bytes, start: int, end: int) -> bool:
+    digits = value[start:end].translate(None, b" -")
+    if not (_ISSUED.fullmatch(digits) and passes_luhn(digits)):
+        return False
+    return not (_GLUED_BEFORE.match(value, start) or _GLUED_AFTER.match(value, end))
+
+
+def _cards(value: bytes, start: int, end: int) -> Iterator[Span]:
+    if value[start:end].isdigit():
+        if _is_card(value, start, end):
+            yield start, end
+        return
+    if _IBAN_START.search(value, max(start - 10, 0), start):
+        return
+    # A year or a security code may stand next to the card, so any groups in the run may be the one.
+    groups = [group.span() for group in _DIGITS.finditer(value, start, end)]
+    sizes = tuple(after - first for first, after in groups)
+    for at, (first, after) in enumerate(groups):
+        ends = [groups[at + len(g) - 1][1] for g in _GROUPINGS if sizes[at : at + len(g)] == g]
+        if last := next((last for last in (*ends, after) if _is_card(value, first, last)), None):
+            yield first, last
+
+
+def _ssns(value: bytes, start: int, end: int) -> Iterator[Span]:
+    for found in _SSN.finditer(value, start, end):
+        if not _MORE_OF_A_NUMBER.match(value, found.end()):
+            yield found.span()
+
+
+def _emails(value: bytes, start: int, end: int) -> Iterator[Span]:
+    if not value.endswith(_FILE_ENDINGS, start, end):
+        yield start, end
+
+
+def _api_keys(value: bytes, start: int, end: int) -> Iterator[Span]:
+    # Neither "task-force-on-climate-change" nor "sk-hynix-reports-record-profit" is a key.
+    if not value[start - 1 : start].isalnum() and _RANDOM_LOOKING.search(value, start, end):
+        yield start, end
+
+
+def _private_keys(value: bytes, _start: int, end: int) -> Iterator[Span]:
+    """The text after the BEGIN line. A key that was cut short has no END line."""
+    body = _KEY_BODY.match(value, end)
+    if body and body[0].strip():
+        yield body.span()
+
+
+RULES: Final[dict[Secret, Rule]] = {
+    "private_key": Rule(rb"-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----", _private_keys),
+    "api_key": Rule(b"|".join(_API_KEYS), _api_keys),
+    "email": Rule(
+        rb"(?:[\w.%%+-]|%b)+@(?:(?:[A-Za-z0-9-]|%b)+\.)+[A-Za-z]{2,}" % (_LETTER, _LETTER), _emails
+    ),
+    "card": Rule(rb"[2-6]\d{12,}|[2-6]\d{3}(?:[ -]\d{3,}){2,}", _cards),
+    # Nine digits in a row are an SSN only after a label.
+    "ssn": Rule(
+        rb"\d{3}-\d\d-\d{4}|\d{3} \d\d \d{4}"
+        rb"|(?i:ssn|social[ _]security(?:[ _](?:number|no))?)(?: is|[ \\\x22':=#.])+\d{9}",
+        _ssns,
+    ),
+}
