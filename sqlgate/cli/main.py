@@ -12,6 +12,10 @@ from sqlgate.errors import SqlgateError
 
 # name: (module under sqlgate, attribute, one line of help), in the order of --help
 COMMANDS = {
+    "demo": ("cli.demo", "demo", "Watch the gate at work on a throwaway database."),
+    "init": ("cli.init", "init", "Write a read-only starter policy from the live schema."),
+    "grants": ("cli.grants", "grants", "Print SQL for a role that matches the policy."),
+    "scan": ("cli.scan", "scan", "Find columns with personal data or secrets, and print masks."),
     "serve": ("cli.serve", "serve", "Run the gate."),
     "agent": ("cli.agent", "agent", "Mint and revoke credentials; freeze agents."),
     "check": ("cli.check", "check", "Judge a statement without running it."),

@@ -6,10 +6,14 @@ from pathlib import Path
 import click
 import uvloop
 
-from sqlgate.cli.common import config_option
+from sqlgate.cli.common import config_option, printable
 from sqlgate.policy.file import load
 from sqlgate.proxy import server
 from sqlgate.proxy.gate import Gate
+from sqlgate.setup.advice import unmatched_names, upstream_advice
+from sqlgate.setup.survey import survey_with
+
+log = logging.getLogger(__name__)
 
 
 @click.command()
@@ -21,4 +25,7 @@ def serve(config: Path) -> None:
 
 
 async def _advise(gate: Gate) -> None:
-    pass
+    policy, catalog = gate.policy.policy, gate.catalog
+    advice = upstream_advice(policy, catalog, await survey_with(gate.reader))
+    for warning in filter(None, [*unmatched_names(policy, catalog), advice]):
+        log.warning("%s", printable(warning))

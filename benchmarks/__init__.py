@@ -1,0 +1,1 @@
+"""sqlgate against a direct connection and PgBouncer. Run `python -m benchmarks --help`."""

@@ -1,0 +1,43 @@
+"""The databases that workloads run on. Each is made only if a chosen workload needs it."""
+
+import subprocess
+from typing import Final
+
+import psycopg
+
+from benchmarks.rig import program
+from sqlgate.demo.postgres import Postgres
+
+MILLION: Final = 1_000_000
+WIDE_TABLES: Final = 2000
+
+
+def _counters(rows: int) -> list[str]:
+    return [
+        f"CREATE TABLE counters AS SELECT id, 0 AS n FROM generate_series(1, {rows}) AS id",
+        "ALTER TABLE counters ADD PRIMARY KEY (id)",
+    ]
+
+
+_STATEMENTS: Final = {
+    "pgbench": [],
+    "tiny": [*_counters(1000), "CREATE TABLE sink (id integer, label text)"],
+    "big": _counters(10 * MILLION),
+    "wide": [*_counters(1000), *(f"CREATE TABLE t{n} (id integer PRIMARY KEY)" for n in range(WIDE_TABLES))],
+    "bulk": [
+        f"CREATE TABLE source AS SELECT id, md5(id::text) AS label FROM generate_series(1, {MILLION}) AS id",
+        "CREATE TABLE sink (LIKE source)",
+    ],
+}
+
+
+def create(server: Postgres, name: str) -> None:
+    with psycopg.connect(server.url(), autocommit=True) as admin:
+        admin.execute(f"CREATE DATABASE {name}")
+    url = server.url(dbname=name)
+    if name == "pgbench":
+        command = [program("pgbench", server), "--initialize", "--scale=10", url]
+        subprocess.run(command, check=True, capture_output=True)
+    with psycopg.connect(url, autocommit=True) as connection:
+        for statement in (*_STATEMENTS[name], "VACUUM ANALYZE", "CHECKPOINT"):
+            connection.execute(statement)

@@ -1,0 +1,119 @@
+"""The three ways to one database, and what a measurement of one of them gives."""
+
+import contextlib
+import os
+import shutil
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Final, Literal
+
+import psutil
+
+from sqlgate.demo.gate import listening, local_gate
+from sqlgate.demo.postgres import Postgres, as_server, free_port
+from sqlgate.errors import SqlgateError
+
+Route = Literal["direct", "pgbouncer", "sqlgate"]
+ROUTES: Final[tuple[Route, ...]] = ("direct", "pgbouncer", "sqlgate")
+MOST_CONNECTIONS: Final = 1100
+
+# Limits that are out of reach rather than "unlimited", so that every one is still counted and checked.
+_LIMITS: Final = ", ".join(f"{key} = {10**14}" for key in ("insert", "update", "delete", "select", "bytes"))
+_POLICY: Final = f"""[agents.bench]
+tables = {{ "public.*" = ["select", "insert", "update", "delete"] }}
+thresholds = {{ {_LIMITS} }}
+budgets = {{ {_LIMITS} }}
+"""
+
+
+@dataclass(frozen=True)
+class Sample:
+    value: float
+    statements: int = 0
+    """How many went through the proxy, or 0 where its CPU per statement would mean nothing."""
+    p99_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class Target:
+    route: Route
+    url: str
+    server: Postgres
+    direct_url: str
+    seconds: int
+    proxy: psutil.Process | None
+
+    def cpu_seconds(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self._processes())
+
+    def resident_bytes(self) -> int:
+        return sum(process.memory_info().rss for process in self._processes())
+
+    def _processes(self) -> list[psutil.Process]:
+        return [self.proxy, *self.proxy.children(recursive=True)] if self.proxy else []
+
+    def timings(self, work: Callable[[], object], before: Callable[[], object] = lambda: None) -> list[float]:
+        """Milliseconds for each of as many calls as fit in the time allowed, and at least one."""
+        found: list[float] = []
+        deadline = time.perf_counter() + self.seconds
+        while not found or time.perf_counter() < deadline:
+            before()
+            started = time.perf_counter()
+            work()
+            found.append((time.perf_counter() - started) * 1000)
+        return found
+
+
+def p99(milliseconds: Sequence[float]) -> float | None:
+    return statistics.quantiles(milliseconds, n=100)[-1] if len(milliseconds) >= 100 else None
+
+
+def program(name: str, server: Postgres) -> str:
+    folders = [str(server.bin_dir), os.environ.get("PATH", ""), "/usr/sbin"]
+    if found := shutil.which(name, path=os.pathsep.join(folders)):
+        return found
+    raise SqlgateError(f"{name} is not installed: on Debian, apt install pgbouncer postgresql")
+
+
+@contextlib.contextmanager
+def open_target(route: Route, server: Postgres, database: str, seconds: int) -> Iterator[Target]:
+    """Each proxy runs only while it is measured, so that it starts alike and takes no time from another."""
+    direct = server.url(dbname=database)
+    if route == "direct":
+        yield Target(route, direct, server, direct, seconds, None)
+    else:
+        with (_pgbouncer if route == "pgbouncer" else _sqlgate)(server, database) as (url, pid):
+            yield Target(route, url, server, direct, seconds, psutil.Process(pid))
+
+
+@contextlib.contextmanager
+def _sqlgate(server: Postgres, database: str) -> Iterator[tuple[str, int]]:
+    with local_gate(server.url(dbname=database), _POLICY) as gate, gate.serving() as process:
+        yield gate.url("bench"), process.pid
+
+
+@contextlib.contextmanager
+def _pgbouncer(server: Postgres, database: str) -> Iterator[tuple[str, int]]:
+    """In session mode: one server connection for each client, as in sqlgate."""
+    port, log = free_port(), server.folder / "pgbouncer.log"
+    users = server.write("pgbouncer.users", f'"postgres" "{server.password}"\n'.encode())
+    settings = f"""[databases]
+{database} = host=127.0.0.1 port={server.port}
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {port}
+unix_socket_dir =
+auth_type = scram-sha-256
+auth_file = {users}
+pool_mode = session
+max_client_conn = {MOST_CONNECTIONS}
+default_pool_size = {MOST_CONNECTIONS}
+"""
+    command = [program("pgbouncer", server), str(server.write("pgbouncer.ini", settings.encode()))]
+    with log.open("wb") as file:
+        process = subprocess.Popen(command, stdout=file, stderr=file, **as_server())
+    with listening(process, port, log):
+        yield f"postgresql://postgres:{server.password}@127.0.0.1:{port}/{database}", process.pid

@@ -1,0 +1,69 @@
+"""`sqlgate init`."""
+
+import os
+import secrets
+import shlex
+from pathlib import Path
+
+import click
+from psycopg.conninfo import conninfo_to_dict
+
+from sqlgate.cli.common import config_option, note, printable
+from sqlgate.errors import SqlgateError
+from sqlgate.policy.file import parse
+from sqlgate.setup.advice import upstream_advice
+from sqlgate.setup.starter import starter_policy
+from sqlgate.setup.survey import read_survey
+from sqlgate.wire.conninfo import Upstream
+
+
+@click.command()
+@click.option("--upstream", metavar="URL", help="The database to guard.  [default: $SQLGATE_UPSTREAM]")
+@click.option("--agent", metavar="NAME", default="assistant", show_default=True, help="The first agent.")
+@click.option("--force", is_flag=True, help="Replace an existing policy file.")
+@config_option
+def init(upstream: str | None, agent: str, force: bool, config: Path) -> None:
+    """Write a commented, read-only starter policy from the live schema."""
+    overriding = os.environ.get("SQLGATE_UPSTREAM")
+    if not (url := upstream or overriding):
+        raise click.UsageError("name the database with --upstream URL, or set SQLGATE_UPSTREAM")
+    if os.path.lexists(config) and not force:
+        raise SqlgateError(f"{config} already exists: pass --force to replace it")
+    if not config.parent.is_dir() or config.is_dir():
+        raise SqlgateError(f"cannot write {config}: name a file in a folder that exists")
+    catalog, survey = read_survey(Upstream.parse(url))
+    content = starter_policy(upstream, agent, catalog, survey).encode()
+    policy = parse(content, config).policy
+    private = bool({"password", "sslpassword"} & conninfo_to_dict(upstream or "").keys())
+    _write(config, content, 0o600 if private else 0o644)
+
+    tables = len(policy.agent(agent).tables)
+    click.echo(
+        printable(f"Wrote {config}: {agent} may read {tables} of the tables and views, and change nothing.")
+    )
+    option = "" if config == Path("sqlgate.toml") else f" --config {shlex.quote(str(config))}"
+    click.echo("Review it, above all the entries that are commented out. Then:\n")
+    for command in ("serve", f"agent url {shlex.quote(agent)}"):
+        click.echo(printable(f"  sqlgate {command}{option}"))
+    click.echo()
+    if private:
+        note(
+            f"{config} holds the database's password, so only you can read it. "
+            "Move the password to ~/.pgpass or PGPASSWORD before you commit the file."
+        )
+    if overriding and overriding != url:
+        note("Warning: SQLGATE_UPSTREAM is set, and overrides the file's `upstream`.")
+    if advice := upstream_advice(policy, catalog, survey):
+        note(f"Warning: {advice}")
+
+
+def _write(path: Path, content: bytes, mode: int) -> None:
+    """Always a new file: an old one may be open to others, and a running gate must not read half of it."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(content)
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise SqlgateError(f"cannot write {path}: {error.strerror}") from None

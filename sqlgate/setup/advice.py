@@ -1,0 +1,71 @@
+"""What an owner should hear about a policy and the role behind it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Final
+
+from sqlgate.catalog.model import Catalog
+from sqlgate.policy.model import Policy
+from sqlgate.policy.permissions import Permissions
+from sqlgate.setup.needs import Needs
+from sqlgate.setup.survey import Survey, tables_of
+
+_SHOWN: Final = 3
+_SERVER_ROLES: Final = ("pg_read_server_files", "pg_write_server_files", "pg_execute_server_program")
+
+
+def excess_power(needs: Needs, survey: Survey) -> str | None:
+    """One sentence, if the role can do more than the policy needs."""
+    if not (findings := list(_powers(needs, survey))):
+        return None
+    return f'the role "{survey.role}" is more powerful than the policy needs: it {"; it ".join(findings)}'
+
+
+def upstream_advice(policy: Policy, catalog: Catalog, survey: Survey) -> str | None:
+    excess = excess_power(Needs(policy, catalog), survey)
+    return excess and f"{excess}. `sqlgate grants` prints SQL for a role that matches the policy."
+
+
+def _powers(needs: Needs, survey: Survey) -> Iterator[str]:
+    if "SUPERUSER" in survey.attributes:
+        yield "is a superuser"
+        return
+    if survey.attributes:
+        yield f"has {', '.join(survey.attributes)}"
+    if reaching := [role for role in survey.built_in_roles if role in _SERVER_ROLES]:
+        yield f"reaches the server's files or programs through {', '.join(reaching)}"
+    if "pg_database_owner" in survey.built_in_roles:
+        yield "owns the database"
+    catalog, needless = needs.catalog, survey.owned - needs.ownership
+    if owned := [table.full_name for table in tables_of(catalog) if table.oid in needless]:
+        yield f"owns {_some(owned)}"
+    surplus = [
+        f"{'/'.join(sorted(privileges))} on {catalog.relations[oid].full_name}"
+        for oid, privileges in needs.surplus(survey).items()
+    ]
+    if surplus:
+        yield f"holds {_some(surplus)}"
+
+
+def _some(items: Sequence[str]) -> str:
+    return ", ".join(items[:_SHOWN]) + (f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else "")
+
+
+def unmatched_names(policy: Policy, catalog: Catalog) -> Iterator[str]:
+    """A misspelt table under `tables` only denies, but under `thresholds` it drops a limit."""
+    existing = [(relation.schema, relation.name) for relation in catalog.relations.values()]
+    for name, agent in policy.agents.items():
+        to_come = [pattern for pattern, operations in agent.tables.items() if "create" in operations]
+        for key, patterns in (
+            ("tables", agent.tables),
+            ("side_effects", agent.side_effects),
+            ("thresholds.tables", agent.thresholds.tables),
+            ("budgets.tables", agent.budgets.tables),
+        ):
+            for pattern in patterns:
+                exists = any(pattern.matches(*relation) for relation in existing)
+                if not exists and not any(new.matches(pattern.schema, pattern.name) for new in to_come):
+                    yield f"agents.{name}.{key}: {pattern} matches no table"
+        for pattern in agent.functions:
+            alone = Permissions(agent.model_copy(update={"functions": (pattern,)}), catalog)
+            if not any(map(alone.names_function, catalog.functions.values())):
+                yield f"agents.{name}.functions: {pattern} matches no function that a policy can allow"

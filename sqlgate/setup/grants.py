@@ -1,0 +1,90 @@
+"""SQL for a role that can do what a policy allows and little else: a second wall behind the gate."""
+
+from collections.abc import Iterable, Iterator
+
+from sqlgate.catalog.model import Relation
+from sqlgate.setup.needs import Needs
+from sqlgate.setup.survey import Survey, tables_of
+from sqlgate.sql.grammar import quote_name
+
+_HEADER = """\
+-- A least-privilege role for sqlgate. Review this, then run it in the guarded database as a superuser,
+-- or as an owner who has CREATEROLE. Globs cover today's tables: print it again after adding one.
+-- Functions and triggers run as this role unless they are SECURITY DEFINER. If one reads a table that the
+-- policy does not list, add that table to `side_effects` with "select"."""
+
+
+def grants_script(needs: Needs, survey: Survey) -> str:
+    """For the surveyed role, which is created if it does not exist."""
+    role = _name(survey.role)
+    sections = [
+        [_HEADER],
+        ["BEGIN;"],
+        _role(needs, survey, role),
+        (
+            f"GRANT {_listed(privileges)} ON SCHEMA {_name(schema)} TO {role};"
+            for schema, privileges in sorted(needs.schemas.items())
+        ),
+        _relations(needs, survey, role),
+        _functions(needs, survey, role),
+        _caveats(needs, survey, role),
+        ["COMMIT;"],
+    ]
+    return "\n\n".join(filter(None, map("\n".join, sections)))
+
+
+def _role(needs: Needs, survey: Survey, role: str) -> Iterator[str]:
+    if not survey.exists:
+        yield "-- Afterwards give it a password, with psql's \\password, and name it in `upstream`."
+        yield f"CREATE ROLE {role} LOGIN;"
+    on_database = "CONNECT, TEMPORARY" if needs.temporary_tables else "CONNECT"
+    yield f"GRANT {on_database} ON DATABASE {_name(survey.database)} TO {role};"
+
+
+def _relations(needs: Needs, survey: Survey, role: str) -> Iterator[str]:
+    relations = needs.catalog.relations
+    for oid, privileges in needs.surplus(survey).items():
+        yield f"REVOKE {_listed(privileges)} ON TABLE {_relation(relations[oid])} FROM {role};"
+    for oid in sorted(
+        needs.relations, key=lambda oid: (relations[oid].kind == "S", relations[oid].full_name)
+    ):
+        kind = "SEQUENCE" if relations[oid].kind == "S" else "TABLE"
+        yield f"GRANT {_listed(needs.relations[oid])} ON {kind} {_relation(relations[oid])} TO {role};"
+
+
+def _functions(needs: Needs, survey: Survey, role: str) -> Iterator[str]:
+    for oid in sorted(needs.functions & survey.arguments.keys()):
+        function = needs.catalog.functions[oid]
+        types = (needs.catalog.types[argument] for argument in survey.arguments[oid])
+        arguments = ", ".join(_name(type_.schema, type_.name) for type_ in types)
+        yield f"GRANT EXECUTE ON ROUTINE {_name(function.schema, function.name)}({arguments}) TO {role};"
+
+
+def _caveats(needs: Needs, survey: Survey, role: str) -> Iterator[str]:
+    tables = [table for table in tables_of(needs.catalog) if table.oid not in survey.owned]
+    if to_own := [table for table in tables if table.oid in needs.ownership]:
+        yield "-- The policy allows `alter` or `drop` on these, which Postgres lets only the owner do."
+        yield "-- An owner can do anything to its table, so for these the gate would be the only wall."
+        yield from (f"-- ALTER TABLE {_relation(table)} OWNER TO {role};" for table in to_own)
+    for table in tables:
+        if table.oid in survey.row_secured and table.oid in needs.relations:
+            yield f"-- {_relation(table)} has row security: the role sees only what its policies allow."
+
+
+def _listed(privileges: Iterable[str]) -> str:
+    return ", ".join(sorted(privileges))
+
+
+def _relation(relation: Relation) -> str:
+    return _name(relation.schema, relation.name)
+
+
+def _name(*parts: str) -> str:
+    """Always one printable line, so that a name can neither end a comment nor steer a terminal."""
+    return ".".join(quote_name(part) if part.isprintable() else _escaped(part) for part in parts)
+
+
+def _escaped(part: str) -> str:
+    return "U&" + quote_name(
+        "".join(c if c.isprintable() and c != "\\" else f"\\+{ord(c):06X}" for c in part)
+    )

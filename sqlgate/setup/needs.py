@@ -1,0 +1,120 @@
+"""The privileges that the upstream role needs for a policy: the union over its agents."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Final
+
+from sqlgate.catalog.model import FIRST_USER_OID, TEMP, Catalog, Relation
+from sqlgate.policy import builtins
+from sqlgate.policy.model import Agent, Policy
+from sqlgate.policy.permissions import Permissions, side_effects
+from sqlgate.setup.survey import Survey, tables_of
+from sqlgate.sql import grammar
+from sqlgate.sql.statements import facts_of
+
+_ON_ROWS: Final = frozenset({"select", "insert", "update", "delete", "truncate"})
+_FILTER_PATH: Final = ("pg_catalog", "public")
+
+
+class Needs:
+    def __init__(self, policy: Policy, catalog: Catalog) -> None:
+        self.catalog = catalog
+        self.relations: dict[int, set[str]] = defaultdict(set)
+        self.functions: set[int] = set()
+        self.schemas: dict[str, set[str]] = defaultdict(set)
+        self.ownership: set[int] = set()
+        """Postgres lets only an owner alter or drop."""
+        self.temporary_tables = False
+        for agent in policy.agents.values():
+            permissions = Permissions(agent, catalog)
+            self._add_tables(permissions)
+            self._add_sequences(permissions)
+            self._add_functions(permissions)
+            self._add_row_filters(agent)
+            self._add_creation(agent)
+
+    def surplus(self, survey: Survey) -> dict[int, set[str]]:
+        """What the role holds, and does not need, on the tables that it does not own."""
+        found = {
+            table.oid: survey.privileges.get(table.oid, set()) - self.relations.get(table.oid, set())
+            for table in tables_of(self.catalog)
+            if table.oid not in survey.owned and table.oid not in survey.in_extensions
+        }
+        return {oid: privileges for oid, privileges in found.items() if privileges}
+
+    def _add_tables(self, permissions: Permissions) -> None:
+        for table in tables_of(self.catalog):
+            asked = permissions.on(table)
+            caused = side_effects(permissions.agent, permissions.lineage(table))
+            if caused & {"update", "delete"}:
+                caused.add("select")  # for the WHERE clause in a trigger or function
+            self._on_table(table, (asked | caused) & _ON_ROWS)
+            if asked & {"alter", "drop"}:
+                self.ownership.add(table.oid)
+                self.schemas[table.schema].add("USAGE")
+            if "truncate" in asked:
+                # The gate locks and counts each table that is about to lose its rows.
+                for part in self.catalog.reachable(table, "child"):
+                    self._on_table(part, {"select", "truncate"})
+
+    def _on_table(self, table: Relation, operations: Iterable[str]) -> None:
+        wanted = {operation.upper() for operation in operations}
+        if table.is_system or wanted <= self.relations.get(table.oid, set()):
+            return
+        self._grant(table, wanted)
+        if "INSERT" in wanted:
+            for sequence in self.catalog.linked("sequence", table):
+                self._grant(sequence, {"USAGE"})
+        if "security_invoker=" in table.storage:
+            for source in self.catalog.linked("source", table):
+                self._on_table(source, wanted)
+
+    def _grant(self, relation: Relation, privileges: set[str]) -> None:
+        self.relations[relation.oid] |= privileges
+        self.schemas[relation.schema].add("USAGE")
+
+    def _add_sequences(self, permissions: Permissions) -> None:
+        for sequence in (relation for relation in self.catalog.defined.relations if relation.kind == "S"):
+            held = permissions.on(sequence)
+            if "select" in held:
+                self._grant(sequence, {"SELECT"})
+            if "insert" in held:
+                self._grant(sequence, {"USAGE"})
+            if "alter" in held:  # setval
+                self._grant(sequence, {"UPDATE"})
+
+    def _add_functions(self, permissions: Permissions) -> None:
+        for function in self.catalog.defined.functions:
+            if permissions.may_call(function):
+                self.schemas[function.schema].add("USAGE")
+                if not builtins.is_harmless(function):
+                    self.functions.add(function.oid)
+
+    def _add_row_filters(self, agent: Agent) -> None:
+        """A filter runs as part of the agent's statement, and reads what the agent may not."""
+        for pattern, predicate in agent.row_filters.items():
+            for table in tables_of(self.catalog):
+                if pattern.matches(table.schema, table.name):
+                    for part in self.catalog.reachable(table, "child"):
+                        if part.oid in self.relations:
+                            self._on_table(part, {"select"})
+            facts = facts_of(grammar.parse(f"SELECT WHERE {predicate}".encode())[0]["stmt"])
+            for use in facts.relations:
+                if read := self.catalog.relation(use.name, _FILTER_PATH):
+                    self._on_table(read, {"select"})
+            for call in facts.calls:
+                for function in self.catalog.overloads(call.name, _FILTER_PATH):
+                    if function.oid >= FIRST_USER_OID:
+                        self.functions.add(function.oid)
+                        self.schemas[function.schema].add("USAGE")
+
+    def _add_creation(self, agent: Agent) -> None:
+        own_schemas = [
+            name for name in self.catalog.defined.schemas if name not in ("pg_catalog", "information_schema")
+        ]
+        for pattern, operations in agent.tables.items():
+            if "create" in operations:
+                self.temporary_tables |= pattern.matches(TEMP, pattern.name)
+                for schema in own_schemas:
+                    if pattern.matches(schema, pattern.name):
+                        self.schemas[schema] |= {"USAGE", "CREATE"}

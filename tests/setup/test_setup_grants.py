@@ -1,0 +1,129 @@
+import psycopg
+import pytest
+from click.testing import CliRunner
+from psycopg.errors import InsufficientPrivilege
+
+from sqlgate.cli.main import main
+
+POLICY = """
+[agents.reader]
+tables = { events = ["select"], order_totals = ["select"], "archive.*" = ["select"] }
+
+[agents.writer]
+functions = ["purge_tickets"]
+side_effects = { orders = ["delete"], order_items = ["delete"], audit_log = ["insert"], tickets = ["delete"] }
+[agents.writer.tables]
+customers = ["select", "insert", "update", "delete"]
+refunds = ["insert"]
+scratch = ["truncate"]
+"work.*" = ["create", "insert"]
+"""
+
+
+@pytest.fixture
+def role(shop):
+    return f"gate_{shop.name}"
+
+
+@pytest.fixture
+def grants(shop, role, tmp_path):
+    def run(policy, role=role):
+        config = tmp_path / "sqlgate.toml"
+        config.write_text(f'upstream = "{shop.url}"\n{policy}')
+        return CliRunner().invoke(main, ["grants", "--role", role, "--config", config])
+
+    return run
+
+
+@pytest.fixture
+def apply(grants, shop, role):
+    def run(policy):
+        result = grants(policy)
+        assert result.exit_code == 0, result.output
+        shop.run(result.stdout, admin=True)
+        return shop.server.url(role, shop.name)
+
+    return run
+
+
+def test_the_role_does_all_that_the_policy_allows_and_no_more(apply, shop, start_gate):
+    shop.run("""
+        CREATE SCHEMA archive; CREATE SCHEMA work; CREATE TABLE archive."Old\nnotes\\" AS SELECT 1;
+        CREATE VIEW archive.items WITH (security_invoker) AS TABLE partners;
+        INSERT INTO scratch VALUES (1); REVOKE ALL ON FUNCTION purge_tickets FROM PUBLIC""")
+    shop.run(f"REVOKE ALL ON DATABASE {shop.name} FROM PUBLIC; REVOKE ALL ON SCHEMA public FROM PUBLIC")
+    url = apply(POLICY)
+    gate = start_gate(POLICY, upstream=url)
+    assert "WARNING" not in gate.log
+    reader, writer = gate.connect("reader"), gate.connect("writer")
+    tables = ("events", "events_2025", "order_totals", 'archive."Old\nnotes\\"', "archive.items")
+    assert [reader.execute(f"TABLE {table}").rowcount for table in tables] == [120, 60, 200, 1, 0]
+    for sql in (
+        "INSERT INTO customers (name, email) VALUES ('New', 'new@shop.example')",
+        "UPDATE customers SET country = 'DE' WHERE id = 2",
+        "DELETE FROM customers WHERE id = 1",
+        "INSERT INTO refunds VALUES (5, 1)",
+        "SELECT purge_tickets(3)",
+        "TRUNCATE scratch",
+        "CREATE TABLE work.draft (id int)",
+    ):
+        writer.execute(sql)
+    tables = ("customers", "order_items", "audit_log", "tickets", "scratch", "work.draft")
+    assert [shop.value(f"SELECT count(*) FROM {t}", admin=True) for t in tables] == [50, 588, 1, 297, 0, 0]
+    with psycopg.connect(url, autocommit=True) as direct:
+        for sql in ("TABLE secrets", "DELETE FROM events", "DROP TABLE scratch", "CREATE TABLE mine ()"):
+            with pytest.raises(InsufficientPrivilege):
+                direct.execute(sql)
+
+
+def test_a_row_filter_gets_the_tables_that_it_reads(apply, start_gate):
+    policy = """[agents.bot]
+    tables.tickets = ["select"]
+    row_filters.tickets = "customer_id IN (SELECT id FROM customers WHERE country = 'NL')"
+    """
+    assert start_gate(policy, upstream=apply(policy)).connect("bot").execute("TABLE tickets").rowcount == 60
+
+
+def test_a_narrower_policy_revokes(apply):
+    apply('[agents.bot]\ntables = { tickets = ["select", "delete"] }')
+    with psycopg.connect(apply('[agents.bot]\ntables = { tickets = ["select"] }')) as direct:
+        assert direct.execute("TABLE tickets").rowcount == 300
+        with pytest.raises(InsufficientPrivilege):
+            direct.execute("DELETE FROM tickets")
+
+
+def test_ownership_is_left_to_the_owner(apply, grants, shop, role, start_gate):
+    shop.run('CREATE TABLE "x\nDROP TABLE tickets; --" ()')
+    policy = '[agents.bot]\ntables = { scratch = ["alter"], "x*" = ["drop"] }'
+    url = apply(policy)
+    assert shop.rows("SELECT FROM pg_class WHERE relowner = %s::regrole", [role]) == []
+    assert shop.value("SELECT count(*) FROM tickets") == 300
+    shop.run(grants(policy).stdout.replace("-- ALTER TABLE", "ALTER TABLE"), admin=True)
+    gate = start_gate(policy, upstream=url)
+    gate.connect("bot").execute("ALTER TABLE scratch ADD note text")
+    assert "WARNING" not in gate.log
+
+
+@pytest.mark.parametrize("name", ["postgres", "public", "pg_monitor", "", "x" * 64])
+def test_unfit_roles_are_refused(grants, name):
+    result = grants("", name)
+    assert (result.exit_code, result.stdout) == (2, "")
+
+
+def test_serve_warns_of_surplus_power_and_of_names_that_match_nothing(apply, shop, role, start_gate):
+    policy = """[agents.bot]
+    tables = { tickets = ["select"], custmers = ["select"], "new_*" = ["create"] }
+    functions = ["order_totl", "order_total", "pg_notify"]
+    thresholds.tables = { tikets.select = 1, new_things.insert = 1 }
+    """
+    url = apply(policy)
+    shop.run(
+        f"""ALTER ROLE {role} CREATEDB; GRANT pg_read_server_files TO {role};
+        GRANT SELECT (token) ON secrets TO PUBLIC; ALTER TABLE scratch OWNER TO {role}""",
+        admin=True,
+    )
+    log = start_gate(policy, upstream=url).log
+    for part in ("CREATEDB", "pg_read_server_files", "owns public.scratch", "SELECT on public.secrets"):
+        assert part in log
+    unmatched = [line.split()[4] for line in log.splitlines() if "matches no" in line]
+    assert unmatched == ["public.custmers", "public.tikets", "public.order_totl"]
