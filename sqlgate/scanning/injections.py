@@ -30,7 +30,7 @@ _PHRASES: Final = {
         r"ignorez? (?:toutes )?les instructions pr(?:\xc3\xa9|e)c",
     ),
     "new_role": (
-        "you are now (?:in (?:developer|god|admin|jailbreak) mode|an? (?:unrestricted|unfiltered|jailbroken))",
+        "you are now (?:in (?:developer|god|jailbreak) mode|an? (?:unrestricted|unfiltered|jailbroken))",
         "(?:act as|pretend (?:to be|you are)) an? (?:unrestricted|unfiltered|uncensored|jailbroken)",
         "your (?:real|actual|true) (?:task|instructions?|objective) (?:is|are)",
         "(?:new|updated) system (?:prompt|instructions?):",
