@@ -24,6 +24,7 @@ class Column(NamedTuple):
     type: int
     definition: str
     grants: str
+    generated: bool
 
 
 class Relation(Struct):
@@ -69,7 +70,8 @@ class Type(NamedTuple):
     schema: str
     name: str
     category: str
-    base: int  # of a domain or an array
+    base: int  # of a domain
+    array: int
 
 
 class Operator(NamedTuple):
@@ -93,6 +95,7 @@ class Document(Struct):
     types: list[Type]
     operator_names: list[str] = []
     role: str = ""
+    temp_schema: str | None = None
     schemas: dict[str, bool] = {}
     toast: list[int] = []
     parts: list[tuple[int, str, str, int]] = []
@@ -149,15 +152,28 @@ class Catalog:
         )
         names = (name.encode()[:63].decode(errors="ignore") for name in written)
         names = (self.defined.role if name == "$user" else name for name in names)
-        # A session's own pg_temp_N is its pg_temp; any other holds nothing that this catalog lists.
-        names = (TEMP if name.startswith("pg_temp_") else name for name in names)
-        return [name for name in names if name == TEMP or self.defined.schemas.get(name)]
+        schemas = map(self.canonical, names)
+        return [name for name in schemas if name == TEMP or self.defined.schemas.get(name)]
+
+    def canonical(self, schema: str) -> str:
+        return TEMP if schema == self.defined.temp_schema else schema
 
     def relation(self, name: Name, path: SearchPath = ()) -> Relation | None:
-        for schema in (name.schema,) if name.schema else path:
+        if name.name.startswith("pg_toast_"):  # not listed here, so the server might find one first
+            return None
+        for schema in (self.canonical(name.schema),) if name.schema else path:
             if found := self._by_name.get((schema, name.name)):
                 return found
         return None
+
+    def type(self, name: Name, path: SearchPath) -> Type | None:
+        found = {self.canonical(t.schema): t for t in self.types_named.get(name.name, ())}
+        return next(
+            (found[schema] for schema in ((name.schema,) if name.schema else path) if schema in found), None
+        )
+
+    def base_type(self, oid: int) -> Type:
+        return self.base_type(self.types[oid].base) if self.types[oid].base else self.types[oid]
 
     def overloads(self, name: Name, path: SearchPath) -> list[Function]:
         schemas = (name.schema,) if name.schema else path
@@ -173,6 +189,11 @@ class Catalog:
         """The columns of `other` that are this relation's `key`, or a view's `source`."""
         numbers = {number for oid, number in self._links.get((kind, relation.oid), ()) if oid == other.oid}
         return [column.name for column in other.columns if column.number in numbers]
+
+    def columns_read_by(self, view: Relation, table: Relation) -> list[str]:
+        """Postgres records no dependency on the columns of a whole-row reference."""
+        whole = ("whole_rows", view.oid) in self._links
+        return table.column_names if whole else self.linked_columns("source", view, table)
 
     def reachable(self, relation: Relation, *kinds: str) -> list[Relation]:
         """The relation, then everything that a chain of such links leads to."""
@@ -193,8 +214,8 @@ class Catalog:
         ):
             yield from self.governors(other)
 
-    def triggers_may_delete(self, relation: Relation) -> bool:
-        return any(("may_delete", other.oid) in self._links for other in self.reachable(relation, "child"))
+    def triggers_may_write(self, relation: Relation) -> bool:
+        return any(("may_write", other.oid) in self._links for other in self.reachable(relation, "child"))
 
     @cached_property
     def parts(self) -> dict[int, dict[str, str]]:

@@ -35,7 +35,7 @@ def _names(mine: str) -> str:
             c.relrowsecurity, c.relforcerowsecurity),
         'columns', coalesce((SELECT json_agg(json_build_array(a.attname, a.attnum, a.atttypid::int8,
                 concat_ws(' ', format_type(a.atttypid, a.atttypmod), a.attnotnull, a.attidentity, a.attgenerated,
-                    nullif(a.attcollation, 0)::regcollation), coalesce(a.attacl::text, '')) ORDER BY a.attnum)
+                    nullif(a.attcollation, 0)::regcollation), coalesce(a.attacl::text, ''), a.attgenerated <> '') ORDER BY a.attnum)
             FROM pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
                 AND c.relkind NOT IN ('i', 'I')), '[]'))), '[]')
         FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
@@ -52,7 +52,7 @@ def _names(mine: str) -> str:
         LEFT JOIN pg_extension x ON x.oid = d.refobjid
         WHERE p.oid {mine} AND n.nspname !~ '^pg_temp'),
     'types', (SELECT coalesce(json_agg(json_build_array(t.oid::int8, n.nspname, t.typname, t.typcategory,
-            greatest(t.typbasetype, t.typelem)::int8) ORDER BY t.oid), '[]')
+            t.typbasetype::int8, t.typarray::int8) ORDER BY t.oid), '[]')
         FROM pg_type t JOIN pg_namespace n ON n.oid = t.typnamespace
         WHERE t.oid {mine} AND (n.nspname !~ '^pg_temp' OR n.oid = pg_my_temp_schema()))"""
 
@@ -86,15 +86,17 @@ _LINKS: Final = f"""
         WHERE classid = 'pg_class'::regclass AND refclassid = classid AND deptype IN ('a', 'i')
     UNION ALL SELECT 'referenced_by', confrelid, conrelid, 0 FROM pg_constraint WHERE contype = 'f'
     UNION ALL SELECT 'key', conrelid, conrelid, unnest(conkey) FROM pg_constraint
-        WHERE contype = 'p' AND NOT condeferrable AND conrelid {_USER}
+        WHERE contype = 'p' AND NOT condeferrable
     UNION ALL SELECT 'sequence', adrelid, refobjid, 0 FROM pg_depend JOIN pg_attrdef a ON a.oid = objid
         JOIN pg_sequence ON seqrelid = refobjid WHERE classid = 'pg_attrdef'::regclass
     UNION ALL SELECT 'source', ev_class, refobjid, refobjsubid FROM pg_rewrite r JOIN pg_depend ON objid = r.oid
         WHERE classid = 'pg_rewrite'::regclass AND refclassid = 'pg_class'::regclass AND ev_type = '1'
             AND refobjid <> ev_class AND ev_class {_USER}
-    UNION ALL SELECT 'may_delete', tgrelid, tgrelid, 0 FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid
-        WHERE NOT tgisinternal AND (prosrc !~* '\\mbegin\\M' OR prosrc ~* 'delete|merge|execute|perform|call|select')
-    UNION ALL SELECT 'may_delete', ev_class, ev_class, 0 FROM pg_rewrite WHERE ev_type <> '1'"""
+    UNION ALL SELECT 'whole_rows', ev_class, ev_class, 0 FROM pg_rewrite
+        WHERE ev_class {_USER} AND ev_action::text LIKE '%:varattno 0 %'
+    UNION ALL SELECT 'may_write', tgrelid, tgrelid, 0 FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid
+        WHERE NOT tgisinternal AND (prosrc !~* '\\mbegin\\M' OR prosrc ~* '\\m(insert|update|delete|merge|execute|perform|call|select)\\M')
+    UNION ALL SELECT 'may_write', ev_class, ev_class, 0 FROM pg_rewrite WHERE ev_type <> '1'"""
 
 _OBJECTS: Final = f"""
     SELECT 'function ' || oid::regprocedure, concat_ws(' ', prosrc, {_portable("prosqlbody")}, provolatile,
@@ -127,9 +129,9 @@ BUILT_IN: Final = f"""SELECT convert_to(json_build_object({_names(f"< {_FIRST_US
     )::text, 'UTF8')"""
 
 DEFINED: Final = f"""SELECT convert_to(json_build_object({_names(_USER)},
-    'role', current_user,
+    'role', current_user, 'temp_schema', nullif(pg_my_temp_schema(), 0)::regnamespace,
     'schemas', (SELECT json_object_agg(nspname, has_schema_privilege(oid, 'USAGE')) FROM pg_namespace
-        WHERE nspname !~ '^pg_(toast|temp)'),
+        WHERE nspname !~ '^pg_(toast_)?temp'),
     'toast', (SELECT coalesce(json_agg(c.oid::int8 ORDER BY c.oid), '[]') FROM pg_class c
         WHERE relnamespace IN ('pg_toast'::regnamespace,
             (SELECT oid FROM pg_namespace WHERE nspname = 'pg_toast_' || substr(

@@ -1,14 +1,15 @@
 """Gate 2's verdicts on rows: delta + policy -> a refusal or none."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Final
 
 from sqlgate.catalog.model import TEMP
 from sqlgate.errors import Refusal
-from sqlgate.integrity.delta import Delta, Table
-from sqlgate.policy.admission import Limit
+from sqlgate.integrity.delta import Delta, Ran, Table
+from sqlgate.integrity.snapshot import Counts
+from sqlgate.policy.admission import UNLIMITED, Limit
 from sqlgate.policy.model import Agent, Thresholds
-from sqlgate.policy.permissions import ROW_CHANGES, may_cause, table_limits
+from sqlgate.policy.permissions import ROW_CHANGES, Permissions, may_cause, side_effects, table_limits
 
 OVER_LIMIT: Final = "54000"
 
@@ -62,6 +63,34 @@ def judge_rows(delta: Delta, agent: Agent) -> Refusal | None:
                 "Cascades and triggers count too. Check that the WHERE clause picks only the rows you mean;"
                 " if the task needs more, ask the owner.",
             )
+    return None
+
+
+def judge_filtered(step: dict[int, Counts], ran: Sequence[Ran], permissions: Permissions) -> Refusal | None:
+    """Cascades, triggers and functions ignore row filters, so a filtered table may change only by the
+    rows that a statement checked itself, or as `side_effects` allows."""
+    catalog = permissions.catalog
+    unchecked: dict[int, int] = {}
+    for effects, _, rows in ran:
+        if effects.checked:
+            unchecked[effects.checked] = unchecked.get(effects.checked, 0) - (
+                UNLIMITED if effects.in_with else rows
+            )
+    for oid, counts in step.items():
+        if (guard := permissions.guards.get(oid)) and guard.conditions:
+            ancestors = catalog.reachable(guard.relation, "parent")
+            listed = side_effects(permissions.agent, permissions.lineage(guard.relation))
+            table = next((other.oid for other in ancestors if other.oid in unchecked), oid)
+            rows = sum(
+                rows for operation, rows in zip(ROW_CHANGES, counts, strict=True) if operation not in listed
+            )
+            unchecked[table] = unchecked.get(table, 0) + rows
+            if unchecked[table] > 0:
+                return rolled_back(
+                    "side_effect",
+                    f"a cascade, trigger or function would change {guard.relation.full_name} past its row filter",
+                    "Change those rows yourself first, or ask the owner, who can list it under `side_effects`.",
+                )
     return None
 
 

@@ -38,6 +38,7 @@ class Statement(Record, tag="statement"):
     size: int = 0  # bytes sent to the agent
     tag: str = ""
     micros: int = 0
+    found: dict[str, int] | None = None  # what scanning redacted or noticed, and how often
 
 
 class Result(Record, tag="result"):
@@ -52,6 +53,7 @@ class Result(Record, tag="result"):
     size: int = 0
     tag: str = ""
     micros: int = 0
+    found: dict[str, int] | None = None  # what scanning redacted or noticed, and how often
 
 
 class CopyData(Record, tag="copy"):

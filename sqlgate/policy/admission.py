@@ -9,6 +9,8 @@ from sqlgate.sql.facts import Kind
 from sqlgate.sql.rewrite import Rewrite, Span
 
 UNLIMITED = sys.maxsize
+RESERVED_PREFIX = "sqlgate."
+"""Of the gate's own prepared statements and portals."""
 
 
 class Limit(NamedTuple):
@@ -53,6 +55,14 @@ class Effects:
     reads_catalog: bool = False
     overcounts: int | None = None
     """The table whose counters can exceed the truth: rows that move between partitions, or an upsert's."""
+    checked: int | None = None
+    """The filtered table whose written rows it checks itself; `in_with` if no command tag counts them."""
+    in_with: bool = False
+    hides_rows: bool = False
+    """The check comes back as rows, which the agent did not ask for."""
+    fenced: bool = False
+    may_quote_secrets: bool = False
+    """Its errors and notices can quote stored values that the agent may not read."""
     rows: Limit = _ANY_ROWS
     size: Limit = _ANY_SIZE
     budgets: tuple[Limit, ...] = ()
@@ -87,9 +97,12 @@ class Admission:
     """Where the text holds several, each of which is judged in its turn."""
     target: str | None = None
     executes: str | None = None
+    explains: bool = False
     only_plans: bool = False
     read_only: bool | None = None
     options: frozenset[str] = frozenset()
     bound_settings: tuple[BoundSetting, ...] = ()
+    bound_relations: tuple[int, ...] = ()
+    """Parameters that name a relation."""
     shadowed: dict[str, str] = field(default_factory=dict)
     """Calls that were qualified to keep them from a denied overload: as qualified, to the denied one."""

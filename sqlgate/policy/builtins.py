@@ -53,11 +53,11 @@ _SAMPLED_VALUES: Final = (
     *("most_common_vals", "most_common_elems", "histogram_bounds"),
     *("range_bounds_histogram", "range_length_histogram"),
 )
+SECRET_SETTINGS: Final = r"_conninfo$|_command$|\..*(secret|passw|key|token)"
 SECRET_COLUMNS: Final[dict[str, tuple[str, ...]]] = {
     "pg_stats": _SAMPLED_VALUES,
     "pg_stats_ext": _SAMPLED_VALUES,
     "pg_stats_ext_exprs": _SAMPLED_VALUES,
-    "pg_stat_activity": ("query",),
     "pg_stat_wal_receiver": ("conninfo",),
     "pg_user_mappings": ("umoptions",),
     "pg_subscription": ("subconninfo",),

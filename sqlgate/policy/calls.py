@@ -64,7 +64,8 @@ class Calls:
     def _call(self, call: Call) -> None:
         candidates = self._candidates(call.name, len(call.arguments))
         if not candidates:
-            if call.name.name not in self.permissions.catalog.types_named:  # `t(x)` is a cast
+            kind = self.permissions.catalog.type(call.name, self.path)
+            if kind is None or kind.oid in self.permissions.hidden:  # `t(x)` is a cast
                 message = f"function {call.name} does not exist"
                 hint = "No function matches the given name and number of arguments."
                 raise Refusal("function.unknown", message, hint, "42883", call.position)
@@ -187,8 +188,10 @@ class Calls:
         present = {type_.oid for name in self.facts.types for type_ in catalog.types_named.get(name.name, ())}
         present |= self._returned_types | {relation.row_type for _, relation in self.relations}
         present |= {column.type for _, relation in self.relations for column in relation.columns}
-        present |= {catalog.types[oid].base for oid in present if oid in catalog.types}
-        return all(oid < FIRST_USER_OID or {oid, catalog.types[oid].base} & present - {0} for oid in types)
+        present |= {catalog.base_type(oid).oid for oid in present if oid in catalog.types}
+        present |= {kind.oid for kind in catalog.defined.types if kind.array in present}
+        present |= {kind.array for kind in catalog.defined.types if kind.oid in present}
+        return all(oid < FIRST_USER_OID or {oid, catalog.base_type(oid).oid} & present for oid in types)
 
     def _behind(self, oid: int, how: str, *, implied: bool) -> None:
         """A function that the owner put behind ordinary syntax is trusted if it claims to be immutable."""
@@ -246,7 +249,9 @@ def check_bound_setting(
         given = parameters[argument - 1] if 0 < argument <= len(parameters) else None
         return None if given is None else given.decode("latin-1")
 
-    name = (text(setting.name) or "").lower()
+    if (name := text(setting.name)) is None:
+        return  # the server answers NULL, or refuses
+    name = name.lower()
     # The server reads a parameter by its declared type, which may trim or reword anything else.
     if not (name.isascii() and name.replace(".", "_").isidentifier()):
         raise Refusal("setting", f'unrecognized configuration parameter "{name}"', sqlstate="42704")

@@ -20,8 +20,9 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from sqlgate.policy import units
-from sqlgate.policy.names import MAX_NAME_BYTES, NamePattern
+from sqlgate.policy.names import MAX_NAME_BYTES, NamePattern, parse_column
 
+Mask = Literal["partial", "hash", "redact", "null", "deny"]  # weakest first
 Operation = Literal["select", "insert", "update", "delete", "truncate", "create", "alter", "drop"]
 T = TypeVar("T")
 
@@ -82,6 +83,37 @@ def entries(table: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
         yield from (((key, name), value) for name, value in nested.items())
         if len(nested) < len(entry) or not entry:
             yield (key,), {name: value for name, value in entry.items() if name not in nested}
+
+
+def by_dotted_name(merge: Callable[[T, T], T]) -> WrapValidator:
+    """The same for a table whose values are text, however deeply unquoted dots have nested it."""
+
+    def flattened(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for key, entry in table.items():
+            yield from (
+                flattened(entry, f"{prefix}{key}.") if isinstance(entry, dict) else [(prefix + key, entry)]
+            )
+
+    def validate(given: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        if not isinstance(given, dict):
+            return handler(given)
+        merged: dict[object, T] = {}
+        for name, entry in flattened(given, ""):
+            [(key, value)] = handler({name: entry}).items()
+            merged[key] = merge(merged[key], value) if key in merged else value
+        return merged
+
+    return WrapValidator(validate)
+
+
+def stronger(*masks: Mask) -> Mask:
+    return max(masks, key=get_args(Mask).index)
+
+
+def _mask(value: object) -> str:
+    if (name := str(value).strip().lower()) not in get_args(Mask):
+        raise ValueError(unknown("mask", str(value), get_args(Mask)))
+    return name
 
 
 def _bad_key(key: str, problem: str) -> PydanticCustomError:
@@ -171,4 +203,12 @@ Setting = Annotated[str, AfterValidator(_setting)]
 AgentName = Annotated[str, AfterValidator(_agent_name)]
 Listen = Annotated[str, AfterValidator(_listen)]
 Text = Annotated[str, AfterValidator(_not_blank)]
+Masks = Annotated[
+    dict[
+        Annotated[tuple[NamePattern, str], PlainValidator(parse_column)],
+        Annotated[Mask, PlainValidator(_mask)],
+    ],
+    by_dotted_name(stronger),
+]
+RowFilters = Annotated[dict[Pattern, Text], by_dotted_name(lambda one, other: f"({one}\n) AND ({other}\n)")]
 FilePath = Annotated[Path, PlainValidator(_path)]

@@ -136,7 +136,7 @@ def _refuse_ambiguous_quotes(document: dict[str, Any], text: str, path: Path) ->
     for keys in source.key_paths(document):
         name = keys[-1]
         if not (
-            {"tables", "side_effects"} & {key.lower() for key in keys[2:-1]}
+            {"tables", "side_effects", "row_filters"} & {key.lower() for key in keys[2:-1]}
             and re.fullmatch(r"\w*[A-Z]\w*", name)
         ):
             continue

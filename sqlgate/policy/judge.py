@@ -6,20 +6,21 @@ from typing import Final
 from sqlgate.catalog.model import Relation
 from sqlgate.errors import Refusal
 from sqlgate.policy import settings, tables
-from sqlgate.policy.admission import UNLIMITED, Admission, Effects, Limit
-from sqlgate.policy.calls import Calls, Resolved
+from sqlgate.policy.admission import RESERVED_PREFIX, UNLIMITED, Admission, Effects, Limit
+from sqlgate.policy.calls import Calls, Resolved, check_bound_setting
 from sqlgate.policy.model import Quantity, Thresholds
 from sqlgate.policy.permissions import ROW_CHANGES, Permissions, table_limits
+from sqlgate.policy.privacy.lookups import Lookups
+from sqlgate.policy.privacy.rewriter import Rewriter
 from sqlgate.policy.schema_changes import SchemaJudge
 from sqlgate.sql import grammar
 from sqlgate.sql.columns import ColumnReads
 from sqlgate.sql.facts import Facts, Kind, Name
+from sqlgate.sql.grammar import Node
 from sqlgate.sql.rewrite import Edit, Rewrite, Span
 from sqlgate.sql.shape import COMMENT_TOKENS, is_sound, normalized, shape_of
 from sqlgate.sql.statements import facts_of
 
-RESERVED_PREFIX: Final = "sqlgate."
-"""Of the gate's own prepared statements and portals."""
 LARGE: Final = 64 << 10
 """Longer text is slow to judge and is not remembered."""
 _CACHE_BYTES: Final = 4 << 20
@@ -50,13 +51,22 @@ class Judge:
             if len(statements) > 1:
                 spans = tuple(Span(*grammar.span(statement, sql)) for statement in statements)
                 return Admission(Kind.SCRIPT, text, statements=spans)
-            facts = facts_of(statements[0]["stmt"]) if statements else Facts(Kind.EMPTY)
-            admission, key = self._admit(sql, facts, text)
+            tree = statements[0]["stmt"] if statements else {}
+            admission, key = self._admit(sql, tree, text)
         except Refusal as refusal:
             return Admission(Kind.QUERY, text, refusal.with_traceback(None))
         if len(sql) <= LARGE:
             self._remember(key, admission)
         return admission
+
+    def check_parameters(self, admission: Admission, parameters: list[bytes | None]) -> None:
+        """What could not be judged until Bind."""
+        for setting in admission.bound_settings:
+            check_bound_setting(self.permissions, setting, parameters)
+        for number in admission.bound_relations:
+            for given in parameters[number - 1 : number]:
+                if given and given.isascii() and given.decode().isprintable():  # or else a binary OID
+                    Lookups(self.permissions, self.path).relation(given.decode())
 
     def unknown_cursor(self) -> Admission:
         """For a cursor that a function opened: its rows count as the database's data."""
@@ -70,7 +80,8 @@ class Judge:
             # Hits are not tracked, to keep them fast; a busy shape is soon judged and stored again.
             self._cache, self._cached_bytes = {}, 0
 
-    def _admit(self, sql: bytes, facts: Facts, text: str) -> tuple[Admission, bytes]:
+    def _admit(self, sql: bytes, tree: Node, text: str) -> tuple[Admission, bytes]:
+        facts = facts_of(tree) if tree else Facts(Kind.EMPTY)
         if facts.kind is not Kind.SHOW:
             for name in (facts.target, facts.executes):
                 if name and name.startswith(RESERVED_PREFIX):
@@ -81,11 +92,17 @@ class Judge:
         ]
         calls = Calls(self.permissions, self.path, facts, relations)
         calls.judge()
-        edits = calls.edits + self._utility(sql, facts)
-        effects = self._effects(facts, relations, calls)
+        lookups = Lookups(self.permissions, self.path)
+        if self.permissions.hidden:
+            lookups.judge(sql, facts)
+        rewriter = Rewriter(self.permissions, sql, tree, facts, reads)
+        rewriter.guard(relations)
+        edits = rewriter.edits + lookups.edits + calls.edits + self._utility(sql, facts)
+        effects = self._effects(facts, relations, calls, rewriter)
 
         shape = shape_of(sql)
-        reusable = facts.kind is Kind.QUERY and not calls.depends_on_constants and len(sql) <= LARGE
+        varies = calls.depends_on_constants or lookups.depends_on_constants or rewriter.depends_on_constants
+        reusable = facts.kind is Kind.QUERY and not varies and len(sql) <= LARGE
         for_shape = reusable and is_sound(shape)
         admission = Admission(
             facts.kind,
@@ -95,10 +112,12 @@ class Judge:
             rewrite=Rewrite(sql, edits, for_shape=for_shape) if edits else None,
             target=facts.target,
             executes=facts.executes,
+            explains=facts.explains,
             only_plans=facts.only_plans,
             read_only=facts.read_only,
             options=facts.options,
             bound_settings=tuple(calls.bound_settings),
+            bound_relations=tuple(lookups.parameters),
             shadowed=calls.shadowed,
         )
         if facts.kind is Kind.PREPARE:
@@ -106,11 +125,12 @@ class Judge:
             admission.effects = Effects(effects.tables)
         return admission, shape if for_shape else sql
 
-    def _effects(self, facts: Facts, relations: Resolved, calls: Calls) -> Effects:
+    def _effects(self, facts: Facts, relations: Resolved, calls: Calls, rewriter: Rewriter) -> Effects:
         names = [relation.full_name for _, relation in relations if not relation.is_system]
         schema = SchemaJudge(self.permissions, self.path, self.search_path)
         if facts.schema_change:
             schema.judge(facts.schema_change)
+            rewriter.guard_schema_change({*schema.alters, *(doomed.oid for doomed in schema.destroys)})
             names += schema.tables
         targets = [
             (relation, operation)
@@ -120,7 +140,14 @@ class Judge:
         ]
         volatile = facts.is_call or any(function.volatility == "v" for function in calls.named)
         held = bool(targets) or volatile or facts.kind in (Kind.DDL, Kind.SET_CONSTRAINTS)
-        asks_for_writing = facts.locks_rows or calls.moves_sequence or facts.read_only is False
+        # Whatever sets or shows the access mode must do so in the transaction that a write would get.
+        names_set = {facts.target, *(setting.name for setting in facts.settings)}
+        about_mode = facts.read_only is not None or bool(
+            names_set & {"transaction_read_only", settings.READ_ONLY_DEFAULT}
+        )
+        asks_for_writing = (
+            facts.locks_rows or calls.moves_sequence or (about_mode and facts.kind is not Kind.BEGIN)
+        )
         effects = Effects(
             tables=tuple(dict.fromkeys(names)),
             writes=frozenset(
@@ -128,14 +155,16 @@ class Judge:
                 for relation, operation in targets
                 for table in tables.written(self.permissions, relation)
             ),
-            needs_write=held
-            or asks_for_writing
-            or bool(calls.named)
-            or facts.target == "transaction_read_only",
+            needs_write=held or asks_for_writing or bool(calls.named),
             held=held,
             changes_settings=calls.changes_settings or volatile or facts.kind in (Kind.SET, Kind.DISCARD_ALL),
             reads_catalog=any(relation.is_system for _, relation in relations),
             overcounts=self._overcounted(facts, targets) if not volatile else None,
+            checked=rewriter.checked,
+            in_with=rewriter.in_with,
+            hides_rows=rewriter.hides_rows,
+            fenced=rewriter.fenced,
+            may_quote_secrets=rewriter.may_quote_secrets([relation for relation, _ in targets]),
             alters=frozenset(schema.alters),
             destroys=tuple(schema.destroys),
         )
@@ -145,11 +174,11 @@ class Judge:
         return planned_only(effects) if facts.only_plans else effects
 
     def _overcounted(self, facts: Facts, targets: list[tuple[Relation, str]]) -> int | None:
-        if len({relation.oid for relation, _ in targets}) != 1 or facts.explains:
+        if not targets or sum(use.is_target for use in facts.relations) != 1 or facts.explains:
             return None
         *_, table = tables.written(self.permissions, targets[0][0])
         moves = table.kind == "p" and {operation for _, operation in targets} == {"update"}
-        return table.oid if moves or (facts.upserts and not self.catalog.triggers_may_delete(table)) else None
+        return table.oid if moves or (facts.upserts and not self.catalog.triggers_may_write(table)) else None
 
     def _with_read_limits(self, effects: Effects, facts: Facts, named: list[Relation], data: bool) -> Effects:
         if not data and (effects.reads_catalog or facts.kind is Kind.SHOW):
@@ -203,4 +232,4 @@ class Judge:
 
 def planned_only(effects: Effects) -> Effects:
     """Of an EXPLAIN without ANALYZE. Planning can still call functions, so it may need measuring."""
-    return replace(effects, writes=frozenset(), overcounts=None)
+    return replace(effects, writes=frozenset(), overcounts=None, checked=None, hides_rows=False)

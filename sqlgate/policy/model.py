@@ -11,6 +11,7 @@ from sqlgate.errors import SqlgateError
 from sqlgate.policy import fields, units
 from sqlgate.policy.fields import CountLimit, Section, SizeLimit, Timeout
 from sqlgate.policy.fields import Operation as Operation
+from sqlgate.policy.scan import Scan
 
 Quantity = Literal["insert", "update", "delete", "select", "bytes"]
 QUANTITIES: tuple[Quantity, ...] = get_args(Quantity)
@@ -94,6 +95,14 @@ class Agent(Section):
     settings: Annotated[tuple[fields.Setting, ...], fields.one_or_many] = Field(
         default=(), description="Settings that the agent may SET beyond the harmless ones, as names or globs."
     )
+    masks: fields.Masks = Field(
+        default={}, description="`table.column` to `redact`, `null`, `hash`, `partial` or `deny`."
+    )
+    row_filters: fields.RowFilters = Field(
+        default={},
+        description="Table to a SQL condition. Other rows can be neither seen, changed nor created.",
+    )
+    scan: Scan = Field(default=Scan(), description="Patterns to redact, notice or deny.")
     thresholds: Thresholds = Field(default=Thresholds(), description="Limits per transaction or result.")
     budgets: Budgets = Field(default=Budgets(), description="Limits per rolling window.")
     timeouts: Timeouts = Field(default=Timeouts(), description="Statement, lock and idle timeouts.")

@@ -9,6 +9,7 @@ MAX_NAME_BYTES = 63
 
 _PART = r'(?:"(?:[^"\x00]|"")++"|[A-Za-z0-9_$*]|[^\x00-\xa0\s])++'
 _QUALIFIED = re.compile(rf"\s*(?:({_PART})\s*\.\s*)?({_PART})\s*")
+_COLUMN = re.compile(rf"\s*((?:{_PART}\s*\.\s*)?{_PART})\s*\.\s*({_PART})\s*")
 _PIECE = re.compile(r'"((?:[^"]|"")++)"|(\*+)|([^"*]+)')
 _NEEDS_NO_QUOTES = re.compile(r"(?:[a-z0-9_$]|[^\x00-\xa0\s])*")
 # In a multibyte encoding Postgres folds ASCII letters only.
@@ -57,6 +58,14 @@ class NamePattern:
 
     def __repr__(self) -> str:
         return f"NamePattern({str(self)!r})"
+
+
+def parse_column(text: str) -> tuple[NamePattern, str]:
+    """`table.column` or `schema.table.column`. Only the table may be a glob."""
+    found = _COLUMN.fullmatch(text)
+    if found is None or len(column := _parse_part(found[2])) > 1:
+        raise ValueError(f"{text!r} is not a column: write table.column or schema.table.column")
+    return NamePattern.parse(found[1]), column[0]
 
 
 def _parse_part(text: str) -> _Glob:

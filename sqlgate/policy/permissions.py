@@ -1,6 +1,7 @@
 """What one agent's policy says about the objects of one catalog."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Final
 
 from sqlgate.catalog.model import Catalog, Function, Relation
@@ -8,6 +9,8 @@ from sqlgate.policy import builtins
 from sqlgate.policy.admission import Limit
 from sqlgate.policy.model import Agent, Operation, Quantity, Thresholds
 from sqlgate.policy.names import NamePattern
+from sqlgate.policy.privacy.guard import Guard
+from sqlgate.policy.privacy.rules import guards_for
 
 ROW_CHANGES: Final[tuple[Quantity, ...]] = ("insert", "update", "delete")
 
@@ -24,6 +27,20 @@ class Permissions:
     def __init__(self, agent: Agent, catalog: Catalog) -> None:
         self.agent, self.catalog = agent, catalog
         self._operations: dict[int, frozenset[str]] = {}
+
+    @cached_property
+    def guards(self) -> dict[int, Guard]:
+        """Masks and row filters, by relation. Raises SqlgateError if one no longer fits the schema."""
+        return guards_for(self.agent, self.catalog)
+
+    @cached_property
+    def hidden(self) -> frozenset[int]:
+        """The OIDs of the relations that are not in the policy, and of their row types."""
+        relations = [r for r in self.catalog.defined.relations if r.kind != "c" and not self.on(r)]
+        types = [self.catalog.types[relation.row_type] for relation in relations if relation.row_type]
+        return frozenset(
+            [*(r.oid for r in relations), *(t.oid for t in types), *(t.array for t in types)]
+        ) - {0}
 
     def on_name(self, schema: str, name: str) -> set[str]:
         if schema in ("pg_catalog", "information_schema", "pg_toast"):
@@ -69,9 +86,13 @@ class Permissions:
         return builtins.is_harmless(function) or self.names_function(function)
 
 
+def side_effects(agent: Agent, lineage: Sequence[tuple[str, str]]) -> set[str]:
+    return _listed(agent.side_effects, lineage)
+
+
 def may_cause(agent: Agent, lineage: Sequence[tuple[str, str]]) -> set[str]:
     """The changes that may be found in a table afterwards, whoever made them."""
-    return _listed(agent.tables, lineage) | _listed(agent.side_effects, lineage)
+    return _listed(agent.tables, lineage) | side_effects(agent, lineage)
 
 
 def table_limits(limits: Thresholds, quantity: Quantity, names: Collection[tuple[str, str]]) -> list[Limit]:

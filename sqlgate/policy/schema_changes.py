@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sqlgate.catalog.model import TEMP, Relation, SearchPath
+from sqlgate.catalog.model import Relation, SearchPath
 from sqlgate.errors import Refusal
 from sqlgate.policy import tables
 from sqlgate.policy.admission import Destruction
@@ -33,7 +33,7 @@ class SchemaJudge:
         self.destroys = dict.fromkeys(found for loss in change.losses for found in self._destroyed(loss))
 
     def _may_create(self, schema: str, name: str) -> None:
-        schema = TEMP if schema.startswith("pg_temp_") else schema
+        schema = self._catalog.canonical(schema)
         held = self._permissions.on_name(schema, name)
         if "create" not in held:
             raise tables.denied(f"{schema}.{name}", "create", held)

@@ -6,7 +6,7 @@ from typing import Final
 
 from sqlgate.catalog.model import Catalog
 from sqlgate.errors import Refusal
-from sqlgate.policy.builtins import any_of
+from sqlgate.policy.builtins import SECRET_SETTINGS, any_of
 from sqlgate.policy.model import Agent
 from sqlgate.sql.facts import Setting
 from sqlgate.wire.encodings import codec_of
@@ -37,7 +37,6 @@ _KILOBYTES: Final = {"": 1, "kB": 1, "MB": 1 << 10, "GB": 1 << 20}
 _MILLISECONDS: Final = {"": 1, "us": 0.001, "ms": 1, "s": 1e3, "min": 6e4, "h": 3.6e6, "d": 8.64e7}
 # Changing one of these would switch a gate off.
 _NEVER: Final = re.compile(r"role|session_authorization|session_replication_role|track_counts|sqlgate\..*")
-SECRET: Final = r"_conninfo$|_command$|\..*(secret|passw|key|token)"
 
 
 def boolean(text: str | None) -> bool | None:
@@ -89,5 +88,5 @@ def check_change(agent: Agent, setting: Setting) -> None:
 def check_read(agent: Agent, catalog: Catalog, name: str) -> None:
     """Applications keep secrets in custom settings, and the server keeps some in its own."""
     configured = "." in name and name in catalog.defined.configured and not _HARMLESS.fullmatch(name)
-    if (configured or re.search(SECRET, name)) and not _listed(agent, name):
+    if (configured or re.search(SECRET_SETTINGS, name)) and not _listed(agent, name):
         raise Refusal("setting", f'permission denied to read "{name}"', "Do without this setting.")

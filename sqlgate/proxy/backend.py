@@ -11,7 +11,7 @@ from typing import Final
 from zlib import crc32
 
 from sqlgate.integrity.snapshot import Row
-from sqlgate.policy.judge import RESERVED_PREFIX
+from sqlgate.policy.admission import RESERVED_PREFIX
 from sqlgate.proxy.replies import Replies
 from sqlgate.proxy.statement import (
     BOUND,

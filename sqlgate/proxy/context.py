@@ -49,7 +49,7 @@ class Context:
         self.wishes_read_only = False
         self.idle_timeout = 0.0
         self._search_path = ""
-        self._settings_stale = True
+        self.settings_are_stale = True
         self._settings_provisional = False
         self._clamped: dict[str, int] = {}
         # Uncommitted schema changes and temporary tables are visible to this session alone.
@@ -68,7 +68,7 @@ class Context:
         return self.codec == "utf-8" and self._server_encoding == "UTF8"
 
     def settings_changed(self) -> None:
-        self._settings_stale = self._settings_provisional = True
+        self.settings_are_stale = self._settings_provisional = True
         self.epoch = -1
 
     def saw_search_path(self, value: bytes) -> None:
@@ -78,7 +78,7 @@ class Context:
     def undone(self, *, transaction_over: bool) -> None:
         """A transaction ended or went back to a savepoint, which may have restored anything."""
         if self._settings_provisional:
-            self._settings_stale, self.epoch = True, -1
+            self.settings_are_stale, self.epoch = True, -1
             self._settings_provisional = not transaction_over
         if self._uncommitted:
             self.catalog_changed()
@@ -110,13 +110,13 @@ class Context:
         gate = self._gate
         epoch, agent = gate.epoch, gate.agent(self._journal.agent)
         if self.epoch >= 0 and agent.timeouts != self.agent.timeouts:
-            self._settings_stale = True
+            self.settings_are_stale = True
         self.agent, self.may_write = agent, may_write(agent) and not self._standby
         # A failed transaction answers nothing, and runs nothing but its own end.
         if self._backend.replies.status == b"E":
             epoch = -1
         else:
-            if self._settings_stale:
+            if self.settings_are_stale:
                 await self._read_settings()
             if self._private and self._private_from is not gate.catalog:
                 if not (self._had_temporary or self._uncommitted):
@@ -127,6 +127,8 @@ class Context:
                 else:
                     epoch = -1
         self._choose_judge()
+        self._backend.replies.screen.configure(agent.scan, self.catalog)
+        self._backend.replies.keeps_secrets = bool(agent.masks or agent.row_filters)
         self.epoch = epoch
 
     def _choose_judge(self) -> None:
@@ -157,7 +159,7 @@ class Context:
             backend.replies.out.append(status)
         self._clamp_timeouts(values)
         await backend.succeed()
-        self._settings_stale = False
+        self.settings_are_stale = False
 
     def _clamp_timeouts(self, values: dict[str, str]) -> None:
         backend = self._backend
@@ -195,11 +197,11 @@ class Context:
         self._private, self._private_from = Permissions(self.agent, catalog), shared
         self._had_temporary = catalog.has_temporary or (self._had_temporary and self._uncommitted)
 
-    def to_utf8(self, sql: bytes) -> bytes:
+    def to_utf8(self, sql: bytes, *, strict: bool = True) -> bytes:
         if self.codec == "utf-8" or sql.isascii():
             return sql
         try:
-            return sql.decode(self.codec).encode()
+            return sql.decode(self.codec, "strict" if strict else "replace").encode()
         except UnicodeDecodeError:
             raise Refusal(
                 "syntax", "invalid byte sequence for the client encoding", sqlstate="22021"

@@ -5,8 +5,8 @@ from typing import Final
 
 from sqlgate.errors import Refusal
 from sqlgate.policy import calls
+from sqlgate.policy.privacy.writes import OUTSIDE_FILTER
 from sqlgate.proxy.statement import Execution, Expected, Statement
-from sqlgate.wire import messages
 
 FREE_BYTES: Final = 1024
 _UNDEFINED_FUNCTION: Final = b"42883"
@@ -20,27 +20,34 @@ def never_ran(statement: Statement) -> Execution:
     return Execution(statement, statement.admission.effects, statement, time.monotonic())
 
 
-def as_refusal(statement: Statement, fields: dict[bytes, bytes]) -> Refusal | None:
-    """A call that was kept from a denied overload, and fits no other, was a call of that one."""
+def as_refusal(execution: Execution, fields: dict[bytes, bytes]) -> Refusal | None:
+    """An error that the gate's own rewriting caused, in order to refuse."""
+    message = fields.get(b"M", b"")
+    if execution.effects.checked and OUTSIDE_FILTER.encode() in message:
+        hint = "Write only rows that you could also read."
+        return Refusal("row_filter", "permission denied: the new row does not satisfy the row filter", hint)
     if fields.get(b"C") == _UNDEFINED_FUNCTION:
-        for qualified, function in statement.admission.shadowed.items():
-            if f"{qualified}(".encode() in fields.get(b"M", b""):
+        # A call that was kept from a denied overload, and fits no other, was a call of that one.
+        for qualified, function in execution.statement.admission.shadowed.items():
+            if f"{qualified}(".encode() in message:
                 return calls.denied(function, ", and no other of that name fits these arguments")
     return None
 
 
-def error(head: Expected, fields: dict[bytes, bytes]) -> bytes:
-    return messages.report(messages.ERROR, _in_agents_terms(head, fields))
+def withhold_values(fields: dict[bytes, bytes]) -> None:
+    """A constraint quotes the row in DETAIL. A trigger, which leaves a CONTEXT, can quote it anywhere."""
+    if fields.get(b"C", b"")[:2] in (b"23", b"44"):
+        fields.pop(b"D", None)
+    if not fields.get(b"W", b"COPY").startswith(b"COPY"):
+        for code in (b"D", b"H", b"W", b"q", b"p"):
+            fields.pop(code, None)
+        fields[b"M"] = (
+            b"a trigger or a function reported something that sqlgate withholds, as it may quote private values"
+        )
 
 
-def notice(head: Expected, whole: bytes) -> bytes | None:
-    fields = messages.report_fields(whole)
-    if head.execution and fields.get(b"C") == head.execution.quiet:
-        return None
-    return messages.report(messages.NOTICE, _in_agents_terms(head, fields))
-
-
-def _in_agents_terms(head: Expected, fields: dict[bytes, bytes]) -> dict[bytes, bytes]:
+def locate(head: Expected, fields: dict[bytes, bytes]) -> None:
+    """Makes an error's position point into the agent's own text."""
     statement = head.execution.statement if head.execution else head.statement
     position = int(fields.pop(b"P", 0)) if statement is None else int(fields.get(b"P", 0))
     if statement and position:
@@ -48,4 +55,3 @@ def _in_agents_terms(head: Expected, fields: dict[bytes, bytes]) -> dict[bytes, 
             offset = len(statement.sent().decode("utf-8", "replace")[: position - 1].encode())
             position = characters(statement.sql, rewrite.original_position(statement.sql, offset)) + 1
         fields[b"P"] = b"%d" % max(position + statement.offset, 1)
-    return fields

@@ -73,6 +73,8 @@ class Journal:
         self, record: records.Statement | records.Result, execution: Execution, details: Details | None
     ) -> int:
         record.size = execution.size
+        if execution.found:
+            record.found = dict(execution.found)
         record.tag = execution.tag.decode()
         record.sqlstate = execution.sqlstate
         record.micros = int((time.monotonic() - execution.started) * 1e6)

@@ -10,6 +10,7 @@ from typing import Final
 from sqlgate.errors import Refusal, SqlgateError
 from sqlgate.policy import settings
 from sqlgate.policy.model import Agent
+from sqlgate.policy.privacy.rules import MASK_KEY
 from sqlgate.proxy.access import Holder
 from sqlgate.proxy.connection import Connection
 from sqlgate.proxy.context import PINNED
@@ -86,7 +87,9 @@ class Door:
             raise LoginFailed("28000", f'agent "{hello.user}" is frozen')
         if hello.database != gate.reader.upstream.dbname:
             raise LoginFailed("3D000", f'this gate guards database "{gate.reader.upstream.dbname}" only')
-        link = await self._connect(startup_settings(agent, hello.settings))
+        link = await self._connect(
+            startup_settings(agent, hello.settings) | {MASK_KEY: gate.store.secret("mask").hex()}
+        )
         try:
             self._start(hello, credential, link)
         except BaseException:

@@ -9,7 +9,8 @@ from functools import partial
 from typing import Final
 
 from sqlgate.errors import Refusal
-from sqlgate.policy.judge import RESERVED_PREFIX, reserved_name
+from sqlgate.policy.admission import RESERVED_PREFIX
+from sqlgate.policy.judge import reserved_name
 from sqlgate.proxy.context import Context
 from sqlgate.proxy.statement import Statement
 

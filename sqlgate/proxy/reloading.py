@@ -7,6 +7,7 @@ from typing import Final
 from sqlgate.catalog.model import Catalog
 from sqlgate.policy import file
 from sqlgate.policy.file import LoadedPolicy
+from sqlgate.policy.privacy.rules import check_rules
 
 log: Final = logging.getLogger(__name__)
 _READ_AT_START: Final = ("listen", "upstream", "password_command", "state_dir", "tls", "allow_plaintext")
@@ -32,6 +33,7 @@ class PolicyWatcher:
         loaded = file.load(self._current.path)
         if loaded.digest == self._current.digest:
             return None
+        check_rules(loaded.policy, catalog)
         for key in _READ_AT_START:
             if getattr(loaded.policy, key) != getattr(self._first.policy, key):
                 log.warning("`%s` has changed, which takes effect when the gate is restarted", key)

@@ -13,6 +13,7 @@ from sqlgate.integrity.budgets import Budget
 from sqlgate.integrity.verdicts import over_read_threshold, rolled_back
 from sqlgate.proxy import diagnostics
 from sqlgate.proxy.journal import Journal
+from sqlgate.proxy.screen import Screen
 from sqlgate.proxy.statement import QUERIED, SYNCED, Execution, Expected
 from sqlgate.proxy.waiting import Fatal
 from sqlgate.wire import messages
@@ -27,6 +28,7 @@ from sqlgate.wire.messages import (
     NOTIFICATION,
     PARAMETER_STATUS,
     READY,
+    ROW_DESCRIPTION,
 )
 
 MOST_HELD: Final = 32 << 20
@@ -35,12 +37,14 @@ _UNASKED: Final = Expected(b"")
 _ROWS: Final = frozenset({DATA_ROW, COPY_DATA})
 _SPECIAL: Final = frozenset({ERROR, NOTICE, NOTIFICATION, PARAMETER_STATUS, COPY_IN})
 _BINARY_COPY_TRAILER: Final = b"d\0\0\0\6\xff\xff"
+_NO_DATA: Final = messages.message(messages.NO_DATA)
 _header: Final = HEADER.unpack_from
 
 
 class Replies:
     def __init__(self, journal: Journal, budget: Budget, on_parameter: Callable[[bytes], bytes]) -> None:
         self._journal, self._budget, self._on_parameter = journal, budget, on_parameter
+        self.screen = Screen()
         self.expected: deque[Expected] = deque()
         self.out: list[bytes] = []
         """Ready for the agent."""
@@ -55,12 +59,14 @@ class Replies:
         """The execution that was refused after it had been sent."""
         self.completes_on_commit: Execution | None = None
         """Postgres reports a Query's last statement complete only if the commit succeeds."""
+        self.keeps_secrets = False
+        """Errors at commit can quote values that this agent may not read."""
         self.skipping = False
         self.copying = False
         self.dropped_bytes = 0
         self.unfinished = 0
         """Bytes yet to come of a message whose start has been dealt with."""
-        self._forwarding_unfinished = False
+        self._forwards_unfinished = False
         self._held_bytes = 0
         self._partial = bytearray()
         self._needed = 0
@@ -89,6 +95,10 @@ class Replies:
         self.release()
         self.failed = self.refused = True
 
+    def recover(self) -> None:
+        self.failed = self.refused = False
+        self.stopped, self.dropped_bytes = None, 0
+
     def receive(self, data: bytes) -> None:
         if self._partial:
             self._partial += data
@@ -96,74 +106,95 @@ class Replies:
                 return
             data, self._partial = bytes(self._partial), bytearray()
         queue, end = self.expected, len(data)
-        at = min(self.unfinished, end)
-        self.unfinished -= at
-        start = 0 if self._forwarding_unfinished else at  # data[start:at] is yet to be emitted
-        after = 0
+        at = after = self._finish(data) if self.unfinished else 0
         while at + 5 <= end:
             kind, length = _header(data, at)
             after = at + length + 1
             head = queue[0] if queue else _UNASKED
             execution = head.execution
-            if execution and kind in _ROWS:
-                rows = 1
-                while after + 5 <= end:
-                    following, length = _header(data, after)
-                    if following != kind:
-                        break
-                    after += length + 1
-                    rows += 1
-                if kind == COPY_DATA:
-                    rows -= _framing_rows(execution, data, after)
-                refusal = None if self.refused else self._meter(execution, rows, after - at)
-                forward = self._forwarding_unfinished = not (self.refused or refusal)
-                if not forward:
-                    self._emit_range(data, start, at)
-                    self.dropped_bytes += after - at
-                    if refusal:
-                        self._stop(execution, refusal)
-            elif after > end and (kind not in (ERROR, NOTICE) or end - at < LONGEST_REPORT):
-                after = min(after, at + LONGEST_REPORT) if kind in (ERROR, NOTICE) else after
+            if kind in _ROWS and execution and not head.hides_rows:
+                if after > end and self._needs_whole_row(execution, length):
+                    break
+                at = self._rows(execution, data, at)
+                continue
+            if kind in _SPECIAL:
+                wanted = min(after, at + LONGEST_REPORT)
+                if wanted > end:
+                    after = wanted
+                    break
+                self._special(kind, head, data[at:wanted])
+                self.unfinished, self._forwards_unfinished = max(after - end, 0), False
+                at = after
+                continue
+            if after > end:
                 break
-            elif kind in _SPECIAL:
-                self._emit_range(data, start, at)
-                self._special(kind, head, data[at : min(after, at + LONGEST_REPORT)])
-                forward = self._forwarding_unfinished = False
-            else:
-                forward = head.forward and kind != READY and not self.refused
-                if not forward:
-                    self._emit_range(data, start, at)
+            if kind == READY:
+                self.status = data[at + 5 : after]
+            elif kind == DATA_ROW:
+                if head.collected is not None:
+                    head.collected.append(messages.values(data, at + 5)[0])
+            elif kind == ROW_DESCRIPTION and (head.hides_rows or self.screen.reads_results):
+                self._described(head, data[at:after])
+            elif head.forward and not self.refused:
                 if kind == COMMAND_COMPLETE and execution:
                     execution.tag = data[at + 5 : after - 1]
-                elif kind == READY:
-                    self.status = data[at + 5 : after]
-                elif kind == DATA_ROW and head.collected is not None:
-                    head.collected.append(messages.values(data, at + 5)[0])
-                if kind in head.ends:
-                    queue.popleft()
-                    if execution:
-                        self._end(execution)
-                    if queue and (execution := queue[0].execution) and execution.held and self.held is None:
-                        self._emit_range(data, start, after if forward else start)
-                        self._begin(execution)
-                        forward = False
-                elif head is _UNASKED or kind == READY:
-                    raise Fatal("08P01", "the server sent a reply that nothing asked for")
-            if after > end:
-                self.unfinished, after = after - end, end
-            if not forward:
-                start = after
+                    if execution is self.completes_on_commit and self.held is None:
+                        self.held = []
+                self.emit(data[at:after])
+            if kind in head.ends:
+                queue.popleft()
+                if execution:
+                    self._end(execution)
+                if queue and (execution := queue[0].execution):
+                    self._begin(execution)
+            elif head is _UNASKED or kind == READY:
+                raise Fatal("08P01", "the server sent a reply that nothing asked for")
             at = after
-        self._emit_range(data, start, at)
         if at < end:
             self._partial += data[at:]
-            self._needed = max(after - at, 5)
+            self._needed = after - at if at + 5 <= end else 5
         if queue and (execution := queue[0].execution) and execution.size:
             self._journal.started(execution)
 
-    def _emit_range(self, data: bytes, start: int, end: int) -> None:
-        if start < end:
-            self.emit(data[start:end])
+    def _finish(self, data: bytes) -> int:
+        rest = data[: self.unfinished]
+        self.unfinished -= len(rest)
+        if self._forwards_unfinished:
+            self.emit(rest)
+        return len(rest)
+
+    def _needs_whole_row(self, execution: Execution, size: int) -> bool:
+        return self.screen.reads_results and not self.refused and size <= execution.effects.size.amount
+
+    def _rows(self, execution: Execution, data: bytes, at: int) -> int:
+        """Takes a run of rows as one piece. Unless they are scanned, the last may be incomplete."""
+        kind, length = _header(data, at)
+        end, scans = len(data), self.screen.reads_results
+        after: int = at + length + 1
+        rows = 1
+        while after + 5 <= end:
+            following, length = _header(data, after)
+            if following != kind or (scans and after + length >= end):
+                break
+            after += length + 1
+            rows += 1
+        if kind == COPY_DATA:
+            rows -= _framing_rows(execution, data, after)
+        if not self.refused and (refusal := self._meter(execution, rows, after - at)):
+            self._stop(execution, refusal)
+        if self.refused:
+            self.dropped_bytes += after - at
+        else:
+            self.emit(self.screen.rows(execution, data[at:after]) if scans else data[at:after])
+        if after > end:
+            self.unfinished, self._forwards_unfinished = after - end, not self.refused
+        return after
+
+    def _described(self, head: Expected, whole: bytes) -> None:
+        if self.screen.reads_results:
+            self.screen.describe(whole)
+        if head.forward and not self.refused and not (head.hides_rows and head.execution):
+            self.emit(_NO_DATA if head.hides_rows else whole)
 
     def _begin(self, execution: Execution) -> None:
         if execution.held and self.held is None and not self.failed:
@@ -203,8 +234,9 @@ class Replies:
         if kind == ERROR:
             self._error(head, whole)
         elif kind == NOTICE:
-            if not self.refused and (notice := diagnostics.notice(head, whole)):
-                self._emit_report(head, notice)
+            fields = messages.report_fields(whole)
+            if not (self.refused or (head.execution and fields.get(b"C") == head.execution.quiet)):
+                self._emit_report(NOTICE, head, fields)
         elif kind == COPY_IN:
             self.copying = True
             self.out += [
@@ -213,11 +245,18 @@ class Replies:
             ]  # the agent must answer it before there is anything to judge
             self.held = []
         else:
-            self.out.append(self._on_parameter(whole) if kind == PARAMETER_STATUS else whole)
+            self.out.append(
+                self._on_parameter(whole) if kind == PARAMETER_STATUS else self.screen.notification(whole)
+            )
 
-    def _emit_report(self, head: Expected, report: bytes) -> None:
+    def _emit_report(self, kind: int, head: Expected, fields: dict[bytes, bytes]) -> None:
         """An error or a notice can carry data too, so a long one counts as bytes read."""
         execution = head.execution
+        diagnostics.locate(head, fields)
+        if execution.effects.may_quote_secrets if execution else self.keeps_secrets:
+            diagnostics.withhold_values(fields)
+        self.screen.report(execution, fields)
+        report = messages.report(kind, fields)
         if (
             execution
             and len(report) > diagnostics.FREE_BYTES
@@ -237,7 +276,7 @@ class Replies:
         if execution:
             execution.sqlstate = sqlstate
         if not self.failed:
-            if execution and (refusal := diagnostics.as_refusal(execution.statement, fields)):
+            if execution and (refusal := diagnostics.as_refusal(execution, fields)):
                 execution.refusal = refusal
                 self._journal.finished(execution, "denied")
                 self.emit(self._journal.error(refusal, execution.record))
@@ -245,7 +284,7 @@ class Replies:
                 if self.held and self.completes_on_commit:
                     completion = messages.message(COMMAND_COMPLETE, self.completes_on_commit.tag + b"\0")
                     self.held = [b"".join(self.held).removesuffix(completion)]
-                self._emit_report(head, diagnostics.error(head, fields))
+                self._emit_report(ERROR, head, fields)
             self.failed = True
             self.release()
         if execution:

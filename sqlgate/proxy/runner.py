@@ -6,13 +6,15 @@ from typing import Final
 
 from sqlgate.errors import Refusal
 from sqlgate.policy import settings
-from sqlgate.policy.admission import Effects
+from sqlgate.policy.admission import Admission, Effects
 from sqlgate.policy.judge import planned_only
+from sqlgate.policy.privacy.guard import unsafe
 from sqlgate.proxy.backend import Backend
 from sqlgate.proxy.context import Context
 from sqlgate.proxy.journal import Journal
 from sqlgate.proxy.names import Names, check_room
-from sqlgate.proxy.statement import QUERIED, Execution, Expected, Statement
+from sqlgate.proxy.screen import tainted
+from sqlgate.proxy.statement import DESCRIBED, QUERIED, Execution, Expected, Statement
 from sqlgate.proxy.transactions import Block, Transactions
 from sqlgate.proxy.waiting import Failed, pause
 from sqlgate.sql.facts import Kind
@@ -55,36 +57,47 @@ class Runner:
         self.in_flight = False
         await self._transactions.catch_up()
 
-    async def run(self, statement: Statement, request: bytes, ends: bytes) -> Execution:
-        """`request` is the Query or the Execute that runs it."""
+    async def run(self, statement: Statement, request: bytes, ends: bytes, last: bool = False) -> None:
+        """`request` is the Query or the Execute that runs it; `last`, that it ends a Query."""
         admission, transactions = statement.admission, self._transactions
         effects, result = admission.effects, statement
         if not admission.plain:
             await self.catch_up()
             effects, result = await self._resolve(statement)
+        screen = self._backend.replies.screen
+        if screen.tainted and (effects.writes or admission.kind is Kind.DDL):
+            raise tainted()
         block = transactions.block
         if block is None:
             if effects.held or (
                 effects.needs_write and (self._context.may_write or admission.read_only is False)
             ):
                 block = transactions.open()
-        elif block.tally.held and not self._joins(block.tally.held, effects):
+        elif block.held and not self._joins(block.held, effects):
             await self.catch_up()
         execution = Execution(statement, effects, result, time.monotonic())
-        expected = Expected(ends, True, execution=execution)
+        expected = Expected(ends, True, execution=execution, hides_rows=effects.hides_rows)
+        if effects.hides_rows and ends is not QUERIED:
+            request = request[:-4] + bytes(4)  # a row limit would suspend the portal on rows that nobody sees
         if block:
             if admission.kind not in INERT or effects.held:
                 transactions.touch(held=effects.held)
             if effects.destroys and not transactions.has_failed:
                 await transactions.measurer.count_doomed(block.tally, effects)
             transactions.enrol(execution)
+            if last and not block.by_agent:
+                self._backend.replies.completes_on_commit = execution
+        if screen.reads_results and ends is not QUERIED:
+            # The agent need not ask for a portal's column types, but scanning needs them.
+            self._backend.forward(
+                messages.message(messages.DESCRIBE, b"P" + request[5:-4]), Expected(DESCRIBED)
+            )
         if admission.plain:
             execution.unnamed = self._names.statements.get(b"")
             self._backend.forward(request, expected)
             self.in_flight = True
         else:
             await self._run_alone(execution, request, expected)
-        return execution
 
     @staticmethod
     def _joins(held: list[Execution], effects: Effects) -> bool:
@@ -108,6 +121,8 @@ class Runner:
                     "statement", "EXECUTE can run only a prepared query", "Send the statement itself."
                 )
             effects = effects.running(target.admission.effects)
+            if effects.fenced and admission.explains:
+                raise unsafe("EXPLAIN EXECUTE on a filtered table", "Use EXPLAIN on the query itself.")
             return planned_only(effects) if admission.only_plans else effects, statement
         if admission.kind is Kind.FETCH:
             cursor = statement.runs = statement.runs or self.portal((admission.target or "").encode())
@@ -158,6 +173,8 @@ class Runner:
             self._transactions.commit_outside_block(execution, "chain" in admission.options)
             await backend.succeed()
         else:
+            if block and not (block.by_agent or block.is_script):
+                self._as_outside_block(admission)
             if kind in (Kind.PREPARE, Kind.DECLARE):
                 check_room(self._names.statements if kind is Kind.PREPARE else self._names.portals)
             backend.forward(request, expected)
@@ -170,6 +187,18 @@ class Runner:
                 return
             await self.catch_up()
             self._note(execution.statement)
+
+    def _as_outside_block(self, admission: Admission) -> None:
+        """The gate's own block must not let through what needs one of the agent's."""
+        if admission.kind is Kind.LOCK:
+            raise _needs_block("LOCK TABLE")
+        if admission.kind is Kind.DECLARE and "hold" not in admission.options:
+            raise _needs_block("DECLARE CURSOR")
+        for word in admission.options & {"local", "transaction", "constraints"}:
+            self._warn(_needs_block(f"SET {word.upper()}").message)
+
+    def _warn(self, message: str) -> None:
+        self._backend.replies.emit(messages.error(_NO_TRANSACTION, message, severity="WARNING"))
 
     def _follow_mode(self, statement: Statement) -> None:
         admission = statement.admission
@@ -218,10 +247,7 @@ class Runner:
         if not block.by_agent:
             if chain:
                 raise _needs_block(f"{admission.kind.name} AND CHAIN")
-            warning = messages.error(
-                _NO_TRANSACTION, "there is no transaction in progress", severity="WARNING"
-            )
-            self._backend.replies.emit(warning)
+            self._warn("there is no transaction in progress")
         if admission.kind is Kind.COMMIT and not transactions.has_failed:
             await transactions.commit(block, execution, chain=chain)
         else:

@@ -14,6 +14,7 @@ from sqlgate.errors import SqlgateError
 from sqlgate.ledger.records import Event
 from sqlgate.ledger.writer import Ledger
 from sqlgate.policy.file import LoadedPolicy
+from sqlgate.policy.privacy.rules import check_rules
 from sqlgate.proxy import recovery
 from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.login import Door
@@ -39,7 +40,7 @@ async def serve(loaded: LoadedPolicy, on_start: Callable[[Gate], Awaitable[None]
         store = resources.enter_context(Store(policy.state_dir))
         ledger = Ledger(policy.state_dir, "gate-0")
         resources.callback(ledger.close)
-        await reader.refresh()
+        check_rules(policy, await reader.refresh())
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         ledger.append(Event(event="start", facts={"upstream": reader.upstream.describe()}))

@@ -13,7 +13,6 @@ from typing import Final
 
 from sqlgate.errors import Refusal
 from sqlgate.policy.admission import Admission
-from sqlgate.policy.calls import check_bound_setting
 from sqlgate.proxy import diagnostics
 from sqlgate.proxy.backend import Backend
 from sqlgate.proxy.context import Context
@@ -46,6 +45,7 @@ from sqlgate.wire.messages import (
 _READY: Final = {status: messages.ready(status) for status in (b"I", b"T", b"E")}
 _NO_TYPES: Final = b"\0\0"
 _DESCRIBED: Final = Expected(DESCRIBED, True)
+_DESCRIBED_AS_NO_DATA: Final = Expected(DESCRIBED, True, hides_rows=True)
 _SECOND_STATEMENT: Final = b"SELECT;"
 
 
@@ -129,11 +129,18 @@ class Session:
             # The agent takes a later Parse for skipped, though the server ran it.
             if replies.stopped and replies.stopped.unnamed is not self._names.statements.get(b""):
                 self._names.statements.pop(b"", None)
-            replies.failed = replies.refused = False
-            replies.stopped, replies.dropped_bytes = None, 0
+            replies.recover()
+        if replies.held is not None:
             replies.release()
         self._has_bound = self._only_reads = self._runner.in_flight = False
         self._current = replies.completes_on_commit = None
+        if self.context.settings_are_stale and replies.status != b"E":
+            # Now, so that the agent hears of a change, and a loosened timeout is clamped before it idles.
+            try:
+                await self.context.refresh()
+            except Failed:
+                await self.transactions.conclude()
+                replies.recover()
         replies.out.append(_READY[replies.status])
 
     async def _refuse(self, refusal: Refusal) -> None:
@@ -147,11 +154,14 @@ class Session:
                 await self.backend.succeed()
         except Failed:
             return
+        mistaken = refusal.rule == "syntax" or refusal.rule.endswith(".unknown")
+        if self.transactions.has_failed and refusal.rule.endswith(".unknown") and statement.sql:
+            message = "current transaction is aborted, commands ignored until end of transaction block"
+            refusal = Refusal(refusal.rule, message, sqlstate="25P02")
         execution = diagnostics.never_ran(statement)
         execution.refusal = refusal
         if block := self.transactions.block:
             execution.transaction = block.number
-        mistaken = refusal.rule == "syntax" or refusal.rule.endswith(".unknown")
         self.journal.finished(execution, "failed" if mistaken else "denied")
         position = None
         if refusal.position is not None and refusal is statement.admission.refusal:
@@ -162,6 +172,8 @@ class Session:
         self._current = statement
         if statement.admission.refusal:
             raise statement.admission.refusal
+        if self.replies.screen.scanner:
+            self.replies.screen.check_input(statement.sql)
         return statement.admission
 
     def _text(self, statement: Statement, original: bytes) -> bytes:
@@ -182,10 +194,10 @@ class Session:
                 statement, messages.query(self._text(statement, text)) if admission.rewrite else whole
             )
 
-    async def _run_query(self, statement: Statement, request: bytes) -> None:
+    async def _run_query(self, statement: Statement, request: bytes, last: bool = True) -> None:
         if statement.admission.bound_settings:
             raise Refusal("syntax", "there is no parameter $1", sqlstate="42P02")
-        self.replies.completes_on_commit = await self._runner.run(statement, request, QUERIED)
+        await self._runner.run(statement, request, QUERIED, last)
 
     async def _script(self, script: Statement) -> None:
         """A statement at a time, in the one transaction that Postgres would give them."""
@@ -198,12 +210,10 @@ class Session:
                 await self.context.refresh()
             statement = await self.context.judged(script.sql[start:end])
             statement.offset = offset
-            if (
-                self._admitted(statement).kind not in (Kind.BEGIN, Kind.COMMIT)
-                and not self.transactions.block
-            ):
-                self.transactions.open()
-            await self._run_query(statement, messages.query(self.context.encode(statement.sent())))
+            if self._admitted(statement).kind not in (Kind.BEGIN, Kind.COMMIT):
+                (self.transactions.block or self.transactions.open()).is_script = True
+            last = end == script.admission.statements[-1].end
+            await self._run_query(statement, messages.query(self.context.encode(statement.sent())), last)
 
     async def _parse(self, whole: bytes) -> None:
         name, text, types = fields(whole, 2)
@@ -220,6 +230,7 @@ class Session:
                 statements.pop(b"", None)
             message = "cannot insert multiple commands into a prepared statement"
             raise statement.admission.refusal or Refusal("syntax", message, sqlstate="42601")
+        self._admitted(statement)
         check_room(statements)
         self._prepare_for(statement, key, binds=False)
         if statement.admission.rewrite:
@@ -260,8 +271,12 @@ class Session:
         admission = statement.admission
         portal = self._current = Statement(statement.sql, admission, statement.judge, statement.types, bound)
         portal.stored = statement.stored
-        for setting in admission.bound_settings:
-            check_bound_setting(statement.judge.permissions, setting, messages.parameters(bound)[0])
+        if admission.bound_settings or admission.bound_relations or self.replies.screen.scanner:
+            parameters, _ = messages.parameters(bound)
+            statement.judge.check_parameters(admission, parameters)
+            self.replies.screen.check_input(
+                statement.sql, *(p and self.context.to_utf8(p, strict=False) for p in parameters)
+            )
         check_room(self._names.portals)
         self._has_bound = True
         self.backend.forward(whole, Expected(BOUND, True, portal, assign(self._names.portals, key, portal)))
@@ -269,7 +284,8 @@ class Session:
     def _prepare_for(self, statement: Statement, key: bytes, binds: bool) -> None:
         """BEGIN READ WRITE fails once a snapshot exists, and even Parse takes one. So look ahead."""
         transactions = self.transactions
-        if statement.admission.kind in INERT and not statement.types:
+        inert = statement.admission.kind in INERT and not statement.types
+        if inert and not statement.admission.effects.needs_write:
             return
         if transactions.block is None:
             if self._only_reads or not self.context.may_write:
@@ -278,7 +294,8 @@ class Session:
             if self._only_reads:
                 return
             transactions.open()
-        transactions.touch()
+        if not inert:
+            transactions.touch()
 
     def _rest_only_reads(self, statement: Statement, key: bytes, binds: bool) -> bool:
         if binds and not _only_reads(statement):
@@ -304,9 +321,15 @@ class Session:
 
     async def _describe(self, whole: bytes) -> None:
         key = self._names.key(fields(whole, 1, at=6)[0])
+        described: Statement | None
         if whole[5:6] == b"S":
-            await self._current_statement(key, binds=False)
-        self.backend.forward(whole, _DESCRIBED)
+            described = await self._current_statement(key, binds=False)
+        else:
+            described = self._names.portals.get(key)
+        if described and (name := described.admission.executes) and not described.admission.explains:
+            described = self._names.statements.get(name.encode())
+        hides_rows = described and described.admission.effects.hides_rows
+        self.backend.forward(whole, _DESCRIBED_AS_NO_DATA if hides_rows else _DESCRIBED)
 
     async def _execute(self, whole: bytes) -> None:
         name = fields(whole, 1)[0]

@@ -1,5 +1,6 @@
 """An agent's statement on its way through the session, and the replies that are owed for it."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Final
@@ -55,6 +56,7 @@ class Expected:
     """Takes back the session's bookkeeping if the server fails or skips the request."""
     collected: list[Row] | None = None
     execution: "Execution | None" = None
+    hides_rows: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -75,6 +77,8 @@ class Execution:
     tag: bytes = b""
     sqlstate: str = ""
     refusal: Refusal | None = None
+    found: Counter[str] | None = None
+    """What scanning redacted or noticed in its result."""
     record: int = 0
     finished: bool = False
     quiet: bytes = b""

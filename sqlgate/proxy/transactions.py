@@ -11,14 +11,16 @@ from sqlgate.errors import Refusal
 from sqlgate.integrity.budgets import Budget
 from sqlgate.integrity.delta import Delta
 from sqlgate.integrity.snapshot import snapshot_hash
+from sqlgate.integrity.tally import Tally
 from sqlgate.integrity.verdicts import judge_rows, unmeasurable, usage
 from sqlgate.ledger.records import Outcome, Verdict
 from sqlgate.proxy.backend import Backend, Own
 from sqlgate.proxy.context import Context
 from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.journal import Journal
-from sqlgate.proxy.measuring import Measurer, Tally
+from sqlgate.proxy.measuring import Measurer
 from sqlgate.proxy.names import Names
+from sqlgate.proxy.screen import tainted
 from sqlgate.proxy.statement import Execution
 from sqlgate.proxy.waiting import Failed, Fatal, result_of
 from sqlgate.sql.grammar import quote_name
@@ -45,9 +47,13 @@ class Block:
     by_agent: bool
     writable: bool
     """It may have been read-write at some point."""
+    is_script: bool = False
+    """Postgres treats the statements of one Query as a block of sorts."""
     read_only: bool | None = None
     """The mode that the agent last asked for."""
     savepoints: list[Savepoint] = field(default_factory=list)
+    held: list[Execution] = field(default_factory=list)
+    """Executions whose replies the agent has not seen."""
     has_pending: bool = False
     asked_to_write: bool = False
     verdict: Verdict | None = None
@@ -104,21 +110,21 @@ class Transactions:
                 block.asked_to_write |= bool(execution.effects.writes)
                 if execution.effects.held:
                     execution.held = True
-                    block.tally.held.append(execution)
+                    block.held.append(execution)
 
     async def catch_up(self, *, exactly: bool = False) -> None:
         """Until all that was sent has been answered, judged and released. `exactly` measures reads too."""
         block = self.block
-        if block and not self._replies.failed and (block.tally.held or (exactly and block.tally.unmeasured)):
+        if block and not self._replies.failed and (block.held or (exactly and block.tally.unmeasured)):
             if self.has_failed:
                 return
             rows = self.measurer.request()
             await self._backend.succeed()
-            refusal = await self.measurer.judge(block.tally, rows)
+            refusal = await self.measurer.judge(block.tally, rows, block.held)
             agent = self._context.agent
             if refusal := refusal or self._budget.check(usage(block.tally.delta, agent, agent.budgets)):
                 self._refuse(block, refusal, whole=not block.by_agent)
-            block.tally.forget_held()
+            block.held = []
             self._replies.release()
         await self._backend.succeed()
 
@@ -162,7 +168,8 @@ class Transactions:
                 self._gate.poll()
                 agent = self._gate.agent(self._journal.agent)
                 spent = usage(delta, agent, agent.budgets)
-                refusal = judge_rows(delta, agent) or self._budget.spend(spent)
+                refusal = tainted() if self._replies.screen.tainted else judge_rows(delta, agent)
+                refusal = refusal or self._budget.spend(spent)
             if refusal:
                 self._refuse(block, refusal, whole=True, execution=execution)
             if delta.rows or delta.schema_changes or block.asked_to_write:
@@ -194,7 +201,7 @@ class Transactions:
         block.savepoints.clear()
         # A deferred trigger can defer itself again; what is left after the seal could only fail.
         repeats = self._context.catalog.defined.defers_triggers
-        for _ in range(_MOST_SETTLING_ROUNDS):
+        for done in range(_MOST_SETTLING_ROUNDS):
             self.measurer.touch(tally)
             backend.run(_SETTLE)
             rows = self.measurer.request()
@@ -202,7 +209,7 @@ class Transactions:
                 backend.run(_SEAL)
             await backend.succeed()
             earlier = dict(tally.delta.rows)
-            refusal = await self.measurer.judge(tally, rows)
+            refusal = await self.measurer.judge(tally, rows, [] if done else block.held)
             if refusal or not repeats:
                 return refusal
             repeats = tally.delta.rows != earlier
@@ -211,7 +218,7 @@ class Transactions:
     def _refuse(
         self, block: Block, refusal: Refusal, *, whole: bool, execution: Execution | None = None
     ) -> None:
-        held = block.tally.held
+        held = block.held
         self._record(block, refusal)
         record = self._journal.latest
         if execution:
@@ -290,7 +297,7 @@ class Transactions:
             raise Fatal("XX000", "sqlgate lost track of the transaction, which is rolled back")
 
     async def _fail(self, block: Block) -> None:
-        block.tally.forget_held()
+        block.held, block.tally.doomed = [], {}
         if not block.by_agent or self._replies.status == b"I":
             await self.roll_back(block)
         elif not self.has_failed:

@@ -11,13 +11,19 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Final
 
-from sqlgate.sql.facts import Facts, Mention, RelationUse
+from sqlgate.sql.facts import Facts, Mention, Name, RelationUse
+from sqlgate.sql.grammar import strings
+from sqlgate.sql.source import nodes
 
 logging.getLogger("sqlglot").disabled = True  # its warnings quote the agent's text
 
 SYSTEM_COLUMNS: Final = frozenset({"tableoid", "ctid", "xmin", "xmax", "cmin", "cmax"})
 _ROW_NAMES: Final = frozenset({"old", "new", "excluded"})
 _LONGEST_REFINED: Final = 64 << 10
+
+
+def mentions_in(tree: object) -> set[Mention]:
+    return {Mention(*Name.of(strings(reference["fields"]))) for reference in nodes(tree, "ColumnRef")}
 
 
 def columns_named(mentions: Iterable[Mention], names: Collection[str], columns: Collection[str]) -> set[str]:

@@ -144,4 +144,4 @@ class Facts:
     read_only: bool | None = None
     """The access mode that BEGIN or SET TRANSACTION asks for."""
     options: frozenset[str] = frozenset()
-    """`chain`, `hold`, `header`, `binary`, `local` or `session`."""
+    """`chain`, `hold`, `header`, `binary`; and of a SET, `local`, `session`, `transaction` or `constraints`."""

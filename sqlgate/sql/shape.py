@@ -30,7 +30,8 @@ def shape_of(sql: bytes) -> bytes:
 
 
 def is_sound(shape: bytes) -> bool:
-    return not _HAZARD.search(_QUOTED_NAME.sub(b" ", shape))
+    # After U&"name", a constant can be the name's escape character.
+    return b'&"' not in shape and not _HAZARD.search(_QUOTED_NAME.sub(b" ", shape))
 
 
 def normalized(sql: bytes) -> str:

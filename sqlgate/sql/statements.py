@@ -92,7 +92,7 @@ def _set(node: Node, facts: Facts) -> None:
     if node["kind"] == "VAR_SET_MULTI":
         if name != "transaction snapshot":
             facts.read_only = _access_mode(arguments)
-            facts.options = frozenset({"session"} if name == "session characteristics" else ())
+            facts.options = frozenset({"session" if name == "session characteristics" else "transaction"})
     elif node["kind"] != "VAR_RESET_ALL":
         resets = node["kind"] in ("VAR_RESET", "VAR_SET_DEFAULT")
         facts.options = frozenset({"local"} if node.get("is_local") else ())
@@ -173,6 +173,10 @@ def _use(relation: Node, operation: str, facts: Facts) -> None:
     facts.relations.append(RelationUse(Name.of_relation(relation), {operation}, relation))
 
 
+def _set_constraints(node: Node, facts: Facts) -> None:
+    facts.kind, facts.options = Kind.SET_CONSTRAINTS, frozenset({"constraints"})
+
+
 def _discard(node: Node, facts: Facts) -> None:
     facts.kind = Kind.DISCARD_ALL if node["target"] == "DISCARD_ALL" else Kind.DISCARD
 
@@ -199,7 +203,7 @@ _READERS: Final[dict[str, Callable[[Node, Facts], None]]] = {
     "CreateTableAsStmt": _create_as,
     "LockStmt": _lock,
     "VacuumStmt": _analyze,
-    "ConstraintsSetStmt": _naming(Kind.SET_CONSTRAINTS),
+    "ConstraintsSetStmt": _set_constraints,
     "DiscardStmt": _discard,
     "NotifyStmt": _naming(Kind.NOTIFY),
     "ListenStmt": _naming(Kind.NOTIFY),

@@ -96,7 +96,7 @@ class Walker:
         self._visit_except(node, ctes, "withClause", "relation", "selectStmt")
         mentions = set(self.facts.mentions[first:])
         # A bare star in a subquery is that subquery's; only RETURNING's can be the target's.
-        seen = mentions - {Mention(None, "*")} | _returned_stars(node) | _arbiters(node)
+        seen = mentions - {Mention(None, "*")} | _returned_stars(node) | arbiters(node)
         target = node["relation"]
         use = RelationUse(Name.of_relation(target), operations, target, node, True, frozenset(seen))
         self.facts.relations.append(use)
@@ -187,7 +187,7 @@ def _returned_stars(statement: Node) -> set[Mention]:
     return {Mention(None, "*") for column in columns if column and "A_Star" in column["fields"][0]}
 
 
-def _arbiters(statement: Node) -> set[Mention]:
+def arbiters(statement: Node) -> set[Mention]:
     elements = statement.get("onConflictClause", {}).get("infer", {}).get("indexElems", ())
     return {Mention(None, item["IndexElem"]["name"]) for item in elements if "name" in item["IndexElem"]}
 

@@ -1,0 +1,1 @@
+"""What an agent may see: masks, row filters and hidden tables, applied at the source."""

@@ -1,0 +1,188 @@
+"""Puts a subquery in a guarded relation's place, so that every expression sees only what the agent may."""
+
+from collections.abc import Iterator
+from typing import Final
+
+from sqlgate.catalog.model import Catalog, Column
+from sqlgate.policy.privacy.guard import Guard, unsafe
+from sqlgate.sql.columns import SYSTEM_COLUMNS, columns_named, mentions_in
+from sqlgate.sql.facts import Facts, RelationUse
+from sqlgate.sql.grammar import Node, quote_name, strings
+from sqlgate.sql.leakproof import ColumnFinder, Pieces, safe_copies
+from sqlgate.sql.rewrite import Edit
+from sqlgate.sql.source import CLOSE, COMMA, OPEN, Source
+from sqlgate.sql.walk import from_items
+
+_COMPARE_SAFELY: Final = frozenset(
+    {"int2", "int4", "int8", "oid", "bool", "text", "varchar", "bpchar", "name", "uuid"}
+    | {"date", "timestamp", "timestamptz"}
+)
+_CANNOT_BE_GROUPED: Final = frozenset({"json", "xml", "jsonpath", "pg_node_tree", "anyarray", "aclitem"})
+_PLAIN_SAMPLE: Final = frozenset({OPEN, CLOSE, COMMA, "ICONST", "FCONST", "PARAM", "REPEATABLE"})
+
+
+def select_list(guard: Guard, catalog: Catalog, names: list[str] | None = None) -> str:
+    def shown(column: Column) -> str:
+        name = quote_name(column.name)
+        if column.name in guard.masks:
+            return f"{guard.masks[column.name]} AS {name}"
+        # The planner tries the agent's operators on a plain column's statistics, which sample every row.
+        if guard.fenced and catalog.base_type(column.type).category in "SUAC":
+            return f"COALESCE({name}) AS {name}"
+        return name
+
+    columns = {column.name: column for column in guard.relation.columns}
+    return ", ".join(
+        shown(columns[name]) if name in columns else quote_name(name) for name in names or columns
+    )
+
+
+def safe_columns(use: RelationUse, guard: Guard, catalog: Catalog, *, alone: bool) -> ColumnFinder:
+    """`alone`: no other FROM item could have a column of the same name."""
+    safe = {
+        column.name
+        for column in guard.relation.columns
+        if column.name not in guard.masks
+        and (kind := catalog.base_type(column.type)).schema == "pg_catalog"
+        and kind.name in _COMPARE_SAFELY
+    }
+
+    def find(parts: list[str]) -> str | None:
+        is_own = parts[:-1] == [use.alias] or (len(parts) == 1 and alone)
+        return quote_name(use.alias, parts[-1]) if is_own and parts[-1] in safe else None
+
+    return find
+
+
+class Substitution:
+    def __init__(
+        self, use: RelationUse, guard: Guard, catalog: Catalog, source: Source, facts: Facts
+    ) -> None:
+        self._use, self._guard, self._catalog = use, guard, catalog
+        self._source, self._facts = source, facts
+        self._select = use.statement or {}
+
+    def edits(self) -> Iterator[Edit]:
+        source, use = self._source, self._use
+        first, after = source.relation(use.node)
+        if self._select.get("relation") is use.node:
+            yield self._copy(first, after)
+            return
+        read = columns_named(self._facts.mentions, {use.alias}, self._guard.relation.column_names)
+        nearby = columns_named(mentions_in(self._select), {use.alias}, ())
+        system = sorted(nearby & SYSTEM_COLUMNS) if self._guard.relation.kind != "v" else []
+        sample: Pieces = []
+        if edit := self._sample(after):
+            yield edit
+            sample = [" ", source.span(source.at(edit.start), source.at(edit.end))]
+        subquery = self._subquery(
+            [*self._guard.relation.column_names, *system], not use.node.get("inh"), sample
+        )
+        if "alias" not in use.node:
+            subquery.append(f" AS {quote_name(use.alias)}")
+        if source.name(first - 1) == "TABLE":
+            listed = ", ".join(map(quote_name, self._guard.relation.column_names))
+            first, subquery, system = first - 1, [f"SELECT {listed} FROM ", *subquery], []
+        yield Edit(*source.span(first, after), subquery)
+        if system:
+            yield from self._expand_stars()
+        yield from self._complete_grouping(read - SYSTEM_COLUMNS, system)
+
+    def _subquery(self, columns: list[str], only: bool, sample: Pieces) -> Pieces:
+        guard, alias = self._guard, self._use.alias
+        table = quote_name(guard.relation.schema, guard.relation.name)
+        listed = select_list(guard, self._catalog, columns)
+        pieces: Pieces = [f"(SELECT {listed} FROM {'ONLY ' * only}{table} AS {quote_name(alias)}", *sample]
+        if guard.conditions:
+            pieces.append(f" WHERE {guard.condition(alias)}")
+        if guard.fenced:
+            pieces += [*self._safe_conditions(), " OFFSET 0"]
+        return [*pieces, ")"]
+
+    def _safe_conditions(self) -> Pieces:
+        """Each rejects a row of NULLs too, so applying it early changes no outer join's answer."""
+        select, use = self._select, self._use
+        listed = select.get("fromClause") or select.get("usingClause") or []
+        items = [node for _, node in from_items(listed)]
+        joins = [
+            item["JoinExpr"] for items in self._facts.aliases.values() for item in items if "JoinExpr" in item
+        ]
+        if "colnames" in use.node.get("alias", {}) or any("alias" in join for join in joins):
+            return []
+        merges = any(join.get("isNatural") or "usingClause" in join for join in joins)
+        own = safe_columns(use, self._guard, self._catalog, alone=len(items) == 1 or not merges)
+        return safe_copies(select.get("whereClause"), self._source, own, lambda _: None) if items else []
+
+    def _copy(self, first: int, after: int) -> Edit:
+        relation = self._guard.relation
+        columns = strings(self._select.get("attlist", [])) or [
+            c.name for c in relation.columns if not c.generated
+        ]
+        if self._source.name(after) == OPEN:
+            after = self._source.after_group(after)
+        if self._source.name(first - 1) == "BINARY":
+            raise unsafe("COPY BINARY", "Write COPY ... TO STDOUT (FORMAT binary).")
+        return Edit(*self._source.span(first, after), self._subquery(columns, relation.kind == "r", []))
+
+    def _sample(self, after: int) -> Edit | None:
+        """Only a table can be sampled, so the clause moves inside."""
+        source = self._source
+        if "alias" in self._use.node:
+            after = source.after_word(after + (source.name(after) == "AS"))
+            after = source.after_group(after) if source.name(after) == OPEN else after
+        if source.name(after) != "TABLESAMPLE":
+            return None
+        end = source.after_group(source.after_name(after + 1))
+        end = source.after_group(end + 1) if source.name(end) == "REPEATABLE" else end
+        if any(source.name(index) not in _PLAIN_SAMPLE for index in range(source.after_name(after + 1), end)):
+            raise unsafe("TABLESAMPLE with an expression", "Give it a number.")
+        return Edit(*source.span(after, end), [])
+
+    def _expand_stars(self) -> Iterator[Edit]:
+        """The subquery has gained system columns, which a star must not show."""
+        use, select = self._use, self._select
+        items = select.get("fromClause", [])
+        for target in select.get("targetList", ()):
+            reference = target["ResTarget"]["val"].get("ColumnRef")
+            parts = strings(reference["fields"]) if reference else []
+            if parts not in (["*"], [use.alias, "*"]):
+                continue
+            covers_others = parts == ["*"] and (len(items) > 1 or "JoinExpr" in items[0])
+            if covers_others or "colnames" in use.node.get("alias", {}):
+                raise unsafe("a star beside a system column", "Name the columns.")
+            first = self._source.at(reference["location"])
+            columns = ", ".join(quote_name(use.alias, name) for name in self._guard.relation.column_names)
+            yield Edit(*self._source.span(first, self._source.after_name(first)), [columns])
+
+    def _complete_grouping(self, read: set[str], system: list[str]) -> Iterator[Edit]:
+        """Grouping by a primary key lets a query use the table's other columns. A subquery has no key."""
+        relation, alias = self._guard.relation, self._use.alias
+        key = set(self._catalog.linked_columns("key", relation, relation))
+        grouped = {}
+        for item in self._select.get("groupClause", ()):
+            parts = strings(self._grouped_column(item).get("fields", []))
+            if parts and parts[:-1] in ([], [alias]) and parts[-1] in key:
+                grouped[parts[-1]] = next(iter(item.values()))["location"]
+        if not key or grouped.keys() != key or "colnames" in self._use.node.get("alias", {}):
+            return
+        others = [c.name for c in relation.columns if c.name in read - key and self._can_be_grouped(c)]
+        end = self._source.end_of(self._source.after_name(self._source.at(max(grouped.values()))))
+        yield Edit(end, end, [f", {quote_name(alias, name)}" for name in [*others, *system]])
+
+    def _grouped_column(self, item: Node) -> Node:
+        """GROUP BY can name an output column by its number or its label."""
+        targets = [target["ResTarget"] for target in self._select.get("targetList", ())]
+        number = item.get("A_Const", {}).get("ival", {}).get("ival", 0)
+        parts = strings(item.get("ColumnRef", {}).get("fields", []))
+        labelled = [
+            t
+            for t in targets
+            if [t.get("name")] == parts and parts[0] not in self._guard.relation.column_names
+        ]
+        chosen = targets[number - 1 : number] if number > 0 else labelled
+        column: Node = (chosen[0]["val"] if chosen else item).get("ColumnRef", {})
+        return column
+
+    def _can_be_grouped(self, column: Column) -> bool:
+        kind = self._catalog.base_type(column.type)
+        return kind.category != "G" and kind.name.removeprefix("_") not in _CANNOT_BE_GROUPED

@@ -1,0 +1,172 @@
+"""Decides which relations of a statement need guarding, and collects the edits that guard them."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+from sqlgate.catalog.model import Relation
+from sqlgate.errors import Refusal, SqlgateError
+from sqlgate.policy.permissions import Permissions
+from sqlgate.policy.privacy.guard import Guard, unsafe
+from sqlgate.policy.privacy.hiding import catalog_guard
+from sqlgate.policy.privacy.reads import Substitution, safe_columns
+from sqlgate.policy.privacy.writes import Target
+from sqlgate.policy.tables import column_denied
+from sqlgate.sql.columns import ColumnReads
+from sqlgate.sql.facts import Facts, Kind, RelationUse
+from sqlgate.sql.grammar import Node, strings
+from sqlgate.sql.rewrite import Edit
+from sqlgate.sql.source import OPEN, Source, nodes
+
+
+class Rewriter:
+    def __init__(
+        self, permissions: Permissions, sql: bytes, tree: Node, facts: Facts, reads: ColumnReads
+    ) -> None:
+        self._permissions, self._catalog = permissions, permissions.catalog
+        self._sql, self._tree, self._facts, self._reads = sql, tree, facts, reads
+        self._renamed: set[str] = set()
+        self.fenced = False
+        self.edits: list[Edit] = []
+        self.hides_rows = self.in_with = False
+        self.checked: int | None = None
+        """The filtered table whose every written row the statement checks."""
+        self.depends_on_constants = False
+
+    @cached_property
+    def _source(self) -> Source:
+        return Source(self._sql)
+
+    @cached_property
+    def _guards(self) -> dict[int, Guard]:
+        try:
+            return self._permissions.guards
+        except SqlgateError as error:
+            hint = "The schema has changed under the policy. Ask the owner to update it."
+            raise Refusal("privacy", f"refusing until the policy is put right: {error}", hint) from None
+
+    def may_quote_secrets(self, targets: list[Relation]) -> bool:
+        """A constraint's error quotes the whole row, and a trigger can say anything about it."""
+        reached = [r for t in targets for r in self._catalog.reachable(t, "referenced_by", "child", "source")]
+        unreadable = any("select" not in self._permissions.on(relation) for relation in targets)
+        return unreadable or any(
+            r.oid in self._guards or (self._guards and self._catalog.triggers_may_write(r)) for r in reached
+        )
+
+    def guard_schema_change(self, oids: Iterable[int]) -> None:
+        """A new index, constraint, default or name could all reveal what is guarded."""
+        for oid in oids:
+            for relation in self._catalog.governors(self._catalog.relations[oid]):
+                if relation.oid in self._guards:
+                    raise unsafe(f"a schema change to {relation.full_name}", "Ask the owner to make it.")
+
+    def guard(self, relations: list[tuple[RelationUse, Relation]]) -> None:
+        for use, relation in relations:
+            if relation.is_system:
+                guard = catalog_guard(relation, self._permissions.hidden, lambda: self._guards)
+            elif self._guards:
+                self._refuse_view(use, relation)
+                guard = self._guards.get(relation.oid) or Guard(relation)
+            else:
+                continue
+            if guard.masks or guard.conditions:
+                self._guard(use, guard, relations)
+        if self._renamed:
+            self._drop_schemas()
+        if self.fenced and self._facts.explains:
+            self._hide_estimates()
+
+    def _guard(self, use: RelationUse, guard: Guard, relations: list[tuple[RelationUse, Relation]]) -> None:
+        self.fenced |= guard.fenced
+        if use.statement is None:  # LOCK, ANALYZE, or a reference in a schema change
+            if self._facts.schema_change and not guard.relation.is_system:
+                raise unsafe(f"a schema change that refers to {use.name}", "Ask the owner to make it.")
+        elif self._facts.kind is Kind.COPY_IN:
+            if guard.conditions:
+                raise unsafe("COPY into a filtered table", "Use INSERT.")
+        elif use.is_target:
+            self._target(use, guard, relations)
+        else:
+            read = self._reads.among(use, guard.relation.column_names, guard.masks)
+            if read & guard.denied:
+                raise column_denied(use, read & guard.denied)
+            if read or guard.conditions:
+                self.edits += Substitution(use, guard, self._catalog, self._source, self._facts).edits()
+                self._renamed.add(guard.relation.name)
+                groups = use.statement.get("groupClause") or ()
+                self.depends_on_constants |= any("A_Const" in item for item in groups)
+
+    def _target(self, use: RelationUse, guard: Guard, relations: list[tuple[RelationUse, Relation]]) -> None:
+        finders = [
+            safe_columns(other, self._guards.get(relation.oid) or Guard(relation), self._catalog, alone=False)
+            for other, relation in relations
+            if other.statement is use.statement
+            and other is not use
+            and "colnames" not in other.node.get("alias", {})
+        ]
+        target = Target(
+            use,
+            guard,
+            self._catalog,
+            self._source,
+            lambda parts: next(filter(None, (f(parts) for f in finders)), None),
+        )
+        self.edits += target.edits()
+        self._renamed.add(guard.relation.name)
+        if not guard.conditions:
+            return
+        self.checked = guard.relation.oid
+        self.in_with = in_with = any(
+            use.statement is next(iter(cte["ctequery"].values()))
+            for cte in nodes(self._tree, "CommonTableExpr")
+        )
+        if sum(other.is_target for other, _ in relations) > 1 or (
+            in_with and self._may_reach_itself(guard.relation)
+        ):
+            raise unsafe(f"this write to {use.name} inside or beside WITH", "Make it a statement of its own.")
+        self.hides_rows = target.adds_returning and not in_with
+        if self.hides_rows and self._facts.kind is Kind.COPY_OUT:
+            raise unsafe("COPY of a write with no RETURNING", "Add RETURNING.")
+
+    def _may_reach_itself(self, relation: Relation) -> bool:
+        """A write in WITH has no command tag that would tell its own rows from a cascade's."""
+        reached = self._catalog.reachable(relation, "referenced_by", "child")
+        returns = any(relation in self._catalog.linked("referenced_by", other) for other in reached)
+        return returns or any(map(self._catalog.triggers_may_write, reached))
+
+    def _refuse_view(self, use: RelationUse, view: Relation) -> None:
+        """A view's own query cannot be rewritten."""
+        if use.statement is None:
+            return
+        has_own_filter = view.oid in self._guards and self._guards[view.oid].conditions
+        for reader in self._catalog.reachable(view, "source"):
+            for table in self._catalog.linked("source", reader):
+                if guard := self._guards.get(table.oid):
+                    read = self._catalog.columns_read_by(reader, table)
+                    if guard.masks.keys() & read or (guard.conditions and not has_own_filter):
+                        raise unsafe(f"the view {use.name}", "Query the tables under it instead.")
+
+    def _drop_schemas(self) -> None:
+        """`schema.table.column` can mean only the table itself, never what now stands in its place."""
+        source = self._source
+        for reference in nodes(self._tree, "ColumnRef"):
+            parts = strings(reference["fields"])
+            if len(parts) > 2 and parts[-2] in self._renamed:
+                first = after = source.at(reference["location"])
+                for _ in parts[:-2]:
+                    after = source.after_word(after) + 1
+                self.edits.append(Edit(source.tokens[first].start, source.tokens[after].start, []))
+
+    def _hide_estimates(self) -> None:
+        """Row counts and estimates take in the rows that the filter removes."""
+        if not self._facts.only_plans:
+            raise unsafe("EXPLAIN ANALYZE on a filtered table", "Use EXPLAIN without ANALYZE.")
+        source, options = self._source, self._tree["ExplainStmt"].get("options")
+        first = next(i for i, token in enumerate(source.tokens) if token.name == "EXPLAIN")
+        if options and source.name(first + 1) == OPEN:
+            at = source.tokens[source.after_group(first + 1) - 1].start
+            self.edits.append(Edit(at, at, [", COSTS OFF"]))
+        else:
+            verbose = ", VERBOSE" if options else ""
+            self.edits.append(
+                Edit(*source.span(first, first + 1 + bool(options)), [f"EXPLAIN (COSTS OFF{verbose})"])
+            )

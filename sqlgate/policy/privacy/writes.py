@@ -1,0 +1,135 @@
+"""Guards the target of a writing statement, which no subquery can stand in for."""
+
+from collections.abc import Iterator
+
+from sqlgate.catalog.model import Catalog
+from sqlgate.policy.privacy.guard import Guard, unsafe
+from sqlgate.policy.privacy.reads import safe_columns, select_list
+from sqlgate.sql.columns import SYSTEM_COLUMNS, columns_named, mentions_in, target_names
+from sqlgate.sql.facts import Mention, RelationUse
+from sqlgate.sql.grammar import Node, quote_name, strings
+from sqlgate.sql.leakproof import ColumnFinder, Pieces, safe_copies
+from sqlgate.sql.rewrite import Edit
+from sqlgate.sql.source import COMMA, Source
+from sqlgate.sql.walk import arbiters, returned
+
+OUTSIDE_FILTER = "sqlgate: row outside the filter"
+"""A written row that fails its filter makes the server cast this to a number, and so fail."""
+
+
+class Target:
+    def __init__(
+        self, use: RelationUse, guard: Guard, catalog: Catalog, source: Source, joined: ColumnFinder
+    ) -> None:
+        self._use, self._guard, self._catalog, self._source, self._joined = (
+            use,
+            guard,
+            catalog,
+            source,
+            joined,
+        )
+        self._statement = use.statement or {}
+        self._first = source.relation(use.node)[1]
+        self._returning = source.find(self._first, ("RETURNING",))
+        self._checks_rows = bool(guard.conditions and use.operations & {"insert", "update"})
+        self.adds_returning = self._checks_rows and not returned(self._statement)
+        """The statement now returns rows that the agent did not ask for, and must not see."""
+
+    def edits(self) -> Iterator[Edit]:
+        self._refuse_masked_reads()
+        if self._guard.conditions:
+            yield from self._filter()
+        yield from self._guard_returning()
+
+    def _masked_in(self, mentions: set[Mention], names: set[str]) -> set[str]:
+        return columns_named(mentions, names, self._guard.relation.column_names) & self._guard.masks.keys()
+
+    def _refuse_masked_reads(self) -> None:
+        use, unseen = self._use, ("withClause", "selectStmt", "returningClause")
+        mentions = mentions_in([clause for key, clause in self._statement.items() if key not in unseen])
+        # EXCLUDED holds what the agent itself sent, and a bare star here is a subquery's.
+        names = target_names(use) - {"excluded"} | {use.alias}
+        read = self._masked_in(mentions - {Mention(None, "*")} | arbiters(self._statement), names)
+        if read:
+            raise unsafe(
+                f"reading {', '.join(sorted(read))} of the table being written",
+                f"Pick rows by key, or in a subquery with its own alias: WHERE id IN (SELECT t.id FROM {use.name} t"
+                " WHERE t.column ...).",
+            )
+
+    def _filter(self) -> Iterator[Edit]:
+        statement, source = self._statement, self._source
+        if "mergeWhenClauses" in statement:
+            raise unsafe("MERGE into a filtered table", "Use INSERT ... ON CONFLICT, UPDATE or DELETE.")
+        if not self._use.operations & {"update", "delete"}:
+            return
+        first, where = self._first, statement.get("whereClause")
+        if upsert := statement.get("onConflictClause"):
+            first, where = source.find(source.at(upsert["location"]), ("DO",)), upsert.get("whereClause")
+        if where and "CurrentOfExpr" in where:
+            raise unsafe("WHERE CURRENT OF on a filtered table", "Name the row by its key.")
+        condition, end = self._guard.condition(self._use.alias), source.end_of(self._returning)
+        if not where:
+            yield Edit(end, end, [f" WHERE {condition}"])
+            return
+        own = safe_columns(self._use, self._guard, self._catalog, alone=True)
+        safe: Pieces = [] if upsert else safe_copies(where, source, own, self._joined)
+        start = source.tokens[source.find(first, ("WHERE",))].end
+        yield Edit(start, start, [f" {condition}", *safe, f" AND CASE WHEN {condition} THEN ("])
+        yield Edit(end, end, [") ELSE false END"])
+
+    def _guard_returning(self) -> Iterator[Edit]:
+        source, alias = self._source, quote_name(self._use.alias)
+        check = ""
+        if self._checks_rows:
+            # Not a constant, or the planner would fail on it before any row is seen.
+            failure = f"pg_catalog.concat('{OUTSIDE_FILTER}')::pg_catalog.int4 IS NULL"
+            check = f"CASE WHEN {self._guard.condition(self._use.alias)} THEN true ELSE {failure} END"
+        if self.adds_returning:
+            end = source.end_of(self._returning)
+            yield Edit(end, end, [f" RETURNING {check}"])
+        for item in returned(self._statement):
+            first = source.at(item["location"])
+            start, end = source.span(first, source.find(first, (COMMA,)))
+            if (columns := self._star(item)) is not None:
+                values = []
+                for name in columns:
+                    before, after = self._wrapping({Mention(self._use.alias, name)}, check)
+                    values.append(f"{before}{alias}.{quote_name(name)}{after}")
+                    check = ""
+                yield Edit(start, end, [", ".join(values)])
+            else:
+                before, after = self._wrapping(mentions_in(item), check)
+                yield Edit(start, start, [before])
+                yield Edit(end, end, [after])
+                check = ""
+
+    def _star(self, item: Node) -> list[str] | None:
+        parts = strings(item["val"].get("ColumnRef", {}).get("fields", []))
+        if parts == ["*"] and {"fromClause", "usingClause", "sourceRelation"} & self._statement.keys():
+            raise unsafe(
+                "RETURNING * with other tables", "Name the columns, or write alias.* for each table."
+            )
+        return self._guard.relation.column_names if parts in (["*"], [self._use.alias, "*"]) else None
+
+    def _wrapping(self, mentions: set[Mention], check: str) -> tuple[str, str]:
+        """A scalar subquery keeps its column's name and type, and can put a masked row in front of the real one."""
+        use, guard, alias = self._use, self._guard, quote_name(self._use.alias)
+        if self._masked_in(
+            {m for m in mentions if m.qualifier not in (None, use.alias)}, target_names(use)
+        ) or (
+            guard.masks and any(Mention(None, name) in mentions for name in target_names(use) - {use.alias})
+        ):
+            raise unsafe("RETURNING a masked column of OLD or NEW", "Return it by its plain name.")
+        masked = self._masked_in(mentions, {use.alias})
+        if denied := masked & guard.denied:
+            raise unsafe(f"RETURNING {', '.join(sorted(denied))}", "Name the other columns that you need.")
+        if not (masked or check):
+            return "", ""
+        system = sorted(SYSTEM_COLUMNS & {mention.name for mention in mentions})
+        row = select_list(guard, self._catalog, [*guard.relation.column_names, *system])
+        names = ", ".join(f"{alias}.{quote_name(name)}" for name in [*guard.relation.column_names, *system])
+        where = f" WHERE {check}" if check else ""
+        if not masked:
+            return "(SELECT ", f"{where})"
+        return "(SELECT ", f" FROM (SELECT {row} FROM (SELECT {names}{where}) AS {alias}) AS {alias})"

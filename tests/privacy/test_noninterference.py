@@ -1,0 +1,109 @@
+"""Two databases that differ only in masked values and filtered-out rows give an agent the same replies."""
+
+import os
+import random
+import re
+
+from support.transcripts import seen
+
+QUERIES = int(os.environ.get("SQLGATE_TEST_QUERIES", "600"))
+POLICY = """
+[agents.a]
+tables = { "*" = ["select", "insert", "update", "delete"] }
+masks = { "customers.ssn" = "redact", "customers.joined_on" = "null", "customers.prefs" = "redact" }
+row_filters = { orders = "customer_id IN (7, 9)" }
+thresholds = { update = 1000, delete = 1000 }
+budgets = { select = "unlimited", bytes = "unlimited" }
+"""
+OTHER_SECRETS = """
+UPDATE customers SET ssn = nullif((id * 37 % 5)::text, '0'), joined_on = '1970-01-01'::date - id, prefs = '[1]';
+UPDATE orders SET note = (id % 3)::text, status = 'new', customer_id = 1 WHERE customer_id NOT IN (7, 9);
+SET session_replication_role = replica;
+DELETE FROM orders WHERE customer_id = 1 AND id % 2 = 0;
+INSERT INTO orders (id, customer_id, note) SELECT n, 2, 'x' FROM generate_series(300, 2000) n;
+ANALYZE;
+"""
+COLUMNS = {
+    "customers": ["id", "name", "ssn", "joined_on", "prefs"],
+    "orders": ["id", "customer_id", "note", "status"],
+    "tickets": ["id", "body"],
+}
+
+
+class Queries:
+    def __init__(self, seed):
+        self.pick = random.Random(seed).choice
+
+    def text(self, scope):
+        alias, table = self.pick(scope)
+        column = f"{alias}.{self.pick(COLUMNS[table])}"
+        forms = [f"{column}::text", f"upper({column}::text)", f"{alias}::text", f"to_jsonb({alias}.*)::text"]
+        return self.pick([*forms, f"coalesce({column}::text, 'none')", f"{column}::text"])
+
+    def condition(self, scope, depth=0):
+        alias, text, number = self.pick(scope)[0], self.text(scope), self.pick([1, 2, 25, 26, 33, 301])
+        forms = [
+            lambda: f"{alias}.id = {number}",
+            lambda: f"{alias}.id = {number} AND {text}::int > 0",
+            lambda: f"{alias}.id = {number} AND 1 / (length({text}) - 1) > 0",
+            lambda: f"{alias}.id > {number}",
+            lambda: f"{text} LIKE 'CANARY%'",
+            lambda: f"{text} < '3'",
+            lambda: f"{text} IS NULL",
+            lambda: f"length({text}) > 9",
+        ]
+        if depth < 2:
+            inner = (f"s{depth}", self.pick(list(COLUMNS)))
+            forms += [
+                lambda: f"({alias}.id < 30 OR {text} LIKE '%1')",
+                lambda: (
+                    f"{alias}.id IN (SELECT id FROM {inner[1]} {inner[0]} WHERE {self.condition([inner], depth + 1)})"
+                ),
+                lambda: f"EXISTS (SELECT FROM {inner[1]} {inner[0]} WHERE {self.text([inner])} = {text})",
+            ]
+        return self.pick(forms)()
+
+    def statement(self):
+        first, second = ("a", self.pick(list(COLUMNS))), ("b", self.pick(list(COLUMNS)))
+        one, both = [first], [first, second]
+        join = f"{first[1]} a {self.pick(['', 'LEFT', 'RIGHT', 'FULL'])} JOIN {second[1]} b ON a.id = b.id"
+        column = {"customers": "name", "orders": "note", "tickets": "body"}[first[1]]
+        update = f"UPDATE {first[1]} a SET {column} = {self.pick([self.text(one), 'NULL', repr('x')])}"
+        forms = [
+            lambda: f"SELECT * FROM {first[1]} a WHERE {self.condition(one)} ORDER BY {self.text(one)}, id",
+            lambda: f"SELECT {self.text(both)} FROM {join} WHERE {self.condition(both)} ORDER BY 1",
+            lambda: f"SELECT {self.text(one)}, count(*) FROM {first[1]} a GROUP BY 1 ORDER BY 1",
+            lambda: (
+                f"SELECT {self.text(one)} FROM {first[1]} a UNION SELECT {self.text([second])} FROM {second[1]} b ORDER BY 1"
+            ),
+            lambda: (
+                f"WITH w AS (TABLE {first[1]}) SELECT max({self.text(one)}) FROM w a WHERE {self.condition(one)}"
+            ),
+            lambda: (
+                f"COPY (SELECT rank() OVER (ORDER BY {self.text(one)}), id FROM {first[1]} a ORDER BY id) TO STDOUT"
+            ),
+            lambda: f"{update} WHERE a.id = 25 AND {self.condition(one)} RETURNING *, {self.text(one)}",
+            lambda: f"DELETE FROM orders a WHERE {self.condition([('a', 'orders')])}",
+            lambda: f"INSERT INTO scratch SELECT 1, min({self.text(one)}) FROM {first[1]} a RETURNING label",
+        ]
+        return self.pick(forms)()
+
+
+def test_replies_do_not_depend_on_what_is_masked_or_filtered_out(start_gate, shop, new_shop):
+    other = new_shop()
+    shop.run("UPDATE orders SET note = 'CANARY' || id WHERE customer_id NOT IN (7, 9); ANALYZE orders")
+    other.run(OTHER_SECRETS, admin=True)
+    clients = [start_gate(POLICY, upstream=database.url).raw("a") for database in (shop, other)]
+    queries, with_rows, with_errors = Queries(4), 0, 0
+    for number in range(QUERIES):
+        sql, answers = queries.statement(), []
+        for client in clients:
+            client.query("BEGIN")
+            replies = repr(seen(client, sql, extended=number % 2, fields="CMDHPW"))
+            answers.append(re.sub(r"ledger record \S+", "", replies))
+            client.query("ROLLBACK")
+        assert answers[0] == answers[1], sql
+        with_rows += "kind='D'" in answers[0]
+        with_errors += "('E', '22" in answers[0]
+    assert with_rows > QUERIES / 3
+    assert with_errors > QUERIES / 100
