@@ -1,0 +1,225 @@
+"""Generates protocol conversations, and plays one to a server or a gate.
+
+A conversation is a list of steps, and a step is a list of messages written as (builder, *arguments).
+The client sends ahead without reading until it meets a WAIT.
+"""
+
+import os
+import random
+from collections import deque
+
+from support import raw
+
+SCHEMA = """
+CREATE TABLE notes (id integer PRIMARY KEY, body text);
+CREATE TABLE links (note_id integer REFERENCES notes DEFERRABLE INITIALLY DEFERRED);
+"""
+RESET = "TRUNCATE notes, links; INSERT INTO notes SELECT n, 'note ' || n FROM generate_series(1, 5) AS n"
+CONTENTS = "SELECT ARRAY(SELECT n::text FROM notes n ORDER BY 1), ARRAY(SELECT note_id FROM links ORDER BY 1)"
+
+READS = [
+    "SELECT 1",
+    "SELECT * FROM notes ORDER BY id",
+    "SELECT count(*), 'é' FROM links",
+    "SELECT id FROM notes WHERE id = {n} FOR UPDATE",
+    "SELECT chatty(id) FROM notes ORDER BY id",
+    "SELECT relname FROM pg_class WHERE relname = 'notes'",
+    "COPY notes TO STDOUT",
+    "COPY (SELECT {n}) TO STDOUT (FORMAT binary)",
+    "EXPLAIN (COSTS OFF) SELECT {n}",
+    "",
+    ";",
+]
+WRITES = [
+    "INSERT INTO notes VALUES ({n}{n}, 'new')",
+    "INSERT INTO notes VALUES ({n}, 'again') ON CONFLICT DO NOTHING",
+    "UPDATE notes SET body = body || '!' WHERE id <= {n} RETURNING *",
+    "DELETE FROM notes WHERE id = {n}",
+    "INSERT INTO links VALUES ({n})",
+    "WITH gone AS (DELETE FROM links RETURNING *) SELECT count(*) FROM gone",
+    "SELECT purge_tickets(0)",
+]
+FAILURES = [
+    "SELECT 1 / 0",
+    "SELECT 10 / (3 - id) FROM notes",
+    "SELECT 'é', nothing FROM notes",
+    "SELECT 'é' FROM WHERE",
+    "INSERT INTO notes VALUES (1, 'taken')",
+    "INSERT INTO links VALUES (99)",
+]
+TRANSACTIONS = [
+    *["BEGIN", "COMMIT"] * 4,
+    *["ROLLBACK", "SAVEPOINT {s}", "ROLLBACK TO {s}"] * 2,
+    "RELEASE {s}",
+    "BEGIN READ ONLY",
+    "BEGIN ISOLATION LEVEL REPEATABLE READ",
+    "START TRANSACTION READ WRITE",
+    "COMMIT AND CHAIN",
+    "ROLLBACK AND CHAIN",
+    "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE",
+    "SET TRANSACTION READ ONLY",
+    "SET CONSTRAINTS ALL IMMEDIATE",
+    "SET CONSTRAINTS ALL DEFERRED",
+    "LOCK notes IN SHARE MODE",
+]
+NAMES = [
+    "DECLARE {p} CURSOR FOR SELECT id FROM notes ORDER BY id",
+    "DECLARE {p} CURSOR WITH HOLD FOR SELECT id FROM notes ORDER BY id",
+    *["FETCH 2 FROM {p}", "EXECUTE {s}"] * 2,
+    "MOVE 1 IN {p}",
+    "CLOSE {p}",
+    "CLOSE ALL",
+    "PREPARE {s} AS SELECT count(*) FROM notes",
+    "PREPARE {s} AS UPDATE notes SET body = body || '?' WHERE id = {n} RETURNING id",
+    "DEALLOCATE {s}",
+    "DEALLOCATE ALL",
+    "DISCARD ALL",
+]
+SETTINGS = [
+    "SET application_name = 'app {n}'",
+    "SET LOCAL TimeZone = 'Asia/Tokyo'",
+    "SELECT set_config('DateStyle', 'German', false)",
+    "SET search_path = public, pg_catalog",
+    "SET default_transaction_read_only = on",
+    "SET SESSION CHARACTERISTICS AS TRANSACTION READ WRITE",
+    "SHOW application_name",
+    "SHOW transaction_isolation",
+    "RESET ALL",
+]
+WITH_PARAMETER = ["SELECT body FROM notes WHERE id >= $1 ORDER BY id", "INSERT INTO links VALUES ($1)"]
+
+SYNC, FLUSH, WAIT = ("message", "S"), ("message", "H"), ("wait",)
+_LAST_REPLIES = {"P": "1", "B": "2", "C": "3", "D": "Tn", "E": "CIs", "Q": "Z", "S": "Z"}
+
+
+class Author(random.Random):
+    def conversation(self):
+        weights = {
+            self.query: 8,
+            self.script: 3,
+            self.extended: 8,
+            self.lone_message: 3,
+            self.portal_in_parts: 1,
+            self.copy_in: 1,
+            self.savepoint: 1,
+        }
+        writers = self.choices(list(weights), list(weights.values()), k=self.randint(3, 14))
+        return [step for write in writers for step in write()]
+
+    def sql(self, *groups):
+        groups = groups or (READS, READS, WRITES, WRITES, TRANSACTIONS, TRANSACTIONS, NAMES, SETTINGS)
+        template = self.choice(FAILURES if self.random() < 0.06 else self.choice(groups))
+        return template.format(n=self.randint(1, 6), s=self.choice("aab"), p=self.choice("ppq"))
+
+    def statement_name(self):
+        return self.choice(["", "", "", "a", "b"])
+
+    def portal_name(self):
+        return self.choice(["", "", "", "p", "q"])
+
+    def ending(self):
+        return self.choice([[], [], [[SYNC]], [[SYNC, WAIT]], [[SYNC, WAIT]], [[FLUSH, WAIT]]])
+
+    def simple(self, sql):
+        return [[("query", sql), *self.choice([[], [WAIT]])]]
+
+    def query(self):
+        return self.simple(self.sql())
+
+    def script(self):
+        return self.simple("; ".join(self.sql() for _ in range(self.randint(2, 4))))
+
+    def savepoint(self):
+        work = ["BEGIN", self.sql(WRITES), "SAVEPOINT a", self.sql(), "ROLLBACK TO a", self.sql(), "COMMIT"]
+        return [step for sql in work for step in self.choice([self.simple, self.extended])(sql)]
+
+    def extended(self, sql=None):
+        name, portal, parameters = self.statement_name(), self.portal_name(), ()
+        if sql is None and self.random() < 0.1:
+            sql, parameters = self.choice(WITH_PARAMETER), (self.choice([b"2", b"4", b"x", None]),)
+        return [
+            [("parse", self.sql() if sql is None else sql, name)],
+            *self.choice([[], [], [[("describe", "S", name)], *self.ending()]]),
+            [("bind", name, parameters, portal, self.random() < 0.3)],
+            *self.choice([[], [[("describe", "P", portal)]]]),
+            [("execute", portal, self.choice([0, 0, 0, 2]))],
+            *self.ending(),
+        ]
+
+    def portal_in_parts(self):
+        portal = self.portal_name()
+        steps = [[("parse", self.sql(READS, WRITES)), ("bind", "", (), portal)]]
+        for _ in range(3):
+            steps += [[("execute", portal, 2)], *self.choice([[], [[FLUSH, WAIT]], self.query()])]
+        return steps + self.ending()
+
+    def lone_message(self):
+        name, portal = self.statement_name(), self.portal_name()
+        step = self.choice(
+            [
+                [("parse", self.sql(), name)],
+                [("bind", name, (), portal)],
+                [("bind", name, (), portal), ("execute", portal)],
+                [("execute", portal, self.choice([0, 1]))],
+                [("describe", "S", name)],
+                [("describe", "P", portal)],
+                [("close", "S", name)],
+                [("close", "P", portal)],
+            ]
+        )
+        return [step, *self.ending()]
+
+    def copy_in(self):
+        sql = "COPY links FROM STDIN"
+        rows = [
+            ("message", "d", self.choice([b"1\n", b"2\n3", b"\n", b"x\n"])) for _ in range(self.randrange(3))
+        ]
+        data = [*rows, self.choice([("message", "c")] * 4 + [("message", "f", b"changed my mind\0")])]
+        if self.random() < 0.5:
+            script = self.choice([sql, f"{self.sql(WRITES)}; {sql}; {self.sql(READS)}"])
+            return [[("query", script), *data]]
+        # Under a name of its own, so that no other step starts a COPY and sends no data.
+        start = [("close", "S", "copy"), ("parse", sql, "copy"), ("bind", "copy"), ("execute",)]
+        return [[*start, *self.choice([[], [SYNC]]), *data], *self.ending()]
+
+
+class Player:
+    """Knows which replies each message is owed, so it never has to guess by waiting."""
+
+    def __init__(self, client, seed):
+        self._client, self._random = client, random.Random(seed)
+        self._skipping = False
+        self.replies = []
+
+    def play(self, conversation):
+        batch = []
+        for builder, *arguments in (*(message for step in conversation for message in step), SYNC, WAIT):
+            if builder == "wait":
+                self._send_in_pieces(b"".join(batch))
+                self._collect(deque(chr(whole[0]) for whole in batch))
+                batch = []
+            else:
+                batch.append(getattr(raw, builder)(*arguments))
+        self._client.send(raw.message("X"))
+        self.replies += self._client.read_to_end()
+
+    def _send_in_pieces(self, data):
+        cuts = sorted(self._random.randint(0, len(data)) for _ in range(self._random.choice([0, 0, 2, 9])))
+        for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True):
+            self._client.send(data[start:end])
+            os.sched_yield()  # so that the peer is likely to read the piece on its own
+
+    def _collect(self, sent):
+        while sent:
+            kind = sent.popleft()
+            self._skipping &= kind != "S"
+            if self._skipping or kind not in _LAST_REPLIES:
+                continue
+            while True:
+                self.replies.append(reply := self._client.read())
+                if reply.kind == "G":
+                    while sent.popleft() not in "cf":
+                        pass
+                self._skipping = reply.kind == "E" and kind not in "QS"
+                if self._skipping or reply.kind in _LAST_REPLIES[kind]:
+                    break

@@ -1,0 +1,90 @@
+"""A conversation gets the same replies, and leaves the same data, directly and through the gate.
+
+For a long run: SQLGATE_TEST_CONVERSATIONS=5000 pytest --timeout 0 tests/session/test_session_transparency.py
+"""
+
+import os
+import pprint
+
+import pytest
+from conversations import CONTENTS, RESET, SCHEMA, Author, Player
+from session_policies import CHATTY, wide
+from support.raw import RawClient
+
+COUNT = int(os.environ.get("SQLGATE_TEST_CONVERSATIONS", "120"))
+# SQL can name a protocol statement or portal that holds no query, such as a COMMIT. The gate refuses that.
+DELIBERATE = ("EXECUTE can run only a prepared query", "FETCH and MOVE can name only a query's portal")
+
+
+def comparable(client, replies):
+    parameters = dict(reply.body.split(b"\0")[:2] for reply in client.welcome if reply.kind == "S")
+    seen = []
+    for reply in replies:
+        if reply.kind == "S":
+            # The protocol lets these come at any time, so what counts is their value at ReadyForQuery.
+            parameters.update([reply.body.split(b"\0")[:2]])
+        elif reply.kind == "Z":
+            seen.append((reply, dict(parameters)))
+        elif reply.kind in "EN":
+            # Where the gate words an error itself, it has no place in Postgres's source to name,
+            # and its DETAIL points at the ledger.
+            fields = {code: text for code, text in reply.fields.items() if code not in "FLR"}
+            if fields.get("D", "").startswith("sqlgate rule"):
+                del fields["D"]
+            # The server sees the gate's transaction block where it would have seen a pipeline.
+            fields["M"] = fields["M"].replace(
+                "be executed within a pipeline", "run inside a transaction block"
+            )
+            seen.append((reply.kind, fields))
+        else:
+            seen.append(reply)
+    return seen
+
+
+class Comparison:
+    def __init__(self, owner, direct_url, gate_url):
+        self._owner, self._urls = owner, (direct_url, gate_url)
+
+    def outcome(self, url, conversation, seed):
+        self._owner.execute(RESET)
+        with RawClient.connect(url) as client:
+            player = Player(client, seed)
+            try:
+                player.play(conversation)
+                ending = []
+            except (OSError, IndexError) as error:
+                ending = [("gave up", repr(error))]
+        return [*comparable(client, player.replies), *ending, self._owner.execute(CONTENTS).fetchone()]
+
+    def outcomes(self, conversation, seed=0):
+        direct, gated = (self.outcome(url, conversation, seed) for url in self._urls)
+        for index, seen in enumerate(gated):
+            if seen[0] == "E" and seen[1]["M"] in DELIBERATE:
+                return direct[:index], gated[:index]
+        return direct, gated
+
+    def differs(self, conversation, seed):
+        direct, gated = self.outcomes(conversation, seed)
+        return direct != gated
+
+    def shrunk(self, conversation, seed):
+        for index in reversed(range(len(conversation))):
+            shorter = conversation[:index] + conversation[index + 1 :]
+            if self.differs(shorter, seed):
+                conversation = shorter
+        return conversation
+
+
+@pytest.fixture(scope="module")
+def comparison(module_shop, start_module_gate):
+    module_shop.run(SCHEMA + CHATTY)
+    gate = start_module_gate(wide())
+    with module_shop.connect() as owner:
+        yield Comparison(owner, module_shop.url, gate.url("writer"))
+
+
+def test_generated_conversations(comparison):
+    for seed in range(COUNT):
+        conversation = Author(seed).conversation()
+        direct, gated = comparison.outcomes(conversation, seed)
+        assert gated == direct, f"seed {seed}:\n{pprint.pformat(comparison.shrunk(conversation, seed))}"
