@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Final, NamedTuple
 
@@ -60,9 +60,10 @@ class Function(NamedTuple):
     volatility: str
     fewest_arguments: int
     most_arguments: int
-    takes_row: bool
+    first_argument: int
     returns: int
     extension: str
+    is_part_of_type: bool  # a range's constructor
 
 
 class Type(NamedTuple):
@@ -174,6 +175,24 @@ class Catalog:
 
     def base_type(self, oid: int) -> Type:
         return self.base_type(self.types[oid].base) if self.types[oid].base else self.types[oid]
+
+    def types_within(self, oids: Iterable[int]) -> set[int]:
+        """These types, and all that their values can yield: base types, fields, elements and arrays."""
+        rows = {relation.row_type: relation for relation in self.relations.values()}
+        elements = {kind.array: kind.oid for kind in self.defined.types}
+        found: set[int] = set()
+        todo = list(oids)
+        while todo:
+            if (kind := self.types.get(todo.pop())) and kind.oid not in found:
+                found.add(kind.oid)
+                fields = rows[kind.oid].columns if kind.oid in rows else ()
+                todo += [
+                    kind.base,
+                    kind.array,
+                    elements.get(kind.oid, 0),
+                    *(column.type for column in fields),
+                ]
+        return found
 
     def overloads(self, name: Name, path: SearchPath) -> list[Function]:
         schemas = (name.schema,) if name.schema else path

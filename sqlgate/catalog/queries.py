@@ -44,10 +44,10 @@ def _names(mine: str) -> str:
     'functions', (SELECT coalesce(json_agg(json_build_array(p.oid::int8, n.nspname, p.proname, p.provolatile,
             CASE WHEN p.prokind = 'p' THEN 0 ELSE p.pronargs - p.pronargdefaults END,
             CASE WHEN p.prokind <> 'p' AND p.provariadic = 0 THEN p.pronargs ELSE 1 << 30 END,
-            coalesce(t.typtype IN ('c', 'p', 'd'), false), p.prorettype::int8, coalesce(x.extname, ''))
+            coalesce(p.proargtypes[0], 'unknown'::regtype)::int8, p.prorettype::int8, coalesce(x.extname, ''),
+            EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_proc'::regclass AND objid = p.oid AND deptype = 'i'))
             ORDER BY p.oid), '[]')
         FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace
-        LEFT JOIN pg_type t ON t.oid = p.proargtypes[0]
         LEFT JOIN pg_depend d ON d.classid = 'pg_proc'::regclass AND d.objid = p.oid AND d.deptype = 'e'
         LEFT JOIN pg_extension x ON x.oid = d.refobjid
         WHERE p.oid {mine} AND n.nspname !~ '^pg_temp'),

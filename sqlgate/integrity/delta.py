@@ -60,7 +60,9 @@ def corrected(step: dict[int, Counts], ran: Sequence[Ran], catalog: Catalog) -> 
         inserted, updated, deleted = (sum(step[oid][column] for oid in family) for column in range(3))
         claimed = sum(rows for _, _, rows in ran)
         commands = {command for _, command, _ in ran}
-        if commands <= {"update", "merge"} and (moved := min(inserted, deleted, claimed - updated)) > 0:
+        if all(operation == "update" for _, operation in ran[0].effects.writes):
+            most = claimed - updated if catalog.triggers_may_write(relation) else deleted
+            moved = max(min(inserted, deleted, most), 0)
             # A row that moves to another partition is counted as a delete and an insert.
             _take(step, family, moved)
             step[relation.oid] = Counts(update=moved)

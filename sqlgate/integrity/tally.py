@@ -46,11 +46,13 @@ class Tally:
                 step.catalogs.append(catalog.relations[oid].name)
         self._counters.update(reading.counters)
         self.xid, self.unmeasured = reading.xid, False
-        self.needs_baseline |= bool(step.catalogs)  # TRUNCATE resets a table's counters
         return step
 
     def add(self, step: Step, ran: Sequence[Ran], before: Catalog, now: Permissions) -> Refusal | None:
         after, refusal = now.catalog, None
+        # TRUNCATE resets a table's counters, and moves no catalog's if the table is as new as the transaction.
+        reshaped = bool(step.catalogs or self.doomed)
+        self.needs_baseline |= reshaped
         if self.doomed:
             self._add_destroyed(before, after)
         for oid, operation in {write for effects, _, _ in ran for write in effects.writes}:
@@ -65,7 +67,7 @@ class Tally:
                     refusal = unmeasurable("it wrote to a table that was created after the transaction began")
             elif relation.kind == "f":
                 refusal = unmeasurable(f"it reached the foreign table {relation.full_name}")
-            elif min(counts) < 0 and not step.catalogs:
+            elif min(counts) < 0 and not reshaped:
                 refusal = unmeasurable(f"{relation.full_name} was truncated")
             elif max(counts) > 0:
                 table = Table.of(relation, after)

@@ -70,7 +70,7 @@ def is_harmless(function: Function) -> bool:
         return function.volatility == "i" or bool(_HARMLESS.fullmatch(function.name))
     if function.extension and not _RUNS_SQL.fullmatch(function.name):
         return function.volatility == "i" or bool(_HARMLESS_IN_EXTENSIONS.fullmatch(function.name))
-    return False
+    return function.is_part_of_type
 
 
 def reaches_the_server(function: Function) -> bool:

@@ -1,16 +1,17 @@
 """Judges every way in which a statement can run a function: calls, fields, operators and casts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from sqlgate.catalog.model import FIRST_USER_OID, Function, Relation, SearchPath
+from sqlgate.catalog.model import FIRST_USER_OID, Function, Relation, SearchPath, Type
 from sqlgate.errors import Refusal
 from sqlgate.policy import builtins, settings
 from sqlgate.policy.admission import BoundSetting
 from sqlgate.policy.permissions import Permissions
+from sqlgate.sql.columns import target_names
 from sqlgate.sql.facts import Call, Facts, Kind, Name, RelationUse, Setting
 from sqlgate.sql.grammar import Node, constant, quote_name, split_name, strings
-from sqlgate.sql.outputs import output_names
+from sqlgate.sql.outputs import may_go_by, output_names
 from sqlgate.sql.rewrite import Edit
 
 Resolved = list[tuple[RelationUse, Relation]]
@@ -62,7 +63,11 @@ class Calls:
         return [f for f in overloads if f.fewest_arguments <= arguments <= f.most_arguments]
 
     def _call(self, call: Call) -> None:
-        candidates = self._candidates(call.name, len(call.arguments))
+        # In FROM, unnest(a, b) is syntax for one call on each array.
+        zips = call.name == (None, "unnest") and len(call.arguments) > 1
+        candidates = self._candidates(call.name, len(call.arguments)) or (
+            zips and self._candidates(call.name, 1)
+        )
         if not candidates:
             kind = self.permissions.catalog.type(call.name, self.path)
             if kind is None or kind.oid in self.permissions.hidden:  # `t(x)` is a cast
@@ -104,9 +109,12 @@ class Calls:
             raise Refusal(
                 "setting", f"{call.name.name} needs the setting's name as a constant", "Write it out."
             )
-        if changes and (self.facts.schema_change or any(not r.is_system for _, r in self.relations)):
+        # Data could leave through the setting; and EXECUTE plans after its arguments, under the new path.
+        if changes and (
+            self.facts.schema_change or self.facts.executes or any(not r.is_system for _, r in self.relations)
+        ):
             hint = "Call set_config in a statement of its own."
-            raise Refusal("setting", "set_config cannot be used in a statement that names a table", hint)
+            raise Refusal("setting", "set_config cannot be used together with a table or EXECUTE", hint)
         if self.facts.schema_change and isinstance(name, int):
             raise Refusal("setting", "a schema change cannot take a setting's name as a parameter")
         self.changes_settings |= changes
@@ -158,40 +166,46 @@ class Calls:
         candidates = self._candidates(Name(None, name), 1)
         if not candidates:
             return
+        types = self.permissions.catalog.types
         if qualifier:
-            items = self.facts.aliases.get(qualifier, []) + self.facts.aliases.get("", [])
-            if not any("RangeFunction" in item for item in items):
-                candidates = [function for function in candidates if function.takes_row]
             columns = list(self._columns_of(qualifier))
             if columns and all(name in names for names in columns):
                 return
+            if not any("RangeFunction" in item for item in self._items(qualifier)):  # then it is a row
+                candidates = [f for f in candidates if self._base(f.first_argument).category in "CP"]
+        candidates = [
+            f
+            for f in candidates
+            if types[f.first_argument].category != "C" or self._may_occur([f.first_argument])
+        ]
         for function in candidates:
             if not self.permissions.may_call(function):
                 raise denied(_full_name(function), f', which ".{name}" may call')
         self._note(candidates)
 
+    def _base(self, oid: int) -> Type:
+        return self.permissions.catalog.base_type(oid)
+
+    def _items(self, qualifier: str) -> list[Node]:
+        unnamed = [item for item in self.facts.aliases.get("", ()) if may_go_by(item, qualifier)]
+        return self.facts.aliases.get(qualifier, []) + unnamed
+
     def _columns_of(self, qualifier: str) -> Iterator[list[str]]:
         """For each thing that the qualifier may mean, columns that it is certain to have."""
         for use, relation in self.relations:
-            if use.alias == qualifier or (use.is_target and qualifier in ("old", "new", "excluded")):
+            if qualifier in (target_names(use) if use.is_target else {use.alias}):
                 renamed = strings(use.node.get("alias", {}).get("colnames", []))
                 yield renamed + relation.column_names[len(renamed) :]
-        for item in self.facts.aliases.get(qualifier, ()):
+        for item in self._items(qualifier):
             yield output_names(item, self.facts.aliases)
-        for item in self.facts.aliases.get("", ()):
-            if "RangeFunction" in item:  # with no alias, it goes by a name that is hard to tell
-                yield []
 
     def _may_occur(self, types: list[int]) -> bool:
         """Whether the statement can hold values of all these types."""
         catalog = self.permissions.catalog
-        present = {type_.oid for name in self.facts.types for type_ in catalog.types_named.get(name.name, ())}
-        present |= self._returned_types | {relation.row_type for _, relation in self.relations}
-        present |= {column.type for _, relation in self.relations for column in relation.columns}
-        present |= {catalog.base_type(oid).oid for oid in present if oid in catalog.types}
-        present |= {kind.oid for kind in catalog.defined.types if kind.array in present}
-        present |= {kind.array for kind in catalog.defined.types if kind.oid in present}
-        return all(oid < FIRST_USER_OID or {oid, catalog.base_type(oid).oid} & present for oid in types)
+        named = {kind.oid for name in self.facts.types for kind in catalog.types_named.get(name.name, ())}
+        named |= self._returned_types | {relation.row_type for _, relation in self.relations}
+        present = catalog.types_within(named)
+        return all(oid < FIRST_USER_OID or {oid, self._base(oid).oid} & present for oid in types)
 
     def _behind(self, oid: int, how: str, *, implied: bool) -> None:
         """A function that the owner put behind ordinary syntax is trusted if it claims to be immutable."""
@@ -224,6 +238,17 @@ class Calls:
                 self._behind(cast.function, f", which a cast to {target.name} may call", implied=True)
 
 
+def check_parameter_types(permissions: Permissions, oids: Iterable[int]) -> None:
+    """A type that Parse declares is not in the text, yet can select an operator or a cast."""
+    catalog = permissions.catalog
+    declared = {oid for oid in catalog.types_within(oids) if oid >= FIRST_USER_OID}
+    behind = [op.function for op in catalog.defined.operators if declared.intersection(op.operands)]
+    behind += [cast.function for cast in catalog.defined.casts if cast.source in declared]
+    for function in (catalog.functions[oid] for oid in behind):
+        if not (permissions.may_call(function) or function.extension or function.volatility == "i"):
+            raise denied(_full_name(function), ", which a parameter of this type may call")
+
+
 def _is_name_column(node: Node) -> bool:
     return strings(node.get("ColumnRef", {}).get("fields", [])) == ["name"]
 
@@ -254,7 +279,7 @@ def check_bound_setting(
     name = name.lower()
     # The server reads a parameter by its declared type, which may trim or reword anything else.
     if not (name.isascii() and name.replace(".", "_").isidentifier()):
-        raise Refusal("setting", f'unrecognized configuration parameter "{name}"', sqlstate="42704")
+        raise Refusal("setting", "unrecognized configuration parameter", sqlstate="42704")
     if setting.changes:
         settings.check_change(permissions.agent, Setting(name, text(setting.value)))
     else:

@@ -1,13 +1,14 @@
 """Gate 1: text + catalog + policy + search path -> verdict. Pure, so verdicts are cached."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Final
 
-from sqlgate.catalog.model import Relation
+from sqlgate.catalog.model import FIRST_USER_OID, Relation
 from sqlgate.errors import Refusal
 from sqlgate.policy import settings, tables
 from sqlgate.policy.admission import RESERVED_PREFIX, UNLIMITED, Admission, Effects, Limit
-from sqlgate.policy.calls import Calls, Resolved, check_bound_setting
+from sqlgate.policy.calls import Calls, Resolved, check_bound_setting, check_parameter_types
 from sqlgate.policy.model import Quantity, Thresholds
 from sqlgate.policy.permissions import ROW_CHANGES, Permissions, table_limits
 from sqlgate.policy.privacy.lookups import Lookups
@@ -58,6 +59,10 @@ class Judge:
         if len(sql) <= LARGE:
             self._remember(key, admission)
         return admission
+
+    def check_types(self, oids: Sequence[int]) -> None:
+        if max(oids, default=0) >= FIRST_USER_OID:
+            check_parameter_types(self.permissions, oids)
 
     def check_parameters(self, admission: Admission, parameters: list[bytes | None]) -> None:
         """What could not be judged until Bind."""
@@ -213,7 +218,13 @@ class Judge:
             name = (facts.target or "").lower()
             settings.check_read(self.agent, self.catalog, name)
             if name == settings.READ_ONLY_DEFAULT:
-                return [Edit(0, len(sql), [f"SHOW {settings.WISHED_READ_ONLY}"])]
+                return [
+                    Edit(
+                        0,
+                        len(sql),
+                        [f"SELECT pg_catalog.current_setting('{settings.WISHED_READ_ONLY}') AS {name}"],
+                    )
+                ]
         elif "session" in facts.options and facts.read_only is not None:
             ends = [end for _, end, name in grammar.tokens(sql) if name not in {*COMMENT_TOKENS, "ASCII_59"}]
             return [Edit(ends[-1], ends[-1], [", READ ONLY"])]

@@ -75,8 +75,8 @@ def check_change(agent: Agent, setting: Setting) -> None:
             raise Refusal("setting", f'setting "{name}" cannot be changed in this way', hint)
     elif name == "client_encoding":
         if not setting.resets and codec_of(value or "") is None:
-            raise Refusal("setting", f'client encoding "{value}" is not supported', "Use UTF8.", "0A000")
-    elif setting.resets and not name.startswith("sqlgate."):
+            raise Refusal("setting", "this client encoding is not supported", "Use UTF8.", "0A000")
+    elif (setting.resets and not name.startswith("sqlgate.")) or (name, value) == ("role", "none"):
         pass
     elif name in _MEMORY and not _listed(agent, name):
         if not 0 < (_amount(value, _KILOBYTES) or 0) <= _MOST_MEMORY_KB:

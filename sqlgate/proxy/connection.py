@@ -19,6 +19,7 @@ from sqlgate.wire.messages import ProtocolViolation
 log: Final = logging.getLogger(__name__)
 _MOST_UNREAD: Final = 4 << 20
 _MOST_UNDELIVERABLE: Final = 1 << 16
+_TIMEOUT_MARGIN: Final = 0.25  # the server's own timeout gets the first chance
 _CLOSE_SECONDS: Final = 5.0
 
 
@@ -156,17 +157,26 @@ class Connection:
     def _server_lost(self) -> None:
         self.close("the connection to the database was lost", "08006")
 
-    def check_idle(self, now: float) -> None:
-        """Postgres times only the wait after ReadyForQuery; an agent can also stall inside a batch."""
-        session, replies = self._session, self._replies
+    def check_stalls(self, now: float) -> None:
+        """Postgres's own timeouts miss an agent that stops inside a batch, and work done at commit."""
         if self._active:
             self._active, self._active_at = False, now
-        elif 0 < session.context.idle_timeout < now - self._active_at:
-            waits_for_agent = self._agent.is_full or replies.copying or not (replies.expected or self._inbox)
-            if waits_for_agent and (session.backend.in_block or session.backend.implicit or replies.expected):
-                self.close("terminating connection due to idle-in-transaction timeout", "25P03")
-        elif replies.expected and (execution := replies.expected[0].execution):
-            session.journal.started(execution)
+            return
+        session, replies, quiet = self._session, self._replies, now - self._active_at
+        backend, timeouts = session.backend, session.context.timeouts
+        if replies.expected and not (self._agent.is_full or replies.copying):
+            if backend.unsynced:
+                self._server.write([messages.FLUSH_MESSAGE])  # or the server may sit on its replies
+            executions = [expected.execution for expected in replies.expected if expected.execution]
+            for execution in executions[:1]:
+                session.journal.started(execution)
+            if 0 < timeouts["statement"] * max(len(executions), 1) < quiet - _TIMEOUT_MARGIN:
+                self._active = True
+                self.cancel()
+        elif 0 < timeouts["idle_in_transaction"] < quiet and (
+            backend.in_block or backend.implicit or replies.expected
+        ):
+            self.close("terminating connection due to idle-in-transaction timeout", "25P03")
 
     def close(self, reason: str, sqlstate: str = "") -> None:
         """With a SQLSTATE, the agent is told."""

@@ -11,7 +11,6 @@ from sqlgate.catalog.model import Catalog, Document
 from sqlgate.errors import Refusal
 from sqlgate.policy import settings
 from sqlgate.policy.judge import LARGE, Judge
-from sqlgate.policy.model import Agent
 from sqlgate.policy.permissions import Permissions, may_write
 from sqlgate.proxy.backend import Backend, Own
 from sqlgate.proxy.gate import Gate
@@ -34,7 +33,6 @@ _CATALOG_SETTINGS: Final = {**queries.SETTINGS, "quote_all_identifiers": "off", 
 
 class Context:
     judge: Judge
-    agent: Agent
 
     def __init__(
         self, gate: Gate, journal: Journal, backend: Backend, parameters: dict[bytes, bytes]
@@ -42,12 +40,14 @@ class Context:
         self._gate, self._journal, self._backend = gate, journal, backend
         self._server_encoding = parameters.get(b"server_encoding", b"UTF8").decode()
         self._standby = parameters.get(b"in_hot_standby") == b"on"
+        self.agent = gate.agent(journal.agent)
         self.epoch = -1
         """The gate's when this was last current. Anything that outdates the context resets it."""
         self.codec = "utf-8"
         self.may_write = False
         self.wishes_read_only = False
-        self.idle_timeout = 0.0
+        self.timeouts = dict.fromkeys(settings.TIMEOUTS.values(), 0.0)
+        """In seconds; 0 is none."""
         self._search_path = ""
         self.settings_are_stale = True
         self._settings_provisional = False
@@ -109,7 +109,7 @@ class Context:
     async def refresh(self) -> None:
         gate = self._gate
         epoch, agent = gate.epoch, gate.agent(self._journal.agent)
-        if self.epoch >= 0 and agent.timeouts != self.agent.timeouts:
+        if agent.timeouts != self.agent.timeouts:
             self.settings_are_stale = True
         self.agent, self.may_write = agent, may_write(agent) and not self._standby
         # A failed transaction answers nothing, and runs nothing but its own end.
@@ -117,7 +117,10 @@ class Context:
             epoch = -1
         else:
             if self.settings_are_stale:
+                earlier_path = self._search_path
                 await self._read_settings()
+                if earlier_path not in ("", self._search_path):  # it may name a schema that was just made
+                    await result_of(gate.refresh_catalog())
             if self._private and self._private_from is not gate.catalog:
                 if not (self._had_temporary or self._uncommitted):
                     self._private = None
@@ -173,8 +176,7 @@ class Context:
             if allowed != current:
                 self._settings_provisional |= backend.in_block or backend.implicit
                 backend.run_once(f"SET {'LOCAL' * backend.in_block} {name} = {allowed}".encode())
-            if key == "idle_in_transaction":
-                self.idle_timeout = allowed / 1000
+            self.timeouts[key] = allowed / 1000
 
     async def adopt_own_catalog(self) -> Catalog:
         """After the transaction changed the catalog, or wrote to a table that the gate has not seen."""

@@ -68,6 +68,7 @@ class Replies:
         """Bytes yet to come of a message whose start has been dealt with."""
         self._forwards_unfinished = False
         self._held_bytes = 0
+        self._first_held: Execution | None = None
         self._partial = bytearray()
         self._needed = 0
 
@@ -198,7 +199,7 @@ class Replies:
 
     def _begin(self, execution: Execution) -> None:
         if execution.held and self.held is None and not self.failed:
-            self.held, self._held_bytes = [], 0
+            self.held, self._held_bytes, self._first_held = [], 0, execution
 
     def _end(self, execution: Execution) -> None:
         self.copying = False
@@ -226,9 +227,10 @@ class Replies:
         return None
 
     def _stop(self, execution: Execution, refusal: Refusal) -> None:
-        execution.refusal, self.stopped = refusal, execution
+        execution.refusal = refusal
+        self.stopped = execution if self.held is None else self._first_held
         self._journal.finished(execution)
-        self.refuse(self._journal.error(refusal, execution.record))
+        self.refuse(self._journal.error(refusal, execution.record), instead_of_held=True)
 
     def _special(self, kind: int, head: Expected, whole: bytes) -> None:
         if kind == ERROR:

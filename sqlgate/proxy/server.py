@@ -81,7 +81,7 @@ async def _keep_house(gate: Gate, door: Door) -> None:
     gate.poll()
     now = time.monotonic()
     for connection in list(door.connections.values()):
-        connection.check_idle(now)
+        connection.check_stalls(now)
     gate.settle_budgets()
     await gate.ledger.sync()
 

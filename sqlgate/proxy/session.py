@@ -220,18 +220,21 @@ class Session:
         key, statements = self._names.key(name), self._names.statements
         if key and self._runner.in_flight:
             await self._runner.catch_up()
-        statement = await self.context.judged(self.context.to_utf8(text))
-        if types != _NO_TYPES:
-            statement.types = types
-        self._current = statement
-        if statement.admission.refusal or statement.admission.kind is Kind.SCRIPT:
+        try:
+            statement = await self.context.judged(self.context.to_utf8(text))
+            if self._admitted(statement).kind is Kind.SCRIPT:
+                message = "cannot insert multiple commands into a prepared statement"
+                raise Refusal("syntax", message, sqlstate="42601")
+            if types != _NO_TYPES:
+                statement.types = types
+                statement.judge.check_types(messages.parameter_types(types))
+            check_room(statements)
+        except Refusal:
+            # A failed Parse destroys the unnamed statement, or the next Bind would run the old one.
             await self._runner.catch_up()
             if not key:
                 statements.pop(b"", None)
-            message = "cannot insert multiple commands into a prepared statement"
-            raise statement.admission.refusal or Refusal("syntax", message, sqlstate="42601")
-        self._admitted(statement)
-        check_room(statements)
+            raise
         self._prepare_for(statement, key, binds=False)
         if statement.admission.rewrite:
             whole = messages.parse(name, self._text(statement, text), types)
@@ -361,6 +364,9 @@ class Session:
         raise Refusal("statement", "the FunctionCall message is not allowed", "Call the function from SQL.")
 
     async def _oversized(self, whole: bytes) -> None:
+        if whole[5] in (PARSE, QUERY):
+            await self._runner.catch_up()
+            self._names.statements.pop(b"", None)
         message = f"the message is over the limit of {self._gate.policy.policy.max_statement_size} bytes"
         raise Refusal("limit.size", message, "Split it, or send the data with COPY.", "54000")
 

@@ -14,6 +14,7 @@ from sqlgate.integrity.snapshot import snapshot_hash
 from sqlgate.integrity.tally import Tally
 from sqlgate.integrity.verdicts import judge_rows, unmeasurable, usage
 from sqlgate.ledger.records import Outcome, Verdict
+from sqlgate.policy.model import Agent
 from sqlgate.proxy.backend import Backend, Own
 from sqlgate.proxy.context import Context
 from sqlgate.proxy.gate import Gate
@@ -43,6 +44,8 @@ class Savepoint(NamedTuple):
 @dataclass(slots=True)
 class Block:
     number: int
+    agent: Agent
+    """The policy when it began."""
     tally: Tally
     by_agent: bool
     writable: bool
@@ -84,7 +87,7 @@ class Transactions:
     def track(self, *, by_agent: bool, writable: bool = False) -> Block:
         self._count += 1
         tally = Tally(self._context.catalog, not self.measurer.counters_are_zero)
-        self.block = Block(self._count, tally, by_agent, writable)
+        self.block = Block(self._count, self._context.agent, tally, by_agent, writable)
         self._backend.in_block = True
         return self.block
 
@@ -167,6 +170,8 @@ class Transactions:
             if not refusal and (delta.rows or delta.schema_changes):
                 self._gate.poll()
                 agent = self._gate.agent(self._journal.agent)
+                if agent is not block.agent and agent.tables != block.agent.tables:
+                    delta.asked.clear()  # what gate 1 admitted may have been withdrawn since
                 spent = usage(delta, agent, agent.budgets)
                 refusal = tainted() if self._replies.screen.tainted else judge_rows(delta, agent)
                 refusal = refusal or self._budget.spend(spent)

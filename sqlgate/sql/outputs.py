@@ -22,6 +22,16 @@ def output_names(item: Node, aliases: dict[str, list[Node]]) -> list[str]:
     return [name for target in targets if (name := target.get("name") or _implied_name(target["val"]))]
 
 
+def may_go_by(item: Node, name: str) -> bool:
+    """Whether a FROM item that has no alias can be referred to by this name."""
+    ((kind, node),) = item.items()
+    if kind == "RangeFunction":
+        return _implied_name(node["functions"][0]["List"]["items"][0]) in (None, name)
+    return (kind, name) in (("RangeTableFunc", "xmltable"), ("JsonTable", "json_table"))
+
+
 def _implied_name(value: Node) -> str | None:
+    while "TypeCast" in value:
+        value = value["TypeCast"]["arg"]
     parts = value.get("ColumnRef", {}).get("fields") or value.get("FuncCall", {}).get("funcname")
     return strings(parts)[-1] if parts else None

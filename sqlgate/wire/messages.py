@@ -95,6 +95,11 @@ def data_row(columns: Sequence[bytes | None]) -> bytes:
     return message(DATA_ROW, INT16.pack(len(columns)) + b"".join(cells))
 
 
+def parameter_types(declared: bytes) -> tuple[int, ...]:
+    """A Parse's type OIDs, from the bytes that follow its text."""
+    return struct.unpack_from(f"!{max(len(declared) - 2, 0) // 4}I", declared, min(2, len(declared)))
+
+
 def parameters(bound: bytes) -> tuple[list[bytes | None], list[bool]]:
     """A Bind's parameters, and whether each is binary, from the bytes that follow its two names."""
     try:

@@ -30,6 +30,7 @@ _NAME_COLUMNS: Final = (
     ),
     ("event_object_schema", "event_object_table"),
 )
+_BLANKED: Final = {"pg_stat_activity": "query", "pg_roles": "rolconfig", "pg_user": "useconfig"}
 _STATISTICS: Final = ("pg_stats", "pg_stats_ext", "pg_stats_ext_exprs")
 _SETTING_VALUES: Final = ("setting", "boot_val", "reset_val")
 
@@ -47,8 +48,8 @@ def catalog_guard(
 ) -> Guard:
     """`hidden` holds the OIDs of relations and their row types; `guarded`, of masked or filtered ones."""
     guard, columns = Guard(relation), relation.column_names
-    if relation.name == "pg_stat_activity":
-        guard.masks["query"] = "NULL::pg_catalog.text"
+    if column := _BLANKED.get(relation.name):
+        guard.masks[column] = f"CASE WHEN false THEN {column} END"
     elif relation.name == "pg_settings":
         secret = quote_text(SECRET_SETTINGS)
         guard.masks = {name: f"CASE WHEN name !~ {secret} THEN {name} END" for name in _SETTING_VALUES}
