@@ -10,7 +10,6 @@ from typing import Any, Final
 from sqlgate.policy.scan import Scan, owner_regex
 from sqlgate.scanning import copy_lines
 from sqlgate.scanning.columns import JSONB, JSONB_VERSION, UNKNOWN, Column, columns_of, pieces
-from sqlgate.scanning.secrets import Span
 from sqlgate.scanning.text import Findings, Patterns, Syntax
 from sqlgate.wire.messages import INT32, message
 
@@ -28,6 +27,22 @@ _int32_at: Final = INT32.unpack_from
 
 Change = Callable[[bytes, Column, Findings], bytes | None]
 """What becomes of one value."""
+
+
+class _Hit:
+    """A filter's next match. Searching resumes after a whole cell, so a cell full of matches costs one."""
+
+    __slots__ = ("_data", "_regex", "end", "start")
+
+    def __init__(self, regex: Any, data: bytes) -> None:
+        self._regex, self._data = regex, data
+        self.start = self.end = 0
+        self.move_past(0)
+
+    def move_past(self, at: int) -> None:
+        if self.end <= at:
+            found = self._regex.search(self._data, at)
+            self.start, self.end = found.span() if found else _BEYOND
 
 
 class Scanner:
@@ -68,32 +83,30 @@ class Scanner:
         """Without `columns`, each message is a line of text."""
         findings = Findings()
         for regex, change in self._passes:
-            if hits := [hit.span() for hit in regex.finditer(data)]:
-                data = self._revise(data, [_BEYOND, *reversed(hits)], columns, other, change, findings)
+            if (hit := _Hit(regex, data)).start < len(data):
+                data = self._revise(data, hit, columns, other, change, findings)
         return data, findings
 
     def _revise(
         self,
         data: bytes,
-        hits: list[Span],
+        hit: _Hit,
         columns: Sequence[Column] | None,
         other: Column,
         change: Change,
         findings: Findings,
     ) -> bytes:
-        """`hits` is a stack, with the earliest on top."""
         parts: list[bytes] = []
         copied = end = 0
-        while end < len(data) and len(hits) > 1:
+        while max(end, hit.start) < len(data):
             start, end = end, end + 1 + _int32_at(data, end + 1)[0]
-            if end <= hits[-1][0]:
+            if end <= hit.start:
                 continue
             if columns is None:
                 body = self._line(data[start + 5 : end], change, findings)
             else:
-                body = _cells(data, start + 5, end, hits, columns, other, change, findings)
-            while hits[-1][1] <= end:
-                hits.pop()
+                body = _cells(data, start + 5, end, hit, columns, other, change, findings)
+            hit.move_past(end)
             if body is not None:
                 parts += (data[copied:start], message(data[start], body))
                 copied = end
@@ -139,7 +152,7 @@ def _cells(
     data: bytes,
     body: int,
     end: int,
-    hits: list[Span],
+    hit: _Hit,
     columns: Sequence[Column],
     other: Column,
     change: Change,
@@ -152,13 +165,12 @@ def _cells(
     at += 2
     parts: list[bytes] = []
     copied, index = body, -1
-    while at < end and hits[-1][0] < end:
+    while at < end and hit.start < end:
         start, index = at + 4, index + 1
         at = start + max(_int32_at(data, at)[0], 0)
-        if at <= hits[-1][0] or at == start:
+        if at <= hit.start or at == start:
             continue
-        while hits[-1][1] <= at:
-            hits.pop()
+        hit.move_past(at)
         value = data[start:at]
         changed = change(value, columns[index] if index < len(columns) else other, findings)
         if changed is not value:

@@ -17,6 +17,7 @@ _ISSUED: Final = re.compile(
     rb"(?:4\d|35|6[02457])\d{14}(?:\d{3})?|4\d{12}|(?:5[0-8]|63|2[2-7])\d{14}|3[47]\d{13}|3[0689]\d{12}"
 )
 _GROUPINGS: Final = ((4, 4, 4, 4, 3), (4, 4, 4, 4), (4, 4, 4, 3), (4, 6, 5), (4, 6, 4))
+_SHORTEST_CARD: Final = 13
 _DOUBLED: Final = bytes.maketrans(b"0123456789", b"0246813579")
 _DIGITS: Final = re.compile(rb"\d+")
 _IBAN_START: Final = re.compile(rb"\b[A-Z]{2}\d\d (?:[A-Z]{4} )?\Z")
@@ -35,7 +36,8 @@ _API_KEYS: Final = (
     rb"[sr]k_(?:live|test)_[A-Za-z0-9]{16,}",  # Stripe
     rb"(?:sk-|glpat-|xox[abeprs]-|xapp-|xai-|pypi-AgE|AIza|GOCSPX-|ya29\.)[\w-]{20,}",
     rb"SG\.[\w-]{16,}\.[\w-]{16,}",  # SendGrid
-    rb"eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}",  # a signed JSON Web Token
+    # A JSON Web Token's payload and signature. Starting at its header would make the search quadratic.
+    rb"\.eyJ[\w-]{8,}\.[\w-]{8,}",
 )
 _RANDOM_LOOKING: Final = re.compile(rb"[A-Za-z0-9]{16}|[a-z][A-Z]")
 
@@ -67,10 +69,16 @@ def _cards(value: bytes, start: int, end: int) -> Iterator[Span]:
     # A year or a security code may stand next to the card, so any groups in the run may be the one.
     groups = [group.span() for group in _DIGITS.finditer(value, start, end)]
     sizes = tuple(after - first for first, after in groups)
-    for at, (first, after) in enumerate(groups):
-        ends = [groups[at + len(g) - 1][1] for g in _GROUPINGS if sizes[at : at + len(g)] == g]
-        if last := next((last for last in (*ends, after) if _is_card(value, first, last)), None):
-            yield first, last
+    at = 0
+    while at < len(groups):
+        for count in (5, 4, 3, 1):
+            window = sizes[at : at + count]
+            if window in _GROUPINGS or (count == 1 and window[0] >= _SHORTEST_CARD):
+                span = groups[at][0], groups[at + len(window) - 1][1]
+                if _is_card(value, *span):
+                    yield span
+                    break
+        at += count
 
 
 def _ssns(value: bytes, start: int, end: int) -> Iterator[Span]:
@@ -86,7 +94,8 @@ def _emails(value: bytes, start: int, end: int) -> Iterator[Span]:
 
 def _api_keys(value: bytes, start: int, end: int) -> Iterator[Span]:
     # Neither "task-force-on-climate-change" nor "sk-hynix-reports-record-profit" is a key.
-    if not value[start - 1 : start].isalnum() and _RANDOM_LOOKING.search(value, start, end):
+    starts_a_word = value.startswith(b".", start) or not value[start - 1 : start].isalnum()
+    if starts_a_word and _RANDOM_LOOKING.search(value, start, end):
         yield start, end
 
 

@@ -83,7 +83,7 @@ def test_presidio_finds_more_by_value(scan, shop):
     pytest.importorskip("presidio_analyzer")
     shop.run("""
         CREATE TABLE misc (a text, b text, c text, dates text, ids text);
-        INSERT INTO misc SELECT 'DE89370400440532013000', '55555555K', '415-555-2671',
+        INSERT INTO misc SELECT 'DE89370400440532013000', '55555555K', '(415) 555 2680',
             (date '2025-01-01' + n)::text, (4010232100 + n)::text FROM generate_series(1, 50) n""")
     found = {name: row["by_value"] for name, row in by_column(scan("--json")).items() if "misc" in name}
     assert found == {"misc.a": ["bank_account"], "misc.b": ["national_id"], "misc.c": ["phone"]}

@@ -98,3 +98,10 @@ def test_the_section_can_key_a_cache_and_cross_processes():
     scan = Scan(redact=["card"], deny_patterns=["x"])
     assert {scan} == {pickle.loads(pickle.dumps(scan))}
     assert scan.is_on and not Scan().is_on
+
+
+@pytest.mark.parametrize("piece", [b"a.536-22-1987.", b"-sk_live_0123456789abcdef-eyJ"])
+def test_many_secrets_inside_one_unfinished_match(piece):
+    """A search that began again after each would look to the value's end each time, and take minutes."""
+    _, findings = SCANNER.rows(data_row([piece * 60_000]), [TEXT])
+    assert sum(findings.redacted.values()) == 60_000
