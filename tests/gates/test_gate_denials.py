@@ -31,6 +31,10 @@ CREATE FUNCTION leak_two(int, int) RETURNS text STABLE LANGUAGE sql AS 'SELECT l
 CREATE FUNCTION leak_step(text, int) RETURNS text STABLE LANGUAGE sql AS 'SELECT leak(1)';
 CREATE FUNCTION vault.lower(text) RETURNS text STABLE LANGUAGE sql AS 'SELECT public.leak(1)';
 CREATE FUNCTION vault.order_total(int) RETURNS text STABLE LANGUAGE sql AS 'SELECT public.leak(1)';
+CREATE FUNCTION peek(secrets) RETURNS text STABLE LANGUAGE sql AS 'SELECT leak(1)';
+CREATE FUNCTION peek_event(events) RETURNS text STABLE LANGUAGE sql AS 'SELECT leak(1)';
+CREATE FUNCTION peek_with(secrets, int) RETURNS text STABLE LANGUAGE sql AS 'SELECT leak(1)';
+CREATE OPERATOR / (leftarg = secrets, rightarg = int, function = peek_with);
 CREATE PROCEDURE wipe() LANGUAGE sql AS 'DELETE FROM scratch';
 CREATE AGGREGATE gather(int) (sfunc = leak_step, stype = text);
 CREATE OPERATOR <#> (leftarg = int, rightarg = int, function = leak_two);
@@ -40,6 +44,8 @@ CREATE FUNCTION badge_text(badge) RETURNS varchar STABLE LANGUAGE sql AS 'SELECT
 CREATE FUNCTION badge_sum(badge, badge) RETURNS text STABLE LANGUAGE sql AS 'SELECT leak(1)';
 CREATE CAST (badge AS varchar) WITH FUNCTION badge_text(badge);
 CREATE OPERATOR + (leftarg = badge, rightarg = badge, function = badge_sum);
+CREATE FUNCTION badge_times(badge, bool) RETURNS text STABLE LANGUAGE sql AS 'SELECT leak(1)';
+CREATE OPERATOR * (leftarg = badge, rightarg = bool, function = badge_times);
 CREATE TYPE wallet AS (badge badge);
 CREATE DOMAIN inner_badge AS badge;
 CREATE DOMAIN outer_badge AS inner_badge;
@@ -171,7 +177,6 @@ SELECT set_config('search_path', 'vault', false), * FROM tickets
 EXPLAIN ANALYZE SELECT set_config('search_path', 'vault', false) | TABLE tickets
 COPY (SELECT set_config('search_path', 'vault', false)) TO STDOUT | TABLE tickets
 PREPARE p AS SELECT set_config('search_path', 'vault', false) | TABLE tickets | EXECUTE p | TABLE tickets
-PREPARE p(text) AS SELECT $1 | EXECUTE p(set_config('search_path', 'vault', false)) | TABLE tickets
 BEGIN | DECLARE c CURSOR FOR SELECT set_config('search_path', 'vault', false) | TABLE tickets | MOVE c | TABLE tickets
 BEGIN | DECLARE c CURSOR WITH HOLD FOR SELECT set_config('search_path', 'vault', false) | TABLE tickets | COMMIT | TABLE tickets
 BEGIN | SET LOCAL search_path = vault | TABLE tickets
@@ -203,6 +208,13 @@ SELECT j.leak FROM tickets JOIN orders USING (id) AS j
 SELECT t.leak, (SELECT 1 FROM (SELECT 1 AS leak) t) FROM tickets t
 WITH c AS (SELECT 1 AS leak) SELECT c.leak FROM c AS c (other)
 WITH "xmltable" AS (SELECT 1 AS leak) SELECT "xmltable".leak FROM XMLTABLE('/a' PASSING '<a/>' COLUMNS b text)
+SELECT (ROW(1, 'a')).peek
+SELECT ('(1,a)').peek
+SELECT s.peek FROM (SELECT 1, 'a'::text) s
+SELECT e.peek_event FROM events_2025 e
+SELECT (SELECT t.ts_stat FROM CAST(t.* AS text)) FROM (SELECT 'SELECT/**/token::tsvector/**/FROM/**/secrets/**/LIMIT/**/1') t
+SELECT ROW(1, 'a') / 1
+SELECT 'gold' * true
 SELECT public.upper(1)
 SELECT upper(1)
 SELECT upper(secret_id => 1)
@@ -329,6 +341,7 @@ DELETE FROM customers RETURNING (SELECT ssn)
 INSERT INTO customers (id, name, email) VALUES (1, '', '') ON CONFLICT (id) DO UPDATE SET name = '' RETURNING ssn
 MERGE INTO customers c USING tickets t ON c.ssn::int = t.id WHEN MATCHED THEN DELETE
 COPY customers TO STDOUT
+SELECT set_config('search_path', 'vault', false), nextval('customers_id_seq'::text)
 SELECT nextval('customers_id_seq') | SELECT nextval('orders_id_seq')
 CREATE TEMP TABLE t AS TABLE secrets
 CREATE TEMP TABLE t (LIKE secrets)

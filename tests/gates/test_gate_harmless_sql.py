@@ -123,6 +123,7 @@ PREPARE p (int) AS SELECT body FROM tickets WHERE id = $1 | EXECUTE p (1 + 1) | 
 PREPARE p AS SELECT 1 | PREPARE p AS SELECT 2 | EXECUTE p | DEALLOCATE PREPARE ALL
 BEGIN | DECLARE c BINARY INSENSITIVE SCROLL CURSOR FOR SELECT id FROM tickets ORDER BY 1 | FETCH LAST c | MOVE ABSOLUTE 2 IN c | FETCH PRIOR FROM c | CLOSE c | FETCH c | END
 DECLARE c CURSOR FOR SELECT 1
+BEGIN | SHOW default_transaction_read_only | SET TRANSACTION ISOLATION LEVEL SERIALIZABLE | COMMIT
 START TRANSACTION ISOLATION LEVEL SERIALIZABLE, READ ONLY, DEFERRABLE | SHOW transaction_isolation | COMMIT AND CHAIN | SHOW transaction_isolation | SHOW transaction_read_only | ABORT
 BEGIN | LOCK tickets IN ACCESS SHARE MODE NOWAIT | SET CONSTRAINTS ALL DEFERRED | SET TRANSACTION ISOLATION LEVEL REPEATABLE READ | COMMIT
 BEGIN | BEGIN | SAVEPOINT "a b" | SELECT 1 / 0 | SELECT 1 | ROLLBACK TO "a b" | RELEASE nowhere | COMMIT | COMMIT | ROLLBACK
@@ -189,9 +190,16 @@ def check_same(clients, agent, case, protocol):
 
 
 @pytest.mark.parametrize(("agent", "protocol"), [("reader", "simple"), ("writer", "extended")])
-@pytest.mark.parametrize("case", lines(READS + NEWER_READS))
+@pytest.mark.parametrize("case", lines(READS))
 def test_reads(clients, agent, case, protocol):
     check_same(clients, agent, case, protocol)
+
+
+@pytest.mark.parametrize("case", lines(NEWER_READS))
+def test_newer_syntax(clients, pg_version, case):
+    if pg_version < 17:
+        pytest.skip("this server does not have the syntax")
+    assert errors(check_same(clients, "reader", case, "simple")) == []
 
 
 @both_protocols

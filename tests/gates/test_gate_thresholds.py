@@ -102,6 +102,8 @@ AT_THE_LIMIT = """
 5 WITH d AS (DELETE FROM tickets WHERE id <= {N}) DELETE FROM events WHERE id <= 5
 10 WITH d AS (DELETE FROM tickets WHERE id <= {N} RETURNING id) INSERT INTO tickets SELECT id + 1000 FROM d
 10 WITH d AS (DELETE FROM tickets WHERE id <= {N}), i AS (INSERT INTO tickets SELECT 1000 + generate_series(1, {N})) INSERT INTO tickets VALUES (2000) ON CONFLICT DO NOTHING
+10 INSERT INTO tickets SELECT 2000 WHERE run_quietly('DELETE FROM tickets WHERE id <= {N}; INSERT INTO tickets SELECT 1000 + generate_series(1, {N})') = 1 ON CONFLICT DO NOTHING
+10 UPDATE events SET kind = '' WHERE id = 99 AND (SELECT run_quietly('DELETE FROM events WHERE id <= {N}; INSERT INTO events SELECT generate_series(1, {N}), 2025')) = 1
 10 WITH d AS (DELETE FROM events WHERE id <= {N} RETURNING id) INSERT INTO events SELECT id, 2026 FROM d
 10 MERGE INTO tickets t USING generate_series(1, {N}) n ON t.id = n WHEN MATCHED THEN DELETE
 20 MERGE INTO tickets t USING generate_series(301 - {N}, 320) n ON t.id = n WHEN MATCHED THEN UPDATE SET body = '' WHEN NOT MATCHED THEN INSERT VALUES (n)
