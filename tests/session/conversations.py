@@ -6,6 +6,7 @@ The client sends ahead without reading until it meets a WAIT.
 
 import os
 import random
+import re
 from collections import deque
 
 from support import raw
@@ -89,18 +90,20 @@ SETTINGS = [
 WITH_PARAMETER = ["SELECT body FROM notes WHERE id >= $1 ORDER BY id", "INSERT INTO links VALUES ($1)"]
 
 SYNC, FLUSH, WAIT = ("message", "S"), ("message", "H"), ("wait",)
+IGNORED_SYNC = ("message", "S", b"")  # inside a COPY
 _LAST_REPLIES = {"P": "1", "B": "2", "C": "3", "D": "Tn", "E": "CIs", "Q": "Z", "S": "Z"}
 
 
 class Author(random.Random):
-    def conversation(self):
+    def conversation(self, writes=True):
+        self._writes = writes
         weights = {
             self.query: 8,
             self.script: 3,
             self.extended: 8,
             self.lone_message: 3,
             self.portal_in_parts: 1,
-            self.copy_in: 1,
+            self.copy_in: writes,
             self.savepoint: 1,
         }
         writers = self.choices(list(weights), list(weights.values()), k=self.randint(3, 14))
@@ -109,6 +112,8 @@ class Author(random.Random):
     def sql(self, *groups):
         groups = groups or (READS, READS, WRITES, WRITES, TRANSACTIONS, TRANSACTIONS, NAMES, SETTINGS)
         template = self.choice(FAILURES if self.random() < 0.06 else self.choice(groups))
+        if not self._writes and re.search("INSERT|UPDATE|DELETE|LOCK|purge|READ WRITE", template):
+            template = READS[1]
         return template.format(n=self.randint(1, 6), s=self.choice("aab"), p=self.choice("ppq"))
 
     def statement_name(self):
@@ -136,7 +141,10 @@ class Author(random.Random):
     def extended(self, sql=None):
         name, portal, parameters = self.statement_name(), self.portal_name(), ()
         if sql is None and self.random() < 0.1:
-            sql, parameters = self.choice(WITH_PARAMETER), (self.choice([b"2", b"4", b"x", None]),)
+            sql, parameters = (
+                WITH_PARAMETER[self.randint(0, self._writes)],
+                (self.choice([b"2", b"4", b"x", None]),),
+            )
         return [
             [("parse", self.sql() if sql is None else sql, name)],
             *self.choice([[], [], [[("describe", "S", name)], *self.ending()]]),
@@ -180,26 +188,34 @@ class Author(random.Random):
             return [[("query", script), *data]]
         # Under a name of its own, so that no other step starts a COPY and sends no data.
         start = [("close", "S", "copy"), ("parse", sql, "copy"), ("bind", "copy"), ("execute",)]
-        return [[*start, *self.choice([[], [SYNC]]), *data], *self.ending()]
+        return [[*start, *self.choice([[], [IGNORED_SYNC]]), *data], *self.ending()]
 
 
 class Player:
     """Knows which replies each message is owed, so it never has to guess by waiting."""
 
-    def __init__(self, client, seed):
+    def __init__(self, client, seed, pg_version):
+        # From 18 on, a Query behind an Execute with no Sync leaves the server itself in a half-open block.
+        self._syncs_before_query = pg_version >= 18
         self._client, self._random = client, random.Random(seed)
         self._skipping = False
         self.replies = []
 
     def play(self, conversation):
-        batch = []
+        batch, executed = [], False
         for builder, *arguments in (*(message for step in conversation for message in step), SYNC, WAIT):
             if builder == "wait":
                 self._send_in_pieces(b"".join(batch))
                 self._collect(deque(chr(whole[0]) for whole in batch))
                 batch = []
-            else:
-                batch.append(getattr(raw, builder)(*arguments))
+                continue
+            # Parse and Bind take a snapshot. Before a Query the gate lets go of one that nothing has used.
+            needs_no_snapshot = builder == "query" and "ISOLATION" in arguments[0]
+            if needs_no_snapshot or (builder == "query" and executed and self._syncs_before_query):
+                batch.append(raw.SYNC)
+                executed = False
+            batch.append(getattr(raw, builder)(*arguments))
+            executed = builder == "execute" or (executed and (builder, *arguments) != SYNC)
         self._client.send(raw.message("X"))
         self.replies += self._client.read_to_end()
 

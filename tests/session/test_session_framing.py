@@ -26,7 +26,8 @@ def with_copy_data_joined(messages):
     """COPY data is a stream, which the inbox may cut elsewhere."""
     joined = []
     for kind, run in groupby(messages, lambda message: message[0]):
-        joined += [(kind, b"".join(body for _, body in run))] if kind == "d" else run
+        bodies = [body for _, body in run]
+        joined += [(kind, body) for body in ([b"".join(bodies)] if kind == "d" else bodies)]
     return [message for message in joined if message != ("d", b"")]
 
 

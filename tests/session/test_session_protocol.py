@@ -12,9 +12,9 @@ from sqlgate.wire import startup
 
 POLICY = f"""{wide()}
 [agents.clerk]
-tables = {{ scratch = ["select", "insert", "delete"], tickets = ["select", "delete"], customers = ["select"] }}
+tables = {{ scratch = ["select", "insert"], tickets = ["select"], customers = ["select"] }}
 masks = {{ "customers.ssn" = "redact" }}
-thresholds = {{ insert = 5, delete = 5, select = 20, tables = {{ tickets = {{ select = 10 }} }} }}
+thresholds = {{ insert = 5, select = 20, tables = {{ tickets = {{ select = 10 }} }} }}
 """
 DENIED = "SELECT token FROM secrets"
 INSERT = "INSERT INTO scratch VALUES (1)"

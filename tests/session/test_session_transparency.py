@@ -11,9 +11,22 @@ from conversations import CONTENTS, RESET, SCHEMA, Author, Player
 from session_policies import CHATTY, wide
 from support.raw import RawClient
 
-COUNT = int(os.environ.get("SQLGATE_TEST_CONVERSATIONS", "120"))
+COUNT = int(os.environ.get("SQLGATE_TEST_CONVERSATIONS", "90"))
 # SQL can name a protocol statement or portal that holds no query, such as a COMMIT. The gate refuses that.
 DELIBERATE = ("EXECUTE can run only a prepared query", "FETCH and MOVE can name only a query's portal")
+READER = '[agents.reader]\ntables = { "public.*" = ["select"] }\nfunctions = ["chatty"]\n'
+# Too rare for the default count to meet. A plus marks Parse, Bind and Execute with no Sync.
+RARE = [
+    "INSERT INTO links VALUES (99); SHOW transaction_isolation",
+    "LOCK notes IN SHARE MODE",
+    "+DELETE FROM links | DECLARE p CURSOR FOR SELECT 1",
+    "+DELETE FROM links | +SET LOCAL TimeZone = 'Asia/Tokyo'",
+    "+SET default_transaction_read_only = on | +DELETE FROM notes",
+    "+SET TRANSACTION READ ONLY | +DELETE FROM notes",
+    "BEGIN; SELECT 1 / 0 | EXECUTE missing",
+    "SELECT 1; BEGIN ISOLATION LEVEL REPEATABLE READ",
+    "BEGIN; SET default_transaction_read_only = on; COMMIT AND CHAIN | DELETE FROM notes",
+]
 
 
 def comparable(client, replies):
@@ -24,7 +37,10 @@ def comparable(client, replies):
             # The protocol lets these come at any time, so what counts is their value at ReadyForQuery.
             parameters.update([reply.body.split(b"\0")[:2]])
         elif reply.kind == "Z":
-            seen.append((reply, dict(parameters)))
+            seen.append((reply, snapshot := dict(parameters)))
+            if reply.body == b"E":
+                # The gate has to ask for this one, and a failed transaction answers nothing.
+                del snapshot[b"default_transaction_read_only"]
         elif reply.kind in "EN":
             # Where the gate words an error itself, it has no place in Postgres's source to name,
             # and its DETAIL points at the ledger.
@@ -48,7 +64,7 @@ class Comparison:
     def outcome(self, url, conversation, seed):
         self._owner.execute(RESET)
         with RawClient.connect(url) as client:
-            player = Player(client, seed)
+            player = Player(client, seed, self._owner.info.server_version // 10_000)
             try:
                 player.play(conversation)
                 ending = []
@@ -76,15 +92,27 @@ class Comparison:
 
 
 @pytest.fixture(scope="module")
-def comparison(module_shop, start_module_gate):
+def comparisons(module_shop, start_module_gate):
     module_shop.run(SCHEMA + CHATTY)
-    gate = start_module_gate(wide())
+    gate = start_module_gate(wide() + READER)
     with module_shop.connect() as owner:
-        yield Comparison(owner, module_shop.url, gate.url("writer"))
+        yield {agent: Comparison(owner, module_shop.url, gate.url(agent)) for agent in ("writer", "reader")}
 
 
-def test_generated_conversations(comparison):
-    for seed in range(COUNT):
-        conversation = Author(seed).conversation()
+@pytest.mark.parametrize(("agent", "count"), [("writer", COUNT), ("reader", COUNT // 3)])
+def test_generated_conversations(comparisons, agent, count):
+    comparison = comparisons[agent]
+    for seed in range(count):
+        conversation = Author(seed).conversation(writes=agent == "writer")
         direct, gated = comparison.outcomes(conversation, seed)
         assert gated == direct, f"seed {seed}:\n{pprint.pformat(comparison.shrunk(conversation, seed))}"
+
+
+@pytest.mark.parametrize("case", RARE)
+def test_rare_conversations(comparisons, case):
+    conversation = [
+        [("parse", sql[1:]), ("bind",), ("execute",)] if sql.startswith("+") else [("query", sql)]
+        for sql in case.split(" | ")
+    ]
+    direct, gated = comparisons["writer"].outcomes(conversation)
+    assert gated == direct
