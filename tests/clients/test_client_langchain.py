@@ -15,7 +15,7 @@ def test_table_info_and_queries(twins):
             return database.get_table_info(), database.run("SELECT note FROM orders WHERE id = 1")
 
     info, note = twins.agree(work)
-    assert "CREATE TABLE orders" in info
+    assert "CREATE TABLE public.orders" in info
     assert "Ada Visser" in info
     assert note == "[('seen',)]"
 

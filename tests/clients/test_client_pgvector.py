@@ -1,24 +1,21 @@
 import installed
 import psycopg
 import pytest
-from support import database
+from support.database import Shop
 from twins import FORBIDDEN_READ
 
-from sqlgate.demo.postgres import throwaway_postgres
+from sqlgate.demo.postgres import embedded_bin_dir
 
 pgvector = installed.module("pgvector")
 register_vector = installed.module("pgvector.psycopg").register_vector
 
 
-@pytest.fixture(scope="module")
-def postgres(postgres):
-    """The run's server if it has pgvector, or else the embedded one, which does."""
-    if database.Shop(postgres, "postgres").rows("SELECT FROM pg_available_extensions WHERE name = 'vector'"):
-        yield postgres
-        return
-    with throwaway_postgres(settings=database.SETTINGS, hba=database.HBA) as embedded:
-        database.load_template(embedded)
-        yield embedded
+@pytest.fixture(scope="module", autouse=True)
+def _needs_the_extension(postgres, pg_bin):
+    if pg_bin == embedded_bin_dir():
+        pytest.skip("the embedded server's pgvector uses instructions that some processors lack")
+    if not Shop(postgres, "postgres").rows("SELECT FROM pg_available_extensions WHERE name = 'vector'"):
+        pytest.skip("this server has no pgvector")
 
 
 @pytest.mark.parametrize("binary", [False, True])
