@@ -191,31 +191,44 @@ class Author(random.Random):
         return [[*start, *self.choice([[], [IGNORED_SYNC]]), *data], *self.ending()]
 
 
+def _without_quirks(messages, pg_version):
+    """Steers round the server's accidents, which the gate does not copy."""
+    executed = queried = False
+    for message in messages:
+        builder = message[0]
+        if builder == "query":
+            # A bare Parse takes a snapshot, which would forbid an isolation level. And from 18 on, a Query
+            # behind an Execute with no Sync leaves the server in a half-open block.
+            if "ISOLATION" in message[1] or (executed and pg_version >= 18):
+                executed = False
+                yield SYNC
+            queried = True
+        elif queried and builder not in ("message", "wait"):
+            # A failed Query leaves its portal behind, and executing that can crash the server.
+            queried = False
+            yield ("close", "P")
+        executed = builder == "execute" or (executed and message != SYNC)
+        yield message
+
+
 class Player:
     """Knows which replies each message is owed, so it never has to guess by waiting."""
 
     def __init__(self, client, seed, pg_version):
-        # From 18 on, a Query behind an Execute with no Sync leaves the server itself in a half-open block.
-        self._syncs_before_query = pg_version >= 18
-        self._client, self._random = client, random.Random(seed)
+        self._client, self._random, self._pg_version = client, random.Random(seed), pg_version
         self._skipping = False
         self.replies = []
 
     def play(self, conversation):
-        batch, executed = [], False
-        for builder, *arguments in (*(message for step in conversation for message in step), SYNC, WAIT):
+        batch = []
+        messages = [*(message for step in conversation for message in step), SYNC, WAIT]
+        for builder, *arguments in _without_quirks(messages, self._pg_version):
             if builder == "wait":
                 self._send_in_pieces(b"".join(batch))
                 self._collect(deque(chr(whole[0]) for whole in batch))
                 batch = []
-                continue
-            # Parse and Bind take a snapshot. Before a Query the gate lets go of one that nothing has used.
-            needs_no_snapshot = builder == "query" and "ISOLATION" in arguments[0]
-            if needs_no_snapshot or (builder == "query" and executed and self._syncs_before_query):
-                batch.append(raw.SYNC)
-                executed = False
-            batch.append(getattr(raw, builder)(*arguments))
-            executed = builder == "execute" or (executed and (builder, *arguments) != SYNC)
+            else:
+                batch.append(getattr(raw, builder)(*arguments))
         self._client.send(raw.message("X"))
         self.replies += self._client.read_to_end()
 

@@ -133,23 +133,41 @@ def test_sigterm_tells_agents_and_rolls_back(start_gate, shop):
     gate.output("ledger", "verify")
 
 
-def test_the_gate_outlives_restarts_of_postgres(pg_bin, tmp_path_factory):
+@pytest.fixture(scope="module")
+def expendable(pg_bin, tmp_path_factory):
+    """A server that may be stopped or crashed, and a gate before it."""
     with throwaway_postgres(pg_bin, settings=database.SETTINGS, hba=database.HBA) as server:
         database.load_template(server)
         with gate_starter(tmp_path_factory, database.Shop(server, database.TEMPLATE)) as start_gate:
-            gate = start_gate(wide())
-            for mode, sqlstate in (("fast", "57P01"), ("immediate", "08006")):
-                client = gate.raw("writer")
-                client.query("BEGIN; DELETE FROM tickets")
-                server.stop(mode)
-                assert raw.sqlstates(client.read_to_end()) == [sqlstate]
-                with pytest.raises(psycopg.OperationalError, match="cannot connect to the database"):
-                    gate.connect("writer")
-                server.start()
-                client = gate.raw("writer")
-                assert brief(client.query("UPDATE tickets SET open = true")) == "CZ I"
-                assert value(client, "SELECT count(*) FROM tickets") == "300"
-            outcomes = [
-                line["outcome"] for line in gate.ledger() if line["sql"].startswith(("DELETE", "UPDATE"))
-            ]
-            assert outcomes == ["rolled_back", "committed"] * 2
+            yield server, start_gate(wide())
+
+
+@pytest.mark.parametrize(("mode", "sqlstate"), [("fast", "57P01"), ("immediate", "08006")])
+def test_the_gate_outlives_a_restart_of_postgres(expendable, mode, sqlstate):
+    server, gate = expendable
+    client = gate.raw("writer")
+    client.query("BEGIN; DELETE FROM tickets")
+    server.stop(mode)
+    assert raw.sqlstates(client.read_to_end()) == [sqlstate]
+    with pytest.raises(psycopg.OperationalError, match="cannot connect to the database"):
+        gate.connect("writer")
+    server.start()
+    client = gate.raw("writer")
+    assert brief(client.query("UPDATE tickets SET open = true")) == "CZ I"
+    assert value(client, "SELECT count(*) FROM tickets") == "300"
+    outcomes = [line["outcome"] for line in gate.ledger() if line["sql"].startswith(("DELETE", "UPDATE"))]
+    assert outcomes[-2:] == ["rolled_back", "committed"]
+
+
+def test_the_portal_of_a_failed_query_cannot_be_executed(expendable):
+    """Sent directly, this conversation crashes Postgres 15.18."""
+    client = expendable[1].raw("writer")
+    for sql in (
+        "BEGIN",
+        "ROLLBACK TO a",
+        "SELECT * FROM tickets ORDER BY id",
+        "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE",
+    ):
+        client.query(sql)
+    client.send(raw.execute(), SYNC)
+    assert client.read().fields["C"] == "34000"

@@ -174,7 +174,7 @@ def test_text_is_read_in_the_encoding_that_it_arrived_in(both):
 def test_an_encoding_that_can_hide_a_quote_is_refused(gate, clerk):
     assert brief(clerk.query("SET client_encoding = SJIS")) == "EZ 0A000 I"
     assert brief(clerk.query("SET standard_conforming_strings = off")) == "EZ 42501 I"
-    with pytest.raises(psycopg.OperationalError, match="SJIS"):
+    with pytest.raises(psycopg.OperationalError, match="encoding is not supported"):
         gate.connect("clerk", client_encoding="SJIS")
 
 
