@@ -107,6 +107,10 @@ class Document(Struct):
     configured: list[str] = []
     defers_triggers: bool = False
 
+    def for_judging(self) -> "Document":
+        """Without what only the digests need, for the ledger."""
+        return msgspec.structs.replace(self, parts=[], objects=[], toast=[])
+
     @classmethod
     def decode(cls, text: bytes) -> "Document":
         document = msgspec.json.decode(text, type=cls)
@@ -232,6 +236,9 @@ class Catalog:
             self.linked("table", relation) or self.linked("parent", relation) * relation.is_partition
         ):
             yield from self.governors(other)
+
+    def triggers_may_skip(self, relation: Relation) -> bool:
+        return any(("may_skip", other.oid) in self._links for other in self.reachable(relation, "child"))
 
     def triggers_may_write(self, relation: Relation) -> bool:
         return any(("may_write", other.oid) in self._links for other in self.reachable(relation, "child"))

@@ -96,6 +96,9 @@ _LINKS: Final = f"""
         WHERE ev_class {_USER} AND ev_action::text LIKE '%:varattno 0 %'
     UNION ALL SELECT 'may_write', tgrelid, tgrelid, 0 FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid
         WHERE NOT tgisinternal AND (prosrc !~* '\\mbegin\\M' OR prosrc ~* '\\m(insert|update|delete|merge|execute|perform|call|select)\\M')
+    UNION ALL SELECT 'may_skip', tgrelid, tgrelid, 0 FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid
+        WHERE tgtype & 3 = 3 AND (prosrc !~* '\\mbegin\\M' OR prosrc ~* '\\mreturn\\s+(?!(new|old)\\s*;)')
+    UNION ALL SELECT 'may_skip', ev_class, ev_class, 0 FROM pg_rewrite WHERE ev_type <> '1'
     UNION ALL SELECT 'may_write', ev_class, ev_class, 0 FROM pg_rewrite WHERE ev_type <> '1'"""
 
 _OBJECTS: Final = f"""

@@ -10,6 +10,7 @@ from typing import Final
 from sqlgate.errors import Refusal
 from sqlgate.integrity.verdicts import OVER_LIMIT
 from sqlgate.policy.admission import Limit
+from sqlgate.policy.units import format_duration
 from sqlgate.store.model import budget_key
 from sqlgate.store.sqlite import Store
 
@@ -71,11 +72,15 @@ class Budget:
         if lease.amount:
             self._in_hand[limit], self._buckets[limit] = lease.amount, lease.bucket
             return None
+        window = format_duration(self.window)
+        if limit.quantity == "statements":
+            return Refusal(
+                "rate", f"over the rate of {limit} statements per {window}", "Slow down.", OVER_LIMIT
+            )
         unit = "bytes" if limit.quantity == "bytes" else f"rows to {limit.quantity}"
         return Refusal(
             f"budget.{limit.quantity}",
-            f"{need} more {unit} would exceed the budget of {limit} per {self.window:g} seconds,"
-            f" of which {lease.spent} is used",
+            f"{need} more {unit} would exceed the budget of {limit} per {window}, of which {lease.spent} is used",
             "Smaller batches will not help. Wait for the window to pass, or ask the owner.",
             OVER_LIMIT,
         )

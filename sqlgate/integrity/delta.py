@@ -1,7 +1,7 @@
 """From raw counters to the rows that a transaction really changed."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from sqlgate.catalog.model import Catalog, Relation
@@ -43,6 +43,20 @@ class Delta:
     def add(self, table: Table, counts: Counts) -> None:
         if counts != NONE:
             self.rows[table] = self.rows.get(table, NONE).plus(counts)
+
+    def operations(self) -> set[str]:
+        return {operation for operations in self.by_name().values() for operation in operations}
+
+    def without(self, allowance: Mapping[str, Mapping[str, int]]) -> "Delta":
+        """Leaves out each table's operation that stays within its allowance."""
+        totals, rest = self.by_name(), replace(self, rows={})
+        for table, counts in self.rows.items():
+            allowed, total = allowance.get(table.shown_as, {}), totals[table.shown_as]
+            rest.add(
+                table,
+                Counts(*(n * (total.get(op, 0) > allowed.get(op, 0)) for op, n in counts._asdict().items())),
+            )
+        return rest
 
     def by_name(self) -> dict[str, dict[str, int]]:
         totals: dict[str, Counts] = {}

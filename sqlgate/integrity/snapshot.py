@@ -88,6 +88,12 @@ def count_queries(relation: Relation, doomed: Destruction, most: int | None) -> 
         FROM (SELECT FROM ONLY {table} {filled} LIMIT {"ALL" if most is None else most}) AS doomed"""
 
 
+def size_query(relation: Relation, most: int) -> str:
+    """Counts a table's rows up to a bound; or none, if row security could keep a write from some."""
+    return f"""SELECT pg_catalog.count(*) FROM (SELECT FROM {quote_name(relation.schema, relation.name)}
+        WHERE NOT pg_catalog.row_security_active({relation.oid}::pg_catalog.oid) LIMIT {most}) AS swept"""
+
+
 def snapshot_hash(delta: dict[str, dict[str, int]], catalog: Catalog) -> str:
     """Fingerprints the transaction's row counts, the schema and the permissions; not table contents."""
     return digest_of(

@@ -1,6 +1,6 @@
 """Gate 2's verdicts on rows: delta + policy -> a refusal or none."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Final
 
 from sqlgate.catalog.model import TEMP
@@ -12,6 +12,11 @@ from sqlgate.policy.model import Agent, Thresholds
 from sqlgate.policy.permissions import ROW_CHANGES, Permissions, may_cause, side_effects, table_limits
 
 OVER_LIMIT: Final = "54000"
+HELD: Final = "55000"
+_TOO_MANY: Final = (
+    "Cascades and triggers count too. Check that the WHERE clause picks only the rows you mean;"
+    " if the task needs more, ask the owner."
+)
 
 
 def rolled_back(rule: str, message: str, hint: str) -> Refusal:
@@ -39,7 +44,10 @@ def usage(delta: Delta, agent: Agent, limits: Thresholds) -> dict[Limit, int]:
     return used
 
 
-def judge_rows(delta: Delta, agent: Agent) -> Refusal | None:
+def judge_rows(
+    delta: Delta, agent: Agent, allowance: Mapping[str, Mapping[str, int]] | None = None
+) -> Refusal | None:
+    """A refusal with the SQLSTATE `HELD` is one that a person may overrule."""
     for table in _counted(delta, agent):
         allowed = may_cause(agent, table.lineage)
         for operation, rows in zip(ROW_CHANGES, delta.rows[table], strict=True):
@@ -54,16 +62,33 @@ def judge_rows(delta: Delta, agent: Agent) -> Refusal | None:
                     " which the policy does not allow",
                     "Do not retry. Ask the owner, who can list it under `side_effects`.",
                 )
-    for limit, rows in usage(delta, agent, agent.thresholds).items():
+    judged, held = delta.without(allowance) if allowance else delta, None
+    for limit, rows in usage(judged, agent, agent.thresholds).items():
         if rows > limit.amount:
-            return rolled_back(
-                f"threshold.{limit.quantity}",
+            message = (
                 f"the transaction would {limit.quantity} {'at least ' * delta.is_lower_bound}{_rows(rows)}"
-                f" ({_breakdown(delta, limit.quantity)}), over the threshold of {limit}",
-                "Cascades and triggers count too. Check that the WHERE clause picks only the rows you mean;"
-                " if the task needs more, ask the owner.",
+                f" ({_breakdown(judged, limit.quantity)}), over the threshold of {limit}"
             )
-    return None
+            reviewed = agent.review.limit(limit.quantity)
+            total = sum(operations.get(limit.quantity, 0) for operations in delta.by_name().values())
+            if delta.is_lower_bound or (reviewed is not None and total > reviewed):
+                return rolled_back(f"threshold.{limit.quantity}", message, _TOO_MANY)
+            held = held or Refusal(f"threshold.{limit.quantity}", message, _TOO_MANY, HELD)
+    return held
+
+
+def dry_run_notice(delta: Delta, refusal: Refusal | None, fate: str) -> str:
+    rows = [f"{op} {_rows(n)} in {table}" for table, ops in delta.by_name().items() for op, n in ops.items()]
+    said = f"dry run, {fate}: the transaction would {', '.join(rows) or 'change no rows'}"
+    said += "".join(f"; {change}" for change in delta.schema_changes)
+    if refusal:
+        said += f". It would be {'held for review' if refusal.sqlstate == HELD else 'refused'} by rule {refusal.rule}"
+    return said
+
+
+def doomed(table: str, rows: int, limit: Limit) -> Refusal:
+    message = f"refused: with no WHERE clause it would {limit.quantity} at least {rows} rows of {table}, over the threshold of {limit}"
+    return Refusal(f"threshold.{limit.quantity}", message, _TOO_MANY, OVER_LIMIT)
 
 
 def judge_filtered(step: dict[int, Counts], ran: Sequence[Ran], permissions: Permissions) -> Refusal | None:

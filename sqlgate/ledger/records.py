@@ -30,6 +30,9 @@ class Statement(Record, tag="statement"):
     sql: str  # constants and comments removed
     rule: str
     tables: tuple[str, ...] = ()
+    admitted: int = 0  # microseconds that gate 1 took
+    risk: dict[str, float] | None = None  # the factors, which add up to the score
+    shadow: str = ""  # the shadow policy's rule, where it differs
     transaction: int = 0  # counted per connection; 0 outside a transaction block
     outcome: Outcome | Literal["pending"] | None = None
     reason: str = ""
@@ -78,6 +81,8 @@ class Verdict(Record, tag="verdict"):
     permissions: str
     reason: str = ""
     changes: tuple[str, ...] = ()  # to the schema
+    grant: str = ""  # the approval or token that was spent
+    shadow: str = ""
     xid: int = 0
     server_started: str = ""  # a crashed server may reuse transaction ids
 

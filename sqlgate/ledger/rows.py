@@ -1,18 +1,19 @@
 """The flat form in which people and their tools get a statement or an event."""
 
-import struct
-from collections.abc import Callable
+import re
 from datetime import UTC, datetime, timedelta
 from typing import Any
-from uuid import UUID
+from urllib.parse import unquote
 
 from msgspec import Struct
 
 from sqlgate.ledger.outcomes import Fate
 from sqlgate.ledger.records import Details, Event, Statement
-from sqlgate.wire import messages
+from sqlgate.wire.parameters import decoded_parameters
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_TAG = re.compile(r"(?<![\w%.-])([\w%.-]+)='((?:[^'\\]|\\.)*)'")
+_LONGEST_COMMENT = 4096
 MICROSECOND = timedelta(microseconds=1)
 
 
@@ -35,6 +36,11 @@ class StatementRow(Struct, tag_field="kind", tag="statement", gc=False):
     tag: str
     micros: int
     policy: str
+    risk: float = 0.0
+    risk_factors: dict[str, float] = {}
+    found: dict[str, int] = {}
+    notes: dict[str, Any] = {}  # what the agent said of it, unverified
+    shadow: str = ""
     # The rest describes the whole transaction, as last measured.
     verdict: str = ""
     delta: dict[str, dict[str, int]] = {}
@@ -42,6 +48,7 @@ class StatementRow(Struct, tag_field="kind", tag="statement", gc=False):
     pre: str = ""
     post: str = ""
     xid: int = 0
+    grant: str = ""
 
 
 class EventRow(Struct, tag_field="kind", tag="event", gc=False):
@@ -88,61 +95,29 @@ def statement_row(chain: str, statement: Statement, details: Details | None, fat
         sqlstate=ended.sqlstate,
         sql=(details and details.sql) or statement.sql,
         normalized=statement.sql,
-        parameters=_parameters(details) if details and details.bound else [],
+        parameters=decoded_parameters(details.bound, details.types) if details else [],
         tables=statement.tables,
         rows=ended.rows,
         bytes=ended.size,
         tag=ended.tag,
         micros=ended.micros,
         policy=statement.policy,
+        risk=min(round(sum((statement.risk or {}).values()), 2), 1.0),
+        risk_factors=statement.risk or {},
+        found=ended.found or {},
+        notes=_notes(details) if details else {},
+        shadow=statement.shadow or (verdict.shadow if verdict else ""),
     )
     if verdict:
         row.verdict, row.delta, row.changes = f"{chain}:{verdict.seq}", verdict.delta, verdict.changes
-        row.pre, row.post, row.xid = verdict.pre, verdict.post, verdict.xid
+        row.pre, row.post, row.xid, row.grant = verdict.pre, verdict.post, verdict.xid, verdict.grant
     return row
 
 
-def _number(layout: str) -> Callable[[bytes], object]:
-    return lambda value: struct.unpack(layout, value)[0]
-
-
-# By type OID. Drivers' own loaders trust the lengths in a value, which an agent chose.
-_BINARY: dict[int, Callable[[bytes], object]] = {
-    16: lambda value: "t" if _number("?")(value) else "f",
-    20: _number("!q"),
-    21: _number("!h"),
-    23: _number("!i"),
-    25: bytes.decode,
-    114: bytes.decode,
-    700: _number("!f"),
-    701: _number("!d"),
-    1043: bytes.decode,
-    2950: lambda value: UUID(bytes=value),
-}
-
-
-def _parameters(details: Details) -> list[str | None]:
-    try:
-        values, formats = messages.parameters(details.bound)
-    except messages.ProtocolViolation:
-        return [_hex(details.bound)]
-    found: list[str | None] = []
-    for index, value in enumerate(values):
-        if value is None:
-            found.append(None)
-        elif index < len(formats) and not formats[index]:
-            found.append(value.decode(errors="backslashreplace"))
-        else:
-            found.append(_binary(value, int.from_bytes(details.types[2 + 4 * index : 6 + 4 * index])))
-    return found
-
-
-def _binary(value: bytes, oid: int) -> str:
-    try:
-        return str(_BINARY.get(oid, _hex)(value))
-    except (ValueError, struct.error):
-        return _hex(value)
-
-
-def _hex(value: bytes) -> str:
-    return "\\x" + value.hex()
+def _notes(details: Details) -> dict[str, Any]:
+    """`sqlgate.reason` and `sqlgate.context`, and the tags of a sqlcommenter comment."""
+    notes = {key: value for key, value in (details.content or {}).items() if key != "runs"}
+    _, opened, comment = details.sql.rstrip("; \n").rpartition("/*")
+    if opened and comment.endswith("*/") and (tags := _TAG.findall(comment[:_LONGEST_COMMENT])):
+        notes["tags"] = {unquote(key): unquote(value.replace("\\'", "'")) for key, value in tags}
+    return notes

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from sqlgate.errors import Refusal
-from sqlgate.sql.facts import Kind
+from sqlgate.policy.risk import NO_RISK, Risk
+from sqlgate.sql.facts import Kind, Setting
 from sqlgate.sql.rewrite import Rewrite, Span
 
 UNLIMITED = sys.maxsize
@@ -47,6 +48,11 @@ class Effects:
     tables: tuple[str, ...] = ()
     writes: frozenset[tuple[int, str]] = frozenset()
     """The changes that it asks for, by relation OID, the table under a simple view included."""
+    operations: frozenset[str] = frozenset()
+    risk: Risk = NO_RISK
+    """Of the statement itself, whatever the agent's history."""
+    sweeps: tuple[int, str] | None = None
+    """A table of which it is sure to update or delete every row."""
     needs_write: bool = False
     """Postgres may refuse it in a read-only transaction."""
     held: bool = False
@@ -93,6 +99,8 @@ class Admission:
     plain: bool = False
     """A query that leaves nothing behind in the session, so more can be sent behind it unanswered."""
     rewrite: Rewrite | None = None
+    familiar: bool = False
+    """The agent's history has its shape and its tables."""
     statements: tuple[Span, ...] = ()
     """Where the text holds several, each of which is judged in its turn."""
     target: str | None = None
@@ -101,6 +109,7 @@ class Admission:
     only_plans: bool = False
     read_only: bool | None = None
     options: frozenset[str] = frozenset()
+    settings: tuple[Setting, ...] = ()
     bound_settings: tuple[BoundSetting, ...] = ()
     bound_relations: tuple[int, ...] = ()
     """Parameters that name a relation."""

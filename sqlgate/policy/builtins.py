@@ -31,19 +31,21 @@ _HARMLESS: Final = any_of(r"""
     pg_(postmaster_start_time|my_temp_schema|trigger_depth|jit_available|listening_channels) pg_is_\w+
     pg_current_(snapshot|xact_id\w*|wal_\w+) pg_last_(wal|xact)_\w+ pg_xact_status pg_export_snapshot
     pg_timezone_\w+ pg_available_extension\w+ pg_settings_get_flags pg_advisory_unlock\w*
-    pg_stat_get_(?!activity|backend|wal_receiver)\w+ pg_stat_clear_snapshot
+    aclitem(in|out) pg_lock_status pg_notification_queue_usage pg_xact_commit_timestamp pg_last_committed_xact
+    pg_database_collation_actual_version pg_extension_update_paths pg_split_walfile_name pg_control_\w+
+    pg_safe_snapshot_blocking_pids pg_stat_get_(?!activity|backend|wal_receiver)\w+ pg_stat_clear_snapshot
 """)
 _HARMLESS_IN_EXTENSIONS: Final = any_of(r"""
     unaccent uuid_generate_v\w+ gen_(random_bytes|random_uuid|salt) pgp_\w+_encrypt\w* show_(trgm|limit)
     (strict_)?(word_)?similarity_\w+ postgis_\w*version\w* st_(as\w+|transform|geomfromgeojson|distancespher\w+)
-    (hstore|populate_record|citext\w*|ltree\w*)
+    normal_rand xml_valid (hstore|populate_record|citext\w*|ltree\w*)
 """)
 _SERVER_ACCESS: Final = any_of(r"""
     pg_read_\w*file\w* pg_ls_\w+ pg_stat_file pg_file_\w+ pg_logdir_ls lo_(import|export) pg_current_logfile
     pg_show_all_file_settings pg_hba_file_rules pg_ident_file_mappings
 """)
 # They take SQL or a table's name as text, so the table allowlist does not see what they read.
-_RUNS_SQL: Final = any_of(r"dblink\w* crosstab\d? connectby get_raw_page xpath_table")
+_RUNS_SQL: Final = any_of(r"dblink\w* crosstab\d? connectby get_raw_page xpath_table xslt_process")
 
 _SECRET_RELATIONS: Final = any_of(r"""
     pg_authid pg_shadow pg_largeobject pg_statistic pg_statistic_ext_data pg_user_mapping _pg_user_mappings

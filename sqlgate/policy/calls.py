@@ -10,11 +10,14 @@ from sqlgate.policy.admission import BoundSetting
 from sqlgate.policy.permissions import Permissions
 from sqlgate.sql.columns import target_names
 from sqlgate.sql.facts import Call, Facts, Kind, Name, RelationUse, Setting
-from sqlgate.sql.grammar import Node, constant, quote_name, split_name, strings
-from sqlgate.sql.outputs import may_go_by, output_names
+from sqlgate.sql.grammar import Node, constant, quote_name, quote_text, split_name, strings
+from sqlgate.sql.outputs import Outputs, may_go_by
 from sqlgate.sql.rewrite import Edit
+from sqlgate.sql.source import COMMA, Source
 
 Resolved = list[tuple[RelationUse, Relation]]
+_COMPARISONS = ("=", "<>", "<", ">", "<=", ">=")
+_ALONE = "Call set_config in a statement of its own."
 
 
 def denied(name: str, how: str = "", position: int | None = None) -> Refusal:
@@ -30,6 +33,7 @@ def _full_name(function: Function) -> str:
 class Calls:
     permissions: Permissions
     path: SearchPath
+    sql: bytes
     facts: Facts
     relations: Resolved
 
@@ -53,6 +57,8 @@ class Calls:
                 self._field(name, qualifier)
         self._operators()
         self._casts()
+        if self.changes_settings and self.moves_sequence:  # the sequence may be looked up under the new path
+            raise Refusal("setting", "set_config cannot be used together with a sequence", _ALONE)
 
     def _note(self, functions: list[Function]) -> None:
         self.named += [function for function in functions if not builtins.is_harmless(function)]
@@ -69,6 +75,8 @@ class Calls:
             zips and self._candidates(call.name, 1)
         )
         if not candidates:
+            if len(call.arguments) == 1 and any(call.name.name in r.column_names for _, r in self.relations):
+                return  # `c(t)` is `t.c`
             kind = self.permissions.catalog.type(call.name, self.path)
             if kind is None or kind.oid in self.permissions.hidden:  # `t(x)` is a cast
                 message = f"function {call.name} does not exist"
@@ -105,6 +113,9 @@ class Calls:
     def _setting(self, call: Call, *, changes: bool) -> None:
         name = _argument(call.arguments[0]) or self._name_from_pg_settings(call.arguments[0])
         value = _argument(call.arguments[1]) if changes else None
+        if name is None and not (changes or self.facts.schema_change):
+            self._guard_name(call)
+            return
         if name is None or (isinstance(name, int) and self.facts.kind is Kind.PREPARE):
             raise Refusal(
                 "setting", f"{call.name.name} needs the setting's name as a constant", "Write it out."
@@ -113,8 +124,7 @@ class Calls:
         if changes and (
             self.facts.schema_change or self.facts.executes or any(not r.is_system for _, r in self.relations)
         ):
-            hint = "Call set_config in a statement of its own."
-            raise Refusal("setting", "set_config cannot be used together with a table or EXECUTE", hint)
+            raise Refusal("setting", "set_config cannot be used together with a table or EXECUTE", _ALONE)
         if self.facts.schema_change and isinstance(name, int):
             raise Refusal("setting", "a schema change cannot take a setting's name as a parameter")
         self.changes_settings |= changes
@@ -125,6 +135,19 @@ class Calls:
             self.bound_settings.append(setting)
         else:
             check_bound_setting(self.permissions, setting, [])
+
+    def _guard_name(self, call: Call) -> None:
+        """A name that only the server can work out gives NULL there, if it is a secret setting's."""
+        source = Source(self.sql)
+        first = source.after_name(source.at(call.position)) + 1
+        after = source.find(first, (COMMA,))
+        secret = quote_text(settings.secret_pattern(self.permissions.catalog))
+        opening, closing = source.tokens[first - 1], source.tokens[after]
+        check = f")::pg_catalog.text AS name OFFSET 0) AS asked WHERE name OPERATOR(pg_catalog.!~*) {secret})"
+        self.edits.append(Edit(opening.start, opening.end, ["((SELECT name FROM (SELECT ("]))
+        self.edits.append(
+            Edit(closing.start, closing.end, [check + self.sql[closing.start : closing.end].decode()])
+        )
 
     def _name_from_pg_settings(self, argument: Node) -> str | None:
         """pg_dump's `SELECT set_config(name, ...) FROM pg_settings WHERE name = '...'`."""
@@ -166,18 +189,12 @@ class Calls:
         candidates = self._candidates(Name(None, name), 1)
         if not candidates:
             return
-        types = self.permissions.catalog.types
         if qualifier:
             columns = list(self._columns_of(qualifier))
             if columns and all(name in names for names in columns):
                 return
             if not any("RangeFunction" in item for item in self._items(qualifier)):  # then it is a row
                 candidates = [f for f in candidates if self._base(f.first_argument).category in "CP"]
-        candidates = [
-            f
-            for f in candidates
-            if types[f.first_argument].category != "C" or self._may_occur([f.first_argument])
-        ]
         for function in candidates:
             if not self.permissions.may_call(function):
                 raise denied(_full_name(function), f', which ".{name}" may call')
@@ -192,12 +209,11 @@ class Calls:
 
     def _columns_of(self, qualifier: str) -> Iterator[list[str]]:
         """For each thing that the qualifier may mean, columns that it is certain to have."""
-        for use, relation in self.relations:
+        outputs = Outputs(self.facts.aliases, {id(use.node): r.column_names for use, r in self.relations})
+        for use, _ in self.relations:
             if qualifier in (target_names(use) if use.is_target else {use.alias}):
-                renamed = strings(use.node.get("alias", {}).get("colnames", []))
-                yield renamed + relation.column_names[len(renamed) :]
-        for item in self._items(qualifier):
-            yield output_names(item, self.facts.aliases)
+                yield outputs.of({"RangeVar": use.node})
+        yield from map(outputs.of, self._items(qualifier))
 
     def _may_occur(self, types: list[int]) -> bool:
         """Whether the statement can hold values of all these types."""
@@ -223,7 +239,11 @@ class Calls:
                 Name(None, operator.name) in self.facts.operators and operator.schema in self.path
             ):
                 implied = not qualified and operator.name in catalog.built_in.operator_names
-                if not implied or self._may_occur(operator.operands):
+                # A literal or a ROW can be taken for any type, unless a built-in comparison fits it first.
+                is_scalar = all(self._base(oid).category != "C" for oid in operator.operands if oid)
+                if not (implied and operator.name in _COMPARISONS and is_scalar) or self._may_occur(
+                    operator.operands
+                ):
                     self._behind(
                         operator.function, f", which operator {operator.name} may call", implied=implied
                     )

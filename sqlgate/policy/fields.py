@@ -110,6 +110,10 @@ def stronger(*masks: Mask) -> Mask:
     return max(masks, key=get_args(Mask).index)
 
 
+def both(one: str, other: str) -> str:
+    return f"({one}\n) AND ({other}\n)"
+
+
 def _mask(value: object) -> str:
     if (name := str(value).strip().lower()) not in get_args(Mask):
         raise ValueError(unknown("mask", str(value), get_args(Mask)))
@@ -198,7 +202,8 @@ Timeout = Annotated[float | None, _or_unlimited(_timeout)]
 Size = Annotated[int, BeforeValidator(units.parse_size)]
 Duration = Annotated[float, PlainValidator(units.parse_duration)]
 Pattern = Annotated[NamePattern, PlainValidator(_pattern)]
-Operations = Annotated[frozenset[Annotated[Operation, PlainValidator(_operation)]], one_or_many]
+AnyOperation = Annotated[Operation, PlainValidator(_operation)]
+Operations = Annotated[frozenset[AnyOperation], one_or_many]
 Setting = Annotated[str, AfterValidator(_setting)]
 AgentName = Annotated[str, AfterValidator(_agent_name)]
 Listen = Annotated[str, AfterValidator(_listen)]
@@ -210,5 +215,5 @@ Masks = Annotated[
     ],
     by_dotted_name(stronger),
 ]
-RowFilters = Annotated[dict[Pattern, Text], by_dotted_name(lambda one, other: f"({one}\n) AND ({other}\n)")]
+RowFilters = Annotated[dict[Pattern, Text], by_dotted_name(both)]
 FilePath = Annotated[Path, PlainValidator(_path)]

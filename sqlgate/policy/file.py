@@ -73,7 +73,9 @@ def state_dir(path: Path) -> Path:
     if override.is_absolute():
         return override
     text, document = _decode(read(path), path)
-    rest = {key: value for key, value in document.items() if key.lower() not in ("agents", "upstream")}
+    rest = {
+        key: value for key, value in document.items() if key.lower() not in ("agents", "roles", "upstream")
+    }
     return _validate(rest | {"upstream": "postgresql://"}, text, path).state_dir
 
 

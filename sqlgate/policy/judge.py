@@ -13,6 +13,7 @@ from sqlgate.policy.model import Quantity, Thresholds
 from sqlgate.policy.permissions import ROW_CHANGES, Permissions, table_limits
 from sqlgate.policy.privacy.lookups import Lookups
 from sqlgate.policy.privacy.rewriter import Rewriter
+from sqlgate.policy.risk import NO_RISK, Risk
 from sqlgate.policy.schema_changes import SchemaJudge
 from sqlgate.sql import grammar
 from sqlgate.sql.columns import ColumnReads
@@ -95,7 +96,7 @@ class Judge:
         relations = [
             (use, tables.resolve(self.permissions, self.path, use, reads)) for use in facts.relations
         ]
-        calls = Calls(self.permissions, self.path, facts, relations)
+        calls = Calls(self.permissions, self.path, sql, facts, relations)
         calls.judge()
         lookups = Lookups(self.permissions, self.path)
         if self.permissions.hidden:
@@ -107,7 +108,7 @@ class Judge:
 
         shape = shape_of(sql)
         varies = calls.depends_on_constants or lookups.depends_on_constants or rewriter.depends_on_constants
-        reusable = facts.kind is Kind.QUERY and not varies and len(sql) <= LARGE
+        reusable = facts.kind is Kind.QUERY and not (varies or facts.compares_constants) and len(sql) <= LARGE
         for_shape = reusable and is_sound(shape)
         admission = Admission(
             facts.kind,
@@ -121,6 +122,7 @@ class Judge:
             only_plans=facts.only_plans,
             read_only=facts.read_only,
             options=facts.options,
+            settings=tuple(facts.settings),
             bound_settings=tuple(calls.bound_settings),
             bound_relations=tuple(lookups.parameters),
             shadowed=calls.shadowed,
@@ -153,7 +155,14 @@ class Judge:
         asks_for_writing = (
             facts.locks_rows or calls.moves_sequence or (about_mode and facts.kind is not Kind.BEGIN)
         )
+        operations = {
+            op for use, r in relations if not r.is_system for op in use.operations
+        } | schema.operations
+        reads_view = any(relation.kind == "v" and not use.is_target for use, relation in relations)
         effects = Effects(
+            operations=frozenset(operations),
+            risk=self._risk(facts, relations, operations if held else set(), held),
+            sweeps=self._swept(relations) if not facts.only_plans else None,
             tables=tuple(dict.fromkeys(names)),
             writes=frozenset(
                 (table.oid, operation)
@@ -164,7 +173,7 @@ class Judge:
             held=held,
             changes_settings=calls.changes_settings or volatile or facts.kind in (Kind.SET, Kind.DISCARD_ALL),
             reads_catalog=any(relation.is_system for _, relation in relations),
-            overcounts=self._overcounted(facts, targets) if not volatile else None,
+            overcounts=None if volatile or calls.named or reads_view else self._overcounted(facts, targets),
             checked=rewriter.checked,
             in_with=rewriter.in_with,
             hides_rows=rewriter.hides_rows,
@@ -177,6 +186,40 @@ class Judge:
             effects, facts, [r for _, r in relations], bool(names or calls.named)
         )
         return planned_only(effects) if facts.only_plans else effects
+
+    def _risk(self, facts: Facts, relations: Resolved, operations: set[str], held: bool) -> Risk:
+        reached = [
+            r for _, named in relations for r in self.catalog.reachable(named, "source") if not r.is_system
+        ]
+        sensitive = any(
+            relation.oid in self.permissions.guards
+            or any(
+                p.matches(*name)
+                for p in self.agent.risk.sensitive
+                for name in self.permissions.lineage(relation)
+            )
+            for relation in reached
+        )
+        if facts.only_plans or facts.kind is Kind.SET_CONSTRAINTS:
+            return NO_RISK.plus(sensitive_table=sensitive)
+        critical = operations & {"delete", "truncate", "alter", "drop"}
+        return NO_RISK.plus(
+            mutating=held and not critical,
+            critical=critical,
+            missing_where=any(use.sweeps for use, _ in relations) or operations & {"truncate", "drop"},
+            sensitive_table=sensitive,
+        )
+
+    def _swept(self, relations: Resolved) -> tuple[int, str] | None:
+        for use, relation in relations:
+            joins = {"fromClause", "usingClause"} & (use.statement or {}).keys()
+            if use.sweeps and not joins and use.node.get("inh") and relation.kind in "rp":
+                guard = self.permissions.guards.get(relation.oid)
+                if "select" in self.permissions.on(relation) and not (
+                    (guard and guard.conditions) or self.catalog.triggers_may_skip(relation)
+                ):
+                    return relation.oid, min(use.operations)
+        return None
 
     def _overcounted(self, facts: Facts, targets: list[tuple[Relation, str]]) -> int | None:
         if not targets or sum(use.is_target for use in facts.relations) != 1 or facts.explains:
@@ -222,7 +265,7 @@ class Judge:
                     Edit(
                         0,
                         len(sql),
-                        [f"SELECT pg_catalog.current_setting('{settings.WISHED_READ_ONLY}') AS {name}"],
+                        [f"SHOW {settings.WISHED_READ_ONLY}"],
                     )
                 ]
         elif "session" in facts.options and facts.read_only is not None:
@@ -243,4 +286,4 @@ class Judge:
 
 def planned_only(effects: Effects) -> Effects:
     """Of an EXPLAIN without ANALYZE. Planning can still call functions, so it may need measuring."""
-    return replace(effects, writes=frozenset(), overcounts=None, checked=None, hides_rows=False)
+    return replace(effects, writes=frozenset(), overcounts=None, sweeps=None, checked=None, hides_rows=False)

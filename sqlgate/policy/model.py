@@ -1,16 +1,19 @@
 """The policy file's model. The reference in the docs is generated from the descriptions."""
 
+import functools
 import ipaddress
 import operator
 from pathlib import Path
 from typing import Annotated, Literal, get_args
 
-from pydantic import Field, StrictBool
+from pydantic import Field, StrictBool, ValidationInfo, field_validator
 
 from sqlgate.errors import SqlgateError
 from sqlgate.policy import fields, units
+from sqlgate.policy.conditions import Breaker, Periods, Rate, Review, Risk, TimeZone, Webhook
 from sqlgate.policy.fields import CountLimit, Section, SizeLimit, Timeout
 from sqlgate.policy.fields import Operation as Operation
+from sqlgate.policy.roles import inherit
 from sqlgate.policy.scan import Scan
 
 Quantity = Literal["insert", "update", "delete", "select", "bytes"]
@@ -27,7 +30,7 @@ class TableLimits(Section):
     select: CountLimit = Field(default=None, description="Rows returned by statements that read the table.")
     bytes: SizeLimit = Field(default=None, description="Bytes returned by statements that read the table.")
 
-    def limit(self, quantity: Quantity) -> Limit:
+    def limit(self, quantity: str) -> Limit:
         found: Limit = getattr(self, quantity)
         return found
 
@@ -70,15 +73,27 @@ class Timeouts(Section):
     """Postgres's timeouts for an agent's connections. The agent may shorten them."""
 
     statement: Timeout = Field(default=30.0, description="How long a statement may run.")
+    elevated: Timeout = Field(
+        default=None, description="The same above `risk.elevated`. By default, half of it."
+    )
+    high: Timeout = Field(default=None, description="The same above `risk.high`. By default, a sixth of it.")
     lock: Timeout = Field(default=10.0, description="How long a statement may wait for a lock.")
     idle_in_transaction: Timeout = Field(
         default=60.0, description="How long an open transaction may sit idle before its connection is closed."
     )
 
+    def tightened(self, tier: Literal["elevated", "high"]) -> float | None:
+        if tier in self.model_fields_set:
+            return self.elevated if tier == "elevated" else self.high
+        return self.statement and self.statement / (2 if tier == "elevated" else 6)
+
 
 class Agent(Section):
     """What one agent may do. Everything else is denied."""
 
+    roles: Annotated[tuple[str, ...], fields.one_or_many] = Field(
+        default=(), description="The `[roles.NAME]` to inherit from, in order."
+    )
     tables: OperationsByTable = Field(
         default={},
         description="The operations allowed, by table or glob: `select`, `insert`, `update`, `delete`, "
@@ -106,6 +121,27 @@ class Agent(Section):
     thresholds: Thresholds = Field(default=Thresholds(), description="Limits per transaction or result.")
     budgets: Budgets = Field(default=Budgets(), description="Limits per rolling window.")
     timeouts: Timeouts = Field(default=Timeouts(), description="Statement, lock and idle timeouts.")
+    review: Review = Field(default=Review(), description="What is held for a person instead of refused.")
+    risk: Risk = Field(default=Risk(), description="What the risk score weighs.")
+    max_cost: float | None = Field(
+        default=None,
+        gt=0,
+        strict=True,
+        description="The highest planner's estimate that a statement may have.",
+    )
+    hours: dict[fields.AnyOperation, Periods] = Field(
+        default={}, description='When each operation is allowed, as in `delete = "mon-fri 09:00-17:00"`.'
+    )
+    time_zone: TimeZone = Field(default="UTC", description="The time zone of `hours`.")
+    rate: Rate | None = Field(default=None, description="The most statements per window.")
+    max_connections: CountLimit = Field(default=None, description="The most connections open at once.")
+    breaker: Breaker | None = Field(default=None, description="Freezes the agent after too many refusals.")
+
+    def timeout_at(self, score: float) -> float | None:
+        """The statement timeout that a risk score imposes, if it imposes one."""
+        if score > self.risk.high:
+            return self.timeouts.tightened("high")
+        return self.timeouts.tightened("elevated") if score > self.risk.elevated else None
 
 
 class Tls(Section):
@@ -141,9 +177,32 @@ class Policy(Section):
     max_statement_size: fields.Size = Field(
         default=64 << 20, gt=0, description="The largest statement that an agent may send."
     )
+    shadow_policy: fields.FilePath | None = Field(
+        default=None, description="A second policy file, which is judged beside this one and only recorded."
+    )
+    webhook: Webhook | None = Field(
+        default=None, description="Where holds, freezes and anomalies are announced."
+    )
+    roles: dict[str, Agent] = Field(default={}, description="Rules that agents share, with an agent's keys.")
     agents: dict[fields.AgentName, Agent] = Field(
         default={}, description="The agents, by the user name that each logs in with."
     )
+
+    @field_validator("agents")
+    @classmethod
+    def _inherit(cls, agents: dict[str, Agent], info: ValidationInfo) -> dict[str, Agent]:
+        def resolved(agent: Agent, seen: tuple[str, ...]) -> Agent:
+            for name in agent.roles:
+                if name not in info.data["roles"]:
+                    raise ValueError(fields.unknown("role", name, info.data["roles"]))
+                if name in seen:
+                    raise ValueError(f"role {name!r} inherits from itself")
+            bases = [resolved(info.data["roles"][name], (*seen, name)) for name in agent.roles]
+            return functools.reduce(inherit, [*bases, agent])
+
+        return (
+            {name: resolved(agent, ()) for name, agent in agents.items()} if "roles" in info.data else agents
+        )
 
     @property
     def address(self) -> tuple[str, int]:

@@ -16,7 +16,7 @@ ROW_CHANGES: Final[tuple[Quantity, ...]] = ("insert", "update", "delete")
 
 
 def may_write(agent: Agent) -> bool:
-    return bool(agent.side_effects) or any(operations - {"select"} for operations in agent.tables.values())
+    return any(ops - {"select"} for ops in (*agent.tables.values(), *agent.side_effects.values()))
 
 
 def _listed(rules: Mapping[NamePattern, frozenset[Operation]], names: Iterable[tuple[str, str]]) -> set[str]:
@@ -59,9 +59,10 @@ class Permissions:
         # An index, and a sequence that a table owns, go by the table's name alone.
         governors = [other for other in self.catalog.governors(relation) if not self.owner(other)]
         found = _listed(self.agent.tables, [(other.schema, other.name) for other in governors])
-        if relation.kind == "S":
+        if relation.kind == "S" or relation.name == "pg_stat_statements":
             exact = {pattern: ops for pattern, ops in self.agent.tables.items() if not pattern.is_glob}
-            found |= _listed(exact, [(relation.schema, relation.name)])
+            named = _listed(exact, [(relation.schema, relation.name)])
+            return found | named if relation.kind == "S" else named  # it shows other connections' statements
         return found
 
     def owner(self, relation: Relation) -> Relation | None:
@@ -95,7 +96,7 @@ def may_cause(agent: Agent, lineage: Sequence[tuple[str, str]]) -> set[str]:
     return _listed(agent.tables, lineage) | side_effects(agent, lineage)
 
 
-def table_limits(limits: Thresholds, quantity: Quantity, names: Collection[tuple[str, str]]) -> list[Limit]:
+def table_limits(limits: Thresholds, quantity: str, names: Collection[tuple[str, str]]) -> list[Limit]:
     """The limits that cover any of these tables: their own first, then the overall one."""
     amounts = [
         (table.limit(quantity), str(pattern))

@@ -15,6 +15,7 @@ class SchemaJudge:
         self._permissions, self._catalog = permissions, permissions.catalog
         self._path, self._search_path = path, search_path
         self.tables: list[str] = []
+        self.operations: set[str] = set()
         self.alters: set[int] = set()
         self.destroys: dict[Destruction, None] = {}
 
@@ -38,6 +39,7 @@ class SchemaJudge:
         if "create" not in held:
             raise tables.denied(f"{schema}.{name}", "create", held)
         self.tables.append(f"{schema}.{name}")
+        self.operations.add("create")
 
     def _may_change(self, name: Name, operations: tuple[str, ...], reads_rows: bool) -> None:
         relation = self._catalog.relation(name, self._path)
@@ -55,6 +57,7 @@ class SchemaJudge:
             raise tables.denied(name, "select", held)
         self.tables.append(relation.full_name)
         self.alters.add(relation.oid)
+        self.operations.add("alter" if self._permissions.owner(relation) else operations[0])
 
     def _may_move(self, relation: Relation, schema: str, name: str) -> None:
         if self._permissions.owner(relation):

@@ -14,6 +14,9 @@ from sqlgate.wire.encodings import codec_of
 READ_ONLY_DEFAULT: Final = "default_transaction_read_only"
 # The real one stays on. The agent's wish is kept here, where it rolls back and resets as the real one would.
 WISHED_READ_ONLY: Final = "sqlgate.default_transaction_read_only"
+REASON, CONTEXT, TOKEN, DRY_RUN = (f"sqlgate.{name}" for name in ("reason", "context", "token", "dry_run"))
+FOR_THE_GATE: Final = {REASON: "", CONTEXT: "", TOKEN: "", DRY_RUN: "off"}
+"""What an agent can tell the gate, with the defaults. The server keeps them, so they reset as others do."""
 TIMEOUTS: Final = {
     "statement_timeout": "statement",
     "lock_timeout": "lock",
@@ -73,6 +76,9 @@ def check_change(agent: Agent, setting: Setting) -> None:
                 "Use BEGIN READ WRITE or SET TRANSACTION." if "read_only" in name else "Use E'...' strings."
             )
             raise Refusal("setting", f'setting "{name}" cannot be changed in this way', hint)
+    elif name in FOR_THE_GATE:
+        if name == DRY_RUN and not setting.resets and boolean(value) is None:
+            raise Refusal("setting", f'parameter "{name}" requires a Boolean value', sqlstate="22023")
     elif name == "client_encoding":
         if not setting.resets and codec_of(value or "") is None:
             raise Refusal("setting", "this client encoding is not supported", "Use UTF8.", "0A000")
@@ -85,8 +91,14 @@ def check_change(agent: Agent, setting: Setting) -> None:
         raise Refusal("setting", f'permission denied to set "{name}"', "Do without changing this setting.")
 
 
-def check_read(agent: Agent, catalog: Catalog, name: str) -> None:
+def secret_pattern(catalog: Catalog) -> str:
     """Applications keep secrets in custom settings, and the server keeps some in its own."""
-    configured = "." in name and name in catalog.defined.configured and not _HARMLESS.fullmatch(name)
-    if (configured or re.search(SECRET_SETTINGS, name)) and not _listed(agent, name):
+    configured = [
+        name for name in catalog.defined.configured if "." in name and not _HARMLESS.fullmatch(name)
+    ]
+    return "|".join([SECRET_SETTINGS, *(f"^{re.escape(name)}$" for name in configured)])
+
+
+def check_read(agent: Agent, catalog: Catalog, name: str) -> None:
+    if re.search(secret_pattern(catalog), name) and not _listed(agent, name):
         raise Refusal("setting", f'permission denied to read "{name}"', "Do without this setting.")

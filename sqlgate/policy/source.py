@@ -61,9 +61,12 @@ def line_of(text: str, path: KeyPath) -> int:
 
 
 def without_passwords(document: dict[str, Any], text: str) -> str:
-    """Hides the upstream's password, the command that prints it, and passwords left in comments."""
-    hidden = {key: _hide(str(value)) for key, value in document.items() if key.lower() == "upstream"}
+    """Hides the upstream's password, the command that prints it, the webhook, and passwords left in comments."""
+    hidden: dict[str, Any] = {
+        key: _hide(str(value)) for key, value in document.items() if key.lower() == "upstream"
+    }
     hidden |= {key: _HIDDEN for key in document if key.lower() == "password_command"}
+    hidden |= {key: {"url": f"https://{_HIDDEN}"} for key in document if key.lower() == "webhook"}
     if any(document[key] != value for key, value in hidden.items()):  # tomlkit is slow on a long file
         editable = tomlkit.parse(text)
         editable.update(hidden)

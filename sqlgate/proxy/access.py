@@ -22,7 +22,13 @@ class Access:
 
     def admit(self, connection: str, holder: Holder) -> None:
         self._holders[connection] = holder
-        self._next_expiry = 0.0  # it may have been revoked while it logged in
+        self.look_again()  # it may have been revoked while it logged in
+
+    def look_again(self) -> None:
+        self._next_expiry = 0.0
+
+    def count(self, agent: str) -> int:
+        return sum(holder.credential.agent == agent for holder in self._holders.values())
 
     def leave(self, connection: str) -> None:
         self._holders.pop(connection, None)

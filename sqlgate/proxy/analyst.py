@@ -4,6 +4,7 @@ import asyncio
 import gc
 import multiprocessing
 import os
+import resource
 import signal
 import threading
 from concurrent.futures import ProcessPoolExecutor
@@ -16,6 +17,9 @@ from sqlgate.policy.model import Agent
 from sqlgate.policy.permissions import Permissions
 from sqlgate.sql.facts import Kind
 from sqlgate.sql.grammar import too_complex
+
+_MOST_MEMORY = 8 << 30
+_RECYCLE_AFTER = 1 << 20  # bytes of text; the memory that its tree took is not given back otherwise
 
 
 class Analyst:
@@ -38,6 +42,10 @@ class Analyst:
             if pool is self._pool:
                 self.close()
             return Admission(Kind.QUERY, refusal=too_complex())
+        finally:
+            if len(sql) > _RECYCLE_AFTER and pool is self._pool:
+                pool.shutdown(wait=False)
+                self._pool = None
 
     def close(self) -> None:
         if self._pool:
@@ -49,6 +57,7 @@ class Analyst:
 
 def _settle_in() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_AS, (_MOST_MEMORY, resource.getrlimit(resource.RLIMIT_AS)[1]))
     threading.Thread(target=_die_with_parent, daemon=True).start()
 
 

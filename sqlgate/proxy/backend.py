@@ -34,10 +34,10 @@ _CANCEL_AFTER: Final = 1 << 20  # bytes of a refused result; a shorter one ends 
 _PARSED, _BOUND, _CLOSED, _EXECUTED, _SYNCED = map(Expected, (PARSED, BOUND, CLOSED, EXECUTED, SYNCED))
 
 
-def _run(name: bytes) -> bytes:
+def _run(name: bytes, parameters: bytes = b"") -> bytes:
     """A portal for each statement: one that failed stays until its transaction ends."""
     return (
-        messages.message(messages.BIND, b"%b\0%b\0\0\0\0\0\0\1\0\1" % (name, name))
+        messages.message(messages.BIND, b"%b\0%b\0%b\0\1\0\1" % (name, name, parameters or bytes(4)))
         + messages.message(messages.EXECUTE, name + b"\0\0\0\0\0")
         + messages.message(messages.CLOSE, b"P%b\0" % name)
     )
@@ -76,25 +76,34 @@ class Backend:
         self.implicit = not self.in_block
         self.send(data, expected)
 
-    def run(self, own: Own, execution: Execution | None = None) -> list[Row]:
+    def run(
+        self, own: Own, execution: Execution | None = None, if_not_run: Callable[[], object] | None = None
+    ) -> list[Row]:
         """The rows are there after `wait`. With an execution, it stands in for a statement of the agent's."""
         if own.name not in self.prepared:
             self.prepared.add(own.name)
             self.send(own.parse, Expected(PARSED, undo=partial(self.prepared.discard, own.name)))
-        return self._execute(own.run, execution)
+        return self._execute(own.run, execution, if_not_run)
 
     def run_once(self, sql: bytes) -> list[Row]:
         self.parse_once(sql)
         return self._execute(_run(_ONCE), None)
 
-    def parse_once(self, sql: bytes, statement: Statement | None = None) -> None:
-        self.send(messages.close_statement(_ONCE), _CLOSED)
-        self.send(messages.parse(_ONCE, sql), Expected(PARSED, statement=statement))
+    def run_like(self, sql: bytes, statement: Statement) -> list[Row]:
+        """With the parameters that a statement of the agent's has."""
+        self.parse_once(sql, types=statement.types)
+        return self._execute(_run(_ONCE, messages.without_result_formats(statement.bound)), None)
 
-    def _execute(self, run: bytes, execution: Execution | None) -> list[Row]:
+    def parse_once(self, sql: bytes, statement: Statement | None = None, types: bytes = b"") -> None:
+        self.send(messages.close_statement(_ONCE), _CLOSED)
+        self.send(messages.parse(_ONCE, sql, types or b"\0\0"), Expected(PARSED, statement=statement))
+
+    def _execute(
+        self, run: bytes, execution: Execution | None, undo: Callable[[], object] | None = None
+    ) -> list[Row]:
         rows: list[Row] = []
         self.send(run, _BOUND)
-        self.send(b"", Expected(EXECUTED, bool(execution), collected=rows, execution=execution))
+        self.send(b"", Expected(EXECUTED, bool(execution), undo=undo, collected=rows, execution=execution))
         self.send(b"", _CLOSED)
         return rows
 

@@ -75,7 +75,7 @@ class Connection:
         self._server = _Side(self._from_server, self._server_lost, self._throttle)
         self._unread = self._undeliverable = 0
         self._active = True
-        self._active_at = time.monotonic()
+        self._active_at = self._last_check = time.monotonic()
         self._closed = False
 
     def start(self, agent: Channel, greeting: bytes) -> None:
@@ -87,6 +87,11 @@ class Connection:
 
     def cancel(self) -> "asyncio.Future[None]":
         return self._gate.spawn(self._link.cancel())
+
+    def interrupt(self) -> "asyncio.Future[None]":
+        """The agent's own CancelRequest."""
+        self._session.reviews.waiting = False
+        return self.cancel()
 
     def _from_agent(self, data: bytes) -> None:
         self._inbox.feed(data)
@@ -151,6 +156,7 @@ class Connection:
             self._agent.set_paused(self._server.is_full or self._unread > _MOST_UNREAD)
 
     def _agent_lost(self) -> None:
+        self._session.reviews.waiting = False
         self._throttle()
         self._advance()
 
@@ -159,6 +165,7 @@ class Connection:
 
     def check_stalls(self, now: float) -> None:
         """Postgres's own timeouts miss an agent that stops inside a batch, and work done at commit."""
+        self._check_risk(now)
         if self._active:
             self._active, self._active_at = False, now
             return
@@ -177,6 +184,19 @@ class Connection:
             backend.in_block or backend.implicit or replies.expected
         ):
             self.close("terminating connection due to idle-in-transaction timeout", "25P03")
+
+    def _check_risk(self, now: float) -> None:
+        """A risky statement has less time than the server's own timeout gives it."""
+        queue = self._replies.expected
+        execution = next((expected.execution for expected in queue if expected.execution), None)
+        if execution and (limit := self._session.context.agent.timeout_at(execution.risk.score)):
+            execution.running_since = execution.running_since or max(execution.started, self._last_check)
+            # The server holds back a pipeline's replies, so there is no telling which statement is running.
+            queued = sum(expected.execution is not None for expected in queue)
+            if now - execution.running_since > limit * queued and not execution.timed_out:
+                execution.timed_out = True
+                self.cancel()
+        self._last_check = now
 
     def close(self, reason: str, sqlstate: str = "") -> None:
         """With a SQLSTATE, the agent is told."""

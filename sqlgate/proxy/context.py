@@ -4,12 +4,14 @@ The server reports few settings, and only with ReadyForQuery. So after anything 
 one, they are read with SHOW, which takes no snapshot, before the next statement is judged.
 """
 
+import time
 from typing import Final
 
 from sqlgate.catalog import queries
 from sqlgate.catalog.model import Catalog, Document
 from sqlgate.errors import Refusal
 from sqlgate.policy import settings
+from sqlgate.policy.admission import Admission
 from sqlgate.policy.judge import LARGE, Judge
 from sqlgate.policy.permissions import Permissions, may_write
 from sqlgate.proxy.backend import Backend, Own
@@ -25,8 +27,16 @@ PINNED: Final = {settings.READ_ONLY_DEFAULT: "on", "standard_conforming_strings"
 _REQUIRED: Final = {**PINNED, "track_counts": "on"}
 _SHOW: Final = {
     name: Own(f"SHOW {name}")
-    for name in ("client_encoding", "search_path", settings.WISHED_READ_ONLY, *settings.TIMEOUTS, *_REQUIRED)
+    for name in (
+        "client_encoding",
+        "search_path",
+        settings.WISHED_READ_ONLY,
+        *settings.TIMEOUTS,
+        *_REQUIRED,
+        *settings.FOR_THE_GATE,
+    )
 }
+_LONGEST_NOTE: Final = 2000
 _READ_CATALOG: Final = Own(queries.DEFINED)
 _CATALOG_SETTINGS: Final = {**queries.SETTINGS, "quote_all_identifiers": "off", "bytea_output": "hex"}
 
@@ -39,16 +49,22 @@ class Context:
     ) -> None:
         self._gate, self._journal, self._backend = gate, journal, backend
         self._server_encoding = parameters.get(b"server_encoding", b"UTF8").decode()
+        self.pipelines_are_blocks = parameters.get(b"server_version", b"")[:2] >= b"18"
         self._standby = parameters.get(b"in_hot_standby") == b"on"
-        self.agent = gate.agent(journal.agent)
+        self.agent = gate.agent(journal.principal)
         self.epoch = -1
         """The gate's when this was last current. Anything that outdates the context resets it."""
         self.codec = "utf-8"
         self.may_write = False
         self.wishes_read_only = False
+        self.token = ""
+        self.dry_run = self.dry_run_is_local = False
+        self.has_conditions = False
+        """Whether the policy has rules about the moment at which a statement runs."""
         self.timeouts = dict.fromkeys(settings.TIMEOUTS.values(), 0.0)
         """In seconds; 0 is none."""
         self._search_path = ""
+        self._recorded: dict[str, str] = {}
         self.settings_are_stale = True
         self._settings_provisional = False
         self._clamped: dict[str, int] = {}
@@ -108,7 +124,7 @@ class Context:
 
     async def refresh(self) -> None:
         gate = self._gate
-        epoch, agent = gate.epoch, gate.agent(self._journal.agent)
+        epoch, agent = gate.epoch, gate.agent(self._journal.principal)
         if agent.timeouts != self.agent.timeouts:
             self.settings_are_stale = True
         self.agent, self.may_write = agent, may_write(agent) and not self._standby
@@ -124,6 +140,7 @@ class Context:
             if self._private and self._private_from is not gate.catalog:
                 if not (self._had_temporary or self._uncommitted):
                     self._private = None
+                    self._journal.event("own_schema")
                     await result_of(gate.refresh_catalog())
                 elif self._backend.in_block or not self._backend.implicit:
                     await self._read_catalog()
@@ -131,6 +148,7 @@ class Context:
                     epoch = -1
         self._choose_judge()
         self._backend.replies.screen.configure(agent.scan, self.catalog)
+        self.has_conditions = bool(agent.hours or agent.rate or agent.review.risk is not None)
         self._backend.replies.keeps_secrets = bool(agent.masks or agent.row_filters)
         self.epoch = epoch
 
@@ -139,7 +157,7 @@ class Context:
 
     def judge_for(self, search_path: str) -> Judge:
         if self._private is None:
-            return self._gate.judge(self._journal.agent, search_path)
+            return self._gate.judge(self._journal.principal, search_path)
         if self._private.agent is not self.agent:
             self._private = Permissions(self.agent, self._private.catalog)
         if self.judge.permissions is self._private and self.judge.search_path == search_path:
@@ -154,7 +172,14 @@ class Context:
         for name, rows in answers.items():
             values[name] = (rows[0][0] or b"").decode(self.codec, "replace")
             self._adopt(name, values[name])
-        self._search_path = values["search_path"]
+        meaning = {name: values[name] for name in ("search_path", "client_encoding")}
+        if meaning != self._recorded:
+            self._recorded = meaning
+            self._journal.event("settings", meaning)
+        self._search_path, self.token = values["search_path"], values[settings.TOKEN]
+        self.dry_run = settings.boolean(values[settings.DRY_RUN]) is not False
+        notes = {name.removeprefix("sqlgate."): values[name] for name in (settings.REASON, settings.CONTEXT)}
+        self._journal.notes = {name: value[:_LONGEST_NOTE] for name, value in notes.items() if value}
         wish = bool(settings.boolean(values[settings.WISHED_READ_ONLY]))
         if wish != self.wishes_read_only:
             self.wishes_read_only = wish
@@ -196,6 +221,8 @@ class Context:
             backend.run_once(ending)
         await backend.succeed()
         catalog = Catalog(shared.built_in, Document.decode(rows[0][0] or b""))
+        if catalog.defined != (self._private.catalog if self._private else shared).defined:
+            self._journal.event("own_schema", {"defined": catalog.defined.for_judging()})
         self._private, self._private_from = Permissions(self.agent, catalog), shared
         self._had_temporary = catalog.has_temporary or (self._had_temporary and self._uncommitted)
 
@@ -220,26 +247,27 @@ class Context:
 
     async def judged(self, sql: bytes, search_path: str | None = None) -> Statement:
         """Judges UTF-8 text. A refusal stands only against a catalog that is known to be current."""
-        judge = self.judge if search_path is None else self.judge_for(search_path)
+        started, judge = time.monotonic(), self.judge if search_path is None else self.judge_for(search_path)
         admission = judge.known(sql)
-        if admission and not admission.effects.reads_catalog:
-            return Statement(sql, admission, judge)
+        if admission is None or admission.effects.reads_catalog or admission.effects.alters:
+            judge, admission = await self._judge_afresh(judge, sql)
+        return Statement(sql, admission, judge, admitted=time.monotonic() - started)
+
+    async def _judge_afresh(self, judge: Judge, sql: bytes) -> tuple[Judge, Admission]:
         checked = self._gate.catalog_check_is_due()
         if checked:
             judge = await self._with_current_catalog(judge)
-        while True:
-            admission = judge.known(sql) or (
-                judge.admit(sql)
-                if len(sql) <= LARGE
-                else await result_of(self._gate.analyst.admit(judge, sql))
-            )
-            if checked or not (
-                admission.refusal or admission.effects.reads_catalog or admission.effects.alters
-            ):
-                return Statement(sql, admission, judge)
-            earlier, judge, checked = judge, await self._with_current_catalog(judge), True
-            if judge.catalog is earlier.catalog:
-                return Statement(sql, admission, earlier)
+        admission = await self._admit(judge, sql)
+        if not checked and (admission.refusal or admission.effects.reads_catalog or admission.effects.alters):
+            current = await self._with_current_catalog(judge)
+            if current.catalog is not judge.catalog:
+                return current, await self._admit(current, sql)
+        return judge, admission
+
+    async def _admit(self, judge: Judge, sql: bytes) -> Admission:
+        if len(sql) > LARGE:
+            return await result_of(self._gate.analyst.admit(judge, sql))
+        return judge.known(sql) or judge.admit(sql)
 
     async def _with_current_catalog(self, judge: Judge) -> Judge:
         await result_of(self._gate.refresh_catalog())

@@ -13,20 +13,26 @@ from sqlgate.errors import SqlgateError
 from sqlgate.integrity.budgets import Budget
 from sqlgate.ledger.records import Details, Event, Verdict
 from sqlgate.ledger.writer import Ledger
+from sqlgate.policy import file
 from sqlgate.policy.file import LoadedPolicy
 from sqlgate.policy.judge import Judge
 from sqlgate.policy.model import Agent
 from sqlgate.policy.permissions import Permissions
+from sqlgate.policy.scope import Principal
 from sqlgate.proxy.access import Access
 from sqlgate.proxy.analyst import Analyst
 from sqlgate.proxy.reloading import PolicyWatcher
+from sqlgate.proxy.shadow import Shadow
 from sqlgate.proxy.waiting import Fatal
 from sqlgate.store.sqlite import Store
+from sqlgate.trust import webhook
+from sqlgate.trust.conduct import Conduct
 
 T = TypeVar("T")
 log: Final = logging.getLogger(__name__)
 _POLL_SECONDS: Final = 0.005
 _CATALOG_SHARE: Final = 20  # checking the catalog unasked takes at most one part in this many of the time
+_ANOMALY_SECONDS: Final = 60.0
 _MOST_JUDGES: Final = 64
 
 
@@ -42,40 +48,80 @@ class Gate:
         self.unsettled: list[Verdict] = ledger.unsettled()
         """Commits whose outcome the gate did not hear."""
         self._watcher = PolicyWatcher(policy)
-        self._judges: dict[tuple[str, str], Judge] = {}
-        self._budgets: dict[str, Budget] = {}
+        self._judges: dict[tuple[Principal, str], Judge] = {}
+        self._agents: dict[Principal, Agent] = {}
+        self._conduct: dict[str, Conduct] = {}
+        self._quiet_until: dict[str, float] = {}
+        self._announcer = webhook.Announcer()
+        self.shadow: Shadow | None = None
+        self._budgets: dict[tuple[str, bool], Budget] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._next_catalog_check = 0.0
         self._expected_digests: tuple[str, str] | None = None
         self._record_policy()
+        self._follow_shadow()
         self._record_catalog(None)
 
     @property
     def server_started(self) -> str:
         return self.reader.server_started
 
-    def agent(self, name: str) -> Agent:
-        if (agent := self.policy.policy.agents.get(name)) is None:
-            raise Fatal("28000", f'agent "{name}" is no longer in the policy')
-        return agent
+    def agent(self, principal: Principal) -> Agent:
+        if principal not in self._agents:
+            if (agent := self.policy.policy.agents.get(principal.agent)) is None:
+                raise Fatal("28000", f'agent "{principal.agent}" is no longer in the policy')
+            self._agents[principal] = principal.narrow(agent)
+        return self._agents[principal]
 
-    def judge(self, agent: str, search_path: str) -> Judge:
-        if (agent, search_path) not in self._judges:
+    def judge(self, principal: Principal, search_path: str) -> Judge:
+        if (key := (principal, search_path)) not in self._judges:
             if len(self._judges) >= _MOST_JUDGES + len(self.policy.policy.agents):
                 del self._judges[next(iter(self._judges))]
-            self._judges[agent, search_path] = Judge(
-                Permissions(self.agent(agent), self.catalog), search_path
-            )
-        return self._judges[agent, search_path]
+            self._judges[key] = Judge(Permissions(self.agent(principal), self.catalog), search_path)
+        return self._judges[key]
 
-    def budget(self, agent: str) -> Budget:
-        if agent not in self._budgets:
-            self._budgets[agent] = Budget(self.store, agent, self.agent(agent).budgets.window)
-        return self._budgets[agent]
+    def budget(self, agent: str, *, of_statements: bool = False) -> Budget:
+        if (key := (agent, of_statements)) not in self._budgets:
+            self._budgets[key] = Budget(self.store, agent, self._window(*key))
+        return self._budgets[key]
 
-    def settle_budgets(self) -> None:
+    def _window(self, name: str, of_statements: bool) -> float:
+        agent = self.policy.policy.agents.get(name) or Agent()
+        return agent.rate.window if of_statements and agent.rate else agent.budgets.window
+
+    def conduct(self, agent: str) -> Conduct:
+        if agent not in self._conduct:
+            self._conduct[agent] = Conduct(self.store, agent)
+        return self._conduct[agent]
+
+    def save(self) -> None:
+        """Brings the store up to date with what is counted in memory."""
         for budget in self._budgets.values():
             budget.settle()
+        for agent, conduct in self._conduct.items():
+            if conduct.tick():
+                self.anomaly(agent, "it is reading or changing far more rows than it ever has")
+
+    def refused(self, agent: str) -> None:
+        breaker = (self.policy.policy.agents.get(agent) or Agent()).breaker
+        if self.conduct(agent).refused(breaker) and agent not in self.store.frozen():
+            self.store.set_frozen(agent, True)
+            self.ledger.append(Event(event="freeze", agent=agent, facts={"by": "breaker"}))
+            self.announce("freeze", agent, "frozen by the breaker, after too many refusals")
+            self.access.look_again()
+
+    def anomaly(self, agent: str, text: str) -> None:
+        """Announced and recorded, at most once in a while for each agent."""
+        if time.monotonic() > self._quiet_until.get(agent, 0):
+            self._quiet_until[agent] = time.monotonic() + _ANOMALY_SECONDS
+            self.ledger.append(Event(event="anomaly", agent=agent, facts={"what": text}))
+            self.announce("anomaly", agent, text)
+
+    def announce(self, event: str, agent: str, text: str, **facts: Any) -> None:
+        if hook := self.policy.policy.webhook:
+            self._announcer.announce(
+                hook.url, webhook.secret(hook, self.store), webhook.payload(event, agent, text, **facts)
+            )
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         task = asyncio.ensure_future(work)
@@ -98,6 +144,8 @@ class Gate:
         try:
             if changed := self._watcher.changed(self.catalog):
                 self._adopt(changed)
+            if changed or self.shadow:
+                self._follow_shadow()
         except SqlgateError as error:
             log.error("the old policy stays in force: %s", error)
             self.ledger.append(Event(event="policy_rejected"), Details(content=str(error)))
@@ -106,11 +154,25 @@ class Gate:
     def _adopt(self, policy: LoadedPolicy) -> None:
         self.policy = policy
         self._outdate()
-        for name, budget in self._budgets.items():
+        self._agents.clear()
+        for key, budget in self._budgets.items():
             budget.settle()
-            budget.window = policy.policy.agents.get(name, Agent()).budgets.window
+            budget.window = self._window(*key)
         self._record_policy()
         log.info("loaded policy %s", policy.digest[:12])
+
+    def _follow_shadow(self) -> None:
+        path = self.policy.policy.shadow_policy
+        if self.shadow and path and self.shadow.policy.path == path.absolute():
+            loaded = self.shadow.watcher.changed(self.catalog)
+        else:
+            self.shadow = None
+            loaded = file.load(path) if path else None
+        if loaded:
+            self.shadow = Shadow(loaded)
+            self.ledger.append(
+                Event(event="shadow_policy", facts={"policy": loaded.digest}), Details(content=loaded.text)
+            )
 
     def _outdate(self) -> None:
         self.epoch += 1
@@ -145,9 +207,15 @@ class Gate:
     def _record_catalog(self, earlier: Catalog | None) -> None:
         digests = self.catalog.schema_digest, self.catalog.permission_digest
         facts: dict[str, Any] = {"schema": digests[0], "permissions": digests[1]}
+        content = {"defined": self.catalog.defined.for_judging()}
+        if earlier is None or earlier.built_in is not self.catalog.built_in:
+            content["built_in"] = self.catalog.built_in
         if earlier:
-            if digests == (earlier.schema_digest, earlier.permission_digest):
+            if digests == (earlier.schema_digest, earlier.permission_digest) and len(content) == 1:
                 return
-            facts["drift"] = digests != self._expected_digests
+            facts["drift"] = digests not in (
+                self._expected_digests,
+                (earlier.schema_digest, earlier.permission_digest),
+            )
             facts["changes"] = [difference.text for difference in differences(earlier, self.catalog)[:200]]
-        self.ledger.append(Event(event="schema", facts=facts))
+        self.ledger.append(Event(event="schema", facts=facts), Details(content=content))

@@ -4,19 +4,25 @@ import time
 from typing import Any
 
 from sqlgate.errors import Refusal
+from sqlgate.integrity.delta import Delta
+from sqlgate.integrity.verdicts import HELD
 from sqlgate.ledger import records
 from sqlgate.ledger.records import Details, Outcome
+from sqlgate.policy.scope import Principal
 from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.statement import Execution
 from sqlgate.wire import messages
 
 _COPY_PIECE = 1 << 20
+_REFUSED = ("42501", "54000")
 
 
 class Journal:
-    def __init__(self, gate: Gate, agent: str, connection: str) -> None:
+    def __init__(self, gate: Gate, principal: Principal, connection: str) -> None:
         self._gate, self._ledger = gate, gate.ledger
-        self.agent, self.connection = agent, connection
+        self.principal, self.agent, self.connection = principal, principal.agent, connection
+        self.notes: dict[str, str] = {}
+        """What the agent says that it is doing. Recorded, and never trusted."""
         self.codec = "utf-8"
         self.latest = 0
         self._copied = bytearray()
@@ -35,6 +41,12 @@ class Journal:
             return
         execution.finished = True
         refusal = execution.refusal
+        if refusal and refusal.sqlstate == HELD:
+            refused_as = "held"
+        if execution.effects.tables:
+            self._gate.conduct(self.agent).rows += execution.rows
+        if execution.found and any(name.startswith("injection") for name in execution.found):
+            self._gate.anomaly(self.agent, "it has read text that looks like an injected instruction")
         outcome: Any = (
             refused_as
             if refusal
@@ -60,13 +72,24 @@ class Journal:
             sql=statement.admission.normalized,
             rule="allowed",
             tables=execution.effects.tables,
+            admitted=int(statement.admitted * 1e6),
             transaction=execution.transaction,
             outcome=outcome,
             rows=execution.rows,
         )
         details = Details(statement.sql.decode("utf-8", "backslashreplace"), statement.bound, statement.types)
         if statement.runs:
-            details.content = {"runs": statement.runs.sql.decode("utf-8", "backslashreplace")}
+            details.content = self.notes | {"runs": statement.runs.sql.decode("utf-8", "backslashreplace")}
+        elif self.notes:
+            details.content = self.notes
+        if execution.risk.score:
+            record.risk = execution.risk.factors
+        if shadow := self._gate.shadow:
+            rule = shadow.on_statement(
+                self.agent, statement.judge, statement.sql, execution.rows, execution.size
+            )
+            if rule and rule != (execution.refusal.rule if execution.refusal else "allowed"):
+                record.shadow = rule
         execution.record = self._append_ending(record, execution, details)
 
     def _append_ending(
@@ -98,8 +121,14 @@ class Journal:
             )
             self._copied.clear()
 
-    def verdict(self, verdict: records.Verdict) -> None:
-        self.latest = self._ledger.append(verdict)
+    def verdict(self, verdict: records.Verdict, delta: Delta) -> None:
+        # Judging it again takes the partitions and parents of each table, and what was asked for.
+        content = {
+            "rows": list(delta.rows.items()),
+            "asked": sorted(delta.asked),
+            "lower_bound": delta.is_lower_bound,
+        }
+        self.latest = self._ledger.append(verdict, Details(content=content))
 
     def ended(
         self, transaction: int, outcome: Outcome, after: int = 0, refusal: Refusal | None = None
@@ -110,6 +139,8 @@ class Journal:
         self._ledger.append(end)
 
     def error(self, refusal: Refusal, record: int, position: int | None = None) -> bytes:
+        if refusal.sqlstate in _REFUSED and refusal.rule != "rate":
+            self._gate.refused(self.agent)
         return messages.error(
             refusal.sqlstate,
             refusal.message,

@@ -11,6 +11,7 @@ from sqlgate.errors import Refusal, SqlgateError
 from sqlgate.policy import settings
 from sqlgate.policy.model import Agent
 from sqlgate.policy.privacy.rules import MASK_KEY
+from sqlgate.policy.scope import Principal
 from sqlgate.proxy.access import Holder
 from sqlgate.proxy.connection import Connection
 from sqlgate.proxy.context import PINNED
@@ -57,7 +58,7 @@ class Door:
     async def _cancel(self, request: CancelRequest) -> None:
         try:
             if connection := self.connections.get(request.key):
-                await asyncio.shield(connection.cancel())
+                await asyncio.shield(connection.interrupt())
         finally:
             request.channel.close()
 
@@ -71,7 +72,7 @@ class Door:
         known = hello.user in self._gate.policy.policy.agents
         reason = startup.encode(message).decode(errors="replace") if known else "no such agent"
         try:
-            journal = Journal(self._gate, hello.user if known else "", "")
+            journal = Journal(self._gate, Principal(hello.user if known else ""), "")
             journal.event("login_failed", peer=hello.peer, sqlstate=sqlstate, reason=reason)
         except SqlgateError as error:
             log.error("%s", error)
@@ -117,11 +118,26 @@ class Door:
     def _start(self, hello: Hello, credential: Credential, link: ServerLink) -> None:
         gate, key = self._gate, secrets.token_bytes(8)
         key = bytes([key[0] & 0x7F]) + key[1:]  # its first half passes for a process id
-        journal = Journal(gate, hello.user, secrets.token_hex(6))
+        principal = Principal(hello.user, credential.read_only, credential.tables)
+        if (most := gate.policy.policy.agent(hello.user).max_connections) is not None and gate.access.count(
+            hello.user
+        ) >= most:
+            raise LoginFailed("53300", f'too many connections for agent "{hello.user}": the limit is {most}')
+        journal = Journal(gate, principal, secrets.token_hex(6))
         asked = {
-            name: startup.encode(value).decode(errors="replace") for name, value in hello.settings.items()
+            name: startup.encode(value).decode(errors="replace")
+            for name, value in hello.settings.items()
+            if name != settings.TOKEN
         }
-        journal.event("login", asked, peer=hello.peer, credential=credential.id, tls=hello.encrypted)
+        journal.event(
+            "login",
+            asked,
+            peer=hello.peer,
+            credential=credential.id,
+            tls=hello.encrypted,
+            read_only=principal.read_only,
+            tables=principal.tables,
+        )
         gate.ledger.flush()
 
         def on_close() -> None:
@@ -156,4 +172,4 @@ def startup_settings(agent: Agent, asked: dict[str, str]) -> dict[str, str]:
         raise LoginFailed(refusal.sqlstate, refusal.message) from None
     for name, key in settings.TIMEOUTS.items():
         wanted[name] = str(settings.clamped_timeout(wanted.get(name), getattr(agent.timeouts, key)))
-    return wanted | PINNED | {settings.WISHED_READ_ONLY: "on" if wish else "off"}
+    return settings.FOR_THE_GATE | wanted | PINNED | {settings.WISHED_READ_ONLY: "on" if wish else "off"}

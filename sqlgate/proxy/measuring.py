@@ -11,11 +11,12 @@ from sqlgate.integrity.delta import Ran, Table
 from sqlgate.integrity.schema import judge_schema
 from sqlgate.integrity.snapshot import Row
 from sqlgate.integrity.tally import Tally
-from sqlgate.integrity.verdicts import judge_rows, unmeasurable
+from sqlgate.integrity.verdicts import unmeasurable
 from sqlgate.policy.admission import Effects
 from sqlgate.policy.permissions import table_limits
 from sqlgate.proxy.backend import Backend, Own
 from sqlgate.proxy.context import Context
+from sqlgate.proxy.deciding import Decider
 from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.statement import Execution
 from sqlgate.proxy.waiting import result_of
@@ -26,8 +27,8 @@ _post_for: Final = lru_cache(maxsize=1)(lambda catalog: Own(snapshot.post_query(
 
 
 class Measurer:
-    def __init__(self, gate: Gate, backend: Backend, context: Context) -> None:
-        self._gate, self._backend, self._context = gate, backend, context
+    def __init__(self, gate: Gate, backend: Backend, context: Context, decider: Decider) -> None:
+        self._gate, self._backend, self._context, self._decider = gate, backend, context, decider
         self.counters_are_zero = True
         self._flush_is_due = False
 
@@ -51,11 +52,15 @@ class Measurer:
         for doomed in effects.destroys:
             relation = context.catalog.relations[doomed.oid]
             lineage = Table.of(relation, context.catalog).lineage
-            sections = (context.agent.thresholds, context.agent.budgets)
-            limits = [
-                limit for section in sections for limit in table_limits(section, doomed.operation, lineage)
+            thresholds, budgets = (
+                table_limits(limits, doomed.operation, lineage)
+                for limits in (context.agent.thresholds, context.agent.budgets)
+            )
+            bounds = [
+                self._decider.headroom(doomed.operation, thresholds),
+                *(limit.amount for limit in budgets),
             ]
-            most = min((limit.amount + 1 for limit in limits), default=None)
+            most = min((bound + 1 for bound in bounds if bound is not None), default=None)
             for sql in snapshot.count_queries(relation, doomed, most):
                 rows = self._backend.run_once(context.encode(sql.encode()))
             await self._backend.succeed()
@@ -80,7 +85,7 @@ class Measurer:
             asked = next((e.effects for e in executions if e.statement.admission.kind is Kind.DDL), None)
             refusal = await self._judge_schema(tally, before, context.catalog, step.catalogs, asked)
         unmeasured = tally.add(step, list(map(_ran, executions)), before, context.judge.permissions)
-        return refusal or unmeasured or judge_rows(tally.delta, context.agent)
+        return refusal or unmeasured
 
     async def _judge_schema(
         self, tally: Tally, before: Catalog, after: Catalog, moved: list[str], asked: Effects | None

@@ -11,6 +11,7 @@ from typing import Final
 from sqlgate.errors import Refusal
 from sqlgate.integrity.budgets import Budget
 from sqlgate.integrity.verdicts import over_read_threshold, rolled_back
+from sqlgate.policy.settings import WISHED_READ_ONLY
 from sqlgate.proxy import diagnostics
 from sqlgate.proxy.journal import Journal
 from sqlgate.proxy.screen import Screen
@@ -37,6 +38,7 @@ _UNASKED: Final = Expected(b"")
 _ROWS: Final = frozenset({DATA_ROW, COPY_DATA})
 _SPECIAL: Final = frozenset({ERROR, NOTICE, NOTIFICATION, PARAMETER_STATUS, COPY_IN})
 _BINARY_COPY_TRAILER: Final = b"d\0\0\0\6\xff\xff"
+_WISH: Final = WISHED_READ_ONLY.encode() + b"\0"  # SHOW gives its column this name
 _NO_DATA: Final = messages.message(messages.NO_DATA)
 _header: Final = HEADER.unpack_from
 
@@ -45,6 +47,8 @@ class Replies:
     def __init__(self, journal: Journal, budget: Budget, on_parameter: Callable[[bytes], bytes]) -> None:
         self._journal, self._budget, self._on_parameter = journal, budget, on_parameter
         self.screen = Screen()
+        self.excuses: Callable[[Execution, int], bool] = lambda *_: False
+        """Whether a token lets a result have this many rows."""
         self.expected: deque[Expected] = deque()
         self.out: list[bytes] = []
         """Ready for the agent."""
@@ -134,7 +138,9 @@ class Replies:
             elif kind == DATA_ROW:
                 if head.collected is not None:
                     head.collected.append(messages.values(data, at + 5)[0])
-            elif kind == ROW_DESCRIPTION and (head.hides_rows or self.screen.reads_results):
+            elif kind == ROW_DESCRIPTION and (
+                head.hides_rows or self.screen.reads_results or data.startswith(_WISH, at + 7)
+            ):
                 self._described(head, data[at:after])
             elif head.forward and not self.refused:
                 if kind == COMMAND_COMPLETE and execution:
@@ -195,7 +201,8 @@ class Replies:
         if self.screen.reads_results:
             self.screen.describe(whole)
         if head.forward and not self.refused and not (head.hides_rows and head.execution):
-            self.emit(_NO_DATA if head.hides_rows else whole)
+            renamed = whole[5:7] + whole[7:].removeprefix(b"sqlgate." * whole.startswith(_WISH, 7))
+            self.emit(_NO_DATA if head.hides_rows else messages.message(ROW_DESCRIPTION, renamed))
 
     def _begin(self, execution: Execution) -> None:
         if execution.held and self.held is None and not self.failed:
@@ -209,7 +216,7 @@ class Replies:
 
     def _meter(self, execution: Execution, rows: int, size: int) -> Refusal | None:
         effects, result = execution.effects, execution.result
-        if result.rows + rows > effects.rows.amount:
+        if result.rows + rows > effects.rows.amount and not self.excuses(execution, result.rows + rows):
             return over_read_threshold(effects.rows)
         if result.size + size > effects.size.amount:
             return over_read_threshold(effects.size)
@@ -280,7 +287,7 @@ class Replies:
         if not self.failed:
             if execution and (refusal := diagnostics.as_refusal(execution, fields)):
                 execution.refusal = refusal
-                self._journal.finished(execution, "denied")
+                self._journal.finished(execution, "failed" if execution.timed_out else "denied")
                 self.emit(self._journal.error(refusal, execution.record))
             else:
                 if self.held and self.completes_on_commit:

@@ -11,13 +11,16 @@ from sqlgate.policy.judge import planned_only
 from sqlgate.policy.privacy.guard import unsafe
 from sqlgate.proxy.backend import Backend
 from sqlgate.proxy.context import Context
+from sqlgate.proxy.deciding import too_risky
 from sqlgate.proxy.journal import Journal
 from sqlgate.proxy.names import Names, check_room
+from sqlgate.proxy.preflight import Preflight
 from sqlgate.proxy.screen import tainted
 from sqlgate.proxy.statement import DESCRIBED, QUERIED, Execution, Expected, Statement
 from sqlgate.proxy.transactions import Block, Transactions
 from sqlgate.proxy.waiting import Failed, pause
 from sqlgate.sql.facts import Kind
+from sqlgate.trust.conduct import Conduct
 from sqlgate.wire import messages
 from sqlgate.wire.framing import Inbox
 from sqlgate.wire.messages import COPY_DATA, COPY_DONE, COPY_FAIL, FLUSH, SYNC, ProtocolViolation
@@ -33,6 +36,7 @@ INERT: Final = frozenset(
     {*_ENDINGS, *_SAVEPOINTS, Kind.BEGIN, Kind.EMPTY, Kind.SET, Kind.SHOW, Kind.LOCK, Kind.UNLISTEN}
     | {Kind.DISCARD_ALL, Kind.SET_CONSTRAINTS}
 )
+_ALWAYS_POSSIBLE: Final = frozenset({*_ENDINGS, Kind.ROLLBACK_TO, Kind.EMPTY})
 _MOST_HELD_EXECUTIONS: Final = 10_000
 _ALREADY_IN_TRANSACTION: Final = b"25001"
 _NO_TRANSACTION: Final = "25P01"
@@ -47,9 +51,14 @@ class Runner:
         journal: Journal,
         names: Names,
         transactions: Transactions,
+        preflight: Preflight,
+        conduct: Conduct,
     ) -> None:
         self._inbox, self._backend, self._context = inbox, backend, context
         self._journal, self._names, self._transactions = journal, names, transactions
+        self._preflight, self._conduct = preflight, conduct
+        self.in_implicit_block = False
+        """As Postgres has for the statements of one Query and, from 18, for a pipeline."""
         self.in_flight = False
         """Plain statements have been sent and not waited for."""
 
@@ -67,6 +76,15 @@ class Runner:
         screen = self._backend.replies.screen
         if screen.tainted and (effects.writes or admission.kind is Kind.DDL):
             raise tainted()
+        risk = self._conduct.assess(admission, effects, screen.saw_injection)
+        if self._context.has_conditions and admission.kind not in _ALWAYS_POSSIBLE:
+            self._preflight.check_moment(effects)
+        if too_risky(risk, self._context.agent) is None:
+            if not admission.familiar:
+                self._conduct.learn(admission, effects)
+        elif not effects.held:
+            await self.catch_up()
+            await self._preflight.hold_read(statement, risk)
         block = transactions.block
         if block is None:
             if effects.held or (
@@ -75,15 +93,15 @@ class Runner:
                 block = transactions.open()
         elif block.held and not self._joins(block.held, effects):
             await self.catch_up()
-        execution = Execution(statement, effects, result, time.monotonic())
+        execution = Execution(statement, effects, result, time.monotonic(), risk)
         expected = Expected(ends, True, execution=execution, hides_rows=effects.hides_rows)
         if effects.hides_rows and ends is not QUERIED:
             request = request[:-4] + bytes(4)  # a row limit would suspend the portal on rows that nobody sees
+        if block and (admission.kind not in INERT or effects.held):
+            transactions.touch(held=effects.held)
+        if effects.sweeps or effects.destroys or self._context.agent.max_cost:
+            await self._look_before(statement, effects)
         if block:
-            if admission.kind not in INERT or effects.held:
-                transactions.touch(held=effects.held)
-            if effects.destroys and not transactions.has_failed:
-                await transactions.measurer.count_doomed(block.tally, effects)
             transactions.enrol(execution)
             if last and not block.by_agent:
                 self._backend.replies.completes_on_commit = execution
@@ -98,6 +116,22 @@ class Runner:
             self.in_flight = True
         else:
             await self._run_alone(execution, request, expected)
+
+    async def _look_before(self, statement: Statement, effects: Effects) -> None:
+        transactions, most = self._transactions, self._context.agent.max_cost
+        plans = most and not (
+            statement.admission.only_plans or statement.rows or statement.admission.kind in INERT
+        )
+        if transactions.has_failed or not (plans or effects.sweeps or effects.destroys):
+            return
+        await self.catch_up()
+        if most and plans:
+            await self._preflight.check_cost(statement, most)
+        if effects.sweeps:
+            await self._preflight.check_sweep(*effects.sweeps)
+        if effects.destroys and transactions.block:
+            await transactions.measurer.count_doomed(transactions.block.tally, effects)
+        transactions.touch(held=effects.held)
 
     @staticmethod
     def _joins(held: list[Execution], effects: Effects) -> bool:
@@ -161,6 +195,11 @@ class Runner:
         backend, block = self._backend, self._transactions.block
         admission = execution.statement.admission
         kind = admission.kind
+        for name, value, _ in admission.settings:
+            if name == settings.TOKEN and value:
+                self._transactions.decider.token(value)
+            elif name == settings.DRY_RUN:
+                self._context.dry_run_is_local = "local" in admission.options
         if execution.effects.changes_settings:
             self._context.settings_changed()
         if kind is Kind.BEGIN:
@@ -173,7 +212,7 @@ class Runner:
             self._transactions.commit_outside_block(execution, "chain" in admission.options)
             await backend.succeed()
         else:
-            if block and not (block.by_agent or block.is_script):
+            if block and not (block.by_agent or self.in_implicit_block):
                 self._as_outside_block(admission)
             if kind in (Kind.PREPARE, Kind.DECLARE):
                 check_room(self._names.statements if kind is Kind.PREPARE else self._names.portals)
@@ -232,14 +271,15 @@ class Runner:
         transactions = self._transactions
         block, read_only = transactions.block, execution.statement.admission.read_only
         is_new = block is None
-        block = block or transactions.track(by_agent=True)
-        if not block.by_agent:
-            execution.quiet, block.by_agent = _ALREADY_IN_TRANSACTION, True
+        block = block or transactions.track(by_agent=False)
+        if not (is_new or block.by_agent):
+            execution.quiet = _ALREADY_IN_TRANSACTION
         execution.transaction = block.number
         self._backend.forward(request, expected)
         if is_new or read_only is not None:
             transactions.set_mode(block, read_only)
         await self._backend.succeed()
+        block.by_agent = True
 
     async def _end(self, block: Block, execution: Execution, request: bytes, expected: Expected) -> None:
         transactions, admission = self._transactions, execution.statement.admission
@@ -258,7 +298,7 @@ class Runner:
         if chain:
             # The new transaction inherits the old one's seal, or the mode that it began in.
             chained = transactions.track(by_agent=True, writable=block.writable)
-            transactions.set_mode(chained, block.read_only or None)
+            transactions.set_mode(chained, block.read_only, as_asked=False)
             await self._backend.succeed()
 
     async def _savepoint(
@@ -288,6 +328,8 @@ class Runner:
             whole = self._inbox.popleft()
             if whole[0] == COPY_DATA:
                 self._journal.copied(execution, whole[5:])
+                if (block := self._transactions.block) and block.proposal:
+                    block.proposal.digest.update(whole[5:])
                 backend.out.append(whole)
             elif whole[0] in (COPY_DONE, COPY_FAIL):
                 backend.out.append(whole)

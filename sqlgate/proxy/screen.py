@@ -25,6 +25,7 @@ class Screen:
     def __init__(self) -> None:
         self.scanner: Scanner | None = None
         self.reads_results = False
+        self.saw_injection = False
         self.tainted = False
         """An injection was found, and the policy takes away writing for that."""
         self._scan: Scan | None = None
@@ -48,7 +49,7 @@ class Screen:
         self._columns = columns_of(row_description, lambda oid: types[oid].category if oid in types else "")
 
     def rows(self, execution: Execution, data: bytes) -> bytes:
-        if not self.scanner or (execution.effects.reads_catalog and not execution.effects.tables):
+        if not self.scanner:
             return data
         if data[0] == messages.COPY_DATA:
             data, findings = self.scanner.copy_rows(data, "binary" in execution.statement.admission.options)
@@ -76,6 +77,7 @@ class Screen:
     def _note(self, execution: Execution | None, findings: Findings) -> None:
         if not findings:
             return
+        self.saw_injection |= bool(findings.injections)
         self.tainted |= bool(findings.injections and self._scan and self._scan.injection == "read_only")
         if execution:
             execution.found = found = execution.found or Counter()

@@ -82,7 +82,7 @@ async def _keep_house(gate: Gate, door: Door) -> None:
     now = time.monotonic()
     for connection in list(door.connections.values()):
         connection.check_stalls(now)
-    gate.settle_budgets()
+    gate.save()
     await gate.ledger.sync()
 
 
@@ -98,6 +98,6 @@ async def _shut_down(gate: Gate, door: Door) -> None:
     await gate.finish_tasks()
     with contextlib.suppress(SqlgateError, TimeoutError):  # or else at the next start
         await asyncio.wait_for(recovery.settle(gate), 2)
-    gate.settle_budgets()
+    gate.save()
     gate.ledger.append(Event(event="stop"))
     log.info("stopped")

@@ -19,13 +19,16 @@ from sqlgate.proxy.context import Context
 from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.journal import Journal
 from sqlgate.proxy.names import Names, assign, check_room
+from sqlgate.proxy.preflight import Preflight
 from sqlgate.proxy.replies import Replies
+from sqlgate.proxy.reviewing import Reviews
 from sqlgate.proxy.runner import INERT, Runner
 from sqlgate.proxy.statement import BOUND, CLOSED, DESCRIBED, EXECUTED, PARSED, QUERIED, Expected, Statement
 from sqlgate.proxy.transactions import Transactions
 from sqlgate.proxy.waiting import Failed, pause
 from sqlgate.sql.facts import Kind
 from sqlgate.sql.grammar import Unparsable
+from sqlgate.trust.requests import Held
 from sqlgate.wire import messages
 from sqlgate.wire.framing import MALFORMED, OVERSIZED, Inbox, fields
 from sqlgate.wire.messages import (
@@ -65,7 +68,19 @@ class Session:
         self.context: Context = Context(gate, journal, self.backend, parameters)
         self._names = Names(self.context)
         self.transactions = Transactions(gate, self.backend, self.context, journal, self._names, budget)
-        self._runner = Runner(self.inbox, self.backend, self.context, journal, self._names, self.transactions)
+        self.reviews, decider = Reviews(gate, self.context), self.transactions.decider
+        self.replies.excuses = decider.excuses_read
+        preflight = Preflight(gate, self.backend, self.context, journal, decider, self.reviews)
+        self._runner = Runner(
+            self.inbox,
+            self.backend,
+            self.context,
+            journal,
+            self._names,
+            self.transactions,
+            preflight,
+            gate.conduct(journal.agent),
+        )
         self._handlers = {
             QUERY: self._query,
             PARSE: self._parse,
@@ -78,13 +93,15 @@ class Session:
             OVERSIZED: self._oversized,
         }
         self._current: Statement | None = None
+        self._latest = self._latest_bind = messages.query(b"")
+        self._repeating = False
         self._has_bound = False
         self._only_reads = False
 
     async def run(self) -> None:
         """Returns when the agent says goodbye."""
-        inbox, replies, context, gate = self.inbox, self.replies, self.context, self._gate
-        await context.refresh()
+        inbox, replies = self.inbox, self.replies
+        await self.context.refresh()
         await self._ready()
         while True:
             while not inbox:
@@ -98,33 +115,44 @@ class Session:
             elif kind == MALFORMED:
                 raise ProtocolViolation(whole[5:].decode())
             # COPY data outside a COPY is dropped, as Postgres drops it.
-            elif (handler := self._handlers.get(kind)) and not replies.failed:
-                self._current = None
+            elif kind in self._handlers and not replies.failed:
                 simple = (whole[5] if kind == OVERSIZED else kind) in (QUERY, FUNCTION_CALL)
                 if simple and (self._has_bound or self.backend.implicit or replies.expected):
                     await self._flush(whole)
                     if replies.failed:
                         continue
-                try:
-                    if time.monotonic() > gate.next_poll:
-                        gate.poll()
-                    if context.epoch != gate.epoch:
-                        await self._refresh()
-                    await handler(whole)
-                except Refusal as refusal:
-                    await self._refuse(refusal)
-                except Failed:
-                    pass
+                    if self.backend.implicit and not self.transactions.block:
+                        self.transactions.open()  # 18 would leave the pipeline's transaction open
+                await self._handle(whole)
                 if simple:
                     await self._ready()
+
+    async def _handle(self, whole: bytes) -> None:
+        gate = self._gate
+        self._current, self._latest = None, whole
+        try:
+            if time.monotonic() > gate.next_poll:
+                gate.poll()
+            if self.context.epoch != gate.epoch:
+                await self._refresh()
+            await self._handlers[whole[0]](whole)
+        except Refusal as refusal:
+            await self._refuse(refusal)
+        except Failed:
+            pass
 
     async def _refresh(self) -> None:
         await self._runner.catch_up()
         await self.context.refresh()
 
     async def _ready(self) -> None:
-        replies = self.replies
-        await self.transactions.conclude()
+        replies, transactions = self.replies, self.transactions
+        if transactions.block:
+            transactions.can_wait = bool(self.context.agent.review.wait) and self._can_be_repeated()
+        await transactions.conclude()
+        if transactions.awaits:
+            await self._repeat_when_approved(transactions.awaits)
+        transactions.can_wait = False
         if replies.failed:
             # The agent takes a later Parse for skipped, though the server ran it.
             if replies.stopped and replies.stopped.unnamed is not self._names.statements.get(b""):
@@ -132,7 +160,7 @@ class Session:
             replies.recover()
         if replies.held is not None:
             replies.release()
-        self._has_bound = self._only_reads = self._runner.in_flight = False
+        self._has_bound = self._only_reads = self._runner.in_flight = self._runner.in_implicit_block = False
         self._current = replies.completes_on_commit = None
         if self.context.settings_are_stale and replies.status != b"E":
             # Now, so that the agent hears of a change, and a loosened timeout is clamped before it idles.
@@ -142,6 +170,31 @@ class Session:
                 await self.transactions.conclude()
                 replies.recover()
         replies.out.append(_READY[replies.status])
+
+    def _can_be_repeated(self) -> bool:
+        """Whether the latest message ran one statement, which sending it again would repeat."""
+        if self._current is None or self._current.admission.kind not in (Kind.QUERY, Kind.DDL):
+            return False
+        if self._latest[0] == EXECUTE:
+            return fields(self._latest, 1)[0] == fields(self._latest_bind, 1)[0]
+        return self._latest[0] == QUERY
+
+    async def _repeat_when_approved(self, held: Held) -> None:
+        """The statement was rolled back, and the agent has heard nothing since it was bound."""
+        transactions, requests = self.transactions, [self._latest]
+        transactions.awaits, transactions.can_wait = None, False
+        self.replies.recover()
+        try:
+            await self.reviews.wait_for(held)
+        except Refusal as refusal:
+            self.replies.refuse(self.journal.error(refusal, self.journal.latest))
+            return
+        self._repeating = True
+        for request in requests if requests[0][0] == QUERY else [self._latest_bind, *requests]:
+            if not self.replies.failed:
+                await self._handle(request)
+        self._repeating = False
+        await transactions.conclude()
 
     async def _refuse(self, refusal: Refusal) -> None:
         statement = self._current or Statement(b"", Admission(Kind.QUERY), self.context.judge)
@@ -202,6 +255,7 @@ class Session:
     async def _script(self, script: Statement) -> None:
         """A statement at a time, in the one transaction that Postgres would give them."""
         offset = at = 0
+        self._runner.in_implicit_block = True
         for start, end in script.admission.statements:
             offset += len(script.sql[at:start].decode())
             at, self._current = start, None
@@ -210,8 +264,11 @@ class Session:
                 await self.context.refresh()
             statement = await self.context.judged(script.sql[start:end])
             statement.offset = offset
-            if self._admitted(statement).kind not in (Kind.BEGIN, Kind.COMMIT):
-                (self.transactions.block or self.transactions.open()).is_script = True
+            if (
+                self._admitted(statement).kind not in (Kind.BEGIN, Kind.COMMIT)
+                and not self.transactions.block
+            ):
+                self.transactions.open()
             last = end == script.admission.statements[-1].end
             await self._run_query(statement, messages.query(self.context.encode(statement.sent())), last)
 
@@ -273,7 +330,7 @@ class Session:
         statement = await self._current_statement(self._names.key(name) if name else b"", binds=True)
         admission = statement.admission
         portal = self._current = Statement(statement.sql, admission, statement.judge, statement.types, bound)
-        portal.stored = statement.stored
+        portal.stored, portal.admitted, statement.admitted = statement.stored, statement.admitted, 0.0
         if admission.bound_settings or admission.bound_relations or self.replies.screen.scanner:
             parameters, _ = messages.parameters(bound)
             statement.judge.check_parameters(admission, parameters)
@@ -281,8 +338,10 @@ class Session:
                 statement.sql, *(p and self.context.to_utf8(p, strict=False) for p in parameters)
             )
         check_room(self._names.portals)
-        self._has_bound = True
-        self.backend.forward(whole, Expected(BOUND, True, portal, assign(self._names.portals, key, portal)))
+        self._has_bound, self._latest_bind = True, whole
+        self.backend.forward(
+            whole, Expected(BOUND, not self._repeating, portal, assign(self._names.portals, key, portal))
+        )
 
     def _prepare_for(self, statement: Statement, key: bytes, binds: bool) -> None:
         """BEGIN READ WRITE fails once a snapshot exists, and even Parse takes one. So look ahead."""
@@ -341,6 +400,7 @@ class Session:
             await self._runner.rejudge(portal, portal.judge.search_path)
         self._has_bound = True
         await self._runner.run(portal, whole, EXECUTED)
+        self._runner.in_implicit_block = self.context.pipelines_are_blocks
 
     async def _close(self, whole: bytes) -> None:
         key = self._names.key(fields(whole, 1, at=6)[0])

@@ -9,6 +9,7 @@ from sqlgate.errors import Refusal
 from sqlgate.integrity.snapshot import Row
 from sqlgate.policy.admission import Admission, Effects
 from sqlgate.policy.judge import Judge
+from sqlgate.policy.risk import NO_RISK, Risk
 
 
 @dataclass(slots=True, eq=False)
@@ -25,10 +26,17 @@ class Statement:
     rows: int = 0
     size: int = 0
     """What its result has come to, over all of its fetches."""
+    admitted: float = 0.0
+    """Seconds that its verdict took. A prepared statement's go to its first portal."""
+    granted_rows: int = 0
+    """What a token has raised its row threshold to."""
     runs: "Statement | None" = None
     """What an EXECUTE or a FETCH turned out to name."""
     stored: bool = False
     """It stands for what a PREPARE stored, not for the PREPARE itself."""
+
+    def whole_text(self) -> bytes:
+        return b"%b; %b" % (self.runs.sql, self.sql) if self.runs else self.sql
 
     def sent(self) -> bytes:
         rewrite = self.admission.rewrite
@@ -68,6 +76,10 @@ class Execution:
     result: Statement
     """Whose totals its rows add to: for a FETCH, the cursor's."""
     started: float
+    risk: Risk = NO_RISK
+    running_since: float = 0.0
+    """When it was first seen at the head of the queue."""
+    timed_out: bool = False
     transaction: int = 0
     pending: bool = False
     """Its outcome will be its transaction's."""

@@ -8,12 +8,12 @@ from sqlgate.catalog.model import FIRST_USER_OID, TEMP, Catalog, Relation
 from sqlgate.policy import builtins
 from sqlgate.policy.model import Agent, Policy
 from sqlgate.policy.permissions import Permissions, side_effects
+from sqlgate.policy.privacy.rules import FILTER_PATH
 from sqlgate.setup.survey import Survey, tables_of
 from sqlgate.sql import grammar
 from sqlgate.sql.statements import facts_of
 
 _ON_ROWS: Final = frozenset({"select", "insert", "update", "delete", "truncate"})
-_FILTER_PATH: Final = ("pg_catalog", "public")
 
 
 class Needs:
@@ -100,10 +100,10 @@ class Needs:
                             self._on_table(part, {"select"})
             facts = facts_of(grammar.parse(f"SELECT WHERE {predicate}".encode())[0]["stmt"])
             for use in facts.relations:
-                if read := self.catalog.relation(use.name, _FILTER_PATH):
+                if read := self.catalog.relation(use.name, FILTER_PATH):
                     self._on_table(read, {"select"})
             for call in facts.calls:
-                for function in self.catalog.overloads(call.name, _FILTER_PATH):
+                for function in self.catalog.overloads(call.name, FILTER_PATH):
                     if function.oid >= FIRST_USER_OID:
                         self.functions.add(function.oid)
                         self.schemas[function.schema].add("USAGE")

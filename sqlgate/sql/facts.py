@@ -70,6 +70,8 @@ class RelationUse:
     statement: Node | None = None
     """The SELECT or writing statement whose FROM list or target this is."""
     is_target: bool = False
+    sweeps: bool = False
+    """An UPDATE or a DELETE whose WHERE clause, if it has one, is plainly true."""
     mentions: frozenset[Mention] = frozenset()
     """For a target: the column references in the clauses that can see it."""
 
@@ -140,6 +142,8 @@ class Facts:
     explains: bool = False
     locks_rows: bool = False
     upserts: bool = False
+    compares_constants: bool = False
+    """Whether a write has a real WHERE clause depends on its constants."""
     is_call: bool = False
     read_only: bool | None = None
     """The access mode that BEGIN or SET TRANSACTION asks for."""

@@ -29,6 +29,13 @@ def shape_of(sql: bytes) -> bytes:
     return _CONSTANTS.sub(b"\0", sql)
 
 
+def without_comments(sql: bytes) -> bytes:
+    """Only where they can be told apart for certain."""
+    if (b"/*" in sql or b"--" in sql) and is_sound(shape_of(sql)):
+        return VARYING.sub(lambda cut: b" " if cut[0][:2] in _COMMENT_MARKS else cut[0], sql).strip()
+    return sql.strip()
+
+
 def is_sound(shape: bytes) -> bool:
     # After U&"name", a constant can be the name's escape character.
     return b'&"' not in shape and not _HAZARD.search(_QUOTED_NAME.sub(b" ", shape))

@@ -93,7 +93,7 @@ def _set(node: Node, facts: Facts) -> None:
         if name != "transaction snapshot":
             facts.read_only = _access_mode(arguments)
             facts.options = frozenset({"session" if name == "session characteristics" else "transaction"})
-    elif node["kind"] != "VAR_RESET_ALL":
+    elif node["kind"] not in ("VAR_RESET_ALL", "VAR_SET_CURRENT"):
         resets = node["kind"] in ("VAR_RESET", "VAR_SET_DEFAULT")
         facts.options = frozenset({"local"} if node.get("is_local") else ())
         facts.settings.append(Setting(name, constant(arguments[0]) if len(arguments) == 1 else None, resets))

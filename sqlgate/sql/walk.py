@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from sqlgate.errors import Refusal
 from sqlgate.sql.facts import Call, Facts, Mention, Name, RelationUse
-from sqlgate.sql.grammar import Node, strings
+from sqlgate.sql.grammar import Node, constant, strings
 
 Ctes = frozenset[str]
 
@@ -98,9 +98,21 @@ class Walker:
         # A bare star in a subquery is that subquery's; only RETURNING's can be the target's.
         seen = mentions - {Mention(None, "*")} | _returned_stars(node) | arbiters(node)
         target = node["relation"]
-        use = RelationUse(Name.of_relation(target), operations, target, node, True, frozenset(seen))
+        use = RelationUse(Name.of_relation(target), operations, target, node, True, mentions=frozenset(seen))
+        use.sweeps = operations <= {"update", "delete"} and self._is_true(node)
         self.facts.relations.append(use)
         self.statement = outer
+
+    def _is_true(self, statement: Node) -> bool:
+        if "mergeWhenClauses" in statement:
+            return False
+        where = statement.get("whereClause", {"A_Const": {"boolval": {"boolval": True}}})
+        test = where.get("A_Expr", {})
+        if test.get("kind") == "AEXPR_OP" and strings(test["name"]) == ["="] and "lexpr" in test:
+            left, right = constant(test["lexpr"]), constant(test["rexpr"])
+            self.facts.compares_constants |= None not in (left, right)
+            return left is not None and left == right
+        return bool(where.get("A_Const", {}).get("boolval"))
 
     def _insert(self, node: Node, ctes: Ctes) -> None:
         action = node.get("onConflictClause", {}).get("action")

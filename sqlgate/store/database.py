@@ -20,12 +20,20 @@ _MIGRATIONS = (
         "INSERT INTO secret VALUES (new_secret())",
         """CREATE TABLE credentials (
             id TEXT PRIMARY KEY, agent TEXT NOT NULL, stored_key BLOB NOT NULL, server_key BLOB NOT NULL,
-            created REAL NOT NULL, expires REAL, revoked INTEGER NOT NULL DEFAULT 0)""",
+            created REAL NOT NULL, expires REAL, revoked INTEGER NOT NULL DEFAULT 0,
+            read_only INTEGER NOT NULL, tables TEXT NOT NULL)""",
         "CREATE INDEX credentials_by_agent ON credentials (agent)",
         "CREATE TABLE frozen (agent TEXT PRIMARY KEY) WITHOUT ROWID",
         """CREATE TABLE spending (
             agent TEXT, key TEXT, bucket INTEGER, amount INTEGER NOT NULL,
             PRIMARY KEY (agent, key, bucket)) WITHOUT ROWID""",
+        """CREATE TABLE grants (
+            id TEXT PRIMARY KEY, agent TEXT NOT NULL, status TEXT NOT NULL, fingerprint TEXT NOT NULL,
+            allowance TEXT NOT NULL, about TEXT NOT NULL, created REAL NOT NULL, expires REAL NOT NULL,
+            decided_by TEXT NOT NULL)""",
+        "CREATE INDEX grants_by_fingerprint ON grants (agent, fingerprint)",
+        "CREATE INDEX grants_by_expiry ON grants (expires)",
+        "CREATE TABLE history (agent TEXT, item TEXT, PRIMARY KEY (agent, item)) WITHOUT ROWID",
     ),
 )
 

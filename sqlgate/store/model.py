@@ -20,6 +20,8 @@ class Credential:
     created: float
     expires: float | None
     revoked: bool
+    read_only: bool = False
+    tables: tuple[str, ...] = ()  # none: all of the agent's
 
     def valid_at(self, now: float) -> bool:
         return not self.revoked and (self.expires is None or now < self.expires)

@@ -4,12 +4,15 @@ Times are seconds since the epoch, given by the caller. Every failure is a Store
 """
 
 import hmac
+import json
 import math
 import secrets
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
 from sqlgate.store.database import Database
+from sqlgate.store.grants import Grants
 from sqlgate.store.model import Credential as Credential
 from sqlgate.store.model import Lease as Lease
 from sqlgate.store.model import StoreError as StoreError
@@ -24,6 +27,8 @@ class Store:
         self._database = Database(state_dir)
         self._secret: bytes = self._database.run("SELECT value FROM secret")[0][0]
         self._seen_version = self._data_version()
+        self.grants = Grants(self._database)
+        self.exclusively, self.durably = self._database.transaction, self._database.durable_transaction
 
     def __enter__(self) -> Self:
         return self
@@ -48,25 +53,51 @@ class Store:
         return self._derive("salt", agent)[:_SALT_BYTES]
 
     def add_credential(
-        self, agent: str, stored_key: bytes, server_key: bytes, created: float, expires: float | None
+        self,
+        agent: str,
+        stored_key: bytes,
+        server_key: bytes,
+        created: float,
+        expires: float | None,
+        read_only: bool = False,
+        tables: Sequence[str] = (),
     ) -> str:
         credential_id = secrets.token_hex(6)
-        row = (credential_id, agent, stored_key, server_key, created, expires)
+        row = (
+            credential_id,
+            agent,
+            stored_key,
+            server_key,
+            created,
+            expires,
+            int(read_only),
+            json.dumps(list(tables)),
+        )
         with self._database.durable_transaction():
-            self._database.run("INSERT INTO credentials VALUES (?, ?, ?, ?, ?, ?, 0)", *row)
+            self._database.run("INSERT INTO credentials VALUES (?, ?, ?, ?, ?, ?, 0, ?, ?)", *row)
         return credential_id
 
     def credentials(self, agent: str | None = None) -> list[Credential]:
         """Oldest first, expired and revoked ones included."""
         where, parameters = ("", ()) if agent is None else ("WHERE agent = ?", (agent,))
         rows = self._database.run(
-            "SELECT id, agent, stored_key, server_key, created, expires, revoked "
+            "SELECT id, agent, stored_key, server_key, created, expires, revoked, read_only, tables "
             f"FROM credentials {where} ORDER BY rowid",
             *parameters,
         )
         return [
-            Credential(credential_id, owner, stored_key, server_key, created, expires, bool(revoked))
-            for credential_id, owner, stored_key, server_key, created, expires, revoked in rows
+            Credential(
+                id_,
+                owner,
+                stored_key,
+                server_key,
+                created,
+                expires,
+                bool(revoked),
+                bool(read_only),
+                tuple(json.loads(tables)),
+            )
+            for id_, owner, stored_key, server_key, created, expires, revoked, read_only, tables in rows
         ]
 
     def revoke(self, agent: str, credential_id: str | None = None) -> list[str]:
@@ -84,6 +115,14 @@ class Store:
 
     def frozen(self) -> set[str]:
         return {agent for (agent,) in self._database.run("SELECT agent FROM frozen")}
+
+    def history(self, agent: str) -> set[str]:
+        return {item for (item,) in self._database.run("SELECT item FROM history WHERE agent = ?", agent)}
+
+    def add_history(self, agent: str, items: Sequence[str]) -> None:
+        with self._database.transaction():
+            for item in items:
+                self._database.run("INSERT INTO history VALUES (?, ?) ON CONFLICT DO NOTHING", agent, item)
 
     def reserve(
         self, agent: str, key: str, *, need: int, want: int, limit: int, window: float, now: float

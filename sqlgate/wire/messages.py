@@ -100,6 +100,15 @@ def parameter_types(declared: bytes) -> tuple[int, ...]:
     return struct.unpack_from(f"!{max(len(declared) - 2, 0) // 4}I", declared, min(2, len(declared)))
 
 
+def without_result_formats(bound: bytes) -> bytes:
+    if not bound:
+        return b""
+    try:
+        return bound[: values(bound, 2 + 2 * INT16.unpack_from(bound)[0])[1]]
+    except struct.error:
+        raise ProtocolViolation("malformed Bind message") from None
+
+
 def parameters(bound: bytes) -> tuple[list[bytes | None], list[bool]]:
     """A Bind's parameters, and whether each is binary, from the bytes that follow its two names."""
     try:

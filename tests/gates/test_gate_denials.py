@@ -285,7 +285,6 @@ UPDATE pg_settings SET setting = 'off' WHERE name = 'default_transaction_read_on
 SHOW app.motto
 SHOW "APP".MOTTO
 SELECT current_setting('app.motto')
-SELECT current_setting('App.' || 'motto')
 SELECT ('app.motto'::text).current_setting
 SHOW primary_conninfo
 """

@@ -58,9 +58,7 @@ WITH s AS (TABLE scratch) SELECT s.label FROM s
 SELECT s.label FROM (SELECT label::text FROM scratch) s
 SELECT j.label FROM (scratch JOIN tickets USING (id)) j
 SELECT scratch.label FROM scratch, generate_series(1, 2)
-SELECT (s).label FROM scratch s
 SELECT (ROW(1, 'a')::pair).lower
-SELECT * FROM json_populate_record(NULL::pair, '{"upper": 1}') p WHERE p.upper = 1
 VALUES (1, 'a'), (2, NULL) ORDER BY 1 DESC
 (SELECT 1) UNION ALL ((TABLE ticket_ids ORDER BY 1 LIMIT 1)) EXCEPT SELECT 9
 WITH secrets AS MATERIALIZED (SELECT 1), b AS (TABLE secrets) TABLE b

@@ -69,7 +69,7 @@ def test_values_as_people_write_them(bot, section, key, written, value):
         ('timeouts.lock = "30d"', "at most 24d"),
         ('budgets.window = "unlimited"', "a duration"),
         ("treshold = {}", "unknown key 'treshold'; did you mean 'thresholds'?"),
-        ("zzz = 1", "the choices are: tables,"),
+        ("zzz = 1", "the choices are: roles, tables,"),
         ('tables.orders = [\n"select",\n"selct",\n]', "did you mean 'select'?"),
         ('tables.orders = "select, insert"', "its own quotes"),
         ('tables.public.orders = "selct"', "operation"),
@@ -107,7 +107,7 @@ def test_mistakes_name_the_line_and_the_cause(write, line, cause, newline):
         (UPSTREAM + "[tls]\ncert = 'a'", "line 2: tls.key: is required"),
         ("\nupstream = 'postgresql://u:a@b@host/db'", "line 2: upstream: .*write @ as %40"),
         (UPSTREAM.encode() + b"# caf\xe9", "line 2: this is not UTF-8"),
-        ("a = " + "[" * 5000, "nested too deeply"),
+        ("a = " + "[" * 50_000, "nested too deeply"),
     ],
     ids=lambda value: str(value)[-30:],
 )

@@ -95,3 +95,10 @@ def test_other_connections_statements_do_not_show(gate, module_shop):
         rows = gate.connect("a").execute("SELECT * FROM pg_stat_activity").fetchall()
     assert len(rows) > 1
     assert "CANARY" not in repr(rows)
+
+
+def test_a_secret_setting_reads_as_null_under_a_computed_name(gate):
+    computed = (
+        "SELECT current_setting('sqlgate.' || 'MASK_key'), current_setting('server_' || 'encoding', true)"
+    )
+    assert gate.connect("a").execute(computed).fetchone() == (None, "UTF8")

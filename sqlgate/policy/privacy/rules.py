@@ -20,7 +20,7 @@ from sqlgate.sql.statements import facts_of
 MASK_KEY: Final = "sqlgate.mask_key"
 """A setting of the upstream session that the agent cannot read, so the key is in no statement or plan."""
 
-_FILTER_PATH: Final[SearchPath] = ("pg_catalog", "public")
+FILTER_PATH: Final[SearchPath] = ("pg_catalog", "public")
 _SELECT: Final = b"SELECT WHERE "
 _INTEGER_BITS: Final = {"int4": 32, "int8": 64}
 
@@ -123,11 +123,11 @@ def _condition(catalog: Catalog, table: Relation, predicate: str) -> Condition:
             not qualifier
         )
     for use in facts.relations:
-        if (relation := catalog.relation(use.name, _FILTER_PATH)) is None:
+        if (relation := catalog.relation(use.name, FILTER_PATH)) is None:
             raise SqlgateError(f"{problem} names the table {use.name}, which does not exist")
         edits += _qualified(use.name, relation.schema, use.node["location"])
     for call in facts.calls:
-        if len(schemas := {function.schema for function in catalog.overloads(call.name, _FILTER_PATH)}) == 1:
+        if len(schemas := {function.schema for function in catalog.overloads(call.name, FILTER_PATH)}) == 1:
             edits += _qualified(call.name, schemas.pop(), call.position)
     text = Rewrite(sql, edits, for_shape=False).apply(sql).removeprefix(_SELECT).decode()
     return _for_any_alias(table, text, has_subquery=any(nodes(where, "SubLink")))

@@ -1,0 +1,41 @@
+"""A second policy that is judged beside the live one. Where it would differ is recorded, and nothing more."""
+
+from sqlgate.catalog.model import Catalog
+from sqlgate.integrity.delta import Delta
+from sqlgate.integrity.verdicts import judge_rows
+from sqlgate.policy.file import LoadedPolicy
+from sqlgate.policy.judge import LARGE, Judge
+from sqlgate.policy.model import Agent
+from sqlgate.policy.permissions import Permissions
+from sqlgate.proxy.reloading import PolicyWatcher
+
+_MOST_JUDGES = 64
+
+
+class Shadow:
+    def __init__(self, policy: LoadedPolicy) -> None:
+        self.policy, self.watcher = policy, PolicyWatcher(policy)
+        self._judges: dict[tuple[str, Catalog, str], Judge] = {}
+
+    def _agent(self, name: str) -> Agent:
+        return self.policy.policy.agents.get(name) or Agent()
+
+    def on_statement(self, agent: str, live: Judge, sql: bytes, rows: int, size: int) -> str | None:
+        """The rule that would refuse it, or "allowed". None if it is too large to judge twice."""
+        if len(sql) > LARGE:
+            return None
+        if (key := (agent, live.catalog, live.search_path)) not in self._judges:
+            if len(self._judges) >= _MOST_JUDGES:
+                self._judges.clear()
+            self._judges[key] = Judge(Permissions(self._agent(agent), live.catalog), live.search_path)
+        admission = self._judges[key].known(sql) or self._judges[key].admit(sql)
+        if admission.refusal:
+            return admission.refusal.rule
+        for limit, amount in ((admission.effects.rows, rows), (admission.effects.size, size)):
+            if amount > limit.amount:
+                return f"threshold.{limit.quantity}"
+        return "allowed"
+
+    def on_change(self, agent: str, delta: Delta) -> str:
+        refusal = judge_rows(delta, self._agent(agent))
+        return refusal.rule if refusal else "allowed"

@@ -1,0 +1,104 @@
+"""Single-use permissions to exceed a threshold. A token is one that is approved from the start."""
+
+import secrets
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from sqlgate.store.database import Database
+
+Status = Literal["pending", "approved", "rejected", "spent", "superseded"]
+Allowance = dict[str, dict[str, int]]
+"""Table to operation to rows."""
+
+_COLUMNS = "id, agent, status, fingerprint, allowance, about, created, expires, decided_by"
+_KEPT_SECONDS = 30 * 86_400
+
+
+class Grant(Struct, frozen=True):
+    id: str
+    agent: str
+    status: Status
+    fingerprint: str
+    """Of the statements and parameters that it is bound to. A token is bound to none."""
+    allowance: Allowance
+    about: dict[str, Any]
+    """For the reviewer."""
+    created: float
+    expires: float
+    decided_by: str
+
+
+class Grants:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def get(self, grant_id: str) -> Grant | None:
+        return next(iter(self._select("id = ?", grant_id)), None)
+
+    def requests(self, now: float, *, decided_too: bool = False) -> list[Grant]:
+        if decided_too:
+            return self._select("fingerprint <> ''")
+        return self._select("status = 'pending' AND expires > ?", now)
+
+    def standing(self, agent: str, fingerprint: str, now: float) -> Grant | None:
+        """The request for these statements that is pending, approved or rejected, if there is one."""
+        live = "status IN ('pending', 'approved', 'rejected') AND expires > ?"
+        return next(
+            iter(self._select(f"agent = ? AND fingerprint = ? AND {live}", agent, fingerprint, now)), None
+        )
+
+    def add(
+        self,
+        agent: str,
+        status: Status,
+        fingerprint: str,
+        allowance: Allowance,
+        about: dict[str, Any],
+        now: float,
+        lasts: float,
+    ) -> Grant:
+        grant = Grant(
+            secrets.token_hex(6), agent, status, fingerprint, allowance, about, now, now + lasts, ""
+        )
+        texts = (msgspec.json.encode(value).decode() for value in (allowance, about))
+        self._database.run("DELETE FROM grants WHERE expires < ?", now - _KEPT_SECONDS)
+        self._database.run(
+            f"INSERT INTO grants ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, '')",
+            *(grant.id, agent, status, fingerprint, *texts, now, grant.expires),
+        )
+        return grant
+
+    def count_pending(self, agent: str, now: float) -> int:
+        sql = "SELECT count(*) FROM grants WHERE agent = ? AND status = 'pending' AND expires > ?"
+        return int(self._database.run(sql, agent, now)[0][0])
+
+    def decide(self, grant_id: str, status: Literal["approved", "rejected"], by: str, now: float) -> bool:
+        """False unless it was pending. The decision stands for as long as the request would have."""
+        with self._database.durable_transaction():
+            return bool(
+                self._database.run(
+                    "UPDATE grants SET status = ?, decided_by = ?, expires = ? + expires - created"
+                    " WHERE id = ? AND status = 'pending' AND expires > ? RETURNING id",
+                    *(status, by, now, grant_id, now),
+                )
+            )
+
+    def spend(self, grant_id: str, now: float) -> bool:
+        """True for exactly one caller."""
+        sql = "UPDATE grants SET status = 'spent' WHERE id = ? AND status = 'approved' AND expires > ? RETURNING id"
+        with self._database.durable_transaction():
+            return bool(self._database.run(sql, grant_id, now))
+
+    def supersede(self, grant_id: str) -> None:
+        self._database.run(
+            "UPDATE grants SET status = 'superseded' WHERE id = ? AND status <> 'spent'", grant_id
+        )
+
+    def _select(self, where: str, *parameters: object) -> list[Grant]:
+        rows = self._database.run(
+            f"SELECT {_COLUMNS} FROM grants WHERE {where} ORDER BY created", *parameters
+        )
+        decode = msgspec.json.decode
+        return [Grant(*row[:4], decode(row[4]), decode(row[5]), *row[6:]) for row in rows]  # type: ignore[call-arg]

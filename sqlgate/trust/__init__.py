@@ -1,0 +1,1 @@
+"""The middle ground between yes and no: risk, review and single-use grants."""

@@ -1,0 +1,95 @@
+"""An agent's own history, which is the part of its risk score that the statement does not show."""
+
+import hashlib
+import time
+from typing import Final
+
+from sqlgate.policy.admission import UNLIMITED, Admission, Effects
+from sqlgate.policy.conditions import Breaker
+from sqlgate.policy.risk import Risk
+from sqlgate.store.sqlite import Store
+
+RECENT_SECONDS: Final = 600.0
+WARM_UP_SHAPES: Final = 20
+"""With a shorter history than this, nothing counts as a departure from it."""
+_MOST_REMEMBERED: Final = 20_000
+_ORDINARY_ROWS_PER_MINUTE: Final = 1024
+_VOLUME_FACTOR: Final = 4
+
+
+def _shape(admission: Admission) -> str:
+    return "shape " + hashlib.sha256(admission.normalized.encode()).hexdigest()[:16]
+
+
+class Conduct:
+    def __init__(self, store: Store, agent: str) -> None:
+        self._store, self._agent = store, agent
+        self._known = store.history(agent)
+        self._unsaved: list[str] = []
+        self._shapes = sum(item.startswith("shape ") for item in self._known)
+        volumes = [int(item.split()[1]) for item in self._known if item.startswith("volume ")]
+        self._busiest_minute = max(volumes, default=_ORDINARY_ROWS_PER_MINUTE)
+        self._minute = int(time.time() // 60)
+        self.rows = 0
+        """Read or changed in this minute."""
+        self.refusals = store.spent(agent, "refusals", RECENT_SECONDS, time.time())
+        self.unusual_volume = False
+
+    def assess(self, admission: Admission, effects: Effects, injection: bool) -> Risk:
+        risk = effects.risk
+        if not (effects.tables or risk.score):
+            return risk  # nothing is at stake, and a driver's own queries must always work
+        if admission.familiar and not (self.refusals or self.unusual_volume or injection):
+            return risk
+        compares = not admission.familiar and self._shapes >= WARM_UP_SHAPES
+        return risk.plus(
+            self.refusals,
+            injection=injection,
+            unusual_volume=self.unusual_volume,
+            new_table=compares and any(f"table {name}" not in self._known for name in effects.tables),
+            new_shape=compares and _shape(admission) not in self._known,
+        )
+
+    def learn(self, admission: Admission, effects: Effects) -> None:
+        admission.familiar = True
+        if effects.tables:
+            self._shapes += self._remember(_shape(admission))
+            for name in effects.tables:
+                self._remember(f"table {name}")
+
+    def _remember(self, item: str) -> bool:
+        is_new = item not in self._known and (
+            len(self._known) < _MOST_REMEMBERED or not item.startswith("shape ")
+        )
+        if is_new:
+            self._known.add(item)
+            self._unsaved.append(item)
+        return is_new
+
+    def refused(self, breaker: Breaker | None) -> bool:
+        """True if that trips the breaker."""
+        self.refusals = self._count("refusals", RECENT_SECONDS)
+        return breaker is not None and self._count("breaker", breaker.window) >= breaker.refusals
+
+    def _count(self, key: str, window: float) -> int:
+        lease = self._store.reserve(
+            self._agent, key, need=1, want=1, limit=UNLIMITED, window=window, now=time.time()
+        )
+        return lease.spent + 1
+
+    def tick(self) -> bool:
+        """Saves what was learnt. True when the volume has just become unusual."""
+        now, was_unusual = time.time(), self.unusual_volume
+        if int(now // 60) != self._minute:
+            if self.rows > self._busiest_minute:
+                self._busiest_minute = 1 << self.rows.bit_length()
+                self._remember(f"volume {self._busiest_minute}")
+            self._minute, self.rows = int(now // 60), 0
+        self.unusual_volume = (
+            self._shapes >= WARM_UP_SHAPES and self.rows > _VOLUME_FACTOR * self._busiest_minute
+        )
+        self.refusals = self._store.spent(self._agent, "refusals", RECENT_SECONDS, now)
+        if self._unsaved:
+            self._store.add_history(self._agent, self._unsaved)
+            self._unsaved = []
+        return self.unusual_volume and not was_unusual

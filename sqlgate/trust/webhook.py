@@ -1,0 +1,79 @@
+"""Announces holds, freezes and anomalies, from a thread of its own so that traffic never waits."""
+
+import hmac
+import json
+import logging
+import queue
+import threading
+import time
+import urllib.error
+import urllib.request
+from http.client import HTTPException
+from typing import Any, Final
+
+from sqlgate.policy.conditions import Webhook
+from sqlgate.store.sqlite import Store
+
+log: Final = logging.getLogger(__name__)
+RETRY_SECONDS: Final = (0.5, 2, 8, 30, 120)
+_MOST_QUEUED: Final = 1000
+_SLACK_ESCAPES: Final = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, *_: Any, **__: Any) -> None:
+        return None
+
+
+def secret(hook: Webhook, store: Store) -> bytes:
+    return (hook.secret or store.secret("webhook").hex()).encode()
+
+
+def payload(event: str, agent: str, text: str, **facts: Any) -> bytes:
+    """The text can quote an agent, so it must not become a mention, a link or formatting."""
+    shown = f"sqlgate: {agent}: {text}".translate(_SLACK_ESCAPES)
+    return json.dumps({"text": shown, "mrkdwn": False, "event": event, "agent": agent, **facts}).encode()
+
+
+def post(url: str, secret: bytes, body: bytes) -> bool:
+    """One attempt. False if another is worth making."""
+    moment = str(int(time.time()))
+    signature = hmac.new(secret, b"v0:%b:%b" % (moment.encode(), body), "sha256").hexdigest()
+    headers = {
+        "Content-Type": "application/json",
+        "X-Sqlgate-Timestamp": moment,
+        "X-Sqlgate-Signature": f"v0={signature}",
+    }
+    try:
+        urllib.request.build_opener(_NoRedirects).open(
+            urllib.request.Request(url, body, headers), timeout=5
+        ).close()
+    except urllib.error.HTTPError as error:
+        log.warning("the webhook answered %d", error.code)
+        return error.code < 500 and error.code not in (408, 429)
+    except (OSError, HTTPException, ValueError) as error:
+        log.warning("cannot reach the webhook: %s", type(error).__name__)  # its URL is a secret
+        return False
+    return True
+
+
+class Announcer:
+    def __init__(self) -> None:
+        self._queue: queue.Queue[tuple[str, bytes, bytes]] = queue.Queue(_MOST_QUEUED)
+        self._thread = threading.Thread(target=self._deliver, name="webhook", daemon=True)
+
+    def announce(self, url: str, secret: bytes, body: bytes) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
+        try:
+            self._queue.put_nowait((url, secret, body))
+        except queue.Full:
+            log.warning("the webhook is too far behind, so an announcement is dropped; the ledger has it")
+
+    def _deliver(self) -> None:
+        while True:
+            announcement = self._queue.get()
+            for delay in (0, *RETRY_SECONDS):
+                time.sleep(delay)
+                if post(*announcement):
+                    break
