@@ -19,6 +19,8 @@ class CatalogReader:
     def __init__(self, upstream: Upstream) -> None:
         self.upstream = upstream
         self.server_started = ""
+        self.identity = {"system": "", "oid": "", "server_started": ""}
+        """Tells this database from any copy of it."""
         self._link: ServerLink | None = None
         self._built_in: Document | None = None
         self._activity = self._fingerprint = b""
@@ -84,12 +86,18 @@ class CatalogReader:
         pinned = {"default_transaction_read_only": "on", "standard_conforming_strings": "on"}
         self._link = link = await connect(self.upstream, settings | pinned)
         self._built_in, self._activity, self._fingerprint = None, b"", b""
-        ((version, counts, started),) = await self._ask(
+        ((version, counts, started, system, oid),) = await self._ask(
             link,
             "SELECT current_setting('server_version_num'), current_setting('track_counts'),"
-            " extract(epoch FROM pg_postmaster_start_time())::text",
+            " extract(epoch FROM pg_postmaster_start_time())::text, (pg_control_system()).system_identifier::text,"
+            " (SELECT oid::text FROM pg_database WHERE datname = current_database())",
         )
         self.server_started = (started or b"").decode()
+        self.identity = {
+            "system": (system or b"").decode(),
+            "oid": (oid or b"").decode(),
+            "server_started": self.server_started,
+        }
         if int(version or 0) < _OLDEST_SERVER * 10_000:
             self.close()
             raise SqlgateError(f"sqlgate needs PostgreSQL {_OLDEST_SERVER} or newer")

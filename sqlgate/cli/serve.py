@@ -10,6 +10,7 @@ from sqlgate.cli.common import config_option, printable
 from sqlgate.policy.file import load
 from sqlgate.proxy import server
 from sqlgate.proxy.gate import Gate
+from sqlgate.proxy.supervisor import log_to_stderr
 from sqlgate.setup.advice import unmatched_names, upstream_advice
 from sqlgate.setup.survey import survey_with
 
@@ -17,11 +18,14 @@ log = logging.getLogger(__name__)
 
 
 @click.command()
+@click.option(
+    "--workers", type=click.IntRange(1, 256), default=1, help="Processes that share the port.  [default: 1]"
+)
 @config_option
-def serve(config: Path) -> None:
+def serve(workers: int, config: Path) -> None:
     """Run the gate until it is sent SIGTERM or SIGINT. Changes to the policy file apply at once."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    uvloop.run(server.serve(load(config), _advise))
+    log_to_stderr()
+    uvloop.run(server.serve(load(config), workers, _advise, {}))
 
 
 async def _advise(gate: Gate) -> None:

@@ -15,6 +15,7 @@ from sqlgate.store.model import budget_key
 from sqlgate.store.sqlite import Store
 
 _SLICES: Final = 100
+_SLICES_OF_THE_REST: Final = 20
 
 
 class Budget:
@@ -24,6 +25,7 @@ class Budget:
         self._store, self._agent = store, agent
         self.window = window
         self._in_hand: dict[Limit, int] = {}
+        self._left: dict[Limit, int] = {}
         self._buckets: dict[Limit, int] = {}
 
     def spend_on_read(self, limits: Iterable[Limit], rows: int, size: int) -> Refusal | None:
@@ -49,6 +51,7 @@ class Budget:
 
     def settle(self) -> None:
         """Returns what was leased and not spent."""
+        self._left.clear()
         for limit in list(self._in_hand):
             self._return(limit)
 
@@ -59,16 +62,19 @@ class Budget:
             )
 
     def _lease(self, limit: Limit, need: int) -> Refusal | None:
+        # Only a busy agent takes more than it needs, and less as the budget runs out: other workers need it too.
+        ahead = min(limit.amount // _SLICES, self._left.get(limit, 0) // _SLICES_OF_THE_REST)
         self._return(limit)
         lease = self._store.reserve(
             self._agent,
             budget_key(limit.quantity, limit.table),
             need=need,
-            want=need + limit.amount // _SLICES,
+            want=need + ahead,
             limit=limit.amount,
             window=self.window,
             now=time.time(),
         )
+        self._left[limit] = max(limit.amount - lease.spent - lease.amount, 0)
         if lease.amount:
             self._in_hand[limit], self._buckets[limit] = lease.amount, lease.bucket
             return None

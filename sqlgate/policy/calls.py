@@ -128,6 +128,11 @@ class Calls:
         if self.facts.schema_change and isinstance(name, int):
             raise Refusal("setting", "a schema change cannot take a setting's name as a parameter")
         self.changes_settings |= changes
+        if str(name).lower() == settings.READ_ONLY_DEFAULT and (given := call.arguments[0].get("A_Const")):
+            source = Source(self.sql)
+            start, end, _ = source.tokens[source.at(given["location"])]
+            self.edits.append(Edit(start, end, [quote_text(settings.WISHED_READ_ONLY)]))
+            return
         if isinstance(value, int) and self.facts.kind is Kind.PREPARE:
             value = None
         setting = BoundSetting(name, value, changes)
@@ -300,6 +305,8 @@ def check_bound_setting(
     # The server reads a parameter by its declared type, which may trim or reword anything else.
     if not (name.isascii() and name.replace(".", "_").isidentifier()):
         raise Refusal("setting", "unrecognized configuration parameter", sqlstate="42704")
+    if setting.changes and name == settings.READ_ONLY_DEFAULT:
+        raise Refusal("setting", f'setting "{name}" cannot be changed in this way', "Use SET.")
     if setting.changes:
         settings.check_change(permissions.agent, Setting(name, text(setting.value)))
     else:

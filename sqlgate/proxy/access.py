@@ -1,11 +1,15 @@
 """Who may be connected: credentials, their expiry and revocation, and freezes."""
 
+import contextlib
 import time
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
-from sqlgate.store.model import Credential
+from sqlgate.store.model import Credential, StoreError
 from sqlgate.store.sqlite import Store
+from sqlgate.wire.greeting import LoginFailed
+
+_SEAT_SECONDS = 9.0
 
 
 class Holder(NamedTuple):
@@ -17,6 +21,8 @@ class Access:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._holders: dict[str, Holder] = {}
+        self._seats: dict[str, str] = {}
+        self._seats_renewed = 0.0
         self._agents: Container[str] = ()
         self._next_expiry = 0.0
 
@@ -27,11 +33,39 @@ class Access:
     def look_again(self) -> None:
         self._next_expiry = 0.0
 
-    def count(self, agent: str) -> int:
-        return sum(holder.credential.agent == agent for holder in self._holders.values())
+    def take_seat(self, connection: str, agent: str, seats: int | None) -> None:
+        """Connections are counted in the store, so that the limit holds over all workers and gates."""
+        if seats is None:
+            return
+        topic, now = f"connections {agent}", time.time()
+        with self._store.exclusively():
+            taken = self._store.board.notes(topic, now)
+            unseated = [
+                c
+                for c, holder in self._holders.items()
+                if holder.credential.agent == agent and c not in taken
+            ]
+            if len(taken) + len(unseated) >= seats:
+                raise LoginFailed("53300", f'too many connections for agent "{agent}": the limit is {seats}')
+            self._store.board.post(topic, connection, now, _SEAT_SECONDS)
+        self._seats[connection] = topic
+
+    def keep_seats(self) -> None:
+        now = time.time()
+        if self._seats and now > self._seats_renewed + _SEAT_SECONDS / 3:
+            with self._store.exclusively():
+                for connection, topic in list(self._seats.items()):
+                    if connection in self._holders:
+                        self._store.board.post(topic, connection, now, _SEAT_SECONDS)
+                    else:
+                        del self._seats[connection]
+            self._seats_renewed = now
 
     def leave(self, connection: str) -> None:
         self._holders.pop(connection, None)
+        if topic := self._seats.pop(connection, None):
+            with contextlib.suppress(StoreError):  # it will expire
+                self._store.board.remove(topic, connection)
 
     def enforce(self, agents: Container[str]) -> None:
         """Ends the connections that may no longer be open. Cheap while nothing has changed."""

@@ -1,12 +1,11 @@
 """Judges large statements in other processes, so that they stall no other connection."""
 
 import asyncio
+import contextlib
 import gc
 import multiprocessing
-import os
 import resource
 import signal
-import threading
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
@@ -15,6 +14,7 @@ from sqlgate.policy.admission import Admission
 from sqlgate.policy.judge import Judge
 from sqlgate.policy.model import Agent
 from sqlgate.policy.permissions import Permissions
+from sqlgate.proxy.supervisor import follow_parent
 from sqlgate.sql.facts import Kind
 from sqlgate.sql.grammar import too_complex
 
@@ -49,22 +49,16 @@ class Analyst:
 
     def close(self) -> None:
         if self._pool:
-            self._pool.shutdown(wait=False, cancel_futures=True)
-            for process in multiprocessing.active_children():
+            for process in list(self._pool._processes.values()):  # it has no public way to stop a job
                 process.kill()
+            self._pool.shutdown(wait=False, cancel_futures=True)
         self._pool = None
 
 
 def _settle_in() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_AS, (_MOST_MEMORY, resource.getrlimit(resource.RLIMIT_AS)[1]))
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-
-
-def _die_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    follow_parent(signal.SIGKILL)
+    with contextlib.suppress(ValueError):  # the limit is already lower
+        resource.setrlimit(resource.RLIMIT_AS, (_MOST_MEMORY, resource.getrlimit(resource.RLIMIT_AS)[1]))
 
 
 def _admit(agent: Agent, built_in: Document, defined: Document, search_path: str, sql: bytes) -> Admission:

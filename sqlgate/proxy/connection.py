@@ -85,6 +85,10 @@ class Connection:
         self._inbox.feed(from_agent)
         self._from_server(from_server)
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._replies.expected or (self._awaited and not self._awaited.done()))
+
     def cancel(self) -> "asyncio.Future[None]":
         return self._gate.spawn(self._link.cancel())
 

@@ -32,6 +32,7 @@ T = TypeVar("T")
 log: Final = logging.getLogger(__name__)
 _POLL_SECONDS: Final = 0.005
 _CATALOG_SHARE: Final = 20  # checking the catalog unasked takes at most one part in this many of the time
+_EXPECTED_SECONDS: Final = 10.0
 _ANOMALY_SECONDS: Final = 60.0
 _MOST_JUDGES: Final = 64
 
@@ -57,7 +58,6 @@ class Gate:
         self._budgets: dict[tuple[str, bool], Budget] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._next_catalog_check = 0.0
-        self._expected_digests: tuple[str, str] | None = None
         self._record_policy()
         self._follow_shadow()
         self._record_catalog(None)
@@ -96,6 +96,7 @@ class Gate:
 
     def save(self) -> None:
         """Brings the store up to date with what is counted in memory."""
+        self.access.keep_seats()
         for budget in self._budgets.values():
             budget.settle()
         for agent, conduct in self._conduct.items():
@@ -201,8 +202,10 @@ class Gate:
         return catalog
 
     def expect_catalog(self, catalog: Catalog) -> None:
-        """An agent's schema change has committed, so this catalog will be no drift."""
-        self._expected_digests = catalog.schema_digest, catalog.permission_digest
+        """An agent's schema change is about to commit, so no worker should take this catalog for drift."""
+        self.store.board.post(
+            "schema", catalog.schema_digest + catalog.permission_digest, time.time(), _EXPECTED_SECONDS
+        )
 
     def _record_catalog(self, earlier: Catalog | None) -> None:
         digests = self.catalog.schema_digest, self.catalog.permission_digest
@@ -213,9 +216,10 @@ class Gate:
         if earlier:
             if digests == (earlier.schema_digest, earlier.permission_digest) and len(content) == 1:
                 return
-            facts["drift"] = digests not in (
-                self._expected_digests,
-                (earlier.schema_digest, earlier.permission_digest),
-            )
+            expected = {
+                earlier.schema_digest + earlier.permission_digest,
+                *self.store.board.notes("schema", time.time()),
+            }
+            facts["drift"] = "".join(digests) not in expected
             facts["changes"] = [difference.text for difference in differences(earlier, self.catalog)[:200]]
         self.ledger.append(Event(event="schema", facts=facts), Details(content=content))

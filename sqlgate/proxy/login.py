@@ -12,6 +12,7 @@ from sqlgate.policy import settings
 from sqlgate.policy.model import Agent
 from sqlgate.policy.privacy.rules import MASK_KEY
 from sqlgate.policy.scope import Principal
+from sqlgate.proxy import cancelling
 from sqlgate.proxy.access import Holder
 from sqlgate.proxy.connection import Connection
 from sqlgate.proxy.context import PINNED
@@ -32,8 +33,7 @@ LOGIN_SECONDS: Final = 30.0
 class Door:
     def __init__(self, gate: Gate, tls: ServerTls | None, require_tls: bool) -> None:
         self._gate, self._tls, self._require_tls = gate, tls, require_tls
-        self.connections: dict[bytes, Connection] = {}
-        """By the key that cancels their statements."""
+        self.switchboard = cancelling.Switchboard(gate.store)
 
     async def welcome(self, sock: socket.socket) -> None:
         hello = None
@@ -57,8 +57,7 @@ class Door:
 
     async def _cancel(self, request: CancelRequest) -> None:
         try:
-            if connection := self.connections.get(request.key):
-                await asyncio.shield(connection.interrupt())
+            await self.switchboard.cancel(request.key)
         finally:
             request.channel.close()
 
@@ -116,14 +115,16 @@ class Door:
             raise LoginFailed("08006", "sqlgate cannot connect to the database") from None
 
     def _start(self, hello: Hello, credential: Credential, link: ServerLink) -> None:
-        gate, key = self._gate, secrets.token_bytes(8)
-        key = bytes([key[0] & 0x7F]) + key[1:]  # its first half passes for a process id
+        gate, key, connections = (
+            self._gate,
+            self.switchboard.new_key(link.process_id),
+            self.switchboard.connections,
+        )
         principal = Principal(hello.user, credential.read_only, credential.tables)
-        if (most := gate.policy.policy.agent(hello.user).max_connections) is not None and gate.access.count(
-            hello.user
-        ) >= most:
-            raise LoginFailed("53300", f'too many connections for agent "{hello.user}": the limit is {most}')
         journal = Journal(gate, principal, secrets.token_hex(6))
+        gate.access.take_seat(
+            journal.connection, hello.user, gate.policy.policy.agent(hello.user).max_connections
+        )
         asked = {
             name: startup.encode(value).decode(errors="replace")
             for name, value in hello.settings.items()
@@ -141,7 +142,7 @@ class Door:
         gate.ledger.flush()
 
         def on_close() -> None:
-            self.connections.pop(key, None)
+            connections.pop(cancelling.name(key), None)
             gate.access.leave(journal.connection)
 
         reported = link.parameters | {settings.READ_ONLY_DEFAULT.encode(): b"off"}
@@ -151,7 +152,7 @@ class Door:
             *(messages.parameter_status(*item) for item in reported.items()),
             messages.message(startup.BACKEND_KEY, key),
         ]
-        connection = self.connections[key] = Connection(gate, journal, link, on_close)
+        connection = connections[cancelling.name(key)] = Connection(gate, journal, link, on_close)
         gate.access.admit(journal.connection, Holder(credential, connection.close))
         try:
             connection.start(hello.channel, b"".join(greeting))

@@ -43,6 +43,11 @@ class Names:
         name = f'prepared statement "{key.decode(errors="replace")}"' if key else "unnamed prepared statement"
         raise Refusal("name.unknown", f"{name} does not exist", sqlstate="26000")
 
+    def forget_unnamed(self) -> None:
+        """A Query takes the place of both."""
+        self.statements.pop(b"", None)
+        self.portals.pop(b"", None)
+
     def end_transaction(self) -> None:
         if self.portals:
             self.portals = {key: p for key, p in self.portals.items() if "hold" in p.admission.options}

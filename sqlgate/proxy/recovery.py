@@ -1,15 +1,19 @@
 """Asks the server what became of commits whose answer was lost to a crash or a cut link."""
 
+from contextlib import closing
+
+from sqlgate.ledger.layout import Layout
 from sqlgate.ledger.records import End, Outcome, Verdict
+from sqlgate.ledger.writer import Ledger
 from sqlgate.proxy.gate import Gate
 from sqlgate.wire.link import UpstreamError
 
 _IN_THE_FUTURE = "22023"
 
 
-async def settle(gate: Gate) -> None:
-    """Records the outcome of each that has one by now."""
-    for verdict in list(gate.unsettled):
+async def settle(gate: Gate, ledger: Ledger, unsettled: list[Verdict]) -> None:
+    """Records the outcome of each that has one by now, and takes it off the list."""
+    for verdict in list(unsettled):
         if outcome := await _outcome(gate, verdict):
             end = End(
                 connection=verdict.connection,
@@ -17,8 +21,17 @@ async def settle(gate: Gate) -> None:
                 outcome=outcome,
                 recovered=True,
             )
-            gate.ledger.append(end)
-            gate.unsettled.remove(verdict)
+            ledger.append(end)
+            unsettled.remove(verdict)
+
+
+async def settle_retired_workers(gate: Gate, workers: int) -> None:
+    """An earlier run may have had more workers, whose chains nobody continues."""
+    state_dir = gate.policy.policy.state_dir
+    for chain in Layout(state_dir).segments():
+        if chain.startswith("gate-") and int(chain.removeprefix("gate-")) >= workers:
+            with closing(Ledger(state_dir, chain)) as ledger:
+                await settle(gate, ledger, ledger.unsettled())
 
 
 async def _outcome(gate: Gate, verdict: Verdict) -> Outcome | None:

@@ -169,6 +169,9 @@ class Runner:
     def portal(self, key: bytes) -> Statement:
         """One that the agent did not open is a cursor that a function returned, or does not exist."""
         if key not in self._names.portals:
+            if not key:  # executing what a failed Query left there can crash the server
+                raise Refusal("name.unknown", 'portal "" does not exist', sqlstate="34000")
+            check_room(self._names.portals)
             judge = self._context.judge
             self._names.portals[key] = Statement(b"", judge.unknown_cursor(), judge)
         return self._names.portals[key]
@@ -288,6 +291,8 @@ class Runner:
             if chain:
                 raise _needs_block(f"{admission.kind.name} AND CHAIN")
             self._warn("there is no transaction in progress")
+        if transactions.has_failed and not block.savepoints:
+            block.read_only = self._context.wishes_read_only  # the failure has undone the mode
         if admission.kind is Kind.COMMIT and not transactions.has_failed:
             await transactions.commit(block, execution, chain=chain)
         else:

@@ -7,61 +7,115 @@ import logging
 import signal
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from socket import socket
 from typing import Final
+
+import uvloop
 
 from sqlgate.catalog.reader import CatalogReader
 from sqlgate.errors import SqlgateError
 from sqlgate.ledger.records import Event
 from sqlgate.ledger.writer import Ledger
-from sqlgate.policy.file import LoadedPolicy
+from sqlgate.policy.file import LoadedPolicy, load
 from sqlgate.policy.privacy.rules import check_rules
 from sqlgate.proxy import recovery
 from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.login import Door
+from sqlgate.proxy.supervisor import keep_running
 from sqlgate.store.sqlite import Store
 from sqlgate.wire.conninfo import Upstream
-from sqlgate.wire.listener import listen
+from sqlgate.wire.listener import Listener, bind
 from sqlgate.wire.tls import ServerTls
 
 log: Final = logging.getLogger(__name__)
 _TICK_SECONDS: Final = 0.25
+_DRAIN_SECONDS: Final = 3.0
 
 
-async def serve(loaded: LoadedPolicy, on_start: Callable[[Gate], Awaitable[None]]) -> None:
-    """Until SIGTERM or SIGINT."""
-    policy = loaded.policy
-    if problem := policy.exposure_problem():
+Job = Callable[[], None]
+Adviser = Callable[[Gate], Awaitable[None]]
+
+
+async def serve(loaded: LoadedPolicy, workers: int, advise: Adviser, companions: dict[str, Job]) -> None:
+    """Until SIGTERM or SIGINT. One worker runs in this process; several, and each companion, in their own."""
+    if problem := loaded.policy.exposure_problem():
         raise SqlgateError(problem)
+    sockets, stop = bind(*loaded.policy.address), _on_signal(signal.SIGTERM, signal.SIGINT)
+    jobs = dict(companions)
+    if workers > 1:
+        for number in range(workers):
+            jobs[f"worker {number}"] = partial(_work_in_child, loaded.path, sockets, number, workers, advise)
+    children = [asyncio.create_task(keep_running(name, job)) for name, job in jobs.items()]
+    main = asyncio.create_task(stop.wait() if workers > 1 else _work(loaded, sockets, 0, 1, advise, stop))
+    await asyncio.wait([main, *children], return_when=asyncio.FIRST_COMPLETED)
+    stop.set()
+    for child in children:
+        child.cancel()
+    for ending in await asyncio.gather(main, *children, return_exceptions=True):
+        if isinstance(ending, Exception):
+            raise ending
+
+
+def _on_signal(*numbers: signal.Signals) -> asyncio.Event:
+    event = asyncio.Event()
+    for number in numbers:
+        asyncio.get_running_loop().add_signal_handler(number, event.set)
+    return event
+
+
+def _work_in_child(config: Path, sockets: list[socket], number: int, workers: int, advise: Adviser) -> None:
+    async def work() -> None:
+        await _work(load(config), sockets, number, workers, advise, _on_signal(signal.SIGTERM))
+
+    uvloop.run(work())
+
+
+async def _work(
+    loaded: LoadedPolicy,
+    sockets: list[socket],
+    number: int,
+    workers: int,
+    advise: Adviser,
+    stop: asyncio.Event,
+) -> None:
+    policy = loaded.policy
     tls = ServerTls(policy.tls.cert, policy.tls.key) if policy.tls else None
-    stop = asyncio.Event()
     with contextlib.ExitStack() as resources:
         reader = CatalogReader(Upstream.parse(policy.upstream, policy.password_command))
         resources.callback(reader.close)
         store = resources.enter_context(Store(policy.state_dir))
-        ledger = Ledger(policy.state_dir, "gate-0")
+        ledger = Ledger(policy.state_dir, f"gate-{number}")
         resources.callback(ledger.close)
         check_rules(policy, await reader.refresh())
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        ledger.append(Event(event="start", facts={"upstream": reader.upstream.describe()}))
+        ledger.append(
+            Event(event="start", facts={"upstream": reader.upstream.describe(), "database": reader.identity})
+        )
         gate = Gate(loaded, ledger, store, reader)
         resources.callback(gate.analyst.close)
-        await recovery.settle(gate)
+        await recovery.settle(gate, ledger, gate.unsettled)
         await ledger.sync()
-        await on_start(gate)
+        if number == 0:
+            await recovery.settle_retired_workers(gate, workers)
+            await advise(gate)
         door = Door(gate, tls, require_tls=bool(tls) and not policy.allow_plaintext)
-        listener = await listen(*policy.address, door.welcome)
+        listener = Listener(sockets, door.welcome)
         gc.freeze()  # the catalog and the modules are here to stay; scanning them would cost every session
         log.info("listening on %s, guarding %s", policy.listen, reader.upstream.describe())
         chores = [
-            asyncio.create_task(_repeat(lambda: _keep_house(gate, door))),
-            asyncio.create_task(_repeat(lambda: _follow_database(gate))),
+            asyncio.create_task(_repeat(chore))
+            for chore in (
+                partial(_keep_house, gate, door),
+                partial(_follow_database, gate),
+                door.switchboard.answer,
+            )
         ]
         await stop.wait()
         listener.close()
+        await _shut_down(gate, door)
         for chore in chores:
             chore.cancel()
-        await _shut_down(gate, door)
 
 
 async def _repeat(chore: Callable[[], Awaitable[None]]) -> None:
@@ -78,26 +132,33 @@ async def _repeat(chore: Callable[[], Awaitable[None]]) -> None:
 
 
 async def _keep_house(gate: Gate, door: Door) -> None:
-    gate.poll()
     now = time.monotonic()
-    for connection in list(door.connections.values()):
+    for connection in list(door.switchboard.connections.values()):
         connection.check_stalls(now)
-    gate.save()
     await gate.ledger.sync()
+    gate.poll()
+    gate.save()
 
 
 async def _follow_database(gate: Gate) -> None:
     if gate.catalog_check_is_due():
         await asyncio.shield(gate.refresh_catalog())
-    await recovery.settle(gate)
+    await recovery.settle(gate, gate.ledger, gate.unsettled)
 
 
 async def _shut_down(gate: Gate, door: Door) -> None:
-    for connection in list(door.connections.values()):
-        connection.close("terminating connection because sqlgate is shutting down", "57P01")
+    """Statements under way get a moment to end. Whatever is then still open is rolled back."""
+    connections, deadline = door.switchboard.connections, time.monotonic() + _DRAIN_SECONDS
+    while connections:
+        late = time.monotonic() > deadline
+        for connection in list(connections.values()):
+            if late or not connection.is_busy:
+                connection.close("terminating connection because sqlgate is shutting down", "57P01")
+        await asyncio.sleep(0.001)
     await gate.finish_tasks()
     with contextlib.suppress(SqlgateError, TimeoutError):  # or else at the next start
-        await asyncio.wait_for(recovery.settle(gate), 2)
-    gate.save()
+        await asyncio.wait_for(recovery.settle(gate, gate.ledger, gate.unsettled), 2)
+    with contextlib.suppress(SqlgateError):
+        gate.save()
     gate.ledger.append(Event(event="stop"))
     log.info("stopped")

@@ -121,7 +121,7 @@ class Session:
                     await self._flush(whole)
                     if replies.failed:
                         continue
-                    if self.backend.implicit and not self.transactions.block:
+                    if self._runner.in_implicit_block and not self.transactions.block:
                         self.transactions.open()  # 18 would leave the pipeline's transaction open
                 await self._handle(whole)
                 if simple:
@@ -237,7 +237,7 @@ class Session:
         text = whole[5:-1]
         if whole[-1] or 0 in text:
             raise ProtocolViolation("invalid string in message")
-        self._names.statements.pop(b"", None)
+        self._names.forget_unnamed()
         statement = await self.context.judged(self.context.to_utf8(text))
         admission = self._admitted(statement)
         if admission.kind is Kind.SCRIPT:
@@ -387,7 +387,7 @@ class Session:
         if whole[5:6] == b"S":
             described = await self._current_statement(key, binds=False)
         else:
-            described = self._names.portals.get(key)
+            described = self._names.portals.get(key) if key else self._runner.portal(key)
         if described and (name := described.admission.executes) and not described.admission.explains:
             described = self._names.statements.get(name.encode())
         hides_rows = described and described.admission.effects.hides_rows

@@ -208,6 +208,8 @@ class Transactions:
             block.verdict = self._record(block, None, grant)
             if execution:
                 block.has_pending = execution.pending = True
+            if delta.schema_changes:
+                self._gate.expect_catalog(self._context.catalog)
             if block.tally.xid:
                 await result_of(self._gate.ledger.sync())
         failed: list[bool] = []
@@ -217,8 +219,6 @@ class Transactions:
             self._budget.give_back(spent)
             raise Failed
         self._gate.conduct(self._journal.agent).rows += sum(map(sum, delta.rows.values()))
-        if delta.schema_changes:
-            self._gate.expect_catalog(self._context.catalog)
         self.ended(block, "committed" if block.verdict else "read")
         if delta.schema_changes:
             await result_of(self._gate.refresh_catalog())

@@ -18,6 +18,16 @@ _TRANSACTION_KINDS: Final = {
     "TRANS_STMT_RELEASE": Kind.RELEASE,
     "TRANS_STMT_ROLLBACK_TO": Kind.ROLLBACK_TO,
 }
+_TITLES: Final = {
+    **dict.fromkeys(("CompositeTypeStmt", "CreateEnumStmt", "CreateRangeStmt"), "CREATE TYPE"),
+    **{
+        "DefineStmt": "CREATE TYPE, OPERATOR or AGGREGATE",
+        "AlterEnumStmt": "ALTER TYPE",
+        "ViewStmt": "CREATE VIEW",
+    },
+    **{"RuleStmt": "CREATE RULE", "CreateTrigStmt": "CREATE TRIGGER", "GrantStmt": "GRANT or REVOKE"},
+    **{"RefreshMatViewStmt": "REFRESH MATERIALIZED VIEW", "CreateStatsStmt": "CREATE STATISTICS"},
+}
 _WITH_HOLD: Final = 0x20
 _ACCESS_SHARE, _ROW_EXCLUSIVE = 1, 3
 _OUTSIDE_TRANSACTIONS: Final = {"CreatedbStmt", "DropdbStmt", "AlterSystemStmt", "ClusterStmt", "ReindexStmt"}
@@ -48,6 +58,8 @@ def _read(statement: Node, facts: Facts) -> None:
 
 
 def _title(kind: str) -> str:
+    if kind in _TITLES:
+        return _TITLES[kind]
     return " ".join(re.findall("[A-Z][a-z]*", kind.removesuffix("Stmt").replace("db", "Database"))).upper()
 
 

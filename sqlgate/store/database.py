@@ -33,7 +33,12 @@ _MIGRATIONS = (
             decided_by TEXT NOT NULL)""",
         "CREATE INDEX grants_by_fingerprint ON grants (agent, fingerprint)",
         "CREATE INDEX grants_by_expiry ON grants (expires)",
+        """CREATE TABLE board (
+            topic TEXT, note TEXT, expires REAL NOT NULL, PRIMARY KEY (topic, note)) WITHOUT ROWID""",
         "CREATE TABLE history (agent TEXT, item TEXT, PRIMARY KEY (agent, item)) WITHOUT ROWID",
+        """CREATE TABLE approvers (
+            name TEXT PRIMARY KEY, secret TEXT NOT NULL, last_step BIGINT NOT NULL,
+            attempts INTEGER NOT NULL, attempted DOUBLE PRECISION NOT NULL)""",
     ),
 )
 

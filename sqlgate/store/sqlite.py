@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
+from sqlgate.store.board import Board
 from sqlgate.store.database import Database
 from sqlgate.store.grants import Grants
 from sqlgate.store.model import Credential as Credential
@@ -27,7 +28,7 @@ class Store:
         self._database = Database(state_dir)
         self._secret: bytes = self._database.run("SELECT value FROM secret")[0][0]
         self._seen_version = self._data_version()
-        self.grants = Grants(self._database)
+        self.grants, self.board = Grants(self._database), Board(self._database)
         self.exclusively, self.durably = self._database.transaction, self._database.durable_transaction
 
     def __enter__(self) -> Self:

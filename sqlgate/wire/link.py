@@ -106,6 +106,10 @@ class ServerLink:
         self._backend_key = b""
         self._turn = asyncio.Lock()
 
+    @property
+    def process_id(self) -> bytes:
+        return self._backend_key[:4].ljust(4, b"\0")
+
     def note(self, whole: bytes) -> None:
         """Keep what a message that arrives during the login says about the session."""
         if whole[0] == messages.PARAMETER_STATUS:

@@ -16,12 +16,16 @@ RETRY_SECONDS: Final = 1.0
 
 
 class Listener:
+    """Runs the handler in a task for each connection. Several processes can share the sockets."""
+
     def __init__(self, sockets: list[socket.socket], handler: Handler) -> None:
         self.port: int = sockets[0].getsockname()[1]
         self._loop = asyncio.get_running_loop()
         self._sockets = sockets
         self._handler = handler
         self._tasks: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
+        for listening in sockets:
+            listening.listen(BACKLOG)
         self._watch()
 
     def close(self) -> None:
@@ -59,15 +63,19 @@ class Listener:
             accepted.close()
 
 
-async def listen(host: str, port: int, handler: Handler) -> Listener:
-    """Listen on every address of `host`, and run `handler` in a task for each connection."""
+def bind(host: str, port: int) -> list[socket.socket]:
+    """Takes every address of `host`. Connections are refused until a Listener has the sockets."""
     sockets: list[socket.socket] = []
     try:
-        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         for family, address in dict.fromkeys((family, address) for family, _, _, _, address in found):
-            sockets.append(socket.create_server(address, family=family, backlog=BACKLOG))
+            sockets.append(bound := socket.socket(family))
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if family == socket.AF_INET6:
+                bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+            bound.bind(address)
     except (OSError, UnicodeError) as error:
-        for listening in sockets:
-            listening.close()
+        for bound in sockets:
+            bound.close()
         raise SqlgateError(f"cannot listen on {host}:{port}: {error}") from None
-    return Listener(sockets, handler)
+    return sockets

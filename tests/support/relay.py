@@ -10,7 +10,7 @@ import uvloop
 from sqlgate.wire import messages, scram, startup
 from sqlgate.wire.conninfo import Upstream
 from sqlgate.wire.greeting import CancelRequest, LoginFailed, greet
-from sqlgate.wire.listener import listen
+from sqlgate.wire.listener import Listener, bind
 from sqlgate.wire.upstream import connect
 
 SALT = b"a salt of 16 B.."
@@ -70,11 +70,15 @@ class Relay:
         from_client.data_received(early)
 
 
+async def listen(port, handler):
+    return Listener(bind("127.0.0.1", port), handler)
+
+
 @contextlib.contextmanager
 def running_relay(upstream, tls=None, require_tls=False, login_seconds=20):
     relay = Relay(upstream, tls, require_tls, login_seconds)
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        listener = runner.run(listen("127.0.0.1", 0, relay.handle))
+        listener = runner.run(listen(0, relay.handle))
         relay.port = listener.port
         loop = runner.get_loop()
         thread = threading.Thread(target=loop.run_forever)

@@ -9,11 +9,10 @@ import pytest
 import uvloop
 from cryptography.hazmat.primitives import hashes
 from support.raw import RawClient
-from support.relay import CANCEL_KEY, PASSWORDS, running_relay
+from support.relay import CANCEL_KEY, PASSWORDS, listen, running_relay
 
 from sqlgate.errors import SqlgateError
 from sqlgate.wire import startup
-from sqlgate.wire.listener import listen
 from sqlgate.wire.tls import ServerTls
 
 needs_libpq_18 = pytest.mark.skipif(psycopg.pq.version() < 180000, reason="needs libpq 18")
@@ -139,9 +138,9 @@ def test_a_busy_port_is_reported_and_a_closed_one_is_free():
         sock.close()
 
     async def scenario():
-        first = await listen("127.0.0.1", 0, hang_up)
+        first = await listen(0, hang_up)
         with pytest.raises(SqlgateError, match=f"cannot listen on 127.0.0.1:{first.port}.*in use"):
-            await listen("127.0.0.1", first.port, hang_up)
+            await listen(first.port, hang_up)
         first.close()
         socket.create_server(("127.0.0.1", first.port)).close()
 

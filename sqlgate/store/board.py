@@ -1,0 +1,22 @@
+"""Short-lived notes that workers and gates leave for each other. They expire, so a crash strands none."""
+
+from sqlgate.store.database import Database
+
+
+class Board:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def post(self, topic: str, note: str, now: float, lasts: float) -> None:
+        self._database.run("DELETE FROM board WHERE topic = ? AND expires <= ?", topic, now)
+        self._database.run(
+            "INSERT INTO board VALUES (?, ?, ?) ON CONFLICT (topic, note) DO UPDATE SET expires = excluded.expires",
+            *(topic, note, now + lasts),
+        )
+
+    def remove(self, topic: str, note: str) -> None:
+        self._database.run("DELETE FROM board WHERE topic = ? AND note = ?", topic, note)
+
+    def notes(self, topic: str, now: float) -> set[str]:
+        rows = self._database.run("SELECT note FROM board WHERE topic = ? AND expires > ?", topic, now)
+        return {note for (note,) in rows}
