@@ -11,6 +11,7 @@ from pydantic import Field, StrictBool, ValidationInfo, field_validator
 from sqlgate.errors import SqlgateError
 from sqlgate.policy import fields, units
 from sqlgate.policy.conditions import Breaker, Periods, Rate, Review, Risk, TimeZone, Webhook
+from sqlgate.policy.console import Console
 from sqlgate.policy.fields import CountLimit, Section, SizeLimit, Timeout
 from sqlgate.policy.fields import Operation as Operation
 from sqlgate.policy.roles import inherit
@@ -183,6 +184,7 @@ class Policy(Section):
     webhook: Webhook | None = Field(
         default=None, description="Where holds, freezes and anomalies are announced."
     )
+    console: Console | None = Field(default=None, description="The web console and metrics. Off if absent.")
     roles: dict[str, Agent] = Field(default={}, description="Rules that agents share, with an agent's keys.")
     agents: dict[fields.AgentName, Agent] = Field(
         default={}, description="The agents, by the user name that each logs in with."
