@@ -36,6 +36,9 @@ _MIGRATIONS = (
         """CREATE TABLE board (
             topic TEXT, note TEXT, expires REAL NOT NULL, PRIMARY KEY (topic, note)) WITHOUT ROWID""",
         "CREATE TABLE history (agent TEXT, item TEXT, PRIMARY KEY (agent, item)) WITHOUT ROWID",
+        """CREATE TABLE operators (
+            name TEXT PRIMARY KEY, key_hash TEXT NOT NULL,
+            created DOUBLE PRECISION NOT NULL, expires DOUBLE PRECISION NOT NULL)""",
         """CREATE TABLE approvers (
             name TEXT PRIMARY KEY, secret TEXT NOT NULL, last_step BIGINT NOT NULL,
             attempts INTEGER NOT NULL, attempted DOUBLE PRECISION NOT NULL)""",
