@@ -21,7 +21,10 @@ COMMANDS = {
     "check": ("cli.check", "check", "Judge a statement without running it."),
     "threshold": ("cli.limits", "threshold", "List and change limits per transaction or result."),
     "budget": ("cli.limits", "budget", "List and change limits per rolling window."),
+    "review": ("cli.review", "review", "List, approve and reject held changes."),
+    "token": ("cli.token", "token", "Let an agent exceed a threshold once."),
     "ledger": ("cli.ledger", "ledger", "Read and verify the record of decisions."),
+    "console": ("cli.console", "console", "Run the web console; mint operators' keys."),
 }
 
 _KILLED_BY_SIGPIPE = 141  # as a shell reports it; 0 could pass for a verdict, and 1 means a finding

@@ -1,0 +1,45 @@
+"""What an operator can do. Each returns what to tell them, or raises SqlgateError."""
+
+from collections.abc import Mapping
+
+from sqlgate.console.site import Site
+from sqlgate.errors import SqlgateError
+from sqlgate.ledger.operator import record_action
+from sqlgate.policy.fields import unknown
+from sqlgate.store.sqlite import Store
+from sqlgate.trust import approvals
+
+
+def known_agents(site: Site, store: Store) -> list[str]:
+    others = store.frozen() | {credential.agent for credential in store.credentials()}
+    return list(dict.fromkeys((*site.policy().agents, *sorted(others))))
+
+
+def decide(site: Site, store: Store, operator: str, form: Mapping[str, str]) -> str:
+    approve = _choice(form, "approve", "reject")
+    request = approvals.decide(
+        store, site.state_dir, form.get("request", ""), approve, operator, form.get("code")
+    )
+    return f"Request {request.id} is {'approved' if approve else 'rejected'}."
+
+
+def freeze(site: Site, store: Store, operator: str, form: Mapping[str, str]) -> str:
+    """Access is taken away before that is recorded, and given only after: a broken ledger blocks no freeze."""
+    if (agent := form.get("agent", "")) not in (known := known_agents(site, store)):
+        raise SqlgateError(unknown("agent", agent, known))
+    if not _choice(form, "freeze", "unfreeze"):
+        record_action(site.state_dir, "agent unfreeze", agent, operator=operator)
+        store.set_frozen(agent, False)
+        return f"{agent} is not frozen."
+    store.set_frozen(agent, True)
+    try:
+        record_action(site.state_dir, "agent freeze", agent, operator=operator)
+    except (SqlgateError, OSError) as error:
+        raise SqlgateError(f"{agent} is frozen, but the ledger did not record it: {error}") from None
+    return f"{agent} is frozen."
+
+
+def _choice(form: Mapping[str, str], yes: str, no: str) -> bool:
+    if form.get("action") not in (yes, no):
+        raise SqlgateError(f"the action must be {yes} or {no}")
+    return form["action"] == yes

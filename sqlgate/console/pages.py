@@ -1,0 +1,64 @@
+"""What each page shows. Each function returns its template's values."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+from sqlgate.console import health
+from sqlgate.console.actions import known_agents
+from sqlgate.console.budget_use import current_use
+from sqlgate.console.feed import Feed
+from sqlgate.console.search import MOST_FOUND, search
+from sqlgate.console.site import Site
+from sqlgate.errors import SqlgateError
+from sqlgate.store.sqlite import Store
+from sqlgate.trust.approvals import status_of
+
+_MOST_DECIDED = 20
+
+
+@dataclass(frozen=True)
+class Visit:
+    site: Site
+    feed: Feed
+    store: Store
+    query: Mapping[str, str]
+
+
+def live(visit: Visit) -> dict[str, Any]:
+    site, feed = visit.site, visit.feed
+    return {
+        "rows": sorted(feed.recent.copy(), key=attrgetter("time"), reverse=True),
+        "counts": feed.outcomes,
+        "started": feed.started,
+        "paused": "paused" in visit.query,
+        "problems": [*health.problems(site.state_dir, site.gate_address), *set(feed.problems.values())],
+    }
+
+
+def reviews(visit: Visit) -> dict[str, Any]:
+    now = time.time()
+    requests = [(one, status_of(one, now)) for one in visit.store.grants.requests(now, decided_too=True)]
+    return {"closed": [pair for pair in reversed(requests) if pair[1] != "pending"][:_MOST_DECIDED]}
+
+
+def agents(visit: Visit) -> dict[str, Any]:
+    site, store = visit.site, visit.store
+    return {
+        "agents": known_agents(site, store),
+        "frozen": store.frozen(),
+        "uses": list(current_use(site.policy(), store)),
+    }
+
+
+def ledger(visit: Visit) -> dict[str, Any]:
+    values = {"query": visit.query, "most": MOST_FOUND, "rows": [], "problem": ""}
+    try:
+        return values | {"rows": search(visit.site.state_dir, visit.query)}
+    except SqlgateError as error:
+        return values | {"problem": str(error)}
+
+
+PAGES = {"live": live, "reviews": reviews, "agents": agents, "ledger": ledger}

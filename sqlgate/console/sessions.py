@@ -1,0 +1,84 @@
+"""Logged-in operators. Sessions live in memory, so a restart ends them."""
+
+import hmac
+import secrets
+from dataclasses import dataclass, field
+from threading import Lock
+
+from sqlgate.store.operators import Operator
+
+MOST_FAILURES = 10
+THROTTLE_SECONDS = 60
+_MOST_SESSIONS = 1000
+_MOST_PEERS = 10_000
+
+
+def new_secret() -> str:
+    return secrets.token_urlsafe(24)
+
+
+def same(given: str | None, expected: str | None) -> bool:
+    return bool(given and expected and hmac.compare_digest(given.encode(), expected.encode()))
+
+
+@dataclass
+class Session:
+    """Its pages and its cookie lie under a random path.
+
+    Browsers send a host's cookies to all of its ports, and an agent may well run a server on another.
+    """
+
+    operator: Operator
+    expires: float
+    place: str = field(default_factory=lambda: secrets.token_hex(12))
+    cookie: str = field(default_factory=new_secret, repr=False)
+    csrf: str = field(default_factory=new_secret, repr=False)
+    notice: str = ""  # for the next page
+    notice_is_bad: bool = False
+
+    def take_notice(self) -> str:
+        notice, self.notice = self.notice, ""
+        return notice
+
+
+class Sessions:
+    def __init__(self) -> None:
+        self._sessions: dict[str, Session] = {}
+        self._lock = Lock()
+
+    def begin(self, operator: Operator, expires: float) -> Session:
+        session = Session(operator, expires)
+        with self._lock:
+            if len(self._sessions) >= _MOST_SESSIONS:
+                del self._sessions[next(iter(self._sessions))]
+            self._sessions[session.place] = session
+        return session
+
+    def find(self, place: str, cookie: str | None, now: float) -> Session | None:
+        session = self._sessions.get(place)
+        return session if session and same(cookie, session.cookie) and now < session.expires else None
+
+    def end(self, session: Session) -> None:
+        with self._lock:
+            self._sessions.pop(session.place, None)
+
+
+class Throttle:
+    """Login attempts by address. Each counts before it is checked, so that parallel ones gain nothing."""
+
+    def __init__(self) -> None:
+        self._attempts: dict[str, list[float]] = {}
+        self._lock = Lock()
+
+    def attempt(self, peer: str, now: float) -> bool:
+        with self._lock:
+            recent = [at for at in self._attempts.pop(peer, []) if at > now - THROTTLE_SECONDS]
+            allowed = len(recent) < MOST_FAILURES
+            if len(self._attempts) >= _MOST_PEERS:
+                del self._attempts[next(iter(self._attempts))]
+            self._attempts[peer] = [*recent, now] if allowed else recent
+        return allowed
+
+    def succeeded(self, peer: str) -> None:
+        with self._lock:
+            del self._attempts.get(peer, [])[-1:]

@@ -1,0 +1,35 @@
+"""What the console knows of the gate that it watches."""
+
+import logging
+from pathlib import Path
+
+from sqlgate.errors import SqlgateError
+from sqlgate.policy import file
+from sqlgate.policy.model import Policy
+from sqlgate.store.sqlite import Store
+
+log = logging.getLogger(__name__)
+
+
+class Site:
+    def __init__(self, config: Path) -> None:
+        self._config, self._content = config, file.read(config)
+        self._policy = policy = file.parse(self._content, config).policy
+        if policy.console is None:
+            raise SqlgateError(f"the console is off: add a [console] section to {config}")
+        # As in the gate, these are read only at start.
+        self.settings, self.state_dir, self.gate_address = policy.console, policy.state_dir, policy.address
+
+    def policy(self) -> Policy:
+        """The last one that loaded, so that a broken file blocks no freeze."""
+        try:
+            if (content := file.read(self._config)) != self._content:
+                self._content = content
+                self._policy = file.parse(content, self._config).policy
+        except SqlgateError as error:
+            log.warning("the console keeps the old policy: %s", error)
+        return self._policy
+
+    def open_store(self) -> Store:
+        """For one request, since a store belongs to one thread."""
+        return Store(self.state_dir)
