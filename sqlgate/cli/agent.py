@@ -22,15 +22,16 @@ from sqlgate.cli.common import (
     print_rows,
     printable,
     remember_config,
-    state_dir_of,
 )
 from sqlgate.errors import SqlgateError
 from sqlgate.ledger.operator import record_action
 from sqlgate.policy import units
 from sqlgate.policy.fields import unknown
-from sqlgate.policy.file import load
+from sqlgate.policy.file import load, without_agents
 from sqlgate.policy.model import Policy
 from sqlgate.store.sqlite import Credential, Store
+from sqlgate.trust import webhook
+from sqlgate.trust.minting import narrowed_tables
 from sqlgate.wire.conninfo import Upstream
 from sqlgate.wire.scram import derive_keys
 
@@ -50,8 +51,12 @@ def agent() -> None:
     help="Expire after this long, such as 1h.  [default: never]",
 )
 @click.option("--host", metavar="HOST[:PORT]", help="Where the agent reaches the gate.  [default: listen]")
+@click.option("--read-only", is_flag=True, help="Allow no change, whatever the policy does.")
+@click.option("--table", "tables", metavar="TABLE", multiple=True, help="Only this table. Repeatable.")
 @config_option
-def url(name: str, ttl: float | None, host: str | None, config: Path) -> None:
+def url(
+    name: str, ttl: float | None, host: str | None, read_only: bool, tables: tuple[str, ...], config: Path
+) -> None:
     """Mint a credential and print its connection URL.
 
     The password is shown only this once. Earlier credentials stay valid.
@@ -60,14 +65,25 @@ def url(name: str, ttl: float | None, host: str | None, config: Path) -> None:
     policy.agent(name)
     address = _address(policy, host)
     database = quote(Upstream.parse(policy.upstream).dbname, safe="")
+    names = narrowed_tables(policy, name, tables)
     password = secrets.token_urlsafe(24)
     now = time.time()
     expires = None if ttl is None else now + ttl
-    with Store(policy.state_dir) as store:
-        credential = store.add_credential(name, *derive_keys(password, store.salt(name)), now, expires)
+    with Store(policy) as store:
+        credential = store.add_credential(
+            name, *derive_keys(password, store.salt(name)), now, expires, read_only, names
+        )
         if name in store.frozen():
             note(f"{name} is frozen: this credential will work after `sqlgate agent unfreeze`.")
-    record_action(policy.state_dir, "agent url", name, credential=credential, expires=_timestamp(expires))
+    record_action(
+        policy.state_dir,
+        "agent url",
+        name,
+        credential=credential,
+        expires=_timestamp(expires),
+        read_only=read_only,
+        tables=names,
+    )
     query = "?sslmode=require" if policy.tls else ""
     click.echo(f"postgresql://{quote(name, safe='')}:{password}@{address}/{database}{query}")
 
@@ -78,7 +94,7 @@ def url(name: str, ttl: float | None, host: str | None, config: Path) -> None:
 def list_agents(as_json: bool, config: Path) -> None:
     """List agents and their credentials."""
     policy = load(config).policy
-    with Store(policy.state_dir) as store:
+    with Store(policy) as store:
         print_rows(_rows(policy, store, time.time()), as_json)
 
 
@@ -88,13 +104,13 @@ def list_agents(as_json: bool, config: Path) -> None:
 @config_option
 def revoke(name: str, credential_id: str | None, config: Path) -> None:
     """Revoke an agent's credentials, ending their connections."""
-    state_dir = state_dir_of(config)
-    with Store(state_dir) as store:
+    policy = without_agents(config)
+    with Store(policy) as store:
         _require_known(name, config, store)
         if credential_id is not None and credential_id not in {c.id for c in store.credentials(name)}:
             raise SqlgateError(f"{name} has no credential {credential_id!r}; see `sqlgate agent list`")
         revoked = store.revoke(name, credential_id)
-    _record_done(state_dir, "agent revoke", name, credentials=revoked)
+    _record_done(policy.state_dir, "agent revoke", name, credentials=revoked)
     click.echo(printable(f"Revoked {len(revoked)} of {name}'s credentials."))
 
 
@@ -103,12 +119,15 @@ def revoke(name: str, credential_id: str | None, config: Path) -> None:
 @config_option
 def freeze(name: str, config: Path) -> None:
     """End an agent's connections and refuse its logins."""
-    state_dir = state_dir_of(config)
-    with Store(state_dir) as store:
+    policy = without_agents(config)
+    with Store(policy) as store:
         _require_known(name, config, store)
         store.set_frozen(name, True)
-    _record_done(state_dir, "agent freeze", name)
-    click.echo(printable(f"{name} is frozen."))
+        try:
+            _record_done(policy.state_dir, "agent freeze", name)
+            click.echo(printable(f"{name} is frozen."))
+        finally:
+            _announce_freeze(config, store, name)
 
 
 @agent.command()
@@ -116,12 +135,23 @@ def freeze(name: str, config: Path) -> None:
 @config_option
 def unfreeze(name: str, config: Path) -> None:
     """Let a frozen agent log in again."""
-    state_dir = state_dir_of(config)
-    with Store(state_dir) as store:
+    policy = without_agents(config)
+    with Store(policy) as store:
         _require_known(name, config, store)
-        record_action(state_dir, "agent unfreeze", name)
+        record_action(policy.state_dir, "agent unfreeze", name)
         store.set_frozen(name, False)
     click.echo(printable(f"{name} is not frozen."))
+
+
+def _announce_freeze(config: Path, store: Store, name: str) -> None:
+    try:
+        hook = load(config).policy.webhook
+    except SqlgateError:
+        note("The policy file does not load, so no webhook was told.")
+        return
+    body = webhook.payload("freeze", name, "frozen by an operator")
+    if hook and not webhook.deliver(hook.url, webhook.secret(hook, store), body, webhook.RETRY_SECONDS[:2]):
+        note("The webhook did not take the announcement. The freeze stands.")
 
 
 def _record_done(state_dir: Path, action: str, name: str, **facts: Any) -> None:
@@ -164,7 +194,7 @@ def _rows(policy: Policy, store: Store, now: float) -> Iterator[dict[str, Any]]:
     for name, credentials in by_agent.items():
         about = {"agent": name, "in_policy": name in policy.agents, "frozen": name in frozen}
         if not credentials:
-            yield about | dict.fromkeys(("id", "state", "created", "expires"))
+            yield about | dict.fromkeys(("id", "state", "created", "expires", "read_only", "tables"))
         for credential in credentials:
             ended = "revoked" if credential.revoked else "expired"
             yield about | {
@@ -172,6 +202,8 @@ def _rows(policy: Policy, store: Store, now: float) -> Iterator[dict[str, Any]]:
                 "state": "valid" if credential.valid_at(now) else ended,
                 "created": _timestamp(credential.created),
                 "expires": _timestamp(credential.expires),
+                "read_only": credential.read_only,
+                "tables": credential.tables,
             }
 
 

@@ -1,5 +1,6 @@
 """`sqlgate check`."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -15,11 +16,15 @@ from sqlgate.policy.admission import Limit
 from sqlgate.policy.file import load
 from sqlgate.policy.judge import Judge
 from sqlgate.policy.permissions import Permissions
+from sqlgate.policy.risk import Risk
 from sqlgate.setup.preview import Preview, previews
 from sqlgate.setup.survey import read_search_path
+from sqlgate.store.sqlite import Store
+from sqlgate.trust.conduct import Conduct
 from sqlgate.wire.conninfo import Upstream
 
 _SHOWN_SQL = 200  # characters
+_COLOURS = {"allowed": "green", "held": "yellow", "denied": "red"}
 
 
 # Unknown options are taken as arguments, because SQL may begin with a -- comment.
@@ -31,7 +36,7 @@ _SHOWN_SQL = 200  # characters
 def check(agent: str, sql: str, as_json: bool, config: Path) -> None:
     """Judge SQL as the gate would for AGENT, without running it. Give - to read stdin.
 
-    Exits 1 if any statement would be denied.
+    Exits 1 if any statement would be denied or held.
     """
     policy = load(config).policy
     rules = policy.agent(agent)
@@ -48,14 +53,17 @@ def check(agent: str, sql: str, as_json: bool, config: Path) -> None:
         )
     upstream = Upstream.parse(policy.upstream, policy.password_command)
     judge = Judge(Permissions(rules, read_catalog(upstream)), read_search_path(upstream))
-    found = list(previews(judge, script))
+    with contextlib.ExitStack() as opened:
+        # Without a state folder the agent has no history, and checking should not create one.
+        store = opened.enter_context(Store(policy.state_dir)) if policy.state_dir.exists() else None
+        found = list(previews(judge, script, Conduct(store, agent) if store else None))
     window = units.format_duration(rules.budgets.window)
     if as_json:
         print_rows((_fields(preview, window) for preview in found), as_json)
     else:
         for preview in found:
             _print(preview, window)
-    if any(preview.verdict == "denied" for preview in found):
+    if any(preview.verdict != "allowed" for preview in found):
         sys.exit(1)
 
 
@@ -68,7 +76,7 @@ def _fields(preview: Preview, window: str) -> dict[str, Any]:
 
 def _print(preview: Preview, window: str) -> None:
     sql = " ".join(preview.sql.split())
-    verdict = click.style(preview.verdict, fg="red" if preview.verdict == "denied" else "green", bold=True)
+    verdict = click.style(preview.verdict, fg=_COLOURS[preview.verdict], bold=True)
     click.echo(f"{verdict}: {printable(sql[:_SHOWN_SQL])}{'...' * (len(sql) > _SHOWN_SQL)}")
     details = {
         "rule": preview.rule,
@@ -77,6 +85,9 @@ def _print(preview: Preview, window: str) -> None:
         "tables": ", ".join(preview.tables),
         "thresholds": _limits(preview.thresholds),
         "budgets": preview.budgets and f"{_limits(preview.budgets)}, per {window}",
+        "risk": (preview.tables or preview.risk) and Risk(preview.risk, preview.risk_factors),
+        "timeout": preview.timeout and units.format_duration(preview.timeout),
+        "hours": "; ".join(f"{operation} {when}" for operation, when in preview.hours.items()),
         "gate 2": preview.measured and "still measures what it changes when it runs, and may roll it back",
     }
     for label, text in details.items():

@@ -17,6 +17,7 @@ _COLOURS: Final = {
     "denied": "red",
     "caught": "red",
     "rolled_back": "yellow",
+    "held": "yellow",
 }
 
 

@@ -21,10 +21,11 @@ tables.customers = ["select", "delete"]
 tables.orders = ["select", "update"]
 tables.tickets = ["select", "delete"]
 side_effects = {{ orders = ["delete"], order_items = ["delete"] }}
-thresholds = {{ delete = 25 }}                # rows per transaction
+thresholds = {{ update = 10, delete = 25 }}   # rows per transaction
+review = {{ update = 100 }}                   # up to here, a person decides
 budgets = {{ window = "1h", delete = 50 }}    # rows per rolling hour
 """
-_REFUSALS: Final = {"42501": "denied", "54000": "rolled_back"}
+_REFUSALS: Final = {"42501": "denied", "54000": "rolled_back", "55000": "held"}
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 
@@ -52,6 +53,7 @@ def play(keep: bool) -> None:
             story = _Story(screen, agent, owner)
             for scene in (story.allowed, story.denied, story.cascade, story.budget):
                 scene()
+            story.review(gate)
         _show_ledger(screen, gate, story.told)
         _tamper(screen, gate)
         screen.heading("Every outcome was as described")
@@ -117,6 +119,23 @@ class _Story:
         self._send("DELETE FROM tickets WHERE id <= 60", "rolled_back", "budget")
         _expect("tickets", self._count("tickets"), 260)
 
+    def review(self, gate: LocalGate) -> None:
+        self._screen.heading("5. Between yes and no, a person decides")
+        sql, marked = (
+            "UPDATE orders SET note = 'recall' WHERE status = 'paid'",
+            "orders WHERE note = 'recall'",
+        )
+        self._send(sql, "held", "update 50 rows")
+        _expect("orders changed before the approval", self._count(marked), 0)
+        request = json.loads(gate.run("review", "list", "--json").stdout)["id"]
+        for command in (("review", "list"), ("review", "approve", request, "--approver", "dana")):
+            self._screen.typed("$", " ".join(["sqlgate", *command]))
+            self._screen.say(gate.run(*command).stdout.strip())
+        self._send(sql, "committed")
+        _expect("orders changed after it", self._count(marked), 50)
+        self._screen.say("\nThe approval is spent.")
+        self._send(sql, "held")
+
     def _send(self, sql: str, wanted: str, mentioning: str = "") -> None:
         self._screen.typed("agent>", sql)
         try:
@@ -142,7 +161,7 @@ class _Story:
 
 
 def _show_ledger(screen: Screen, gate: LocalGate, told: list[tuple[str, str]]) -> None:
-    screen.heading("5. Every decision is in a signed ledger")
+    screen.heading("6. Every decision is in a signed ledger")
     screen.typed("$", "sqlgate ledger show")
     rows = [json.loads(line) for line in gate.run("ledger", "show", "--json").stdout.splitlines()]
     screen.ledger(rows)
@@ -151,7 +170,7 @@ def _show_ledger(screen: Screen, gate: LocalGate, told: list[tuple[str, str]]) -
 
 
 def _tamper(screen: Screen, gate: LocalGate) -> None:
-    screen.heading("6. Tampering shows")
+    screen.heading("7. Tampering shows")
     screen.say('In a copy of the ledger, "FROM secrets" is changed to "FROM tickets".')
     copy = shutil.copytree(gate.state_dir, gate.folder / "copy")
     for segment in (copy / "ledger").rglob("*.jsonl"):

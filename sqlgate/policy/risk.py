@@ -27,7 +27,8 @@ class Risk(NamedTuple):
         return Risk(min(round(sum(factors.values()), 2), 1.0), factors)
 
     def __str__(self) -> str:
-        return f"{self.score:g} ({', '.join(f'{name} {weight:g}' for name, weight in self.factors.items())})"
+        factors = ", ".join(f"{name} {weight:g}" for name, weight in self.factors.items())
+        return f"{self.score:g} ({factors})" if factors else "0"
 
 
 NO_RISK: Final = Risk(0.0, {})

@@ -5,8 +5,8 @@ from typing import Final
 
 from sqlgate.errors import Refusal
 from sqlgate.integrity.budgets import Budget
-from sqlgate.integrity.delta import Delta
-from sqlgate.integrity.verdicts import HELD, judge_rows, usage
+from sqlgate.integrity.delta import Delta, Table
+from sqlgate.integrity.verdicts import HELD, judge_rows, rolled_back, usage
 from sqlgate.policy.admission import Limit
 from sqlgate.policy.model import Agent
 from sqlgate.policy.risk import Risk
@@ -82,8 +82,10 @@ class Decider:
     ) -> tuple[dict[Limit, int], str]:
         """Spends what the commit needs: its share of the budgets, and the id of any grant. Or raises."""
         refusal, grant = self._with_token(delta, agent)
-        if refusal and (refusal.sqlstate != HELD or proposal is None):
+        if refusal and refusal.sqlstate != HELD:
             raise refusal
+        if refusal and proposal is None:  # no statement asked to write, so there is nothing to approve
+            raise rolled_back(refusal.rule, refusal.message, refusal.hint)
         if agent.hours and (closed := judge_hours(agent, delta.operations(), time.time())):
             raise closed
         spent = usage(delta, agent, agent.budgets)
@@ -117,9 +119,12 @@ class Decider:
     def spend_approval(self, proposal: Proposal, delta: Allowance, why: Refusal) -> str:
         """Raises `Held` unless a person has approved this."""
         store, journal, review = self._gate.store, self._journal, self._context.agent.review
+        # A function or a trigger can delete rows for a statement that does not say so.
+        critical = proposal.critical or any("delete" in operations for operations in delta.values())
         about = {
             "connection": journal.connection,
-            "needs_totp": review.totp and proposal.critical,
+            "critical": critical,
+            "needs_totp": review.totp and critical,
             **journal.notes,
         }
         for _ in range(_RACES):
@@ -136,12 +141,14 @@ class Decider:
         raise Refusal("review.spent", "the approval has been spent", "Send the statement again.", HELD)
 
     def excuses_read(self, execution: Execution, rows: int) -> bool:
-        """Spends the session's token if it covers a result of this many rows."""
-        result, tables = execution.result, execution.effects.tables
+        """Spends the session's token if it covers a result of this many rows, and each table read."""
+        result, catalog = execution.result, self._context.catalog
         if not result.granted_rows and self._context.token:
             try:
                 token = self.token()
-                granted = max(
+                named = (r for r in catalog.defined.relations if r.full_name in execution.effects.tables)
+                tables = (Table.of(relation, catalog).shown_as for relation in named)
+                granted = min(
                     (token.allowance.get(t, {}).get("select", 0) for t in tables if token), default=0
                 )
                 if rows <= granted:

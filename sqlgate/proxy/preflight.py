@@ -8,8 +8,8 @@ import msgspec
 from sqlgate.errors import Refusal
 from sqlgate.integrity import snapshot
 from sqlgate.integrity.delta import Table
-from sqlgate.integrity.verdicts import OVER_LIMIT, doomed
-from sqlgate.policy.admission import Effects, Limit
+from sqlgate.integrity.verdicts import HELD, OVER_LIMIT, doomed
+from sqlgate.policy.admission import UNLIMITED, Effects, Limit
 from sqlgate.policy.permissions import table_limits
 from sqlgate.policy.risk import Risk
 from sqlgate.policy.schedule import judge_hours
@@ -54,13 +54,19 @@ class Preflight:
         why, proposal = too_risky(risk, self._context.agent), Proposal()
         if why is None:
             return
-        proposal.add(statement.whole_text(), statement.types, statement.bound, risk)
+        proposal.add(
+            statement.whole_text(), statement.types, statement.bound, risk, statement.admission.effects.tables
+        )
         try:
             grant = self._decider.spend_approval(proposal, {}, why)
         except Held as held:
             if self._backend.in_block or self._backend.implicit:  # it may hold locks
                 raise
+            policy = self._gate.policy
             await self._reviews.wait_for(held)
+            if self._gate.policy is not policy:
+                message = f"request {held.request.id} is approved, but the policy has changed meanwhile"
+                raise Refusal("stale", message, "Send the statement again.", HELD) from None
             grant = self._decider.spend_approval(proposal, {}, why)
         self._journal.event("grant_spent", grant=grant)
 
@@ -73,13 +79,16 @@ class Preflight:
         )
         if (headroom := self._decider.headroom(operation, limits)) is None:
             return
-        most = max(headroom * _FAR_OVER, _WORTH_STOPPING)
+        most = min(max(headroom * _FAR_OVER, _WORTH_STOPPING), UNLIMITED)
         rows = self._backend.run_once(context.encode(snapshot.size_query(relation, most).encode()))
         await self._backend.succeed()
         if int.from_bytes(rows[0][0] or b"") == most:
             raise doomed(relation.full_name, most, min(limits, key=lambda limit: limit.amount))
 
     async def check_cost(self, statement: Statement, most: float) -> None:
+        effects = statement.admission.effects
+        if effects.reads_catalog and not (effects.tables or effects.needs_write):
+            return  # a driver's own queries can be costly on paper, and must always work
         if (query := plannable(statement.sent())) is None:
             return
         sql = self._context.encode(b"EXPLAIN (FORMAT JSON) " + query)

@@ -1,12 +1,16 @@
 """A second policy that is judged beside the live one. Where it would differ is recorded, and nothing more."""
 
+import time
+
 from sqlgate.catalog.model import Catalog
+from sqlgate.errors import SqlgateError
 from sqlgate.integrity.delta import Delta
 from sqlgate.integrity.verdicts import judge_rows
 from sqlgate.policy.file import LoadedPolicy
 from sqlgate.policy.judge import LARGE, Judge
 from sqlgate.policy.model import Agent
 from sqlgate.policy.permissions import Permissions
+from sqlgate.policy.schedule import judge_hours
 from sqlgate.proxy.reloading import PolicyWatcher
 
 _MOST_JUDGES = 64
@@ -28,9 +32,15 @@ class Shadow:
             if len(self._judges) >= _MOST_JUDGES:
                 self._judges.clear()
             self._judges[key] = Judge(Permissions(self._agent(agent), live.catalog), live.search_path)
-        admission = self._judges[key].known(sql) or self._judges[key].admit(sql)
-        if admission.refusal:
-            return admission.refusal.rule
+        judge = self._judges[key]
+        try:
+            admission = judge.known(sql) or judge.admit(sql)
+        except SqlgateError:  # a mask or a filter does not fit the schema, which must not disturb traffic
+            return "invalid"
+        if refusal := admission.refusal or judge_hours(
+            judge.agent, admission.effects.operations, time.time()
+        ):
+            return refusal.rule
         for limit, amount in ((admission.effects.rows, rows), (admission.effects.size, size)):
             if amount > limit.amount:
                 return f"threshold.{limit.quantity}"

@@ -1,15 +1,20 @@
 """Gate 1's verdicts on a script, and the limits that would apply, without running any of it."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from sqlgate.integrity.verdicts import HELD
 from sqlgate.policy.admission import UNLIMITED, Admission, Limit
 from sqlgate.policy.judge import Judge
 from sqlgate.policy.model import Agent, Thresholds
 from sqlgate.policy.permissions import ROW_CHANGES, may_write
+from sqlgate.policy.schedule import judge_hours, spelt
+from sqlgate.proxy.deciding import too_risky
 from sqlgate.sql import grammar
 from sqlgate.sql.facts import Kind
+from sqlgate.trust.conduct import Conduct
 
 _RETURNS_ROWS = (Kind.QUERY, Kind.COPY_OUT, Kind.DECLARE)
 
@@ -17,7 +22,7 @@ _RETURNS_ROWS = (Kind.QUERY, Kind.COPY_OUT, Kind.DECLARE)
 @dataclass
 class Preview:
     sql: str
-    verdict: Literal["allowed", "denied"]
+    verdict: Literal["allowed", "held", "denied"]
     rule: str = ""
     reason: str = ""
     hint: str = ""
@@ -27,14 +32,19 @@ class Preview:
     """Gate 2 would measure it, and may still roll it back."""
     thresholds: list[Limit] = field(default_factory=list)
     budgets: list[Limit] = field(default_factory=list)
+    risk: float = 0.0
+    risk_factors: dict[str, float] = field(default_factory=dict)
+    timeout: float | None = None
+    """In seconds."""
+    hours: dict[str, str] = field(default_factory=dict)
 
 
-def previews(judge: Judge, script: bytes) -> Iterator[Preview]:
+def previews(judge: Judge, script: bytes, conduct: Conduct | None) -> Iterator[Preview]:
     first_path = judge.search_path
     spans = judge.admit(script).statements
     for sql in [script[start:end] for start, end in spans] or [script]:
         admission = judge.admit(sql)
-        yield _preview(sql.decode(errors="replace").strip(), admission, judge.agent)
+        yield _preview(sql.decode(errors="replace").strip(), admission, judge.agent, conduct)
         if admission.kind is Kind.SET and not admission.refusal:
             change = grammar.parse(sql)[0]["stmt"].get("VariableSetStmt", {})
             if change.get("name", "").lower() == "search_path" or change.get("kind") == "VAR_RESET_ALL":
@@ -44,7 +54,7 @@ def previews(judge: Judge, script: bytes) -> Iterator[Preview]:
                 judge = Judge(judge.permissions, ", ".join(schemas) or first_path)
 
 
-def _preview(sql: str, admission: Admission, agent: Agent) -> Preview:
+def _preview(sql: str, admission: Admission, agent: Agent, conduct: Conduct | None) -> Preview:
     if refusal := admission.refusal:
         return Preview(sql, "denied", refusal.rule, refusal.message, refusal.hint, refusal.sqlstate)
     effects = admission.effects
@@ -56,6 +66,19 @@ def _preview(sql: str, admission: Admission, agent: Agent) -> Preview:
     if admission.kind in _RETURNS_ROWS:
         preview.thresholds += [limit for limit in (effects.rows, effects.size) if limit.amount != UNLIMITED]
         preview.budgets += effects.budgets
+    risk = conduct.assess(admission, effects, injection=False) if conduct else effects.risk
+    preview.risk, preview.risk_factors = risk
+    timeouts = (agent.timeouts.statement, agent.timeout_at(risk.score))
+    preview.timeout = min(filter(None, timeouts), default=None)
+    preview.hours = {
+        operation: f"{spelt(periods)} ({agent.time_zone})"
+        for operation, periods in agent.hours.items()
+        if operation in effects.operations
+    }
+    if refusal := judge_hours(agent, effects.operations, time.time()) or too_risky(risk, agent):
+        preview.verdict = "held" if refusal.sqlstate == HELD else "denied"
+        preview.rule, preview.reason = refusal.rule, refusal.message
+        preview.hint, preview.sqlstate = refusal.hint, refusal.sqlstate
     return preview
 
 

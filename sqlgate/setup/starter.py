@@ -44,6 +44,18 @@ functions = [
 # Columns to hide in a table that is otherwise readable: redact, null, hash, partial or deny.
 [agents.{agent}.masks]
 {masks}
+# Secrets to blank out wherever they turn up in results, and what to do about text that reads as
+# instructions to the agent: record, withhold or read_only. Best effort: masks are the guarantee.
+[agents.{agent}.scan]
+redact = ["card", "ssn", "api_key", "private_key"]
+injection = "record"
+
+# What is held for `sqlgate review`: a statement with a risk score above this, from 0 to 1,
+# and changes that are over their threshold, up to this many rows.
+[agents.{agent}.review]
+risk = 0.8
+# delete = 1_000
+
 # Rows per transaction, cascades and triggers included; rows and bytes per result.
 [agents.{agent}.thresholds]
 {thresholds}

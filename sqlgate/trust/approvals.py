@@ -64,7 +64,7 @@ def enroll(store: Store, state_dir: Path, approver: str) -> str:
     approver, secret = _name(approver), pyotp.random_base32()
     record_action(state_dir, "review enroll", approver=approver)
     Approvers(store).enroll(approver, secret)
-    return pyotp.TOTP(secret).provisioning_uri(approver, "sqlgate")
+    return pyotp.TOTP(secret).provisioning_uri(approver, issuer_name="sqlgate")
 
 
 def unenroll(store: Store, state_dir: Path, approver: str) -> None:

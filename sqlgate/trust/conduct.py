@@ -51,7 +51,7 @@ class Conduct:
         )
 
     def learn(self, admission: Admission, effects: Effects) -> None:
-        admission.familiar = True
+        admission.note_familiar()
         if effects.tables:
             self._shapes += self._remember(_shape(admission))
             for name in effects.tables:

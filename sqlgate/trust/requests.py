@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final
 
@@ -15,7 +16,8 @@ from sqlgate.wire.parameters import decoded_parameters
 
 MOST_PENDING: Final = 100
 _MOST_SHOWN: Final = 50
-_LONGEST_SHOWN: Final = 20_000
+_LONGEST_SHOWN: Final = 20_000  # characters of a statement, and of its parameters together
+_ALWAYS_SHOWN: Final = 40
 
 
 @dataclass(slots=True)
@@ -23,24 +25,47 @@ class Proposal:
     """The statements that a transaction asks to keep."""
 
     digest: Any = field(default_factory=hashlib.sha256)
-    shown: list[dict[str, Any]] = field(default_factory=list)
+    first: list[tuple[bytes, bytes, bytes]] = field(default_factory=list)
+    """Text, types and parameters of those that a reviewer is shown."""
     count: int = 0
     risk: Risk = NO_RISK
     critical: bool = False
 
     def copy(self) -> "Proposal":
-        return Proposal(self.digest.copy(), list(self.shown), self.count, self.risk, self.critical)
+        return Proposal(self.digest.copy(), list(self.first), self.count, self.risk, self.critical)
 
-    def add(self, sql: bytes, types: bytes, bound: bytes, risk: Risk) -> None:
-        # Comments are left out, since a retry's trace id differs.
-        for part in (without_comments(sql), types, bound):
+    def add(self, sql: bytes, types: bytes, bound: bytes, risk: Risk, tables: Sequence[str] = ()) -> None:
+        # Comments are left out, since a retry's trace id differs, and they could push the rest out of sight.
+        sql = without_comments(sql)
+        # Under another search path, the same text names other tables.
+        for part in (sql, types, bound, "\0".join(tables).encode()):
             self.digest.update(b"%d:%b" % (len(part), part))
         self.count += 1
         self.risk = max(self.risk, risk, key=lambda risk: risk.score)
         self.critical |= "critical" in risk.factors
-        if len(self.shown) < _MOST_SHOWN:
-            text = sql[:_LONGEST_SHOWN].decode(errors="replace") + "..." * (len(sql) > _LONGEST_SHOWN)
-            self.shown.append({"sql": text, "parameters": decoded_parameters(bound, types)})
+        if len(self.first) < _MOST_SHOWN:
+            self.first.append((sql, types, bound))
+
+    def about(self) -> dict[str, Any]:
+        statements = [
+            {"sql": _cut(sql.decode(errors="replace"), _LONGEST_SHOWN), "parameters": _shown(bound, types)}
+            for sql, types, bound in self.first
+        ]
+        return {
+            "statements": statements,
+            "statement_count": self.count,
+            "risk": self.risk.score,
+            "risk_factors": self.risk.factors,
+        }
+
+
+def _shown(bound: bytes, types: bytes) -> list[str | None]:
+    values = decoded_parameters(bound, types)
+    return [value and _cut(value, max(_LONGEST_SHOWN // len(values), _ALWAYS_SHOWN)) for value in values]
+
+
+def _cut(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]}... ({len(text) - most} more characters)"
 
 
 class Held(Refusal):
@@ -67,18 +92,14 @@ def approval_for(
 ) -> Grant:
     """An unspent approval of exactly this. Otherwise raises, after asking for one if nobody has."""
     grants, now, fingerprint = store.grants, time.time(), proposal.digest.hexdigest()
-    with store.exclusively():
+    with store.exclusively(f"requests {agent}"):
         request, grown = grants.standing(agent, fingerprint, now), False
         if request and request.status != "rejected" and not covers(request.allowance, delta):
             grants.supersede(request.id)
             request, grown = None, True
         is_new = request is None
         if request is None and grants.count_pending(agent, now) < MOST_PENDING:
-            about = about | {
-                **{"rule": why.rule, "why": why.message, "critical": proposal.critical},
-                **{"statements": proposal.shown, "statement_count": proposal.count},
-                **{"risk": proposal.risk.score, "risk_factors": proposal.risk.factors},
-            }
+            about = about | proposal.about() | {"rule": why.rule, "why": why.message}
             request = grants.add(agent, "pending", fingerprint, delta, about, now, lasts)
     if request is None:
         message = f"{why.message}, and {MOST_PENDING} of this agent's requests already await review"

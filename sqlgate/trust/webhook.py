@@ -8,6 +8,7 @@ import threading
 import time
 import urllib.error
 import urllib.request
+from collections.abc import Sequence
 from http.client import HTTPException
 from typing import Any, Final
 
@@ -25,8 +26,8 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         return None
 
 
-def secret(hook: Webhook, store: Store) -> bytes:
-    return (hook.secret or store.secret("webhook").hex()).encode()
+def secret(hook: Webhook | None, store: Store) -> bytes:
+    return ((hook and hook.secret) or store.secret("webhook").hex()).encode()
 
 
 def payload(event: str, agent: str, text: str, **facts: Any) -> bytes:
@@ -35,8 +36,7 @@ def payload(event: str, agent: str, text: str, **facts: Any) -> bytes:
     return json.dumps({"text": shown, "mrkdwn": False, "event": event, "agent": agent, **facts}).encode()
 
 
-def post(url: str, secret: bytes, body: bytes) -> bool:
-    """One attempt. False if another is worth making."""
+def _post(url: str, secret: bytes, body: bytes) -> None:
     moment = str(int(time.time()))
     signature = hmac.new(secret, b"v0:%b:%b" % (moment.encode(), body), "sha256").hexdigest()
     headers = {
@@ -44,17 +44,25 @@ def post(url: str, secret: bytes, body: bytes) -> bool:
         "X-Sqlgate-Timestamp": moment,
         "X-Sqlgate-Signature": f"v0={signature}",
     }
-    try:
-        urllib.request.build_opener(_NoRedirects).open(
-            urllib.request.Request(url, body, headers), timeout=5
-        ).close()
-    except urllib.error.HTTPError as error:
-        log.warning("the webhook answered %d", error.code)
-        return error.code < 500 and error.code not in (408, 429)
-    except (OSError, HTTPException, ValueError) as error:
-        log.warning("cannot reach the webhook: %s", type(error).__name__)  # its URL is a secret
-        return False
-    return True
+    urllib.request.build_opener(_NoRedirects).open(
+        urllib.request.Request(url, body, headers), timeout=5
+    ).close()
+
+
+def deliver(url: str, secret: bytes, body: bytes, delays: Sequence[float] = RETRY_SECONDS) -> bool:
+    for delay in (0, *delays):
+        time.sleep(delay)
+        try:
+            _post(url, secret, body)
+        except urllib.error.HTTPError as error:
+            log.warning("the webhook answered %d", error.code)
+            if error.code < 500 and error.code not in (408, 429):
+                break
+        except (OSError, HTTPException, ValueError) as error:
+            log.warning("cannot reach the webhook: %s", type(error).__name__)  # its URL is a secret
+        else:
+            return True
+    return False
 
 
 class Announcer:
@@ -72,8 +80,4 @@ class Announcer:
 
     def _deliver(self) -> None:
         while True:
-            announcement = self._queue.get()
-            for delay in (0, *RETRY_SECONDS):
-                time.sleep(delay)
-                if post(*announcement):
-                    break
+            deliver(*self._queue.get())

@@ -24,7 +24,7 @@ def test_the_demo_ignores_the_environment(tmp_path):
         [*COMMAND, "demo"], cwd=tmp_path, env=os.environ | stray, capture_output=True, text=True
     )
     assert (done.returncode, done.stderr) == (0, "")
-    for part in ("denied", "51 rows", "budget", "The ledger verifies", "FAILED"):
+    for part in ("denied", "51 rows", "budget", "dana approved", "The ledger verifies", "FAILED"):
         assert part in done.stdout
     assert not list(tmp_path.iterdir())
 

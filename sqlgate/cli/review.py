@@ -1,0 +1,159 @@
+"""`sqlgate review`: the changes that are held for a person."""
+
+import getpass
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sqlgate.cli.common import (
+    config_option,
+    json_option,
+    note,
+    print_rows,
+    printable,
+    remember_config,
+    state_dir_of,
+)
+from sqlgate.ledger.rows import timestamp
+from sqlgate.policy.file import load
+from sqlgate.policy.risk import Risk
+from sqlgate.store.grants import Allowance, Grant
+from sqlgate.store.sqlite import Store
+from sqlgate.trust import approvals, webhook
+
+_LISTED_SQL = 80  # characters
+
+_request_argument = click.argument("request_id", metavar="ID")
+_approver_option = click.option(
+    "--approver", metavar="NAME", default=getpass.getuser, help="Who decides.  [default: the OS user]"
+)
+
+
+@click.group()
+@remember_config
+def review() -> None:
+    """List, approve and reject held changes."""
+
+
+@review.command("list")
+@click.option("--all", "everything", is_flag=True, help="Decided and expired requests too.")
+@json_option
+@config_option
+def list_requests(everything: bool, as_json: bool, config: Path) -> None:
+    """List the requests that await a decision."""
+    with Store(state_dir_of(config)) as store:
+        rows = [_fields(request) for request in store.grants.requests(time.time(), decided_too=everything)]
+    for row in () if as_json else rows:
+        sql = " ".join(row["sql"].split())
+        row.update(delta=_changes(row["delta"]), sql=sql[:_LISTED_SQL] + "..." * (len(sql) > _LISTED_SQL))
+    print_rows(rows, as_json, ("id", "agent", "status", "risk", "delta", "sql"))
+
+
+@review.command()
+@_request_argument
+@json_option
+@config_option
+def show(request_id: str, as_json: bool, config: Path) -> None:
+    """Show a request's statements, measured changes and stated reason."""
+    with Store(state_dir_of(config)) as store:
+        row = _fields(approvals.request_named(store, request_id))
+    if as_json:
+        print_rows([row], as_json)
+        return
+    lines = [
+        *((key, row[key]) for key in ("id", "agent", "status", "created", "expires")),
+        ("decided by", row["decided_by"]),
+        ("held because", row["why"]),
+        ("risk", Risk(row["risk"], row["risk_factors"])),
+        ("needs", row["needs_totp"] and "an approver's TOTP code"),
+        *(("would", change) for change in _changes(row["delta"])),
+        *((f"agent's {key}", row[key] and f"{row[key]} (unverified)") for key in ("reason", "context")),
+    ]
+    for statement in row["statements"]:
+        lines.append(("statement", statement["sql"]))
+        lines += [
+            (f"  ${n}", "NULL" if p is None else repr(p)) for n, p in enumerate(statement["parameters"], 1)
+        ]
+    if more := row["statement_count"] - len(row["statements"]):
+        lines.append(("not shown", f"{more} more statements; see `sqlgate ledger show`"))
+    for label, text in lines:
+        if text:
+            click.echo(printable(f"{label:<17}{text}"))
+
+
+@review.command()
+@_request_argument
+@_approver_option
+@click.option("--code", metavar="CODE", help="The approver's TOTP code, where the policy asks for one.")
+@config_option
+def approve(request_id: str, approver: str, code: str | None, config: Path) -> None:
+    """Let the same statements commit once, with at most the changes that were measured."""
+    _decide(config, request_id, True, approver, code)
+
+
+@review.command()
+@_request_argument
+@_approver_option
+@config_option
+def reject(request_id: str, approver: str, config: Path) -> None:
+    """Refuse the statements, until the decision expires."""
+    _decide(config, request_id, False, approver, None)
+
+
+@review.command()
+@click.argument("name")
+@config_option
+def enroll(name: str, config: Path) -> None:
+    """Print a new TOTP secret for an approver, replacing any earlier one."""
+    state_dir = state_dir_of(config)
+    with Store(state_dir) as store:
+        click.echo(approvals.enroll(store, state_dir, name))
+    note("Add this to an authenticator app. It is shown only this once.")
+
+
+@review.command()
+@click.argument("name")
+@config_option
+def unenroll(name: str, config: Path) -> None:
+    """Delete an approver's TOTP secret."""
+    state_dir = state_dir_of(config)
+    with Store(state_dir) as store:
+        approvals.unenroll(store, state_dir, name)
+    click.echo(printable(f"{name} is no longer enrolled."))
+
+
+@review.command("webhook-secret")
+@config_option
+def webhook_secret(config: Path) -> None:
+    """Print the key that signs the webhook's requests."""
+    policy = load(config).policy
+    with Store(policy.state_dir) as store:
+        click.echo(webhook.secret(policy.webhook, store).decode())
+
+
+def _decide(config: Path, request_id: str, approved: bool, approver: str, code: str | None) -> None:
+    state_dir = state_dir_of(config)
+    with Store(state_dir) as store:
+        request = approvals.decide(store, state_dir, request_id, approved, approver, code)
+    click.echo(printable(f"{request.decided_by} {'approved' if approved else 'rejected'} {request.id}."))
+
+
+def _fields(request: Grant) -> dict[str, Any]:
+    return {
+        "id": request.id,
+        "agent": request.agent,
+        "status": approvals.status_of(request, time.time()),
+        "created": timestamp(int(request.created * 1e6)),
+        "expires": timestamp(int(request.expires * 1e6)),
+        "decided_by": request.decided_by,
+        "delta": request.allowance,
+        "sql": "; ".join(statement["sql"] for statement in request.about["statements"]),
+        "reason": "",
+        "context": "",
+    } | request.about
+
+
+def _changes(delta: Allowance) -> list[str]:
+    return [f"{op} {rows} in {table}" for table, ops in delta.items() for op, rows in ops.items()]
