@@ -18,5 +18,10 @@ class Refusal(Exception):
         self.sqlstate = sqlstate
         self.position = position  # a byte offset into the statement
 
+    @property
+    def is_mistake(self) -> bool:
+        """Postgres would have refused it too."""
+        return self.rule == "syntax" or self.rule.endswith(".unknown")
+
     def __str__(self) -> str:
         return self.message

@@ -106,6 +106,7 @@ class Document(Struct):
     casts: list[Cast] = []
     configured: list[str] = []
     defers_triggers: bool = False
+    defers_anything: bool = False
 
     def for_judging(self) -> "Document":
         """Without what only the digests need, for the ledger."""
@@ -139,6 +140,7 @@ class Catalog:
             self._links[kind, oid].append((other, number))
             if kind in ("parent", "table"):
                 self._links["child" if kind == "parent" else "owned", other].append((oid, 0))
+        self._ancestry: dict[int, tuple[tuple[tuple[str, str], ...], str]] = {}
         self.toast = frozenset(defined.toast)
         self.has_temporary = any(relation.temporary for relation in defined.relations)
 
@@ -236,6 +238,14 @@ class Catalog:
             self.linked("table", relation) or self.linked("parent", relation) * relation.is_partition
         ):
             yield from self.governors(other)
+
+    def ancestry(self, relation: Relation) -> tuple[tuple[tuple[str, str], ...], str]:
+        """The schema and name of a table and of its ancestors; and the name that its changes are shown under."""
+        if relation.oid not in self._ancestry:
+            *_, top = self.governors(relation)
+            lineage = tuple((other.schema, other.name) for other in self.reachable(relation, "parent"))
+            self._ancestry[relation.oid] = lineage, top.full_name
+        return self._ancestry[relation.oid]
 
     def triggers_may_skip(self, relation: Relation) -> bool:
         return any(("may_skip", other.oid) in self._links for other in self.reachable(relation, "child"))

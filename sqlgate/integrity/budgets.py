@@ -4,7 +4,7 @@ A slice is booked before it is used, so a crash can waste one but never overspen
 """
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Final
 
 from sqlgate.errors import Refusal
@@ -28,8 +28,15 @@ class Budget:
         self._left: dict[Limit, int] = {}
         self._buckets: dict[Limit, int] = {}
 
-    def spend_on_read(self, limits: Iterable[Limit], rows: int, size: int) -> Refusal | None:
-        return self.spend({limit: rows if limit.quantity == "select" else size for limit in limits})
+    def spend_on_read(self, limits: Sequence[Limit], rows: int, size: int) -> Refusal | None:
+        in_hand = self._in_hand
+        for limit in limits:
+            amount = rows if limit[0] == "select" else size
+            if amount > in_hand.get(limit, -1) and (refusal := self.check({limit: amount})):
+                return refusal
+        for limit in limits:
+            in_hand[limit] -= rows if limit[0] == "select" else size
+        return None
 
     def spend(self, amounts: Mapping[Limit, int]) -> Refusal | None:
         """All of the amounts, or none."""

@@ -17,8 +17,7 @@ class Table(NamedTuple):
 
     @classmethod
     def of(cls, relation: Relation, catalog: Catalog) -> "Table":
-        *_, top = catalog.governors(relation)
-        return cls(tuple((r.schema, r.name) for r in catalog.reachable(relation, "parent")), top.full_name)
+        return cls(*catalog.ancestry(relation))
 
 
 class Ran(NamedTuple):
@@ -27,6 +26,12 @@ class Ran(NamedTuple):
     effects: Effects
     command: str
     rows: int
+
+    @classmethod
+    def of(cls, effects: Effects, tag: bytes) -> "Ran":
+        command = tag.partition(b" ")[0].decode().lower()
+        writes = command in ("insert", "update", "delete", "merge", "copy")
+        return cls(effects, command, int(tag.rpartition(b" ")[2]) if writes else 0)
 
 
 @dataclass(slots=True)

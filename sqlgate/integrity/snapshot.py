@@ -4,6 +4,7 @@ They are read inside the agent's session, so every name and operator here is qua
 """
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Final, NamedTuple
 
 from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Relation, digest_of
@@ -31,16 +32,22 @@ class Reading(NamedTuple):
 _COUNTERS: Final = [
     f"pg_catalog.pg_stat_get_xact_tuples_{did}(relation)" for did in ("inserted", "updated", "deleted")
 ]
-_SELECT: Final = f"SELECT relation, {', '.join(_COUNTERS)}, NULL::pg_catalog.text"
+_SELECT: Final = f"SELECT pg_catalog.concat_ws(' ', relation, {', '.join(_COUNTERS)})"
 _MOVED: Final = " OR ".join(f"{counter} OPERATOR(pg_catalog.<>) 0" for counter in _COUNTERS)
-# Counters keep earlier transactions' rows until they are flushed, which this forces at the next idle.
-_SESSION: Final = """SELECT NULL, NULL, NULL, NULL, pg_catalog.concat(pg_catalog.pg_stat_force_next_flush(),
-    pg_catalog.pg_current_xact_id_if_assigned(), ' ', pg_catalog.current_setting('search_path'))"""
+_NUMBERS_ONLY: Final = bytes.maketrans(b'{",}', b"    ")
 _STATISTICS: Final = ("pg_statistic", "pg_statistic_ext_data")
 
+
+def _reading(counters: str) -> str:
+    """One value. Counters keep earlier transactions' rows until a flush, which this forces at the next idle."""
+    return f"""SELECT pg_catalog.concat(pg_catalog.pg_stat_force_next_flush(), ARRAY({counters}), ';',
+        pg_catalog.pg_current_xact_id_if_assigned(), ';', pg_catalog.current_setting('search_path'))"""
+
+
 # Every table, at a cost that grows with their number: for when the counters may not start from zero.
-BASELINE: Final = f"""{_SELECT} FROM (SELECT oid AS relation FROM pg_catalog.pg_class) AS everything
-    WHERE {_MOVED} UNION ALL {_SESSION}"""
+BASELINE: Final = _reading(
+    f"{_SELECT} FROM (SELECT oid AS relation FROM pg_catalog.pg_class) AS everything WHERE {_MOVED}"
+)
 
 
 def post_query(catalog: Catalog) -> str:
@@ -50,25 +57,20 @@ def post_query(catalog: Catalog) -> str:
         for relation in catalog.built_in.relations
         if relation.kind == "r" and relation.schema == "pg_catalog" and relation.name not in _STATISTICS
     )
-    return f"""{_SELECT} FROM pg_catalog.pg_lock_status()
-        WHERE pid OPERATOR(pg_catalog.=) pg_catalog.pg_backend_pid()
+    return _reading(f"""{_SELECT} FROM pg_catalog.pg_lock_status()
+        WHERE pid OPERATOR(pg_catalog.=) (SELECT pg_catalog.pg_backend_pid())
             AND relation OPERATOR(pg_catalog.>=) '{FIRST_USER_OID}'
             AND mode OPERATOR(pg_catalog.<>) ALL ('{{AccessShareLock,RowShareLock,SIReadLock}}')
-        UNION ALL {_SELECT} FROM pg_catalog.unnest('{{{catalogs}}}'::pg_catalog.oid[]) AS relation WHERE {_MOVED}
-        UNION ALL {_SESSION}"""
+        UNION ALL {_SELECT} FROM (SELECT pg_catalog.unnest('{{{catalogs}}}'::pg_catalog.oid[]) AS relation) AS catalogs
+        WHERE {_MOVED}""")
 
 
 def reading_of(rows: list[Row]) -> Reading:
-    counters, sessions = {}, []
-    for *numbers, text in rows:
-        if text is None:
-            oid, *counts = (int.from_bytes(number or b"") for number in numbers)
-            counters[oid] = Counts(*counts)
-        else:
-            sessions.append(text)
-    (session,) = sessions
-    xid, _, search_path = session.partition(b" ")
-    return Reading(counters, int(xid or 0), search_path)
+    ((text,),) = rows
+    counters, xid, search_path = (text or b"").split(b";", 2)
+    numbers = map(int, counters.translate(_NUMBERS_ONLY).split())
+    quadruples = zip(numbers, numbers, numbers, numbers, strict=True)
+    return Reading({oid: Counts(*counts) for oid, *counts in quadruples}, int(xid or 0), search_path)
 
 
 def count_queries(relation: Relation, doomed: Destruction, most: int | None) -> Iterable[str]:
@@ -92,6 +94,11 @@ def size_query(relation: Relation, most: int) -> str:
     """Counts a table's rows up to a bound; or none, if row security could keep a write from some."""
     return f"""SELECT pg_catalog.count(*) FROM (SELECT FROM {quote_name(relation.schema, relation.name)}
         WHERE NOT pg_catalog.row_security_active({relation.oid}::pg_catalog.oid) LIMIT {most}) AS swept"""
+
+
+@lru_cache(maxsize=4)
+def pre_hash(catalog: Catalog) -> str:
+    return snapshot_hash({}, catalog)
 
 
 def snapshot_hash(delta: dict[str, dict[str, int]], catalog: Catalog) -> str:

@@ -39,7 +39,7 @@ class Tally:
             self._counters, self.baseline = reading_of(self.baseline).counters, None
         step = Step({}, [])
         for oid, counts in reading.counters.items():
-            gained = counts.plus(self._counters.get(oid, NONE), -1)
+            gained = counts.plus(self._counters[oid], -1) if oid in self._counters else counts
             if oid >= FIRST_USER_OID and oid not in catalog.toast:
                 step.tables[oid] = gained
             elif oid < FIRST_USER_OID and any(gained):
@@ -61,6 +61,8 @@ class Tally:
         changes = corrected(step.tables, ran, after)
         for oid, counts in changes.items():
             relation = after.relations.get(oid)
+            if counts == NONE and relation and relation.kind != "f":
+                continue
             if relation is None:
                 # Dropped, which the schema's verdict covers; or a rewrite's scratch copy, or TOAST.
                 if any(counts) and not step.catalogs and oid not in after.toast:

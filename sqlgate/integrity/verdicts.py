@@ -1,7 +1,8 @@
 """Gate 2's verdicts on rows: delta + policy -> a refusal or none."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Final
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Final, NamedTuple
 
 from sqlgate.catalog.model import TEMP
 from sqlgate.errors import Refusal
@@ -29,17 +30,34 @@ def unmeasurable(why: str) -> Refusal:
     )
 
 
-def _counted(delta: Delta, agent: Agent) -> Iterator[Table]:
-    """A function's own temporary tables are its business, unless the policy speaks of them."""
-    return (table for table in delta.rows if table.lineage[0][0] != TEMP or may_cause(agent, table.lineage))
+class _Rules(NamedTuple):
+    allowed: set[str]
+    thresholds: list[list[Limit]]  # for each of ROW_CHANGES
+    budgets: list[list[Limit]]
+
+
+@lru_cache(maxsize=8192)
+def _rules(agent: Agent, table: Table) -> _Rules:
+    allowed = may_cause(agent, table.lineage)
+    if table.lineage[0][0] == TEMP and not allowed:
+        # A function's own temporary tables are its business, unless the policy speaks of them.
+        return _Rules(set(ROW_CHANGES), [[], [], []], [[], [], []])
+    thresholds, budgets = (
+        [table_limits(limits, operation, table.lineage) for operation in ROW_CHANGES]
+        for limits in (agent.thresholds, agent.budgets)
+    )
+    return _Rules(allowed, thresholds, budgets)
 
 
 def usage(delta: Delta, agent: Agent, limits: Thresholds) -> dict[Limit, int]:
-    """How much of each threshold, or each budget, the delta takes."""
+    """How much the delta takes of each of the agent's thresholds, or each of its budgets."""
     used: dict[Limit, int] = {}
-    for table in _counted(delta, agent):
-        for operation, rows in zip(ROW_CHANGES, delta.rows[table], strict=True):
-            for limit in table_limits(limits, operation, table.lineage) if rows else ():
+    for table, counts in delta.rows.items():
+        rules = _rules(agent, table)
+        for rows, covering in zip(
+            counts, rules.budgets if limits is agent.budgets else rules.thresholds, strict=True
+        ):
+            for limit in covering if rows else ():
                 used[limit] = used.get(limit, 0) + rows
     return used
 
@@ -48,8 +66,8 @@ def judge_rows(
     delta: Delta, agent: Agent, allowance: Mapping[str, Mapping[str, int]] | None = None
 ) -> Refusal | None:
     """A refusal with the SQLSTATE `HELD` is one that a person may overrule."""
-    for table in _counted(delta, agent):
-        allowed = may_cause(agent, table.lineage)
+    for table in delta.rows:
+        allowed = _rules(agent, table).allowed
         for operation, rows in zip(ROW_CHANGES, delta.rows[table], strict=True):
             if (
                 rows

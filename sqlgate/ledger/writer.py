@@ -101,16 +101,26 @@ class Ledger:
             self._details.flush()
             self._records.flush()
 
-    def sync(self) -> asyncio.Future[None]:
-        """Done once everything appended so far is signed and on disk."""
+    def sync(self, *, at_once: bool = False) -> asyncio.Future[None]:
+        """Done once everything appended so far is signed and on disk.
+
+        `at_once` blocks the loop instead of waking a thread, for a caller that keeps nobody waiting.
+        """
         future = asyncio.get_running_loop().create_future()
-        if self._running is None:
+        if self._running is None and at_once:
+            self._commit(head_too=False)
+            future.set_result(None)
+        elif self._running is None:
             self._begin_sync([future])
         elif self._seq == self._head.seq:
             self._running.append(future)
         else:
             self._waiting.append(future)
         return future
+
+    @property
+    def segment(self) -> int:
+        return self._segment
 
     def unsettled(self) -> list[Verdict]:
         """The allowed verdicts of earlier runs that still have no End."""
@@ -136,10 +146,10 @@ class Ledger:
                 self._archiver.finish()
                 self._syncer.failure = self._syncer.failure or "the ledger is closed"
 
-    def _commit(self) -> None:
+    def _commit(self, *, head_too: bool = True) -> None:
         if head := self._seal():
             self._syncer.commit((self._details, self._records), head)
-            self._syncer.sync_head(now=True)
+            self._syncer.sync_head(now=head_too)
             self._committed(head)
 
     def _begin_sync(self, futures: list[asyncio.Future[None]]) -> None:

@@ -110,8 +110,15 @@ class Admission:
     read_only: bool | None = None
     options: frozenset[str] = frozenset()
     settings: tuple[Setting, ...] = ()
+    is_routine: bool = False
+    """A familiar, plain read, with nothing about it left to judge."""
     bound_settings: tuple[BoundSetting, ...] = ()
     bound_relations: tuple[int, ...] = ()
     """Parameters that name a relation."""
     shadowed: dict[str, str] = field(default_factory=dict)
     """Calls that were qualified to keep them from a denied overload: as qualified, to the denied one."""
+
+    def note_familiar(self) -> None:
+        effects, self.familiar = self.effects, True
+        unjudged = self.bound_settings or self.bound_relations or effects.reads_catalog
+        self.is_routine = self.plain and not (effects.needs_write or unjudged)

@@ -18,7 +18,7 @@ from sqlgate.policy import source
 from sqlgate.policy.model import Policy
 from sqlgate.wire.conninfo import Upstream
 
-_OVERRIDES = {"listen": "SQLGATE_LISTEN", "upstream": "SQLGATE_UPSTREAM", "state_dir": "SQLGATE_STATE_DIR"}
+_OVERRIDES = {key: f"SQLGATE_{key.upper()}" for key in ("listen", "upstream", "state_dir", "store")}
 _MOST_PROBLEMS = 5
 _CAUSES = {
     "missing": "is required",
@@ -72,11 +72,14 @@ def state_dir(path: Path) -> Path:
     override = Path(os.environ.get(_OVERRIDES["state_dir"], ""))
     if override.is_absolute():
         return override
+    return without_agents(path).state_dir
+
+
+def without_agents(path: Path) -> Policy:
+    """Enough to find the store. `upstream` is not checked, and may be absent."""
     text, document = _decode(read(path), path)
-    rest = {
-        key: value for key, value in document.items() if key.lower() not in ("agents", "roles", "upstream")
-    }
-    return _validate(rest | {"upstream": "postgresql://"}, text, path).state_dir
+    rest = {key.lower(): value for key, value in document.items() if key.lower() not in ("agents", "roles")}
+    return _validate(rest | {"upstream": str(rest.get("upstream") or "postgresql://")}, text, path)
 
 
 def _decode(content: bytes, path: Path) -> tuple[str, dict[str, Any]]:

@@ -1,7 +1,7 @@
 """Gate 1: text + catalog + policy + search path -> verdict. Pure, so verdicts are cached."""
 
-from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Final
 
 from sqlgate.catalog.model import FIRST_USER_OID, Relation
@@ -22,6 +22,7 @@ from sqlgate.sql.grammar import Node
 from sqlgate.sql.rewrite import Edit, Rewrite, Span
 from sqlgate.sql.shape import COMMENT_TOKENS, is_sound, normalized, shape_of
 from sqlgate.sql.statements import facts_of
+from sqlgate.wire import messages
 
 LARGE: Final = 64 << 10
 """Longer text is slow to judge and is not remembered."""
@@ -61,9 +62,15 @@ class Judge:
             self._remember(key, admission)
         return admission
 
-    def check_types(self, oids: Sequence[int]) -> None:
-        if max(oids, default=0) >= FIRST_USER_OID:
-            check_parameter_types(self.permissions, oids)
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def has_only_built_in(types: bytes) -> bool:
+        return max(messages.parameter_types(types), default=0) < FIRST_USER_OID
+
+    def check_types(self, types: bytes) -> None:
+        """Those that a Parse declares."""
+        if not self.has_only_built_in(types):
+            check_parameter_types(self.permissions, messages.parameter_types(types))
 
     def check_parameters(self, admission: Admission, parameters: list[bytes | None]) -> None:
         """What could not be judged until Bind."""

@@ -138,6 +138,10 @@ class Agent(Section):
     max_connections: CountLimit = Field(default=None, description="The most connections open at once.")
     breaker: Breaker | None = Field(default=None, description="Freezes the agent after too many refusals.")
 
+    def __hash__(self) -> int:
+        """By identity, so that what is worked out from one loaded policy can be cached."""
+        return id(self)
+
     def timeout_at(self, score: float) -> float | None:
         """The statement timeout that a risk score imposes, if it imposes one."""
         if score > self.risk.high:
@@ -170,6 +174,12 @@ class Policy(Section):
         validate_default=True,
         description="The folder for the ledger, keys, credentials and budgets. "
         "`SQLGATE_STATE_DIR` overrides it.",
+    )
+    store: fields.Text | None = Field(
+        default=None,
+        repr=False,
+        description="The connection URL of a Postgres database that several gates share, for credentials, "
+        "budgets, reviews and copies of their ledgers. `SQLGATE_STORE` overrides it.",
     )
     tls: Tls | None = Field(default=None, description="The certificate and key for agents' connections.")
     allow_plaintext: StrictBool = Field(

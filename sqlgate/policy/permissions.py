@@ -68,9 +68,9 @@ class Permissions:
     def owner(self, relation: Relation) -> Relation | None:
         return next(iter(self.catalog.linked("table", relation)), None)
 
-    def lineage(self, relation: Relation) -> list[tuple[str, str]]:
+    def lineage(self, relation: Relation) -> tuple[tuple[str, str], ...]:
         """A change to a partition or an inheriting table is a change to its ancestors."""
-        return [(other.schema, other.name) for other in self.catalog.reachable(relation, "parent")]
+        return self.catalog.ancestry(relation)[0]
 
     def names_function(self, function: Function) -> bool:
         if builtins.reaches_the_server(function):

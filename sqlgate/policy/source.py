@@ -61,9 +61,9 @@ def line_of(text: str, path: KeyPath) -> int:
 
 
 def without_passwords(document: dict[str, Any], text: str) -> str:
-    """Hides the upstream's password, the command that prints it, the webhook, and passwords left in comments."""
+    """Hides connection strings' passwords, also in comments, the password command and the webhook."""
     hidden: dict[str, Any] = {
-        key: _hide(str(value)) for key, value in document.items() if key.lower() == "upstream"
+        key: _hide(str(value)) for key, value in document.items() if key.lower() in ("upstream", "store")
     }
     hidden |= {key: _HIDDEN for key in document if key.lower() == "password_command"}
     hidden |= {key: {"url": f"https://{_HIDDEN}"} for key in document if key.lower() == "webhook"}

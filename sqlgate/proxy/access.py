@@ -38,7 +38,7 @@ class Access:
         if seats is None:
             return
         topic, now = f"connections {agent}", time.time()
-        with self._store.exclusively():
+        with self._store.exclusively(topic):
             taken = self._store.board.notes(topic, now)
             unseated = [
                 c
@@ -53,12 +53,12 @@ class Access:
     def keep_seats(self) -> None:
         now = time.time()
         if self._seats and now > self._seats_renewed + _SEAT_SECONDS / 3:
-            with self._store.exclusively():
-                for connection, topic in list(self._seats.items()):
-                    if connection in self._holders:
-                        self._store.board.post(topic, connection, now, _SEAT_SECONDS)
-                    else:
-                        del self._seats[connection]
+            # A login can fail between taking its seat and being admitted.
+            self._seats = {c: topic for c, topic in self._seats.items() if c in self._holders}
+            for topic in set(self._seats.values()):
+                seated = [c for c, its_topic in self._seats.items() if its_topic == topic]
+                with self._store.exclusively(topic):
+                    self._store.board.post_all(topic, seated, now, _SEAT_SECONDS)
             self._seats_renewed = now
 
     def leave(self, connection: str) -> None:

@@ -31,7 +31,7 @@ from sqlgate.wire.messages import FLUSH_MESSAGE, SYNC_MESSAGE
 _PREFIX: Final = RESERVED_PREFIX.encode()
 _ONCE: Final = _PREFIX + b"once"
 _CANCEL_AFTER: Final = 1 << 20  # bytes of a refused result; a shorter one ends sooner than a cancel arrives
-_PARSED, _BOUND, _CLOSED, _EXECUTED, _SYNCED = map(Expected, (PARSED, BOUND, CLOSED, EXECUTED, SYNCED))
+_BOUND, _CLOSED, _SYNCED = map(Expected, (BOUND, CLOSED, SYNCED))
 
 
 def _run(name: bytes, parameters: bytes = b"") -> bytes:
@@ -102,9 +102,12 @@ class Backend:
         self, run: bytes, execution: Execution | None, undo: Callable[[], object] | None = None
     ) -> list[Row]:
         rows: list[Row] = []
-        self.send(run, _BOUND)
-        self.send(b"", Expected(EXECUTED, bool(execution), undo=undo, collected=rows, execution=execution))
-        self.send(b"", _CLOSED)
+        if execution or undo:
+            self.send(run, _BOUND)
+            self.send(b"", Expected(EXECUTED, bool(execution), undo=undo, execution=execution))
+            self.send(b"", _CLOSED)
+        else:
+            self.send(run, Expected(CLOSED, collected=rows))
         return rows
 
     def abort(self) -> None:

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 from typing import Any, Final
 
-from sqlgate.errors import SqlgateError
+from sqlgate.errors import Refusal, SqlgateError
 from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.journal import Journal
-from sqlgate.proxy.session import Session
-from sqlgate.proxy.waiting import Failed, Fatal
+from sqlgate.proxy.session import READY, Session
+from sqlgate.proxy.waiting import GIVE_WAY, Failed, Fatal
 from sqlgate.wire import messages
 from sqlgate.wire.channel import Channel
 from sqlgate.wire.link import ServerLink
@@ -76,11 +76,13 @@ class Connection:
         self._unread = self._undeliverable = 0
         self._active = True
         self._active_at = self._last_check = time.monotonic()
-        self._closed = False
+        self._closed = self._on_shortcut = False
+        self._post = gate.outbox.add
 
     def start(self, agent: Channel, greeting: bytes) -> None:
         self._server.transport, from_server = self._link.channel.detach(self._server)
         self._agent.transport, from_agent = agent.detach(self._agent)
+        self._gate.outbox.connections += 1
         self._replies.out.append(greeting)
         self._inbox.feed(from_agent)
         self._from_server(from_server)
@@ -98,6 +100,19 @@ class Connection:
         return self.cancel()
 
     def _from_agent(self, data: bytes) -> None:
+        if self._session.at_rest and self._inbox.is_clear and not self._closed:
+            try:
+                request = self._session.shortcut.take(data)
+            except Refusal:
+                request = None
+            except Exception as error:
+                self._stop_for(error)
+                return
+            if request and not self._closed:
+                self._session.at_rest, self._on_shortcut, self._active = False, True, True
+                self._requests.append(request)
+                self._post(self._send)
+                return
         self._inbox.feed(data)
         self._advance()
         if self._inbox:
@@ -105,30 +120,58 @@ class Connection:
             self._throttle()
 
     def _from_server(self, data: bytes) -> None:
-        self._advance(data)
+        if self._closed:
+            return
+        replies = self._replies
+        try:
+            replies.receive(data)
+            if self._on_shortcut and not (replies.expected or replies.failed or self._agent.is_lost):
+                self._session.at_rest, self._on_shortcut = True, False
+                replies.out.append(READY[replies.status])
+                self._post(self._send)
+                return
+        except Exception as error:
+            self._stop_for(error)
+            return
+        self._advance()
 
-    def _advance(self, from_server: bytes = b"") -> None:
+    def _send(self) -> None:
+        if self._closed:
+            return
+        if self._requests:
+            self._server.write(self._requests)
+        if out := self._replies.out:
+            try:
+                self._gate.ledger.flush()  # no row reaches the agent before its record reaches the OS
+            except SqlgateError as error:
+                self._stop_for(error)
+            else:
+                self._agent.write(out)
+
+    def _advance(self, _: object = None) -> None:
         if self._closed:
             return
         self._active = True
         replies = self._replies
+        if self._on_shortcut:
+            # The session takes over, as if it had sent the request itself and now reached its Sync.
+            self._on_shortcut = False
+            self._inbox.appendleft(messages.SYNC_MESSAGE)
         try:
-            if from_server:
-                replies.receive(from_server)
             awaited = self._conversation.send(None)
-            if awaited is not None and awaited is not self._awaited:
+            if awaited is GIVE_WAY:
+                asyncio.get_running_loop().call_soon(self._advance)
+            elif awaited is not None and awaited is not self._awaited:
                 self._awaited = awaited
-                awaited.add_done_callback(lambda _: self._advance())
-            if self._requests:
-                self._server.write(self._requests)
-            if replies.out:
-                self._gate.ledger.flush()  # no row reaches the agent before its record reaches the OS
-                if self._agent.is_lost:
-                    self._undeliverable += sum(map(len, replies.out))
-                self._agent.write(replies.out)
+                awaited.add_done_callback(self._advance)
         except Exception as error:
             self._stop_for(error)
             return
+        if self._agent.is_lost:
+            self._undeliverable += sum(map(len, replies.out))
+            self._send()
+        elif self._requests or replies.out:
+            self._post(self._send)
         if self._unread and not self._inbox:
             self._unread = 0
             self._throttle()
@@ -177,7 +220,8 @@ class Connection:
         backend, timeouts = session.backend, session.context.timeouts
         if replies.expected and not (self._agent.is_full or replies.copying):
             if backend.unsynced:
-                self._server.write([messages.FLUSH_MESSAGE])  # or the server may sit on its replies
+                self._requests.append(messages.FLUSH_MESSAGE)  # or the server may sit on its replies
+                self._send()
             executions = [expected.execution for expected in replies.expected if expected.execution]
             for execution in executions[:1]:
                 session.journal.started(execution)
@@ -207,6 +251,7 @@ class Connection:
         if self._closed:
             return
         self._closed = True
+        self._gate.outbox.connections -= 1
         session, replies = self._session, self._replies
         if not self._conversation.cr_running:  # type: ignore[attr-defined]
             self._conversation.close()
@@ -228,7 +273,7 @@ class Connection:
                 messages.error(sqlstate, reason, severity="FATAL", codec=session.journal.codec)
             )
         self._agent.write(replies.out)
-        if not replies.expected:
+        if not (replies.expected or self._requests):
             self._server.write([messages.message(messages.TERMINATE)])
         self._agent.close()
         self._server.close()

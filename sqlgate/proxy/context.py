@@ -54,13 +54,14 @@ class Context:
         self.agent = gate.agent(journal.principal)
         self.epoch = -1
         """The gate's when this was last current. Anything that outdates the context resets it."""
-        self.codec = "utf-8"
+        self.codec, self.is_utf8 = "utf-8", True
         self.may_write = False
         self.wishes_read_only = False
         self.token = ""
         self.dry_run = self.dry_run_is_local = False
         self.has_conditions = False
-        """Whether the policy has rules about the moment at which a statement runs."""
+        """Whether the policy has rules that each run of a statement must pass anew."""
+        self.largest_routine = 0
         self.timeouts = dict.fromkeys(settings.TIMEOUTS.values(), 0.0)
         """In seconds; 0 is none."""
         self._search_path = ""
@@ -81,7 +82,7 @@ class Context:
     @property
     def has_plain_names(self) -> bool:
         """Whether the server stores a name's bytes as they are sent."""
-        return self.codec == "utf-8" and self._server_encoding == "UTF8"
+        return self.is_utf8 and self._server_encoding == "UTF8"
 
     def settings_changed(self) -> None:
         self.settings_are_stale = self._settings_provisional = True
@@ -121,6 +122,7 @@ class Context:
             if codec is None:
                 raise Fatal("0A000", f'client encoding "{value}" is not supported by sqlgate: use UTF8')
             self.codec = self._journal.codec = codec
+            self.is_utf8 = codec == "utf-8"
 
     async def refresh(self) -> None:
         gate = self._gate
@@ -148,7 +150,8 @@ class Context:
                     epoch = -1
         self._choose_judge()
         self._backend.replies.screen.configure(agent.scan, self.catalog)
-        self.has_conditions = bool(agent.hours or agent.rate or agent.review.risk is not None)
+        self.has_conditions = bool(agent.hours or agent.rate or agent.max_cost or agent.scan.deny_patterns)
+        self.largest_routine = min(LARGE, gate.policy.policy.max_statement_size)
         self._backend.replies.keeps_secrets = bool(agent.masks or agent.row_filters)
         self.epoch = epoch
 
@@ -227,7 +230,7 @@ class Context:
         self._had_temporary = catalog.has_temporary or (self._had_temporary and self._uncommitted)
 
     def to_utf8(self, sql: bytes, *, strict: bool = True) -> bytes:
-        if self.codec == "utf-8" or sql.isascii():
+        if self.is_utf8 or sql.isascii():
             return sql
         try:
             return sql.decode(self.codec, "strict" if strict else "replace").encode()
@@ -237,7 +240,7 @@ class Context:
             ) from None
 
     def encode(self, sql: bytes) -> bytes:
-        if self.codec == "utf-8" or sql.isascii():
+        if self.is_utf8 or sql.isascii():
             return sql
         try:
             return sql.decode().encode(self.codec)

@@ -21,6 +21,7 @@ from sqlgate.policy.permissions import Permissions
 from sqlgate.policy.scope import Principal
 from sqlgate.proxy.access import Access
 from sqlgate.proxy.analyst import Analyst
+from sqlgate.proxy.outbox import Outbox
 from sqlgate.proxy.reloading import PolicyWatcher
 from sqlgate.proxy.shadow import Shadow
 from sqlgate.proxy.waiting import Fatal
@@ -42,7 +43,7 @@ class Gate:
         self.policy, self.ledger, self.store, self.reader = policy, ledger, store, reader
         self.catalog = reader.catalog
         self.access = Access(store)
-        self.analyst = Analyst()
+        self.analyst, self.outbox = Analyst(), Outbox()
         self.epoch = 0
         """Moves whenever the policy or the catalog does."""
         self.next_poll = 0.0
@@ -58,6 +59,7 @@ class Gate:
         self._budgets: dict[tuple[str, bool], Budget] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._next_catalog_check = 0.0
+        self._segment = ledger.segment
         self._record_policy()
         self._follow_shadow()
         self._record_catalog(None)
@@ -96,6 +98,11 @@ class Gate:
 
     def save(self) -> None:
         """Brings the store up to date with what is counted in memory."""
+        if self.ledger.segment != self._segment:
+            # Old segments can be pruned, so each holds what it takes to judge its statements again.
+            self._segment = self.ledger.segment
+            self._record_policy()
+            self._record_catalog(None)
         self.access.keep_seats()
         for budget in self._budgets.values():
             budget.settle()
@@ -209,7 +216,11 @@ class Gate:
 
     def _record_catalog(self, earlier: Catalog | None) -> None:
         digests = self.catalog.schema_digest, self.catalog.permission_digest
-        facts: dict[str, Any] = {"schema": digests[0], "permissions": digests[1]}
+        facts: dict[str, Any] = {
+            "schema": digests[0],
+            "permissions": digests[1],
+            "database": self.reader.identity,
+        }
         content = {"defined": self.catalog.defined.for_judging()}
         if earlier is None or earlier.built_in is not self.catalog.built_in:
             content["built_in"] = self.catalog.built_in

@@ -1,6 +1,7 @@
 """What one session writes to the ledger, and the errors that point at it."""
 
 import time
+from functools import cached_property
 from typing import Any
 
 from sqlgate.errors import Refusal
@@ -11,6 +12,7 @@ from sqlgate.ledger.records import Details, Outcome
 from sqlgate.policy.scope import Principal
 from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.statement import Execution
+from sqlgate.trust.conduct import Conduct
 from sqlgate.wire import messages
 
 _COPY_PIECE = 1 << 20
@@ -27,6 +29,10 @@ class Journal:
         self.latest = 0
         self._copied = bytearray()
 
+    @cached_property
+    def _conduct(self) -> Conduct:
+        return self._gate.conduct(self.agent)
+
     def event(self, event: str, content: Any = None, **facts: Any) -> None:
         record = records.Event(event=event, agent=self.agent, connection=self.connection, facts=facts)
         self._ledger.append(record, Details(content=content) if content else None)
@@ -34,79 +40,68 @@ class Journal:
     def started(self, execution: Execution) -> None:
         """For a statement whose rows must go out, or whose input must be kept, before it ends."""
         if not execution.record:
-            self._statement(execution, None)
+            self._write(execution, None)
 
     def finished(self, execution: Execution, refused_as: Outcome = "rolled_back") -> None:
         if execution.finished:
             return
         execution.finished = True
-        refusal = execution.refusal
-        if refusal and refusal.sqlstate == HELD:
-            refused_as = "held"
-        if execution.effects.tables:
-            self._gate.conduct(self.agent).rows += execution.rows
-        if execution.found and any(name.startswith("injection") for name in execution.found):
-            self._gate.anomaly(self.agent, "it has read text that looks like an injected instruction")
-        outcome: Any = (
-            refused_as
-            if refusal
-            else "failed"
-            if execution.sqlstate
-            else "pending"
-            if execution.pending
-            else "read"
-        )
-        if not execution.record:
-            self._statement(execution, outcome)
-            return
-        self._keep_copied(execution)
-        result = records.Result(statement=execution.record, outcome=outcome, rows=execution.rows)
-        self._append_ending(result, execution, None)
+        if refusal := execution.refusal:
+            self._write(execution, "held" if refusal.sqlstate == HELD else refused_as)
+        else:
+            self._write(
+                execution, "failed" if execution.sqlstate else "pending" if execution.pending else "read"
+            )
+        if execution.rows and execution.effects.tables:
+            self._conduct.rows += execution.rows
 
-    def _statement(self, execution: Execution, outcome: Any) -> None:
+    def _write(self, execution: Execution, outcome: Any) -> None:
+        statement, details = execution.statement, None
+        record: records.Statement | records.Result
+        if execution.record:
+            self._keep_copied(execution)
+            record = records.Result(statement=execution.record, outcome=outcome)
+        else:
+            record = records.Statement(
+                agent=self.agent,
+                connection=self.connection,
+                policy=self._gate.policy.digest,
+                sql=statement.admission.normalized,
+                rule="allowed",
+                tables=execution.effects.tables,
+                admitted=int(statement.admitted * 1e6),
+                risk=execution.risk.factors or None,
+                transaction=execution.transaction,
+                outcome=outcome,
+            )
+            details = Details(
+                statement.sql.decode("utf-8", "backslashreplace"), statement.bound, statement.types
+            )
+            if statement.runs or not execution.ran or self.notes or self._gate.shadow:
+                self._annotate(record, details, execution)
+        record.rows, record.size, record.sqlstate = execution.rows, execution.size, execution.sqlstate
+        record.tag, record.micros = execution.tag.decode(), int((time.monotonic() - execution.started) * 1e6)
+        if execution.found:
+            record.found = dict(execution.found)
+            if any(name.startswith("injection") for name in execution.found):
+                self._gate.anomaly(self.agent, "it has read text that looks like an injected instruction")
+        if refusal := execution.refusal:
+            record.rule, record.sqlstate = refusal.rule, refusal.sqlstate
+            # A mistake's message can quote a value, and the chain holds none.
+            record.reason = "" if refusal.is_mistake else refusal.message[:1000]
+        self.latest = self._ledger.append(record, details)
+        execution.record = execution.record or self.latest
+
+    def _annotate(self, record: records.Statement, details: Details, execution: Execution) -> None:
         statement = execution.statement
-        record = records.Statement(
-            agent=self.agent,
-            connection=self.connection,
-            policy=self._gate.policy.digest,
-            sql=statement.admission.normalized,
-            rule="allowed",
-            tables=execution.effects.tables,
-            admitted=int(statement.admitted * 1e6),
-            transaction=execution.transaction,
-            outcome=outcome,
-            rows=execution.rows,
-        )
-        details = Details(statement.sql.decode("utf-8", "backslashreplace"), statement.bound, statement.types)
-        if statement.runs:
-            details.content = self.notes | {"runs": statement.runs.sql.decode("utf-8", "backslashreplace")}
-        elif self.notes:
-            details.content = self.notes
-        if execution.risk.score:
-            record.risk = execution.risk.factors
+        runs = {"runs": statement.runs.sql.decode("utf-8", "backslashreplace")} if statement.runs else {}
+        details.content = self.notes | runs | ({} if execution.ran else {"ran": False}) or None
         if shadow := self._gate.shadow:
             rule = shadow.on_statement(
                 self.agent, statement.judge, statement.sql, execution.rows, execution.size
             )
             if rule and rule != (execution.refusal.rule if execution.refusal else "allowed"):
                 record.shadow = rule
-        execution.record = self._append_ending(record, execution, details)
-
-    def _append_ending(
-        self, record: records.Statement | records.Result, execution: Execution, details: Details | None
-    ) -> int:
-        record.size = execution.size
-        if execution.found:
-            record.found = dict(execution.found)
-        record.tag = execution.tag.decode()
-        record.sqlstate = execution.sqlstate
-        record.micros = int((time.monotonic() - execution.started) * 1e6)
-        if refusal := execution.refusal:
-            record.rule, record.sqlstate = refusal.rule, refusal.sqlstate
-            # These quote the agent's own text, values included, and the chain holds no values.
-            record.reason = "" if refusal.rule == "syntax" else refusal.message[:1000]
-        self.latest = self._ledger.append(record, details)
-        return self.latest
 
     def copied(self, execution: Execution, data: bytes) -> None:
         self.started(execution)

@@ -79,12 +79,14 @@ class Measurer:
         context.saw_search_path(reading.search_path)
         before, refusal = context.catalog, None
         step = tally.advance(reading, before)
-        if step.catalogs or step.tables.keys() - before.relations.keys():
+        if step.catalogs or not step.tables.keys() <= before.relations.keys():
             await context.adopt_own_catalog()
         if step.catalogs:
             asked = next((e.effects for e in executions if e.statement.admission.kind is Kind.DDL), None)
             refusal = await self._judge_schema(tally, before, context.catalog, step.catalogs, asked)
-        unmeasured = tally.add(step, list(map(_ran, executions)), before, context.judge.permissions)
+        unmeasured = tally.add(
+            step, [Ran.of(e.effects, e.tag) for e in executions], before, context.judge.permissions
+        )
         return refusal or unmeasured
 
     async def _judge_schema(
@@ -99,9 +101,3 @@ class Measurer:
             found = [difference for difference in found if difference.subject in tally.changed_objects]
         tally.delta.schema_changes += [difference.text for difference in found]
         return judge_schema(self._context.agent, before, after, found, moved, asked)
-
-
-def _ran(execution: Execution) -> Ran:
-    command = execution.tag.partition(b" ")[0].decode().lower()
-    writes = command in ("insert", "update", "delete", "merge", "copy")
-    return Ran(execution.effects, command, int(execution.tag.rpartition(b" ")[2]) if writes else 0)

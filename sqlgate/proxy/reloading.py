@@ -10,7 +10,15 @@ from sqlgate.policy.file import LoadedPolicy
 from sqlgate.policy.privacy.rules import check_rules
 
 log: Final = logging.getLogger(__name__)
-_READ_AT_START: Final = ("listen", "upstream", "password_command", "state_dir", "tls", "allow_plaintext")
+READ_AT_START: Final = (
+    "listen",
+    "upstream",
+    "password_command",
+    "state_dir",
+    "store",
+    "tls",
+    "allow_plaintext",
+)
 _QUIET_NANOSECONDS: Final = 50_000_000
 
 
@@ -34,7 +42,7 @@ class PolicyWatcher:
         if loaded.digest == self._current.digest:
             return None
         check_rules(loaded.policy, catalog)
-        for key in _READ_AT_START:
+        for key in READ_AT_START:
             if getattr(loaded.policy, key) != getattr(self._first.policy, key):
                 log.warning("`%s` has changed, which takes effect when the gate is restarted", key)
         self._current = loaded

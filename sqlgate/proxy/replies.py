@@ -27,6 +27,7 @@ from sqlgate.wire.messages import (
     HEADER,
     NOTICE,
     NOTIFICATION,
+    PARAMETER_DESCRIPTION,
     PARAMETER_STATUS,
     READY,
     ROW_DESCRIPTION,
@@ -143,6 +144,8 @@ class Replies:
             ):
                 self._described(head, data[at:after])
             elif head.forward and not self.refused:
+                if kind == PARAMETER_DESCRIPTION and head.statement:
+                    head.statement.types = data[at + 5 : after]
                 if kind == COMMAND_COMPLETE and execution:
                     execution.tag = data[at + 5 : after - 1]
                     if execution is self.completes_on_commit and self.held is None:
@@ -283,7 +286,7 @@ class Replies:
         self.copying = False
         execution = head.execution or (head.statement and diagnostics.never_ran(head.statement))
         if execution:
-            execution.sqlstate = sqlstate
+            execution.sqlstate, execution.ran = sqlstate, execution is head.execution
         if not self.failed:
             if execution and (refusal := diagnostics.as_refusal(execution, fields)):
                 execution.refusal = refusal

@@ -1,8 +1,9 @@
 """Runs one admitted statement, whichever protocol brought it."""
 
 import time
-from dataclasses import replace
 from typing import Final
+
+from msgspec.structs import replace
 
 from sqlgate.errors import Refusal
 from sqlgate.policy import settings
@@ -17,7 +18,7 @@ from sqlgate.proxy.names import Names, check_room
 from sqlgate.proxy.preflight import Preflight
 from sqlgate.proxy.screen import tainted
 from sqlgate.proxy.statement import DESCRIBED, QUERIED, Execution, Expected, Statement
-from sqlgate.proxy.transactions import Block, Transactions
+from sqlgate.proxy.transactions import MOST_HELD_EXECUTIONS, Block, Transactions
 from sqlgate.proxy.waiting import Failed, pause
 from sqlgate.sql.facts import Kind
 from sqlgate.trust.conduct import Conduct
@@ -37,7 +38,6 @@ INERT: Final = frozenset(
     | {Kind.DISCARD_ALL, Kind.SET_CONSTRAINTS}
 )
 _ALWAYS_POSSIBLE: Final = frozenset({*_ENDINGS, Kind.ROLLBACK_TO, Kind.EMPTY})
-_MOST_HELD_EXECUTIONS: Final = 10_000
 _ALREADY_IN_TRANSACTION: Final = b"25001"
 _NO_TRANSACTION: Final = "25P01"
 
@@ -76,7 +76,7 @@ class Runner:
         screen = self._backend.replies.screen
         if screen.tainted and (effects.writes or admission.kind is Kind.DDL):
             raise tainted()
-        risk = self._conduct.assess(admission, effects, screen.saw_injection)
+        statement.risk = risk = self._conduct.assess(admission, effects, screen.saw_injection)
         if self._context.has_conditions and admission.kind not in _ALWAYS_POSSIBLE:
             self._preflight.check_moment(effects)
         if too_risky(risk, self._context.agent) is None:
@@ -138,7 +138,7 @@ class Runner:
         """Whether one measurement can serve these statements and the next."""
         last = held[-1].effects
         alike = last is effects or not (last.overcounts or effects.overcounts)
-        return effects.held and alike and len(held) < _MOST_HELD_EXECUTIONS
+        return effects.held and alike and len(held) < MOST_HELD_EXECUTIONS
 
     async def _resolve(self, statement: Statement) -> tuple[Effects, Statement]:
         """EXECUTE and FETCH run what they name, judged under today's policy."""

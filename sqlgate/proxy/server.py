@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import gc
 import logging
 import signal
@@ -10,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from socket import socket
-from typing import Final
+from typing import Any, Final
 
 import uvloop
 
@@ -23,6 +24,7 @@ from sqlgate.policy.privacy.rules import check_rules
 from sqlgate.proxy import recovery
 from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.login import Door
+from sqlgate.proxy.reloading import READ_AT_START
 from sqlgate.proxy.supervisor import keep_running
 from sqlgate.store.sqlite import Store
 from sqlgate.wire.conninfo import Upstream
@@ -42,15 +44,29 @@ async def serve(loaded: LoadedPolicy, workers: int, advise: Adviser, companions:
     """Until SIGTERM or SIGINT. One worker runs in this process; several, and each companion, in their own."""
     if problem := loaded.policy.exposure_problem():
         raise SqlgateError(problem)
+    with contextlib.ExitStack() as resources:
+        if loaded.policy.store:
+            from sqlgate.proxy.collecting import collecting  # only a shared store needs its imports
+
+            resources.enter_context(collecting(loaded.policy))
+        await _supervise(loaded, workers, advise, companions)
+
+
+async def _supervise(loaded: LoadedPolicy, workers: int, advise: Adviser, companions: dict[str, Job]) -> None:
     sockets, stop = bind(*loaded.policy.address), _on_signal(signal.SIGTERM, signal.SIGINT)
     jobs = dict(companions)
     if workers > 1:
+        fixed = {key: getattr(loaded.policy, key) for key in READ_AT_START}
         for number in range(workers):
-            jobs[f"worker {number}"] = partial(_work_in_child, loaded.path, sockets, number, workers, advise)
+            jobs[f"worker {number}"] = partial(
+                _work_in_child, loaded.path, fixed, sockets, number, workers, advise
+            )
     children = [asyncio.create_task(keep_running(name, job)) for name, job in jobs.items()]
     main = asyncio.create_task(stop.wait() if workers > 1 else _work(loaded, sockets, 0, 1, advise, stop))
     await asyncio.wait([main, *children], return_when=asyncio.FIRST_COMPLETED)
     stop.set()
+    while workers > 1 and sockets:  # or new connections would queue up while the workers drain
+        sockets.pop().close()
     for child in children:
         child.cancel()
     for ending in await asyncio.gather(main, *children, return_exceptions=True):
@@ -65,9 +81,15 @@ def _on_signal(*numbers: signal.Signals) -> asyncio.Event:
     return event
 
 
-def _work_in_child(config: Path, sockets: list[socket], number: int, workers: int, advise: Adviser) -> None:
+def _work_in_child(
+    config: Path, fixed: dict[str, Any], sockets: list[socket], number: int, workers: int, advise: Adviser
+) -> None:
+    """One that is started again takes today's rules, but the same database and store as the others."""
+    loaded = load(config)
+    loaded = dataclasses.replace(loaded, policy=loaded.policy.model_copy(update=fixed))
+
     async def work() -> None:
-        await _work(load(config), sockets, number, workers, advise, _on_signal(signal.SIGTERM))
+        await _work(loaded, sockets, number, workers, advise, _on_signal(signal.SIGTERM))
 
     uvloop.run(work())
 
@@ -85,7 +107,7 @@ async def _work(
     with contextlib.ExitStack() as resources:
         reader = CatalogReader(Upstream.parse(policy.upstream, policy.password_command))
         resources.callback(reader.close)
-        store = resources.enter_context(Store(policy.state_dir))
+        store = resources.enter_context(Store(policy))
         ledger = Ledger(policy.state_dir, f"gate-{number}")
         resources.callback(ledger.close)
         check_rules(policy, await reader.refresh())

@@ -7,9 +7,10 @@ ahead of it, so the session never has to guess what state the server will be in.
 import time
 from asyncio import Future
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import islice
 from typing import Final
+
+from msgspec.structs import replace
 
 from sqlgate.errors import Refusal
 from sqlgate.policy.admission import Admission
@@ -23,9 +24,10 @@ from sqlgate.proxy.preflight import Preflight
 from sqlgate.proxy.replies import Replies
 from sqlgate.proxy.reviewing import Reviews
 from sqlgate.proxy.runner import INERT, Runner
+from sqlgate.proxy.shortcut import Shortcut
 from sqlgate.proxy.statement import BOUND, CLOSED, DESCRIBED, EXECUTED, PARSED, QUERIED, Expected, Statement
 from sqlgate.proxy.transactions import Transactions
-from sqlgate.proxy.waiting import Failed, pause
+from sqlgate.proxy.waiting import Failed, give_way, pause
 from sqlgate.sql.facts import Kind
 from sqlgate.sql.grammar import Unparsable
 from sqlgate.trust.requests import Held
@@ -45,10 +47,9 @@ from sqlgate.wire.messages import (
     ProtocolViolation,
 )
 
-_READY: Final = {status: messages.ready(status) for status in (b"I", b"T", b"E")}
+_BATCH: Final = 64  # requests; the server starts on them, and other sessions get a turn
+READY: Final = {status: messages.ready(status) for status in (b"I", b"T", b"E")}
 _NO_TYPES: Final = b"\0\0"
-_DESCRIBED: Final = Expected(DESCRIBED, True)
-_DESCRIBED_AS_NO_DATA: Final = Expected(DESCRIBED, True, hides_rows=True)
 _SECOND_STATEMENT: Final = b"SELECT;"
 
 
@@ -81,6 +82,11 @@ class Session:
             preflight,
             gate.conduct(journal.agent),
         )
+        self.shortcut = Shortcut(
+            gate, self.context, self.replies, self._names, self.transactions, gate.conduct(journal.agent)
+        )
+        self.at_rest = False
+        """ReadyForQuery has been sent, and no message has been taken since."""
         self._handlers = {
             QUERY: self._query,
             PARSE: self._parse,
@@ -106,7 +112,9 @@ class Session:
         while True:
             while not inbox:
                 await pause()
-            whole = inbox.popleft()
+            if len(self.backend.out) > _BATCH:
+                await give_way()
+            whole, self.at_rest = inbox.popleft(), False
             kind = whole[0]
             if kind == SYNC:
                 await self._ready()
@@ -169,7 +177,8 @@ class Session:
             except Failed:
                 await self.transactions.conclude()
                 replies.recover()
-        replies.out.append(_READY[replies.status])
+        replies.out.append(READY[replies.status])
+        self.at_rest = True
 
     def _can_be_repeated(self) -> bool:
         """Whether the latest message ran one statement, which sending it again would repeat."""
@@ -207,15 +216,14 @@ class Session:
                 await self.backend.succeed()
         except Failed:
             return
-        mistaken = refusal.rule == "syntax" or refusal.rule.endswith(".unknown")
         if self.transactions.has_failed and refusal.rule.endswith(".unknown") and statement.sql:
             message = "current transaction is aborted, commands ignored until end of transaction block"
             refusal = Refusal(refusal.rule, message, sqlstate="25P02")
         execution = diagnostics.never_ran(statement)
-        execution.refusal = refusal
+        execution.refusal, execution.risk = refusal, statement.risk
         if block := self.transactions.block:
             execution.transaction = block.number
-        self.journal.finished(execution, "failed" if mistaken else "denied")
+        self.journal.finished(execution, "failed" if refusal.is_mistake else "denied")
         position = None
         if refusal.position is not None and refusal is statement.admission.refusal:
             position = statement.offset + diagnostics.characters(statement.sql, refusal.position) + 1
@@ -284,7 +292,7 @@ class Session:
                 raise Refusal("syntax", message, sqlstate="42601")
             if types != _NO_TYPES:
                 statement.types = types
-                statement.judge.check_types(messages.parameter_types(types))
+                statement.judge.check_types(types)
             check_room(statements)
         except Refusal:
             # A failed Parse destroys the unnamed statement, or the next Bind would run the old one.
@@ -346,7 +354,7 @@ class Session:
     def _prepare_for(self, statement: Statement, key: bytes, binds: bool) -> None:
         """BEGIN READ WRITE fails once a snapshot exists, and even Parse takes one. So look ahead."""
         transactions = self.transactions
-        inert = statement.admission.kind in INERT and not statement.types
+        inert = statement.admission.kind in INERT and statement.types in (b"", _NO_TYPES)
         if inert and not statement.admission.effects.needs_write:
             return
         if transactions.block is None:
@@ -383,15 +391,16 @@ class Session:
 
     async def _describe(self, whole: bytes) -> None:
         key = self._names.key(fields(whole, 1, at=6)[0])
-        described: Statement | None
+        asked: Statement | None
         if whole[5:6] == b"S":
-            described = await self._current_statement(key, binds=False)
+            asked = await self._current_statement(key, binds=False)
         else:
-            described = self._names.portals.get(key) if key else self._runner.portal(key)
-        if described and (name := described.admission.executes) and not described.admission.explains:
-            described = self._names.statements.get(name.encode())
-        hides_rows = described and described.admission.effects.hides_rows
-        self.backend.forward(whole, _DESCRIBED_AS_NO_DATA if hides_rows else _DESCRIBED)
+            asked = self._names.portals.get(key) if key else self._runner.portal(key)
+        source = asked
+        if asked and (name := asked.admission.executes) and not asked.admission.explains:
+            source = self._names.statements.get(name.encode())
+        hides_rows = bool(source and source.admission.effects.hides_rows)
+        self.backend.forward(whole, Expected(DESCRIBED, True, asked, hides_rows=hides_rows))
 
     async def _execute(self, whole: bytes) -> None:
         name = fields(whole, 1)[0]
@@ -401,6 +410,8 @@ class Session:
         self._has_bound = True
         await self._runner.run(portal, whole, EXECUTED)
         self._runner.in_implicit_block = self.context.pipelines_are_blocks
+        if len(self.inbox) > 2:
+            self.shortcut.repeat(self.inbox, self.backend, self._latest_bind, whole, _BATCH)
 
     async def _close(self, whole: bytes) -> None:
         key = self._names.key(fields(whole, 1, at=6)[0])

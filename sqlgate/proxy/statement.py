@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Final
+
+from msgspec import Struct
 
 from sqlgate.errors import Refusal
 from sqlgate.integrity.snapshot import Row
@@ -12,14 +13,14 @@ from sqlgate.policy.judge import Judge
 from sqlgate.policy.risk import NO_RISK, Risk
 
 
-@dataclass(slots=True, eq=False)
-class Statement:
+class Statement(Struct, eq=False, gc=False):
     """Judged text: a Query's, a prepared statement, or (with `bound`) a portal."""
 
     sql: bytes  # UTF-8
     admission: Admission
     judge: Judge
     types: bytes = b""
+    """Of its parameters: as Parse declared them or, once it has been described, as the server took them."""
     bound: bytes = b""
     offset: int = 0
     """Characters before it in the agent's text, for error positions."""
@@ -28,6 +29,8 @@ class Statement:
     """What its result has come to, over all of its fetches."""
     admitted: float = 0.0
     """Seconds that its verdict took. A prepared statement's go to its first portal."""
+    risk: Risk = NO_RISK
+    """At its latest attempt to run."""
     granted_rows: int = 0
     """What a token has raised its row threshold to."""
     runs: "Statement | None" = None
@@ -53,8 +56,7 @@ QUERIED: Final = b"Z"
 SYNCED: Final = b"ZZ"
 
 
-@dataclass(slots=True, eq=False)
-class Expected:
+class Expected(Struct, eq=False, gc=False):
     """The reply to one request. The agent sees it if the request was its own, and errors in any case."""
 
     ends: bytes
@@ -67,8 +69,7 @@ class Expected:
     hides_rows: bool = False
 
 
-@dataclass(slots=True, eq=False)
-class Execution:
+class Execution(Struct, eq=False, gc=False):
     """One run of a statement: one line of the ledger."""
 
     statement: Statement
@@ -80,6 +81,8 @@ class Execution:
     running_since: float = 0.0
     """When it was first seen at the head of the queue."""
     timed_out: bool = False
+    ran: bool = True
+    """False if it ended at Parse or Bind."""
     transaction: int = 0
     pending: bool = False
     """Its outcome will be its transaction's."""

@@ -41,7 +41,7 @@ def _in_child(job: Callable[[], None]) -> None:
     log_to_stderr()
     try:
         job()
-    except SqlgateError as error:
+    except (SqlgateError, OSError) as error:
         log.error("%s", error)
         raise SystemExit(_COULD_NOT_RUN) from None
 
@@ -60,7 +60,7 @@ async def keep_running(name: str, job: Callable[[], None]) -> None:
             process.kill()
         brief = time.monotonic() - started < _HEALTHY_SECONDS
         if first and process.exitcode == _COULD_NOT_RUN:
-            raise SqlgateError(f"{name} could not start")
+            raise SqlgateError(f"{name} could not start, for the reason above")
         log.error("%s ended with status %s, and is started again", name, process.exitcode)
         await asyncio.sleep(0 if first or not brief else 1)
         first = False

@@ -10,7 +10,7 @@ from typing import Final, NamedTuple, NoReturn
 from sqlgate.errors import Refusal
 from sqlgate.integrity.budgets import Budget
 from sqlgate.integrity.delta import Delta
-from sqlgate.integrity.snapshot import snapshot_hash
+from sqlgate.integrity.snapshot import pre_hash, snapshot_hash
 from sqlgate.integrity.tally import Tally
 from sqlgate.integrity.verdicts import HELD, dry_run_notice, unmeasurable
 from sqlgate.ledger.records import Outcome, Verdict
@@ -37,6 +37,7 @@ _COMMIT: Final = {False: Own("COMMIT"), True: Own("COMMIT AND CHAIN")}
 _ROLLBACK: Final = {False: Own("ROLLBACK"), True: Own("ROLLBACK AND CHAIN")}
 _SETTLE: Final = Own("SET CONSTRAINTS ALL IMMEDIATE")
 _SEAL: Final = _MODE[False]
+MOST_HELD_EXECUTIONS: Final = 10_000
 _MOST_SETTLING_ROUNDS: Final = 16
 
 
@@ -133,7 +134,11 @@ class Transactions:
                         statement = execution.statement
                         block.proposal = block.proposal or Proposal()
                         block.proposal.add(
-                            statement.whole_text(), statement.types, statement.bound, execution.risk
+                            statement.whole_text(),
+                            statement.types,
+                            statement.bound,
+                            execution.risk,
+                            execution.effects.tables,
                         )
 
     async def catch_up(self, *, exactly: bool = False) -> None:
@@ -211,7 +216,7 @@ class Transactions:
             if delta.schema_changes:
                 self._gate.expect_catalog(self._context.catalog)
             if block.tally.xid:
-                await result_of(self._gate.ledger.sync())
+                await result_of(self._gate.ledger.sync(at_once=self._gate.outbox.connections == 1))
         failed: list[bool] = []
         self._backend.run(_COMMIT[chain], execution, if_not_run=lambda: failed.append(True))
         await self._backend.wait()
@@ -263,6 +268,9 @@ class Transactions:
             if savepoint.name == block.savepoints[0].name:
                 backend.run_once(self._context.encode(f"RELEASE {quote_name(savepoint.name)}".encode()))
         block.savepoints.clear()
+        if not (tally.unmeasured or tally.needs_baseline or self._context.catalog.defined.defers_anything):
+            backend.run(_SEAL)  # it travels with the COMMIT, which it stops if it fails
+            return None
         # A deferred trigger can defer itself again; what is left after the seal could only fail.
         repeats = self._context.catalog.defined.defers_triggers
         for done in range(_MOST_SETTLING_ROUNDS):
@@ -312,7 +320,7 @@ class Transactions:
             rule=refusal.rule if refusal else "allowed",
             reason=refusal.message if refusal else "",
             delta=delta,
-            pre=snapshot_hash({}, tally.before),
+            pre=pre_hash(tally.before),
             post=snapshot_hash(delta, catalog),
             schema=catalog.schema_digest,
             permissions=catalog.permission_digest,

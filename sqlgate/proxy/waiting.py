@@ -7,7 +7,7 @@ future that it named is done. No task and no trip round the event loop stand in 
 import types
 from asyncio import Future
 from collections.abc import Generator
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 T = TypeVar("T")
 
@@ -15,6 +15,14 @@ T = TypeVar("T")
 @types.coroutine
 def pause(future: "Future[Any] | None" = None) -> Generator["Future[Any] | None", None, None]:
     yield future
+
+
+GIVE_WAY: Final[Any] = object()
+
+
+async def give_way() -> None:
+    """Resumes at once, after what is ready has been sent and other sessions have had their turn."""
+    await pause(GIVE_WAY)
 
 
 async def result_of(future: "Future[T]") -> T:

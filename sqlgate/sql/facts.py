@@ -8,6 +8,8 @@ from sqlgate.sql.grammar import Node
 
 
 class Kind(Enum):
+    __hash__ = object.__hash__  # Enum's own is slow, and kinds are looked up for every statement
+
     EMPTY = auto()
     SCRIPT = auto()  # several statements
     QUERY = auto()  # SELECT, the four writing statements, CALL, EXPLAIN
