@@ -11,6 +11,7 @@ from typing import Any
 import click
 from msgspec import json, to_builtins
 
+from sqlgate.cli.collected import collected, fetch
 from sqlgate.cli.common import json_option, print_rows, printable, remember_config
 from sqlgate.cli.ledger_options import age, filter_options, state_option
 from sqlgate.errors import SqlgateError
@@ -26,7 +27,7 @@ from sqlgate.ledger.verify import ChainReport, verify
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-@click.group()
+@click.group(commands=[collected, fetch])
 @remember_config
 def ledger() -> None:
     """Read and verify the record of decisions."""

@@ -21,7 +21,7 @@ class Switchboard:
         """By the digest of the key that cancels their statements."""
 
     def new_key(self, process_id: bytes) -> bytes:
-        """The backend's real process id, then a secret whose second half shows any gate that it is no guess."""
+        """The backend's process id, then a secret whose second half shows any gate that it is no guess."""
         while name(key := self._signed(process_id + secrets.token_bytes(2))) in self.connections:
             pass
         return key

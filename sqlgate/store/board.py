@@ -1,5 +1,7 @@
 """Short-lived notes that workers and gates leave for each other. They expire, so a crash strands none."""
 
+from collections.abc import Sequence
+
 from sqlgate.store.database import Database
 
 
@@ -8,10 +10,14 @@ class Board:
         self._database = database
 
     def post(self, topic: str, note: str, now: float, lasts: float) -> None:
+        self.post_all(topic, [note], now, lasts)
+
+    def post_all(self, topic: str, notes: Sequence[str], now: float, lasts: float) -> None:
         self._database.run("DELETE FROM board WHERE topic = ? AND expires <= ?", topic, now)
         self._database.run(
-            "INSERT INTO board VALUES (?, ?, ?) ON CONFLICT (topic, note) DO UPDATE SET expires = excluded.expires",
-            *(topic, note, now + lasts),
+            f"INSERT INTO board VALUES {', '.join(['(?, ?, ?)'] * len(notes))}"
+            " ON CONFLICT (topic, note) DO UPDATE SET expires = excluded.expires",
+            *(value for note in notes for value in (topic, note, now + lasts)),
         )
 
     def remove(self, topic: str, note: str) -> None:

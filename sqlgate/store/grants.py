@@ -87,7 +87,10 @@ class Grants:
 
     def spend(self, grant_id: str, now: float) -> bool:
         """True for exactly one caller."""
-        sql = "UPDATE grants SET status = 'spent' WHERE id = ? AND status = 'approved' AND expires > ? RETURNING id"
+        sql = (
+            "UPDATE grants SET status = 'spent'"
+            " WHERE id = ? AND status = 'approved' AND expires > ? RETURNING id"
+        )
         with self._database.durable_transaction():
             return bool(self._database.run(sql, grant_id, now))
 

@@ -1,12 +1,27 @@
 """What the store hands back. Times are seconds since the epoch."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
 
 from sqlgate.errors import SqlgateError
 
 
 class StoreError(SqlgateError):
     """The store could not be read or written."""
+
+
+class Site(Protocol):
+    """The part of a policy that says where the store is, and where it must not be."""
+
+    @property
+    def state_dir(self) -> Path: ...
+    @property
+    def store(self) -> str | None: ...
+    @property
+    def upstream(self) -> str: ...
+    @property
+    def password_command(self) -> str | None: ...
 
 
 @dataclass(frozen=True, slots=True)

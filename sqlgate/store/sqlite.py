@@ -1,4 +1,4 @@
-"""Credentials, freezes and budgets, shared by the processes that use one state folder.
+"""Credentials, freezes and budgets, shared by all of a deployment's workers, gates and commands.
 
 Times are seconds since the epoch, given by the caller. Every failure is a StoreError.
 """
@@ -8,15 +8,18 @@ import json
 import math
 import secrets
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Self
+from types import SimpleNamespace
+from typing import Any, Self
 
 from sqlgate.store.board import Board
-from sqlgate.store.database import Database
 from sqlgate.store.grants import Grants
 from sqlgate.store.model import Credential as Credential
 from sqlgate.store.model import Lease as Lease
+from sqlgate.store.model import Site
 from sqlgate.store.model import StoreError as StoreError
+from sqlgate.store.opening import open_database
 
 BUCKETS_PER_WINDOW = 240
 
@@ -24,12 +27,14 @@ _SALT_BYTES = 16
 
 
 class Store:
-    def __init__(self, state_dir: Path) -> None:
-        self._database = Database(state_dir)
+    def __init__(self, site: Site | Path) -> None:
+        if isinstance(site, Path):
+            site = SimpleNamespace(state_dir=site, store=None)
+        self._database = open_database(site)
         self._secret: bytes = self._database.run("SELECT value FROM secret")[0][0]
-        self._seen_version = self._data_version()
+        self._seen_revision = self._revision()
         self.grants, self.board = Grants(self._database), Board(self._database)
-        self.exclusively, self.durably = self._database.transaction, self._database.durable_transaction
+        self.durably = self._database.durable_transaction
 
     def __enter__(self) -> Self:
         return self
@@ -40,10 +45,16 @@ class Store:
     def close(self) -> None:
         self._database.close()
 
+    def exclusively(self, scope: str) -> AbstractContextManager[None]:
+        """A transaction that waits for any other of the same scope."""
+        return self._database.transaction(scope)
+
     def changed(self) -> bool:
-        """Whether another Store wrote anything since the last call, or since this one was opened."""
-        previous, self._seen_version = self._seen_version, self._data_version()
-        return previous != self._seen_version
+        """Whether a freeze or a revocation came since the last call. Cheap enough for the read path."""
+        if not self._database.may_have_news():
+            return False
+        previous, self._seen_revision = self._seen_revision, self._revision()
+        return previous != self._seen_revision
 
     def secret(self, purpose: str) -> bytes:
         """A 32-byte key that stays the same for this store and purpose."""
@@ -83,7 +94,7 @@ class Store:
         where, parameters = ("", ()) if agent is None else ("WHERE agent = ?", (agent,))
         rows = self._database.run(
             "SELECT id, agent, stored_key, server_key, created, expires, revoked, read_only, tables "
-            f"FROM credentials {where} ORDER BY rowid",
+            f"FROM credentials {where} ORDER BY created, id",
             *parameters,
         )
         return [
@@ -103,16 +114,17 @@ class Store:
 
     def revoke(self, agent: str, credential_id: str | None = None) -> list[str]:
         """Revokes one of the agent's credentials, or all. Returns the ids that were not revoked before."""
-        where = "WHERE agent = ? AND id = coalesce(?, id) AND NOT revoked"
-        with self._database.durable_transaction():
-            rows = self._database.run(f"SELECT id FROM credentials {where}", agent, credential_id)
-            self._database.run(f"UPDATE credentials SET revoked = 1 {where}", agent, credential_id)
+        where = "WHERE agent = ? AND id = coalesce(?, id) AND revoked = 0"
+        rows = self._change_access(
+            f"UPDATE credentials SET revoked = 1 {where} RETURNING id", agent, credential_id
+        )
         return [revoked for (revoked,) in rows]
 
     def set_frozen(self, agent: str, frozen: bool) -> None:
-        sql = "INSERT OR IGNORE INTO frozen VALUES (?)" if frozen else "DELETE FROM frozen WHERE agent = ?"
-        with self._database.durable_transaction():
-            self._database.run(sql, agent)
+        if frozen:
+            self._change_access("INSERT INTO frozen VALUES (?) ON CONFLICT DO NOTHING", agent)
+        else:
+            self._change_access("DELETE FROM frozen WHERE agent = ?", agent)
 
     def frozen(self) -> set[str]:
         return {agent for (agent,) in self._database.run("SELECT agent FROM frozen")}
@@ -121,7 +133,7 @@ class Store:
         return {item for (item,) in self._database.run("SELECT item FROM history WHERE agent = ?", agent)}
 
     def add_history(self, agent: str, items: Sequence[str]) -> None:
-        with self._database.transaction():
+        with self.exclusively(f"history {agent}"):
             for item in items:
                 self._database.run("INSERT INTO history VALUES (?, ?) ON CONFLICT DO NOTHING", agent, item)
 
@@ -130,7 +142,7 @@ class Store:
     ) -> Lease:
         """Books as much of `want` as the budget has left, or nothing if that is under `need`."""
         bucket = _bucket(window, now)
-        with self._database.transaction():
+        with self.exclusively(f"budget {agent} {key}"):
             spent = self.spent(agent, key, window, now)
             amount = min(want, limit - spent)
             if amount <= 0 or amount < need:
@@ -141,7 +153,7 @@ class Store:
             )
             self._database.run(
                 "INSERT INTO spending VALUES (?, ?, ?, ?) "
-                "ON CONFLICT (agent, key, bucket) DO UPDATE SET amount = amount + excluded.amount",
+                "ON CONFLICT (agent, key, bucket) DO UPDATE SET amount = spending.amount + excluded.amount",
                 *(agent, key, bucket, amount),
             )
         return Lease(amount, bucket, spent)
@@ -151,8 +163,9 @@ class Store:
         if amount < 0:
             raise ValueError("a refund cannot be negative")
         self._database.run(
-            "UPDATE spending SET amount = max(0, amount - ?) WHERE agent = ? AND key = ? AND bucket = ?",
-            *(amount, agent, key, bucket),
+            "UPDATE spending SET amount = CASE WHEN amount > ? THEN amount - ? ELSE 0 END"
+            " WHERE agent = ? AND key = ? AND bucket = ?",
+            *(amount, amount, agent, key, bucket),
         )
 
     def spent(self, agent: str, key: str, window: float, now: float) -> int:
@@ -166,8 +179,14 @@ class Store:
     def _derive(self, kind: str, name: str) -> bytes:
         return hmac.digest(self._secret, f"{kind}:{name}".encode(errors="surrogatepass"), "sha256")
 
-    def _data_version(self) -> int:
-        return int(self._database.run("PRAGMA data_version")[0][0])
+    def _change_access(self, sql: str, *parameters: object) -> list[Any]:
+        with self._database.durable_transaction():
+            self._database.run("UPDATE revision SET value = value + 1")
+            self._database.announce()
+            return self._database.run(sql, *parameters)
+
+    def _revision(self) -> int:
+        return int(self._database.run("SELECT value FROM revision")[0][0])
 
 
 def _bucket(window: float, now: float) -> int:

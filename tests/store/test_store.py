@@ -1,0 +1,289 @@
+import multiprocessing
+import sqlite3
+import stat
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+
+import psycopg
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from support.stores import Site, store_database
+from support.waiting import eventually
+
+from sqlgate.store import local
+from sqlgate.store.approvers import Approvers
+from sqlgate.store.sqlite import BUCKETS_PER_WINDOW, Store, StoreError
+
+NOW = 1_800_000_000.0
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "state"
+
+
+@pytest.fixture
+def local_site(folder):
+    return Site(folder)
+
+
+@pytest.fixture
+def shared_site(folder, postgres):
+    with store_database(postgres) as url:
+        yield Site(folder, url, postgres.url())
+
+
+@pytest.fixture(params=["local", "shared"])
+def site(request):
+    return request.getfixturevalue(f"{request.param}_site")
+
+
+@pytest.fixture
+def store(site):
+    with Store(site) as store:
+        yield store
+
+
+def reserve(store, need, want, now=NOW, limit=10, window=60, key="delete"):
+    return store.reserve("bot", key, need=need, want=want, limit=limit, window=window, now=now)
+
+
+def connect(folder):
+    return closing(sqlite3.connect(folder / local.FILE_NAME, isolation_level=None))
+
+
+def test_files_are_private(local_site, folder):
+    with Store(local_site) as store:
+        store.set_frozen("bot", True)
+        assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+        assert [stat.S_IMODE(file.stat().st_mode) for file in folder.iterdir()] == [0o600] * 3
+
+
+def test_derived_keys_are_stable_distinct_and_write_nothing(store, site, tmp_path):
+    with Store(site) as same, Store(Site(tmp_path / "other")) as other:
+        assert (same.salt("a"), same.secret("a")) == (store.salt("a"), store.secret("a"))
+        assert len({store.salt("a"), store.salt("b"), other.salt("a"), store.secret("a")[:16]}) == 4
+        assert not same.changed()
+
+
+def test_credentials_expire_and_are_revoked(store):
+    brief = store.add_credential("bot", b"s1", b"k1", NOW, NOW + 5)
+    lasting = store.add_credential("bot", b"s2", b"k2", NOW + 1, None)
+    others = store.add_credential("other", b"s3", b"k3", NOW + 2, None)
+
+    def valid(now):
+        return [credential.id for credential in store.credentials() if credential.valid_at(now)]
+
+    assert [(c.stored_key, c.server_key) for c in store.credentials("bot")] == [
+        (b"s1", b"k1"),
+        (b"s2", b"k2"),
+    ]
+    assert valid(NOW) == [brief, lasting, others]
+    assert valid(NOW + 5) == [lasting, others]
+    assert store.revoke("bot", others) == []
+    assert store.revoke("bot", lasting) == [lasting]
+    assert store.revoke("bot") == [brief]
+    assert valid(NOW) == [others]
+
+
+def test_freezes_and_revocations_are_noticed_once_and_spending_is_not(store, site):
+    with Store(site) as other:
+        other.add_credential("a", b"s", b"k", NOW, None)
+        reserve(other, 1, 1)
+        assert not store.changed()
+        for change in (lambda: other.set_frozen("b", True), lambda: other.revoke("a")):
+            change()
+            eventually(store.changed)
+            assert not store.changed()
+    assert store.frozen() == {"b"}
+
+
+def test_a_grant_is_decided_once_and_spent_once(store, site):
+    request = store.grants.add("bot", "pending", "f", {"t": {"delete": 5}}, {"why": "%s ? \0"}, NOW, 60)
+    assert store.grants.requests(NOW) == [request] == [store.grants.standing("bot", "f", NOW)]
+    assert not store.grants.spend(request.id, NOW)
+    assert store.grants.decide(request.id, "approved", "ann", NOW + 30)
+    assert not store.grants.decide(request.id, "rejected", "bob", NOW + 30)
+
+    def spend(_):
+        with Store(site) as other:
+            return other.grants.spend(request.id, NOW + 80)
+
+    with ThreadPoolExecutor(4) as threads:
+        assert sum(threads.map(spend, range(8))) == 1
+
+
+def test_notes_history_and_approvers(store):
+    store.board.post_all("topic", ["a", "b"], NOW, 1.5)
+    store.board.post("topic", "b", NOW, 5)
+    assert [store.board.notes("topic", NOW + later) for later in (1, 2, 6)] == [{"a", "b"}, {"b"}, set()]
+    store.add_history("bot", ["x", "y", "x"])
+    assert store.history("bot") == {"x", "y"}
+    approvers = Approvers(store)
+    approvers.enroll("ann", "secret")
+    assert [approvers.attempt("ann", NOW) for _ in range(6)] == [True] * 5 + [False]
+    assert [approvers.use("ann", 7), approvers.use("ann", 7)] == [True, False]
+
+
+def test_a_transaction_that_raises_keeps_nothing(store):
+    with pytest.raises(StoreError), store.exclusively("scope"):
+        store.board.post("topic", "a", NOW, 5)
+        store.history("\ud800")
+    assert store.board.notes("topic", NOW) == set()
+
+
+def test_leases_and_refunds(store):
+    first = reserve(store, 1, 7)
+    assert (first.amount, first.spent) == (7, 0)
+    refused = reserve(store, 4, 4)
+    assert (refused.amount, refused.spent) == (0, 7)
+    assert reserve(store, 3, 9).amount == 3
+    assert reserve(store, 0, 1, limit=5).amount == 0
+    assert reserve(store, 1, 1, key="delete:public.orders").amount == 1
+    store.refund("bot", "delete", first.bucket, 4)
+    assert store.spent("bot", "delete", 60, NOW) == 6
+
+
+def test_a_late_refund_frees_nothing(store):
+    old = reserve(store, 10, 10)
+    assert reserve(store, 10, 10, NOW + 61).amount == 10
+    store.refund("bot", "delete", old.bucket, 10)
+    assert store.spent("bot", "delete", 60, NOW + 61) == 10
+
+
+def test_spending_survives_a_restart_a_new_window_and_a_clock_set_back(store, site):
+    reserve(store, 10, 10)
+    store.close()
+    with Store(site) as again:
+        assert reserve(again, 1, 1, NOW + 600, window=3600).amount == 0
+        assert reserve(again, 1, 1, NOW - 600).amount == 0
+
+
+def test_old_buckets_are_removed(store):
+    for step in range(600):
+        reserve(store, 1, 1, NOW + step / 5, limit=10**12)
+    assert store._database.run("SELECT count(*) FROM spending")[0][0] <= BUCKETS_PER_WINDOW + 2
+
+
+@settings(
+    derandomize=True,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+@given(
+    st.sampled_from([0.1, 7, 3600]), st.lists(st.tuples(st.floats(0, 0.6), st.integers(1, 6)), max_size=30)
+)
+def test_spending_expires_never_early_and_at_most_a_bucket_late(store, window, steps):
+    slack = window / BUCKETS_PER_WINDOW + 0.003
+    now, granted = NOW, []
+    store._database.run("DELETE FROM spending")
+    for pause, want in steps:
+        now += pause * window
+        lease = reserve(store, 1, want, now, window=window)
+        assert lease.spent >= sum(amount for at, amount in granted if at > now - window)
+        assert lease.spent <= sum(amount for at, amount in granted if at > now - window - slack)
+        assert lease.amount == min(want, 10 - lease.spent)
+        granted.append((now, lease.amount))
+
+
+def spend(site):
+    with Store(site) as store:
+        return store.salt("bot"), sum(reserve(store, 1, 3, limit=1000).amount for _ in range(200))
+
+
+def test_processes_share_one_new_store_and_one_budget(site):
+    with multiprocessing.get_context("fork").Pool(4) as pool:
+        salts, amounts = zip(*pool.map(spend, [site] * 4), strict=True)
+    assert len(set(salts)) == 1
+    assert sum(amounts) == 1000
+
+
+def test_a_locked_store_fails_and_recovers(folder, monkeypatch):
+    monkeypatch.setattr(local, "_LOCK_WAIT_SECONDS", 0.01)
+    with Store(Site(folder)) as store:
+        with connect(folder) as connection:
+            connection.execute("BEGIN IMMEDIATE")
+            with pytest.raises(StoreError, match="locked"):
+                reserve(store, 1, 1)
+        assert reserve(store, 1, 1).amount == 1
+
+
+def test_a_newer_format_is_refused(folder):
+    Store(Site(folder)).close()
+    with connect(folder) as connection:
+        connection.execute("PRAGMA user_version = 99")
+    with pytest.raises(StoreError, match="upgrade sqlgate"):
+        Store(Site(folder))
+
+
+def test_a_damaged_store_is_refused(folder):
+    folder.mkdir()
+    (folder / local.FILE_NAME).write_text("no database" * 100)
+    with pytest.raises(StoreError, match="not a database"):
+        Store(Site(folder))
+
+
+def test_one_budgets_lock_leaves_the_others_free(shared_site):
+    with Store(shared_site) as one, Store(shared_site) as other, one.exclusively("budget bot delete"):
+        assert reserve(other, 1, 1, key="update").amount == 1
+
+
+def test_a_gate_that_vanishes_with_a_lock_loses_it_and_its_work(shared_site):
+    with Store(shared_site) as one, Store(shared_site) as other:
+        with pytest.raises(StoreError), one.exclusively("budget bot delete"):
+            one.board.post("topic", "a", NOW, 5)
+            assert reserve(other, 1, 1).amount == 1
+        assert eventually(lambda: works(one))
+        assert one.board.notes("topic", NOW) == set()
+
+
+def works(store):
+    try:
+        return store.frozen() == set()
+    except StoreError:
+        return False
+
+
+def test_a_freeze_is_heard_without_asking(shared_site, monkeypatch):
+    monkeypatch.setattr("sqlgate.store.shared._HEARTBEAT_SECONDS", 3600)
+    with Store(shared_site) as one, Store(shared_site) as other:
+        assert not one.changed()
+        asked, revision = [], one._revision
+        monkeypatch.setattr(one, "_revision", lambda: asked.append(1) or revision())
+        assert not any(one.changed() for _ in range(1000))
+        other.set_frozen("bot", True)
+        eventually(one.changed)
+        assert asked == [1]
+
+
+def test_a_folder_that_has_used_a_shared_store_refuses_the_local_one(shared_site, folder):
+    Store(shared_site).close()
+    with pytest.raises(StoreError, match="SQLGATE_STORE"):
+        Store(Site(folder))
+    assert not (folder / local.FILE_NAME).exists()
+
+
+def test_nothing_is_installed_in_the_guarded_database(shared_site):
+    with pytest.raises(StoreError, match="is the guarded database"):
+        Store(replace(shared_site, upstream=shared_site.store.replace("127.0.0.1", "localhost")))
+    with psycopg.connect(shared_site.store) as connection:
+        assert connection.execute("SELECT to_regnamespace('sqlgate')").fetchone() == (None,)
+
+
+def test_a_newer_shared_format_is_refused(shared_site):
+    with Store(shared_site) as store:
+        store._database.run("UPDATE version SET value = 99")
+    with pytest.raises(StoreError, match="upgrade sqlgate"):
+        Store(shared_site)
+
+
+@pytest.mark.parametrize(
+    "url", ["postgresql://u:hunter2%zz@h/d", "password=x hunter2", "mysql://u:hunter2@h/d"]
+)
+def test_a_bad_url_is_named_without_its_password(folder, url):
+    with pytest.raises(StoreError, match=r"^store: ") as refused:
+        Store(Site(folder, url))
+    assert "hunter2" not in str(refused.value)
