@@ -1,6 +1,7 @@
 """`sqlgate serve`."""
 
 import logging
+from functools import partial
 from pathlib import Path
 
 import click
@@ -25,7 +26,17 @@ log = logging.getLogger(__name__)
 def serve(workers: int, config: Path) -> None:
     """Run the gate until it is sent SIGTERM or SIGINT. Changes to the policy file apply at once."""
     log_to_stderr()
-    uvloop.run(server.serve(load(config), workers, _advise, {}))
+    loaded = load(config)
+    companions: dict[str, server.Job] = {}
+    if loaded.policy.console:
+        companions["the console"] = partial(_run_console, loaded.path)
+    uvloop.run(server.serve(loaded, workers, _advise, companions))
+
+
+def _run_console(config: Path) -> None:
+    from sqlgate.console.server import run  # only its own process pays for the web stack
+
+    run(config)
 
 
 async def _advise(gate: Gate) -> None:

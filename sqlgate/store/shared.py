@@ -100,7 +100,7 @@ class SharedDatabase(Database):
             )
 
     def _version(self) -> int:
-        exists = self.run("SELECT FROM pg_tables WHERE schemaname = 'sqlgate' AND tablename = 'version'")
+        exists = self.run("SELECT 1 FROM pg_tables WHERE schemaname = 'sqlgate' AND tablename = 'version'")
         return int(self.run("SELECT value FROM version")[0][0]) if exists else 0
 
     def _upgrade(self) -> None:
