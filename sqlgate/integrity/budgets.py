@@ -4,7 +4,7 @@ A slice is booked before it is used, so a crash can waste one but never overspen
 """
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Final
 
 from sqlgate.errors import Refusal
@@ -21,8 +21,10 @@ _SLICES_OF_THE_REST: Final = 20
 class Budget:
     """One agent's, shared by all of its connections."""
 
-    def __init__(self, store: Store, agent: str, window: float) -> None:
-        self._store, self._agent = store, agent
+    def __init__(
+        self, store: Store, agent: str, window: float, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._store, self._agent, self._clock = store, agent, clock
         self.window = window
         self._in_hand: dict[Limit, int] = {}
         self._left: dict[Limit, int] = {}
@@ -79,7 +81,7 @@ class Budget:
             want=need + ahead,
             limit=limit.amount,
             window=self.window,
-            now=time.time(),
+            now=self._clock(),
         )
         self._left[limit] = max(limit.amount - lease.spent - lease.amount, 0)
         if lease.amount:

@@ -148,7 +148,6 @@ class Gate:
 
     def poll(self) -> None:
         """Takes up a changed policy file, revoked or expired credentials, and freezes."""
-        self.next_poll = time.monotonic() + _POLL_SECONDS
         try:
             if changed := self._watcher.changed(self.catalog):
                 self._adopt(changed)
@@ -158,6 +157,7 @@ class Gate:
             log.error("the old policy stays in force: %s", error)
             self.ledger.append(Event(event="policy_rejected"), Details(content=str(error)))
         self.access.enforce(self.policy.policy.agents)
+        self.next_poll = time.monotonic() + _POLL_SECONDS  # not before: if the store has failed, all must hear
 
     def _adopt(self, policy: LoadedPolicy) -> None:
         self.policy = policy
