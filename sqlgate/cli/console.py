@@ -14,12 +14,12 @@ from sqlgate.cli.common import (
     print_rows,
     printable,
     remember_config,
-    state_dir_of,
 )
 from sqlgate.errors import SqlgateError
 from sqlgate.ledger.operator import record_action
 from sqlgate.policy import units
 from sqlgate.policy.fields import unknown
+from sqlgate.policy.file import without_agents
 from sqlgate.store.operators import Operators
 from sqlgate.store.sqlite import Store
 
@@ -61,9 +61,9 @@ def login(name: str, ttl: float, config: Path) -> None:
         raise SqlgateError(
             f"an operator's name is 1 to {_LONGEST_NAME} printable characters, with no space at an end"
         )
-    state_dir, now = state_dir_of(config), time.time()
-    with Store(state_dir) as store:
-        record_action(state_dir, "console login", operator=name, expires=_timestamp(now + ttl))
+    policy, now = without_agents(config), time.time()
+    with Store(policy) as store:
+        record_action(policy.state_dir, "console login", operator=name, expires=_timestamp(now + ttl))
         click.echo(Operators(store).mint(name, now, ttl))
     note(f"Log in to the console as {name} with this key, until {_timestamp(now + ttl)}.")
 
@@ -73,14 +73,14 @@ def login(name: str, ttl: float, config: Path) -> None:
 @config_option
 def revoke(name: str, config: Path) -> None:
     """Delete an operator's key, ending their sessions."""
-    state_dir = state_dir_of(config)
-    with Store(state_dir) as store:
+    policy = without_agents(config)
+    with Store(policy) as store:
         operators = Operators(store)
         if name not in (known := operators.by_name()):
             raise SqlgateError(unknown("operator", name, known))
         operators.remove(name)
     click.echo(printable(f"{name} can no longer log in."))
-    record_action(state_dir, "console revoke", operator=name)
+    record_action(policy.state_dir, "console revoke", operator=name)
 
 
 @console.command("list")
@@ -88,7 +88,7 @@ def revoke(name: str, config: Path) -> None:
 @config_option
 def list_operators(as_json: bool, config: Path) -> None:
     """List the operators."""
-    with Store(state_dir_of(config)) as store:
+    with Store(without_agents(config)) as store:
         rows = [
             {"operator": name, "created": _timestamp(key.created), "expires": _timestamp(key.expires)}
             for name, key in Operators(store).by_name().items()

@@ -7,7 +7,7 @@ from sqlgate.errors import SqlgateError
 from sqlgate.ledger.operator import record_action
 from sqlgate.policy.fields import unknown
 from sqlgate.store.sqlite import Store
-from sqlgate.trust import approvals
+from sqlgate.trust import approvals, webhook
 
 
 def known_agents(site: Site, store: Store) -> list[str]:
@@ -24,7 +24,7 @@ def decide(site: Site, store: Store, operator: str, form: Mapping[str, str]) -> 
 
 
 def freeze(site: Site, store: Store, operator: str, form: Mapping[str, str]) -> str:
-    """Access is taken away before that is recorded, and given only after: a broken ledger blocks no freeze."""
+    """Access is taken away before the record and given only after it: a broken ledger blocks no freeze."""
     if (agent := form.get("agent", "")) not in (known := known_agents(site, store)):
         raise SqlgateError(unknown("agent", agent, known))
     if not _choice(form, "freeze", "unfreeze"):
@@ -32,6 +32,9 @@ def freeze(site: Site, store: Store, operator: str, form: Mapping[str, str]) -> 
         store.set_frozen(agent, False)
         return f"{agent} is not frozen."
     store.set_frozen(agent, True)
+    if hook := site.policy().webhook:
+        body = webhook.payload("freeze", agent, f"frozen by {operator}")
+        site.announcer.announce(hook.url, webhook.secret(hook, store), body)
     try:
         record_action(site.state_dir, "agent freeze", agent, operator=operator)
     except (SqlgateError, OSError) as error:

@@ -56,7 +56,7 @@ def _scope(wanted: Filter) -> dict[str, object]:
     return {
         name: timestamp(value) if name in ("since", "until") else value
         for name, value in values.items()
-        if name != "events" and value != getattr(Filter(), name)
+        if name != "events" and value != getattr(type(wanted)(), name)
     }
 
 

@@ -7,6 +7,7 @@ from sqlgate.errors import SqlgateError
 from sqlgate.policy import file
 from sqlgate.policy.model import Policy
 from sqlgate.store.sqlite import Store
+from sqlgate.trust.webhook import Announcer
 
 log = logging.getLogger(__name__)
 
@@ -14,11 +15,12 @@ log = logging.getLogger(__name__)
 class Site:
     def __init__(self, config: Path) -> None:
         self._config, self._content = config, file.read(config)
-        self._policy = policy = file.parse(self._content, config).policy
+        self._first = self._policy = policy = file.parse(self._content, config).policy
         if policy.console is None:
             raise SqlgateError(f"the console is off: add a [console] section to {config}")
         # As in the gate, these are read only at start.
         self.settings, self.state_dir, self.gate_address = policy.console, policy.state_dir, policy.address
+        self.announcer = Announcer()
 
     def policy(self) -> Policy:
         """The last one that loaded, so that a broken file blocks no freeze."""
@@ -32,4 +34,4 @@ class Site:
 
     def open_store(self) -> Store:
         """For one request, since a store belongs to one thread."""
-        return Store(self.state_dir)
+        return Store(self._first)

@@ -83,19 +83,19 @@ class Summary:
             self.refusals.add(row)
         if row.outcome in ("committed", "unknown") and row.tables and (row.delta or row.changes):
             self.changes.add(row)
-        if spent := self._add_read(row) + self._add_delta(row):
+        if spent := self._add_read(row) | self._add_delta(row):
             self.budgets.add(row, at, spent)
 
-    def _add_read(self, row: StatementRow) -> Counter[str]:
+    def _add_read(self, row: StatementRow) -> dict[str, int]:
         if not (row.rows and row.tables):
-            return Counter()
+            return {}
         for table in row.tables:
             _counts(self.tables, table)["select"] += row.rows
-        return Counter(select=row.rows, bytes=row.bytes)
+        return {"select": row.rows, "bytes": row.bytes}
 
-    def _add_delta(self, row: StatementRow) -> Counter[str]:
+    def _add_delta(self, row: StatementRow) -> dict[str, int]:
         """Every statement of a transaction carries its delta, which must count once."""
-        spent: Counter[str] = Counter()
+        spent: dict[str, int] = {}
         kept = row.outcome == "committed"
         if not row.delta or not (kept or is_refusal(row)) or (row.verdict, kept) in self._verdicts:
             return spent
@@ -105,6 +105,6 @@ class Summary:
         for table, operations in row.delta.items():
             for operation, rows in operations.items():
                 _counts(self.tables, table)[operation if kept else "stopped"] += rows
-                if kept and operation in ("insert", "update", "delete"):
-                    spent[operation] += rows
+                if kept and rows and operation in ("insert", "update", "delete"):
+                    spent[operation] = spent.get(operation, 0) + rows
         return spent
