@@ -36,7 +36,7 @@ _SETTINGS = {
 def main(only: tuple[str, ...], rounds: int, seconds: int, pg_bin: Path | None) -> None:
     """Measure a direct connection, PgBouncer and sqlgate, and print a Markdown table.
 
-    Ratios are sqlgate's figure over the other: higher is better for tps, and lower for ms and KB.
+    Ratios are sqlgate's figure over the other: higher is better for tps and MB/s, and lower for ms and KB.
     """
     workloads = _chosen(only or ("*",))
     isolate_process()
@@ -77,7 +77,7 @@ def _measure(server: Postgres, workloads: list[Workload], rounds: int, seconds: 
         for workload in workloads:
             first = number % len(workload.routes)  # going first, on cold caches, is shared out too
             for route in workload.routes[first:] + workload.routes[:first]:
-                with open_target(route, server, workload.database, seconds) as target:
+                with open_target(route, server, workload.database, seconds, workload.rules) as target:
                     before = target.cpu_seconds()
                     sample = workload.measure(target)
                     results[workload.name, route].append(Round(sample, target.cpu_seconds() - before))

@@ -12,7 +12,7 @@ from typing import Final, Literal
 
 import psutil
 
-from sqlgate.demo.gate import listening, local_gate
+from sqlgate.demo.gate import LocalGate, listening, local_gate
 from sqlgate.demo.postgres import Postgres, as_server, free_port
 from sqlgate.errors import SqlgateError
 
@@ -22,7 +22,7 @@ MOST_CONNECTIONS: Final = 1100
 
 # Limits that are out of reach rather than "unlimited", so that every one is still counted and checked.
 _LIMITS: Final = ", ".join(f"{key} = {10**14}" for key in ("insert", "update", "delete", "select", "bytes"))
-_POLICY: Final = f"""[agents.bench]
+_POLICY: Final = f"""[roles.unhindered]
 tables = {{ "public.*" = ["select", "insert", "update", "delete"] }}
 thresholds = {{ {_LIMITS} }}
 budgets = {{ {_LIMITS} }}
@@ -45,6 +45,7 @@ class Target:
     direct_url: str
     seconds: int
     proxy: psutil.Process | None
+    gate: LocalGate | None = None
 
     def cpu_seconds(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self._processes())
@@ -79,20 +80,18 @@ def program(name: str, server: Postgres) -> str:
 
 
 @contextlib.contextmanager
-def open_target(route: Route, server: Postgres, database: str, seconds: int) -> Iterator[Target]:
+def open_target(route: Route, server: Postgres, database: str, seconds: int, rules: str) -> Iterator[Target]:
     """Each proxy runs only while it is measured, so that it starts alike and takes no time from another."""
     direct = server.url(dbname=database)
     if route == "direct":
         yield Target(route, direct, server, direct, seconds, None)
-    else:
-        with (_pgbouncer if route == "pgbouncer" else _sqlgate)(server, database) as (url, pid):
+    elif route == "pgbouncer":
+        with _pgbouncer(server, database) as (url, pid):
             yield Target(route, url, server, direct, seconds, psutil.Process(pid))
-
-
-@contextlib.contextmanager
-def _sqlgate(server: Postgres, database: str) -> Iterator[tuple[str, int]]:
-    with local_gate(server.url(dbname=database), _POLICY) as gate, gate.serving() as process:
-        yield gate.url("bench"), process.pid
+    else:
+        policy = f'{rules}\nagents.bench.roles = ["unhindered"]\n{_POLICY}'
+        with local_gate(direct, policy) as gate, gate.serving() as process:
+            yield Target(route, gate.url("bench"), server, direct, seconds, psutil.Process(process.pid), gate)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final, NamedTuple
 
-from benchmarks import drivers, local, pgbench
+from benchmarks import drivers, features, local, pgbench
 from benchmarks.rig import ROUTES, Route, Sample, Target
 
 
@@ -16,6 +16,33 @@ class Workload(NamedTuple):
     routes: tuple[Route, ...] = ROUTES
     baseline: str | None = None
     """Another workload, whose figure through sqlgate this one's is compared with."""
+    rules: str = ""
+    """More of the policy file, in dotted keys. The agent is `bench`."""
+
+
+def _feature(
+    name: str, database: str, measure: Callable[[Target], Sample], rules: str, baseline: str | None = None
+) -> Workload:
+    return Workload(name, "ms", database, measure, ("sqlgate",), baseline, rules)
+
+
+_READ: Final = partial(features.one_row, sql="SELECT id, email FROM letters WHERE id = {id}")
+_WRITE: Final = partial(features.one_row, sql="UPDATE counters SET n = n + 1 WHERE id = {id}")
+_READ_RULES: Final = {
+    "masked": 'agents.bench.masks."letters.email" = "partial"',
+    "filtered": 'agents.bench.row_filters.letters = "tenant >= 0"',
+    "conditions": """agents.bench.hours.select = "mon-sun"
+agents.bench.rate.statements = 1_000_000_000
+agents.bench.breaker.refusals = 10
+agents.bench.review.risk = 0.8""",
+    "max-cost": "agents.bench.max_cost = 1000",
+    "shadow": 'shadow_policy = "sqlgate.toml"',
+}
+_TIGHT: Final = "agents.bench.thresholds = { update = 10, delete = 10 }"
+_REVIEW: Final = f"{_TIGHT}\nagents.bench.review = {{ update = 100, risk = 0.8 }}"
+_SCAN: Final = (
+    'agents.bench.scan = { redact = ["card", "ssn", "api_key", "private_key"], injection = "record" }'
+)
 
 
 WORKLOADS: Final = (
@@ -35,6 +62,19 @@ WORKLOADS: Final = (
     Workload("copy-out", "ms", "bulk", drivers.copy_out),
     Workload("copy-in", "ms", "bulk", drivers.copy_in),
     Workload("admission", "ms", "pgbench", local.admission, ("sqlgate",)),
+    _feature("admission-known", "tiny", features.known_admission, _REVIEW),
+    Workload("read-plain", "ms", "letters", _READ),
+    *(_feature(f"read-{name}", "letters", _READ, rules, "read-plain") for name, rules in _READ_RULES.items()),
+    _feature("read-notes", "letters", partial(_READ, setting="sqlgate.reason=benchmark"), "", "read-plain"),
+    Workload("scan-off", "MB/s", "letters", features.prose),
+    Workload("scan-on", "MB/s", "letters", features.prose, ("sqlgate",), "scan-off", _SCAN),
+    _feature("trust-plain", "tiny", _WRITE, ""),
+    _feature("trust-review-on", "tiny", _WRITE, _REVIEW, "trust-plain"),
+    _feature("trust-dry-run", "tiny", partial(_WRITE, setting="sqlgate.dry_run=on"), "", "trust-plain"),
+    _feature("trust-held", "tiny", features.held, _REVIEW, "trust-plain"),
+    _feature("trust-approved", "tiny", features.approved, _REVIEW, "trust-plain"),
+    _feature("trust-token", "tiny", features.with_token, _TIGHT, "trust-plain"),
+    _feature("doomed-10m-rows", "big", features.doomed, _TIGHT),
     Workload("idle-memory", "KB", "tiny", drivers.idle_memory, ("pgbouncer", "sqlgate")),
     Workload("help", "ms", "tiny", local.start_up, ("direct", "sqlgate")),
 )

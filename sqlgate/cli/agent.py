@@ -127,7 +127,7 @@ def freeze(name: str, config: Path) -> None:
             _record_done(policy.state_dir, "agent freeze", name)
             click.echo(printable(f"{name} is frozen."))
         finally:
-            _announce_freeze(config, store, name)
+            _announce_freeze(policy, store, name)
 
 
 @agent.command()
@@ -143,13 +143,8 @@ def unfreeze(name: str, config: Path) -> None:
     click.echo(printable(f"{name} is not frozen."))
 
 
-def _announce_freeze(config: Path, store: Store, name: str) -> None:
-    try:
-        hook = load(config).policy.webhook
-    except SqlgateError:
-        note("The policy file does not load, so no webhook was told.")
-        return
-    body = webhook.payload("freeze", name, "frozen by an operator")
+def _announce_freeze(policy: Policy, store: Store, name: str) -> None:
+    hook, body = policy.webhook, webhook.payload("freeze", name, "frozen by an operator")
     if hook and not webhook.deliver(hook.url, webhook.secret(hook, store), body, webhook.RETRY_SECONDS[:2]):
         note("The webhook did not take the announcement. The freeze stands.")
 

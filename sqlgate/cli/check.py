@@ -54,8 +54,8 @@ def check(agent: str, sql: str, as_json: bool, config: Path) -> None:
     upstream = Upstream.parse(policy.upstream, policy.password_command)
     judge = Judge(Permissions(rules, read_catalog(upstream)), read_search_path(upstream))
     with contextlib.ExitStack() as opened:
-        # Without a state folder the agent has no history, and checking should not create one.
-        store = opened.enter_context(Store(policy.state_dir)) if policy.state_dir.exists() else None
+        # Without a store the agent has no history, and checking should not create one.
+        store = opened.enter_context(Store(policy)) if policy.store or policy.state_dir.exists() else None
         found = list(previews(judge, script, Conduct(store, agent) if store else None))
     window = units.format_duration(rules.budgets.window)
     if as_json:

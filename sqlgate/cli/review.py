@@ -7,17 +7,9 @@ from typing import Any
 
 import click
 
-from sqlgate.cli.common import (
-    config_option,
-    json_option,
-    note,
-    print_rows,
-    printable,
-    remember_config,
-    state_dir_of,
-)
+from sqlgate.cli.common import config_option, json_option, note, print_rows, printable, remember_config
 from sqlgate.ledger.rows import timestamp
-from sqlgate.policy.file import load
+from sqlgate.policy.file import without_agents
 from sqlgate.policy.risk import Risk
 from sqlgate.store.grants import Allowance, Grant
 from sqlgate.store.sqlite import Store
@@ -43,7 +35,7 @@ def review() -> None:
 @config_option
 def list_requests(everything: bool, as_json: bool, config: Path) -> None:
     """List the requests that await a decision."""
-    with Store(state_dir_of(config)) as store:
+    with Store(without_agents(config)) as store:
         rows = [_fields(request) for request in store.grants.requests(time.time(), decided_too=everything)]
     for row in () if as_json else rows:
         sql = " ".join(row["sql"].split())
@@ -57,7 +49,7 @@ def list_requests(everything: bool, as_json: bool, config: Path) -> None:
 @config_option
 def show(request_id: str, as_json: bool, config: Path) -> None:
     """Show a request's statements, measured changes and stated reason."""
-    with Store(state_dir_of(config)) as store:
+    with Store(without_agents(config)) as store:
         row = _fields(approvals.request_named(store, request_id))
     if as_json:
         print_rows([row], as_json)
@@ -107,9 +99,9 @@ def reject(request_id: str, approver: str, config: Path) -> None:
 @config_option
 def enroll(name: str, config: Path) -> None:
     """Print a new TOTP secret for an approver, replacing any earlier one."""
-    state_dir = state_dir_of(config)
-    with Store(state_dir) as store:
-        click.echo(approvals.enroll(store, state_dir, name))
+    policy = without_agents(config)
+    with Store(policy) as store:
+        click.echo(approvals.enroll(store, policy.state_dir, name))
     note("Add this to an authenticator app. It is shown only this once.")
 
 
@@ -118,9 +110,9 @@ def enroll(name: str, config: Path) -> None:
 @config_option
 def unenroll(name: str, config: Path) -> None:
     """Delete an approver's TOTP secret."""
-    state_dir = state_dir_of(config)
-    with Store(state_dir) as store:
-        approvals.unenroll(store, state_dir, name)
+    policy = without_agents(config)
+    with Store(policy) as store:
+        approvals.unenroll(store, policy.state_dir, name)
     click.echo(printable(f"{name} is no longer enrolled."))
 
 
@@ -128,15 +120,15 @@ def unenroll(name: str, config: Path) -> None:
 @config_option
 def webhook_secret(config: Path) -> None:
     """Print the key that signs the webhook's requests."""
-    policy = load(config).policy
-    with Store(policy.state_dir) as store:
+    policy = without_agents(config)
+    with Store(policy) as store:
         click.echo(webhook.secret(policy.webhook, store).decode())
 
 
 def _decide(config: Path, request_id: str, approved: bool, approver: str, code: str | None) -> None:
-    state_dir = state_dir_of(config)
-    with Store(state_dir) as store:
-        request = approvals.decide(store, state_dir, request_id, approved, approver, code)
+    policy = without_agents(config)
+    with Store(policy) as store:
+        request = approvals.decide(store, policy.state_dir, request_id, approved, approver, code)
     click.echo(printable(f"{request.decided_by} {'approved' if approved else 'rejected'} {request.id}."))
 
 

@@ -17,6 +17,7 @@ from tomlkit.items import InlineTable
 from sqlgate.errors import SqlgateError
 from sqlgate.locks import locked_folder
 from sqlgate.policy import fields, file, source
+from sqlgate.policy.model import Thresholds
 from sqlgate.policy.names import NamePattern
 from sqlgate.policy.source import KeyPath
 
@@ -42,6 +43,11 @@ def changing_limit(
         if edited is None:
             raise SqlgateError(f"cannot edit {path} without disturbing it: change {key} there by hand")
         if edited == text:
+            if value is None and _is_set(getattr(before.policy.agent(agent), section), key, table):
+                raise SqlgateError(
+                    f"{agent} does not set {key} itself, but inherits it: override it with `set`,"
+                    " or edit the role"
+                )
             yield before, before
             return
         content = (codecs.BOM_UTF8 if content.startswith(codecs.BOM_UTF8) else b"") + edited.encode()
@@ -49,6 +55,12 @@ def changing_limit(
         with _replacing(target, content):
             yield before, after
         os.fsync(folder)
+
+
+def _is_set(limits: Thresholds, key: str, table: NamePattern | None) -> bool:
+    if table is None:
+        return key in limits.model_fields_set
+    return table in limits.tables and limits.tables[table].limit(key) is not None
 
 
 def _places(

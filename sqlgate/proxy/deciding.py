@@ -9,7 +9,6 @@ from sqlgate.integrity.delta import Delta, Table
 from sqlgate.integrity.verdicts import HELD, judge_rows, rolled_back, usage
 from sqlgate.policy.admission import Limit
 from sqlgate.policy.model import Agent
-from sqlgate.policy.risk import Risk
 from sqlgate.policy.schedule import judge_hours
 from sqlgate.proxy.context import Context
 from sqlgate.proxy.gate import Gate
@@ -17,19 +16,13 @@ from sqlgate.proxy.journal import Journal
 from sqlgate.proxy.statement import Execution
 from sqlgate.store.grants import Allowance, Grant
 from sqlgate.trust import tokens
-from sqlgate.trust.requests import Held, Proposal, approval_for
+from sqlgate.trust.requests import Held, Proposal, approval_for, too_risky
 
 _RACES: Final = 3
 
 
 def is_about_size(refusal: Refusal) -> bool:
     return refusal.rule.startswith(("threshold.", "budget."))
-
-
-def too_risky(risk: Risk, agent: Agent) -> Refusal | None:
-    if agent.review.risk is None or risk.score <= agent.review.risk:
-        return None
-    return Refusal("risk", f"its risk of {risk} is over {agent.review.risk:g}", sqlstate=HELD)
 
 
 class Decider:

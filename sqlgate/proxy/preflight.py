@@ -15,13 +15,13 @@ from sqlgate.policy.risk import Risk
 from sqlgate.policy.schedule import judge_hours
 from sqlgate.proxy.backend import Backend
 from sqlgate.proxy.context import Context
-from sqlgate.proxy.deciding import Decider, too_risky
+from sqlgate.proxy.deciding import Decider
 from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.journal import Journal
 from sqlgate.proxy.reviewing import Reviews
 from sqlgate.proxy.statement import Statement
 from sqlgate.sql.plannable import plannable
-from sqlgate.trust.requests import Held, Proposal
+from sqlgate.trust.requests import Held, Proposal, too_risky
 
 _FAR_OVER: Final = 10
 _WORTH_STOPPING: Final = 10_000  # rows; a smaller write is run, so that its true delta is recorded

@@ -11,10 +11,10 @@ from sqlgate.policy.judge import Judge
 from sqlgate.policy.model import Agent, Thresholds
 from sqlgate.policy.permissions import ROW_CHANGES, may_write
 from sqlgate.policy.schedule import judge_hours, spelt
-from sqlgate.proxy.deciding import too_risky
 from sqlgate.sql import grammar
 from sqlgate.sql.facts import Kind
 from sqlgate.trust.conduct import Conduct
+from sqlgate.trust.requests import too_risky
 
 _RETURNS_ROWS = (Kind.QUERY, Kind.COPY_OUT, Kind.DECLARE)
 

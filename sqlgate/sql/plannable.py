@@ -22,9 +22,5 @@ def plannable(sql: bytes) -> bytes | None:
         name = 1 + (source.name(1) == "BINARY")
         copies_out = source.name(source.find(name, ("TO", "FROM"))) == "TO"
         return b"TABLE " + sql[slice(*source.span(name, source.after_name(name)))] if copies_out else None
-    fills_table = (
-        source.name(first) == "CREATE"
-        and source.name(source.find(first, ("TABLE", "MATERIALIZED", "AS"))) in ("TABLE", "MATERIALIZED")
-        and source.name(source.find(first, ("AS",)) + 1) in _PLANNED
-    )
+    fills_table = source.name(first) == "CREATE" and source.name(source.find(first, ("AS",)) + 1) in _PLANNED
     return sql[source.tokens[first].start :] if fills_table or source.name(first) in _PLANNED else None

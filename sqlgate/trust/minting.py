@@ -49,7 +49,7 @@ def mint(
     if operation != "select":
         *_, relation = tables.written(permissions, relation)
     allowance: Allowance = {Table.of(relation, permissions.catalog).shown_as: {operation: most}}
-    with Store(policy.state_dir) as store:
+    with Store(policy) as store:
         grant, token = tokens.issue(store, agent, allowance, lasts)
     record_action(policy.state_dir, "token mint", agent, grant=grant.id, allowance=allowance, seconds=lasts)
     return token

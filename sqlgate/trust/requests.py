@@ -8,6 +8,7 @@ from typing import Any, Final
 
 from sqlgate.errors import Refusal
 from sqlgate.integrity.verdicts import HELD, OVER_LIMIT
+from sqlgate.policy.model import Agent
 from sqlgate.policy.risk import NO_RISK, Risk
 from sqlgate.sql.shape import without_comments
 from sqlgate.store.grants import Allowance, Grant
@@ -34,7 +35,7 @@ class Proposal:
     def copy(self) -> "Proposal":
         return Proposal(self.digest.copy(), list(self.first), self.count, self.risk, self.critical)
 
-    def add(self, sql: bytes, types: bytes, bound: bytes, risk: Risk, tables: Sequence[str] = ()) -> None:
+    def add(self, sql: bytes, types: bytes, bound: bytes, risk: Risk, tables: Sequence[str]) -> None:
         # Comments are left out, since a retry's trace id differs, and they could push the rest out of sight.
         sql = without_comments(sql)
         # Under another search path, the same text names other tables.
@@ -71,6 +72,12 @@ def _cut(text: str, most: int) -> str:
 class Held(Refusal):
     request: Grant
     is_new: bool = False
+
+
+def too_risky(risk: Risk, agent: Agent) -> Refusal | None:
+    if agent.review.risk is None or risk.score <= agent.review.risk:
+        return None
+    return Refusal("risk", f"its risk of {risk} is over {agent.review.risk:g}", sqlstate=HELD)
 
 
 def covers(allowance: Allowance, delta: Allowance) -> bool:
