@@ -94,6 +94,7 @@ class Context:
 
     def undone(self, *, transaction_over: bool) -> None:
         """A transaction ended or went back to a savepoint, which may have restored anything."""
+        self.dry_run_is_local &= not transaction_over
         if self._settings_provisional:
             self.settings_are_stale, self.epoch = True, -1
             self._settings_provisional = not transaction_over

@@ -1,6 +1,7 @@
 """Runs one admitted statement, whichever protocol brought it."""
 
 import time
+from itertools import islice
 from typing import Final
 
 from msgspec.structs import replace
@@ -12,7 +13,6 @@ from sqlgate.policy.judge import planned_only
 from sqlgate.policy.privacy.guard import unsafe
 from sqlgate.proxy.backend import Backend
 from sqlgate.proxy.context import Context
-from sqlgate.proxy.deciding import too_risky
 from sqlgate.proxy.journal import Journal
 from sqlgate.proxy.names import Names, check_room
 from sqlgate.proxy.preflight import Preflight
@@ -22,9 +22,10 @@ from sqlgate.proxy.transactions import MOST_HELD_EXECUTIONS, Block, Transactions
 from sqlgate.proxy.waiting import Failed, pause
 from sqlgate.sql.facts import Kind
 from sqlgate.trust.conduct import Conduct
+from sqlgate.trust.requests import too_risky
 from sqlgate.wire import messages
 from sqlgate.wire.framing import Inbox
-from sqlgate.wire.messages import COPY_DATA, COPY_DONE, COPY_FAIL, FLUSH, SYNC, ProtocolViolation
+from sqlgate.wire.messages import COPY_DATA, COPY_DONE, COPY_FAIL, EXECUTE, FLUSH, SYNC, ProtocolViolation
 
 _ENDINGS: Final = frozenset({Kind.COMMIT, Kind.ROLLBACK})
 _SAVEPOINTS: Final = {
@@ -57,6 +58,7 @@ class Runner:
         self._inbox, self._backend, self._context = inbox, backend, context
         self._journal, self._names, self._transactions = journal, names, transactions
         self._preflight, self._conduct = preflight, conduct
+        self.probed: tuple[int, str] | None = None
         self.in_implicit_block = False
         """As Postgres has for the statements of one Query and, from 18, for a pipeline."""
         self.in_flight = False
@@ -117,6 +119,14 @@ class Runner:
         else:
             await self._run_alone(execution, request, expected)
 
+    async def look_ahead(self, statement: Statement) -> None:
+        """Parse and Bind already lock the table, so a sweep that is about to run is probed before them."""
+        sweep, runs = statement.admission.effects.sweeps, any(m[0] == EXECUTE for m in islice(self._inbox, 4))
+        if sweep and runs and sweep != self.probed and not self._transactions.has_failed:
+            await self.catch_up()
+            await self._preflight.check_sweep(*sweep)
+            self.probed = sweep
+
     async def _look_before(self, statement: Statement, effects: Effects) -> None:
         transactions, most = self._transactions, self._context.agent.max_cost
         plans = most and not (
@@ -127,8 +137,9 @@ class Runner:
         await self.catch_up()
         if most and plans:
             await self._preflight.check_cost(statement, most)
-        if effects.sweeps:
+        if effects.sweeps and effects.sweeps != self.probed:
             await self._preflight.check_sweep(*effects.sweeps)
+        self.probed = None
         if effects.destroys and transactions.block:
             await transactions.measurer.count_doomed(transactions.block.tally, effects)
         transactions.touch(held=effects.held)
@@ -202,7 +213,9 @@ class Runner:
             if name == settings.TOKEN and value:
                 self._transactions.decider.token(value)
             elif name == settings.DRY_RUN:
-                self._context.dry_run_is_local = "local" in admission.options
+                self._context.dry_run_is_local = "local" in admission.options and (
+                    self._context.dry_run_is_local or not self._context.dry_run
+                )
         if execution.effects.changes_settings:
             self._context.settings_changed()
         if kind is Kind.BEGIN:

@@ -169,7 +169,7 @@ class Session:
         if replies.held is not None:
             replies.release()
         self._has_bound = self._only_reads = self._runner.in_flight = self._runner.in_implicit_block = False
-        self._current = replies.completes_on_commit = None
+        self._current = replies.completes_on_commit = self._runner.probed = None
         if self.context.settings_are_stale and replies.status != b"E":
             # Now, so that the agent hears of a change, and a loosened timeout is clamped before it idles.
             try:
@@ -301,6 +301,8 @@ class Session:
                 statements.pop(b"", None)
             raise
         self._prepare_for(statement, key, binds=False)
+        if statement.admission.effects.sweeps:
+            await self._runner.look_ahead(statement)
         if statement.admission.rewrite:
             whole = messages.parse(name, self._text(statement, text), types)
         self.backend.forward(whole, Expected(PARSED, True, statement, assign(statements, key, statement)))
@@ -346,6 +348,8 @@ class Session:
                 statement.sql, *(p and self.context.to_utf8(p, strict=False) for p in parameters)
             )
         check_room(self._names.portals)
+        if admission.effects.sweeps:
+            await self._runner.look_ahead(portal)
         self._has_bound, self._latest_bind = True, whole
         self.backend.forward(
             whole, Expected(BOUND, not self._repeating, portal, assign(self._names.portals, key, portal))
@@ -389,8 +393,14 @@ class Session:
                 return False
         return False
 
+    def _subject(self, whole: bytes) -> bytes:
+        """Of a Describe or a Close."""
+        if whole[5:6] not in (b"S", b"P"):
+            raise Refusal("syntax", "invalid subtype of a Describe or Close message", sqlstate="08P01")
+        return self._names.key(fields(whole, 1, at=6)[0])
+
     async def _describe(self, whole: bytes) -> None:
-        key = self._names.key(fields(whole, 1, at=6)[0])
+        key = self._subject(whole)
         asked: Statement | None
         if whole[5:6] == b"S":
             asked = await self._current_statement(key, binds=False)
@@ -414,7 +424,7 @@ class Session:
             self.shortcut.repeat(self.inbox, self.backend, self._latest_bind, whole, _BATCH)
 
     async def _close(self, whole: bytes) -> None:
-        key = self._names.key(fields(whole, 1, at=6)[0])
+        key = self._subject(whole)
         if self._runner.in_flight:
             await self._runner.catch_up()
         namespace = self._names.statements if whole[5:6] == b"S" else self._names.portals

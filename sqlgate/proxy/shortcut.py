@@ -9,13 +9,13 @@ from typing import Final
 
 from sqlgate.proxy.backend import Backend
 from sqlgate.proxy.context import Context
-from sqlgate.proxy.deciding import too_risky
 from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.names import Names
 from sqlgate.proxy.replies import Replies
 from sqlgate.proxy.statement import EXECUTED, QUERIED, Execution, Expected, Statement
 from sqlgate.proxy.transactions import MOST_HELD_EXECUTIONS, Transactions
 from sqlgate.trust.conduct import Conduct
+from sqlgate.trust.requests import too_risky
 from sqlgate.wire import messages
 from sqlgate.wire.framing import Inbox
 from sqlgate.wire.messages import BIND, HEADER, PARSE, QUERY, SYNC_MESSAGE

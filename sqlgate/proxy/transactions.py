@@ -198,6 +198,9 @@ class Transactions:
     async def _commit(self, block: Block, execution: Execution | None, chain: bool) -> None:
         delta = block.tally.delta
         spent: dict[Limit, int] = {}
+        if block.tally.started and self._context.settings_are_stale:
+            await self._backend.succeed()
+            await self._context.refresh()  # the last statement may have turned a dry run on
         if not block.tally.started:
             await self._backend.succeed()
         elif refusal := await self._settle_and_seal(block):
