@@ -69,8 +69,11 @@ class Link:
             cursor = self._connection.execute(sql, parameters or None)
             return cursor.fetchall() if cursor.description else []
         except (psycopg.Error, UnicodeError) as error:
-            if self._connection.info.transaction_status.name in ("ACTIVE", "UNKNOWN"):
-                self._lose(error)
+            status = self._connection.info.transaction_status.name
+            # A store that is too slow may still connect readily, only to stall the caller again.
+            timed_out = status == "ACTIVE" or isinstance(error, psycopg.errors.QueryCanceled)
+            if timed_out or status == "UNKNOWN":
+                self._lose(error, _LONGEST_PAUSE_SECONDS if timed_out else 0)
             raise StoreError(f"the store {self.name} failed: {_cause(error)}") from None
 
     def refresh(self) -> None:
@@ -119,14 +122,13 @@ class Link:
             raise
         return connection
 
-    def _lose(self, error: Exception) -> None:
+    def _lose(self, error: Exception, pause: float = 0) -> None:
         if self._connection:
             self._connection.close()
         self._connection, self._problem = None, _cause(error)
-        threading.Thread(target=self._reconnect, name="store-reconnect", daemon=True).start()
+        threading.Thread(target=self._reconnect, args=(pause,), name="store-reconnect", daemon=True).start()
 
-    def _reconnect(self) -> None:
-        pause = 0.0
+    def _reconnect(self, pause: float) -> None:
         while not self._closed.wait(pause):
             try:
                 self._fresh.put(self._connect())

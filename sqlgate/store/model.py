@@ -25,6 +25,16 @@ class Site(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class Scratch:
+    """The site of a store that belongs to no policy, such as a replay's."""
+
+    state_dir: Path
+    store: None = None
+    upstream: str = ""
+    password_command: None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Credential:
     """A SCRAM verifier. The password itself is never stored."""
 

@@ -9,8 +9,6 @@ import math
 import secrets
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Self
 
 from sqlgate.store.board import Board
@@ -27,9 +25,8 @@ _SALT_BYTES = 16
 
 
 class Store:
-    def __init__(self, site: Site | Path) -> None:
-        if isinstance(site, Path):
-            site = SimpleNamespace(state_dir=site, store=None)
+    def __init__(self, site: Site) -> None:
+        """Takes the policy and not a folder, so that no caller can overlook a shared store."""
         self._database = open_database(site)
         self._secret: bytes = self._database.run("SELECT value FROM secret")[0][0]
         self._seen_revision = self._revision()

@@ -10,6 +10,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from sqlgate.cli.main import main
 from sqlgate.errors import SqlgateError
+from sqlgate.store.model import Scratch
 from sqlgate.store.sqlite import Store
 from sqlgate.wire.scram import derive_keys
 
@@ -48,7 +49,7 @@ def test_a_url_holds_a_password_that_is_stored_nowhere():
     parts = conninfo_to_dict(url)
     password = parts.pop("password")
     assert parts == {"user": "a@b", "host": "127.0.0.1", "port": "6543", "dbname": "my shop"}
-    with Store(STATE) as store:
+    with Store(Scratch(STATE)) as store:
         [credential] = store.credentials("a@b")
         assert (credential.stored_key, credential.server_key) == derive_keys(password, store.salt("a@b"))
     assert credential.expires == pytest.approx(credential.created + 3600, abs=0.001)
@@ -135,7 +136,7 @@ def test_thresholds_are_set_listed_and_unset():
 def test_budgets_show_their_use():
     run("budget set bot window 2h")
     run("budget set bot delete 20 --table orders")
-    with Store(STATE) as store:
+    with Store(Scratch(STATE)) as store:
         store.reserve("bot", "delete:public.orders", need=7, want=7, limit=20, window=7200, now=time.time())
     assert rows("budget list bot")[-1]["spent"] == 7
     last_line = run("budget list bot").stdout.splitlines()[-1]

@@ -11,6 +11,7 @@ from console_support import HOSTILE, HOSTILE_AGENT, POLICY, Console, hold, opera
 from playwright.sync_api import expect, sync_playwright
 from support.waiting import eventually
 
+from sqlgate.store.model import Scratch
 from sqlgate.store.sqlite import Store
 from sqlgate.trust import approvals
 
@@ -109,7 +110,7 @@ def test_approving_and_rejecting(page, gate):
 
 
 def test_a_critical_change_takes_a_totp_code(page, gate):
-    with Store(gate.state_dir) as store:
+    with Store(Scratch(gate.state_dir)) as store:
         [secret] = parse_qs(urlsplit(approvals.enroll(store, gate.state_dir, OPERATOR)).query)["secret"]
     card = page.locator(f"[id='{hold(gate.connect('careful'), 'DROP TABLE scratch')}']")
     visit(page, "Reviews")

@@ -14,6 +14,7 @@ from sqlgate.console import health
 from sqlgate.demo.postgres import free_port
 from sqlgate.ledger.records import Event
 from sqlgate.ledger.writer import Ledger
+from sqlgate.store.model import Scratch
 from sqlgate.store.sqlite import Store
 from sqlgate.trust import approvals
 
@@ -26,7 +27,7 @@ def gate(start_gate):
 def test_metrics_count_what_happens_after_the_start_and_show_no_sql(gate):
     bot = gate.connect("bot")
     bot.execute("SELECT * FROM tickets")
-    with Console(gate) as console, Store(gate.state_dir) as store:
+    with Console(gate) as console, Store(Scratch(gate.state_dir)) as store:
         assert console.metric("sqlgate_holds_approved_ratio") is None
         bot.execute("SELECT 'CANARY' FROM tickets WHERE id = 1")
         bot.execute("DELETE FROM tickets WHERE id <= 3")

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import re
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -62,6 +64,7 @@ def test_the_collected_ledger_survives_outages_and_restarts(cable, gate, store_u
     gate.connect("bot").execute("INSERT INTO scratch VALUES (1, 'a private value')")
     eventually(lambda: listed(gate, "ledger", "collected"))
     cable.state = "cut"
+    record_action(gate.state_dir, "during the outage")
     eventually(lambda: "not being collected" in gate.log)
     gate.kill()
     cable.state = "up"
@@ -124,3 +127,14 @@ def test_a_gate_does_not_start_without_its_store_or_in_front_of_it(
         served = gate.cli("serve")
         assert (served.returncode, cause in served.stderr) == (2, True), served.stderr
         assert postgres.password not in served.stderr
+
+
+def test_a_gate_needs_only_the_documented_privileges(store_url, postgres, shop, tmp_path, start_gate):
+    SharedDatabase(Site(tmp_path, store_url, shop.url)).close()
+    manual = (Path(__file__).parents[2] / "docs/deployment.md").read_text()
+    dbname = store_url.rpartition("/")[2]
+    with psycopg.connect(postgres.url(dbname=dbname), autocommit=True) as admin:
+        admin.execute(re.search(r"CREATE ROLE sqlgate_gate[^`]*", manual)[0])
+    gate = start_gate(POLICY, env={"SQLGATE_STORE": postgres.url("sqlgate_gate", dbname)})
+    assert outcome(gate.connect("bot"), "INSERT INTO scratch VALUES (1)") == "ok"
+    eventually(lambda: listed(gate, "ledger", "collected"))

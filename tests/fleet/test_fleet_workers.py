@@ -10,6 +10,8 @@ from fleet_parts import POLICY, Worker, is_gone, listed, outcome, workers_of
 from support.gate import Gate
 from support.waiting import eventually
 
+from sqlgate.demo.postgres import free_port
+
 TWO = ("--workers", "2")
 
 
@@ -88,3 +90,16 @@ def test_a_start_that_fails_exits_2_with_the_cause(tmp_path, shop):
     assert served.returncode == 2
     assert '_gone" does not exist' in served.stderr
     assert "Traceback" not in served.stderr
+
+
+def test_the_console_runs_beside_the_gate_and_ends_with_it(start_gate):
+    port = free_port()
+    gate = start_gate(f'{POLICY}\n[console]\nlisten = "127.0.0.1:{port}"')
+
+    def answers():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    eventually(answers, timeout=60)
+    gate.stop()
+    assert (gate.process.returncode, answers()) == (0, False)

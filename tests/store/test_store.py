@@ -240,6 +240,28 @@ def test_a_gate_that_vanishes_with_a_lock_loses_it_and_its_work(shared_site):
         assert one.board.notes("topic", NOW) == set()
 
 
+def test_a_store_that_timed_out_is_left_alone_for_a_while(shared_site):
+    with Store(shared_site) as store:
+        with psycopg.connect(shared_site.store) as blocker:
+            blocker.execute("LOCK sqlgate.frozen")
+            with pytest.raises(StoreError, match="timeout"):
+                store.frozen()
+            with pytest.raises(StoreError, match="unreachable"):
+                store.frozen()
+        eventually(lambda: works(store))
+
+
+def test_a_dropped_idle_connection_is_replaced_and_misses_no_freeze(shared_site):
+    others = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+    with Store(shared_site) as store, psycopg.connect(shared_site.store) as admin:
+        assert not store.changed()
+        admin.execute(f"SELECT pg_terminate_backend(pid, 5000) {others} AND usename = current_user")
+        with Store(shared_site) as other:
+            other.revoke("bot")
+        eventually(lambda: works(store))
+        assert store.changed()
+
+
 def works(store):
     try:
         return store.frozen() == set()
