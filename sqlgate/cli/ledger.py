@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from msgspec import json, to_builtins
 
 from sqlgate.cli.collected import collected, fetch
 from sqlgate.cli.common import json_option, print_rows, printable, remember_config
+from sqlgate.cli.evidence import progress
 from sqlgate.cli.ledger_options import age, filter_options, state_option
 from sqlgate.errors import SqlgateError
 from sqlgate.ledger import history, manifest, retention
@@ -72,7 +73,7 @@ def export(state_dir: Path, wanted: history.Filter, form: str, output: Path | No
                 os.fdopen(open_private(output, os.O_EXCL), "w", encoding="utf-8", newline="")
             )
         rows = history.history(
-            state_dir, wanted, stack.enter_context(_progress(state_dir, "Exporting", on_terminal))
+            state_dir, wanted, stack.enter_context(progress(state_dir, "Exporting", on_terminal))
         )
         (write_csv if form == "csv" else write_json_lines)(rows, file)
 
@@ -93,7 +94,7 @@ def verify_command(
     """Check the chains, signatures, heads and details. Exits 1 if anything was changed."""
     heads = [head for path in head_files for head in _read_heads(path)]
     try:
-        with _progress(state_dir, "Verifying") as advance:
+        with progress(state_dir, "Verifying") as advance:
             reports = verify(
                 state_dir, public_key, details=not without_details, heads=heads, on_segment=advance
             )
@@ -131,7 +132,7 @@ def prune(state_dir: Path, details: int | None, records: int | None, as_json: bo
     if details is None and records is None:
         raise click.UsageError("say what to delete, with --details AGE, --records AGE or both")
     try:
-        with _progress(state_dir, "Verifying before pruning") as advance:
+        with progress(state_dir, "Verifying before pruning") as advance:
             pruned = retention.prune(state_dir, details or 0, records or 0, advance)
     except Damage as damage:
         raise click.ClickException(printable(f"a damaged ledger is not pruned: {damage}")) from None
@@ -147,15 +148,6 @@ def rotate_key(state_dir: Path) -> None:
     keys = manifest.rotate_key(layout).keys
     record_action(state_dir, "ledger rotate-key", key=len(keys), public=keys[-1].public)
     click.echo(f"Key {len(keys)} now signs the ledger. The private half of key {len(keys) - 1} is deleted.")
-
-
-@contextmanager
-def _progress(state_dir: Path, label: str, hidden: bool = False) -> Iterator[Callable[[], None]]:
-    segments = Layout(state_dir).segments()
-    total = sum(map(len, segments.values()))
-    hidden = hidden or total == len(segments) or not sys.stderr.isatty()
-    with click.progressbar(length=total, label=label, file=sys.stderr, hidden=hidden) as bar:
-        yield lambda: bar.update(1)
 
 
 def _read_heads(path: Path) -> list[Head]:

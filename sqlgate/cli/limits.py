@@ -16,6 +16,7 @@ from sqlgate.cli.common import (
     printable,
     remember_config,
 )
+from sqlgate.cli.evidence import progress, since_option, verified
 from sqlgate.errors import SqlgateError
 from sqlgate.ledger.operator import record_action
 from sqlgate.policy import units
@@ -63,13 +64,44 @@ def list_budgets(agent: str | None, as_json: bool, config: Path) -> None:
     policy = load(config).policy
     rows = list(_rows(policy, "budget", agent))
     now = time.time()
-    with Store(policy.state_dir) as store:
+    with Store(policy) as store:
         for row in rows:
             window = policy.agents[row["agent"]].budgets.window
             spent = store.spent(row["agent"], budget_key(row["operation"], row["table"]), window, now)
             left = None if row["limit"] is None else max(0, row["limit"] - spent)
             row.update(window=window, spent=spent, left=left)
     _print(rows, as_json)
+
+
+def _add_suggest_command(group: click.Group, kind: str) -> None:
+    @group.command("suggest", help=f"Propose {kind}s from the traffic in the ledger. Nothing is changed.")
+    @click.argument("agent", required=False)
+    @since_option
+    @click.option(
+        "--percentile",
+        type=click.FloatRange(50, 100),
+        default=99.0,
+        show_default=True,
+        help="The share of past use to cover, before half as much again is added.",
+    )
+    @json_option
+    @config_option
+    def suggest(agent: str | None, since: int | None, percentile: float, as_json: bool, config: Path) -> None:
+        from sqlgate.replay.volumes import suggested_limits
+
+        policy = load(config).policy
+        names = list(policy.agents) if agent is None else [agent]
+        limits = {name: _limits(policy, kind, name) for name in names}
+        verified(policy.state_dir)
+        with progress(policy.state_dir, "Reading") as advance:
+            rows = suggested_limits(policy.state_dir, limits, since or 0, percentile, advance)
+        _print(rows, as_json)
+        if rows and not as_json:
+            note(f"Apply one with `sqlgate {kind} set AGENT OPERATION N`.")
+
+
+_add_suggest_command(threshold, "threshold")
+_add_suggest_command(budget, "budget")
 
 
 def _add_editing_commands(group: click.Group, kind: str, keys: tuple[str, ...]) -> None:
@@ -164,7 +196,16 @@ def _rows(policy: Policy, kind: str, only: str | None) -> Iterator[dict[str, Any
 def _print(rows: list[dict[str, Any]], as_json: bool) -> None:
     if not as_json:
         for row in rows:
-            for column in row.keys() & {"limit", "spent", "left", WINDOW}:
+            for column in row.keys() & {
+                "limit",
+                "spent",
+                "left",
+                "median",
+                "percentile",
+                "most",
+                "suggested",
+                WINDOW,
+            }:
                 row[column] = _shown(WINDOW if column == WINDOW else row["operation"], row[column])
     print_rows(rows, as_json)
 

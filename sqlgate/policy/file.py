@@ -67,6 +67,14 @@ def parse(content: bytes, path: Path) -> LoadedPolicy:
     return LoadedPolicy(policy, hashlib.sha256(content).hexdigest(), recordable, path.absolute())
 
 
+def rules(content: bytes, path: Path) -> Policy:
+    """For judging without a database, so `upstream` is not checked, and may be absent."""
+    text, document = _decode(content, path)
+    _refuse_ambiguous_quotes(document, text, path)
+    rest = {key: value for key, value in document.items() if key.lower() != "upstream"}
+    return _validate(rest | {"upstream": "postgresql://"}, text, path)
+
+
 def state_dir(path: Path) -> Path:
     """The state folder alone, so that no mistake in [agents] or `upstream` can block a freeze."""
     override = Path(os.environ.get(_OVERRIDES["state_dir"], ""))

@@ -1,0 +1,1 @@
+"""Forensics over the ledger: a timeline, judging again, running again, and learning a policy."""

@@ -1,0 +1,186 @@
+"""Runs committed transactions again on a restored copy, and compares what they change with the record."""
+
+import asyncio
+import secrets
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import chain
+from pathlib import Path
+
+from msgspec import Struct
+
+from sqlgate.catalog.reader import CatalogReader
+from sqlgate.errors import Refusal, SqlgateError
+from sqlgate.ledger.layout import Layout
+from sqlgate.ledger.reader import ChainReader
+from sqlgate.ledger.records import Event
+from sqlgate.ledger.rows import timestamp
+from sqlgate.policy.admission import Admission
+from sqlgate.policy.judge import Judge
+from sqlgate.policy.model import Policy
+from sqlgate.policy.privacy.rules import MASK_KEY
+from sqlgate.replay.commits import Commit, Commits, Step, is_replayed
+from sqlgate.replay.copy import Copy, Failure, Request
+from sqlgate.replay.rulings import admitted
+from sqlgate.replay.scene import Scene
+from sqlgate.replay.stream import OnSegment, Selection
+from sqlgate.sql.facts import Kind
+from sqlgate.store.sqlite import Store
+from sqlgate.wire.conninfo import Upstream
+
+Rows = dict[str, dict[str, int]]
+
+
+class Rerun(Struct):
+    id: str
+    """The verdict's."""
+    time: str
+    agent: str
+    connection: str
+    transaction: int
+    recorded: Rows
+    replayed: Rows | None = None
+    divergences: list[str] = []
+
+
+def refuse_guarded(copy: Copy, state_dir: Path, owner: Policy | None, vouched: bool) -> None:
+    """Goes by what the server says it is, so no spelling of a URL gets past."""
+    found, recorded = copy.identity(), _recorded_identities(state_dir)
+    live = _identity_now(Upstream.parse(owner.upstream, owner.password_command)) if owner else None
+    if found in recorded or found == live:
+        raise SqlgateError("--against names the guarded database itself: restore a copy, and name that")
+    # A physical copy, and the guarded database after a restart, both differ only in the start time.
+    alike = any((found["system"], found["oid"]) == (other["system"], other["oid"]) for other in recorded)
+    if (alike or not recorded) and live is None and not vouched:
+        raise SqlgateError(
+            "cannot tell that --against names a copy and not the guarded database, which cannot be asked:"
+            " if you are sure that it does, add --is-copy"
+        )
+
+
+def _recorded_identities(state_dir: Path) -> list[dict[str, str]]:
+    layout, found = Layout(state_dir), []
+    for name, segments in layout.segments().items():
+        reader = ChainReader(layout, name)
+        with closing(reader.lines(segments[0])) as lines:
+            for line in iter(lines.__next__, None):
+                if line[2].startswith(b'{"kind":"event"') and isinstance(event := reader.decode(line), Event):
+                    identity = (event.facts or {}).get("database")
+                    if isinstance(identity, dict) and identity not in found:
+                        found.append(identity)
+    return found
+
+
+def _identity_now(upstream: Upstream) -> dict[str, str] | None:
+    async def ask() -> dict[str, str]:
+        with closing(CatalogReader(upstream)) as reader:
+            await reader.fetch("SELECT")
+            return reader.identity
+
+    try:
+        return asyncio.run(ask())
+    except SqlgateError:
+        return None
+
+
+class Rerunner:
+    def __init__(self, state_dir: Path, copy: Copy, wanted: Selection, owner: Policy | None) -> None:
+        self._copy, self._commits = copy, Commits(state_dir, wanted)
+        self._mask_key = secrets.token_hex(32)
+        if owner:  # an auditor has no store, and so no key for hashed masks
+            with Store(owner) as store:
+                self._mask_key = store.secret("mask").hex()
+        self._meaning: dict[str, str] = {}
+        self._schemas = "", ""
+
+    def transactions(self, on_segment: OnSegment = lambda: None) -> Iterator[Rerun]:
+        self._copy.prepare()
+        for commit in self._commits.in_order(on_segment):
+            verdict = commit.measured.record
+            who = verdict.agent, verdict.connection, verdict.transaction
+            rerun = Rerun(
+                f"{commit.measured.chain}:{verdict.seq}", timestamp(verdict.at), *who, verdict.delta
+            )
+            if commit.measured.outcome == "unknown":
+                rerun.divergences.append("not run: the ledger does not say whether it committed")
+            elif commit.scene is None:
+                rerun.divergences.append("not run: its details were pruned")
+            else:
+                self._run(commit, commit.scene, rerun)
+            yield rerun
+
+    def _run(self, commit: Commit, scene: Scene, rerun: Rerun) -> None:
+        copy, at = self._copy, "its settings"
+        copy.begin()
+        try:
+            self._reset(scene)
+            for step in chain(commit.settings, commit.steps):
+                at = step.id
+                self._step(step, scene)
+            at = "its commit"
+            rerun.replayed = copy.commit()
+        except (Failure, Refusal) as failure:
+            copy.roll_back()
+            rerun.divergences.append(f"failed at {at}: {failure}")
+            return
+        rerun.divergences += _differences(rerun.recorded, rerun.replayed)
+        schemas = commit.measured.record.schema, copy.catalog.schema_digest
+        if schemas[0] != schemas[1] and schemas != self._schemas:
+            rerun.divergences.append(f"schema hash {schemas[1][:12]}, recorded {schemas[0][:12]}")
+        self._schemas = schemas
+
+    def _reset(self, scene: Scene) -> None:
+        self._copy.reset(self._startup(scene))
+        self._meaning = {}
+
+    def _startup(self, scene: Scene) -> dict[str, str]:
+        asked = {name.lower(): value for name, value in scene.login.startup.items()}
+        return {name: value for name, value in asked.items() if is_replayed(name)} | {
+            MASK_KEY: self._mask_key
+        }
+
+    def _step(self, step: Step, scene: Scene) -> None:
+        copy, details = self._copy, step.details
+        if step.settings != self._meaning:
+            copy.configure(step.settings)
+            self._meaning = step.settings
+        # The copy's own catalog, since a restored table has another OID.
+        judge = self._commits.scenes.judge(scene.agent, copy.catalog, step.settings["search_path"])
+        admission, sql = _rewritten(judge, details.sql)
+        effects, stored = admission.effects, None
+        if admission.kind in (Kind.SET, Kind.DISCARD_ALL) and not admission.settings:
+            self._reset(scene)
+            return
+        if admission.stored:
+            effects, stored = admission.stored.effects, admission.target
+            copy.store(stored or "", sql, is_prepare=True)
+        elif step.runs:
+            named, text = _rewritten(judge, step.runs)
+            effects = (
+                named.effects
+                if admission.kind is Kind.FETCH
+                else effects.running((named.stored or named).effects)
+            )
+            if admission.executes is not None:
+                copy.store(admission.executes, text, is_prepare=named.stored is not None)
+        copy.run(Request(sql, details.bound, details.types, self._commits.data(step), stored), effects)
+        if effects.changes_settings:
+            # RESET goes back to the session's startup value, which this connection did not start with.
+            startup = self._startup(scene)
+            copy.configure(
+                {s.name: startup[s.name] for s in admission.settings if s.resets and s.name in startup}
+            )
+            self._meaning = {}
+
+
+def _rewritten(judge: Judge, sql: str) -> tuple[Admission, bytes]:
+    admission = admitted(judge, sql)
+    return admission, admission.rewrite.apply(sql.encode()) if admission.rewrite else sql.encode()
+
+
+def _differences(recorded: Rows, replayed: Rows) -> Iterator[str]:
+    for table in sorted(recorded.keys() | replayed.keys()):
+        then, now = recorded.get(table, {}), replayed.get(table, {})
+        for operation in sorted(then.keys() | now.keys()):
+            if then.get(operation) != now.get(operation):
+                yield f"{table} {operation} {now.get(operation, 0)}, recorded {then.get(operation, 0)}"

@@ -1,0 +1,113 @@
+"""What the gate knew when it judged a statement: the policy, the catalog, and the session's settings."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Final, NamedTuple
+
+import msgspec
+
+from sqlgate.catalog.model import Catalog, Document
+from sqlgate.ledger.records import Event, Statement, Verdict
+from sqlgate.policy import file
+from sqlgate.policy.judge import Judge
+from sqlgate.policy.model import Agent, Policy
+from sqlgate.policy.permissions import Permissions
+from sqlgate.policy.scope import Principal
+from sqlgate.replay.stream import Noted
+
+_MOST_JUDGES: Final = 64
+_MOST_POLICIES: Final = 64
+
+
+@dataclass
+class Login:
+    principal: Principal
+    startup: dict[str, str]
+    settings: dict[str, str] = field(default_factory=dict)
+    """`search_path` and `client_encoding`, as the server last reported them."""
+    own_catalog: Catalog | None = None
+
+
+class Scene(NamedTuple):
+    login: Login
+    catalog: Catalog
+    agent: Agent
+    """Under the policy of that time."""
+
+    @property
+    def search_path(self) -> str:
+        return self.login.settings["search_path"]
+
+
+class Scenes:
+    """Follows the ledger's events."""
+
+    def __init__(self) -> None:
+        self._policies: dict[str, Policy] = {}
+        self._catalogs: dict[str, Catalog] = {}
+        self._logins: dict[str, dict[str, Login]] = {}
+        self._agents: dict[tuple[int, Principal], Agent | None] = {}
+        self._judges: dict[tuple[int, Catalog, str], Judge] = {}
+
+    def note(self, entry: Noted) -> list[str]:
+        """Returns the connections that this ended."""
+        event, chain = entry.record, entry.chain
+        if not isinstance(event, Event):
+            return []
+        facts, content = event.facts or {}, entry.details.content if entry.details else None
+        logins = self._logins.setdefault(chain, {})
+        if event.event == "start":
+            return list(self._logins.pop(chain))
+        if event.event == "logout":
+            logins.pop(event.connection, None)
+            return [event.connection]
+        if event.event == "login":
+            principal = Principal(event.agent, facts["read_only"], tuple(facts["tables"]))
+            logins[event.connection] = Login(principal, content or {})
+        elif event.event == "policy" and content is not None:
+            self._add_policy(facts["policy"], content, f"the policy in record {chain}:{event.seq}")
+        elif event.event == "schema" and (catalog := self._catalog(chain, content)):
+            self._catalogs[chain] = catalog
+        elif event.event == "settings" and event.connection in logins:
+            logins[event.connection].settings = content or {}
+        elif event.event == "own_schema" and event.connection in logins:
+            logins[event.connection].own_catalog = self._catalog(chain, content)
+        return []
+
+    def of(self, chain: str, record: Statement | Verdict) -> Scene | None:
+        """None where the events that would tell were pruned."""
+        login, policy = self._logins.get(chain, {}).get(record.connection), self._policies.get(record.policy)
+        if not (login and login.settings and policy and chain in self._catalogs):
+            return None
+        agent = self.agent(policy, login.principal) or Agent()
+        return Scene(login, login.own_catalog or self._catalogs[chain], agent)
+
+    def agent(self, policy: Policy, principal: Principal) -> Agent | None:
+        if (key := (id(policy), principal)) not in self._agents:
+            agent = policy.agents.get(principal.agent)
+            self._agents[key] = agent and principal.narrow(agent)
+        return self._agents[key]
+
+    def judge(self, agent: Agent, catalog: Catalog, search_path: str) -> Judge:
+        if (key := (id(agent), catalog, search_path)) not in self._judges:
+            if len(self._judges) >= _MOST_JUDGES:
+                del self._judges[next(iter(self._judges))]
+            self._judges[key] = Judge(Permissions(agent, catalog), search_path)
+        return self._judges[key]
+
+    def _add_policy(self, digest: str, text: str, place: str) -> None:
+        if digest not in self._policies:
+            self._policies[digest] = file.rules(text.encode(), Path(place))
+        self._policies[digest] = self._policies.pop(digest)  # now the newest
+        if len(self._policies) > _MOST_POLICIES:
+            del self._policies[next(iter(self._policies))]
+            self._agents.clear()
+
+    def _catalog(self, chain: str, content: dict[str, Any] | None) -> Catalog | None:
+        if content and "built_in" in content:
+            built_in = msgspec.convert(content["built_in"], Document)
+        elif content and chain in self._catalogs:
+            built_in = self._catalogs[chain].built_in
+        else:
+            return None
+        return Catalog(built_in, msgspec.convert(content["defined"], Document))

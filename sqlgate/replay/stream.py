@@ -1,0 +1,166 @@
+"""All chains as one stream of records with their details, in time order."""
+
+import heapq
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Final
+
+from sqlgate.integrity.delta import Delta, Table
+from sqlgate.integrity.snapshot import Counts
+from sqlgate.ledger.history import Filter
+from sqlgate.ledger.layout import Layout
+from sqlgate.ledger.outcomes import Fate, Outcomes
+from sqlgate.ledger.reader import ChainReader
+from sqlgate.ledger.records import CopyData, Details, End, Event, Outcome, Result, Statement, Verdict
+from sqlgate.ledger.rows import StatementRow, statement_row
+
+OnSegment = Callable[[], None]
+_MOST_OPEN_RESULTS: Final = 10_000
+
+
+@dataclass(frozen=True)
+class Selection(Filter):
+    transaction: int | None = None
+
+    def admits(self, record: Statement | Event) -> bool:
+        own = getattr(record, "transaction", self.transaction)
+        return super().admits(record) and self.transaction in (None, own)
+
+    def covers(self, said: "Said") -> bool:
+        return self.admits(said.record) and self.matches(said.row)
+
+
+@dataclass
+class Said:
+    """A statement, at the point where it ended."""
+
+    chain: str
+    record: Statement
+    details: Details | None
+    fate: Fate
+    earlier: tuple[int, int] = (0, 0)
+    """The rows and bytes that its cursor or portal had already returned."""
+    resumes: bool = False
+    """It only fetches more from a suspended portal."""
+
+    @cached_property
+    def row(self) -> StatementRow:
+        return statement_row(self.chain, self.record, self.details, self.fate)
+
+    @property
+    def ending(self) -> Statement | Result:
+        return self.fate.result or self.record
+
+    @property
+    def succeeded(self) -> bool:
+        return self.ending.outcome in ("read", "pending")
+
+    @property
+    def was_executed(self) -> bool:
+        """False if it failed at Parse or Bind, before the gate looked at the clock or spent its rate."""
+        content = self.details and self.details.content
+        return bool((content or {}).get("ran", True)) and self.ending.rule != "syntax"
+
+    @property
+    def runs(self) -> str | None:
+        """The text of what an EXECUTE or a FETCH named."""
+        runs: str | None = (self.details.content or {}).get("runs") if self.details else None
+        return runs
+
+
+@dataclass
+class Measured:
+    """A verdict of gate 2, and what became of its transaction."""
+
+    chain: str
+    record: Verdict
+    details: Details | None
+    outcome: Outcome
+
+    @cached_property
+    def delta(self) -> Delta | None:
+        if self.details is None:
+            return None
+        content = self.details.content
+        rows = {
+            Table(tuple((schema, name) for schema, name in lineage), shown_as): Counts(*counts)
+            for (lineage, shown_as), counts in content["rows"]
+        }
+        asked = {((schema, name), operation) for (schema, name), operation in content["asked"]}
+        return Delta(rows, asked, list(self.record.changes), content["lower_bound"])
+
+
+@dataclass
+class Noted:
+    chain: str
+    record: Event | End | CopyData
+    details: Details | None
+
+
+Entry = Said | Measured | Noted
+
+
+def entries(state_dir: Path, on_segment: OnSegment = lambda: None) -> Iterator[Entry]:
+    layout = Layout(state_dir)
+    chains = [
+        _chain(ChainReader(layout, chain), segments[0], on_segment)
+        for chain, segments in layout.segments().items()
+    ]
+    return heapq.merge(*chains, key=moment)
+
+
+def moment(entry: Entry) -> int:
+    return (entry.ending if isinstance(entry, Said) else entry.record).at
+
+
+def _chain(reader: ChainReader, first: int, on_segment: OnSegment) -> Iterator[Entry]:
+    running: dict[int, Said] = {}
+    totals = _Totals()
+    with closing(Outcomes(reader, first)) as outcomes, closing(reader.lines(first)) as lines:
+        for line in iter(lines.__next__, None):
+            segment, record = line[0], reader.decode(line)
+            if record.seq == segment:
+                on_segment()
+            details = reader.details(segment, record)
+            if isinstance(record, Statement):
+                said = Said(reader.chain, record, details, outcomes.of(record))
+                if said.fate.result:
+                    running[record.seq] = said
+                else:
+                    yield totals.added(said)
+            elif isinstance(record, Result) and record.statement in running:
+                yield totals.added(running.pop(record.statement))
+            elif isinstance(record, Verdict):
+                outcome = outcomes.of_transaction(record).outcome if record.allowed else "rolled_back"
+                yield Measured(reader.chain, record, details, outcome)
+            elif isinstance(record, Event | End | CopyData):
+                yield Noted(reader.chain, record, details)
+
+
+class _Totals:
+    """A read threshold holds for a cursor's or a portal's fetches together."""
+
+    def __init__(self) -> None:
+        self._open: dict[tuple[str, int, int], tuple[int, int]] = {}
+
+    def added(self, said: Said) -> Said:
+        if said.details is None:
+            return said
+        ending, connection = said.ending, said.record.connection
+        is_fetch = said.runs is not None and said.record.sql.upper().startswith(("FETCH", "MOVE"))
+        is_declare = ending.tag == "DECLARE CURSOR"
+        if is_fetch or is_declare:  # a cursor can outlive its transaction
+            key = connection, 0, hash(said.runs if is_fetch else said.details.sql)
+        else:
+            key = connection, said.record.transaction, hash((said.details.sql, said.details.bound))
+        earlier = self._open.pop(key, None)
+        if earlier and not is_declare:
+            said.earlier, said.resumes = earlier, not is_fetch
+        if said.succeeded and (is_fetch or (ending.rows and not ending.tag)):
+            self._open[key] = said.earlier[0] + ending.rows, said.earlier[1] + ending.size
+            if len(self._open) > _MOST_OPEN_RESULTS:
+                del self._open[next(iter(self._open))]
+        return said
