@@ -29,7 +29,7 @@ from sqlgate.policy import units
 from sqlgate.policy.fields import unknown
 from sqlgate.policy.file import load, without_agents
 from sqlgate.policy.model import Policy
-from sqlgate.store.sqlite import Credential, Store
+from sqlgate.store.store import Credential, Store
 from sqlgate.trust import webhook
 from sqlgate.trust.minting import narrowed_tables
 from sqlgate.wire.conninfo import Upstream

@@ -19,7 +19,7 @@ from sqlgate.policy.permissions import Permissions
 from sqlgate.policy.risk import Risk
 from sqlgate.setup.preview import Preview, previews
 from sqlgate.setup.survey import read_search_path
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 from sqlgate.trust.conduct import Conduct
 from sqlgate.wire.conninfo import Upstream
 

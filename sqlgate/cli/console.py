@@ -21,7 +21,7 @@ from sqlgate.policy import units
 from sqlgate.policy.fields import unknown
 from sqlgate.policy.file import without_agents
 from sqlgate.store.operators import Operators
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 
 _LONGEST_NAME = 100
 

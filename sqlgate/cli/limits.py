@@ -25,7 +25,7 @@ from sqlgate.policy.file import load
 from sqlgate.policy.model import QUANTITIES, Limit, Policy, TableLimits, Thresholds
 from sqlgate.policy.names import NamePattern
 from sqlgate.store.model import budget_key
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 
 WINDOW = "window"
 

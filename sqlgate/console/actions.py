@@ -6,7 +6,7 @@ from sqlgate.console.site import Site
 from sqlgate.errors import SqlgateError
 from sqlgate.ledger.operator import record_action
 from sqlgate.policy.fields import unknown
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 from sqlgate.trust import approvals, webhook
 
 

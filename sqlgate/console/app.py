@@ -26,7 +26,7 @@ from sqlgate.console.site import Site
 from sqlgate.errors import SqlgateError
 from sqlgate.policy.units import parse_address
 from sqlgate.store.operators import Operators
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 
 log = logging.getLogger(__name__)
 Form = Mapping[str, str]

@@ -16,7 +16,7 @@ from sqlgate.ledger.records import Event
 from sqlgate.ledger.rows import StatementRow
 from sqlgate.policy.model import QUANTITIES, Agent, Limit, Policy
 from sqlgate.store.model import budget_key
-from sqlgate.store.sqlite import BUCKETS_PER_WINDOW, Store
+from sqlgate.store.store import BUCKETS_PER_WINDOW, Store
 
 
 @dataclass

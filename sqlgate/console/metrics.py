@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from sqlgate.console import health
 from sqlgate.console.budget_use import current_use
 from sqlgate.console.site import Site
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 from sqlgate.trust.approvals import status_of
 
 _BUDGET_LABELS = ("agent", "quantity", "table")

@@ -13,7 +13,7 @@ from sqlgate.console.feed import Feed
 from sqlgate.console.search import MOST_FOUND, search
 from sqlgate.console.site import Site
 from sqlgate.errors import SqlgateError
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 from sqlgate.trust.approvals import status_of
 
 _MOST_DECIDED = 20

@@ -6,7 +6,7 @@ from pathlib import Path
 from sqlgate.errors import SqlgateError
 from sqlgate.policy import file
 from sqlgate.policy.model import Policy
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 from sqlgate.trust.webhook import Announcer
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from sqlgate.integrity.verdicts import OVER_LIMIT
 from sqlgate.policy.admission import Limit
 from sqlgate.policy.units import format_duration
 from sqlgate.store.model import budget_key
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 
 _SLICES: Final = 100
 _SLICES_OF_THE_REST: Final = 20

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from sqlgate.store.model import Credential, StoreError
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 from sqlgate.wire.greeting import LoginFailed
 
 _SEAT_SECONDS = 9.0

@@ -8,7 +8,7 @@ import time
 from typing import Final
 
 from sqlgate.proxy.connection import Connection
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 
 _TOPIC: Final = "cancel"
 _PATIENCE_SECONDS: Final = 2.0

@@ -26,7 +26,7 @@ from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.login import Door
 from sqlgate.proxy.reloading import READ_AT_START
 from sqlgate.proxy.supervisor import keep_running
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 from sqlgate.wire.conninfo import Upstream
 from sqlgate.wire.listener import Listener, bind
 from sqlgate.wire.tls import ServerTls

@@ -25,7 +25,7 @@ from sqlgate.replay.rulings import admitted
 from sqlgate.replay.scene import Scene
 from sqlgate.replay.stream import OnSegment, Selection
 from sqlgate.sql.facts import Kind
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 from sqlgate.wire.conninfo import Upstream
 
 Rows = dict[str, dict[str, int]]

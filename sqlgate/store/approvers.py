@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 
 MOST_ATTEMPTS: Final = 5
 LOCKOUT_SECONDS: Final = 300

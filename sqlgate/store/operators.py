@@ -5,7 +5,7 @@ import hmac
 import secrets
 from dataclasses import dataclass, field
 
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 
 
 @dataclass(frozen=True, slots=True)

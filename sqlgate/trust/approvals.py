@@ -11,7 +11,7 @@ from sqlgate.errors import SqlgateError
 from sqlgate.ledger.operator import record_action
 from sqlgate.store.approvers import LOCKOUT_SECONDS, Approvers
 from sqlgate.store.grants import Grant
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 
 _LONGEST_NAME: Final = 200
 

@@ -7,7 +7,7 @@ from typing import Final
 from sqlgate.policy.admission import UNLIMITED, Admission, Effects
 from sqlgate.policy.conditions import Breaker
 from sqlgate.policy.risk import Risk
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 
 RECENT_SECONDS: Final = 600.0
 WARM_UP_SHAPES: Final = 20

@@ -20,7 +20,7 @@ from sqlgate.policy.permissions import ROW_CHANGES, Permissions
 from sqlgate.policy.scope import Principal
 from sqlgate.sql.facts import Name
 from sqlgate.store.grants import Allowance
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 from sqlgate.trust import tokens
 from sqlgate.wire.conninfo import Upstream
 

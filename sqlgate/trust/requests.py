@@ -12,7 +12,7 @@ from sqlgate.policy.model import Agent
 from sqlgate.policy.risk import NO_RISK, Risk
 from sqlgate.sql.shape import without_comments
 from sqlgate.store.grants import Allowance, Grant
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 from sqlgate.wire.parameters import decoded_parameters
 
 MOST_PENDING: Final = 100

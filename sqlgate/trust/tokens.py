@@ -7,7 +7,7 @@ import jwt
 
 from sqlgate.errors import Refusal
 from sqlgate.store.grants import Allowance, Grant
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 
 _ALGORITHM: Final = "HS256"
 

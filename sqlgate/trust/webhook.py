@@ -13,7 +13,7 @@ from http.client import HTTPException
 from typing import Any, Final
 
 from sqlgate.policy.conditions import Webhook
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 
 log: Final = logging.getLogger(__name__)
 RETRY_SECONDS: Final = (0.5, 2, 8, 30, 120)

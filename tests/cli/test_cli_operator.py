@@ -11,7 +11,7 @@ from psycopg.conninfo import conninfo_to_dict
 from sqlgate.cli.main import main
 from sqlgate.errors import SqlgateError
 from sqlgate.store.model import Scratch
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 from sqlgate.wire.scram import derive_keys
 
 POLICY = """\

@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from support.waiting import eventually
 
 from sqlgate.store.model import Scratch
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 from sqlgate.trust import approvals
 
 OPERATOR = "<i>ann</i>"

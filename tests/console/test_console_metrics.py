@@ -15,7 +15,7 @@ from sqlgate.demo.postgres import free_port
 from sqlgate.ledger.records import Event
 from sqlgate.ledger.writer import Ledger
 from sqlgate.store.model import Scratch
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 from sqlgate.trust import approvals
 
 

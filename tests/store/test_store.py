@@ -14,7 +14,7 @@ from support.waiting import eventually
 
 from sqlgate.store import local
 from sqlgate.store.approvers import Approvers
-from sqlgate.store.sqlite import BUCKETS_PER_WINDOW, Store, StoreError
+from sqlgate.store.store import BUCKETS_PER_WINDOW, Store, StoreError
 
 NOW = 1_800_000_000.0
 
