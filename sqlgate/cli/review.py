@@ -1,6 +1,7 @@
 """`sqlgate review`: the changes that are held for a person."""
 
-import getpass
+import os
+import pwd
 import time
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,22 @@ from sqlgate.ledger.rows import timestamp
 from sqlgate.policy.file import without_agents
 from sqlgate.policy.risk import Risk
 from sqlgate.store.grants import Allowance, Grant
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 from sqlgate.trust import approvals, webhook
 
 _LISTED_SQL = 80  # characters
 
+
+def _os_user() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        raise click.UsageError("this OS user has no name: give --approver NAME") from None
+
+
 _request_argument = click.argument("request_id", metavar="ID")
 _approver_option = click.option(
-    "--approver", metavar="NAME", default=getpass.getuser, help="Who decides.  [default: the OS user]"
+    "--approver", metavar="NAME", default=_os_user, help="Who decides.  [default: the OS user]"
 )
 
 

@@ -128,7 +128,7 @@ class _Story:
         self._send(sql, "held", "update 50 rows")
         _expect("orders changed before the approval", self._count(marked), 0)
         request = json.loads(gate.run("review", "list", "--json").stdout)["id"]
-        for command in (("review", "list"), ("review", "approve", request, "--approver", "dana")):
+        for command in (("review", "show", request), ("review", "approve", request, "--approver", "dana")):
             self._screen.typed("$", " ".join(["sqlgate", *command]))
             self._screen.say(gate.run(*command).stdout.strip())
         self._send(sql, "committed")

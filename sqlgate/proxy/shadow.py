@@ -3,7 +3,6 @@
 import time
 
 from sqlgate.catalog.model import Catalog
-from sqlgate.errors import SqlgateError
 from sqlgate.integrity.delta import Delta
 from sqlgate.integrity.verdicts import judge_rows
 from sqlgate.policy.file import LoadedPolicy
@@ -33,10 +32,7 @@ class Shadow:
                 self._judges.clear()
             self._judges[key] = Judge(Permissions(self._agent(agent), live.catalog), live.search_path)
         judge = self._judges[key]
-        try:
-            admission = judge.known(sql) or judge.admit(sql)
-        except SqlgateError:  # a mask or a filter does not fit the schema, which must not disturb traffic
-            return "invalid"
+        admission = judge.known(sql) or judge.admit(sql)
         if refusal := admission.refusal or judge_hours(
             judge.agent, admission.effects.operations, time.time()
         ):

@@ -2,13 +2,19 @@
 
 import json
 from datetime import datetime
+from pathlib import Path
 
 import psycopg
 import pytest
+from click.testing import CliRunner
 from support.waiting import eventually
 from trust_desk import DENIED, FILL, OVER_LIMIT, WRITER, both_protocols, sqlstate
 
+from sqlgate.cli.main import main
+from sqlgate.errors import SqlgateError
+from sqlgate.policy.file import load, parse
 from sqlgate.policy.hours import Period
+from sqlgate.policy.schedule import spelt
 
 
 def at(text):
@@ -112,6 +118,55 @@ def test_thresholds_of_an_agent_with_a_role(new_agent):
     assert "is 10 (was 20)" in desk.run("threshold", "unset", desk.name, "insert")
     assert "inherits it" in desk.fails("threshold", "unset", desk.name, "insert")
     assert limits(desk) == inherited
+
+
+def test_how_roles_merge():
+    text = b"""upstream = "postgresql://"
+    [roles.base]
+    tables.t = ["select"]
+    masks."t.a" = "deny"
+    row_filters.t = "a > 0"
+    hours = { select = "mon", delete = "mon" }
+    thresholds = { update = 1, delete = 1 }
+    [roles.middle]
+    roles = ["base"]
+    thresholds.delete = 2
+    [agents.a]
+    roles = ["middle"]
+    tables.t = ["delete"]
+    masks."t.a" = "partial"
+    row_filters.t = "b > 0"
+    hours.select = "tue"
+    """
+    agent = parse(text, Path("sqlgate.toml")).policy.agent("a")
+    assert list(agent.tables.values()) == [{"select", "delete"}]
+    assert list(agent.masks.values()) == ["deny"]
+    [condition] = agent.row_filters.values()
+    assert "a > 0" in condition and "b > 0" in condition
+    assert {name: spelt(periods) for name, periods in agent.hours.items()} == {
+        "select": "tue",
+        "delete": "mon",
+    }
+    assert (agent.thresholds.insert, agent.thresholds.update, agent.thresholds.delete) == (1000, 1, 2)
+    for role, cause in {b"middle": "inherits from itself", b"bass": "did you mean 'base'"}.items():
+        with pytest.raises(SqlgateError, match=cause):
+            parse(text.replace(b'["base"]', b'["%b"]' % role), Path("sqlgate.toml"))
+
+
+def test_the_starter_policy_holds_high_risk_and_scans(shop, tmp_path):
+    config = tmp_path / "sqlgate.toml"
+    assert CliRunner().invoke(main, ["init", "--upstream", shop.url, "--config", str(config)]).exit_code == 0
+    agent = load(config).policy.agent("assistant")
+    assert (agent.review.risk, agent.scan.injection) == (0.8, "record")
+    assert agent.scan.redact == {"card", "ssn", "api_key", "private_key"}
+
+
+def test_a_shadow_policy_that_does_not_fit_disturbs_nothing(start_gate, tmp_path):
+    shadow = tmp_path / "next.toml"
+    shadow.write_text('[agents.a]\ntables.tickets = ["select"]\nmasks."tickets.nothing" = "null"')
+    gate = start_gate(f'shadow_policy = "{shadow}"\n[agents.a]{WRITER}')
+    assert sqlstate(gate.connect("a"), "SELECT * FROM tickets LIMIT 1") is None
+    assert gate.ledger()[-1]["shadow"] == "privacy"
 
 
 @both_protocols

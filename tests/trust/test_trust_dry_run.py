@@ -16,7 +16,7 @@ ROUTES = [
     [ON, "BEGIN", WRITE, "COMMIT AND CHAIN", WRITE, "END"],
     [ON, "BEGIN", WRITE, OFF, "COMMIT"],
     [ON, "BEGIN", WRITE, "RESET ALL", "SAVEPOINT s", "ROLLBACK TO s", "COMMIT"],
-    [ON, f"WITH gone AS ({WRITE}) SELECT set_config('sqlgate.dry_run', 'off', false)", WRITE],
+    [ON, "SELECT set_config('sqlgate.dry_run', 'off', false), purge_tickets(3)", WRITE],
     ["BEGIN", WRITE, ON, "COMMIT", WRITE],
     ["BEGIN", ON, WRITE, "COMMIT", WRITE],
     ["BEGIN", ON, WRITE, "COMMIT AND CHAIN", WRITE, "COMMIT", WRITE],

@@ -1,4 +1,3 @@
-import getpass
 import time
 
 import psycopg
@@ -26,7 +25,7 @@ def test_held_then_approved_then_spent(new_agent, count, binary):
         ("held", ""),
     ]
     [approval] = desk.action("review approve")
-    assert (approval["request"], approval["approver"]) == (request, getpass.getuser())
+    assert (approval["request"], approval["approver"]) == (request, approval["os_user"])
     assert [row["status"] for row in desk.requests("--all")] == ["spent", "pending"]
 
 
