@@ -25,7 +25,7 @@ _STATEMENTS: Final = {
     "letters": [
         """CREATE TABLE letters AS
         SELECT id, id % 2 AS tenant, id || '@shop.example' AS email,
-            repeat(format('Order %s left our warehouse on 2025-06-01, and the kettle is on its way. ', id), 12)
+            repeat(format('Order %s left our warehouse on 2025-06-01, and your kettle is coming. ', id), 12)
             || CASE WHEN id % 100 = 0 THEN 'Paid with 4111 1111 1111 1111.' ELSE '' END AS body
         FROM generate_series(1, 10000) AS id""",
         "ALTER TABLE letters ADD PRIMARY KEY (id)",
