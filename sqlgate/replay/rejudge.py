@@ -3,27 +3,24 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
 from typing import Final
-
-from msgspec import Struct, structs
 
 from sqlgate.errors import Refusal, SqlgateError
 from sqlgate.ledger.records import End, Event
 from sqlgate.policy.admission import Admission, Effects
 from sqlgate.policy.model import Agent, Policy
-from sqlgate.policy.risk import NO_RISK, Risk
 from sqlgate.replay.causes import NOT_REPLAYED, PRUNED, is_recomputed, unless_changed
 from sqlgate.replay.rulings import Accounts, Ruling, Trust, admit, risk_of
 from sqlgate.replay.scene import Scene, Scenes
 from sqlgate.replay.spool import Spool
+from sqlgate.replay.standing import Rejudged, Transaction
 from sqlgate.replay.stream import Measured, Noted, OnSegment, Said, Selection, entries, moment
 from sqlgate.sql.facts import Kind
 from sqlgate.store.grants import Allowance
 from sqlgate.store.model import Scratch
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 from sqlgate.trust.requests import too_risky
 
 _ALWAYS_POSSIBLE: Final = frozenset({Kind.COMMIT, Kind.ROLLBACK, Kind.ROLLBACK_TO, Kind.EMPTY})
@@ -34,52 +31,11 @@ _CUT_SHORT: Final = Ruling(
 )
 
 
-class Rejudged(Struct):
-    id: str
-    time: str
-    agent: str
-    connection: str
-    transaction: int
-    sql: str
-    outcome: str
-    rule: str
-    would: str
-    would_rule: str
-    reason: str = ""
-
-    @property
-    def differs(self) -> bool:
-        return self.would != self.outcome
-
-    def under(self, ruling: Ruling | None) -> "Rejudged":
-        if ruling is None:
-            return self
-        return structs.replace(self, would=ruling.outcome, would_rule=ruling.rule, reason=ruling.reason)
-
-
-@dataclass
-class _Transaction:
-    number: int
-    by_agent: bool = False
-    asked_to_commit: bool = False
-    savepoints: dict[str | None, int] = field(default_factory=dict)
-    risk: Risk = NO_RISK
-    broken_at: int = 0
-    """The first statement that ran then and would be refused now."""
-    broken: Ruling | None = None
-    doubt: Ruling | None = None
-    """Why the record cannot tell how it would end."""
-    refused: tuple[Measured, Scene | None] | None = None
-    """A refusal waits for its End, which shows whether it came at the commit."""
-    ruling: Ruling | None = None
-    waiting: int = 0
-
-
 class Rejudge:
     def __init__(self, state_dir: Path, policy: Policy, wanted: Selection) -> None:
         self._state_dir, self._policy, self._wanted = state_dir, policy, wanted
         self._scenes = Scenes()
-        self._open: dict[str, _Transaction] = {}
+        self._open: dict[str, Transaction] = {}
         self._granted: dict[str, str] = {}
         """By connection, the grant that its current read spent."""
         self._tokens: dict[str, Allowance] = {}
@@ -132,13 +88,13 @@ class Rejudge:
     def _enter(self, connection: str, number: int) -> Iterator[Rejudged]:
         if connection in self._open and (self._open[connection].number != number or not number):
             yield from self._close(connection)
-        self._open.setdefault(connection, _Transaction(number))
+        self._open.setdefault(connection, Transaction(number))
 
     def _close(self, connection: str) -> Iterator[Rejudged]:
         if (transaction := self._open.pop(connection, None)) and transaction.waiting:
             yield from self._settle(connection, transaction, 0)
 
-    def _settle(self, connection: str, transaction: _Transaction, after: int) -> Iterator[Rejudged]:
+    def _settle(self, connection: str, transaction: Transaction, after: int) -> Iterator[Rejudged]:
         ruling = None if after else transaction.ruling
         if transaction.refused:
             ruling, transaction.refused = self._rule_on(*transaction.refused, transaction), None
@@ -158,7 +114,7 @@ class Rejudge:
             self._granted.pop(record.connection, None)
         kind = admission and admission.kind
         if admission and said.succeeded:
-            self._follow(transaction, admission, record.seq)
+            transaction.follow(admission, record.seq)
         transaction.asked_to_commit = kind is Kind.COMMIT
         waits = said.ending.outcome == "pending" or (kind is Kind.COMMIT and transaction.refused is not None)
         if ruling and ruling.outcome == "unknown":
@@ -187,20 +143,8 @@ class Rejudge:
             else:
                 yield rejudged.under(ruling)
 
-    @staticmethod
-    def _follow(transaction: _Transaction, admission: Admission, seq: int) -> None:
-        if admission.kind is Kind.BEGIN:
-            transaction.by_agent = True
-        elif admission.kind is Kind.ROLLBACK_TO:
-            if transaction.savepoints.get(admission.target, seq) < transaction.broken_at:
-                transaction.broken, transaction.broken_at = None, 0
-        elif admission.kind is Kind.SAVEPOINT and not transaction.broken:
-            transaction.savepoints[admission.target] = seq
-        elif admission.kind is Kind.RELEASE and not transaction.broken:
-            transaction.savepoints.pop(admission.target, None)
-
     def _rule_on_statement(
-        self, said: Said, transaction: _Transaction
+        self, said: Said, transaction: Transaction
     ) -> tuple[Ruling | None, Admission | None]:
         """No ruling means that it ends as it did, or as its transaction does."""
         scene, details, ending = self._scenes.of(said.chain, said.record), said.details, said.ending
@@ -249,7 +193,7 @@ class Rejudge:
         return [g.conditions for g in guards if g.conditions and g.relation.full_name in effects.tables]
 
     def _when_running(
-        self, said: Said, agent: Agent, admission: Admission, effects: Effects, transaction: _Transaction
+        self, said: Said, agent: Agent, admission: Admission, effects: Effects, transaction: Transaction
     ) -> Ruling | None:
         if admission.kind in _ALWAYS_POSSIBLE or transaction.broken or not said.was_executed:
             return None
@@ -274,7 +218,7 @@ class Rejudge:
         else:
             transaction.refused = measured, scene
 
-    def _rule_on(self, measured: Measured, scene: Scene | None, transaction: _Transaction) -> Ruling | None:
+    def _rule_on(self, measured: Measured, scene: Scene | None, transaction: Transaction) -> Ruling | None:
         verdict, delta = measured.record, measured.delta
         if scene is None or delta is None:
             return PRUNED

@@ -10,7 +10,8 @@ from sqlgate.integrity.delta import Delta
 from sqlgate.integrity.verdicts import HELD, judge_rows, over_read_threshold, usage
 from sqlgate.ledger.records import Details, Outcome
 from sqlgate.policy.admission import Admission, Effects, Limit
-from sqlgate.policy.judge import Judge, planned_only
+from sqlgate.policy.effects import planned_only
+from sqlgate.policy.judge import Judge
 from sqlgate.policy.model import Agent
 from sqlgate.policy.risk import Risk
 from sqlgate.policy.schedule import judge_hours
@@ -18,7 +19,7 @@ from sqlgate.replay.stream import Said
 from sqlgate.scanning.scanner import Scanner
 from sqlgate.sql.facts import Kind
 from sqlgate.store.grants import Allowance
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 from sqlgate.trust.requests import too_risky
 from sqlgate.wire import messages
 from sqlgate.wire.encodings import codec_of
@@ -53,7 +54,10 @@ def admit(judge: Judge, said: Said, encoding: str) -> tuple[Admission, Effects]:
     details = said.details or Details()
     admission = admitted(judge, details.sql) if details.sql else judge.unknown_cursor()
     judge.check_types(details.types)
-    parameters = messages.parameters(details.bound)[0] if details.bound else []
+    try:
+        parameters = messages.parameters(details.bound)[0] if details.bound else []
+    except messages.ProtocolViolation as error:  # the server refused it
+        raise Refusal("syntax", str(error)) from None
     if details.bound:
         judge.check_parameters(admission, parameters)
     if judge.agent.scan.is_on:

@@ -115,3 +115,16 @@ def test_a_broken_policy_is_explained(gate):
     (other := gate.folder / "other.toml").write_text("[agents.clerk]\ntabels = {}")
     result = run(gate, "replay", "--policy", other)
     assert result.exit_code == 2 and "line 2" in result.stderr
+
+
+def test_pruned_details_are_unknown_and_later_traffic_is_still_judged(start_gate, new_shop):
+    gate, copy = start_gate(POLICY), new_shop()
+    gate.connect("clerk").execute("DELETE FROM tickets WHERE id = 1")
+    gate.stop()
+    gate.output("ledger", "prune", "--details", "1ms")
+    gate.start()
+    gate.connect("clerk").execute("DELETE FROM tickets WHERE id = 2")
+    assert changes(gate, POLICY) == [("DELETE FROM tickets WHERE id = ?", "committed", "unknown")]
+    result = run(gate, "replay", "--against", copy.url, "--commit")
+    assert result.exit_code == 1 and "pruned" in result.stdout
+    assert copy.rows("SELECT id FROM tickets WHERE id <= 2") == [(1,)]

@@ -14,10 +14,12 @@ def contents(shop):
     return {table: shop.rows(f"SELECT t::text FROM {table} t ORDER BY 1") for table in TABLES}
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_the_same_verdicts_and_the_same_data(start_gate, shop, new_shop, seed):
     gate, copy = start_gate(POLICY), new_shop()
-    send_traffic(gate, seed, rounds=160)
+    send_traffic(gate, seed, rounds=80)
+    gate.restart()
+    send_traffic(gate, seed + 100, rounds=80)
     gate.stop()
     recorded = gate.ledger()
     assert {row["outcome"] for row in recorded} >= {"read", "committed", "rolled_back", "denied", "failed"}

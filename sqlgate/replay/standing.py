@@ -1,0 +1,64 @@
+"""Where a statement, and a transaction under way, stand under the other policy."""
+
+from dataclasses import dataclass, field
+
+from msgspec import Struct, structs
+
+from sqlgate.policy.admission import Admission
+from sqlgate.policy.risk import NO_RISK, Risk
+from sqlgate.replay.rulings import Ruling
+from sqlgate.replay.scene import Scene
+from sqlgate.replay.stream import Measured
+from sqlgate.sql.facts import Kind
+
+
+class Rejudged(Struct):
+    id: str
+    time: str
+    agent: str
+    connection: str
+    transaction: int
+    sql: str
+    outcome: str
+    rule: str
+    would: str
+    would_rule: str
+    reason: str = ""
+
+    @property
+    def differs(self) -> bool:
+        return self.would != self.outcome
+
+    def under(self, ruling: Ruling | None) -> "Rejudged":
+        if ruling is None:
+            return self
+        return structs.replace(self, would=ruling.outcome, would_rule=ruling.rule, reason=ruling.reason)
+
+
+@dataclass
+class Transaction:
+    number: int
+    by_agent: bool = False
+    asked_to_commit: bool = False
+    savepoints: dict[str | None, int] = field(default_factory=dict)
+    risk: Risk = NO_RISK
+    broken_at: int = 0
+    """The first statement that ran then and would be refused now."""
+    broken: Ruling | None = None
+    doubt: Ruling | None = None
+    """Why the record cannot tell how it would end."""
+    refused: tuple[Measured, Scene | None] | None = None
+    """A refusal waits for its End, which shows whether it came at the commit."""
+    ruling: Ruling | None = None
+    waiting: int = 0
+
+    def follow(self, admission: Admission, seq: int) -> None:
+        if admission.kind is Kind.BEGIN:
+            self.by_agent = True
+        elif admission.kind is Kind.ROLLBACK_TO:
+            if self.savepoints.get(admission.target, seq) < self.broken_at:
+                self.broken, self.broken_at = None, 0
+        elif admission.kind is Kind.SAVEPOINT and not self.broken:
+            self.savepoints[admission.target] = seq
+        elif admission.kind is Kind.RELEASE and not self.broken:
+            self.savepoints.pop(admission.target, None)
