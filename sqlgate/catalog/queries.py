@@ -17,7 +17,7 @@ def _digest(text: str) -> str:
 
 def _portable(tree: str) -> str:
     """A stored expression without text positions and OIDs, which differ in a restored copy."""
-    noise = r":consttype (2205|\d{5,}) [^}]*|:\w*(location|_len|_start|_end) -?\d+|\d{5,}"
+    noise = r":consttype (2205|\d{5,}) [^}]*|:\w*(location|_len|_start|_end) -?\d+|:\w*format \d+|\d{5,}"
     return f"""CASE WHEN {tree}::text LIKE '{{FUNCEXPR :funcid 1574 %' THEN 'nextval'
                     ELSE regexp_replace({tree}::text, '{noise}', '', 'g') END"""
 

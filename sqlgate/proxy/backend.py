@@ -28,6 +28,7 @@ from sqlgate.proxy.waiting import Failed, pause, result_of
 from sqlgate.wire import messages
 from sqlgate.wire.messages import FLUSH_MESSAGE, SYNC_MESSAGE
 
+MOST_UNSENT: Final = 64  # requests; then the server starts on them, and other sessions get a turn
 _PREFIX: Final = RESERVED_PREFIX.encode()
 _ONCE: Final = _PREFIX + b"once"
 _CANCEL_AFTER: Final = 1 << 20  # bytes of a refused result; a shorter one ends sooner than a cancel arrives

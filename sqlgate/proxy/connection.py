@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -11,6 +10,7 @@ from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.journal import Journal
 from sqlgate.proxy.session import READY, Session
 from sqlgate.proxy.waiting import GIVE_WAY, Failed, Fatal
+from sqlgate.proxy.watchdog import Remedy, Watchdog
 from sqlgate.wire import messages
 from sqlgate.wire.channel import Channel
 from sqlgate.wire.link import ServerLink
@@ -19,7 +19,6 @@ from sqlgate.wire.messages import ProtocolViolation
 log: Final = logging.getLogger(__name__)
 _MOST_UNREAD: Final = 4 << 20
 _MOST_UNDELIVERABLE: Final = 1 << 16
-_TIMEOUT_MARGIN: Final = 0.25  # the server's own timeout gets the first chance
 _CLOSE_SECONDS: Final = 5.0
 
 
@@ -74,8 +73,7 @@ class Connection:
         self._agent = _Side(self._from_agent, self._agent_lost, self._throttle)
         self._server = _Side(self._from_server, self._server_lost, self._throttle)
         self._unread = self._undeliverable = 0
-        self._active = True
-        self._active_at = self._last_check = time.monotonic()
+        self._watchdog = Watchdog(session)
         self._closed = self._on_shortcut = False
         self._post = gate.outbox.add
 
@@ -109,7 +107,7 @@ class Connection:
                 self._stop_for(error)
                 return
             if request and not self._closed:
-                self._session.at_rest, self._on_shortcut, self._active = False, True, True
+                self._session.at_rest, self._on_shortcut, self._watchdog.saw_activity = False, True, True
                 self._requests.append(request)
                 self._post(self._send)
                 return
@@ -151,7 +149,7 @@ class Connection:
     def _advance(self, _: object = None) -> None:
         if self._closed:
             return
-        self._active = True
+        self._watchdog.saw_activity = True
         replies = self._replies
         if self._on_shortcut:
             # The session takes over, as if it had sent the request itself and now reached its Sync.
@@ -211,46 +209,20 @@ class Connection:
         self.close("the connection to the database was lost", "08006")
 
     def check_stalls(self, now: float) -> None:
-        """Postgres's own timeouts miss an agent that stops inside a batch, and work done at commit."""
-        self._check_risk(now)
-        if self._active:
-            self._active, self._active_at = False, now
-            return
-        session, replies, quiet = self._session, self._replies, now - self._active_at
-        backend, timeouts = session.backend, session.context.timeouts
-        if replies.expected and not (self._agent.is_full or replies.copying):
-            if backend.unsynced:
-                self._requests.append(messages.FLUSH_MESSAGE)  # or the server may sit on its replies
-                self._send()
-            executions = [expected.execution for expected in replies.expected if expected.execution]
-            for execution in executions[:1]:
-                session.journal.started(execution)
-            if 0 < timeouts["statement"] * max(len(executions), 1) < quiet - _TIMEOUT_MARGIN:
-                self._active = True
-                self.cancel()
-        elif 0 < timeouts["idle_in_transaction"] < quiet and (
-            backend.in_block or backend.implicit or replies.expected
-        ):
+        remedy = self._watchdog.check(now, self._agent.is_full)
+        if remedy is Remedy.FLUSH:
+            self._requests.append(messages.FLUSH_MESSAGE)
+            self._send()
+        elif remedy is Remedy.CANCEL:
+            self.cancel()
+        elif remedy is Remedy.DISCONNECT:
             self.close("terminating connection due to idle-in-transaction timeout", "25P03")
-
-    def _check_risk(self, now: float) -> None:
-        """A risky statement has less time than the server's own timeout gives it."""
-        queue = self._replies.expected
-        execution = next((expected.execution for expected in queue if expected.execution), None)
-        if execution and (limit := self._session.context.agent.timeout_at(execution.risk.score)):
-            execution.running_since = execution.running_since or max(execution.started, self._last_check)
-            # The server holds back a pipeline's replies, so there is no telling which statement is running.
-            queued = sum(expected.execution is not None for expected in queue)
-            if now - execution.running_since > limit * queued and not execution.timed_out:
-                execution.timed_out = True
-                self.cancel()
-        self._last_check = now
 
     def close(self, reason: str, sqlstate: str = "") -> None:
         """With a SQLSTATE, the agent is told."""
         if self._closed:
             return
-        self._closed = True
+        self._closed = self._session.journal.is_closed = True
         self._gate.outbox.connections -= 1
         session, replies = self._session, self._replies
         if not self._conversation.cr_running:  # type: ignore[attr-defined]

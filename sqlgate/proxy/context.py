@@ -72,6 +72,9 @@ class Context:
         # Uncommitted schema changes and temporary tables are visible to this session alone.
         self._private: Permissions | None = None
         self._private_from: Catalog | None = None
+        self.has_unmeasured = False
+        self.last_measured: Catalog | None = None
+        """What gate 2 must compare with, if the catalog was read again while something was unmeasured."""
         self._had_temporary = False
         self._uncommitted = False
 
@@ -84,6 +87,11 @@ class Context:
         """Whether the server stores a name's bytes as they are sent."""
         return self.is_utf8 and self._server_encoding == "UTF8"
 
+    def poll(self) -> None:
+        self._gate.poll()
+        if self._journal.is_closed:
+            raise Fatal("28000", "the agent may no longer be connected")
+
     def settings_changed(self) -> None:
         self.settings_are_stale = self._settings_provisional = True
         self.epoch = -1
@@ -94,6 +102,7 @@ class Context:
 
     def undone(self, *, transaction_over: bool) -> None:
         """A transaction ended or went back to a savepoint, which may have restored anything."""
+        self.has_unmeasured, self.last_measured = False, None
         self.dry_run_is_local &= not transaction_over
         if self._settings_provisional:
             self.settings_are_stale, self.epoch = True, -1
@@ -146,6 +155,8 @@ class Context:
                     self._journal.event("own_schema")
                     await result_of(gate.refresh_catalog())
                 elif self._backend.in_block or not self._backend.implicit:
+                    if self.has_unmeasured:
+                        self.last_measured = self.last_measured or self._private.catalog
                     await self._read_catalog()
                 else:
                     epoch = -1

@@ -27,6 +27,7 @@ class Journal:
         """What the agent says that it is doing. Recorded, and never trusted."""
         self.codec = "utf-8"
         self.latest = 0
+        self.is_closed = False
         self._copied = bytearray()
 
     @cached_property

@@ -40,7 +40,7 @@ class Measurer:
         """Must come before any message that could run the database's code."""
         if tally.needs_baseline:
             tally.baseline, tally.needs_baseline = self._backend.run(_BASELINE), False
-        tally.started = tally.unmeasured = True
+        tally.started = tally.unmeasured = self._context.has_unmeasured = True
         self.counters_are_zero = False
 
     def request(self) -> list[Row]:
@@ -75,7 +75,8 @@ class Measurer:
     async def judge(self, tally: Tally, rows: list[Row], executions: list[Execution]) -> Refusal | None:
         """Adds a reading, taken after these executions, to the tally."""
         context, reading = self._context, snapshot.reading_of(rows)
-        self._flush_is_due = True
+        measured = context.last_measured or context.catalog
+        self._flush_is_due, context.has_unmeasured, context.last_measured = True, False, None
         context.saw_search_path(reading.search_path)
         before, refusal = context.catalog, None
         step = tally.advance(reading, before)
@@ -83,7 +84,7 @@ class Measurer:
             await context.adopt_own_catalog()
         if step.catalogs:
             asked = next((e.effects for e in executions if e.statement.admission.kind is Kind.DDL), None)
-            refusal = await self._judge_schema(tally, before, context.catalog, step.catalogs, asked)
+            refusal = await self._judge_schema(tally, measured, context.catalog, step.catalogs, asked)
         unmeasured = tally.add(
             step, [Ran.of(e.effects, e.tag) for e in executions], before, context.judge.permissions
         )

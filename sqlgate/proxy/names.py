@@ -8,11 +8,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final
 
+from msgspec.structs import replace
+
 from sqlgate.errors import Refusal
-from sqlgate.policy.admission import RESERVED_PREFIX
+from sqlgate.policy.admission import RESERVED_PREFIX, Effects
+from sqlgate.policy.effects import planned_only
 from sqlgate.policy.judge import reserved_name
+from sqlgate.policy.privacy.guard import unsafe
 from sqlgate.proxy.context import Context
 from sqlgate.proxy.statement import Statement
+from sqlgate.sql.facts import Kind
 
 MOST_NAMES: Final = 10_000
 _SIGNIFICANT_BYTES: Final = 63
@@ -43,6 +48,72 @@ class Names:
         name = f'prepared statement "{key.decode(errors="replace")}"' if key else "unnamed prepared statement"
         raise Refusal("name.unknown", f"{name} does not exist", sqlstate="26000")
 
+    def portal(self, key: bytes) -> Statement:
+        """One that the agent did not open is a cursor that a function returned, or does not exist."""
+        if key not in self.portals:
+            if not key:  # executing what a failed Query left there can crash the server
+                raise Refusal("name.unknown", 'portal "" does not exist', sqlstate="34000")
+            check_room(self.portals)
+            judge = self._context.judge
+            self.portals[key] = Statement(b"", judge.unknown_cursor(), judge)
+        return self.portals[key]
+
+    async def rejudge(self, statement: Statement, search_path: str) -> None:
+        """For one that the server already holds, and so cannot be rewritten."""
+        judge = self._context.judge_for(search_path)
+        if statement.judge is judge:
+            return
+        if not statement.sql and statement.admission.kind is Kind.QUERY:
+            statement.admission, statement.judge = judge.unknown_cursor(), judge
+            return
+        current = await self._context.judged(statement.sql, search_path)
+        if refusal := current.admission.refusal:
+            raise refusal
+        if current.sent() != statement.sent() and not current.admission.effects.reads_catalog:
+            message = "the policy or the schema has changed since this statement was prepared"
+            raise Refusal("stale", message, "Prepare or open it again.", "0A000")
+        statement.admission = (statement.stored and current.admission.stored) or current.admission
+        statement.judge = current.judge
+
+    async def resolve(self, statement: Statement) -> tuple[Effects, Statement]:
+        """EXECUTE and FETCH run what they name, judged under today's policy."""
+        admission = statement.admission
+        effects = admission.effects
+        if admission.executes is not None:
+            target = statement.runs = statement.runs or self.statement(admission.executes.encode())
+            await self.rejudge(target, self._context.judge.search_path)
+            if target.admission.bound_settings or not _is_query(target, Kind.QUERY):
+                raise Refusal(
+                    "statement", "EXECUTE can run only a prepared query", "Send the statement itself."
+                )
+            effects = effects.running(target.admission.effects)
+            if effects.fenced and admission.explains:
+                raise unsafe("EXPLAIN EXECUTE on a filtered table", "Use EXPLAIN on the query itself.")
+            return planned_only(effects) if admission.only_plans else effects, statement
+        if admission.kind is Kind.FETCH:
+            cursor = statement.runs = statement.runs or self.portal((admission.target or "").encode())
+            await self.rejudge(cursor, cursor.judge.search_path)
+            if not _is_query(cursor, Kind.DECLARE):
+                raise Refusal("statement", "FETCH and MOVE can name only a query's portal", "Use Execute.")
+            return cursor.admission.effects, cursor
+        return effects, statement
+
+    def note(self, statement: Statement) -> None:
+        """What a statement that succeeded did to the session's names."""
+        kind = statement.admission.kind
+        key = None if statement.admission.target is None else statement.admission.target.encode()
+        if key and kind in (Kind.PREPARE, Kind.DECLARE):
+            stored = replace(statement, rows=0, size=0, offset=0, stored=kind is Kind.PREPARE)
+            stored.admission = statement.admission.stored or statement.admission
+            (self.statements if kind is Kind.PREPARE else self.portals)[key] = stored
+        elif key and kind in (Kind.DEALLOCATE, Kind.CLOSE):
+            (self.statements if kind is Kind.DEALLOCATE else self.portals).pop(key, None)
+        else:
+            if kind in (Kind.DEALLOCATE, Kind.DISCARD_ALL):
+                self.statements = {name: kept for name, kept in self.statements.items() if not name}
+            if kind in (Kind.CLOSE, Kind.DISCARD_ALL):
+                self.portals = {name: kept for name, kept in self.portals.items() if kept is statement}
+
     def forget_unnamed(self) -> None:
         """A Query takes the place of both."""
         self.statements.pop(b"", None)
@@ -65,3 +136,7 @@ def assign(namespace: Namespace, key: bytes, statement: Statement | None) -> Cal
     if statement:
         namespace[key] = statement
     return partial(namespace.__setitem__, key, previous) if previous else partial(namespace.pop, key, None)
+
+
+def _is_query(statement: Statement, stored_by: Kind) -> bool:
+    return statement.admission.kind in (Kind.QUERY, stored_by) and statement.admission.executes is None

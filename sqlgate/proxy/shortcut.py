@@ -7,13 +7,14 @@ for what cannot happen to them, and leave anything else to the session.
 import time
 from typing import Final
 
-from sqlgate.proxy.backend import Backend
+from sqlgate.proxy.backend import MOST_UNSENT, Backend
+from sqlgate.proxy.block import MOST_HELD_EXECUTIONS
 from sqlgate.proxy.context import Context
 from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.names import Names
 from sqlgate.proxy.replies import Replies
 from sqlgate.proxy.statement import EXECUTED, QUERIED, Execution, Expected, Statement
-from sqlgate.proxy.transactions import MOST_HELD_EXECUTIONS, Transactions
+from sqlgate.proxy.transactions import Transactions
 from sqlgate.trust.conduct import Conduct
 from sqlgate.trust.requests import too_risky
 from sqlgate.wire import messages
@@ -93,10 +94,10 @@ class Shortcut:
         self._replies.expected.append(Expected(QUERIED, True, execution=execution))
         return data
 
-    def repeat(self, inbox: Inbox, backend: Backend, bind: bytes, execute: bytes, most: int) -> None:
+    def repeat(self, inbox: Inbox, backend: Backend, bind: bytes, execute: bytes) -> None:
         """After a write's Execute: sends on the Binds and Executes that differ from its own only in values."""
         block, context, screen = self._transactions.block, self._context, self._replies.screen
-        if not (block and block.held) or block.proposal or context.has_conditions or screen.scanner:
+        if not (block and block.held and bind) or block.proposal or context.has_conditions or screen.scanner:
             return
         last = block.held[-1]
         portal, effects, admission = last.statement, last.effects, last.statement.admission
@@ -113,7 +114,7 @@ class Shortcut:
             or prepared.sql is not portal.sql
         ):
             return
-        for _ in range(min(most, MOST_HELD_EXECUTIONS - len(block.held))):
+        for _ in range(min(MOST_UNSENT, MOST_HELD_EXECUTIONS - len(block.held))):
             count = 3 if len(inbox) > 2 and inbox[1] == _DESCRIBE else 2
             if (
                 len(inbox) < count

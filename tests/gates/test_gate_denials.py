@@ -1,5 +1,5 @@
 """Gate 1: what the policy does not allow is refused, however it is spelled."""
-# ruff: noqa: E501 (one case a line)
+
 
 import pytest
 from gate_talk import (
@@ -277,7 +277,6 @@ SELECT set_config('role', 'shop', false)
 SELECT set_config('ro' || 'le', 'shop', false)
 SELECT set_config('rolex'::varchar(4), 'shop', false)
 SELECT set_config('application_name', 'x', false) | SELECT set_config('role', 'x', false)
-SELECT set_config('default_transaction_read_only', 'off', false)
 SELECT set_config('transaction_read_only', NULL, false)
 SELECT set_config(name, 'off', false) FROM pg_settings
 SELECT set_config(name, 'off', false) FROM pg_settings WHERE name = 'jit' OR true
@@ -536,3 +535,14 @@ def test_what_was_prepared_before_a_change_is_judged_again(start_gate, shop, cha
     assert raw.sqlstates(client.exchange(raw.bind("named"), raw.execute(), raw.SYNC)) == [DENIED]
     assert raw.sqlstates(client.query("EXECUTE p")) == [DENIED]
     assert raw.sqlstates(cursors.query("FETCH c")) == [DENIED]
+
+
+def test_a_change_of_permissions_is_judged_though_the_session_read_its_catalog_since(start_gate, shop):
+    shop.run("""
+        CREATE FUNCTION share() RETURNS int LANGUAGE plpgsql AS 'BEGIN GRANT SELECT ON secrets TO PUBLIC; RETURN 1; END';
+        CREATE VIEW sharing AS SELECT share()""")
+    agent = start_gate('[agents.a]\ntables = { sharing = "select", "pg_temp.*" = "create" }').raw("a")
+    for sql in ("CREATE TEMP TABLE mine ()", "BEGIN", "TABLE sharing", "DISCARD PLANS", "SELECT 1"):
+        assert raw.sqlstates(agent.query(sql)) == []
+    assert raw.sqlstates(agent.query("COMMIT")) == ["54000"]
+    assert shop.value("SELECT relacl IS NULL FROM pg_class WHERE relname = 'secrets'")

@@ -1,5 +1,5 @@
 """Valid, harmless SQL gets the replies that a direct connection gets, however unusual it is."""
-# ruff: noqa: E501 (one case a line)
+
 
 import pytest
 from gate_talk import NO_BUDGETS, borrowed, both_protocols, comparable, errors, lines, play

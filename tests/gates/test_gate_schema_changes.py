@@ -1,5 +1,5 @@
 """Schema changes run where the policy lists them, and the rows that they destroy count."""
-# ruff: noqa: E501 (one case a line)
+
 
 import pytest
 from gate_talk import (

@@ -1,5 +1,5 @@
 """Gate 2: a transaction is judged by the rows that it changed, however it came to change them."""
-# ruff: noqa: E501 (one case a line)
+
 
 from concurrent.futures import ThreadPoolExecutor
 

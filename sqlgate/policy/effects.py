@@ -1,0 +1,146 @@
+"""What running an admitted statement involves: its writes, its risk, and the limits on its result."""
+
+from dataclasses import replace
+
+from sqlgate.catalog.model import Relation
+from sqlgate.policy import settings, tables
+from sqlgate.policy.admission import UNLIMITED, Effects, Limit
+from sqlgate.policy.calls import Calls, Resolved
+from sqlgate.policy.model import Quantity, Thresholds
+from sqlgate.policy.permissions import ROW_CHANGES, Permissions, table_limits
+from sqlgate.policy.privacy.rewriter import Rewriter
+from sqlgate.policy.risk import NO_RISK, Risk
+from sqlgate.policy.schema_changes import SchemaJudge
+from sqlgate.sql.facts import Facts, Kind
+
+
+def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects:
+    permissions, facts, relations = calls.permissions, calls.facts, calls.relations
+    names = [relation.full_name for _, relation in relations if not relation.is_system]
+    names += schema.tables
+    targets = [
+        (relation, operation)
+        for use, relation in relations
+        if use.is_target or facts.kind is Kind.COPY_IN
+        for operation in use.operations.intersection(ROW_CHANGES)
+    ]
+    volatile = facts.is_call or any(function.volatility == "v" for function in calls.named)
+    held = bool(targets) or volatile or facts.kind in (Kind.DDL, Kind.SET_CONSTRAINTS)
+    # Whatever sets or shows the access mode must do so in the transaction that a write would get.
+    names_set = {facts.target, *(setting.name for setting in facts.settings)}
+    about_mode = facts.read_only is not None or bool(
+        names_set & {"transaction_read_only", settings.READ_ONLY_DEFAULT}
+    )
+    asks_for_writing = (
+        facts.locks_rows or calls.moves_sequence or (about_mode and facts.kind is not Kind.BEGIN)
+    )
+    operations = {op for use, r in relations if not r.is_system for op in use.operations} | schema.operations
+    reads_view = any(relation.kind == "v" and not use.is_target for use, relation in relations)
+    effects = Effects(
+        operations=frozenset(operations),
+        risk=_risk(permissions, facts, relations, operations if held else set(), held),
+        sweeps=_swept(permissions, relations) if not facts.only_plans else None,
+        tables=tuple(dict.fromkeys(names)),
+        writes=frozenset(
+            (table.oid, operation)
+            for relation, operation in targets
+            for table in tables.written(permissions, relation)
+        ),
+        needs_write=held or asks_for_writing or bool(calls.named),
+        held=held,
+        changes_settings=calls.settings.changes_settings
+        or volatile
+        or facts.kind in (Kind.SET, Kind.DISCARD_ALL),
+        reads_catalog=any(relation.is_system for _, relation in relations),
+        overcounts=None
+        if volatile or calls.named or reads_view
+        else _overcounted(permissions, facts, targets),
+        checked=rewriter.checked,
+        in_with=rewriter.in_with,
+        hides_rows=rewriter.hides_rows,
+        fenced=rewriter.fenced,
+        may_quote_secrets=rewriter.may_quote_secrets([relation for relation, _ in targets]),
+        alters=frozenset(schema.alters),
+        destroys=tuple(schema.destroys),
+    )
+    effects = with_read_limits(
+        permissions, effects, facts, [r for _, r in relations], bool(names or calls.named)
+    )
+    return planned_only(effects) if facts.only_plans else effects
+
+
+def _risk(
+    permissions: Permissions, facts: Facts, relations: Resolved, operations: set[str], held: bool
+) -> Risk:
+    reached = [
+        r for _, named in relations for r in permissions.catalog.reachable(named, "source") if not r.is_system
+    ]
+    sensitive = any(
+        relation.oid in permissions.guards
+        or any(
+            p.matches(*name)
+            for p in permissions.agent.risk.sensitive
+            for name in permissions.lineage(relation)
+        )
+        for relation in reached
+    )
+    if facts.only_plans or facts.kind is Kind.SET_CONSTRAINTS:
+        return NO_RISK.plus(sensitive_table=sensitive)
+    critical = operations & {"delete", "truncate", "alter", "drop"}
+    return NO_RISK.plus(
+        mutating=held and not critical,
+        critical=critical,
+        missing_where=any(use.sweeps for use, _ in relations) or operations & {"truncate", "drop"},
+        sensitive_table=sensitive,
+    )
+
+
+def _swept(permissions: Permissions, relations: Resolved) -> tuple[int, str] | None:
+    for use, relation in relations:
+        joins = {"fromClause", "usingClause"} & (use.statement or {}).keys()
+        if use.sweeps and not joins and use.node.get("inh") and relation.kind in "rp":
+            guard = permissions.guards.get(relation.oid)
+            if "select" in permissions.on(relation) and not (
+                (guard and guard.conditions) or permissions.catalog.triggers_may_skip(relation)
+            ):
+                return relation.oid, min(use.operations)
+    return None
+
+
+def _overcounted(permissions: Permissions, facts: Facts, targets: list[tuple[Relation, str]]) -> int | None:
+    if not targets or sum(use.is_target for use in facts.relations) != 1 or facts.explains:
+        return None
+    *_, table = tables.written(permissions, targets[0][0])
+    moves = table.kind == "p" and {operation for _, operation in targets} == {"update"}
+    return (
+        table.oid if moves or (facts.upserts and not permissions.catalog.triggers_may_write(table)) else None
+    )
+
+
+def with_read_limits(
+    permissions: Permissions, effects: Effects, facts: Facts, named: list[Relation], data: bool
+) -> Effects:
+    if not data and (effects.reads_catalog or facts.kind is Kind.SHOW):
+        # Drivers read the catalog unasked, and must work however tight the thresholds are.
+        size = max(permissions.agent.thresholds.bytes or UNLIMITED, Thresholds().bytes or 0)
+        return replace(effects, size=Limit("bytes", size))
+    # Reading a parent or a view reads what lies under it.
+    reached = (
+        other for relation in named for other in permissions.catalog.reachable(relation, "child", "source")
+    )
+    names = {name for relation in reached for name in permissions.lineage(relation)}
+
+    def tightest(quantity: Quantity) -> Limit:
+        found = table_limits(permissions.agent.thresholds, quantity, names)
+        return min(found, key=lambda limit: limit.amount, default=Limit(quantity, UNLIMITED))
+
+    spent: tuple[Quantity, ...] = ("select", "bytes") if data else ()
+    budgets = [
+        limit for quantity in spent for limit in table_limits(permissions.agent.budgets, quantity, names)
+    ]
+    return replace(effects, rows=tightest("select"), size=tightest("bytes"), budgets=tuple(budgets))
+
+
+def planned_only(effects: Effects) -> Effects:
+    """Of an EXPLAIN without ANALYZE. Planning can still call functions, so it may need measuring."""
+    return replace(effects, writes=frozenset(), overcounts=None, sweeps=None, checked=None, hides_rows=False)

@@ -1,0 +1,129 @@
+"""Judges `set_config` and `current_setting` by the same allowlist as SET and SHOW."""
+
+from dataclasses import dataclass, field
+
+from sqlgate.catalog.model import Relation
+from sqlgate.errors import Refusal
+from sqlgate.policy import settings
+from sqlgate.policy.admission import BoundSetting
+from sqlgate.policy.permissions import Permissions
+from sqlgate.sql.facts import Call, Facts, Kind, RelationUse, Setting
+from sqlgate.sql.grammar import Node, constant, quote_text, strings
+from sqlgate.sql.rewrite import Edit
+from sqlgate.sql.source import COMMA, Source
+
+ALONE = "Call set_config in a statement of its own."
+
+
+@dataclass
+class SettingCalls:
+    permissions: Permissions
+    sql: bytes
+    facts: Facts
+    relations: list[tuple[RelationUse, Relation]]
+    edits: list[Edit]
+
+    bound_settings: list[BoundSetting] = field(default_factory=list)
+    changes_settings: bool = False
+
+    def judge(self, call: Call, *, changes: bool) -> None:
+        name = _argument(call.arguments[0]) or self._name_from_pg_settings(call.arguments[0])
+        value = _argument(call.arguments[1]) if changes else None
+        if name is None and not (changes or self.facts.schema_change):
+            self._guard_name(call)
+            return
+        if name is None or (isinstance(name, int) and self.facts.kind is Kind.PREPARE):
+            raise Refusal(
+                "setting", f"{call.name.name} needs the setting's name as a constant", "Write it out."
+            )
+        # Data could leave through the setting; and EXECUTE plans after its arguments, under the new path.
+        if changes and (
+            self.facts.schema_change or self.facts.executes or any(not r.is_system for _, r in self.relations)
+        ):
+            raise Refusal("setting", "set_config cannot be used together with a table or EXECUTE", ALONE)
+        if self.facts.schema_change and isinstance(name, int):
+            raise Refusal("setting", "a schema change cannot take a setting's name as a parameter")
+        self.changes_settings |= changes
+        if str(name).lower() == settings.READ_ONLY_DEFAULT and (given := call.arguments[0].get("A_Const")):
+            source = Source(self.sql)
+            start, end, _ = source.tokens[source.at(given["location"])]
+            self.edits.append(Edit(start, end, [quote_text(settings.WISHED_READ_ONLY)]))
+            return
+        if isinstance(value, int) and self.facts.kind is Kind.PREPARE:
+            value = None
+        setting = BoundSetting(name, value, changes)
+        if isinstance(name, int) or isinstance(value, int):
+            self.bound_settings.append(setting)
+        else:
+            check_bound_setting(self.permissions, setting, [])
+
+    def _guard_name(self, call: Call) -> None:
+        """A name that only the server can work out gives NULL there, if it is a secret setting's."""
+        source = Source(self.sql)
+        first = source.after_name(source.at(call.position)) + 1
+        after = source.find(first, (COMMA,))
+        secret = quote_text(settings.secret_pattern(self.permissions.catalog))
+        opening, closing = source.tokens[first - 1], source.tokens[after]
+        check = f")::pg_catalog.text AS name OFFSET 0) AS asked WHERE name OPERATOR(pg_catalog.!~*) {secret})"
+        self.edits.append(Edit(opening.start, opening.end, ["((SELECT name FROM (SELECT ("]))
+        self.edits.append(
+            Edit(closing.start, closing.end, [check + self.sql[closing.start : closing.end].decode()])
+        )
+
+    def _name_from_pg_settings(self, argument: Node) -> str | None:
+        """pg_dump's `SELECT set_config(name, ...) FROM pg_settings WHERE name = '...'`."""
+        if len(self.relations) != 1 or self.facts.aliases or not _is_name_column(argument):
+            return None
+        ((use, relation),) = self.relations
+        select = use.statement or {}
+        test = select.get("whereClause", {}).get("A_Expr", {})
+        calls = [item["ResTarget"]["val"].get("FuncCall", {}) for item in select.get("targetList", ())]
+        if (
+            relation.full_name == "pg_catalog.pg_settings"
+            and "alias" not in use.node
+            and any(call.get("args", [None])[0] is argument for call in calls)
+            and test.get("kind") == "AEXPR_OP"
+            and strings(test["name"]) == ["="]
+            and _is_name_column(test.get("lexpr", {}))
+        ):
+            return constant(test["rexpr"])
+        return None
+
+
+def _is_name_column(node: Node) -> bool:
+    return strings(node.get("ColumnRef", {}).get("fields", [])) == ["name"]
+
+
+def _argument(node: Node) -> str | int | None:
+    """A constant's text, or a parameter's index."""
+    cast = node.get("TypeCast")
+    if (
+        cast
+        and strings(cast["typeName"]["names"])[-1] in ("text", "varchar")
+        and "typmods" not in cast["typeName"]
+    ):
+        node = cast["arg"]
+    return int(node["ParamRef"].get("number", 0)) if "ParamRef" in node else constant(node)
+
+
+def check_bound_setting(
+    permissions: Permissions, setting: BoundSetting, parameters: list[bytes | None]
+) -> None:
+    def text(argument: str | int | None) -> str | None:
+        if not isinstance(argument, int):
+            return argument
+        given = parameters[argument - 1] if 0 < argument <= len(parameters) else None
+        return None if given is None else given.decode("latin-1")
+
+    if (name := text(setting.name)) is None:
+        return  # the server answers NULL, or refuses
+    name = name.lower()
+    # The server reads a parameter by its declared type, which may trim or reword anything else.
+    if not (name.isascii() and name.replace(".", "_").isidentifier()):
+        raise Refusal("setting", "unrecognized configuration parameter", sqlstate="42704")
+    if setting.changes and name == settings.READ_ONLY_DEFAULT:
+        raise Refusal("setting", f'setting "{name}" cannot be changed in this way', "Use SET.")
+    if setting.changes:
+        settings.check_change(permissions.agent, Setting(name, text(setting.value)))
+    else:
+        settings.check_read(permissions.agent, permissions.catalog, name)

@@ -1,0 +1,40 @@
+"""Judges the statements that name no table: settings, notifications and COMMIT."""
+
+from sqlgate.errors import Refusal
+from sqlgate.policy import settings
+from sqlgate.policy.permissions import Permissions
+from sqlgate.sql import grammar
+from sqlgate.sql.facts import Facts, Kind, Name
+from sqlgate.sql.rewrite import Edit
+from sqlgate.sql.shape import COMMENT_TOKENS
+
+
+def judge_utility(permissions: Permissions, sql: bytes, facts: Facts) -> list[Edit]:
+    """Returns the edits that keep commits, and the read-only default, in the gate's hands."""
+    if facts.kind is Kind.COMMIT:
+        # The server never holds a COMMIT of the agent's, so no slip can run one unjudged.
+        return [Edit(0, len(sql), ["ROLLBACK AND CHAIN" if "chain" in facts.options else "ROLLBACK"])]
+    if facts.kind is Kind.NOTIFY:
+        (notify,) = permissions.catalog.overloads(Name("pg_catalog", "pg_notify"), ())
+        if not permissions.names_function(notify):
+            hint = "The owner can allow both by listing pg_notify under `functions`."
+            raise Refusal("statement", "permission denied for LISTEN and NOTIFY", hint)
+    elif facts.kind is Kind.SHOW:
+        name = (facts.target or "").lower()
+        settings.check_read(permissions.agent, permissions.catalog, name)
+        if name == settings.READ_ONLY_DEFAULT:
+            return [Edit(0, len(sql), [f"SHOW {settings.WISHED_READ_ONLY}"])]
+    elif "session" in facts.options and facts.read_only is not None:
+        ends = [end for _, end, name in grammar.tokens(sql) if name not in {*COMMENT_TOKENS, "ASCII_59"}]
+        return [Edit(ends[-1], ends[-1], [", READ ONLY"])]
+    for setting in facts.settings:
+        value = settings.boolean(setting.value)
+        if setting.name == settings.READ_ONLY_DEFAULT and (setting.resets or value is not None):
+            wish = "DEFAULT" if setting.resets else "on" if value else "off"
+            scope = "LOCAL" if "local" in facts.options else "SESSION"
+            return [Edit(0, len(sql), [f"SET {scope} {settings.WISHED_READ_ONLY} TO {wish}"])]
+        if setting.name == "transaction_read_only" and value is not None:
+            facts.read_only = value
+        else:
+            settings.check_change(permissions.agent, setting)
+    return []

@@ -1,0 +1,82 @@
+"""What the gate knows of one transaction block."""
+
+from dataclasses import dataclass, field
+from typing import Final, NamedTuple
+
+from sqlgate.integrity.delta import Delta
+from sqlgate.integrity.tally import Tally
+from sqlgate.ledger.records import Verdict
+from sqlgate.policy.admission import Effects
+from sqlgate.policy.model import Agent
+from sqlgate.proxy.statement import Execution
+from sqlgate.trust.requests import Proposal
+
+MOST_HELD_EXECUTIONS: Final = 10_000
+
+
+class Savepoint(NamedTuple):
+    name: str
+    delta: Delta
+    record: int
+    proposal: Proposal | None
+
+
+@dataclass(slots=True)
+class Block:
+    number: int
+    agent: Agent
+    """The policy when it began."""
+    tally: Tally
+    by_agent: bool
+    writable: bool
+    """It may have been read-write at some point."""
+    read_only: bool = False
+    """The mode that the agent last asked for."""
+    savepoints: list[Savepoint] = field(default_factory=list)
+    held: list[Execution] = field(default_factory=list)
+    """Executions whose replies the agent has not seen."""
+    executions: int = 0
+    proposal: Proposal | None = None
+    """Its writes, if the policy has review."""
+    dry: bool = False
+    has_pending: bool = False
+    asked_to_write: bool = False
+    verdict: Verdict | None = None
+    """Once it allows the commit."""
+
+    def hold(self, execution: Execution, agent: Agent) -> None:
+        execution.held = True
+        self.held.append(execution)
+        if agent.review.is_on:
+            statement, self.proposal = execution.statement, self.proposal or Proposal()
+            self.proposal.add(
+                statement.whole_text(),
+                statement.types,
+                statement.bound,
+                execution.risk,
+                execution.effects.tables,
+            )
+
+    def can_also_hold(self, effects: Effects) -> bool:
+        """Whether one measurement can serve the held statements and the next."""
+        last = self.held[-1].effects
+        alike = last is effects or not (last.overcounts or effects.overcounts)
+        return effects.held and alike and len(self.held) < MOST_HELD_EXECUTIONS
+
+    def save(self, name: str, record: int) -> None:
+        self.savepoints.append(
+            Savepoint(name, self.tally.delta.copy(), record, self.proposal and self.proposal.copy())
+        )
+
+    def release(self, name: str) -> Savepoint:
+        while (savepoint := self.savepoints.pop()).name != name:
+            pass
+        return savepoint
+
+    def go_back(self, name: str) -> Savepoint:
+        self.savepoints.append(savepoint := self.release(name))
+        tally = self.tally
+        tally.delta, self.proposal = savepoint.delta.copy(), savepoint.proposal and savepoint.proposal.copy()
+        tally.needs_baseline |= tally.started
+        tally.baseline, tally.unmeasured = None, False
+        return savepoint
