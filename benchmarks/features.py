@@ -18,7 +18,8 @@ from sqlgate.errors import SqlgateError
 from sqlgate.policy.file import load
 from sqlgate.policy.judge import Judge
 from sqlgate.policy.permissions import Permissions
-from sqlgate.store.sqlite import Store
+from sqlgate.store.model import Scratch
+from sqlgate.store.store import Store
 from sqlgate.trust import approvals
 from sqlgate.trust.conduct import Conduct
 from sqlgate.wire.conninfo import Upstream
@@ -80,7 +81,7 @@ def _granted(target: Target, grant: Callable[[Connection], object]) -> Sample:
 
 def approved(target: Target) -> Sample:
     state_dir = _gate(target).state_dir
-    with Store(state_dir) as store:
+    with Store(Scratch(state_dir)) as store:
 
         def approve(connection: Connection) -> None:
             _refused(connection, _OVER_THRESHOLD, "55000")
@@ -103,7 +104,7 @@ def known_admission(target: Target) -> Sample:
     """The verdict and the risk score of a shape that has been seen, with a recent refusal to weigh."""
     agent = load(_gate(target).config).policy.agent("bench")
     judge = Judge(Permissions(agent, read_catalog(Upstream.parse(target.direct_url))), "public")
-    with tempfile.TemporaryDirectory() as folder, Store(Path(folder)) as store:
+    with tempfile.TemporaryDirectory() as folder, Store(Scratch(Path(folder))) as store:
         conduct, ids = Conduct(store, "bench"), count()
         conduct.refused(None)
 

@@ -25,7 +25,7 @@ from sqlgate.proxy.outbox import Outbox
 from sqlgate.proxy.reloading import PolicyWatcher
 from sqlgate.proxy.shadow import Shadow
 from sqlgate.proxy.waiting import Fatal
-from sqlgate.store.sqlite import Store
+from sqlgate.store.store import Store
 from sqlgate.trust import webhook
 from sqlgate.trust.conduct import Conduct
 
@@ -157,7 +157,9 @@ class Gate:
             log.error("the old policy stays in force: %s", error)
             self.ledger.append(Event(event="policy_rejected"), Details(content=str(error)))
         self.access.enforce(self.policy.policy.agents)
-        self.next_poll = time.monotonic() + _POLL_SECONDS  # not before: if the store has failed, all must hear
+        self.next_poll = (
+            time.monotonic() + _POLL_SECONDS
+        )  # not before: if the store has failed, all must hear
 
     def _adopt(self, policy: LoadedPolicy) -> None:
         self.policy = policy
