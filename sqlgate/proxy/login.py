@@ -1,18 +1,19 @@
 """From an accepted socket to a running session."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 import socket
 import time
-from typing import Final
+from typing import Any, Final
 
 from sqlgate.errors import Refusal, SqlgateError
 from sqlgate.policy import settings
 from sqlgate.policy.model import Agent
 from sqlgate.policy.privacy.rules import MASK_KEY
 from sqlgate.policy.scope import Principal
-from sqlgate.proxy import cancelling
+from sqlgate.proxy import cancelling, floods
 from sqlgate.proxy.access import Holder
 from sqlgate.proxy.connection import Connection
 from sqlgate.proxy.context import PINNED
@@ -23,6 +24,7 @@ from sqlgate.store.model import Credential
 from sqlgate.wire import messages, startup
 from sqlgate.wire.greeting import CancelRequest, Hello, LoginFailed, greet
 from sqlgate.wire.link import ServerLink, UpstreamError
+from sqlgate.wire.listener import allow_all_descriptors
 from sqlgate.wire.tls import ServerTls
 from sqlgate.wire.upstream import connect
 
@@ -34,21 +36,33 @@ class Door:
     def __init__(self, gate: Gate, tls: ServerTls | None, require_tls: bool) -> None:
         self._gate, self._tls, self._require_tls = gate, tls, require_tls
         self.switchboard = cancelling.Switchboard(gate.store)
+        allow_all_descriptors()
+        self._lobby = floods.Lobby()
+        self._wrong_passwords = floods.Bucket(floods.FAILURES_AT_ONCE, 1 / floods.SUMMARY_SECONDS)
+        self._recorded = floods.Sampler(lambda agent, count: self._record_failure(agent, more=count))
+        self._logged = floods.Sampler(lambda kind, count: log.warning("%s: %d more", kind, count))
+
+    def close(self) -> None:
+        """Tells of the failures that have only been counted so far."""
+        self._recorded.sum_up()
+        self._logged.sum_up()
 
     async def welcome(self, sock: socket.socket) -> None:
         hello = None
         try:
-            async with asyncio.timeout(LOGIN_SECONDS):
-                greeting = await greet(sock, self._tls, self._require_tls)
-                if isinstance(greeting, CancelRequest):
-                    await self._cancel(greeting)
-                else:
+            async with asyncio.timeout(LOGIN_SECONDS) as deadline:
+                with self._lobby.waiting(_address(sock), deadline):
+                    greeting = await greet(sock, self._tls, self._require_tls)
+                    if isinstance(greeting, CancelRequest):
+                        await self._cancel(greeting)
+                        return
                     hello = greeting
-                    await self._log_in(hello)
+                    credential = await self._authenticate(hello)
+                await self._log_in(hello, credential)
         except LoginFailed as failure:
             self._turn_away(hello, failure.sqlstate, failure.message)
         except SqlgateError as error:
-            log.error("%s", error)
+            self._log_error(error)
             self._turn_away(hello, "58030", "sqlgate cannot reach its ledger or its store, and so refuses")
         except TimeoutError:
             self._turn_away(hello, "57014", "the login took too long")
@@ -63,22 +77,31 @@ class Door:
 
     def _turn_away(self, hello: Hello | None, sqlstate: str, message: str) -> None:
         if hello is None:
-            log.info("turned a connection away: %r", message)
+            if self._logged.admits("connections turned away"):
+                log.info("turned a connection away: %r", message[: floods.KEPT_CHARACTERS])
             return
         hello.channel.write(messages.error(sqlstate, message, severity="FATAL"))
         hello.channel.close()
         # A name that is no agent's may be a mistyped password, so it stays out of the chain.
-        known = hello.user in self._gate.policy.policy.agents
-        reason = startup.encode(message).decode(errors="replace") if known else "no such agent"
+        agent = hello.user if hello.user in self._gate.policy.policy.agents else ""
+        reason = startup.encode(message).decode(errors="replace") if agent else "no such agent"
+        if self._recorded.admits(agent):
+            self._record_failure(
+                agent, peer=hello.peer, sqlstate=sqlstate, reason=reason[: floods.KEPT_CHARACTERS]
+            )
+
+    def _record_failure(self, agent: str, **facts: Any) -> None:
         try:
-            journal = Journal(self._gate, Principal(hello.user if known else ""), "")
-            journal.event("login_failed", peer=hello.peer, sqlstate=sqlstate, reason=reason)
+            Journal(self._gate, Principal(agent), "").event("login_failed", **facts)
         except SqlgateError as error:
+            self._log_error(error)
+
+    def _log_error(self, error: SqlgateError) -> None:
+        if self._logged.admits("errors at login"):
             log.error("%s", error)
 
-    async def _log_in(self, hello: Hello) -> None:
+    async def _log_in(self, hello: Hello, credential: Credential) -> None:
         gate = self._gate
-        credential = await self._authenticate(hello)
         gate.poll()
         agent = gate.policy.policy.agents.get(hello.user)
         if agent is None:
@@ -87,48 +110,52 @@ class Door:
             raise LoginFailed("28000", f'agent "{hello.user}" is frozen')
         if hello.database != gate.reader.upstream.dbname:
             raise LoginFailed("3D000", f'this gate guards database "{gate.reader.upstream.dbname}" only')
-        link = await self._connect(
-            startup_settings(agent, hello.settings) | {MASK_KEY: gate.store.secret("mask").hex()}
-        )
-        try:
-            self._start(hello, credential, link)
-        except BaseException:
-            link.channel.close()
-            raise
+        wanted = startup_settings(agent, hello.settings) | {MASK_KEY: gate.store.secret("mask").hex()}
+        name = secrets.token_hex(6)
+        # The seat comes first, or a burst of logins could fill the server before any of them was counted.
+        gate.access.take_seat(name, hello.user, agent.max_connections)
+        with contextlib.ExitStack() as undo:
+            undo.callback(gate.access.leave, name)
+            gate.access.admit(name, Holder(credential, lambda *_: None))  # there is no session to end yet
+            link = await self._connect(wanted)
+            undo.callback(link.channel.close)
+            self._start(name, hello, credential, link)
+            undo.pop_all()
 
     async def _authenticate(self, hello: Hello) -> Credential:
         store, now = self._gate.store, time.time()
         name = startup.encode(hello.user).decode(errors="replace")
         credentials = [credential for credential in store.credentials(name) if credential.valid_at(now)]
         verifiers = [(credential.stored_key, credential.server_key) for credential in credentials]
-        return credentials[await hello.authenticate(store.salt(name), verifiers)]
+        return credentials[await hello.authenticate(store.salt(name), verifiers, self._penalty)]
+
+    def _penalty(self) -> float:
+        """The same for every name, so that it does not show which are agents."""
+        return 0.0 if self._wrong_passwords.take() else floods.FAILURE_DELAY_SECONDS
 
     async def _connect(self, wanted: dict[str, str]) -> ServerLink:
         try:
             return await connect(self._gate.reader.upstream, wanted)
         except UpstreamError as error:
-            log.error("%s", error)
+            self._log_error(error)
             # The server's word on a setting or on its own state helps the agent; its address and role do not.
             passes = error.server_message and error.sqlstate[:2] in ("22", "42", "0A", "53", "57")
             if passes:
                 raise LoginFailed(error.sqlstate, error.server_message) from None
             raise LoginFailed("08006", "sqlgate cannot connect to the database") from None
 
-    def _start(self, hello: Hello, credential: Credential, link: ServerLink) -> None:
+    def _start(self, name: str, hello: Hello, credential: Credential, link: ServerLink) -> None:
         gate, key, connections = (
             self._gate,
             self.switchboard.new_key(link.process_id),
             self.switchboard.connections,
         )
         principal = Principal(hello.user, credential.read_only, credential.tables)
-        journal = Journal(gate, principal, secrets.token_hex(6))
-        gate.access.take_seat(
-            journal.connection, hello.user, gate.policy.policy.agent(hello.user).max_connections
-        )
+        journal = Journal(gate, principal, name)
         asked = {
-            name: startup.encode(value).decode(errors="replace")
-            for name, value in hello.settings.items()
-            if name != settings.TOKEN
+            setting: startup.encode(value).decode(errors="replace")
+            for setting, value in hello.settings.items()
+            if setting != settings.TOKEN
         }
         journal.event(
             "login",
@@ -160,6 +187,13 @@ class Door:
             on_close()
             hello.channel.close()
             raise
+
+
+def _address(sock: socket.socket) -> str:
+    try:
+        return str(sock.getpeername()[0])
+    except OSError:
+        return ""  # it has hung up already, as the greeting will find
 
 
 def startup_settings(agent: Agent, asked: dict[str, str]) -> dict[str, str]:

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import socket
 import ssl
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -51,8 +51,13 @@ class Hello:
     settings: dict[str, str]
     binding: bytes | None
 
-    async def authenticate(self, salt: bytes, verifiers: Sequence[scram.Verifier]) -> int:
-        """Run SCRAM, and return the index of the agent's verifier. The caller sends AuthenticationOk."""
+    async def authenticate(
+        self, salt: bytes, verifiers: Sequence[scram.Verifier], penalty: Callable[[], float] = lambda: 0
+    ) -> int:
+        """Run SCRAM, and return the index of the agent's verifier. The caller sends AuthenticationOk.
+
+        A wrong password is answered after as many seconds as `penalty` returns.
+        """
         with _closing_on_failure(self.channel):
             offer = b"".join(name + b"\0" for name in scram.mechanisms(self.binding)) + b"\0"
             mechanism, _, counted = (await self._ask(startup.AUTH_SASL, offer)).partition(b"\0")
@@ -64,6 +69,7 @@ class Hello:
                 await self._ask(startup.AUTH_SASL_CONTINUE, exchange.challenge), verifiers
             )
             if match is None:
+                await asyncio.sleep(penalty())
                 raise LoginFailed("28P01", f'password authentication failed for user "{self.user}"')
             index, server_final = match
             self.channel.write(startup.authentication(startup.AUTH_SASL_FINAL, server_final))

@@ -1,7 +1,9 @@
 """Accepts bare sockets, since whether one begins with TLS is known only from its first byte."""
 
 import asyncio
+import contextlib
 import logging
+import resource
 import socket
 from collections.abc import Awaitable, Callable
 from typing import Final
@@ -61,6 +63,13 @@ class Listener:
         except Exception:
             log.exception("a connection's handler failed")
             accepted.close()
+
+
+def allow_all_descriptors() -> None:
+    """Each session takes two, and the usual soft limit of 1,024 is there only for select()."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS gives no hard limit, yet refuses an infinite one
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def bind(host: str, port: int) -> list[socket.socket]:
