@@ -64,7 +64,8 @@ def test_a_dump_with_other_oids_ends_up_the_same(start_gate, shop, new_shop, pg_
     for table in ("scratch", "orders", "children", "events"):
         query = f"SELECT t::text FROM {table} t ORDER BY 1"
         assert copy.rows(query) == shop.rows(query)
-    assert ["paid", "{1,3}"] in [row["parameters"] for row in gate.ledger()]
+    # The enum is a type that the owner defined, so it stays in hex.
+    assert ["\\x" + b"paid".hex(), "{1,3}"] in [row["parameters"] for row in gate.ledger()]
 
 
 def test_commit_order_is_not_statement_order(start_gate, shop, new_shop):
