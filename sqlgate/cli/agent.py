@@ -1,7 +1,4 @@
-"""`sqlgate agent`: credentials and freezes.
-
-Taking access away happens before it is recorded, and giving it only after: a broken ledger blocks no freeze.
-"""
+"""`sqlgate agent`: credentials and freezes."""
 
 import ipaddress
 import secrets
@@ -30,7 +27,7 @@ from sqlgate.policy.fields import unknown
 from sqlgate.policy.file import load, without_agents
 from sqlgate.policy.model import Policy
 from sqlgate.store.store import Credential, Store
-from sqlgate.trust import webhook
+from sqlgate.trust import freezing, webhook
 from sqlgate.trust.minting import narrowed_tables
 from sqlgate.wire.conninfo import Upstream
 from sqlgate.wire.scram import derive_keys
@@ -110,7 +107,7 @@ def revoke(name: str, credential_id: str | None, config: Path) -> None:
         if credential_id is not None and credential_id not in {c.id for c in store.credentials(name)}:
             raise SqlgateError(f"{name} has no credential {credential_id!r}; see `sqlgate agent list`")
         revoked = store.revoke(name, credential_id)
-    _record_done(policy.state_dir, "agent revoke", name, credentials=revoked)
+    freezing.record_done(policy.state_dir, "agent revoke", name, credentials=revoked)
     click.echo(printable(f"Revoked {len(revoked)} of {name}'s credentials."))
 
 
@@ -122,12 +119,12 @@ def freeze(name: str, config: Path) -> None:
     policy = without_agents(config)
     with Store(policy) as store:
         _require_known(name, config, store)
-        store.set_frozen(name, True)
         try:
-            _record_done(policy.state_dir, "agent freeze", name)
+            freezing.freeze(store, policy.state_dir, name)
             click.echo(printable(f"{name} is frozen."))
         finally:
-            _announce_freeze(policy, store, name)
+            if name in store.frozen():
+                _announce_freeze(policy, store, name)
 
 
 @agent.command()
@@ -138,8 +135,7 @@ def unfreeze(name: str, config: Path) -> None:
     policy = without_agents(config)
     with Store(policy) as store:
         _require_known(name, config, store)
-        record_action(policy.state_dir, "agent unfreeze", name)
-        store.set_frozen(name, False)
+        freezing.unfreeze(store, policy.state_dir, name)
     click.echo(printable(f"{name} is not frozen."))
 
 
@@ -147,13 +143,6 @@ def _announce_freeze(policy: Policy, store: Store, name: str) -> None:
     hook, body = policy.webhook, webhook.payload("freeze", name, "frozen by an operator")
     if hook and not webhook.deliver(hook.url, webhook.secret(hook, store), body, webhook.RETRY_SECONDS[:2]):
         note("The webhook did not take the announcement. The freeze stands.")
-
-
-def _record_done(state_dir: Path, action: str, name: str, **facts: Any) -> None:
-    try:
-        record_action(state_dir, action, name, **facts)
-    except (SqlgateError, OSError) as error:
-        raise SqlgateError(f"`{action}` took effect, but the ledger did not record it: {error}") from None
 
 
 def _require_known(name: str, config: Path, store: Store) -> None:

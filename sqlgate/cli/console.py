@@ -20,7 +20,6 @@ from sqlgate.ledger.operator import record_action
 from sqlgate.policy import units
 from sqlgate.policy.fields import unknown
 from sqlgate.policy.file import without_agents
-from sqlgate.store.operators import Operators
 from sqlgate.store.store import Store
 
 _LONGEST_NAME = 100
@@ -64,7 +63,7 @@ def login(name: str, ttl: float, config: Path) -> None:
     policy, now = without_agents(config), time.time()
     with Store(policy) as store:
         record_action(policy.state_dir, "console login", operator=name, expires=_timestamp(now + ttl))
-        click.echo(Operators(store).mint(name, now, ttl))
+        click.echo(store.operators.mint(name, now, ttl))
     note(f"Log in to the console as {name} with this key, until {_timestamp(now + ttl)}.")
 
 
@@ -75,7 +74,7 @@ def revoke(name: str, config: Path) -> None:
     """Delete an operator's key, ending their sessions."""
     policy = without_agents(config)
     with Store(policy) as store:
-        operators = Operators(store)
+        operators = store.operators
         if name not in (known := operators.by_name()):
             raise SqlgateError(unknown("operator", name, known))
         operators.remove(name)
@@ -91,7 +90,7 @@ def list_operators(as_json: bool, config: Path) -> None:
     with Store(without_agents(config)) as store:
         rows = [
             {"operator": name, "created": _timestamp(key.created), "expires": _timestamp(key.expires)}
-            for name, key in Operators(store).by_name().items()
+            for name, key in store.operators.by_name().items()
         ]
     print_rows(rows, as_json)
 

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 
 from sqlgate.console.site import Site
 from sqlgate.errors import SqlgateError
-from sqlgate.ledger.operator import record_action
 from sqlgate.policy.fields import unknown
 from sqlgate.store.store import Store
-from sqlgate.trust import approvals, webhook
+from sqlgate.trust import approvals, freezing, webhook
 
 
 def known_agents(site: Site, store: Store) -> list[str]:
@@ -24,21 +23,17 @@ def decide(site: Site, store: Store, operator: str, form: Mapping[str, str]) -> 
 
 
 def freeze(site: Site, store: Store, operator: str, form: Mapping[str, str]) -> str:
-    """Access is taken away before the record and given only after it: a broken ledger blocks no freeze."""
     if (agent := form.get("agent", "")) not in (known := known_agents(site, store)):
         raise SqlgateError(unknown("agent", agent, known))
     if not _choice(form, "freeze", "unfreeze"):
-        record_action(site.state_dir, "agent unfreeze", agent, operator=operator)
-        store.set_frozen(agent, False)
+        freezing.unfreeze(store, site.state_dir, agent, operator=operator)
         return f"{agent} is not frozen."
-    store.set_frozen(agent, True)
-    if hook := site.policy().webhook:
-        body = webhook.payload("freeze", agent, f"frozen by {operator}")
-        site.announcer.announce(hook.url, webhook.secret(hook, store), body)
     try:
-        record_action(site.state_dir, "agent freeze", agent, operator=operator)
-    except (SqlgateError, OSError) as error:
-        raise SqlgateError(f"{agent} is frozen, but the ledger did not record it: {error}") from None
+        freezing.freeze(store, site.state_dir, agent, operator=operator)
+    finally:
+        if agent in store.frozen() and (hook := site.policy().webhook):
+            body = webhook.payload("freeze", agent, f"frozen by {operator}")
+            site.announcer.announce(hook.url, webhook.secret(hook, store), body)
     return f"{agent} is frozen."
 
 

@@ -25,7 +25,6 @@ from sqlgate.console.sessions import Session, Sessions, Throttle, new_secret, sa
 from sqlgate.console.site import Site
 from sqlgate.errors import SqlgateError
 from sqlgate.policy.units import parse_address
-from sqlgate.store.operators import Operators
 from sqlgate.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -78,7 +77,7 @@ class Console:
         if not self._throttle.attempt(peer, now):
             return self._login_page(request, "Too many failed logins. Wait a minute.", 429)
         with self._site.open_store() as store:
-            operator = Operators(store).current(form.get("name", "").strip(), now)
+            operator = store.operators.current(form.get("name", "").strip(), now)
         if not (operator and operator.has_key(form.get("key", "").strip())):
             log.warning("a console login from %s failed", peer)  # the name may be a mistyped key
             return self._login_page(request, "The name or key is wrong, or the key has expired.", 403)
@@ -94,7 +93,7 @@ class Console:
         if session is None:
             return RedirectResponse("/login", 303)
         with self._site.open_store() as store:
-            if Operators(store).current(session.operator.name, now) != session.operator:
+            if store.operators.current(session.operator.name, now) != session.operator:
                 return self._log_out(session)
             if request.method == "POST":
                 return self._act(session, store, page, form)

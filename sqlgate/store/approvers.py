@@ -2,15 +2,15 @@
 
 from typing import Final
 
-from sqlgate.store.store import Store
+from sqlgate.store.database import Database
 
 MOST_ATTEMPTS: Final = 5
 LOCKOUT_SECONDS: Final = 300
 
 
 class Approvers:
-    def __init__(self, store: Store) -> None:
-        self._database = store._database
+    def __init__(self, database: Database) -> None:
+        self._database = database
 
     def enroll(self, name: str, secret: str) -> None:
         """Replaces any earlier secret."""

@@ -5,7 +5,7 @@ import hmac
 import secrets
 from dataclasses import dataclass, field
 
-from sqlgate.store.store import Store
+from sqlgate.store.database import Database
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,8 +20,8 @@ class Operator:
 
 
 class Operators:
-    def __init__(self, store: Store) -> None:
-        self._database = store._database
+    def __init__(self, database: Database) -> None:
+        self._database = database
 
     def mint(self, name: str, now: float, lasts: float) -> str:
         """A new key, in place of any earlier one."""

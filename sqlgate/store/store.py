@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
+from sqlgate.store.approvers import Approvers
 from sqlgate.store.board import Board
 from sqlgate.store.grants import Grants
 from sqlgate.store.model import Credential as Credential
@@ -18,6 +19,7 @@ from sqlgate.store.model import Lease as Lease
 from sqlgate.store.model import Site
 from sqlgate.store.model import StoreError as StoreError
 from sqlgate.store.opening import open_database
+from sqlgate.store.operators import Operators
 
 BUCKETS_PER_WINDOW = 240
 
@@ -30,6 +32,7 @@ class Store:
         self._database = open_database(site)
         self._secret: bytes = self._database.run("SELECT value FROM secret")[0][0]
         self._seen_revision = self._revision()
+        self.approvers, self.operators = Approvers(self._database), Operators(self._database)
         self.grants, self.board = Grants(self._database), Board(self._database)
         self.durably = self._database.durable_transaction
 

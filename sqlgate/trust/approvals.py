@@ -43,7 +43,7 @@ def decide(
 
     if with_code:
         try:
-            _check_code(Approvers(store), approver, code)
+            _check_code(store.approvers, approver, code)
         except SqlgateError as error:
             record("code refused", why=str(error))
             raise
@@ -63,12 +63,12 @@ def enroll(store: Store, state_dir: Path, approver: str) -> str:
     """A new secret, as the URI that authenticator apps take."""
     approver, secret = _name(approver), pyotp.random_base32()
     record_action(state_dir, "review enroll", approver=approver)
-    Approvers(store).enroll(approver, secret)
+    store.approvers.enroll(approver, secret)
     return pyotp.TOTP(secret).provisioning_uri(approver, issuer_name="sqlgate")
 
 
 def unenroll(store: Store, state_dir: Path, approver: str) -> None:
-    if not Approvers(store).remove(approver := _name(approver)):
+    if not store.approvers.remove(approver := _name(approver)):
         raise SqlgateError(f"{approver} is not enrolled")
     record_action(state_dir, "review unenroll", approver=approver)
 

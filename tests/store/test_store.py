@@ -13,7 +13,6 @@ from support.stores import Site, store_database
 from support.waiting import eventually
 
 from sqlgate.store import local
-from sqlgate.store.approvers import Approvers
 from sqlgate.store.store import BUCKETS_PER_WINDOW, Store, StoreError
 
 NOW = 1_800_000_000.0
@@ -121,7 +120,7 @@ def test_notes_history_and_approvers(store):
     assert [store.board.notes("topic", NOW + later) for later in (1, 2, 6)] == [{"a", "b"}, {"b"}, set()]
     store.add_history("bot", ["x", "y", "x"])
     assert store.history("bot") == {"x", "y"}
-    approvers = Approvers(store)
+    approvers = store.approvers
     approvers.enroll("ann", "secret")
     assert [approvers.attempt("ann", NOW) for _ in range(6)] == [True] * 5 + [False]
     assert [approvers.use("ann", 7), approvers.use("ann", 7)] == [True, False]
