@@ -1,0 +1,98 @@
+"""Runs `sqlgate serve` in a fork of a process that has already imported it, one gate at a time.
+
+For each line of input, a folder and an environment, it prints the process id and then the exit code.
+With FAULTY_DISK set, the disk fails as the file `fault` says:
+"N KIND" fails the Nth write or sync from then on, and "N KIND stays" all that follow it too.
+Each call that was failed is appended to `fault.hits`.
+"""
+
+import errno
+import json
+import os
+import signal
+import sqlite3
+import stat
+import sys
+from pathlib import Path
+
+PLAN, HITS = Path("fault"), Path("fault.hits")
+_WRITING_SQL = ("INSERT", "UPDATE", "DELETE", "COMMIT")
+
+
+class Disk:
+    def __init__(self):
+        self._plan, self._calls = "", 0
+
+    def fault(self, call):
+        """The kind of fault that is due, if one is."""
+        try:
+            plan = PLAN.read_text()
+        except FileNotFoundError:
+            plan = ""
+        self._calls = self._calls + 1 if plan == self._plan else 1
+        self._plan = plan
+        if not plan:
+            return None
+        nth, kind, *flags = plan.split()
+        if self._calls < int(nth) or (self._calls > int(nth) and "stays" not in flags):
+            return None
+        with HITS.open("a") as hits:
+            print(call, file=hits)
+        return kind
+
+    def patch(self, name):
+        """ "before" does nothing, "partly" does half of a write, and "tear" does half and then dies."""
+        real = getattr(os, name)
+
+        def call(descriptor, *arguments):
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode) or not (kind := self.fault(name)):
+                return real(descriptor, *arguments)
+            if kind != "before" and name == "write" and len(arguments[0]) > 1:
+                count = real(descriptor, arguments[0][: len(arguments[0]) // 2])
+                if kind == "tear":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                return count
+            code = errno.EIO if "sync" in name else errno.ENOSPC
+            raise OSError(code, os.strerror(code))
+
+        setattr(os, name, call)
+
+    def patch_sqlite(self):
+        """SQLite writes from C, so its statements are failed instead: "partly" takes effect, then fails."""
+        disk, connect = self, sqlite3.connect
+
+        class Connection(sqlite3.Connection):
+            def execute(self, sql, *parameters):
+                if sql.startswith(_WRITING_SQL) and (kind := disk.fault(f"store {sql.split()[0]}")):
+                    if kind != "before":
+                        super().execute(sql, *parameters).fetchall()
+                    raise sqlite3.OperationalError("disk I/O error")
+                return super().execute(sql, *parameters)
+
+        sqlite3.connect = lambda *arguments, **options: connect(*arguments, **options, factory=Connection)
+
+
+def run(folder, environment):
+    os.setsid()
+    os.chdir(folder)
+    os.environ.update(environment)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(os.open("serve.log", os.O_WRONLY | os.O_APPEND), 1)
+    os.dup2(1, 2)
+    if os.environ.get("FAULTY_DISK"):
+        disk = Disk()
+        disk.patch_sqlite()
+        for name in {"write", "pwrite", "fsync", "fdatasync"} & set(dir(os)):
+            disk.patch(name)
+    main(["serve"], prog_name="sqlgate")
+
+
+if __name__ == "__main__":
+    import sqlgate.cli.serve  # noqa: F401
+    from sqlgate.cli.main import main
+
+    while line := sys.stdin.readline():
+        if not (child := os.fork()):
+            run(*json.loads(line))
+        print(child, flush=True)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)

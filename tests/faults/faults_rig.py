@@ -1,0 +1,144 @@
+"""A gate that restarts in a moment and whose disk can be broken, and a network that can be cut."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import threading
+import time
+
+from support.gate import Gate
+from support.waiting import eventually
+
+LONG = os.environ.get("SQLGATE_TEST_LONG") == "1"
+SEED = int(os.environ.get("SQLGATE_TEST_SEED", "1"))
+
+
+class Fork:
+    """As much of Popen as the harness uses, for a process that the launcher forked."""
+
+    def __init__(self, reports):
+        self._reports = reports
+        self.pid, self.returncode = int(self._reports.readline()), None
+
+    def poll(self, timeout=0):
+        if self.returncode is None and select.select([self._reports], [], [], timeout)[0]:
+            self.returncode = int(self._reports.readline())
+        return self.returncode
+
+    def wait(self, timeout=None):
+        if self.poll(timeout) is None:
+            raise subprocess.TimeoutExpired("sqlgate serve", timeout)
+        return self.returncode
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+
+class ForkedGate(Gate):
+    def __init__(self, launcher, *arguments):
+        super().__init__(*arguments)
+        self._launcher = launcher
+        self._log_file.touch()
+
+    def begin_starting(self):
+        self._launcher.stdin.write(json.dumps([str(self.folder), self.env]).encode() + b"\n")
+        self.process = Fork(self._launcher.stdout)
+
+    def start(self):
+        self.begin_starting()
+        eventually(self._is_listening, timeout=60)
+
+    def kill(self):
+        self.process.send_signal(signal.SIGKILL)
+        self.process.wait()
+
+    def break_disk(self, plan):
+        (self.folder / "fault.hits").write_text("")
+        (self.folder / "fault.draft").write_text(plan)
+        (self.folder / "fault.draft").replace(self.folder / "fault")
+
+    def mend_disk(self):
+        """Returns the calls that were failed."""
+        (self.folder / "fault").unlink()
+        return (self.folder / "fault.hits").read_text().splitlines()
+
+    def chain(self):
+        return b"".join(file.read_bytes() for file in sorted(self.state_dir.glob("ledger/gate-0.*.jsonl")))
+
+    def events(self, name):
+        return [row for row in self.ledger("--events") if row.get("event") == name]
+
+
+class Link(threading.Thread):
+    """One relayed connection, which can be cut at one of the gate's packets."""
+
+    MANNERS = ("lost", "late", "unanswered", "halved", "half answered")
+
+    def __init__(self, near, far):
+        super().__init__(daemon=True)
+        self._near, self._far = near, far
+        self._packets_left, self._manner = 0, ""
+        self.was_cut = False
+        self.before_packet = lambda: None
+
+    def cut_at(self, packet, manner):
+        self._packets_left, self._manner = packet, manner
+
+    def run(self):
+        with self._near, self._far, contextlib.suppress(OSError):
+            while True:
+                source = select.select([self._near, self._far], [], [])[0][0]
+                if not (data := source.recv(1 << 16)):
+                    return
+                if source is self._far:
+                    self._near.sendall(data)
+                    continue
+                self.before_packet()
+                self._packets_left -= 1
+                if self._packets_left == 0:
+                    self._cut(data)
+                    return
+                self._far.sendall(data)
+
+    def _cut(self, data):
+        self.was_cut = True
+        if self._manner == "late":
+            self._near.close()
+            time.sleep(0.4)  # long enough for the gate to ask the server, and hear "in progress"
+        self._far.sendall({"lost": b"", "halved": data[: len(data) // 2]}.get(self._manner, data))
+        if self._manner not in ("lost", "halved") and select.select([self._far], [], [], 2)[0]:
+            answer = self._far.recv(1 << 16)
+            if self._manner == "half answered":
+                self._near.sendall(answer[: len(answer) // 2])
+
+
+class Network:
+    """A relay to a shop's server."""
+
+    def __init__(self, shop):
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        port, self.links = shop.server.port, []
+        self.url = shop.url.replace(f":{port}/", f":{self._listener.getsockname()[1]}/")
+        threading.Thread(target=self._accept, args=(port,), daemon=True).start()
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self, port):
+        with contextlib.suppress(OSError):
+            while True:
+                ends = self._listener.accept()[0], socket.create_connection(("127.0.0.1", port))
+                for end in ends:
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self.links.append(link := Link(*ends))
+                link.start()
