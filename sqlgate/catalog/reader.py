@@ -11,6 +11,12 @@ from sqlgate.wire.upstream import ServerLink, UpstreamError, connect
 
 _OLDEST_SERVER = 15
 
+_SLOTS: Final = """SELECT least(
+    (SELECT sum(CASE name WHEN 'max_connections' THEN setting::int ELSE -setting::int END) FROM pg_settings
+     WHERE name IN ('max_connections', 'superuser_reserved_connections', 'reserved_connections')),
+    (SELECT nullif(rolconnlimit, -1) FROM pg_roles WHERE rolname = session_user AND NOT rolsuper),
+    (SELECT nullif(datconnlimit, -1) FROM pg_database WHERE datname = current_database()))::text"""
+
 
 class CatalogReader:
     catalog: Catalog
@@ -21,6 +27,8 @@ class CatalogReader:
         self.server_started = ""
         self.identity = {"system": "", "oid": "", "server_started": ""}
         """Tells this database from any copy of it."""
+        self.slots = 0
+        """The most connections that the server gives the gate's role."""
         self._link: ServerLink | None = None
         self._built_in: Document | None = None
         self._activity = self._fingerprint = b""
@@ -86,17 +94,19 @@ class CatalogReader:
         pinned = {"default_transaction_read_only": "on", "standard_conforming_strings": "on"}
         self._link = link = await connect(self.upstream, settings | pinned)
         self._built_in, self._activity, self._fingerprint = None, b"", b""
-        ((version, counts, started, system, oid),) = await self._ask(
+        ((version, counts, started, system, oid, recovered),) = await self._ask(
             link,
             "SELECT current_setting('server_version_num'), current_setting('track_counts'),"
             " extract(epoch FROM pg_postmaster_start_time())::text, (pg_control_system()).system_identifier::text,"
-            " (SELECT oid::text FROM pg_database WHERE datname = current_database())",
+            " (SELECT oid::text FROM pg_database WHERE datname = current_database()),"
+            " extract(epoch FROM pg_stat_get_bgwriter_stat_reset_time())::text",
         )
-        self.server_started = (started or b"").decode()
+        # The postmaster outlives the crash of one backend, but the statistics do not.
+        self.server_started = b" ".join(filter(None, (started, recovered))).decode()
         self.identity = {
             "system": (system or b"").decode(),
             "oid": (oid or b"").decode(),
-            "server_started": self.server_started,
+            "server_started": (started or b"").decode(),
         }
         if int(version or 0) < _OLDEST_SERVER * 10_000:
             self.close()
@@ -104,6 +114,7 @@ class CatalogReader:
         if counts != b"on":
             self.close()
             raise SqlgateError("track_counts is off in Postgres, so changes cannot be measured: turn it on")
+        self.slots = int((await self._ask(link, _SLOTS))[0][0] or 0)
         return link
 
 

@@ -101,9 +101,7 @@ class Judge:
                 if name and name.startswith(RESERVED_PREFIX):
                     raise reserved_name(name)
         reads = ColumnReads(sql, facts)
-        relations = [
-            (use, tables.resolve(self.permissions, self.path, use, reads)) for use in facts.relations
-        ]
+        relations = [(use, tables.resolve(self.permissions, self.path, use)) for use in facts.relations]
         calls = Calls(self.permissions, self.path, sql, facts, relations)
         calls.judge()
         lookups = Lookups(self.permissions, self.path)

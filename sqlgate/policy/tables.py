@@ -5,9 +5,8 @@ from typing import NoReturn
 
 from sqlgate.catalog.model import Relation, SearchPath
 from sqlgate.errors import Refusal
-from sqlgate.policy import builtins
 from sqlgate.policy.permissions import Permissions
-from sqlgate.sql.columns import ColumnReads, columns_named, target_names
+from sqlgate.sql.columns import columns_named, target_names
 from sqlgate.sql.facts import Name, RelationUse
 
 _LOCKING = {"insert", "update", "delete", "truncate", "alter", "drop"}
@@ -39,7 +38,7 @@ def missing(
     raise denied(name, operation, position=at)
 
 
-def resolve(permissions: Permissions, path: SearchPath, use: RelationUse, reads: ColumnReads) -> Relation:
+def resolve(permissions: Permissions, path: SearchPath, use: RelationUse) -> Relation:
     position = use.node.get("location")
     relation = permissions.catalog.relation(use.name, path)
     if relation is None:
@@ -55,10 +54,6 @@ def resolve(permissions: Permissions, path: SearchPath, use: RelationUse, reads:
     if relation.kind == "f" and use.operations != {"select"}:
         message = f"{use.name} is a foreign table, whose changes cannot be measured"
         raise Refusal("table.unmeasurable", message, "Change it through its own server.", position=position)
-    if relation.is_system:
-        secret = set(builtins.SECRET_COLUMNS.get(relation.name, ())) & set(relation.column_names)
-        if secret and (read := reads.among(use, relation.column_names, secret)):
-            raise column_denied(use, read)
     return relation
 
 

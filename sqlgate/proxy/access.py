@@ -10,6 +10,7 @@ from sqlgate.store.store import Store
 from sqlgate.wire.greeting import LoginFailed
 
 _SEAT_SECONDS = 9.0
+_SPARE_SLOTS = 10
 
 
 class Holder(NamedTuple):
@@ -33,28 +34,27 @@ class Access:
     def look_again(self) -> None:
         self._next_expiry = 0.0
 
-    def take_seat(self, connection: str, agent: str, seats: int | None) -> None:
+    def keep_room_for_others(self, agent: str, slots: int) -> None:
+        """For an agent with no limit of its own: it may take most of the server's slots, but not all."""
+        seats = slots - min(_SPARE_SLOTS, slots // 4)
+        if len(self._holders) >= seats and len(self._held_by(agent)) >= seats:
+            raise _too_many(agent, seats)
+
+    def _held_by(self, agent: str) -> set[str]:
+        return {name for name, holder in self._holders.items() if holder.credential.agent == agent}
+
+    def take_seat(self, connection: str, agent: str, seats: int) -> None:
         """Connections are counted in the store, so that the limit holds over all workers and gates."""
-        if seats is None:
-            return
         topic, now = f"connections {agent}", time.time()
         with self._store.exclusively(topic):
-            taken = self._store.board.notes(topic, now)
-            unseated = [
-                c
-                for c, holder in self._holders.items()
-                if holder.credential.agent == agent and c not in taken
-            ]
-            if len(taken) + len(unseated) >= seats:
-                raise LoginFailed("53300", f'too many connections for agent "{agent}": the limit is {seats}')
+            if len(self._store.board.notes(topic, now) | self._held_by(agent)) >= seats:
+                raise _too_many(agent, seats)
             self._store.board.post(topic, connection, now, _SEAT_SECONDS)
         self._seats[connection] = topic
 
     def keep_seats(self) -> None:
         now = time.time()
         if self._seats and now > self._seats_renewed + _SEAT_SECONDS / 3:
-            # A login can fail between taking its seat and being admitted.
-            self._seats = {c: topic for c, topic in self._seats.items() if c in self._holders}
             for topic in set(self._seats.values()):
                 seated = [c for c, its_topic in self._seats.items() if its_topic == topic]
                 with self._store.exclusively(topic):
@@ -86,3 +86,7 @@ class Access:
                 end(f'agent "{credential.agent}" is frozen', "28000")
             elif credential.id not in valid:
                 end("the credential has expired or was revoked", "28000")
+
+
+def _too_many(agent: str, seats: int) -> LoginFailed:
+    return LoginFailed("53300", f'too many connections for agent "{agent}": the limit is {seats}')

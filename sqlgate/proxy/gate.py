@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Coroutine
 from typing import Any, Final, TypeVar
 
@@ -21,6 +22,7 @@ from sqlgate.policy.permissions import Permissions
 from sqlgate.policy.scope import Principal
 from sqlgate.proxy.access import Access
 from sqlgate.proxy.analyst import Analyst
+from sqlgate.proxy.floods import Refusals
 from sqlgate.proxy.outbox import Outbox
 from sqlgate.proxy.reloading import PolicyWatcher
 from sqlgate.proxy.shadow import Shadow
@@ -44,6 +46,7 @@ class Gate:
         self.catalog = reader.catalog
         self.access = Access(store)
         self.analyst, self.outbox = Analyst(), Outbox()
+        self.refusals = defaultdict[str, Refusals](Refusals)
         self.epoch = 0
         """Moves whenever the policy or the catalog does."""
         self.next_poll = 0.0

@@ -90,6 +90,8 @@ class Journal:
             record.rule, record.sqlstate = refusal.rule, refusal.sqlstate
             # A mistake's message can quote a value, and the chain holds none.
             record.reason = "" if refusal.is_mistake else refusal.message[:1000]
+            if details and isinstance(record, records.Statement):
+                self._gate.refusals[self.agent].shorten(record, details)
         self.latest = self._ledger.append(record, details)
         execution.record = execution.record or self.latest
 

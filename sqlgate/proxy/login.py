@@ -113,7 +113,10 @@ class Door:
         wanted = startup_settings(agent, hello.settings) | {MASK_KEY: gate.store.secret("mask").hex()}
         name = secrets.token_hex(6)
         # The seat comes first, or a burst of logins could fill the server before any of them was counted.
-        gate.access.take_seat(name, hello.user, agent.max_connections)
+        if agent.max_connections is not None:
+            gate.access.take_seat(name, hello.user, agent.max_connections)
+        elif len(gate.policy.policy.agents) > 1:
+            gate.access.keep_room_for_others(hello.user, gate.reader.slots)
         with contextlib.ExitStack() as undo:
             undo.callback(gate.access.leave, name)
             gate.access.admit(name, Holder(credential, lambda *_: None))  # there is no session to end yet

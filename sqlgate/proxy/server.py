@@ -177,6 +177,7 @@ async def _shut_down(gate: Gate, door: Door) -> None:
             if late or not connection.is_busy:
                 connection.close("terminating connection because sqlgate is shutting down", "57P01")
         await asyncio.sleep(0.001)
+    door.close()
     await gate.finish_tasks()
     with contextlib.suppress(SqlgateError, TimeoutError):  # or else at the next start
         await asyncio.wait_for(recovery.settle(gate, gate.ledger, gate.unsettled), 2)

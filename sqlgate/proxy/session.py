@@ -5,7 +5,7 @@ ahead of it, so the session never has to guess what state the server will be in.
 """
 
 import time
-from asyncio import Future
+from asyncio import Future, sleep
 from collections.abc import Callable
 from typing import Final
 
@@ -28,7 +28,7 @@ from sqlgate.proxy.runner import Runner
 from sqlgate.proxy.shortcut import Shortcut
 from sqlgate.proxy.statement import QUERIED, Statement
 from sqlgate.proxy.transactions import Transactions
-from sqlgate.proxy.waiting import Failed, give_way, pause
+from sqlgate.proxy.waiting import Failed, give_way, pause, result_of
 from sqlgate.sql.facts import Kind
 from sqlgate.sql.grammar import Unparsable
 from sqlgate.trust.requests import Held
@@ -166,6 +166,8 @@ class Session:
         if transactions.committer.awaits:
             await self._repeat_when_approved(transactions.committer.awaits)
         transactions.committer.can_wait = False
+        if replies.refused and (seconds := self._gate.refusals[self.journal.agent].delay()):
+            await result_of(self._gate.spawn(sleep(seconds)))
         if replies.failed:
             # The agent takes a later Parse for skipped, though the server ran it.
             if replies.stopped and replies.stopped.unnamed is not self._names.statements.get(b""):

@@ -11,8 +11,10 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Final
 
+from sqlgate.sql import grammar
 from sqlgate.sql.facts import Facts, Mention, Name, RelationUse
 from sqlgate.sql.grammar import strings
+from sqlgate.sql.shape import COMMENT_TOKENS
 from sqlgate.sql.source import nodes
 
 logging.getLogger("sqlglot").disabled = True  # its warnings quote the agent's text
@@ -32,7 +34,8 @@ def columns_named(mentions: Iterable[Mention], names: Collection[str], columns: 
     for qualifier, name in mentions:
         if qualifier is not None and qualifier not in names:
             continue
-        if name in columns or name in SYSTEM_COLUMNS:
+        # Under a join, and on a view, a system column's name can mean the row of that name.
+        if name in columns or (name in SYSTEM_COLUMNS and (qualifier is not None or name not in names)):
             read.add(name)
         elif name == "*" or qualifier is not None or name in names:
             read.update(columns)  # the whole row; `t.f` passes it to a function
@@ -49,14 +52,18 @@ class ColumnReads:
     def __init__(self, sql: bytes, facts: Facts) -> None:
         self._sql, self._facts = sql, facts
 
-    def among(self, use: RelationUse, columns: Collection[str], guarded: Collection[str]) -> set[str]:
-        """Those of the guarded columns that this use of the relation may read."""
+    def possibly(self, use: RelationUse, columns: Collection[str], guarded: Collection[str]) -> set[str]:
+        """Those of the guarded columns that this use of the relation reads, on the floor."""
         if self._by_position(use):
             return set(guarded)
         if use.is_target:
             return columns_named(use.mentions, target_names(use), columns).intersection(guarded)
-        read = columns_named(self._facts.mentions, {use.alias}, columns).intersection(guarded)
-        if read and self._visible is not None:
+        return columns_named(self._facts.mentions, {use.alias}, columns).intersection(guarded)
+
+    def in_scope(self, use: RelationUse, columns: Collection[str], guarded: Collection[str]) -> set[str]:
+        """The same, less those whose every reference is out of the relation's sight."""
+        read = self.possibly(use, columns, guarded)
+        if read and not self._by_position(use) and self._visible is not None:
             read &= columns_named(self._visible[use.alias], {use.alias}, columns)
         return read
 
@@ -75,9 +82,19 @@ class ColumnReads:
         if len(self._sql) > _LONGEST_REFINED or any(use.is_target for use in self._facts.relations):
             return None
         try:
-            return _scoped_mentions(self._sql.decode(), self._facts)
+            return _scoped_mentions(_plainly(self._sql), self._facts)
         except Exception:  # whatever sqlglot cannot read is judged on the floor
             return None
+
+
+def _plainly(sql: bytes) -> str:
+    """Postgres's tokens, without the strings, comments and letters that another scanner could read otherwise."""
+    tokens = (token for token in grammar.tokens(sql) if token.name not in COMMENT_TOKENS)
+    words = (
+        b"''" if name.endswith(("SCONST", "BCONST", "XCONST")) else sql[start:end]
+        for start, end, name in tokens
+    )
+    return " ".join(word.decode() if word.startswith(b'"') else word.decode("ascii") for word in words)
 
 
 def _scoped_mentions(sql: str, facts: Facts) -> dict[str, list[Mention]] | None:

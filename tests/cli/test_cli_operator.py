@@ -101,6 +101,7 @@ def test_without_a_ledger_access_can_be_taken_but_not_given(monkeypatch):
         raise SqlgateError("disk full")
 
     monkeypatch.setattr("sqlgate.cli.agent.record_action", fail)
+    monkeypatch.setattr("sqlgate.trust.freezing.record_action", fail)
     monkeypatch.setattr("sqlgate.cli.limits.record_action", fail)
     assert "took effect" in run("agent freeze bot", 2).stderr
     run("agent unfreeze bot", 2)

@@ -69,7 +69,7 @@ def reads_token(sql):
     (statement,) = grammar.parse(sql.encode())
     facts = facts_of(statement["stmt"])
     reads = ColumnReads(sql.encode(), facts)
-    return any(reads.among(use, COLUMNS, {"token"}) for use in facts.relations if use.name.name == "secrets")
+    return any(reads.in_scope(use, COLUMNS, {"token"}) for use in facts.relations if use.name.name == "secrets")
 
 
 def test_whatever_postgres_calls_a_read_is_found(shop):

@@ -5,7 +5,7 @@ from typing import Final
 
 from sqlgate.catalog.model import Relation
 from sqlgate.policy.admission import RESERVED_PREFIX
-from sqlgate.policy.builtins import SECRET_SETTINGS
+from sqlgate.policy.builtins import SECRET_COLUMNS, SECRET_SETTINGS
 from sqlgate.policy.privacy.guard import Condition, Guard
 from sqlgate.sql.grammar import quote_text
 
@@ -48,7 +48,10 @@ def catalog_guard(
 ) -> Guard:
     """`hidden` holds the OIDs of relations and their row types; `guarded`, of masked or filtered ones."""
     guard, columns = Guard(relation), relation.column_names
-    if column := _BLANKED.get(relation.name):
+    guard.denied = set(SECRET_COLUMNS.get(relation.name, ())).intersection(columns)
+    for column in guard.denied:
+        guard.masks[column] = "NULL"
+    if column := _BLANKED.get(relation.name, ""):
         guard.masks[column] = f"CASE WHEN false THEN {column} END"
     elif relation.name == "pg_settings":
         secret = quote_text(SECRET_SETTINGS)

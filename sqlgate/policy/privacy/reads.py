@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from sqlgate.catalog.model import Catalog, Column
+from sqlgate.errors import Refusal
 from sqlgate.policy.privacy.guard import Guard, unsafe
 from sqlgate.sql.columns import SYSTEM_COLUMNS, columns_named, mentions_in
 from sqlgate.sql.facts import Facts, RelationUse
@@ -18,7 +19,7 @@ _COMPARE_SAFELY: Final = frozenset(
     | {"date", "timestamp", "timestamptz"}
 )
 _CANNOT_BE_GROUPED: Final = frozenset({"json", "xml", "jsonpath", "pg_node_tree", "anyarray", "aclitem"})
-_PLAIN_SAMPLE: Final = frozenset({OPEN, CLOSE, COMMA, "ICONST", "FCONST", "PARAM", "REPEATABLE"})
+_PLAIN_SAMPLE: Final = frozenset({OPEN, CLOSE, COMMA, "ICONST", "FCONST", "SCONST", "PARAM", "REPEATABLE"})
 
 
 def select_list(guard: Guard, catalog: Catalog, names: list[str] | None = None) -> str:
@@ -118,6 +119,9 @@ class Substitution:
         columns = strings(self._select.get("attlist", [])) or [
             c.name for c in relation.columns if not c.generated
         ]
+        for name in set(columns) - set(relation.column_names):
+            message = f'column "{name}" of relation "{relation.name}" does not exist'
+            raise Refusal("column.unknown", message, sqlstate="42703")
         if self._source.name(after) == OPEN:
             after = self._source.after_group(after)
         if self._source.name(first - 1) == "BINARY":
@@ -142,6 +146,13 @@ class Substitution:
         """The subquery has gained system columns, which a star must not show."""
         use, select = self._use, self._select
         items = select.get("fromClause", [])
+        values = [target["ResTarget"]["val"] for target in select.get("targetList", ())]
+        stars = [v for v in values if strings(v.get("ColumnRef", {}).get("fields", []))[-1:] == ["*"]]
+        if mentions_in([value for value in values if value not in stars]) & {
+            (None, use.alias),
+            (use.alias, "*"),
+        }:
+            raise unsafe("a whole row beside a system column", "Name the columns.")
         for target in select.get("targetList", ()):
             reference = target["ResTarget"]["val"].get("ColumnRef")
             parts = strings(reference["fields"]) if reference else []
@@ -159,13 +170,17 @@ class Substitution:
         relation, alias = self._guard.relation, self._use.alias
         key = set(self._catalog.linked_columns("key", relation, relation))
         grouped = {}
-        for item in self._select.get("groupClause", ()):
+        items = self._select.get("groupClause", [])
+        in_sets = {m.name for item in items if "GroupingSet" in item for m in mentions_in(item)}
+        for item in (inner for outer in items for inner in outer.get("RowExpr", {}).get("args", [outer])):
             parts = strings(self._grouped_column(item).get("fields", []))
             if parts and parts[:-1] in ([], [alias]) and parts[-1] in key:
                 grouped[parts[-1]] = next(iter(item.values()))["location"]
         if not key or grouped.keys() != key or "colnames" in self._use.node.get("alias", {}):
             return
-        others = [c.name for c in relation.columns if c.name in read - key and self._can_be_grouped(c)]
+        others = [
+            c.name for c in relation.columns if c.name in read - key - in_sets and self._can_be_grouped(c)
+        ]
         end = self._source.end_of(self._source.after_name(self._source.at(max(grouped.values()))))
         yield Edit(end, end, [f", {quote_name(alias, name)}" for name in [*others, *system]])
 

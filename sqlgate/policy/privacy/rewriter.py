@@ -44,8 +44,14 @@ class Rewriter:
             hint = "The schema has changed under the policy. Ask the owner to update it."
             raise Refusal("privacy", f"refusing until the policy is put right: {error}", hint) from None
 
+    def _guarded_with_indexes(self) -> list[int]:
+        guarded = (guard.relation for guard in self._guards.values())
+        return [other.oid for relation in guarded for other in self._catalog.reachable(relation, "owned")]
+
     def may_quote_secrets(self, targets: list[Relation]) -> bool:
         """A constraint's error quotes the whole row, and a trigger can say anything about it."""
+        if self._facts.kind is Kind.SET_CONSTRAINTS:
+            return bool(self._guards)
         reached = [r for t in targets for r in self._catalog.reachable(t, "referenced_by", "child", "source")]
         unreadable = any("select" not in self._permissions.on(relation) for relation in targets)
         return unreadable or any(
@@ -62,7 +68,7 @@ class Rewriter:
     def guard(self, relations: list[tuple[RelationUse, Relation]]) -> None:
         for use, relation in relations:
             if relation.is_system:
-                guard = catalog_guard(relation, self._permissions.hidden, lambda: self._guards)
+                guard = catalog_guard(relation, self._permissions.hidden, self._guarded_with_indexes)
             elif self._guards:
                 self._refuse_view(use, relation)
                 guard = self._guards.get(relation.oid) or Guard(relation)
@@ -86,10 +92,10 @@ class Rewriter:
         elif use.is_target:
             self._target(use, guard, relations)
         else:
-            read = self._reads.among(use, guard.relation.column_names, guard.masks)
-            if read & guard.denied:
-                raise column_denied(use, read & guard.denied)
-            if read or guard.conditions:
+            columns = guard.relation.column_names
+            if guard.denied and (denied := self._reads.in_scope(use, columns, guard.denied)):
+                raise column_denied(use, denied)
+            if guard.conditions or self._reads.possibly(use, columns, guard.masks):
                 self.edits += Substitution(use, guard, self._catalog, self._source, self._facts).edits()
                 self._renamed.add(guard.relation.name)
                 groups = use.statement.get("groupClause") or ()
@@ -154,7 +160,9 @@ class Rewriter:
                 first = after = source.at(reference["location"])
                 for _ in parts[:-2]:
                     after = source.after_word(after) + 1
-                self.edits.append(Edit(source.tokens[first].start, source.tokens[after].start, []))
+                start = source.tokens[first].start
+                if not any(edit.start == start < edit.end for edit in self.edits):  # an expanded star
+                    self.edits.append(Edit(start, source.tokens[after].start, []))
 
     def _hide_estimates(self) -> None:
         """Row counts and estimates take in the rows that the filter removes."""

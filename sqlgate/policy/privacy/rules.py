@@ -34,7 +34,7 @@ def guards_for(agent: Agent, catalog: Catalog) -> dict[int, Guard]:
         if not tables:
             raise SqlgateError(f"the mask on {pattern}.{column} names a column that does not exist")
         for table in tables:
-            for relative in catalog.reachable(table, "child") + catalog.reachable(table, "parent"):
+            for relative in _kin(catalog, table):
                 masks[relative.oid, column].append(mask)
     for (oid, column), given in masks.items():
         relation, mask = catalog.relations[oid], stronger(*given)
@@ -67,13 +67,27 @@ def _matching(catalog: Catalog, pattern: NamePattern) -> list[Relation]:
 def _filter(guards: dict[int, Guard], catalog: Catalog, table: Relation, condition: Condition) -> None:
     family = catalog.reachable(table, "child")
     oids = ",".join(str(relation.oid) for relation in family)
+    others = f".tableoid <> ALL ('{{{oids}}}')"
     first, *rest = condition.pieces
-    # Through a parent, the filter applies to this table's rows only.
-    inherited = Condition(("", f".tableoid <> ALL ('{{{oids}}}') OR {first}", *rest))
-    for relation in family + catalog.reachable(table, "parent")[1:]:
+    for relation in _kin(catalog, table):
         guard = guards.setdefault(relation.oid, Guard(relation))
-        guard.conditions.append(condition if relation in family else inherited)
         guard.fenced = True
+        if relation in family:
+            guard.conditions.append(condition)
+        elif set(table.column_names) <= set(relation.column_names):
+            guard.conditions.append(
+                Condition(("", f"{others} OR {first}", *rest))
+            )  # for this table's rows only
+        else:
+            guard.conditions.append(Condition(("", others)))  # it may lack the columns that the filter needs
+
+
+def _kin(catalog: Catalog, table: Relation) -> list[Relation]:
+    """Every relation through which some of a table's rows can be read."""
+    family = catalog.reachable(table, "child")
+    return list(
+        {other.oid: other for member in family for other in catalog.reachable(member, "parent")}.values()
+    )
 
 
 def _masked(catalog: Catalog, relation: Relation, column: Column, mask: Mask) -> str:

@@ -10,7 +10,7 @@ from sqlgate.sql.facts import Mention, RelationUse
 from sqlgate.sql.grammar import Node, quote_name, strings
 from sqlgate.sql.leakproof import ColumnFinder, Pieces, safe_copies
 from sqlgate.sql.rewrite import Edit
-from sqlgate.sql.source import COMMA, Source
+from sqlgate.sql.source import COMMA, STAR, Source
 from sqlgate.sql.walk import arbiters, returned
 
 OUTSIDE_FILTER = "sqlgate: row outside the filter"
@@ -98,11 +98,18 @@ class Target:
                     values.append(f"{before}{alias}.{quote_name(name)}{after}")
                     check = ""
                 yield Edit(start, end, [", ".join(values)])
+            elif (
+                source.name(source.at(end) - 1) == STAR
+            ):  # several columns, which no scalar subquery can hold
+                if self._wrapping(mentions_in(item), "") != ("", ""):
+                    raise unsafe("this star in RETURNING", "Name the columns.")
             else:
                 before, after = self._wrapping(mentions_in(item), check)
                 yield Edit(start, start, [before])
                 yield Edit(end, end, [after])
                 check = ""
+        if check and not self.adds_returning:
+            raise unsafe("RETURNING only stars of other rows", "Return a column of the table too.")
 
     def _star(self, item: Node) -> list[str] | None:
         parts = strings(item["val"].get("ColumnRef", {}).get("fields", []))
@@ -110,7 +117,7 @@ class Target:
             raise unsafe(
                 "RETURNING * with other tables", "Name the columns, or write alias.* for each table."
             )
-        return self._guard.relation.column_names if parts in (["*"], [self._use.alias, "*"]) else None
+        return self._guard.relation.column_names if parts[-2:] in (["*"], [self._use.alias, "*"]) else None
 
     def _wrapping(self, mentions: set[Mention], check: str) -> tuple[str, str]:
         """A scalar subquery keeps its column's name and type, and can put a masked row in front of the real one."""
