@@ -11,7 +11,7 @@ from sqlgate.wire.upstream import ServerLink, UpstreamError, connect
 
 _OLDEST_SERVER = 15
 
-_SLOTS: Final = """SELECT least(
+_SLOTS = """SELECT least(
     (SELECT sum(CASE name WHEN 'max_connections' THEN setting::int ELSE -setting::int END) FROM pg_settings
      WHERE name IN ('max_connections', 'superuser_reserved_connections', 'reserved_connections')),
     (SELECT nullif(rolconnlimit, -1) FROM pg_roles WHERE rolname = session_user AND NOT rolsuper),
@@ -97,7 +97,8 @@ class CatalogReader:
         ((version, counts, started, system, oid, recovered),) = await self._ask(
             link,
             "SELECT current_setting('server_version_num'), current_setting('track_counts'),"
-            " extract(epoch FROM pg_postmaster_start_time())::text, (pg_control_system()).system_identifier::text,"
+            " extract(epoch FROM pg_postmaster_start_time())::text,"
+            " (pg_control_system()).system_identifier::text,"
             " (SELECT oid::text FROM pg_database WHERE datname = current_database()),"
             " extract(epoch FROM pg_stat_get_bgwriter_stat_reset_time())::text",
         )

@@ -11,6 +11,7 @@ from sqlgate.policy.admission import RESERVED_PREFIX, Admission, Effects
 from sqlgate.policy.calls import Calls, check_parameter_types
 from sqlgate.policy.effects import effects_of, with_read_limits
 from sqlgate.policy.permissions import Permissions
+from sqlgate.policy.privacy.guard import unsafe
 from sqlgate.policy.privacy.lookups import Lookups
 from sqlgate.policy.privacy.rewriter import Rewriter
 from sqlgate.policy.schema_changes import SchemaJudge
@@ -109,6 +110,13 @@ class Judge:
             lookups.judge(sql, facts)
         rewriter = Rewriter(self.permissions, sql, tree, facts, reads)
         rewriter.guard(relations)
+        # A filter's operators cannot be qualified without knowing its types.
+        if (
+            rewriter.fenced
+            and "public" not in self.path
+            and any(o.schema == "public" for o in self.catalog.defined.operators)
+        ):
+            raise unsafe("this search path", "Keep public on it.")
         edits = rewriter.edits + lookups.edits + calls.edits + judge_utility(self.permissions, sql, facts)
         schema = SchemaJudge(self.permissions, self.path, self.search_path)
         if facts.schema_change:

@@ -84,7 +84,9 @@ class Permissions:
         )
 
     def may_call(self, function: Function) -> bool:
-        return builtins.is_harmless(function) or self.names_function(function)
+        # An index's counters would tell whether a guess matched a row that the filter then removed.
+        counts_rows = self.agent.row_filters and function.name.startswith("pg_stat_get_")
+        return (builtins.is_harmless(function) and not counts_rows) or self.names_function(function)
 
 
 def side_effects(agent: Agent, lineage: Sequence[tuple[str, str]]) -> set[str]:

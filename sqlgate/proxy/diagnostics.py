@@ -1,5 +1,6 @@
 """The server's errors and notices, as the agent should see them."""
 
+import re
 import time
 from typing import Final
 
@@ -43,6 +44,10 @@ def withhold_values(fields: dict[bytes, bytes]) -> None:
     """A constraint quotes the row in DETAIL. A trigger, which leaves a CONTEXT, can quote it anywhere."""
     if fields.get(b"C", b"")[:2] in (b"23", b"44"):
         fields.pop(b"D", None)
+    elif fields.get(b"C", b"")[:2] == b"22" and b"P" not in fields:  # from a CHECK or a generated column
+        fields[b"M"] = re.sub(rb'(?s)".*"', b'"..."', fields.get(b"M", b""))
+        for code in (b"D", b"H"):
+            fields.pop(code, None)
     if not fields.get(b"W", b"COPY").startswith(b"COPY"):
         for code in (b"D", b"H", b"W", b"q", b"p"):
             fields.pop(code, None)

@@ -176,6 +176,8 @@ class Substitution:
             parts = strings(self._grouped_column(item).get("fields", []))
             if parts and parts[:-1] in ([], [alias]) and parts[-1] in key:
                 grouped[parts[-1]] = next(iter(item.values()))["location"]
+        if any(self._guard.masks[name].startswith(("NULL", "'")) for name in key & self._guard.masks.keys()):
+            return  # the mask has made the key a constant
         if not key or grouped.keys() != key or "colnames" in self._use.node.get("alias", {}):
             return
         others = [

@@ -140,6 +140,10 @@ def _condition(catalog: Catalog, table: Relation, predicate: str) -> Condition:
         if (relation := catalog.relation(use.name, FILTER_PATH)) is None:
             raise SqlgateError(f"{problem} names the table {use.name}, which does not exist")
         edits += _qualified(use.name, relation.schema, use.node["location"])
+    for cast in nodes(where, "typeName"):
+        name = Name.of(strings(cast["names"]))
+        if kind := catalog.type(name, FILTER_PATH):
+            edits += _qualified(name, kind.schema, cast["location"])
     for call in facts.calls:
         if len(schemas := {function.schema for function in catalog.overloads(call.name, FILTER_PATH)}) == 1:
             edits += _qualified(call.name, schemas.pop(), call.position)

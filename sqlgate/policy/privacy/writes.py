@@ -47,6 +47,15 @@ class Target:
     def _refuse_masked_reads(self) -> None:
         use, unseen = self._use, ("withClause", "selectStmt", "returningClause")
         mentions = mentions_in([clause for key, clause in self._statement.items() if key not in unseen])
+        # Assigning to a part of a column reads the rest, and a named constraint may be on any column.
+        assigned = nodes(
+            [self._statement.get(key) for key in ("targetList", "onConflictClause", "mergeWhenClauses")],
+            "ResTarget",
+        )
+        mentions |= {Mention(None, target["name"]) for target in assigned if "indirection" in target}
+        upsert = self._statement.get("onConflictClause", {})
+        if self._guard.masks and "conname" in upsert.get("infer", {}) and "update" in use.operations:
+            raise unsafe("ON CONFLICT ON CONSTRAINT", "Name the key's columns: ON CONFLICT (id).")
         # EXCLUDED holds what the agent itself sent, and a bare star here is a subquery's.
         names = target_names(use) - {"excluded"} | {use.alias}
         read = self._masked_in(mentions - {Mention(None, "*")} | arbiters(self._statement), names)
