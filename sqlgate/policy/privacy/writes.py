@@ -10,7 +10,7 @@ from sqlgate.sql.facts import Mention, RelationUse
 from sqlgate.sql.grammar import Node, quote_name, strings
 from sqlgate.sql.leakproof import ColumnFinder, Pieces, safe_copies
 from sqlgate.sql.rewrite import Edit
-from sqlgate.sql.source import COMMA, STAR, Source
+from sqlgate.sql.source import COMMA, STAR, Source, nodes
 from sqlgate.sql.walk import arbiters, returned
 
 OUTSIDE_FILTER = "sqlgate: row outside the filter"
