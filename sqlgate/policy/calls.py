@@ -15,6 +15,7 @@ from sqlgate.sql.outputs import Outputs, may_go_by
 from sqlgate.sql.rewrite import Edit
 
 Resolved = list[tuple[RelationUse, Relation]]
+_JUDGED_BY_ARGUMENT = ("set_config", "current_setting", "nextval", "setval")
 _COMPARISONS = ("=", "<>", "<", ">", "<=", ">=")
 
 
@@ -47,8 +48,13 @@ class Calls:
         self.settings = SettingCalls(self.permissions, self.sql, self.facts, self.relations, self.edits)
 
     def judge(self) -> None:
+        settled: set[tuple[Name, int]] = set()
         for call in self.facts.calls:
-            self._call(call)
+            if (signature := (call.name, len(call.arguments))) not in settled:
+                edits = len(self.edits)
+                self._call(call)
+                if len(self.edits) == edits and call.name.name not in _JUDGED_BY_ARGUMENT:
+                    settled.add(signature)
         for name in self.facts.fields:
             self._field(name, None)
         for qualifier, name in set(self.facts.mentions):

@@ -52,12 +52,13 @@ class Judge:
         text = ""
         try:
             statements = grammar.parse(sql)
-            text = normalized(sql)
+            shape = shape_of(sql)
+            text = normalized(sql, shape)
             if len(statements) > 1:
                 spans = tuple(Span(*grammar.span(statement, sql)) for statement in statements)
                 return Admission(Kind.SCRIPT, text, statements=spans)
             tree = statements[0]["stmt"] if statements else {}
-            admission, key = self._admit(sql, tree, text)
+            admission, key = self._admit(sql, shape, tree, text)
         except Refusal as refusal:
             return Admission(Kind.QUERY, text, refusal.with_traceback(None))
         if len(sql) <= LARGE:
@@ -95,7 +96,7 @@ class Judge:
             # Hits are not tracked, to keep them fast; a busy shape is soon judged and stored again.
             self._cache, self._cached_bytes = {}, 0
 
-    def _admit(self, sql: bytes, tree: Node, text: str) -> tuple[Admission, bytes]:
+    def _admit(self, sql: bytes, shape: bytes, tree: Node, text: str) -> tuple[Admission, bytes]:
         facts = facts_of(tree) if tree else Facts(Kind.EMPTY)
         if facts.kind is not Kind.SHOW:
             for name in (facts.target, facts.executes):
@@ -124,7 +125,6 @@ class Judge:
             rewriter.guard_schema_change({*schema.alters, *(doomed.oid for doomed in schema.destroys)})
         effects = effects_of(calls, schema, rewriter)
 
-        shape = shape_of(sql)
         varies = calls.depends_on_constants or lookups.depends_on_constants or rewriter.depends_on_constants
         reusable = facts.kind is Kind.QUERY and not (varies or facts.compares_constants) and len(sql) <= LARGE
         for_shape = reusable and is_sound(shape)

@@ -33,6 +33,7 @@ from sqlgate.wire.tls import ServerTls
 
 log: Final = logging.getLogger(__name__)
 _TICK_SECONDS: Final = 0.25
+_GC_THRESHOLD: Final = 20_000  # above a statement's parse tree, which is freed without the collector
 _DRAIN_SECONDS: Final = 3.0
 
 
@@ -123,6 +124,7 @@ async def _work(
             await advise(gate)
         door = Door(gate, tls, require_tls=bool(tls) and not policy.allow_plaintext)
         listener = Listener(sockets, door.welcome)
+        gc.set_threshold(_GC_THRESHOLD)
         gc.freeze()  # the catalog and the modules are here to stay; scanning them would cost every session
         log.info("listening on %s, guarding %s", policy.listen, reader.upstream.describe())
         chores = [

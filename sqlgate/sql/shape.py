@@ -7,6 +7,7 @@ Postgres begins a token, and whatever else the pattern cuts there is one whole t
 """
 
 import re
+from functools import lru_cache
 from typing import Final
 
 from sqlgate.sql import grammar
@@ -36,14 +37,15 @@ def without_comments(sql: bytes) -> bytes:
     return sql.strip()
 
 
+@lru_cache(maxsize=1)
 def is_sound(shape: bytes) -> bool:
     # After U&"name", a constant can be the name's escape character.
     return b'&"' not in shape and not _HAZARD.search(_QUOTED_NAME.sub(b" ", shape))
 
 
-def normalized(sql: bytes) -> str:
+def normalized(sql: bytes, shape: bytes | None = None) -> str:
     """Valid SQL without its values and comments: what the ledger's chain may keep."""
-    shape = shape_of(sql)
+    shape = shape or shape_of(sql)
     if is_sound(shape):
         bare = shape.replace(b"\0\1", b" ").replace(b"\0\2", b" ").replace(b"\0", b"?")
     else:

@@ -44,18 +44,20 @@ class Walker:
         self.statement: Node | None = None
 
     def visit(self, node: Any, ctes: Ctes = frozenset()) -> None:
-        if type(node) is list:
-            for item in node:
-                self.visit(item, ctes)
-        elif type(node) is dict:
-            for key, child in node.items():
-                if handler := _HANDLERS.get(key):
-                    handler(self, child, ctes)
-                elif key != "A_Const":
-                    if key in _NEWER_SYNTAX:
+        for item in node if type(node) is list else (node,):
+            if type(item) is not dict:
+                if type(item) is list:
+                    self.visit(item, ctes)
+                continue
+            for key, child in item.items():
+                if key in _SPECIAL:
+                    if handler := _HANDLERS.get(key):
+                        handler(self, child, ctes)
+                    elif key in _NEWER_SYNTAX:
                         self.facts.fields.update(_NEWER_SYNTAX[key])
-                    if type(child) is dict or type(child) is list:
                         self.visit(child, ctes)
+                elif type(child) is dict or type(child) is list:
+                    self.visit(child, ctes)
 
     def _visit_except(self, node: Node, ctes: Ctes, *skipped: str) -> None:
         self.visit({key: child for key, child in node.items() if key not in skipped}, ctes)
@@ -144,10 +146,11 @@ class Walker:
         arguments = node.get("args", []) + (node["agg_order"] if node.get("agg_within_group") else [])
         name = Name.of(strings(node["funcname"]))
         self.facts.calls.append(Call(name, arguments, node.get("location", 0)))
-        self._visit_except(node, ctes, "funcname")
+        self.visit(node, ctes)
 
     def _column(self, node: Node, ctes: Ctes) -> None:
-        self.facts.mentions.append(Mention(*Name.of(strings(node["fields"]))))
+        parts = strings(node["fields"])
+        self.facts.mentions.append(Mention(parts[-2] if len(parts) > 1 else None, parts[-1]))
 
     def _indirection(self, node: Node, ctes: Ctes) -> None:
         self.facts.fields.update(part["String"]["sval"] for part in node["indirection"] if "String" in part)
@@ -233,3 +236,4 @@ _HANDLERS: Final[dict[str, Callable[[Walker, Any, Ctes], None]]] = {
         for kind in ("JoinExpr", "RangeSubselect", "RangeFunction", "RangeTableFunc", "JsonTable")
     },
 }
+_SPECIAL: Final = frozenset({*_HANDLERS, *_NEWER_SYNTAX, "A_Const", "String", "location"})
