@@ -26,6 +26,7 @@ from sqlgate.trust.requests import too_risky
 _ALWAYS_POSSIBLE: Final = frozenset({Kind.COMMIT, Kind.ROLLBACK, Kind.ROLLBACK_TO, Kind.EMPTY})
 _MOST_TOKENS: Final = 50_000
 _NEVER_RAN: Final = Ruling("unknown", "allowed", "it would be admitted, but it was never run or measured")
+_TEXT_CUT: Final = Ruling("unknown", reason="only the start of its text was kept")
 _CUT_SHORT: Final = Ruling(
     "unknown", "allowed", "it was stopped at a limit, so its full size was never measured"
 )
@@ -150,6 +151,8 @@ class Rejudge:
         scene, details, ending = self._scenes.of(said.chain, said.record), said.details, said.ending
         if scene is None or details is None:
             return PRUNED, None
+        if said.is_cut:
+            return _TEXT_CUT, None
         if (agent := self._scenes.agent(self._policy, scene.login.principal)) is None:
             return Ruling("denied", "login", f'agent "{said.record.agent}" is not in the policy'), None
         self.not_replayed.update(

@@ -65,6 +65,11 @@ class Said:
         return bool((content or {}).get("ran", True)) and self.ending.rule != "syntax"
 
     @property
+    def is_cut(self) -> bool:
+        """It came in a flood of refusals, so only the start of its text was kept."""
+        return bool(self.details and "cut" in (self.details.content or {}))
+
+    @property
     def runs(self) -> str | None:
         """The text of what an EXECUTE or a FETCH named."""
         runs: str | None = (self.details.content or {}).get("runs") if self.details else None

@@ -18,7 +18,6 @@ _POLICY = """
 [roles.writer]
 tables = {{ entries = ["select", "insert"] }}
 thresholds = {{ insert = {threshold} }}
-max_connections = 1000  # a killed gate's seats take some seconds to come free
 
 [agents.free]
 roles = ["writer"]

@@ -3,8 +3,12 @@
 import itertools
 import os
 import resource
+import shutil
+import tempfile
 import threading
 from collections import Counter
+from functools import partial
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -15,21 +19,24 @@ from support.waiting import eventually
 from sqlgate.demo.postgres import free_port
 
 pytestmark = pytest.mark.timeout(3600 if LONG else 120)
+SMALL_DISK = os.environ.get("SQLGATE_TEST_SMALL_DISK")
 FAULTY = {"FAULTY_DISK": "1"}
 
 
 def visit(books, token=""):
     """A login, a write, a write on a token, a refusal and a read. Returns what went wrong."""
+    heard = []  # libpq takes an error that finds it idle for a notice
     try:
         with psycopg.connect(books.gate.url("free"), autocommit=True) as connection:
+            connection.add_notice_handler(lambda notice: heard.append(notice.message_primary))
             for rows, offer in ((2, ""), (THRESHOLD + 1, token), (THRESHOLD + 1, "")):
                 attempt = books.write(connection, rows, token=offer)
                 if attempt.loss or not attempt.answer:
-                    return attempt.loss or attempt.error
+                    return [*heard, attempt.loss or attempt.error]
             connection.execute(f"SELECT count(*) AS visit_{len(books.attempts)} FROM entries")
             assert f"visit_{len(books.attempts)} ".encode() in books.gate.chain()
     except psycopg.Error as error:
-        return error
+        return [*heard, error]
     return None
 
 
@@ -78,6 +85,26 @@ def test_no_file_can_grow(module_shop, open_books, room):
     assert visit(books, token) is None
     gate.stop()
     books.audit()
+
+
+@pytest.mark.skipif(not SMALL_DISK, reason="set SQLGATE_TEST_SMALL_DISK to a file system of a few megabytes")
+def test_the_disk_is_really_full(module_shop, open_books, tmp_path):
+    assert shutil.disk_usage(SMALL_DISK).total <= 64 << 20, "this test would fill it"
+    with tempfile.TemporaryDirectory(dir=SMALL_DISK) as folder:
+        (tmp_path / "state").symlink_to(folder)
+        books, filler = open_books(module_shop), Path(folder) / "filler"
+        for pages in range(20):
+            token = books.mint()
+            with books.under_load():
+                with pytest.raises(OSError, match="No space"):
+                    filler.write_bytes(bytes(shutil.disk_usage(folder).total))
+                os.truncate(filler, filler.stat().st_size - pages * 4096)
+                assert says_why(eventually(partial(visit, books, token)))
+            filler.unlink()
+            assert visit(books, token) is None
+        books.gate.stop()
+        assert "No space left on device" in books.gate.log
+        print(dict(books.audit()))
 
 
 def test_a_torn_record_is_cut_and_the_repair_is_recorded(module_shop, open_books):

@@ -15,7 +15,6 @@ from psycopg.conninfo import make_conninfo
 from support import raw
 from support.waiting import eventually
 
-from sqlgate.policy.model import Agent
 from sqlgate.proxy import floods
 from sqlgate.wire import startup
 
@@ -108,9 +107,10 @@ def test_bad_greetings_do_not_fill_the_log(gate):
     assert "connections turned away: 1" in gate.log
 
 
-def test_one_agent_cannot_take_all_of_the_servers_connections(gate):
-    seats, url = Agent().max_connections, gate.url("loud")
-    assert seats is not None
+def test_one_agent_cannot_take_all_of_the_servers_connections(fork_gate, shop):
+    shop.run(f"ALTER DATABASE {shop.name} CONNECTION LIMIT 16")
+    gate = fork_gate(POLICY, shop.url)
+    seats, url = 12, gate.url("loud")
 
     def connect(_):
         try:
@@ -168,3 +168,5 @@ def test_long_refused_statements_are_kept_whole_until_they_flood(gate):
     assert last["notes"]["cut"] == {"bytes": len(sql), "sha256": hashlib.sha256(sql.encode()).hexdigest()}
     assert sum(len(row["sql"]) for row in rows) < 1.1 * floods.TEXT_AT_ONCE
     gate.output("ledger", "verify")
+    with pytest.raises(AssertionError, match="only the start of its text was kept"):
+        gate.output("replay", "--policy", gate.config, "--json", "--record", last["id"])

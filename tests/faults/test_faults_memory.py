@@ -101,12 +101,13 @@ def test_names_that_are_few_but_large(gate, names):
 
 
 @only_long
-def test_a_pipeline_of_large_writes(gate):
+@pytest.mark.parametrize("sql", ["UPDATE tickets SET body = $1 WHERE id = 0", "SELECT $1::text IS NULL"])
+def test_a_pipeline_of_large_statements(gate, sql):
     client, value = gate.raw("loud"), b"x" * 8 * MB
-    client.send(raw.parse("UPDATE tickets SET body = $1 WHERE id = 0", "one"))
+    client.send(raw.parse(sql, "one"))
     for _ in range(2 * CAP // len(value)):
         client.send(raw.bind("one", [value]), raw.execute())
-    assert raw.sqlstates(client.exchange(raw.SYNC)) in ([], ["54000"])
+    assert raw.sqlstates(client.exchange(raw.SYNC)) == []
 
 
 def test_an_agent_that_sends_and_never_reads_is_made_to_wait(gate):
