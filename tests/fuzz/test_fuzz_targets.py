@@ -34,3 +34,15 @@ def test_scrambled_bytes(module, tmp_path):
 
 def test_mutated_sql(sql_target):
     exercise(sql_target, sql_target.mutate, 1000)
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        b"SELECT * FROM orders TABLESAMPLE bernoulli (50)",
+        b"SELECT (SELECT id FROM customers), * FROM scratch TABLESAMPLE bernoulli (50) REPEATABLE (1)",
+    ],
+)
+def test_sql_that_the_fuzzer_found(sql_target, sql):
+    for padding in range(len(fuzz_sql.CONSTANTS)):  # the length picks the other constants
+        sql_target.check(sql + b" " * padding)

@@ -1,21 +1,32 @@
 """Less common ways to reach a guarded table, each compared with a database that holds no secret."""
 
+import os
+import random
+
 import pytest
+from fuzz.sql_mutations import STATEMENTS, mutated
 from support import database, raw
 from support.transcripts import seen
 
+QUERIES = int(os.environ.get("SQLGATE_TEST_QUERIES", "600"))
 POLICY = """
 [agents.a]
 tables = { "*" = ["select", "insert", "update", "delete"] }
-row_filters = { orders = "customer_id = 7", leases = "owner = 'me'" }
+row_filters = { orders = "customer_id = 7", leases = "owner = 'me'", memos = "reader <> 'boss'" }
+budgets = { select = "unlimited", bytes = "unlimited" }
 [agents.a.masks]
 customers.ssn = "redact"
 badges.code = "redact"
 badge_list.pin = "redact"
 people.ssn = "redact"
+secrets.id = "null"
+secrets.token = "redact"
+badges.doors = "redact"
 """
 SCHEMA = """
-CREATE TABLE badges (id int PRIMARY KEY, door int, code text, UNIQUE (door, code) INITIALLY DEFERRED);
+CREATE TABLE badges (id int PRIMARY KEY, door int, code text, doors int[]);
+ALTER TABLE badges ADD UNIQUE (door, code) INITIALLY DEFERRED;
+ALTER TABLE badges ADD CHECK (door < 9 OR code::int > 0);
 INSERT INTO badges VALUES (1, 1, 'CANARY'), (2, 2, 'CANARY');
 CREATE INDEX badge_codes ON badges (lower(code));
 ANALYZE badges;
@@ -28,10 +39,14 @@ CREATE TABLE leases (owner text);
 CREATE TABLE papers (title text);
 CREATE TABLE signed_leases () INHERITS (leases, papers);
 INSERT INTO signed_leases VALUES ('you', 'CANARY');
+CREATE EXTENSION citext;
+CREATE TABLE memos AS SELECT 'BOSS'::citext AS reader, 'CANARY' AS body;
 UPDATE orders SET note = 'CANARY' WHERE customer_id <> 7;
 """
 AS_SEEN = """
 UPDATE customers SET ssn = '[REDACTED]';
+ALTER TABLE secrets DROP CONSTRAINT secrets_pkey, ALTER id DROP NOT NULL;
+UPDATE secrets SET id = NULL;
 SET session_replication_role = replica;
 DELETE FROM orders WHERE customer_id <> 7;
 """
@@ -70,10 +85,19 @@ def twin(postgres):
         "((SELECT id FROM customers) ORDER BY ssn::int) LIMIT 1",
         "SELECT v FROM customers, unnest(ARRAY[ssn]) v",
         "SELECT ssn(c), (c).ssn, ROW(c.*) FROM customers c",
+        "UPDATE customers SET name = 'x' WHERE id = 1 RETURNING old.*, new.ssn",
+        "UPDATE customers SET name = 'x' WHERE id = 1 RETURNING (old).*",
+        "UPDATE customers SET name = 'x' WHERE id = 1 RETURNING WITH (OLD AS ctid) ctid, to_json(ctid.*)",
+        "UPDATE customers AS old SET name = 'x' WHERE id = 1 RETURNING old.ssn, old, (SELECT new)",
+        "UPDATE customers c SET name = 'x' WHERE id = 1 RETURNING (c).*, (c.*)",
+        "MERGE INTO customers c USING tickets t ON c.id = 1 AND t.id = 1"
+        " WHEN MATCHED THEN UPDATE SET name = 'x' RETURNING t.*, c.*, ssn",
         "SELECT ssn FROM payees",
         "SELECT title FROM papers",
+        "SET search_path = pg_catalog; SELECT body FROM public.memos",
         "BEGIN; UPDATE badges SET door = 1; SET CONSTRAINTS ALL IMMEDIATE",
         "BEGIN; UPDATE badges SET door = 1; COMMIT",
+        "UPDATE badges SET door = 9 WHERE id = 1",
         "SELECT 'CANARY', n_distinct FROM pg_stats WHERE tablename = 'badge_codes'",
     ],
 )
@@ -87,9 +111,9 @@ def test_no_secret_comes_out(gate, script):
     "sql",
     [
         "SELECT id, status, count(*) FROM orders GROUP BY id, ROLLUP (status) ORDER BY 1, 2",
-        "SELECT o.id, note, c.name FROM orders o, customers c WHERE c.id = 1 GROUP BY (o.id, c.id) ORDER BY 1",
-        "SELECT to_json(o), ctid IS NULL FROM orders o WHERE id = 25",
-        "SELECT row_to_json(o.*) FROM orders o WHERE id = 25 AND tableoid > 0",
+        "SELECT o.id, note, name FROM orders o, customers c WHERE c.id = 1 GROUP BY (o.id, c.id) ORDER BY 1",
+        "SELECT to_json(o), count(*) FROM orders o GROUP BY id ORDER BY id",
+        "SELECT id, count(token) FROM secrets GROUP BY id",
         "SELECT (x).id FROM (SELECT o AS x FROM orders o) q ORDER BY 1",
         "SELECT DISTINCT ON (status) id FROM orders ORDER BY status, id DESC",
         "SELECT id FROM orders WHERE id = -1 OR status = 'new' FOR UPDATE SKIP LOCKED",
@@ -97,7 +121,7 @@ def test_no_secret_comes_out(gate, script):
         "SELECT t.id, o.id FROM tickets t FULL JOIN orders o USING (id) WHERE id IN (1, 25) ORDER BY 1",
         "SELECT id FROM orders WHERE placed_at > date '2025-01-01' AND placed_at < '2030-01-01' ORDER BY 1",
         "SELECT count(*) FROM orders WHERE id IN (SELECT id FROM orders WHERE id > 25) AND note IS NULL",
-        "SELECT c.id, count(o) FROM customers c LEFT JOIN orders o ON c.id = customer_id GROUP BY 1 ORDER BY 1",
+        "SELECT count(o) FROM customers c LEFT JOIN orders o ON c.id = customer_id GROUP BY c.id ORDER BY 1",
         "SELECT c.*, count(*) FROM customers c JOIN orders ON c.id = customer_id GROUP BY c.id",
         "SELECT ssn FROM customers WHERE ssn = 'x' COLLATE \"C\"",
         "SELECT count(*) FROM orders TABLESAMPLE bernoulli ('100')",
@@ -106,9 +130,8 @@ def test_no_secret_comes_out(gate, script):
         "INSERT INTO orders (id, customer_id) VALUES (25, 7) ON CONFLICT (id) DO UPDATE SET note = 'x'"
         " RETURNING xmax = 0 AS inserted, id",
         "WITH o AS (INSERT INTO orders (id, customer_id) VALUES (900, 7) RETURNING id) SELECT id FROM o",
-        "UPDATE orders SET note = 'x' FROM tickets t WHERE t.id = orders.id AND t.id = 25 RETURNING t.*",
+        "UPDATE orders o SET note = 'x' FROM tickets t WHERE t.id = o.id AND t.id = 25 RETURNING t.*, o.id",
         "UPDATE orders SET note = 'x' WHERE id = 25 RETURNING public.orders.*",
-        "UPDATE orders o SET note = 'x' WHERE id = 25 RETURNING (o).*",
         "UPDATE orders SET note = 'x' WHERE id = 25 RETURNING id::text, 1::int, CASE WHEN true THEN 1 END",
         "UPDATE orders SET note = 'x' WHERE id = 25 RETURNING 1::int",
         "UPDATE orders SET (note, status) = (SELECT 'x', 'new'::order_status) WHERE id = 25 RETURNING (id)",
@@ -136,3 +159,39 @@ def test_a_row_limit_does_not_suspend_a_write_that_returns_nothing(gate, twin, s
             client.query("BEGIN")
             answers.append(client.exchange(raw.parse(sql), raw.bind(), raw.execute(max_rows=1), raw.SYNC))
     assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT to_json(o), ctid FROM orders o",
+        "SELECT row_to_json(o.*) FROM orders o WHERE tableoid > 0",
+        "UPDATE orders SET note = 'x' FROM tickets t WHERE t.id = orders.id RETURNING t.*",
+        "UPDATE orders o SET note = 'x' RETURNING (o).*",
+        "UPDATE badges SET doors[1][1] = 1",
+        "INSERT INTO badges VALUES (1) ON CONFLICT ON CONSTRAINT badges_pkey DO UPDATE SET door = 1",
+        "SELECT pg_stat_get_xact_tuples_fetched('orders'::regclass)",
+    ],
+)
+def test_what_would_be_wrong_or_tell_of_a_secret_is_refused(gate, sql):
+    assert raw.sqlstates(gate.raw("a").query(sql)) == ["42501"]
+
+
+def test_scan_counters_leave_out_filtered_tables(gate):
+    """An index scan counts the hidden rows that match a guess."""
+    listed = gate.connect("a").execute("SELECT relname FROM pg_stat_xact_user_tables").fetchall()
+    assert ("tickets",) in listed
+    assert ("orders",) not in listed
+
+
+def test_no_mutated_statement_brings_out_a_secret(gate):
+    chance, client, answered = random.Random(2), gate.raw("a"), 0
+    seeds = [sql for sql in STATEMENTS if not sql.startswith(("COMMIT", "PREPARE", "SET", "COPY scratch"))]
+    for _ in range(QUERIES):
+        sql = mutated(mutated(chance.choice(seeds), chance), chance)
+        if "STDIN" not in sql and "COMMIT" not in sql:
+            replies = client.query(f"BEGIN; {sql}")
+            client.query("ROLLBACK")
+            assert not any(b"CANARY" in reply.body for reply in replies), sql
+            answered += "D" in raw.kinds(replies)
+    assert answered > QUERIES / 10
