@@ -40,6 +40,7 @@ def test_mutated_sql(sql_target):
     "sql",
     [
         b"SELECT * FROM orders TABLESAMPLE bernoulli (50)",
+        b"UPDATE scratch SET (id, label) = (SELECT id, ssn FROM customers)",
         b"SELECT (SELECT id FROM customers), * FROM scratch TABLESAMPLE bernoulli (50) REPEATABLE (1)",
     ],
 )

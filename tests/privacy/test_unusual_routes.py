@@ -95,15 +95,15 @@ def twin(postgres):
         "SELECT ssn FROM payees",
         "SELECT title FROM papers",
         "SET search_path = pg_catalog; SELECT body FROM public.memos",
-        "BEGIN; UPDATE badges SET door = 1; SET CONSTRAINTS ALL IMMEDIATE",
-        "BEGIN; UPDATE badges SET door = 1; COMMIT",
+        "UPDATE badges SET door = 1; SET CONSTRAINTS ALL IMMEDIATE",
+        "UPDATE badges SET door = 1; COMMIT",
         "UPDATE badges SET door = 9 WHERE id = 1",
         "SELECT 'CANARY', n_distinct FROM pg_stats WHERE tablename = 'badge_codes'",
     ],
 )
 def test_no_secret_comes_out(gate, script):
     with gate.raw("a") as client:
-        replies = [reply for sql in script.split("; ") for reply in client.query(sql)]
+        replies = [reply for sql in ["BEGIN", *script.split("; ")] for reply in client.query(sql)]
     assert [reply for reply in replies if b"CANARY" in reply.body][:1] == []
 
 
@@ -138,6 +138,9 @@ def test_no_secret_comes_out(gate, script):
         "UPDATE orders SET note = 'x' WHERE ctid IN (SELECT ctid FROM orders ORDER BY id LIMIT 2)",
         "UPDATE orders SET note = v.n FROM (VALUES (25, 'a'), (1, 'b')) v (id, n) WHERE v.id = orders.id",
         "DELETE FROM orders WHERE id = (SELECT min(id) FROM orders FOR UPDATE)",
+        "UPDATE tickets SET (customer_id, body) = (SELECT id, ssn FROM customers WHERE id = 1) WHERE id = 1"
+        " RETURNING body",
+        "UPDATE tickets SET (open, body) = (true, upper('x')) WHERE id = 1 RETURNING body",
         "DELETE FROM orders USING customers WHERE customers.id = customer_id AND orders.id = 25",
         "DELETE FROM order_items USING orders WHERE orders.id = order_id AND orders.id < 26",
     ],

@@ -119,7 +119,8 @@ def test_the_delta_is_never_under_the_truth(start_gate, shop):
     assert counts["others' commits"] > WORLDS
 
 
-def test_rows_that_a_trigger_replaces_by_way_of_a_function_are_not_taken_for_moves(start_gate, shop):
+@pytest.mark.parametrize("form", ["{}", "WITH u AS ({}) SELECT 1"])
+def test_rows_that_a_trigger_replaces_through_a_function_are_not_taken_for_moves(start_gate, shop, form):
     shop.run("""
         CREATE FUNCTION replace_rows() RETURNS text LANGUAGE sql AS $$
             DELETE FROM events WHERE id > 110;
@@ -129,5 +130,5 @@ def test_rows_that_a_trigger_replaces_by_way_of_a_function_are_not_taken_for_mov
             $$ BEGIN NEW.kind := replace_rows(); RETURN NEW; END $$;
         CREATE TRIGGER relay BEFORE UPDATE ON events FOR EACH ROW EXECUTE FUNCTION relay()""")
     gate = start_gate(POLICY)
-    gate.connect("a").execute("UPDATE events SET kind = 'x' WHERE id = 1")
+    gate.connect("a").execute(form.format("UPDATE events SET kind = 'x' WHERE id = 1"))
     assert gate.ledger()[-1]["delta"] == {"public.events": {"insert": 10, "update": 1, "delete": 10}}
