@@ -27,7 +27,7 @@ REVOKE EXECUTE ON ALL FUNCTIONS IN SCHEMA public FROM PUBLIC;
 ALTER FUNCTION order_total SECURITY DEFINER;
 ALTER FUNCTION log_refund SECURITY DEFINER;
 """
-SEQUENCES = {"customers": "customers_id_seq", "tax_forms": "customers_id_seq", "orders": "orders_id_seq"}
+SEQUENCES = {"customers": "customers_id_seq", "orders": "orders_id_seq"}
 
 
 def policy_and_grants(chance, role):
@@ -56,9 +56,14 @@ def policy_and_grants(chance, role):
     return file.parse("\n".join(lines).encode(), Path("sqlgate.toml")).policy.agents["a"], ";".join(grants)
 
 
-def is_wider_by_design(admission, sql):
-    """Postgres keeps ANALYZE for a table's owner, and takes a test of COPY's own input for a read."""
-    return admission.kind is Kind.ANALYZE or (admission.kind is Kind.COPY_IN and "WHERE" in sql)
+def wider_by_design(admission, sql, denial):
+    if admission.kind is Kind.ANALYZE:
+        return "ANALYZE, which Postgres keeps for the owner"
+    if admission.kind is Kind.COPY_IN and "WHERE" in sql:
+        return "a test of COPY's own input"
+    if "for sequence" in denial and "nextval" not in sql:
+        return "a column's default that draws from a sequence"
+    return None
 
 
 def postgres_says(client, sql):
@@ -69,19 +74,17 @@ def postgres_says(client, sql):
         replies = client.exchange(raw.message("c"))
     client.query("ROLLBACK")
     reports = [reply.fields for reply in replies if reply.kind in "EN"]
-    if any(
-        fields["C"] == "42501" or ("skipping" in fields["M"] and fields["V"] == "WARNING")
-        for fields in reports
-    ):
-        return "denied"
-    return "invalid" if raw.sqlstates(replies) else "allowed"
+    for fields in reports:
+        if fields["C"] == "42501" or (fields["V"] == "WARNING" and "skipping" in fields["M"]):
+            return "denied", fields["M"]
+    return "invalid" if raw.sqlstates(replies) else "allowed", ""
 
 
 @pytest.mark.timeout(100 + 20 * POLICIES)
 def test_postgres_allows_whatever_is_admitted(shop):
     shop.run(SETUP)
     catalog, counts = read_catalog(Upstream.parse(shop.url)), Counter()
-    wrongly_admitted, needless = [], defaultdict(list)
+    wrongly_admitted, by_design, needless = [], Counter(), defaultdict(list)
     for seed in range(POLICIES):
         chance, role = random.Random(seed), f"granted_{seed}"
         agent, grants = policy_and_grants(chance, role)
@@ -99,17 +102,17 @@ def test_postgres_allows_whatever_is_admitted(shop):
                 refusal = admission.refusal
                 if admission.kind is Kind.SCRIPT or (refusal and refusal.rule == "syntax"):
                     continue
-                answer = postgres_says(
+                answer, denial = postgres_says(
                     client, admission.rewrite.apply(text).decode() if admission.rewrite else sql
                 )
                 counts["refused" if refusal else "admitted", answer] += 1
-                if not refusal and answer == "denied" and is_wider_by_design(admission, sql):
-                    counts["wider by design", admission.kind.name] += 1
+                if not refusal and answer == "denied" and (why := wider_by_design(admission, sql, denial)):
+                    by_design[why] += 1
                 elif not refusal and answer == "denied":
                     wrongly_admitted.append((seed, sql))
                 elif refusal and answer == "allowed":
                     needless[refusal.rule].append(sql)
-    print(dict(counts))
+    print(dict(counts), dict(by_design))
     for rule, found in needless.items():
         print(f"{len(found)} needless refusals by rule {rule}:", *sorted(set(found)), sep="\n  ")
     assert not wrongly_admitted, "\n".join(map(str, wrongly_admitted))
