@@ -40,7 +40,6 @@ class Attempt:
     token: str
     answer: str = ""  # "done", "refused", or nothing if the connection was lost
     error: psycopg.Error | None = None
-    loss: psycopg.Error | None = None  # what ended the connection, then or just afterwards
 
 
 class Books:
@@ -79,12 +78,10 @@ class Books:
             self.progress.set()
         except psycopg.Error as error:
             attempt.answer, attempt.error = "refused" if error.sqlstate in ("54000", "42501") else "", error
-        try:
+        with contextlib.suppress(psycopg.Error):
             connection.rollback()
             if token:
                 connection.execute("RESET sqlgate.token")
-        except psycopg.Error as error:
-            attempt.loss = error if attempt.answer else attempt.error
         return attempt
 
     @contextlib.contextmanager

@@ -7,6 +7,7 @@ Each call that was failed is appended to `fault.hits`.
 """
 
 import errno
+import fcntl
 import json
 import os
 import signal
@@ -25,6 +26,13 @@ class Disk:
 
     def fault(self, call):
         """The kind of fault that is due, if one is."""
+        with HITS.open("a") as hits:
+            fcntl.flock(hits, fcntl.LOCK_EX)  # so that no fault comes after the test has read the hits
+            if kind := self._next():
+                print(call, file=hits)
+            return kind
+
+    def _next(self):
         try:
             plan = PLAN.read_text()
         except FileNotFoundError:
@@ -36,8 +44,6 @@ class Disk:
         nth, kind, *flags = plan.split()
         if self._calls < int(nth) or (self._calls > int(nth) and "stays" not in flags):
             return None
-        with HITS.open("a") as hits:
-            print(call, file=hits)
         return kind
 
     def patch(self, name):

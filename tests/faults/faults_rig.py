@@ -1,6 +1,7 @@
 """A gate that restarts in a moment and whose disk can be broken, and a network that can be cut."""
 
 import contextlib
+import fcntl
 import json
 import os
 import select
@@ -9,6 +10,7 @@ import socket
 import subprocess
 import threading
 import time
+from urllib.parse import urlsplit
 
 from support.gate import Gate
 from support.waiting import eventually
@@ -68,8 +70,10 @@ class ForkedGate(Gate):
 
     def mend_disk(self):
         """Returns the calls that were failed."""
-        (self.folder / "fault").unlink()
-        return (self.folder / "fault.hits").read_text().splitlines()
+        with (self.folder / "fault.hits").open() as hits:
+            fcntl.flock(hits, fcntl.LOCK_EX)
+            (self.folder / "fault").unlink()
+            return hits.read().splitlines()
 
     def chain(self):
         return b"".join(file.read_bytes() for file in sorted(self.state_dir.glob("ledger/gate-0.*.jsonl")))
@@ -79,7 +83,7 @@ class ForkedGate(Gate):
 
 
 class Link(threading.Thread):
-    """One relayed connection, which can be cut at one of the gate's packets."""
+    """One relayed connection, which can be cut at one of the client's packets."""
 
     MANNERS = ("lost", "late", "unanswered", "halved", "half answered")
 
@@ -87,7 +91,7 @@ class Link(threading.Thread):
         super().__init__(daemon=True)
         self._near, self._far = near, far
         self._packets_left, self._manner = 0, ""
-        self.was_cut = False
+        self.was_cut, self.answers = False, b""
         self.before_packet = lambda: None
 
     def cut_at(self, packet, manner):
@@ -96,10 +100,11 @@ class Link(threading.Thread):
     def run(self):
         with self._near, self._far, contextlib.suppress(OSError):
             while True:
-                source = select.select([self._near, self._far], [], [])[0][0]
+                source = select.select([self._far, self._near], [], [])[0][0]
                 if not (data := source.recv(1 << 16)):
                     return
                 if source is self._far:
+                    self.answers += data
                     self._near.sendall(data)
                     continue
                 self.before_packet()
@@ -122,12 +127,12 @@ class Link(threading.Thread):
 
 
 class Network:
-    """A relay to a shop's server."""
+    """A relay to the server or gate that a URL names on loopback."""
 
-    def __init__(self, shop):
+    def __init__(self, url):
         self._listener = socket.create_server(("127.0.0.1", 0))
-        port, self.links = shop.server.port, []
-        self.url = shop.url.replace(f":{port}/", f":{self._listener.getsockname()[1]}/")
+        port, self.links = urlsplit(url).port, []
+        self.url = url.replace(f":{port}/", f":{self._listener.getsockname()[1]}/")
         threading.Thread(target=self._accept, args=(port,), daemon=True).start()
 
     def close(self):

@@ -22,7 +22,7 @@ BUDGET_PER_ROUND = 8  # less than its writers want, so that every kill finds the
 
 def test_the_gate_is_killed_at_random_moments(shop, open_books):
     books, chance = open_books(shop), random.Random(SEED)
-    gate, kills, early_kills = books.gate, 500 if LONG else 6, 0
+    gate, kills, early_kills = books.gate, 500 if LONG else 5, 0
     gate.kill()
     for done in range(1, kills + 1):
         gate.rewrite_policy(policy(budget=done * BUDGET_PER_ROUND))
@@ -90,7 +90,7 @@ def test_the_server_crashes_and_the_gate_carries_on(durable_shop, open_books, cr
 
 
 def test_a_transaction_id_that_a_crash_gave_to_another_is_not_believed(durable_shop, open_books):
-    with contextlib.closing(Network(durable_shop)) as network:
+    with contextlib.closing(Network(durable_shop.url)) as network:
         books = open_books(durable_shop, upstream=network.url)
 
         def crash_before_the_commit():
@@ -109,9 +109,9 @@ def test_a_transaction_id_that_a_crash_gave_to_another_is_not_believed(durable_s
     assert not books.audit(server_crashed=True)["committed"]
 
 
-@pytest.mark.parametrize("manner", Link.MANNERS if LONG else Link.MANNERS[:3])
+@pytest.mark.parametrize("manner", Link.MANNERS if LONG else ["lost", "unanswered"])
 def test_the_link_is_cut_at_each_packet_of_a_write(shop, open_books, manner):
-    with contextlib.closing(Network(shop)) as network:
+    with contextlib.closing(Network(shop.url)) as network:
         books = open_books(shop, upstream=network.url)
         cuts = 0
         for style in STYLES * 3 if LONG else ["simple"]:

@@ -1,5 +1,6 @@
 """The disk fails or fills, the gate is told to stop, or a second one is started on its state."""
 
+import contextlib
 import itertools
 import os
 import resource
@@ -13,7 +14,7 @@ from pathlib import Path
 import psycopg
 import pytest
 from faults_books import THRESHOLD
-from faults_rig import LONG
+from faults_rig import LONG, Network
 from support.waiting import eventually
 
 from sqlgate.demo.postgres import free_port
@@ -24,31 +25,30 @@ FAULTY = {"FAULTY_DISK": "1"}
 
 
 def visit(books, token=""):
-    """A login, a write, a write on a token, a refusal and a read. Returns what went wrong."""
-    heard = []  # libpq takes an error that finds it idle for a notice
-    try:
-        with psycopg.connect(books.gate.url("free"), autocommit=True) as connection:
-            connection.add_notice_handler(lambda notice: heard.append(notice.message_primary))
+    """A login, a write, a write on a token, a refusal and a read.
+
+    If that breaks off, returns all that the gate said: libpq drops an error that closely follows an answer.
+    """
+    with contextlib.closing(Network(books.gate.url("free"))) as network:
+        with contextlib.suppress(psycopg.Error), psycopg.connect(network.url, autocommit=True) as connection:
             for rows, offer in ((2, ""), (THRESHOLD + 1, token), (THRESHOLD + 1, "")):
-                attempt = books.write(connection, rows, token=offer)
-                if attempt.loss or not attempt.answer:
-                    return [*heard, attempt.loss or attempt.error]
+                answer = books.write(connection, rows, token=offer).answer
+                assert connection.closed or answer == "done" or (answer and rows > THRESHOLD)
             connection.execute(f"SELECT count(*) AS visit_{len(books.attempts)} FROM entries")
             assert f"visit_{len(books.attempts)} ".encode() in books.gate.chain()
-    except psycopg.Error as error:
-        return [*heard, error]
-    return None
+            return None
+        return b"it said: " + b"".join(link.answers for link in network.links)
 
 
-def says_why(error):
-    return "cannot reach its ledger" in str(error)
+def says_why(said):
+    return b"cannot reach its ledger" in said
 
 
 @pytest.mark.parametrize("kind", ["before", "partly", "before stays", "tear"] if LONG else ["before stays"])
 def test_each_write_and_sync_fails_in_turn(module_shop, open_books, kind):
     books, failed, refusals, restarts = open_books(module_shop, env=FAULTY), Counter(), 0, 0
     gate = books.gate
-    for nth in itertools.count(1, 1 if LONG else 5):
+    for nth in itertools.count(1, 1 if LONG else 7):
         token, printed = books.mint(), len(gate.log)
         gate.break_disk(f"{nth} {kind}")
         error = visit(books, token)
