@@ -27,9 +27,7 @@ _SETTINGS = {
 
 
 @click.command(epilog=f"Workloads: {', '.join(workload.name for workload in WORKLOADS)}.")
-@click.option(
-    "--only", metavar="GLOB", multiple=True, help="These workloads and their baselines. Repeatable."
-)
+@click.option("--only", metavar="GLOB", multiple=True, help="These workloads and their baselines. Repeatable.")
 @click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
 @click.option("--seconds", type=click.IntRange(1), default=3, show_default=True, help="For each measurement.")
 @click.option("--pg-bin", type=click.Path(path_type=Path), help="Postgres's programs.  [default: embedded]")
@@ -81,9 +79,7 @@ def _measure(server: Postgres, workloads: list[Workload], rounds: int, seconds: 
                     before = target.cpu_seconds()
                     sample = workload.measure(target)
                     results[workload.name, route].append(Round(sample, target.cpu_seconds() - before))
-                progress = (
-                    f"round {number + 1}: {workload.name}, {route}: {sample.value:,.2f} {workload.unit}"
-                )
+                progress = f"round {number + 1}: {workload.name}, {route}: {sample.value:,.2f} {workload.unit}"
                 click.echo(progress, err=True)
     return results
 

@@ -61,9 +61,7 @@ def asyncpg_executemany(target: Target) -> Sample:
 def big_select(target: Target) -> Sample:
     """The rows stay in libpq: making Python objects of them would hide the proxy's share."""
     with psycopg.connect(target.url, autocommit=True) as connection:
-        return _sample(
-            target.timings(lambda: _expect_rows(connection.execute("TABLE source").rowcount, MILLION))
-        )
+        return _sample(target.timings(lambda: _expect_rows(connection.execute("TABLE source").rowcount, MILLION)))
 
 
 def copy_out(target: Target) -> Sample:

@@ -40,9 +40,7 @@ agents.bench.review.risk = 0.8""",
 }
 _TIGHT: Final = "agents.bench.thresholds = { update = 10, delete = 10 }"
 _REVIEW: Final = f"{_TIGHT}\nagents.bench.review = {{ update = 100, risk = 0.8 }}"
-_SCAN: Final = (
-    'agents.bench.scan = { redact = ["card", "ssn", "api_key", "private_key"], injection = "record" }'
-)
+_SCAN: Final = 'agents.bench.scan = { redact = ["card", "ssn", "api_key", "private_key"], injection = "record" }'
 
 
 WORKLOADS: Final = (

@@ -43,9 +43,7 @@ def _describe(old: dict[str, str], new: dict[str, str]) -> str:
     said = [f"renamed to {new['name']}"] if old["name"] != new["name"] else []
     for part in sorted((old.keys() | new.keys()) - {"name"}):
         if old.get(part) != new.get(part):
-            said.append(
-                f"{part} {'added' if part not in old else 'dropped' if part not in new else 'changed'}"
-            )
+            said.append(f"{part} {'added' if part not in old else 'dropped' if part not in new else 'changed'}")
     return ", ".join(said) or "redefined"
 
 

@@ -154,8 +154,7 @@ class Catalog:
 
     def _named_schemas(self, setting: str) -> list[str]:
         written = (
-            quoted.replace('""', '"') or bare.encode().lower().decode()
-            for quoted, bare in _PATH_ENTRY.findall(setting)
+            quoted.replace('""', '"') or bare.encode().lower().decode() for quoted, bare in _PATH_ENTRY.findall(setting)
         )
         names = (name.encode()[:63].decode(errors="ignore") for name in written)
         names = (self.defined.role if name == "$user" else name for name in names)
@@ -175,9 +174,7 @@ class Catalog:
 
     def type(self, name: Name, path: SearchPath) -> Type | None:
         found = {self.canonical(t.schema): t for t in self.types_named.get(name.name, ())}
-        return next(
-            (found[schema] for schema in ((name.schema,) if name.schema else path) if schema in found), None
-        )
+        return next((found[schema] for schema in ((name.schema,) if name.schema else path) if schema in found), None)
 
     def base_type(self, oid: int) -> Type:
         return self.base_type(self.types[oid].base) if self.types[oid].base else self.types[oid]
@@ -192,12 +189,7 @@ class Catalog:
             if (kind := self.types.get(todo.pop())) and kind.oid not in found:
                 found.add(kind.oid)
                 fields = rows[kind.oid].columns if kind.oid in rows else ()
-                todo += [
-                    kind.base,
-                    kind.array,
-                    elements.get(kind.oid, 0),
-                    *(column.type for column in fields),
-                ]
+                todo += [kind.base, kind.array, elements.get(kind.oid, 0), *(column.type for column in fields)]
         return found
 
     def overloads(self, name: Name, path: SearchPath) -> list[Function]:
@@ -234,9 +226,7 @@ class Catalog:
     def governors(self, relation: Relation) -> Iterator[Relation]:
         """The relations whose rules cover this one: itself, its table, the tables it is a partition of."""
         yield relation
-        for other in (
-            self.linked("table", relation) or self.linked("parent", relation) * relation.is_partition
-        ):
+        for other in self.linked("table", relation) or self.linked("parent", relation) * relation.is_partition:
             yield from self.governors(other)
 
     def ancestry(self, relation: Relation) -> tuple[tuple[tuple[str, str], ...], str]:

@@ -79,6 +79,9 @@ _PARTS: Final = f"""
     UNION ALL SELECT polrelid, 'policy ' || polname, concat_ws(' ', polcmd, polpermissive, polroles::regrole[],
         {_portable("polqual")}, {_portable("polwithcheck")}), xmin FROM pg_policy"""
 
+# What may stand before a bracket in a trigger that writes nothing.
+_PLAIN_CALLS: Final = "now|clock_timestamp|coalesce|lower|upper|if|elsif|and|or|not|in|row|from"
+
 _LINKS: Final = f"""
     SELECT 'parent', inhrelid, inhparent, 0 FROM pg_inherits
     UNION ALL SELECT 'table', indexrelid, indrelid, 0 FROM pg_index WHERE indrelid {_USER}
@@ -95,7 +98,8 @@ _LINKS: Final = f"""
     UNION ALL SELECT 'whole_rows', ev_class, ev_class, 0 FROM pg_rewrite
         WHERE ev_class {_USER} AND ev_action::text LIKE '%:varattno 0 %'
     UNION ALL SELECT 'may_write', tgrelid, tgrelid, 0 FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid
-        WHERE NOT tgisinternal AND (prosrc !~* '\\mbegin\\M' OR prosrc ~* '\\m(insert|update|delete|merge|execute|perform|call|select)\\M')
+        WHERE NOT tgisinternal AND (prosrc !~* '\\mbegin\\M' OR prosrc ~* '\\m(insert|update|delete|merge|execute|perform|call|select)\\M'
+            OR regexp_replace(prosrc, '(?<![\\w.])({_PLAIN_CALLS})\\s*\\(', '', 'gi') ~ '[\\w"]\\s*\\(')
     UNION ALL SELECT 'may_skip', tgrelid, tgrelid, 0 FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid
         WHERE tgtype & 3 = 3 AND (prosrc !~* '\\mbegin\\M' OR prosrc ~* '\\mreturn\\s+(?!(new|old)\\s*;)')
     UNION ALL SELECT 'may_skip', ev_class, ev_class, 0 FROM pg_rewrite WHERE ev_type <> '1'

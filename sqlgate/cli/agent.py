@@ -51,9 +51,7 @@ def agent() -> None:
 @click.option("--read-only", is_flag=True, help="Allow no change, whatever the policy does.")
 @click.option("--table", "tables", metavar="TABLE", multiple=True, help="Only this table. Repeatable.")
 @config_option
-def url(
-    name: str, ttl: float | None, host: str | None, read_only: bool, tables: tuple[str, ...], config: Path
-) -> None:
+def url(name: str, ttl: float | None, host: str | None, read_only: bool, tables: tuple[str, ...], config: Path) -> None:
     """Mint a credential and print its connection URL.
 
     The password is shown only this once. Earlier credentials stay valid.

@@ -48,9 +48,7 @@ def check(agent: str, sql: str, as_json: bool, config: Path) -> None:
     if b"\0" in script:
         raise SqlgateError("the SQL holds a NUL byte, which no client can send")
     if len(script) > policy.max_statement_size:
-        raise SqlgateError(
-            f"the SQL is over max_statement_size, {units.format_size(policy.max_statement_size)}"
-        )
+        raise SqlgateError(f"the SQL is over max_statement_size, {units.format_size(policy.max_statement_size)}")
     upstream = Upstream.parse(policy.upstream, policy.password_command)
     judge = Judge(Permissions(rules, read_catalog(upstream)), read_search_path(upstream))
     with contextlib.ExitStack() as opened:

@@ -62,9 +62,7 @@ def note(text: str) -> None:
     click.echo(printable(text), err=True)
 
 
-def print_rows(
-    rows: Iterable[Mapping[str, Any]], as_json: bool, columns: Sequence[str] | None = None
-) -> None:
+def print_rows(rows: Iterable[Mapping[str, Any]], as_json: bool, columns: Sequence[str] | None = None) -> None:
     """Prints whole rows as JSON Lines, or `columns` (by default the first row's keys) as a table."""
     if as_json:
         for row in rows:

@@ -57,9 +57,7 @@ def login(name: str, ttl: float, config: Path) -> None:
     It is shown only this once, and replaces the operator's earlier key and sessions.
     """
     if not (name.isprintable() and name == name.strip() and 0 < len(name) <= _LONGEST_NAME):
-        raise SqlgateError(
-            f"an operator's name is 1 to {_LONGEST_NAME} printable characters, with no space at an end"
-        )
+        raise SqlgateError(f"an operator's name is 1 to {_LONGEST_NAME} printable characters, with no space at an end")
     policy, now = without_agents(config), time.time()
     with Store(policy) as store:
         record_action(policy.state_dir, "console login", operator=name, expires=_timestamp(now + ttl))

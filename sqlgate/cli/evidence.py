@@ -27,9 +27,7 @@ def progress(state_dir: Path, label: str, hidden: bool = False) -> Iterator[Call
         yield lambda: bar.update(1)
 
 
-def verified(
-    state_dir: Path, public_key: Path | None = None, allow_tampered: bool = False
-) -> list[ChainReport]:
+def verified(state_dir: Path, public_key: Path | None = None, allow_tampered: bool = False) -> list[ChainReport]:
     try:
         with progress(state_dir, "Verifying") as advance:
             reports = verify(state_dir, public_key, on_segment=advance)
@@ -39,7 +37,5 @@ def verified(
         if report.damage:
             note(f"The ledger does not verify: {report.damage}")
     if any(report.damage for report in reports) and not allow_tampered:
-        raise click.ClickException(
-            "it cannot be trusted; `sqlgate replay --allow-tampered` goes on regardless"
-        )
+        raise click.ClickException("it cannot be trusted; `sqlgate replay --allow-tampered` goes on regardless")
     return reports

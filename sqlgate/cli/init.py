@@ -38,9 +38,7 @@ def init(upstream: str | None, agent: str, force: bool, config: Path) -> None:
     _write(config, content, 0o600 if private else 0o644)
 
     tables = len(policy.agent(agent).tables)
-    click.echo(
-        printable(f"Wrote {config}: {agent} may read {tables} of the tables and views, and change nothing.")
-    )
+    click.echo(printable(f"Wrote {config}: {agent} may read {tables} of the tables and views, and change nothing."))
     option = "" if config == Path("sqlgate.toml") else f" --config {shlex.quote(str(config))}"
     click.echo("Review it, above all the entries that are commented out. Then:\n")
     for command in ("serve", f"agent url {shlex.quote(agent)}"):

@@ -45,9 +45,7 @@ def show(state_dir: Path, wanted: history.Filter, as_json: bool) -> None:
 
 @ledger.command()
 @state_option
-@click.option(
-    "-n", "--lines", type=click.IntRange(0, 100_000), default=20, show_default=True, help="How many."
-)
+@click.option("-n", "--lines", type=click.IntRange(0, 100_000), default=20, show_default=True, help="How many.")
 @click.option("-f", "--follow", is_flag=True, help="Go on, printing statements as they end.")
 @filter_options
 @json_option
@@ -69,12 +67,8 @@ def export(state_dir: Path, wanted: history.Filter, form: str, output: Path | No
     with ExitStack() as stack:
         file = sys.stdout
         if output:  # private, since exact statements hold values
-            file = stack.enter_context(
-                os.fdopen(open_private(output, os.O_EXCL), "w", encoding="utf-8", newline="")
-            )
-        rows = history.history(
-            state_dir, wanted, stack.enter_context(progress(state_dir, "Exporting", on_terminal))
-        )
+            file = stack.enter_context(os.fdopen(open_private(output, os.O_EXCL), "w", encoding="utf-8", newline=""))
+        rows = history.history(state_dir, wanted, stack.enter_context(progress(state_dir, "Exporting", on_terminal)))
         (write_csv if form == "csv" else write_json_lines)(rows, file)
 
 
@@ -95,9 +89,7 @@ def verify_command(
     heads = [head for path in head_files for head in _read_heads(path)]
     try:
         with progress(state_dir, "Verifying") as advance:
-            reports = verify(
-                state_dir, public_key, details=not without_details, heads=heads, on_segment=advance
-            )
+            reports = verify(state_dir, public_key, details=not without_details, heads=heads, on_segment=advance)
     except Damage as damage:
         reports = [ChainReport("", damage=damage)]
     if as_json:
@@ -123,9 +115,7 @@ def head(state_dir: Path) -> None:
 @ledger.command()
 @state_option
 @click.option("--details", type=age, help="Delete exact text and parameters older than this, such as 7d.")
-@click.option(
-    "--records", type=age, help="Delete records older than this, such as 90d, keeping daily totals."
-)
+@click.option("--records", type=age, help="Delete records older than this, such as 90d, keeping daily totals.")
 @json_option
 def prune(state_dir: Path, details: int | None, records: int | None, as_json: bool) -> None:
     """Delete old segments. What remains still verifies."""

@@ -31,9 +31,7 @@ def moment(text: str) -> int:
         try:
             return age(text)
         except ValueError:
-            raise ValueError(
-                f"expected a time such as 2026-03-01T14:00 or an age such as 2h, not {text!r}"
-            ) from None
+            raise ValueError(f"expected a time such as 2026-03-01T14:00 or an age such as 2h, not {text!r}") from None
     return (parsed.replace(tzinfo=parsed.tzinfo or UTC) - EPOCH) // MICROSECOND
 
 
@@ -56,29 +54,19 @@ def state_option(command: Command) -> Command:
 def filter_options(command: Command) -> Command:
     """Passes `wanted`."""
 
-    @click.option(
-        "--since", type=moment, help="From this time (UTC unless it has an offset) or age, such as 2h."
-    )
+    @click.option("--since", type=moment, help="From this time (UTC unless it has an offset) or age, such as 2h.")
     @click.option("--until", type=moment, help="Before this time or age.")
     @click.option("--agent", help="Only this agent's.")
     @click.option("--connection", help="Only this connection's.")
     @click.option("--record", metavar="ID", help="Only the record that an error names, such as gate-0:123.")
-    @click.option(
-        "--table", metavar="GLOB", help="Naming or changing this table, in any schema if none is given."
-    )
-    @click.option(
-        "--outcome", "outcomes", type=click.Choice(get_args(Outcome)), multiple=True, help="Repeatable."
-    )
+    @click.option("--table", metavar="GLOB", help="Naming or changing this table, in any schema if none is given.")
+    @click.option("--outcome", "outcomes", type=click.Choice(get_args(Outcome)), multiple=True, help="Repeatable.")
     @click.option("--rule", metavar="GLOB", help="Decided by this rule.")
     @click.option("--text", help="With this in the SQL, parameters or reason, in any case.")
-    @click.option(
-        "--events", is_flag=True, help="Add logins, policy and schema changes, and operator actions."
-    )
+    @click.option("--events", is_flag=True, help="Add logins, policy and schema changes, and operator actions.")
     @functools.wraps(command)
     def with_filter(**options: Any) -> None:
         given = {field.name: options.pop(field.name) for field in fields(Filter)}
-        command(
-            wanted=Filter(**{name: value for name, value in given.items() if value is not None}), **options
-        )
+        command(wanted=Filter(**{name: value for name, value in given.items() if value is not None}), **options)
 
     return with_filter

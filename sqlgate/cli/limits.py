@@ -29,9 +29,7 @@ from sqlgate.store.store import Store
 
 WINDOW = "window"
 
-_table_option = click.option(
-    "--table", metavar="TABLE", callback=parsed_by(NamePattern.parse), help="A table or glob."
-)
+_table_option = click.option("--table", metavar="TABLE", callback=parsed_by(NamePattern.parse), help="A table or glob.")
 
 
 @click.group()
@@ -134,9 +132,7 @@ _add_editing_commands(threshold, "threshold", QUANTITIES)
 _add_editing_commands(budget, "budget", (*QUANTITIES, WINDOW))
 
 
-def _change(
-    config: Path, kind: str, agent: str, key: str, table: NamePattern | None, value: int | str | None
-) -> None:
+def _change(config: Path, kind: str, agent: str, key: str, table: NamePattern | None, value: int | str | None) -> None:
     if key == WINDOW and table is not None:
         raise SqlgateError("an agent has one window for all of its budgets: leave out --table")
     with changing_limit(config, agent, f"{kind}s", key, table, value) as (before, after):

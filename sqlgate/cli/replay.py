@@ -126,9 +126,7 @@ def _rerun(state_dir: Path, url: str, commit: bool, is_copy: bool, wanted: Selec
                 replayed += 1
                 if one.divergences:
                     diverged += 1
-                    _show(
-                        one, f"{one.time[:23]}Z  {one.id}  {one.agent}  {'; '.join(one.divergences)}", as_json
-                    )
+                    _show(one, f"{one.time[:23]}Z  {one.id}  {one.agent}  {'; '.join(one.divergences)}", as_json)
     except Failure as failure:
         raise SqlgateError(f"the copy cannot be used: {failure}") from None
     kept = "The changes are committed." if commit else "Nothing was kept, though sequences have moved."

@@ -74,9 +74,7 @@ def show(request_id: str, as_json: bool, config: Path) -> None:
     ]
     for statement in row["statements"]:
         lines.append(("statement", statement["sql"]))
-        lines += [
-            (f"  ${n}", "NULL" if p is None else repr(p)) for n, p in enumerate(statement["parameters"], 1)
-        ]
+        lines += [(f"  ${n}", "NULL" if p is None else repr(p)) for n, p in enumerate(statement["parameters"], 1)]
     if more := row["statement_count"] - len(row["statements"]):
         lines.append(("not shown", f"{more} more statements; see `sqlgate ledger show`"))
     for label, text in lines:

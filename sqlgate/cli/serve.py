@@ -19,9 +19,7 @@ log = logging.getLogger(__name__)
 
 
 @click.command()
-@click.option(
-    "--workers", type=click.IntRange(1, 256), default=1, help="Processes that share the port.  [default: 1]"
-)
+@click.option("--workers", type=click.IntRange(1, 256), default=1, help="Processes that share the port.  [default: 1]")
 @config_option
 def serve(workers: int, config: Path) -> None:
     """Run the gate until it is sent SIGTERM or SIGINT. Changes to the policy file apply at once."""

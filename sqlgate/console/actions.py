@@ -16,9 +16,7 @@ def known_agents(site: Site, store: Store) -> list[str]:
 
 def decide(site: Site, store: Store, operator: str, form: Mapping[str, str]) -> str:
     approve = _choice(form, "approve", "reject")
-    request = approvals.decide(
-        store, site.state_dir, form.get("request", ""), approve, operator, form.get("code")
-    )
+    request = approvals.decide(store, site.state_dir, form.get("request", ""), approve, operator, form.get("code"))
     return f"Request {request.id} is {'approved' if approve else 'rejected'}."
 
 

@@ -63,6 +63,4 @@ class Gauges(Collector):
         yield holds
         if decided := counts["approved"] + counts["rejected"]:
             share = counts["approved"] / decided
-            yield Gauge(
-                "sqlgate_holds_approved_ratio", "The share of decided holds that were approved.", share
-            )
+            yield Gauge("sqlgate_holds_approved_ratio", "The share of decided holds that were approved.", share)

@@ -50,9 +50,7 @@ def run(config: Path) -> None:
 
 def _listen(settings: Settings) -> socket.socket:
     try:
-        family, _, _, _, address = socket.getaddrinfo(
-            *parse_address(settings.listen), type=socket.SOCK_STREAM
-        )[0]
+        family, _, _, _, address = socket.getaddrinfo(*parse_address(settings.listen), type=socket.SOCK_STREAM)[0]
         if not (settings.cert or settings.allow_plaintext or ipaddress.ip_address(address[0]).is_loopback):
             raise SqlgateError(
                 f"console.listen = {settings.listen!r} reaches beyond this machine, and logins would not be "

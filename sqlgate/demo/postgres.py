@@ -47,9 +47,7 @@ class Postgres:
 
     def _create(self, settings: Mapping[str, str], hba: str, files: Mapping[str, bytes]) -> None:
         password_file = self.write("password", self.password.encode())
-        self._run(
-            "initdb", "-U", "postgres", f"--pwfile={password_file}", "--no-locale", "-EUTF8", "--no-sync"
-        )
+        self._run("initdb", "-U", "postgres", f"--pwfile={password_file}", "--no-locale", "-EUTF8", "--no-sync")
         own = {
             "port": str(self.port),
             "listen_addresses": "127.0.0.1",

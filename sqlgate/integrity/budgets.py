@@ -21,9 +21,7 @@ _SLICES_OF_THE_REST: Final = 20
 class Budget:
     """One agent's, shared by all of its connections."""
 
-    def __init__(
-        self, store: Store, agent: str, window: float, clock: Callable[[], float] = time.time
-    ) -> None:
+    def __init__(self, store: Store, agent: str, window: float, clock: Callable[[], float] = time.time) -> None:
         self._store, self._agent, self._clock = store, agent, clock
         self.window = window
         self._in_hand: dict[Limit, int] = {}
@@ -66,9 +64,7 @@ class Budget:
 
     def _return(self, limit: Limit) -> None:
         if unspent := self._in_hand.pop(limit):
-            self._store.refund(
-                self._agent, budget_key(limit.quantity, limit.table), self._buckets[limit], unspent
-            )
+            self._store.refund(self._agent, budget_key(limit.quantity, limit.table), self._buckets[limit], unspent)
 
     def _lease(self, limit: Limit, need: int) -> Refusal | None:
         # Only a busy agent takes more than it needs, and less as the budget runs out: other workers need it too.
@@ -89,9 +85,7 @@ class Budget:
             return None
         window = format_duration(self.window)
         if limit.quantity == "statements":
-            return Refusal(
-                "rate", f"over the rate of {limit} statements per {window}", "Slow down.", OVER_LIMIT
-            )
+            return Refusal("rate", f"over the rate of {limit} statements per {window}", "Slow down.", OVER_LIMIT)
         unit = "bytes" if limit.quantity == "bytes" else f"rows to {limit.quantity}"
         return Refusal(
             f"budget.{limit.quantity}",

@@ -58,8 +58,7 @@ class Delta:
         for table, counts in self.rows.items():
             allowed, total = allowance.get(table.shown_as, {}), totals[table.shown_as]
             rest.add(
-                table,
-                Counts(*(n * (total.get(op, 0) > allowed.get(op, 0)) for op, n in counts._asdict().items())),
+                table, Counts(*(n * (total.get(op, 0) > allowed.get(op, 0)) for op, n in counts._asdict().items()))
             )
         return rest
 
@@ -80,11 +79,14 @@ def corrected(step: dict[int, Counts], ran: Sequence[Ran], catalog: Catalog) -> 
         claimed = sum(rows for _, _, rows in ran)
         commands = {command for _, command, _ in ran}
         if all(operation == "update" for _, operation in ran[0].effects.writes):
-            most = claimed - updated if catalog.triggers_may_write(relation) else deleted
+            # A write in WITH has no tag to tell its moves from what a trigger deletes and inserts.
+            reached = catalog.reachable(relation, "referenced_by", "child")
+            is_alone = commands == {"select"} and not any(map(catalog.triggers_may_write, reached))
+            most = deleted if is_alone else claimed - updated
             moved = max(min(inserted, deleted, most), 0)
             # A row that moves to another partition is counted as a delete and an insert.
-            _take(step, family, moved)
-            step[relation.oid] = Counts(update=moved)
+            for oid, left in _take(step, family, moved).items():
+                step[oid] = step[oid].plus(Counts(update=left))
         elif commands == {"insert"} and inserted + updated - deleted == claimed:
             # An upsert that loses a race inserts its row and deletes it again.
             _take(step, family, deleted)
@@ -98,9 +100,13 @@ def corrected(step: dict[int, Counts], ran: Sequence[Ran], catalog: Catalog) -> 
     return step
 
 
-def _take(step: dict[int, Counts], family: list[int], pairs: int) -> None:
+def _take(step: dict[int, Counts], family: list[int], pairs: int) -> dict[int, int]:
+    """Takes away that many inserts and deletes. Returns where the deletes were."""
     inserts = deletes = pairs
+    sources = {}
     for oid in family:
         taken = Counts(min(step[oid].insert, inserts), 0, min(step[oid].delete, deletes))
         step[oid] = step[oid].plus(taken, -1)
         inserts, deletes = inserts - taken.insert, deletes - taken.delete
+        sources[oid] = taken.delete
+    return sources

@@ -38,9 +38,7 @@ def judge_schema(
 ) -> Refusal | None:
     """`asked` is the schema change that gate 1 admitted, if the statement was one."""
     for difference in found:
-        if not (
-            asked and _is_allowed(difference, Permissions(agent, before), Permissions(agent, after), asked)
-        ):
+        if not (asked and _is_allowed(difference, Permissions(agent, before), Permissions(agent, after), asked)):
             rule = "permission_change" if difference.action == "permissions changed" else "schema_change"
             return _refusal(rule, difference.text)
     if others := sorted(set(moved_catalogs) - (_SCHEMA_CHANGES_MOVE if asked else _TEMPORARY_TABLES_MOVE)):
@@ -50,9 +48,7 @@ def judge_schema(
 
 def _refusal(rule: str, what: str) -> Refusal:
     message = f"the statement had an effect that the policy does not allow: {what}"
-    return rolled_back(
-        rule, message, "A trigger, a function or CASCADE did this. Do not retry; ask the owner."
-    )
+    return rolled_back(rule, message, "A trigger, a function or CASCADE did this. Do not retry; ask the owner.")
 
 
 def _is_allowed(difference: Difference, before: Permissions, after: Permissions, asked: Effects) -> bool:

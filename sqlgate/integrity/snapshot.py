@@ -29,9 +29,7 @@ class Reading(NamedTuple):
     search_path: bytes
 
 
-_COUNTERS: Final = [
-    f"pg_catalog.pg_stat_get_xact_tuples_{did}(relation)" for did in ("inserted", "updated", "deleted")
-]
+_COUNTERS: Final = [f"pg_catalog.pg_stat_get_xact_tuples_{did}(relation)" for did in ("inserted", "updated", "deleted")]
 _SELECT: Final = f"SELECT pg_catalog.concat_ws(' ', relation, {', '.join(_COUNTERS)})"
 _MOVED: Final = " OR ".join(f"{counter} OPERATOR(pg_catalog.<>) 0" for counter in _COUNTERS)
 _NUMBERS_ONLY: Final = bytes.maketrans(b'{",}', b"    ")
@@ -80,9 +78,7 @@ def count_queries(relation: Relation, doomed: Destruction, most: int | None) -> 
     """
     table = quote_name(relation.schema, relation.name)
     filled = (
-        f"WHERE pg_catalog.num_nulls({quote_name(doomed.column)}) OPERATOR(pg_catalog.=) 0"
-        if doomed.column
-        else ""
+        f"WHERE pg_catalog.num_nulls({quote_name(doomed.column)}) OPERATOR(pg_catalog.=) 0" if doomed.column else ""
     )
     yield f"LOCK TABLE ONLY {table} IN ACCESS EXCLUSIVE MODE"
     yield f"""SELECT pg_catalog.count(*), NOT pg_catalog.row_security_active({relation.oid}::pg_catalog.oid)
@@ -103,6 +99,4 @@ def pre_hash(catalog: Catalog) -> str:
 
 def snapshot_hash(delta: dict[str, dict[str, int]], catalog: Catalog) -> str:
     """Fingerprints the transaction's row counts, the schema and the permissions; not table contents."""
-    return digest_of(
-        {"rows": delta, "schema": catalog.schema_digest, "permissions": catalog.permission_digest}
-    )
+    return digest_of({"rows": delta, "schema": catalog.schema_digest, "permissions": catalog.permission_digest})

@@ -25,9 +25,7 @@ def rolled_back(rule: str, message: str, hint: str) -> Refusal:
 
 
 def unmeasurable(why: str) -> Refusal:
-    return rolled_back(
-        "unmeasurable", f"{why}, so the change cannot be measured", "Ask the owner to make it."
-    )
+    return rolled_back("unmeasurable", f"{why}, so the change cannot be measured", "Ask the owner to make it.")
 
 
 class _Rules(NamedTuple):
@@ -54,26 +52,18 @@ def usage(delta: Delta, agent: Agent, limits: Thresholds) -> dict[Limit, int]:
     used: dict[Limit, int] = {}
     for table, counts in delta.rows.items():
         rules = _rules(agent, table)
-        for rows, covering in zip(
-            counts, rules.budgets if limits is agent.budgets else rules.thresholds, strict=True
-        ):
+        for rows, covering in zip(counts, rules.budgets if limits is agent.budgets else rules.thresholds, strict=True):
             for limit in covering if rows else ():
                 used[limit] = used.get(limit, 0) + rows
     return used
 
 
-def judge_rows(
-    delta: Delta, agent: Agent, allowance: Mapping[str, Mapping[str, int]] | None = None
-) -> Refusal | None:
+def judge_rows(delta: Delta, agent: Agent, allowance: Mapping[str, Mapping[str, int]] | None = None) -> Refusal | None:
     """A refusal with the SQLSTATE `HELD` is one that a person may overrule."""
     for table in delta.rows:
         allowed = _rules(agent, table).allowed
         for operation, rows in zip(ROW_CHANGES, delta.rows[table], strict=True):
-            if (
-                rows
-                and operation not in allowed
-                and not any((n, operation) in delta.asked for n in table.lineage)
-            ):
+            if rows and operation not in allowed and not any((n, operation) in delta.asked for n in table.lineage):
                 return rolled_back(
                     "side_effect",
                     f"a cascade, trigger or function would {operation} {_rows(rows)} in {table.shown_as},"
@@ -116,17 +106,13 @@ def judge_filtered(step: dict[int, Counts], ran: Sequence[Ran], permissions: Per
     unchecked: dict[int, int] = {}
     for effects, _, rows in ran:
         if effects.checked:
-            unchecked[effects.checked] = unchecked.get(effects.checked, 0) - (
-                UNLIMITED if effects.in_with else rows
-            )
+            unchecked[effects.checked] = unchecked.get(effects.checked, 0) - (UNLIMITED if effects.in_with else rows)
     for oid, counts in step.items():
         if (guard := permissions.guards.get(oid)) and guard.conditions:
             ancestors = catalog.reachable(guard.relation, "parent")
             listed = side_effects(permissions.agent, permissions.lineage(guard.relation))
             table = next((other.oid for other in ancestors if other.oid in unchecked), oid)
-            rows = sum(
-                rows for operation, rows in zip(ROW_CHANGES, counts, strict=True) if operation not in listed
-            )
+            rows = sum(rows for operation, rows in zip(ROW_CHANGES, counts, strict=True) if operation not in listed)
             unchecked[table] = unchecked.get(table, 0) + rows
             if unchecked[table] > 0:
                 return rolled_back(

@@ -79,9 +79,7 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
-            raise Busy(
-                f"another process holds {path}: is sqlgate already serving from this state folder?"
-            ) from None
+            raise Busy(f"another process holds {path}: is sqlgate already serving from this state folder?") from None
         yield
     finally:
         os.close(descriptor)

@@ -93,9 +93,7 @@ class Outcomes:
             since = end.after if end and end.after else began.seq if began and not began.after else 0
             until = min(run_end, end.seq) if end else run_end
             allowed = self._last(Verdict, f"allowed {name}", since, until)
-            verdict = (
-                self._last(Verdict, f"refused {name}", allowed.seq if allowed else since, until) or allowed
-            )
+            verdict = self._last(Verdict, f"refused {name}", allowed.seq if allowed else since, until) or allowed
             if end:
                 return Fate(end.outcome, verdict=verdict, end=end)
             if not allowed and self._has_died(record):

@@ -82,9 +82,7 @@ def _at_head(layout: Layout, head: Head) -> Tail:
     return tail
 
 
-def _advance(
-    layout: Layout, chain: str, tail: Tail, records: BufferedIOBase, details: BufferedIOBase
-) -> None:
+def _advance(layout: Layout, chain: str, tail: Tail, records: BufferedIOBase, details: BufferedIOBase) -> None:
     records.seek(tail.size)
     details.seek(tail.details_size)
     for line in records:

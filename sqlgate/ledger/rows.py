@@ -71,9 +71,7 @@ def timestamp(at: int) -> str:
 
 def event_row(chain: str, event: Event, details: Details | None) -> EventRow:
     name, content = f"{chain}:{event.seq}", details.content if details else None
-    return EventRow(
-        name, timestamp(event.at), event.agent, event.connection, event.event, event.facts or {}, content
-    )
+    return EventRow(name, timestamp(event.at), event.agent, event.connection, event.event, event.facts or {}, content)
 
 
 def statement_row(chain: str, statement: Statement, details: Details | None, fate: Fate) -> StatementRow:

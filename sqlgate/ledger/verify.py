@@ -71,8 +71,7 @@ def verify(
         if unlisted := found - manifest.chains.keys():
             raise Damage(layout.manifest, f"chain {min(unlisted)} is not listed")
         reports = [
-            _verify_chain(layout, manifest, chain, details, heads, on_segment)
-            for chain in sorted(manifest.chains)
+            _verify_chain(layout, manifest, chain, details, heads, on_segment) for chain in sorted(manifest.chains)
         ]
         if not any(report.damage for report in reports):
             return reports
@@ -208,9 +207,7 @@ class _Walk:
     def check_signature(self, seq: int, line: bytes, position: Position) -> None:
         claimed = head_of(self.chain, line, position)
         if not claimed or not self.manifest.signed(claimed):
-            problem = (
-                f"its signature is missing or wrong: it or a record from {self.signed + 1} on was changed"
-            )
+            problem = f"its signature is missing or wrong: it or a record from {self.signed + 1} on was changed"
             raise _Unproven(stored(self.path), problem, f"{self.chain}:{seq}")
         if any(head != claimed for head in self.heads.get(seq, ())):
             raise self.damage("it differs from a signed head: the chain or that head was rewritten", seq)
@@ -223,9 +220,7 @@ class _Walk:
         following = next(rest, b"")
         return not following or sha256(line).hexdigest().encode() in following
 
-    def broken_link(
-        self, link: Link, seq: int, line: bytes, rest: Iterator[bytes], position: Position
-    ) -> Damage:
+    def broken_link(self, link: Link, seq: int, line: bytes, rest: Iterator[bytes], position: Position) -> Damage:
         if link.seq != seq:
             return self.damage(f"it was removed, moved or changed: record {link.seq} is in its place", seq)
         if link.v != VERSION:

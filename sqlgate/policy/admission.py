@@ -53,6 +53,8 @@ class Effects:
     """Of the statement itself, whatever the agent's history."""
     sweeps: tuple[int, str] | None = None
     """A table of which it is sure to update or delete every row."""
+    leaves_traces: bool = False
+    """It moves a sequence or sends a notification, which no counter shows."""
     needs_write: bool = False
     """Postgres may refuse it in a read-only transaction."""
     held: bool = False
@@ -82,6 +84,7 @@ class Effects:
             stored,
             needs_write=self.needs_write or stored.needs_write,
             held=self.held or stored.held,
+            leaves_traces=self.leaves_traces or stored.leaves_traces,
             changes_settings=self.changes_settings or stored.changes_settings,
             overcounts=None if self.held else stored.overcounts,
             budgets=tuple({*self.budgets, *stored.budgets}),

@@ -62,9 +62,7 @@ class Calls:
                 self._field(name, qualifier)
         self._operators()
         self._casts()
-        if (
-            self.settings.changes_settings and self.moves_sequence
-        ):  # the sequence may be looked up under the new path
+        if self.settings.changes_settings and self.moves_sequence:  # the sequence may be looked up under the new path
             raise Refusal("setting", "set_config cannot be used together with a sequence", ALONE)
 
     def _note(self, functions: list[Function]) -> None:
@@ -78,9 +76,7 @@ class Calls:
     def _call(self, call: Call) -> None:
         # In FROM, unnest(a, b) is syntax for one call on each array.
         zips = call.name == (None, "unnest") and len(call.arguments) > 1
-        candidates = self._candidates(call.name, len(call.arguments)) or (
-            zips and self._candidates(call.name, 1)
-        )
+        candidates = self._candidates(call.name, len(call.arguments)) or (zips and self._candidates(call.name, 1))
         if not candidates:
             if len(call.arguments) == 1 and any(call.name.name in r.column_names for _, r in self.relations):
                 return  # `c(t)` is `t.c`
@@ -92,9 +88,7 @@ class Calls:
             self.facts.types.setdefault(call.name, call.position)
             return
         special = any(f.oid < FIRST_USER_OID for f in candidates) and self._special(call)
-        allowed = [
-            f for f in candidates if self.permissions.may_call(f) or (special and f.oid < FIRST_USER_OID)
-        ]
+        allowed = [f for f in candidates if self.permissions.may_call(f) or (special and f.oid < FIRST_USER_OID)]
         others = [function for function in candidates if function not in allowed]
         if others:
             # Only the argument types would tell which is meant, so the server is given no other choice.
@@ -184,18 +178,12 @@ class Calls:
         catalog = self.permissions.catalog
         for operator in catalog.defined.operators:
             qualified = Name(operator.schema, operator.name) in self.facts.operators
-            if qualified or (
-                Name(None, operator.name) in self.facts.operators and operator.schema in self.path
-            ):
+            if qualified or (Name(None, operator.name) in self.facts.operators and operator.schema in self.path):
                 implied = not qualified and operator.name in catalog.built_in.operator_names
                 # A literal or a ROW can be taken for any type, unless a built-in comparison fits it first.
                 is_scalar = all(self._base(oid).category != "C" for oid in operator.operands if oid)
-                if not (implied and operator.name in _COMPARISONS and is_scalar) or self._may_occur(
-                    operator.operands
-                ):
-                    self._behind(
-                        operator.function, f", which operator {operator.name} may call", implied=implied
-                    )
+                if not (implied and operator.name in _COMPARISONS and is_scalar) or self._may_occur(operator.operands):
+                    self._behind(operator.function, f", which operator {operator.name} may call", implied=implied)
 
     def _casts(self) -> None:
         catalog = self.permissions.catalog

@@ -37,26 +37,17 @@ TimeZone = Annotated[str, AfterValidator(_time_zone)]
 class Review(Section):
     """What is held for a person instead of refused."""
 
-    insert: CountLimit = Field(
-        default=0, description="Inserts over a threshold are held, up to this many rows."
-    )
-    update: CountLimit = Field(
-        default=0, description="Updates over a threshold are held, up to this many rows."
-    )
-    delete: CountLimit = Field(
-        default=0, description="Deletes over a threshold are held, up to this many rows."
-    )
+    insert: CountLimit = Field(default=0, description="Inserts over a threshold are held, up to this many rows.")
+    update: CountLimit = Field(default=0, description="Updates over a threshold are held, up to this many rows.")
+    delete: CountLimit = Field(default=0, description="Deletes over a threshold are held, up to this many rows.")
     risk: Score | None = Field(default=None, description="A statement with a higher risk score is held.")
     wait: Annotated[fields.Duration | None, BeforeValidator(_wait)] = Field(
-        default=None,
-        description="How long a held autocommit statement blocks for the decision; `true` is 5m.",
+        default=None, description="How long a held autocommit statement blocks for the decision; `true` is 5m."
     )
     expires: fields.Duration = Field(
         default=3600.0, description="How long a request waits for a decision, and a decision stands."
     )
-    totp: StrictBool = Field(
-        default=False, description="Whether a critical change needs an approver's TOTP code."
-    )
+    totp: StrictBool = Field(default=False, description="Whether a critical change needs an approver's TOTP code.")
 
     def limit(self, operation: str) -> int | None:
         found: int | None = getattr(self, operation, 0)

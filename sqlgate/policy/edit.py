@@ -45,8 +45,7 @@ def changing_limit(
         if edited == text:
             if value is None and _is_set(getattr(before.policy.agent(agent), section), key, table):
                 raise SqlgateError(
-                    f"{agent} does not set {key} itself, but inherits it: override it with `set`,"
-                    " or edit the role"
+                    f"{agent} does not set {key} itself, but inherits it: override it with `set`, or edit the role"
                 )
             yield before, before
             return
@@ -63,9 +62,7 @@ def _is_set(limits: Thresholds, key: str, table: NamePattern | None) -> bool:
     return table in limits.tables and limits.tables[table].limit(key) is not None
 
 
-def _places(
-    document: dict[str, Any], agent: str, section: str, key: str, table: NamePattern | None
-) -> list[KeyPath]:
+def _places(document: dict[str, Any], agent: str, section: str, key: str, table: NamePattern | None) -> list[KeyPath]:
     """Where the limit is written, under each spelling of the table, or else where it belongs."""
     owners = [_spelt(document, (*_spelt(document, (), "agents"), agent), section)]
     if table is not None:
@@ -78,10 +75,7 @@ def _places(
 
 
 def _spelt(document: dict[str, Any], parent: KeyPath, key: str) -> KeyPath:
-    return (
-        *parent,
-        next((written for written in _at(document, parent) or () if written.lower() == key), key),
-    )
+    return (*parent, next((written for written in _at(document, parent) or () if written.lower() == key), key))
 
 
 def _at(document: Any, path: KeyPath) -> Any:
@@ -128,9 +122,7 @@ def _put(document: tomlkit.TOMLDocument, place: KeyPath, value: Any) -> None:
 
 def _remove(document: tomlkit.TOMLDocument, place: KeyPath) -> None:
     """Also removes the inline tables that this empties, short of the agent's own."""
-    while (
-        len(place) > 3 and isinstance(parent := _at(document, place[:-1]), InlineTable) and len(parent) == 1
-    ):
+    while len(place) > 3 and isinstance(parent := _at(document, place[:-1]), InlineTable) and len(parent) == 1:
         place = place[:-1]
     del _at(document, place[:-1])[place[-1]]
 

@@ -25,15 +25,12 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects
         for operation in use.operations.intersection(ROW_CHANGES)
     ]
     volatile = facts.is_call or any(function.volatility == "v" for function in calls.named)
-    held = bool(targets) or volatile or facts.kind in (Kind.DDL, Kind.SET_CONSTRAINTS)
+    notifies = facts.kind is Kind.NOTIFY or any(f.name == "pg_notify" for f in calls.named)
+    held = bool(targets) or volatile or notifies or facts.kind in (Kind.DDL, Kind.SET_CONSTRAINTS)
     # Whatever sets or shows the access mode must do so in the transaction that a write would get.
-    names_set = {facts.target, *(setting.name for setting in facts.settings)}
-    about_mode = facts.read_only is not None or bool(
-        names_set & {"transaction_read_only", settings.READ_ONLY_DEFAULT}
-    )
-    asks_for_writing = (
-        facts.locks_rows or calls.moves_sequence or (about_mode and facts.kind is not Kind.BEGIN)
-    )
+    names_set = {facts.target, *calls.settings.names, *(setting.name for setting in facts.settings)}
+    about_mode = facts.read_only is not None or bool(names_set & {"transaction_read_only", settings.READ_ONLY_DEFAULT})
+    asks_for_writing = facts.locks_rows or calls.moves_sequence or (about_mode and facts.kind is not Kind.BEGIN)
     operations = {op for use, r in relations if not r.is_system for op in use.operations} | schema.operations
     reads_view = any(relation.kind == "v" and not use.is_target for use, relation in relations)
     effects = Effects(
@@ -42,19 +39,14 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects
         sweeps=_swept(permissions, relations) if not facts.only_plans else None,
         tables=tuple(dict.fromkeys(names)),
         writes=frozenset(
-            (table.oid, operation)
-            for relation, operation in targets
-            for table in tables.written(permissions, relation)
+            (table.oid, operation) for relation, operation in targets for table in tables.written(permissions, relation)
         ),
+        leaves_traces=notifies or calls.moves_sequence,
         needs_write=held or asks_for_writing or bool(calls.named),
         held=held,
-        changes_settings=calls.settings.changes_settings
-        or volatile
-        or facts.kind in (Kind.SET, Kind.DISCARD_ALL),
+        changes_settings=calls.settings.changes_settings or volatile or facts.kind in (Kind.SET, Kind.DISCARD_ALL),
         reads_catalog=any(relation.is_system for _, relation in relations),
-        overcounts=None
-        if volatile or calls.named or reads_view
-        else _overcounted(permissions, facts, targets),
+        overcounts=None if volatile or calls.named or reads_view else _overcounted(permissions, facts, targets),
         checked=rewriter.checked,
         in_with=rewriter.in_with,
         hides_rows=rewriter.hides_rows,
@@ -63,25 +55,15 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects
         alters=frozenset(schema.alters),
         destroys=tuple(schema.destroys),
     )
-    effects = with_read_limits(
-        permissions, effects, facts, [r for _, r in relations], bool(names or calls.named)
-    )
+    effects = with_read_limits(permissions, effects, facts, [r for _, r in relations], bool(names or calls.named))
     return planned_only(effects) if facts.only_plans else effects
 
 
-def _risk(
-    permissions: Permissions, facts: Facts, relations: Resolved, operations: set[str], held: bool
-) -> Risk:
-    reached = [
-        r for _, named in relations for r in permissions.catalog.reachable(named, "source") if not r.is_system
-    ]
+def _risk(permissions: Permissions, facts: Facts, relations: Resolved, operations: set[str], held: bool) -> Risk:
+    reached = [r for _, named in relations for r in permissions.catalog.reachable(named, "source") if not r.is_system]
     sensitive = any(
         relation.oid in permissions.guards
-        or any(
-            p.matches(*name)
-            for p in permissions.agent.risk.sensitive
-            for name in permissions.lineage(relation)
-        )
+        or any(p.matches(*name) for p in permissions.agent.risk.sensitive for name in permissions.lineage(relation))
         for relation in reached
     )
     if facts.only_plans or facts.kind is Kind.SET_CONSTRAINTS:
@@ -112,9 +94,7 @@ def _overcounted(permissions: Permissions, facts: Facts, targets: list[tuple[Rel
         return None
     *_, table = tables.written(permissions, targets[0][0])
     moves = table.kind == "p" and {operation for _, operation in targets} == {"update"}
-    return (
-        table.oid if moves or (facts.upserts and not permissions.catalog.triggers_may_write(table)) else None
-    )
+    return table.oid if moves or (facts.upserts and not permissions.catalog.triggers_may_write(table)) else None
 
 
 def with_read_limits(
@@ -125,9 +105,7 @@ def with_read_limits(
         size = max(permissions.agent.thresholds.bytes or UNLIMITED, Thresholds().bytes or 0)
         return replace(effects, size=Limit("bytes", size))
     # Reading a parent or a view reads what lies under it.
-    reached = (
-        other for relation in named for other in permissions.catalog.reachable(relation, "child", "source")
-    )
+    reached = (other for relation in named for other in permissions.catalog.reachable(relation, "child", "source"))
     names = {name for relation in reached for name in permissions.lineage(relation)}
 
     def tightest(quantity: Quantity) -> Limit:
@@ -135,9 +113,7 @@ def with_read_limits(
         return min(found, key=lambda limit: limit.amount, default=Limit(quantity, UNLIMITED))
 
     spent: tuple[Quantity, ...] = ("select", "bytes") if data else ()
-    budgets = [
-        limit for quantity in spent for limit in table_limits(permissions.agent.budgets, quantity, names)
-    ]
+    budgets = [limit for quantity in spent for limit in table_limits(permissions.agent.budgets, quantity, names)]
     return replace(effects, rows=tightest("select"), size=tightest("bytes"), budgets=tuple(budgets))
 
 

@@ -90,9 +90,7 @@ def by_dotted_name(merge: Callable[[T, T], T]) -> WrapValidator:
 
     def flattened(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for key, entry in table.items():
-            yield from (
-                flattened(entry, f"{prefix}{key}.") if isinstance(entry, dict) else [(prefix + key, entry)]
-            )
+            yield from (flattened(entry, f"{prefix}{key}.") if isinstance(entry, dict) else [(prefix + key, entry)])
 
     def validate(given: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         if not isinstance(given, dict):
@@ -148,9 +146,7 @@ def _is_operation(value: object) -> bool:
 def _operation(value: object) -> str:
     if not _is_operation(value):
         if isinstance(value, str) and "," in value:
-            raise ValueError(
-                f'write each operation in its own quotes, as ["select", "insert"], not {value!r}'
-            )
+            raise ValueError(f'write each operation in its own quotes, as ["select", "insert"], not {value!r}')
         raise ValueError(unknown("operation", str(value), get_args(Operation)))
     return str(value).strip().lower()
 
@@ -209,10 +205,7 @@ AgentName = Annotated[str, AfterValidator(_agent_name)]
 Listen = Annotated[str, AfterValidator(_listen)]
 Text = Annotated[str, AfterValidator(_not_blank)]
 Masks = Annotated[
-    dict[
-        Annotated[tuple[NamePattern, str], PlainValidator(parse_column)],
-        Annotated[Mask, PlainValidator(_mask)],
-    ],
+    dict[Annotated[tuple[NamePattern, str], PlainValidator(parse_column)], Annotated[Mask, PlainValidator(_mask)]],
     by_dotted_name(stronger),
 ]
 RowFilters = Annotated[dict[Pattern, Text], by_dotted_name(both)]

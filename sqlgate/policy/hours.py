@@ -31,9 +31,7 @@ class Period:
         minute, day = moment.hour * 60 + moment.minute, moment.weekday()
         if self.start < self.end:
             return day in self.days and self.start <= minute < self.end
-        return (day in self.days and minute >= self.start) or (
-            (day - 1) % 7 in self.days and minute < self.end
-        )
+        return (day in self.days and minute >= self.start) or ((day - 1) % 7 in self.days and minute < self.end)
 
 
 def _minutes(hour: str, minute: str | None) -> int:

@@ -29,6 +29,7 @@ from sqlgate.wire import messages
 LARGE: Final = 64 << 10
 """Longer text is slow to judge and is not remembered."""
 _CACHE_BYTES: Final = 4 << 20
+_TEXT_TYPES: Final = (0, 19, 25, 705, 1043)  # any other would be read one way here and another by the server
 _ENTRY_BYTES: Final = 1024
 
 
@@ -75,9 +76,12 @@ class Judge:
         if not self.has_only_built_in(types):
             check_parameter_types(self.permissions, messages.parameter_types(types))
 
-    def check_parameters(self, admission: Admission, parameters: list[bytes | None]) -> None:
+    def check_parameters(self, admission: Admission, parameters: list[bytes | None], types: bytes) -> None:
         """What could not be judged until Bind."""
+        declared = dict(enumerate(messages.parameter_types(types), 1))
         for setting in admission.bound_settings:
+            if any(isinstance(n, int) and declared.get(n, 0) not in _TEXT_TYPES for n in setting[:2]):
+                raise Refusal("setting", "a setting's name and value must be sent as text", "Use a string.")
             check_bound_setting(self.permissions, setting, parameters)
         for number in admission.bound_relations:
             for given in parameters[number - 1 : number]:
@@ -103,7 +107,7 @@ class Judge:
                 if name and name.startswith(RESERVED_PREFIX):
                     raise reserved_name(name)
         reads = ColumnReads(sql, facts)
-        relations = [(use, tables.resolve(self.permissions, self.path, use)) for use in facts.relations]
+        relations = [(use, tables.resolve(self.permissions, self.path, use, facts)) for use in facts.relations]
         calls = Calls(self.permissions, self.path, sql, facts, relations)
         calls.judge()
         lookups = Lookups(self.permissions, self.path)

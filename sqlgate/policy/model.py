@@ -74,10 +74,11 @@ class Timeouts(Section):
     """Postgres's timeouts for an agent's connections. The agent may shorten them."""
 
     statement: Timeout = Field(default=30.0, description="How long a statement may run.")
-    elevated: Timeout = Field(
-        default=None, description="The same above `risk.elevated`. By default, half of it."
-    )
+    elevated: Timeout = Field(default=None, description="The same above `risk.elevated`. By default, half of it.")
     high: Timeout = Field(default=None, description="The same above `risk.high`. By default, a sixth of it.")
+    transaction: Timeout = Field(
+        default=600.0, description="How long the agent's own transaction may stay open once it has written or locked."
+    )
     lock: Timeout = Field(default=10.0, description="How long a statement may wait for a lock.")
     idle_in_transaction: Timeout = Field(
         default=60.0, description="How long an open transaction may sit idle before its connection is closed."
@@ -115,8 +116,7 @@ class Agent(Section):
         default={}, description="`table.column` to `redact`, `null`, `hash`, `partial` or `deny`."
     )
     row_filters: fields.RowFilters = Field(
-        default={},
-        description="Table to a SQL condition. Other rows can be neither seen, changed nor created.",
+        default={}, description="Table to a SQL condition. Other rows can be neither seen, changed nor created."
     )
     scan: Scan = Field(default=Scan(), description="Patterns to redact, notice or deny.")
     thresholds: Thresholds = Field(default=Thresholds(), description="Limits per transaction or result.")
@@ -125,10 +125,7 @@ class Agent(Section):
     review: Review = Field(default=Review(), description="What is held for a person instead of refused.")
     risk: Risk = Field(default=Risk(), description="What the risk score weighs.")
     max_cost: float | None = Field(
-        default=None,
-        gt=0,
-        strict=True,
-        description="The highest planner's estimate that a statement may have.",
+        default=None, gt=0, strict=True, description="The highest planner's estimate that a statement may have."
     )
     hours: dict[fields.AnyOperation, Periods] = Field(
         default={}, description='When each operation is allowed, as in `delete = "mon-fri 09:00-17:00"`.'
@@ -172,8 +169,7 @@ class Policy(Section):
     state_dir: fields.FilePath = Field(
         default=Path(".sqlgate"),
         validate_default=True,
-        description="The folder for the ledger, keys, credentials and budgets. "
-        "`SQLGATE_STATE_DIR` overrides it.",
+        description="The folder for the ledger, keys, credentials and budgets. `SQLGATE_STATE_DIR` overrides it.",
     )
     store: fields.Text | None = Field(
         default=None,
@@ -191,9 +187,7 @@ class Policy(Section):
     shadow_policy: fields.FilePath | None = Field(
         default=None, description="A second policy file, which is judged beside this one and only recorded."
     )
-    webhook: Webhook | None = Field(
-        default=None, description="Where holds, freezes and anomalies are announced."
-    )
+    webhook: Webhook | None = Field(default=None, description="Where holds, freezes and anomalies are announced.")
     console: Console | None = Field(default=None, description="The web console and metrics. Off if absent.")
     roles: dict[str, Agent] = Field(default={}, description="Rules that agents share, with an agent's keys.")
     agents: dict[fields.AgentName, Agent] = Field(
@@ -212,9 +206,7 @@ class Policy(Section):
             bases = [resolved(info.data["roles"][name], (*seen, name)) for name in agent.roles]
             return functools.reduce(inherit, [*bases, agent])
 
-        return (
-            {name: resolved(agent, ()) for name, agent in agents.items()} if "roles" in info.data else agents
-        )
+        return {name: resolved(agent, ()) for name, agent in agents.items()} if "roles" in info.data else agents
 
     @property
     def address(self) -> tuple[str, int]:

@@ -38,9 +38,7 @@ class Permissions:
         """The OIDs of the relations that are not in the policy, and of their row types."""
         relations = [r for r in self.catalog.defined.relations if r.kind != "c" and not self.on(r)]
         types = [self.catalog.types[relation.row_type] for relation in relations if relation.row_type]
-        return frozenset(
-            [*(r.oid for r in relations), *(t.oid for t in types), *(t.array for t in types)]
-        ) - {0}
+        return frozenset([*(r.oid for r in relations), *(t.oid for t in types), *(t.array for t in types)]) - {0}
 
     def on_name(self, schema: str, name: str) -> set[str]:
         if schema in ("pg_catalog", "information_schema", "pg_toast"):
@@ -105,6 +103,4 @@ def table_limits(limits: Thresholds, quantity: str, names: Collection[tuple[str,
         for pattern, table in limits.tables.items()
         if any(pattern.matches(*name) for name in names)
     ]
-    return [
-        Limit(quantity, n, table) for n, table in (*amounts, (limits.limit(quantity), None)) if n is not None
-    ]
+    return [Limit(quantity, n, table) for n, table in (*amounts, (limits.limit(quantity), None)) if n is not None]

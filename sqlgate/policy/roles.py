@@ -18,9 +18,7 @@ def _merged(name: str, base: Any, own: Any) -> Any:
     if isinstance(base, BaseModel) and isinstance(own, BaseModel):
         return inherit(base, own)
     if isinstance(own, dict):
-        return base | {
-            key: _entry(name, base[key], value) if key in base else value for key, value in own.items()
-        }
+        return base | {key: _entry(name, base[key], value) if key in base else value for key, value in own.items()}
     if isinstance(own, tuple):
         return tuple(dict.fromkeys((*base, *own)))
     return base | own if isinstance(own, frozenset) else own

@@ -19,8 +19,6 @@ def judge_hours(agent: Agent, operations: Iterable[str], now: float) -> Refusal 
         if operation in asked and not any(period.includes(moment) for period in periods):
             allowed = f"{operation} is allowed {spelt(periods)} ({agent.time_zone})"
             return Refusal(
-                "hours",
-                f"permission denied: {allowed}, and it is {moment:%a %H:%M}",
-                "Try again within those hours.",
+                "hours", f"permission denied: {allowed}, and it is {moment:%a %H:%M}", "Try again within those hours."
             )
     return None

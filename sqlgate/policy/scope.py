@@ -19,10 +19,7 @@ class Principal(NamedTuple):
             names = map(NamePattern.parse, self.tables)
             tables = {
                 name: frozenset(
-                    op
-                    for pattern, ops in tables.items()
-                    if pattern.matches(name.schema, name.name)
-                    for op in ops
+                    op for pattern, ops in tables.items() if pattern.matches(name.schema, name.name) for op in ops
                 )
                 for name in names
             }

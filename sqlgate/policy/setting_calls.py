@@ -25,6 +25,7 @@ class SettingCalls:
 
     bound_settings: list[BoundSetting] = field(default_factory=list)
     changes_settings: bool = False
+    names: set[str] = field(default_factory=set)
 
     def judge(self, call: Call, *, changes: bool) -> None:
         name = _argument(call.arguments[0]) or self._name_from_pg_settings(call.arguments[0])
@@ -33,9 +34,7 @@ class SettingCalls:
             self._guard_name(call)
             return
         if name is None or (isinstance(name, int) and self.facts.kind is Kind.PREPARE):
-            raise Refusal(
-                "setting", f"{call.name.name} needs the setting's name as a constant", "Write it out."
-            )
+            raise Refusal("setting", f"{call.name.name} needs the setting's name as a constant", "Write it out.")
         # Data could leave through the setting; and EXECUTE plans after its arguments, under the new path.
         if changes and (
             self.facts.schema_change or self.facts.executes or any(not r.is_system for _, r in self.relations)
@@ -44,6 +43,7 @@ class SettingCalls:
         if self.facts.schema_change and isinstance(name, int):
             raise Refusal("setting", "a schema change cannot take a setting's name as a parameter")
         self.changes_settings |= changes
+        self.names.add(str(name).lower())
         if str(name).lower() == settings.READ_ONLY_DEFAULT and (given := call.arguments[0].get("A_Const")):
             source = Source(self.sql)
             start, end, _ = source.tokens[source.at(given["location"])]
@@ -66,9 +66,7 @@ class SettingCalls:
         opening, closing = source.tokens[first - 1], source.tokens[after]
         check = f")::pg_catalog.text AS name OFFSET 0) AS asked WHERE name OPERATOR(pg_catalog.!~*) {secret})"
         self.edits.append(Edit(opening.start, opening.end, ["((SELECT name FROM (SELECT ("]))
-        self.edits.append(
-            Edit(closing.start, closing.end, [check + self.sql[closing.start : closing.end].decode()])
-        )
+        self.edits.append(Edit(closing.start, closing.end, [check + self.sql[closing.start : closing.end].decode()]))
 
     def _name_from_pg_settings(self, argument: Node) -> str | None:
         """pg_dump's `SELECT set_config(name, ...) FROM pg_settings WHERE name = '...'`."""
@@ -97,18 +95,12 @@ def _is_name_column(node: Node) -> bool:
 def _argument(node: Node) -> str | int | None:
     """A constant's text, or a parameter's index."""
     cast = node.get("TypeCast")
-    if (
-        cast
-        and strings(cast["typeName"]["names"])[-1] in ("text", "varchar")
-        and "typmods" not in cast["typeName"]
-    ):
+    if cast and strings(cast["typeName"]["names"])[-1] in ("text", "varchar") and "typmods" not in cast["typeName"]:
         node = cast["arg"]
     return int(node["ParamRef"].get("number", 0)) if "ParamRef" in node else constant(node)
 
 
-def check_bound_setting(
-    permissions: Permissions, setting: BoundSetting, parameters: list[bytes | None]
-) -> None:
+def check_bound_setting(permissions: Permissions, setting: BoundSetting, parameters: list[bytes | None]) -> None:
     def text(argument: str | int | None) -> str | None:
         if not isinstance(argument, int):
             return argument

@@ -72,9 +72,7 @@ def check_change(agent: Agent, setting: Setting) -> None:
     name, value = setting.name, setting.value
     if name in ("transaction_read_only", READ_ONLY_DEFAULT, "standard_conforming_strings"):
         if not (boolean(value) or (setting.resets and name != "transaction_read_only")):
-            hint = (
-                "Use BEGIN READ WRITE or SET TRANSACTION." if "read_only" in name else "Use E'...' strings."
-            )
+            hint = "Use BEGIN READ WRITE or SET TRANSACTION." if "read_only" in name else "Use E'...' strings."
             raise Refusal("setting", f'setting "{name}" cannot be changed in this way', hint)
     elif name in FOR_THE_GATE:
         if name == DRY_RUN and not setting.resets and boolean(value) is None:
@@ -85,6 +83,8 @@ def check_change(agent: Agent, setting: Setting) -> None:
     elif (setting.resets and not name.startswith("sqlgate.")) or (name, value) == ("role", "none"):
         pass
     elif name in _MEMORY and not _listed(agent, name):
+        if value and not re.search(r"\d", value):
+            raise Refusal("syntax", f'invalid value for parameter "{name}"', sqlstate="22023")
         if not 0 < (_amount(value, _KILOBYTES) or 0) <= _MOST_MEMORY_KB:
             raise Refusal("setting", f'setting "{name}" may be at most 256MB', "Give a smaller constant.")
     elif not (_HARMLESS.fullmatch(name) or _listed(agent, name)):
@@ -93,9 +93,7 @@ def check_change(agent: Agent, setting: Setting) -> None:
 
 def secret_pattern(catalog: Catalog) -> str:
     """Applications keep secrets in custom settings, and the server keeps some in its own."""
-    configured = [
-        name for name in catalog.defined.configured if "." in name and not _HARMLESS.fullmatch(name)
-    ]
+    configured = [name for name in catalog.defined.configured if "." in name and not _HARMLESS.fullmatch(name)]
     return "|".join([SECRET_SETTINGS, *(f"^{re.escape(name)}$" for name in configured)])
 
 

@@ -53,9 +53,7 @@ def line_of(text: str, path: KeyPath) -> int:
             return None
 
     def is_defined_by(count: int) -> bool:
-        return next(
-            (found for found in map(defines, range(count, len(lines) + 1)) if found is not None), True
-        )
+        return next((found for found in map(defines, range(count, len(lines) + 1)) if found is not None), True)
 
     return bisect.bisect_left(range(len(lines) + 1), True, key=is_defined_by)
 

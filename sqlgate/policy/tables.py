@@ -7,14 +7,12 @@ from sqlgate.catalog.model import Relation, SearchPath
 from sqlgate.errors import Refusal
 from sqlgate.policy.permissions import Permissions
 from sqlgate.sql.columns import columns_named, target_names
-from sqlgate.sql.facts import Name, RelationUse
+from sqlgate.sql.facts import Facts, Name, RelationUse
 
 _LOCKING = {"insert", "update", "delete", "truncate", "alter", "drop"}
 
 
-def denied(
-    name: Name | str, operation: str, held: Collection[str] = (), position: int | None = None
-) -> Refusal:
+def denied(name: Name | str, operation: str, held: Collection[str] = (), position: int | None = None) -> Refusal:
     """Says the same of a table that is not in the policy whether or not it exists."""
     if held:
         hint = f"On this table you may: {', '.join(sorted(held))}. Ask the owner if you need more."
@@ -29,23 +27,22 @@ def is_listed(permissions: Permissions, path: SearchPath, name: Name) -> bool:
     return any(permissions.on_name(schema, name.name) for schema in schemas) or not schemas
 
 
-def missing(
-    permissions: Permissions, path: SearchPath, name: Name, operation: str, at: int | None
-) -> NoReturn:
+def missing(permissions: Permissions, path: SearchPath, name: Name, operation: str, at: int | None) -> NoReturn:
     # Never forwarded: by now the name might mean something that this catalog has not seen.
     if is_listed(permissions, path, name) or name.schema in ("pg_catalog", "information_schema"):
         raise Refusal("table.unknown", f'relation "{name}" does not exist', sqlstate="42P01", position=at)
     raise denied(name, operation, position=at)
 
 
-def resolve(permissions: Permissions, path: SearchPath, use: RelationUse) -> Relation:
+def resolve(permissions: Permissions, path: SearchPath, use: RelationUse, facts: Facts) -> Relation:
     position = use.node.get("location")
     relation = permissions.catalog.relation(use.name, path)
     if relation is None:
         missing(permissions, path, use.name, min(use.operations), position)
     held = permissions.on(relation)
+    locking = _LOCKING - {"insert"} if facts.locks_rows else _LOCKING  # such a lock stops other writers
     for operation in sorted(use.operations):
-        if not (held & _LOCKING if operation == "lock" else operation in held):
+        if not (held & locking if operation == "lock" else operation in held):
             raise denied(use.name, operation, held, position)
     if "select" not in held and columns_named(use.mentions, target_names(use), relation.column_names):
         refusal = denied(use.name, "select", held, position)

@@ -14,7 +14,7 @@ def judge_utility(permissions: Permissions, sql: bytes, facts: Facts) -> list[Ed
     if facts.kind is Kind.COMMIT:
         # The server never holds a COMMIT of the agent's, so no slip can run one unjudged.
         return [Edit(0, len(sql), ["ROLLBACK AND CHAIN" if "chain" in facts.options else "ROLLBACK"])]
-    if facts.kind is Kind.NOTIFY:
+    if facts.kind in (Kind.NOTIFY, Kind.LISTEN):
         (notify,) = permissions.catalog.overloads(Name("pg_catalog", "pg_notify"), ())
         if not permissions.names_function(notify):
             hint = "The owner can allow both by listing pg_notify under `functions`."

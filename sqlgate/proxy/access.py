@@ -74,9 +74,7 @@ class Access:
             return
         self._next_expiry = 0.0  # so that a failure below is tried again
         frozen = self._store.frozen()
-        valid = {
-            credential.id: credential for credential in self._store.credentials() if credential.valid_at(now)
-        }
+        valid = {credential.id: credential for credential in self._store.credentials() if credential.valid_at(now)}
         self._agents = agents
         self._next_expiry = min((c.expires for c in valid.values() if c.expires), default=float("inf"))
         for credential, end in list(self._holders.values()):

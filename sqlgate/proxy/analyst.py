@@ -30,9 +30,7 @@ class Analyst:
         return asyncio.ensure_future(self._admit(judge, sql))
 
     async def _admit(self, judge: Judge, sql: bytes) -> Admission:
-        pool = self._pool = self._pool or ProcessPoolExecutor(
-            2, multiprocessing.get_context("spawn"), _settle_in
-        )
+        pool = self._pool = self._pool or ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), _settle_in)
         catalog = judge.catalog
         try:
             return await asyncio.get_running_loop().run_in_executor(

@@ -13,17 +13,7 @@ from zlib import crc32
 from sqlgate.integrity.snapshot import Row
 from sqlgate.policy.admission import RESERVED_PREFIX
 from sqlgate.proxy.replies import Replies
-from sqlgate.proxy.statement import (
-    BOUND,
-    CLOSED,
-    EXECUTED,
-    PARSED,
-    QUERIED,
-    SYNCED,
-    Execution,
-    Expected,
-    Statement,
-)
+from sqlgate.proxy.statement import BOUND, CLOSED, EXECUTED, PARSED, QUERIED, SYNCED, Execution, Expected, Statement
 from sqlgate.proxy.waiting import Failed, pause, result_of
 from sqlgate.wire import messages
 from sqlgate.wire.messages import FLUSH_MESSAGE, SYNC_MESSAGE
@@ -32,6 +22,7 @@ MOST_UNSENT: Final = 64  # requests; then the server starts on them, and other s
 _PREFIX: Final = RESERVED_PREFIX.encode()
 _ONCE: Final = _PREFIX + b"once"
 _CANCEL_AFTER: Final = 1 << 20  # bytes of a refused result; a shorter one ends sooner than a cancel arrives
+_LARGE_REQUEST: Final = 1 << 16
 _BOUND, _CLOSED, _SYNCED = map(Expected, (BOUND, CLOSED, SYNCED))
 
 
@@ -76,6 +67,9 @@ class Backend:
     def forward(self, data: bytes, expected: Expected) -> None:
         self.implicit = not self.in_block
         self.send(data, expected)
+        if len(data) > _LARGE_REQUEST and expected.ends in (PARSED, BOUND):
+            # A request is kept until it is answered, and the server sits on hundreds of short answers.
+            self.out.append(FLUSH_MESSAGE)
 
     def run(
         self, own: Own, execution: Execution | None = None, if_not_run: Callable[[], object] | None = None
@@ -99,9 +93,7 @@ class Backend:
         self.send(messages.close_statement(_ONCE), _CLOSED)
         self.send(messages.parse(_ONCE, sql, types or b"\0\0"), Expected(PARSED, statement=statement))
 
-    def _execute(
-        self, run: bytes, execution: Execution | None, undo: Callable[[], object] | None = None
-    ) -> list[Row]:
+    def _execute(self, run: bytes, execution: Execution | None, undo: Callable[[], object] | None = None) -> list[Row]:
         rows: list[Row] = []
         if execution or undo:
             self.send(run, _BOUND)

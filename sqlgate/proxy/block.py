@@ -8,10 +8,11 @@ from sqlgate.integrity.tally import Tally
 from sqlgate.ledger.records import Verdict
 from sqlgate.policy.admission import Effects
 from sqlgate.policy.model import Agent
-from sqlgate.proxy.statement import Execution
+from sqlgate.proxy.statement import Execution, Statement
 from sqlgate.trust.requests import Proposal
 
 MOST_HELD_EXECUTIONS: Final = 10_000
+_MOST_HELD_WEIGHT: Final = 32 << 20
 
 
 class Savepoint(NamedTuple):
@@ -19,6 +20,7 @@ class Savepoint(NamedTuple):
     delta: Delta
     record: int
     proposal: Proposal | None
+    portals: dict[bytes, Statement]
 
 
 @dataclass(slots=True)
@@ -26,6 +28,8 @@ class Block:
     number: int
     agent: Agent
     """The policy when it began."""
+    portals: dict[bytes, Statement]
+    """Those open when it began."""
     tally: Tally
     by_agent: bool
     writable: bool
@@ -35,37 +39,38 @@ class Block:
     savepoints: list[Savepoint] = field(default_factory=list)
     held: list[Execution] = field(default_factory=list)
     """Executions whose replies the agent has not seen."""
+    held_weight: int = 0
     executions: int = 0
     proposal: Proposal | None = None
     """Its writes, if the policy has review."""
     dry: bool = False
     has_pending: bool = False
+    writing_since: float = 0.0
     asked_to_write: bool = False
+    has_traces: bool = False
     verdict: Verdict | None = None
     """Once it allows the commit."""
 
     def hold(self, execution: Execution, agent: Agent) -> None:
         execution.held = True
+        self.held_weight = (self.held_weight if self.held else 0) + execution.statement.weight
         self.held.append(execution)
         if agent.review.is_on:
             statement, self.proposal = execution.statement, self.proposal or Proposal()
             self.proposal.add(
-                statement.whole_text(),
-                statement.types,
-                statement.bound,
-                execution.risk,
-                execution.effects.tables,
+                statement.whole_text(), statement.types, statement.bound, execution.risk, execution.effects.tables
             )
 
     def can_also_hold(self, effects: Effects) -> bool:
         """Whether one measurement can serve the held statements and the next."""
         last = self.held[-1].effects
         alike = last is effects or not (last.overcounts or effects.overcounts)
-        return effects.held and alike and len(self.held) < MOST_HELD_EXECUTIONS
+        has_room = len(self.held) < MOST_HELD_EXECUTIONS and self.held_weight < _MOST_HELD_WEIGHT
+        return effects.held and alike and has_room
 
-    def save(self, name: str, record: int) -> None:
+    def save(self, name: str, record: int, portals: dict[bytes, Statement]) -> None:
         self.savepoints.append(
-            Savepoint(name, self.tally.delta.copy(), record, self.proposal and self.proposal.copy())
+            Savepoint(name, self.tally.delta.copy(), record, self.proposal and self.proposal.copy(), dict(portals))
         )
 
     def release(self, name: str) -> Savepoint:

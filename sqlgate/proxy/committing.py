@@ -34,9 +34,7 @@ _MOST_SETTLING_ROUNDS: Final = 16
 
 
 class Committer:
-    def __init__(
-        self, gate: Gate, backend: Backend, context: Context, journal: Journal, budget: Budget
-    ) -> None:
+    def __init__(self, gate: Gate, backend: Backend, context: Context, journal: Journal, budget: Budget) -> None:
         self._gate, self._backend, self._context = gate, backend, context
         self._journal, self._budget, self._replies = journal, budget, backend.replies
         self.decider = Decider(gate, context, journal, budget)
@@ -86,7 +84,7 @@ class Committer:
                 block.has_pending = execution.pending = True
             if delta.schema_changes:
                 self._gate.expect_catalog(self._context.catalog)
-            if block.tally.xid:
+            if block.tally.xid or block.has_traces:
                 await result_of(self._gate.ledger.sync(at_once=self._gate.outbox.connections == 1))
         failed: list[bool] = []
         self._backend.run(_COMMIT[chain], execution, if_not_run=lambda: failed.append(True))
@@ -111,9 +109,7 @@ class Committer:
         if refusal and not is_about_size(refusal):
             self._refuse(block, refusal, whole=True)
         notice = dry_run_notice(block.tally.delta, refusal, fate)
-        self._replies.out.append(
-            messages.error("00000", notice, severity="NOTICE", codec=self._context.codec)
-        )
+        self._replies.out.append(messages.error("00000", notice, severity="NOTICE", codec=self._context.codec))
 
     async def _end_dry_run(self, block: Block, execution: Execution | None, chain: bool) -> Refusal:
         self._report_dry_run(block, "rolled back")
@@ -154,9 +150,7 @@ class Committer:
             repeats = tally.delta.rows != earlier
         return unmeasurable("its deferred triggers keep deferring more")
 
-    def _refuse(
-        self, block: Block, refusal: Refusal, *, whole: bool, execution: Execution | None = None
-    ) -> NoReturn:
+    def _refuse(self, block: Block, refusal: Refusal, *, whole: bool, execution: Execution | None = None) -> NoReturn:
         held = block.held
         self._record(block, refusal)
         record = self._journal.latest
@@ -170,9 +164,7 @@ class Committer:
         alone = not block.by_agent and block.executions == len(held) == 1 and self.can_wait
         if isinstance(refusal, Held) and alone and self._context.agent.review.wait:
             self.awaits = refusal
-        self._replies.refuse(
-            b"" if self.awaits else self._journal.error(refusal, record), instead_of_held=True
-        )
+        self._replies.refuse(b"" if self.awaits else self._journal.error(refusal, record), instead_of_held=True)
         raise Failed
 
     def _record(self, block: Block, refusal: Refusal | None, grant: str = "") -> Verdict:
@@ -196,9 +188,7 @@ class Committer:
             xid=tally.xid,
             server_started=self._gate.server_started,
         )
-        if (shadow := self._gate.shadow) and (
-            rule := shadow.on_change(verdict.agent, tally.delta)
-        ) != verdict.rule:
+        if (shadow := self._gate.shadow) and (rule := shadow.on_change(verdict.agent, tally.delta)) != verdict.rule:
             verdict.shadow = rule
         self._journal.verdict(verdict, tally.delta)
         return verdict

@@ -30,11 +30,16 @@ class _Side(asyncio.Protocol):
     ) -> None:
         self.data_received = received  # type: ignore[method-assign, assignment]
         self._lost, self._throttle = lost, throttle
+        self.on_eof: Callable[[], bool] = lambda: False
         self.is_full = self.is_paused = self.is_lost = False
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_lost, self.is_full = True, False
         self._lost()
+
+    def eof_received(self) -> bool:
+        """A peer that has only stopped sending is still owed its replies. TLS cannot be half closed."""
+        return self.transport.get_extra_info("ssl_object") is None and self.on_eof()
 
     def pause_writing(self) -> None:
         self.is_full = True
@@ -62,9 +67,7 @@ class _Side(asyncio.Protocol):
 
 
 class Connection:
-    def __init__(
-        self, gate: Gate, journal: Journal, link: ServerLink, on_close: Callable[[], object]
-    ) -> None:
+    def __init__(self, gate: Gate, journal: Journal, link: ServerLink, on_close: Callable[[], object]) -> None:
         self._gate, self._link, self._on_close = gate, link, on_close
         self._session = session = Session(gate, journal, link.parameters, self.cancel)
         self._inbox, self._replies, self._requests = session.inbox, session.replies, session.backend.out
@@ -72,6 +75,7 @@ class Connection:
         self._awaited: asyncio.Future[Any] | None = None
         self._agent = _Side(self._from_agent, self._agent_lost, self._throttle)
         self._server = _Side(self._from_server, self._server_lost, self._throttle)
+        self._agent.on_eof = self._agent_done
         self._unread = self._undeliverable = 0
         self._watchdog = Watchdog(session)
         self._closed = self._on_shortcut = False
@@ -87,7 +91,9 @@ class Connection:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._replies.expected or (self._awaited and not self._awaited.done()))
+        block = self._session.transactions.block  # with a verdict, its COMMIT is about to be sent
+        waits = self._awaited and not self._awaited.done()
+        return bool(self._replies.expected or waits or (block and block.verdict))
 
     def cancel(self) -> "asyncio.Future[None]":
         return self._gate.spawn(self._link.cancel())
@@ -200,6 +206,12 @@ class Connection:
             self._server.set_paused(self._agent.is_full)
             self._agent.set_paused(self._server.is_full or self._unread > _MOST_UNREAD)
 
+    def _agent_done(self) -> bool:
+        self._session.reviews.waiting = False
+        self._inbox.append(messages.message(messages.TERMINATE))
+        self._advance()
+        return True
+
     def _agent_lost(self) -> None:
         self._session.reviews.waiting = False
         self._throttle()
@@ -217,6 +229,8 @@ class Connection:
             self.cancel()
         elif remedy is Remedy.DISCONNECT:
             self.close("terminating connection due to idle-in-transaction timeout", "25P03")
+        elif remedy is Remedy.END_TRANSACTION:
+            self.close("terminating connection due to transaction timeout", "25P04")
 
     def close(self, reason: str, sqlstate: str = "") -> None:
         """With a SQLSTATE, the agent is told."""
@@ -241,9 +255,7 @@ class Connection:
             log.error("%s", error)
             replies.out.clear()
         if sqlstate and not replies.unfinished:
-            replies.out.append(
-                messages.error(sqlstate, reason, severity="FATAL", codec=session.journal.codec)
-            )
+            replies.out.append(messages.error(sqlstate, reason, severity="FATAL", codec=session.journal.codec))
         self._agent.write(replies.out)
         if not (replies.expected or self._requests):
             self._server.write([messages.message(messages.TERMINATE)])

@@ -44,9 +44,7 @@ _CATALOG_SETTINGS: Final = {**queries.SETTINGS, "quote_all_identifiers": "off", 
 class Context:
     judge: Judge
 
-    def __init__(
-        self, gate: Gate, journal: Journal, backend: Backend, parameters: dict[bytes, bytes]
-    ) -> None:
+    def __init__(self, gate: Gate, journal: Journal, backend: Backend, parameters: dict[bytes, bytes]) -> None:
         self._gate, self._journal, self._backend = gate, journal, backend
         self._server_encoding = parameters.get(b"server_encoding", b"UTF8").decode()
         self.pipelines_are_blocks = parameters.get(b"server_version", b"")[:2] >= b"18"
@@ -247,9 +245,7 @@ class Context:
         try:
             return sql.decode(self.codec, "strict" if strict else "replace").encode()
         except UnicodeDecodeError:
-            raise Refusal(
-                "syntax", "invalid byte sequence for the client encoding", sqlstate="22021"
-            ) from None
+            raise Refusal("syntax", "invalid byte sequence for the client encoding", sqlstate="22021") from None
 
     def encode(self, sql: bytes) -> bytes:
         if self.is_utf8 or sql.isascii():

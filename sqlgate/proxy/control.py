@@ -9,8 +9,10 @@ from sqlgate.proxy.backend import Backend
 from sqlgate.proxy.block import Block
 from sqlgate.proxy.context import Context
 from sqlgate.proxy.journal import Journal
+from sqlgate.proxy.names import Names
 from sqlgate.proxy.statement import Execution, Expected, Statement
 from sqlgate.proxy.transactions import Transactions
+from sqlgate.proxy.waiting import Fatal
 from sqlgate.sql.facts import Kind
 from sqlgate.wire import messages
 
@@ -26,14 +28,10 @@ _NO_TRANSACTION: Final = "25P01"
 
 class Control:
     def __init__(
-        self, backend: Backend, context: Context, journal: Journal, transactions: Transactions
+        self, backend: Backend, context: Context, journal: Journal, names: Names, transactions: Transactions
     ) -> None:
-        self._backend, self._context, self._journal, self._transactions = (
-            backend,
-            context,
-            journal,
-            transactions,
-        )
+        self._backend, self._context, self._journal = backend, context, journal
+        self._names, self._transactions = names, transactions
 
     async def run(self, execution: Execution, request: bytes, expected: Expected) -> bool:
         """False if the server can be left to deal with it."""
@@ -87,9 +85,7 @@ class Control:
             transactions.set_mode(chained, block.read_only, as_asked=False)
             await self._backend.succeed()
 
-    async def _savepoint(
-        self, block: Block, execution: Execution, request: bytes, expected: Expected
-    ) -> None:
+    async def _savepoint(self, block: Block, execution: Execution, request: bytes, expected: Expected) -> None:
         transactions, admission = self._transactions, execution.statement.admission
         if not block.by_agent:
             raise _needs_block(SAVEPOINTS[admission.kind])
@@ -97,13 +93,16 @@ class Control:
             await transactions.catch_up(exactly=True)
         self._backend.forward(request, expected)
         await self._backend.succeed()
+        if not execution.tag or not SAVEPOINTS[admission.kind].startswith(execution.tag.decode()):
+            raise Fatal("XX000", "sqlgate lost track of a savepoint, so the transaction is rolled back")
         name = admission.target or ""
         if admission.kind is Kind.SAVEPOINT:
-            block.save(name, self._journal.latest)
+            block.save(name, self._journal.latest, self._names.portals)
         elif admission.kind is Kind.RELEASE:
             block.release(name)
         else:
             savepoint = block.go_back(name)
+            self._names.go_back(savepoint.portals)
             if block.has_pending:
                 self._journal.ended(block.number, "rolled_back", after=savepoint.record)
             self._context.undone(transaction_over=False)

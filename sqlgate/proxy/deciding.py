@@ -70,9 +70,7 @@ class Decider:
     def would_commit(self, delta: Delta) -> Refusal | None:
         return self.so_far(delta) or self._with_token(delta, self._context.agent)[0]
 
-    def at_commit(
-        self, delta: Delta, proposal: Proposal | None, agent: Agent
-    ) -> tuple[dict[Limit, int], str]:
+    def at_commit(self, delta: Delta, proposal: Proposal | None, agent: Agent) -> tuple[dict[Limit, int], str]:
         """Spends what the commit needs: its share of the budgets, and the id of any grant. Or raises."""
         refusal, grant = self._with_token(delta, agent)
         if refusal and refusal.sqlstate != HELD:
@@ -85,9 +83,7 @@ class Decider:
         if over := self._budget.spend(spent):
             raise over
         try:
-            if proposal and (
-                why := refusal or too_risky(proposal.risk, agent) or self._once_held(proposal, agent)
-            ):
+            if proposal and (why := refusal or too_risky(proposal.risk, agent) or self._once_held(proposal, agent)):
                 approval = self.spend_approval(proposal, delta.by_name(), why)
                 return spent, self._spend_token(grant) or approval
             return spent, self._spend_token(grant)
@@ -99,9 +95,7 @@ class Decider:
         """A score falls with time, but what was held for its risk still needs its answer."""
         if agent.review.risk is None:
             return None
-        request = self._gate.store.grants.standing(
-            self._journal.agent, proposal.digest.hexdigest(), time.time()
-        )
+        request = self._gate.store.grants.standing(self._journal.agent, proposal.digest.hexdigest(), time.time())
         return Refusal("risk", request.about["why"]) if request and request.about["rule"] == "risk" else None
 
     def _spend_token(self, token: Grant | None) -> str:
@@ -125,9 +119,7 @@ class Decider:
                 approval = approval_for(store, journal.agent, proposal, delta, why, about, review.expires)
             except Held as held:
                 if held.is_new:
-                    self._gate.announce(
-                        "hold", journal.agent, held.message, request=held.request.id, delta=delta
-                    )
+                    self._gate.announce("hold", journal.agent, held.message, request=held.request.id, delta=delta)
                 raise
             if store.grants.spend(approval.id, time.time()):
                 return approval.id
@@ -141,9 +133,7 @@ class Decider:
                 token = self.token()
                 named = (r for r in catalog.defined.relations if r.full_name in execution.effects.tables)
                 tables = (Table.of(relation, catalog).shown_as for relation in named)
-                granted = min(
-                    (token.allowance.get(t, {}).get("select", 0) for t in tables if token), default=0
-                )
+                granted = min((token.allowance.get(t, {}).get("select", 0) for t in tables if token), default=0)
                 if rows <= granted:
                     self._journal.event("grant_spent", grant=self._spend_token(token))
                     result.granted_rows = granted

@@ -25,9 +25,7 @@ def as_refusal(execution: Execution, fields: dict[bytes, bytes]) -> Refusal | No
     """An error that the gate's own rewriting caused, in order to refuse."""
     message = fields.get(b"M", b"")
     if execution.timed_out and fields.get(b"C") == b"57014":
-        text = (
-            f"canceling statement due to statement timeout, which its risk of {execution.risk} has shortened"
-        )
+        text = f"canceling statement due to statement timeout, which its risk of {execution.risk} has shortened"
         return Refusal("timeout", text, "Narrow the statement.", "57014")
     if execution.effects.checked and OUTSIDE_FILTER.encode() in message:
         hint = "Write only rows that you could also read."

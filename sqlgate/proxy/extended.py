@@ -15,15 +15,7 @@ from sqlgate.proxy.transactions import Transactions
 from sqlgate.sql.facts import Kind
 from sqlgate.wire import messages
 from sqlgate.wire.framing import Inbox, fields
-from sqlgate.wire.messages import (
-    BIND,
-    CLOSE,
-    DESCRIBE,
-    EXECUTE,
-    FLUSH,
-    PARSE,
-    SYNC,
-)
+from sqlgate.wire.messages import BIND, CLOSE, DESCRIBE, EXECUTE, FLUSH, PARSE, SYNC
 
 _NO_TYPES: Final = b"\0\0"
 
@@ -56,7 +48,7 @@ class Extended:
             if types != _NO_TYPES:
                 statement.types = types
                 statement.judge.check_types(types)
-            check_room(statements)
+            check_room(statements, statement)
         except Refusal:
             # A failed Parse destroys the unnamed statement, or the next Bind would run the old one.
             await self._runner.catch_up()
@@ -75,23 +67,20 @@ class Extended:
         key = self._names.key(portal_name) if portal_name else b""
         statement = await self._prepared(self._names.key(name) if name else b"", binds=True)
         admission = statement.admission
-        portal = self._batch.statement = Statement(
-            statement.sql, admission, statement.judge, statement.types, bound
-        )
+        portal = self._batch.statement = Statement(statement.sql, admission, statement.judge, statement.types, bound)
         portal.stored, portal.admitted, statement.admitted = statement.stored, statement.admitted, 0.0
         if admission.bound_settings or admission.bound_relations or self._backend.replies.screen.scanner:
             parameters, _ = messages.parameters(bound)
-            statement.judge.check_parameters(admission, parameters)
+            statement.judge.check_parameters(admission, parameters, statement.types)
             self._backend.replies.screen.check_input(
                 statement.sql, *(p and self._context.to_utf8(p, strict=False) for p in parameters)
             )
-        check_room(self._names.portals)
+        check_room(self._names.portals, portal)
         if admission.effects.sweeps:
             await self._runner.look_ahead(portal)
         self._batch.has_portal, self._batch.bind = True, whole
         self._backend.forward(
-            whole,
-            Expected(BOUND, not self._batch.is_repeated, portal, assign(self._names.portals, key, portal)),
+            whole, Expected(BOUND, not self._batch.is_repeated, portal, assign(self._names.portals, key, portal))
         )
 
     async def describe(self, whole: bytes) -> None:
@@ -153,9 +142,7 @@ class Extended:
         self._names.statements.pop(key)
         self._backend.forward(messages.close_statement(key), Expected(CLOSED))
         again = messages.parse(key, self._context.encode(current.sent()), current.types or _NO_TYPES)
-        self._backend.forward(
-            again, Expected(PARSED, False, current, assign(self._names.statements, key, current))
-        )
+        self._backend.forward(again, Expected(PARSED, False, current, assign(self._names.statements, key, current)))
         return current
 
     def _prepare_for(self, statement: Statement, key: bytes, binds: bool) -> None:

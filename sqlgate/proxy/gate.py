@@ -160,9 +160,7 @@ class Gate:
             log.error("the old policy stays in force: %s", error)
             self.ledger.append(Event(event="policy_rejected"), Details(content=str(error)))
         self.access.enforce(self.policy.policy.agents)
-        self.next_poll = (
-            time.monotonic() + _POLL_SECONDS
-        )  # not before: if the store has failed, all must hear
+        self.next_poll = time.monotonic() + _POLL_SECONDS  # not before: if the store has failed, all must hear
 
     def _adopt(self, policy: LoadedPolicy) -> None:
         self.policy = policy
@@ -221,11 +219,7 @@ class Gate:
 
     def _record_catalog(self, earlier: Catalog | None) -> None:
         digests = self.catalog.schema_digest, self.catalog.permission_digest
-        facts: dict[str, Any] = {
-            "schema": digests[0],
-            "permissions": digests[1],
-            "database": self.reader.identity,
-        }
+        facts: dict[str, Any] = {"schema": digests[0], "permissions": digests[1], "database": self.reader.identity}
         content = {"defined": self.catalog.defined.for_judging()}
         if earlier is None or earlier.built_in is not self.catalog.built_in:
             content["built_in"] = self.catalog.built_in

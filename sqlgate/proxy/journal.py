@@ -50,9 +50,7 @@ class Journal:
         if refusal := execution.refusal:
             self._write(execution, "held" if refusal.sqlstate == HELD else refused_as)
         else:
-            self._write(
-                execution, "failed" if execution.sqlstate else "pending" if execution.pending else "read"
-            )
+            self._write(execution, "failed" if execution.sqlstate else "pending" if execution.pending else "read")
         if execution.rows and execution.effects.tables:
             self._conduct.rows += execution.rows
 
@@ -75,9 +73,7 @@ class Journal:
                 transaction=execution.transaction,
                 outcome=outcome,
             )
-            details = Details(
-                statement.sql.decode("utf-8", "backslashreplace"), statement.bound, statement.types
-            )
+            details = Details(statement.sql.decode("utf-8", "backslashreplace"), statement.bound, statement.types)
             if statement.runs or not execution.ran or self.notes or self._gate.shadow:
                 self._annotate(record, details, execution)
         record.rows, record.size, record.sqlstate = execution.rows, execution.size, execution.sqlstate
@@ -100,9 +96,7 @@ class Journal:
         runs = {"runs": statement.runs.sql.decode("utf-8", "backslashreplace")} if statement.runs else {}
         details.content = self.notes | runs | ({} if execution.ran else {"ran": False}) or None
         if shadow := self._gate.shadow:
-            rule = shadow.on_statement(
-                self.agent, statement.judge, statement.sql, execution.rows, execution.size
-            )
+            rule = shadow.on_statement(self.agent, statement.judge, statement.sql, execution.rows, execution.size)
             if rule and rule != (execution.refusal.rule if execution.refusal else "allowed"):
                 record.shadow = rule
 
@@ -114,23 +108,15 @@ class Journal:
 
     def _keep_copied(self, execution: Execution) -> None:
         if self._copied:
-            self._ledger.append(
-                records.CopyData(statement=execution.record), Details(data=bytes(self._copied))
-            )
+            self._ledger.append(records.CopyData(statement=execution.record), Details(data=bytes(self._copied)))
             self._copied.clear()
 
     def verdict(self, verdict: records.Verdict, delta: Delta) -> None:
         # Judging it again takes the partitions and parents of each table, and what was asked for.
-        content = {
-            "rows": list(delta.rows.items()),
-            "asked": sorted(delta.asked),
-            "lower_bound": delta.is_lower_bound,
-        }
+        content = {"rows": list(delta.rows.items()), "asked": sorted(delta.asked), "lower_bound": delta.is_lower_bound}
         self.latest = self._ledger.append(verdict, Details(content=content))
 
-    def ended(
-        self, transaction: int, outcome: Outcome, after: int = 0, refusal: Refusal | None = None
-    ) -> None:
+    def ended(self, transaction: int, outcome: Outcome, after: int = 0, refusal: Refusal | None = None) -> None:
         end = records.End(connection=self.connection, transaction=transaction, outcome=outcome, after=after)
         if refusal:
             end.rule, end.reason = refusal.rule, refusal.message

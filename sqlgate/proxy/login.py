@@ -86,9 +86,7 @@ class Door:
         agent = hello.user if hello.user in self._gate.policy.policy.agents else ""
         reason = startup.encode(message).decode(errors="replace") if agent else "no such agent"
         if self._recorded.admits(agent):
-            self._record_failure(
-                agent, peer=hello.peer, sqlstate=sqlstate, reason=reason[: floods.KEPT_CHARACTERS]
-            )
+            self._record_failure(agent, peer=hello.peer, sqlstate=sqlstate, reason=reason[: floods.KEPT_CHARACTERS])
 
     def _record_failure(self, agent: str, **facts: Any) -> None:
         try:
@@ -148,11 +146,7 @@ class Door:
             raise LoginFailed("08006", "sqlgate cannot connect to the database") from None
 
     def _start(self, name: str, hello: Hello, credential: Credential, link: ServerLink) -> None:
-        gate, key, connections = (
-            self._gate,
-            self.switchboard.new_key(link.process_id),
-            self.switchboard.connections,
-        )
+        gate, key, connections = (self._gate, self.switchboard.new_key(link.process_id), self.switchboard.connections)
         principal = Principal(hello.user, credential.read_only, credential.tables)
         journal = Journal(gate, principal, name)
         asked = {

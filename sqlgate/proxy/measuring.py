@@ -56,19 +56,14 @@ class Measurer:
                 table_limits(limits, doomed.operation, lineage)
                 for limits in (context.agent.thresholds, context.agent.budgets)
             )
-            bounds = [
-                self._decider.headroom(doomed.operation, thresholds),
-                *(limit.amount for limit in budgets),
-            ]
+            bounds = [self._decider.headroom(doomed.operation, thresholds), *(limit.amount for limit in budgets)]
             most = min((bound + 1 for bound in bounds if bound is not None), default=None)
             for sql in snapshot.count_queries(relation, doomed, most):
                 rows = self._backend.run_once(context.encode(sql.encode()))
             await self._backend.succeed()
             ((count, believable),) = rows
             if believable != b"\1" and doomed.oid in tally.before.relations:
-                raise unmeasurable(
-                    f"row security or the isolation level may hide rows of {relation.full_name}"
-                )
+                raise unmeasurable(f"row security or the isolation level may hide rows of {relation.full_name}")
             tally.doomed[doomed] = int.from_bytes(count or b"")
             tally.delta.is_lower_bound |= tally.doomed[doomed] == most
 
@@ -85,9 +80,7 @@ class Measurer:
         if step.catalogs:
             asked = next((e.effects for e in executions if e.statement.admission.kind is Kind.DDL), None)
             refusal = await self._judge_schema(tally, measured, context.catalog, step.catalogs, asked)
-        unmeasured = tally.add(
-            step, [Ran.of(e.effects, e.tag) for e in executions], before, context.judge.permissions
-        )
+        unmeasured = tally.add(step, [Ran.of(e.effects, e.tag) for e in executions], before, context.judge.permissions)
         return refusal or unmeasured
 
     async def _judge_schema(

@@ -1,7 +1,7 @@
 """The agent's prepared statements and portals. SQL and the protocol share both namespaces.
 
-Believing in one that the server lacks is harmless: the server says so. Two names for the same one
-would let a statement run under another's verdict, so names are kept exactly as the server keeps them.
+If the server held one statement under a name and the gate another, the first would run under the second's
+verdict. So names are kept as the server keeps them, and forgotten whenever there is doubt.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,8 @@ from sqlgate.proxy.statement import Statement
 from sqlgate.sql.facts import Kind
 
 MOST_NAMES: Final = 10_000
+MOST_NAMED_BYTES: Final = 64 << 20
+_SMALL: Final = 4096  # the count bounds these, so adding one needs no sum
 _SIGNIFICANT_BYTES: Final = 63
 _RESERVED: Final = RESERVED_PREFIX.encode()
 
@@ -37,10 +39,13 @@ class Names:
         if name.startswith(_RESERVED):
             raise reserved_name(name.decode(errors="replace"))
         if not (name.isascii() or self._context.has_plain_names):
-            raise Refusal(
-                "name", "a statement's or portal's name must be ASCII in this encoding", sqlstate="0A000"
-            )
+            raise Refusal("name", "a statement's or portal's name must be ASCII in this encoding", sqlstate="0A000")
         return name[:_SIGNIFICANT_BYTES]
+
+    def check_sql_name(self, name: str) -> None:
+        """Another server encoding would cut a long name at another place than the gate's parser does."""
+        if len(name.encode()) > _SIGNIFICANT_BYTES - 4 and not (name.isascii() or self._context.has_plain_names):
+            raise Refusal("name", "a name this long must be ASCII in this encoding", sqlstate="0A000")
 
     def statement(self, key: bytes) -> Statement:
         if found := self.statements.get(key):
@@ -53,7 +58,7 @@ class Names:
         if key not in self.portals:
             if not key:  # executing what a failed Query left there can crash the server
                 raise Refusal("name.unknown", 'portal "" does not exist', sqlstate="34000")
-            check_room(self.portals)
+            check_room(self.portals, None)
             judge = self._context.judge
             self.portals[key] = Statement(b"", judge.unknown_cursor(), judge)
         return self.portals[key]
@@ -79,13 +84,13 @@ class Names:
         """EXECUTE and FETCH run what they name, judged under today's policy."""
         admission = statement.admission
         effects = admission.effects
+        if not statement.has_run:  # the server looks the name up when the portal first runs
+            statement.runs = None
         if admission.executes is not None:
             target = statement.runs = statement.runs or self.statement(admission.executes.encode())
             await self.rejudge(target, self._context.judge.search_path)
             if target.admission.bound_settings or not _is_query(target, Kind.QUERY):
-                raise Refusal(
-                    "statement", "EXECUTE can run only a prepared query", "Send the statement itself."
-                )
+                raise Refusal("statement", "EXECUTE can run only a prepared query", "Send the statement itself.")
             effects = effects.running(target.admission.effects)
             if effects.fenced and admission.explains:
                 raise unsafe("EXPLAIN EXECUTE on a filtered table", "Use EXPLAIN on the query itself.")
@@ -119,15 +124,24 @@ class Names:
         self.statements.pop(b"", None)
         self.portals.pop(b"", None)
 
+    def go_back(self, earlier: Namespace) -> None:
+        """A rollback drops the portals made since, and a function may then open a cursor of the same name."""
+        self.portals = {key: portal for key, portal in self.portals.items() if earlier.get(key) is portal}
+
     def end_transaction(self) -> None:
         if self.portals:
             self.portals = {key: p for key, p in self.portals.items() if "hold" in p.admission.options}
 
 
-def check_room(namespace: Namespace) -> None:
+def check_room(namespace: Namespace, coming: Statement | None) -> None:
     if len(namespace) >= MOST_NAMES:
         message = f"a connection may hold {MOST_NAMES} prepared statements and as many portals"
         raise Refusal("limit.names", message, "Close some.", "54000")
+    if coming and coming.weight > _SMALL:
+        held = sum(statement.weight for key, statement in namespace.items() if key)
+        if held > MOST_NAMED_BYTES:
+            message = f"a connection may hold {MOST_NAMED_BYTES} bytes of prepared statements, or of portals"
+            raise Refusal("limit.names", message, "Close some.", "54000")
 
 
 def assign(namespace: Namespace, key: bytes, statement: Statement | None) -> Callable[[], object]:

@@ -29,13 +29,7 @@ _WORTH_STOPPING: Final = 10_000  # rows; a smaller write is run, so that its tru
 
 class Preflight:
     def __init__(
-        self,
-        gate: Gate,
-        backend: Backend,
-        context: Context,
-        journal: Journal,
-        decider: Decider,
-        reviews: Reviews,
+        self, gate: Gate, backend: Backend, context: Context, journal: Journal, decider: Decider, reviews: Reviews
     ) -> None:
         self._gate, self._backend, self._context = gate, backend, context
         self._journal, self._decider, self._reviews = journal, decider, reviews
@@ -54,9 +48,7 @@ class Preflight:
         why, proposal = too_risky(risk, self._context.agent), Proposal()
         if why is None:
             return
-        proposal.add(
-            statement.whole_text(), statement.types, statement.bound, risk, statement.admission.effects.tables
-        )
+        proposal.add(statement.whole_text(), statement.types, statement.bound, risk, statement.admission.effects.tables)
         try:
             grant = self._decider.spend_approval(proposal, {}, why)
         except Held as held:
@@ -74,9 +66,7 @@ class Preflight:
         """A write to every row of a table is sure to change as many rows as the table has."""
         context = self._context
         relation = context.catalog.relations[oid]
-        limits = table_limits(
-            context.agent.thresholds, operation, Table.of(relation, context.catalog).lineage
-        )
+        limits = table_limits(context.agent.thresholds, operation, Table.of(relation, context.catalog).lineage)
         if (headroom := self._decider.headroom(operation, limits)) is None:
             return
         most = min(max(headroom * _FAR_OVER, _WORTH_STOPPING), UNLIMITED)

@@ -14,13 +14,9 @@ _IN_THE_FUTURE = "22023"
 async def settle(gate: Gate, ledger: Ledger, unsettled: list[Verdict]) -> None:
     """Records the outcome of each that has one by now, and takes it off the list."""
     for verdict in list(unsettled):
-        if outcome := await _outcome(gate, verdict):
-            end = End(
-                connection=verdict.connection,
-                transaction=verdict.transaction,
-                outcome=outcome,
-                recovered=True,
-            )
+        # At shutdown a second caller can be asking about the same one.
+        if (outcome := await _outcome(gate, verdict)) and verdict in unsettled:
+            end = End(connection=verdict.connection, transaction=verdict.transaction, outcome=outcome, recovered=True)
             ledger.append(end)
             unsettled.remove(verdict)
 

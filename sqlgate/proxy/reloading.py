@@ -10,15 +10,7 @@ from sqlgate.policy.file import LoadedPolicy
 from sqlgate.policy.privacy.rules import check_rules
 
 log: Final = logging.getLogger(__name__)
-READ_AT_START: Final = (
-    "listen",
-    "upstream",
-    "password_command",
-    "state_dir",
-    "store",
-    "tls",
-    "allow_plaintext",
-)
+READ_AT_START: Final = ("listen", "upstream", "password_command", "state_dir", "store", "tls", "allow_plaintext")
 _QUIET_NANOSECONDS: Final = 50_000_000
 
 

@@ -29,6 +29,7 @@ from sqlgate.wire.messages import (
     NOTIFICATION,
     PARAMETER_DESCRIPTION,
     PARAMETER_STATUS,
+    PARSE_COMPLETE,
     READY,
     ROW_DESCRIPTION,
 )
@@ -144,9 +145,11 @@ class Replies:
             ):
                 self._described(head, data[at:after])
             elif head.forward and not self.refused:
-                if kind == PARAMETER_DESCRIPTION and head.statement:
+                if kind == PARSE_COMPLETE:
+                    head.undo = head.undo_once_parsed
+                elif kind == PARAMETER_DESCRIPTION and head.statement:
                     head.statement.types = data[at + 5 : after]
-                if kind == COMMAND_COMPLETE and execution:
+                elif kind == COMMAND_COMPLETE and execution:
                     execution.tag = data[at + 5 : after - 1]
                     if execution is self.completes_on_commit and self.held is None:
                         self.held = []
@@ -224,9 +227,7 @@ class Replies:
         if result.size + size > effects.size.amount:
             return over_read_threshold(effects.size)
         if self.held is not None and self._held_bytes + size > MOST_HELD:
-            message = (
-                f"a writing statement may return at most {MOST_HELD >> 20}MB, as it is held until judged"
-            )
+            message = f"a writing statement may return at most {MOST_HELD >> 20}MB, as it is held until judged"
             return rolled_back("limit.held", message, "Return fewer rows or columns.")
         if effects.budgets and (refusal := self._budget.spend_on_read(effects.budgets, rows, size)):
             return refusal
@@ -251,15 +252,10 @@ class Replies:
                 self._emit_report(NOTICE, head, fields)
         elif kind == COPY_IN:
             self.copying = True
-            self.out += [
-                *(self.held or ()),
-                whole,
-            ]  # the agent must answer it before there is anything to judge
+            self.out += [*(self.held or ()), whole]  # the agent must answer it before there is anything to judge
             self.held = []
         else:
-            self.out.append(
-                self._on_parameter(whole) if kind == PARAMETER_STATUS else self.screen.notification(whole)
-            )
+            self.out.append(self._on_parameter(whole) if kind == PARAMETER_STATUS else self.screen.notification(whole))
 
     def _emit_report(self, kind: int, head: Expected, fields: dict[bytes, bytes]) -> None:
         """An error or a notice can carry data too, so a long one counts as bytes read."""
@@ -269,11 +265,7 @@ class Replies:
             diagnostics.withhold_values(fields)
         self.screen.report(execution, fields)
         report = messages.report(kind, fields)
-        if (
-            execution
-            and len(report) > diagnostics.FREE_BYTES
-            and (refusal := self._meter(execution, 0, len(report)))
-        ):
+        if execution and len(report) > diagnostics.FREE_BYTES and (refusal := self._meter(execution, 0, len(report))):
             self._stop(execution, refusal)
         else:
             self.emit(report)
@@ -303,6 +295,8 @@ class Replies:
             self._journal.finished(execution)
         if head.ends is not QUERIED and head is not _UNASKED:
             self._skip_to_sync()
+        elif head.undo:
+            head.undo()
 
     def _skip_to_sync(self) -> None:
         skipped = []

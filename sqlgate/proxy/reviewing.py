@@ -27,9 +27,7 @@ class Reviews:
             while time.monotonic() < deadline:
                 await result_of(self._gate.spawn(asyncio.sleep(_POLL_SECONDS)))
                 if not self.waiting:
-                    raise Refusal(
-                        "review.cancelled", "canceling statement due to user request", sqlstate="57014"
-                    )
+                    raise Refusal("review.cancelled", "canceling statement due to user request", sqlstate="57014")
                 request = self._gate.store.grants.get(held.request.id)
                 if request and request.status == "approved":
                     return

@@ -48,7 +48,7 @@ class Runner:
         self._inbox, self._backend, self._context = inbox, backend, context
         self._journal, self._names, self._transactions = journal, names, transactions
         self._preflight, self._conduct = preflight, conduct
-        self._batch, self._control = batch, Control(backend, context, journal, transactions)
+        self._batch, self._control = batch, Control(backend, context, journal, names, transactions)
 
     async def catch_up(self) -> None:
         self._batch.in_flight = False
@@ -59,6 +59,8 @@ class Runner:
         self._batch.statement = statement
         if statement.admission.refusal:
             raise statement.admission.refusal
+        if name := statement.admission.target or statement.admission.executes:
+            self._names.check_sql_name(name)
         if self._backend.replies.screen.scanner:
             self._backend.replies.screen.check_input(statement.sql)
         return statement.admission
@@ -70,9 +72,7 @@ class Runner:
         if not admission.plain:
             await self.catch_up()
             effects, result = await self._names.resolve(statement)
-            if admission.kind is Kind.SET_CONSTRAINTS and not (
-                transactions.block and transactions.block.tally.started
-            ):
+            if admission.kind is Kind.SET_CONSTRAINTS and not (transactions.block and transactions.block.tally.started):
                 effects = Effects()  # no trigger can be waiting, and measuring would take a snapshot
         screen = self._backend.replies.screen
         if screen.tainted and (effects.writes or admission.kind is Kind.DDL):
@@ -88,9 +88,7 @@ class Runner:
             await self._preflight.hold_read(statement, risk)
         block = transactions.block
         if block is None:
-            if effects.held or (
-                effects.needs_write and (self._context.may_write or admission.read_only is False)
-            ):
+            if effects.held or (effects.needs_write and (self._context.may_write or admission.read_only is False)):
                 block = transactions.open()
         elif block.held and not block.can_also_hold(effects):
             await self.catch_up()
@@ -108,11 +106,11 @@ class Runner:
                 self._backend.replies.completes_on_commit = execution
         if screen.reads_results and ends is not QUERIED:
             # The agent need not ask for a portal's column types, but scanning needs them.
-            self._backend.forward(
-                messages.message(messages.DESCRIBE, b"P" + request[5:-4]), Expected(DESCRIBED)
-            )
+            self._backend.forward(messages.message(messages.DESCRIBE, b"P" + request[5:-4]), Expected(DESCRIBED))
         if admission.plain:
             execution.unnamed = self._names.statements.get(b"")
+            if risk.score and ends is not QUERIED and self._context.agent.timeout_at(risk.score):
+                request = messages.FLUSH_MESSAGE + request + messages.FLUSH_MESSAGE  # so that it can be timed
             self._backend.forward(request, expected)
             self._batch.in_flight = True
         else:
@@ -128,9 +126,7 @@ class Runner:
 
     async def _look_before(self, statement: Statement, effects: Effects) -> None:
         transactions, most = self._transactions, self._context.agent.max_cost
-        plans = most and not (
-            statement.admission.only_plans or statement.rows or statement.admission.kind in INERT
-        )
+        plans = most and not (statement.admission.only_plans or statement.rows or statement.admission.kind in INERT)
         if transactions.has_failed or not (plans or effects.sweeps or effects.destroys):
             return
         await self.catch_up()
@@ -162,7 +158,8 @@ class Runner:
         if block and not (block.by_agent or self._batch.is_implicit_block):
             self._control.as_outside_block(admission)
         if kind in (Kind.PREPARE, Kind.DECLARE):
-            check_room(self._names.statements if kind is Kind.PREPARE else self._names.portals)
+            check_room(self._names.statements if kind is Kind.PREPARE else self._names.portals, execution.statement)
+        execution.statement.has_run = True
         backend.forward(request, expected)
         if kind is Kind.COPY_IN:
             await copy_in(execution, self._inbox, backend, self._journal, block.proposal if block else None)

@@ -59,9 +59,7 @@ async def _supervise(loaded: LoadedPolicy, workers: int, advise: Adviser, compan
     if workers > 1:
         fixed = {key: getattr(loaded.policy, key) for key in READ_AT_START}
         for number in range(workers):
-            jobs[f"worker {number}"] = partial(
-                _work_in_child, loaded.path, fixed, sockets, number, workers, advise
-            )
+            jobs[f"worker {number}"] = partial(_work_in_child, loaded.path, fixed, sockets, number, workers, advise)
     children = [asyncio.create_task(keep_running(name, job)) for name, job in jobs.items()]
     main = asyncio.create_task(stop.wait() if workers > 1 else _work(loaded, sockets, 0, 1, advise, stop))
     await asyncio.wait([main, *children], return_when=asyncio.FIRST_COMPLETED)
@@ -96,12 +94,7 @@ def _work_in_child(
 
 
 async def _work(
-    loaded: LoadedPolicy,
-    sockets: list[socket],
-    number: int,
-    workers: int,
-    advise: Adviser,
-    stop: asyncio.Event,
+    loaded: LoadedPolicy, sockets: list[socket], number: int, workers: int, advise: Adviser, stop: asyncio.Event
 ) -> None:
     policy = loaded.policy
     tls = ServerTls(policy.tls.cert, policy.tls.key) if policy.tls else None
@@ -112,9 +105,7 @@ async def _work(
         ledger = Ledger(policy.state_dir, f"gate-{number}")
         resources.callback(ledger.close)
         check_rules(policy, await reader.refresh())
-        ledger.append(
-            Event(event="start", facts={"upstream": reader.upstream.describe(), "database": reader.identity})
-        )
+        ledger.append(Event(event="start", facts={"upstream": reader.upstream.describe(), "database": reader.identity}))
         gate = Gate(loaded, ledger, store, reader)
         resources.callback(gate.analyst.close)
         await recovery.settle(gate, ledger, gate.unsettled)
@@ -129,11 +120,7 @@ async def _work(
         log.info("listening on %s, guarding %s", policy.listen, reader.upstream.describe())
         chores = [
             asyncio.create_task(_repeat(chore))
-            for chore in (
-                partial(_keep_house, gate, door),
-                partial(_follow_database, gate),
-                door.switchboard.answer,
-            )
+            for chore in (partial(_keep_house, gate, door), partial(_follow_database, gate), door.switchboard.answer)
         ]
         await stop.wait()
         listener.close()

@@ -54,11 +54,7 @@ _SECOND_STATEMENT: Final = b"SELECT;"
 
 class Session:
     def __init__(
-        self,
-        gate: Gate,
-        journal: Journal,
-        parameters: dict[bytes, bytes],
-        cancel: Callable[[], "Future[None]"],
+        self, gate: Gate, journal: Journal, parameters: dict[bytes, bytes], cancel: Callable[[], "Future[None]"]
     ) -> None:
         self._gate, self.journal = gate, journal
         budget = gate.budget(journal.agent)
@@ -189,15 +185,10 @@ class Session:
 
     def _can_be_repeated(self) -> bool:
         """Whether the latest message ran one statement, which sending it again would repeat."""
-        if self._batch.statement is None or self._batch.statement.admission.kind not in (
-            Kind.QUERY,
-            Kind.DDL,
-        ):
+        if self._batch.statement is None or self._batch.statement.admission.kind not in (Kind.QUERY, Kind.DDL):
             return False
         if self._batch.message[0] == EXECUTE:
-            return (
-                bool(self._batch.bind) and fields(self._batch.message, 1)[0] == fields(self._batch.bind, 1)[0]
-            )
+            return bool(self._batch.bind) and fields(self._batch.message, 1)[0] == fields(self._batch.bind, 1)[0]
         return self._batch.message[0] == QUERY
 
     async def _repeat_when_approved(self, held: Held) -> None:
@@ -251,8 +242,7 @@ class Session:
             await self._script(statement)
         else:
             await self._run_query(
-                statement,
-                messages.query(self.context.encode(statement.sent())) if admission.rewrite else whole,
+                statement, messages.query(self.context.encode(statement.sent())) if admission.rewrite else whole
             )
 
     async def _run_query(self, statement: Statement, request: bytes, last: bool = True) -> None:
@@ -272,10 +262,7 @@ class Session:
                 await self.context.refresh()
             statement = await self.context.judged(script.sql[start:end])
             statement.offset = offset
-            if (
-                self._runner.admitted(statement).kind not in (Kind.BEGIN, Kind.COMMIT)
-                and not self.transactions.block
-            ):
+            if self._runner.admitted(statement).kind not in (Kind.BEGIN, Kind.COMMIT) and not self.transactions.block:
                 self.transactions.open()
             last = end == script.admission.statements[-1].end
             await self._run_query(statement, messages.query(self.context.encode(statement.sent())), last)

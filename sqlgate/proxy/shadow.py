@@ -33,9 +33,7 @@ class Shadow:
             self._judges[key] = Judge(Permissions(self._agent(agent), live.catalog), live.search_path)
         judge = self._judges[key]
         admission = judge.known(sql) or judge.admit(sql)
-        if refusal := admission.refusal or judge_hours(
-            judge.agent, admission.effects.operations, time.time()
-        ):
+        if refusal := admission.refusal or judge_hours(judge.agent, admission.effects.operations, time.time()):
             return refusal.rule
         for limit, amount in ((admission.effects.rows, rows), (admission.effects.size, size)):
             if amount > limit.amount:

@@ -34,13 +34,7 @@ _LONGEST_ENDING: Final = max(map(len, _ENDINGS))
 
 class Shortcut:
     def __init__(
-        self,
-        gate: Gate,
-        context: Context,
-        replies: Replies,
-        names: Names,
-        transactions: Transactions,
-        conduct: Conduct,
+        self, gate: Gate, context: Context, replies: Replies, names: Names, transactions: Transactions, conduct: Conduct
     ) -> None:
         self._gate, self._context, self._replies = gate, context, replies
         self._names, self._transactions, self._conduct = names, transactions, conduct
@@ -51,11 +45,7 @@ class Shortcut:
         if now > gate.next_poll:
             gate.poll()
         block = self._transactions.block
-        if (
-            context.epoch != gate.epoch
-            or context.has_conditions
-            or not 7 <= len(data) <= context.largest_routine
-        ):
+        if context.epoch != gate.epoch or context.has_conditions or not 7 <= len(data) <= context.largest_routine:
             return None
         screen = self._replies.screen
         if block and (block.tally.needs_baseline or self._replies.status != b"T"):
@@ -91,8 +81,19 @@ class Shortcut:
             self._transactions.enrol(execution)
             if kind != QUERY:
                 names.portals[b""] = statement
-        self._replies.expected.append(Expected(QUERIED, True, execution=execution))
+        expected = Expected(QUERIED, True, execution=execution)
+        if kind != QUERY:
+            expected.undo = self._forget_both if prepared else self._forget_portal
+            expected.undo_once_parsed = self._forget_portal
+        self._replies.expected.append(expected)
         return data
+
+    def _forget_both(self) -> None:
+        """A Parse or a Bind that fails early leaves the server with the unnamed one that it had before."""
+        self._names.forget_unnamed()
+
+    def _forget_portal(self) -> None:
+        self._names.portals.pop(b"", None)
 
     def repeat(self, inbox: Inbox, backend: Backend, bind: bytes, execute: bytes) -> None:
         """After a write's Execute: sends on the Binds and Executes that differ from its own only in values."""
@@ -114,6 +115,7 @@ class Shortcut:
             or prepared.sql is not portal.sql
         ):
             return
+        flush = messages.FLUSH_MESSAGE if context.agent.timeout_at(last.risk.score) else b""
         for _ in range(min(MOST_UNSENT, MOST_HELD_EXECUTIONS - len(block.held))):
             count = 3 if len(inbox) > 2 and inbox[1] == _DESCRIBE else 2
             if (
@@ -136,10 +138,11 @@ class Shortcut:
                 held=True,
                 unnamed=last.unnamed,
             )
+            block.held_weight += len(bind)
             block.held.append(execution)
             block.executions += 1
             request = bind + inbox.popleft() + (inbox.popleft() if count == 3 else b"")
-            backend.send(request, Expected(EXECUTED, True, execution=execution))
+            backend.send(request + flush, Expected(EXECUTED, True, execution=execution))
         self._names.portals[b""] = portal
 
     def _extended(self, data: bytes, kind: int, end: int) -> tuple[Statement, Statement | None, bytes] | None:
@@ -154,11 +157,7 @@ class Shortcut:
             prepared = Statement(sql, admission, judge, b"" if types == b"\0\0" else types)
             start, (kind, length) = end, _header(data, end)
             end += length + 1
-        if (
-            kind != BIND
-            or not start + 6 < end < len(data) <= end + _LONGEST_ENDING
-            or data[end:] not in _ENDINGS
-        ):
+        if kind != BIND or not start + 6 < end < len(data) <= end + _LONGEST_ENDING or data[end:] not in _ENDINGS:
             return None
         name, terminated, bound = data[start + 6 : end].partition(b"\0")
         if data[start + 5] or not terminated or (prepared and name) or not name.isascii():

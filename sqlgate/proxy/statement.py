@@ -35,8 +35,14 @@ class Statement(Struct, eq=False, gc=False):
     """What a token has raised its row threshold to."""
     runs: "Statement | None" = None
     """What an EXECUTE or a FETCH turned out to name."""
+    has_run: bool = False
     stored: bool = False
     """It stands for what a PREPARE stored, not for the PREPARE itself."""
+
+    @property
+    def weight(self) -> int:
+        """The bytes of the agent's that it keeps in memory."""
+        return len(self.sql) + len(self.types) + len(self.bound)
 
     def whole_text(self) -> bytes:
         return b"%b; %b" % (self.runs.sql, self.sql) if self.runs else self.sql
@@ -67,6 +73,8 @@ class Expected(Struct, eq=False, gc=False):
     collected: list[Row] | None = None
     execution: "Execution | None" = None
     hides_rows: bool = False
+    undo_once_parsed: Callable[[], object] | None = None
+    """For a request that begins with a Parse: what `undo` becomes at ParseComplete."""
 
 
 class Execution(Struct, eq=False, gc=False):

@@ -51,7 +51,7 @@ class Transactions:
     def track(self, *, by_agent: bool, writable: bool = False) -> Block:
         self._count += 1
         tally = Tally(self._context.catalog, not self.measurer.counters_are_zero)
-        self.block = Block(self._count, self._context.agent, tally, by_agent, writable)
+        self.block = Block(self._count, self._context.agent, dict(self._names.portals), tally, by_agent, writable)
         self._backend.in_block = True
         return self.block
 
@@ -74,7 +74,8 @@ class Transactions:
             block.executions += 1
             if execution.effects.needs_write and not self.has_failed:
                 block.has_pending = execution.pending = True
-                block.asked_to_write |= bool(execution.effects.writes)
+                block.asked_to_write |= bool(execution.effects.writes) or execution.effects.leaves_traces
+                block.has_traces |= execution.effects.leaves_traces
                 if execution.effects.held:
                     block.hold(execution, self._context.agent)
                     block.dry |= self._context.dry_run
@@ -95,7 +96,9 @@ class Transactions:
         except Failed:
             await self.roll_back(block, "failed")
             raise
-        self.ended(block, "rolled_back" if dry_run else "committed" if block.verdict else "read", dry_run)
+        self.ended(
+            block, "rolled_back" if dry_run else "committed" if block.verdict else "read", dry_run, kept=not dry_run
+        )
         if block.verdict and block.verdict.changes:
             await result_of(self._gate.refresh_catalog())
         self._replies.release()
@@ -108,7 +111,9 @@ class Transactions:
                 await self._backend.wait()
         self.ended(block, outcome if block.verdict or not self._replies.refused else "rolled_back")
 
-    def ended(self, block: Block, outcome: Outcome, refusal: Refusal | None = None) -> None:
+    def ended(self, block: Block, outcome: Outcome, refusal: Refusal | None = None, *, kept: bool = False) -> None:
+        if not kept:
+            self._names.go_back(block.portals)
         if block.has_pending or block.verdict:
             self._journal.ended(block.number, outcome, refusal=refusal)
         self.block, self._backend.in_block = None, False

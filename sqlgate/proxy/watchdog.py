@@ -1,4 +1,5 @@
-"""The timeouts that Postgres cannot keep: a risky statement's, work done at commit, and a stalled batch."""
+"""The timeouts that Postgres cannot keep: a risky statement's, work done at commit, a stalled batch,
+and a transaction that keeps its locks by staying busy."""
 
 import time
 from enum import Enum, auto
@@ -13,6 +14,7 @@ class Remedy(Enum):
     FLUSH = auto()
     CANCEL = auto()
     DISCONNECT = auto()
+    END_TRANSACTION = auto()
 
 
 class Watchdog:
@@ -28,12 +30,16 @@ class Watchdog:
             self.saw_activity, self._active_at = False, now
         if not (replies.expected or backend.in_block or backend.implicit):
             return None
-        # The server holds back a pipeline's replies, so there is no telling which statement is running.
+        block, longest = session.transactions.block, session.context.agent.timeouts.transaction
+        if block and block.by_agent and block.has_pending and longest and not block.verdict:
+            block.writing_since = block.writing_since or previous
+            if now - block.writing_since > longest:
+                return Remedy.END_TRANSACTION
         queued = [expected.execution for expected in replies.expected if expected.execution]
         if queued and (limit := session.context.agent.timeout_at(queued[0].risk.score)):
             first = queued[0]
             first.running_since = first.running_since or max(first.started, previous)
-            if now - first.running_since > limit * len(queued) and not first.timed_out:
+            if now - first.running_since > limit and not first.timed_out:
                 first.timed_out = True
                 return Remedy.CANCEL
         quiet = now - self._active_at
@@ -41,6 +47,7 @@ class Watchdog:
             return Remedy.DISCONNECT if 0 < timeouts["idle_in_transaction"] < quiet else None
         if quiet and queued:
             session.journal.started(queued[0])
+        # The server holds back a pipeline's replies, so there is no telling which statement is running.
         if 0 < timeouts["statement"] * max(len(queued), 1) < quiet - _MARGIN:
             self.saw_activity = True
             return Remedy.CANCEL

@@ -42,6 +42,4 @@ def unless_changed(rule: str, then: Agent, now: Agent, lifted: Ruling) -> Ruling
         return None
     if family in ("risk", "review", "threshold"):
         return lifted
-    return Ruling(
-        "unknown", reason=f"rule {rule} cannot be judged from the ledger, and `{changed[0]}` differs"
-    )
+    return Ruling("unknown", reason=f"rule {rule} cannot be judged from the ledger, and `{changed[0]}` differs")

@@ -161,9 +161,7 @@ class Commits:
                 session.aborted, index = False, index + 1
             del session.savepoints[index:]
         if kind is Kind.SET:
-            is_mode = admission.options & {"session", "transaction"} or said.record.sql.upper().startswith(
-                "SET TRANS"
-            )
+            is_mode = admission.options & {"session", "transaction"} or said.record.sql.upper().startswith("SET TRANS")
             return not is_mode and all(is_replayed(setting.name) for setting in admission.settings)
         # A read may have been left half fetched, or its cursor opened in an earlier transaction.
         partial = not said.ending.tag or kind in (Kind.DECLARE, Kind.FETCH)

@@ -108,9 +108,7 @@ class Copy:
         if tally.needs_baseline:
             tally.baseline, tally.needs_baseline = self.ask(snapshot.BASELINE), False
         for doomed in effects.destroys:
-            *_, ((count, _),) = map(
-                self.ask, snapshot.count_queries(self.catalog.relations[doomed.oid], doomed, None)
-            )
+            *_, ((count, _),) = map(self.ask, snapshot.count_queries(self.catalog.relations[doomed.oid], doomed, None))
             tally.doomed[doomed] = int.from_bytes(count or b"")
         self._measure([Ran.of(effects, self.send(request))])
 
@@ -157,13 +155,8 @@ class Copy:
         self.catalog = self._tally.before
 
     def ask(self, sql: str) -> list[Row]:
-        result = self._check(
-            self._link.exec_params(self._encoded(sql.encode()), None, result_format=pq.Format.BINARY)
-        )
-        return [
-            [result.get_value(row, column) for column in range(result.nfields)]
-            for row in range(result.ntuples)
-        ]
+        result = self._check(self._link.exec_params(self._encoded(sql.encode()), None, result_format=pq.Format.BINARY))
+        return [[result.get_value(row, column) for column in range(result.nfields)] for row in range(result.ntuples)]
 
     def _measure(self, ran: Sequence[Ran]) -> None:
         before = self.catalog

@@ -94,9 +94,7 @@ class Learner:
             return
         if row.rule not in ("allowed", "dry_run"):
             key = record.agent, row.rule, record.sql
-            self.refused[
-                key if key in self.refused or len(self.refused) < _MOST_REFUSALS else ("", "", "")
-            ] += 1
+            self.refused[key if key in self.refused or len(self.refused) < _MOST_REFUSALS else ("", "", "")] += 1
         elif said.details is None or (scene := self._scenes.of(said.chain, record)) is None:
             self.unreadable += 1
         else:
@@ -111,9 +109,7 @@ class Learner:
 
     def _cover(self, said: Said, scene: Scene, rights: set[Right]) -> None:
         def suffices(more: Iterable[Right]) -> bool:
-            judge = Judge(
-                Permissions(_holding(scene.agent, [*rights, *more]), scene.catalog), scene.search_path
-            )
+            judge = Judge(Permissions(_holding(scene.agent, [*rights, *more]), scene.catalog), scene.search_path)
             try:
                 admit(judge, said, scene.login.settings["client_encoding"])
             except (Refusal, SqlgateError):
@@ -144,9 +140,7 @@ class Learner:
 
 
 def _written_rights(agent: Agent) -> Iterator[Right]:
-    yield from (
-        Right(pattern, op) for pattern, operations in agent.tables.items() for op in sorted(operations)
-    )
+    yield from (Right(pattern, op) for pattern, operations in agent.tables.items() for op in sorted(operations))
     yield from (Right(pattern, _CALL) for pattern in agent.functions)
 
 
@@ -157,9 +151,7 @@ def _exact_rights(said: Said, scene: Scene) -> Iterator[Right]:
     for table in said.record.tables:
         schema, _, name = table.partition(".")
         held = permissions.on(relations[table]) if table in relations else permissions.on_name(schema, name)
-        yield from (
-            Right(_named(schema, name), operation) for operation in reversed(_ORDER) if operation in held
-        )
+        yield from (Right(_named(schema, name), operation) for operation in reversed(_ORDER) if operation in held)
     for function in scene.catalog.functions.values():
         if function.name.lower() in text and permissions.names_function(function):
             yield Right(_named(function.schema, function.name), _CALL)

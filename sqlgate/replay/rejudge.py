@@ -27,9 +27,7 @@ _ALWAYS_POSSIBLE: Final = frozenset({Kind.COMMIT, Kind.ROLLBACK, Kind.ROLLBACK_T
 _MOST_TOKENS: Final = 50_000
 _NEVER_RAN: Final = Ruling("unknown", "allowed", "it would be admitted, but it was never run or measured")
 _TEXT_CUT: Final = Ruling("unknown", reason="only the start of its text was kept")
-_CUT_SHORT: Final = Ruling(
-    "unknown", "allowed", "it was stopped at a limit, so its full size was never measured"
-)
+_CUT_SHORT: Final = Ruling("unknown", "allowed", "it was stopped at a limit, so its full size was never measured")
 
 
 class Rejudge:
@@ -50,9 +48,7 @@ class Rejudge:
         # Earlier traffic matters as far as it spends budgets, and as what it spends depends on its own past.
         warm_up = wanted.since - int(2e6 * max(windows, default=0))
         with ExitStack() as stack:
-            store = stack.enter_context(
-                Store(Scratch(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
-            )
+            store = stack.enter_context(Store(Scratch(Path(stack.enter_context(tempfile.TemporaryDirectory())))))
             self._accounts = Accounts(store)
             self._waiting: Spool[Rejudged] = stack.enter_context(closing(Spool()))
             for entry in entries(self._state_dir, on_segment):
@@ -119,21 +115,13 @@ class Rejudge:
         transaction.asked_to_commit = kind is Kind.COMMIT
         waits = said.ending.outcome == "pending" or (kind is Kind.COMMIT and transaction.refused is not None)
         if ruling and ruling.outcome == "unknown":
-            transaction.doubt = Ruling(
-                "unknown", reason=f"it depends on {said.row.id}, whose outcome is unknown"
-            )
+            transaction.doubt = Ruling("unknown", reason=f"it depends on {said.row.id}, whose outcome is unknown")
         elif ruling and said.succeeded and not transaction.broken:
             transaction.broken_at = record.seq
             reason = f"its transaction would fail at {said.row.id}"
-            transaction.broken = Ruling(
-                "unknown" if transaction.savepoints else "rolled_back", ruling.rule, reason
-            )
+            transaction.broken = Ruling("unknown" if transaction.savepoints else "rolled_back", ruling.rule, reason)
         elif not ruling and transaction.broken and said.succeeded and kind not in _ALWAYS_POSSIBLE:
-            ruling = (
-                transaction.broken
-                if transaction.savepoints
-                else transaction.broken._replace(outcome="failed")
-            )
+            ruling = transaction.broken if transaction.savepoints else transaction.broken._replace(outcome="failed")
         if self._wanted.covers(said):
             row = said.row
             names = row.id, row.time, row.agent, row.connection, row.transaction, row.sql
@@ -144,9 +132,7 @@ class Rejudge:
             else:
                 yield rejudged.under(ruling)
 
-    def _rule_on_statement(
-        self, said: Said, transaction: Transaction
-    ) -> tuple[Ruling | None, Admission | None]:
+    def _rule_on_statement(self, said: Said, transaction: Transaction) -> tuple[Ruling | None, Admission | None]:
         """No ruling means that it ends as it did, or as its transaction does."""
         scene, details, ending = self._scenes.of(said.chain, said.record), said.details, said.ending
         if scene is None or details is None:
@@ -166,17 +152,11 @@ class Rejudge:
             return Ruling("unknown", reason=f"the policy does not fit the schema of that time: {error}"), None
         if ruling := self._when_running(said, agent, admission, effects, transaction):
             return ruling, admission
-        if (
-            said.succeeded
-            or ending.rule in ("", "allowed")
-            or (transaction.refused and admission.kind is Kind.COMMIT)
-        ):
+        if said.succeeded or ending.rule in ("", "allowed") or (transaction.refused and admission.kind is Kind.COMMIT):
             if effects.held and agent.row_filters != scene.agent.row_filters and said.succeeded:
                 _, before = self._admit(said, scene, scene.agent)
                 if self._filters(scene, agent, effects) != self._filters(scene, scene.agent, before):
-                    return Ruling(
-                        "unknown", reason="other row filters may make it change other rows"
-                    ), admission
+                    return Ruling("unknown", reason="other row filters may make it change other rows"), admission
             return None, admission
         lifted = _CUT_SHORT if ending.outcome == "rolled_back" else _NEVER_RAN
         if is_recomputed(ending.rule, ran=ending.outcome == "rolled_back"):

@@ -98,9 +98,7 @@ class Rerunner:
         for commit in self._commits.in_order(on_segment):
             verdict = commit.measured.record
             who = verdict.agent, verdict.connection, verdict.transaction
-            rerun = Rerun(
-                f"{commit.measured.chain}:{verdict.seq}", timestamp(verdict.at), *who, verdict.delta
-            )
+            rerun = Rerun(f"{commit.measured.chain}:{verdict.seq}", timestamp(verdict.at), *who, verdict.delta)
             if commit.measured.outcome == "unknown":
                 rerun.divergences.append("not run: the ledger does not say whether it committed")
             elif commit.scene is None:
@@ -135,9 +133,7 @@ class Rerunner:
 
     def _startup(self, scene: Scene) -> dict[str, str]:
         asked = {name.lower(): value for name, value in scene.login.startup.items()}
-        return {name: value for name, value in asked.items() if is_replayed(name)} | {
-            MASK_KEY: self._mask_key
-        }
+        return {name: value for name, value in asked.items() if is_replayed(name)} | {MASK_KEY: self._mask_key}
 
     def _step(self, step: Step, scene: Scene) -> None:
         copy, details = self._copy, step.details
@@ -157,9 +153,7 @@ class Rerunner:
         elif step.runs:
             named, text = _rewritten(judge, step.runs)
             effects = (
-                named.effects
-                if admission.kind is Kind.FETCH
-                else effects.running((named.stored or named).effects)
+                named.effects if admission.kind is Kind.FETCH else effects.running((named.stored or named).effects)
             )
             if admission.executes is not None:
                 copy.store(admission.executes, text, is_prepare=named.stored is not None)
@@ -167,9 +161,7 @@ class Rerunner:
         if effects.changes_settings:
             # RESET goes back to the session's startup value, which this connection did not start with.
             startup = self._startup(scene)
-            copy.configure(
-                {s.name: startup[s.name] for s in admission.settings if s.resets and s.name in startup}
-            )
+            copy.configure({s.name: startup[s.name] for s in admission.settings if s.resets and s.name in startup})
             self._meaning = {}
 
 

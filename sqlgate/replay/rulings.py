@@ -59,7 +59,7 @@ def admit(judge: Judge, said: Said, encoding: str) -> tuple[Admission, Effects]:
     except messages.ProtocolViolation as error:  # the server refused it
         raise Refusal("syntax", str(error)) from None
     if details.bound:
-        judge.check_parameters(admission, parameters)
+        judge.check_parameters(admission, parameters, details.types)
     if judge.agent.scan.is_on:
         codec = codec_of(encoding) or "utf-8"
         texts = [p if codec == "utf-8" else p.decode(codec, "replace").encode() for p in parameters if p]
@@ -79,9 +79,7 @@ def admit(judge: Judge, said: Said, encoding: str) -> tuple[Admission, Effects]:
 
 def risk_of(said: Said, effects: Effects) -> Risk:
     """The statement's own factors under this policy, and those of the agent's history as recorded."""
-    history = {
-        name: weight for name, weight in (said.record.risk or {}).items() if name not in _OF_THE_STATEMENT
-    }
+    history = {name: weight for name, weight in (said.record.risk or {}).items() if name not in _OF_THE_STATEMENT}
     return Risk(0.0, effects.risk.factors | history).plus()
 
 

@@ -20,9 +20,7 @@ class Spool(Generic[T]):
         self._file.execute("INSERT INTO items VALUES (?, ?, ?)", (key, seq, pickle.dumps(item)))
 
     def items(self, key: str, after: int = 0) -> Iterator[T]:
-        found = self._file.execute(
-            "SELECT item FROM items WHERE key = ? AND seq > ? ORDER BY seq", (key, after)
-        )
+        found = self._file.execute("SELECT item FROM items WHERE key = ? AND seq > ? ORDER BY seq", (key, after))
         return (pickle.loads(item) for (item,) in found)
 
     def drop(self, key: str, after: int = 0) -> None:

@@ -111,8 +111,7 @@ Entry = Said | Measured | Noted
 def entries(state_dir: Path, on_segment: OnSegment = lambda: None) -> Iterator[Entry]:
     layout = Layout(state_dir)
     chains = [
-        _chain(ChainReader(layout, chain), segments[0], on_segment)
-        for chain, segments in layout.segments().items()
+        _chain(ChainReader(layout, chain), segments[0], on_segment) for chain, segments in layout.segments().items()
     ]
     return heapq.merge(*chains, key=moment)
 

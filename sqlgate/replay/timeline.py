@@ -103,9 +103,7 @@ class Narrator:
 
 
 def _text(row: StatementRow) -> str:
-    values = (
-        f"${n} = {'NULL' if value is None else repr(value)}" for n, value in enumerate(row.parameters, 1)
-    )
+    values = (f"${n} = {'NULL' if value is None else repr(value)}" for n, value in enumerate(row.parameters, 1))
     return row.sql + (f"  [{', '.join(values)}]" if row.parameters else "")
 
 

@@ -35,9 +35,7 @@ _PEOPLE: Final = re.compile(
 )
 _WORD_BREAK: Final = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|\W+")
 _SHAPES: Final = {
-    "password": re.compile(
-        rb"\$(?:2[abxy]|argon2\w+|scrypt|[56y])\$.{20}|pbkdf2[_:]sha\d+[$:]|SCRAM-SHA-256\$"
-    ),
+    "password": re.compile(rb"\$(?:2[abxy]|argon2\w+|scrypt|[56y])\$.{20}|pbkdf2[_:]sha\d+[$:]|SCRAM-SHA-256\$"),
     "phone": re.compile(rb"\+[1-9](?:[ ().-]{0,2}\d){8,14}\Z|\(\d{3}\) \d{3}-\d{4}\Z"),
 }
 _JOINED_ON: Final = ("email", "phone")  # a hash keeps joins and counts working

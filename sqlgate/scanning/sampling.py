@@ -26,9 +26,7 @@ def holds_text(catalog: Catalog, column: Column) -> bool:
     return columns.Column(base.oid, False, base.category).syntax is not None
 
 
-async def sample(
-    reader: CatalogReader, table: Relation, rows: int
-) -> AsyncIterator[tuple[Column, list[bytes]]]:
+async def sample(reader: CatalogReader, table: Relation, rows: int) -> AsyncIterator[tuple[Column, list[bytes]]]:
     """Each column that is worth reading, with its values that are neither NULL nor empty."""
     catalog = reader.catalog
     parts = catalog.reachable(table, "child")

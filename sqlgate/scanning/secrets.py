@@ -109,9 +109,7 @@ def _private_keys(value: bytes, _start: int, end: int) -> Iterator[Span]:
 RULES: Final[dict[Secret, Rule]] = {
     "private_key": Rule(rb"-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----", _private_keys),
     "api_key": Rule(b"|".join(_API_KEYS), _api_keys),
-    "email": Rule(
-        rb"(?:[\w.%%+-]|%b)+@(?:(?:[A-Za-z0-9-]|%b)+\.)+[A-Za-z]{2,}" % (_LETTER, _LETTER), _emails
-    ),
+    "email": Rule(rb"(?:[\w.%%+-]|%b)+@(?:(?:[A-Za-z0-9-]|%b)+\.)+[A-Za-z]{2,}" % (_LETTER, _LETTER), _emails),
     "card": Rule(rb"[2-6]\d{12,}|[2-6]\d{3}(?:[ -]\d{3,}){2,}", _cards),
     # Nine digits in a row are an SSN only after a label.
     "ssn": Rule(

@@ -45,9 +45,7 @@ def _relations(needs: Needs, survey: Survey, role: str) -> Iterator[str]:
     relations = needs.catalog.relations
     for oid, privileges in needs.surplus(survey).items():
         yield f"REVOKE {_listed(privileges)} ON TABLE {_relation(relations[oid])} FROM {role};"
-    for oid in sorted(
-        needs.relations, key=lambda oid: (relations[oid].kind == "S", relations[oid].full_name)
-    ):
+    for oid in sorted(needs.relations, key=lambda oid: (relations[oid].kind == "S", relations[oid].full_name)):
         kind = "SEQUENCE" if relations[oid].kind == "S" else "TABLE"
         yield f"GRANT {_listed(needs.relations[oid])} ON {kind} {_relation(relations[oid])} TO {role};"
 
@@ -85,6 +83,4 @@ def _name(*parts: str) -> str:
 
 
 def _escaped(part: str) -> str:
-    return "U&" + quote_name(
-        "".join(c if c.isprintable() and c != "\\" else f"\\+{ord(c):06X}" for c in part)
-    )
+    return "U&" + quote_name("".join(c if c.isprintable() and c != "\\" else f"\\+{ord(c):06X}" for c in part))

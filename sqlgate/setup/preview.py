@@ -48,9 +48,7 @@ def previews(judge: Judge, script: bytes, conduct: Conduct | None) -> Iterator[P
         if admission.kind is Kind.SET and not admission.refusal:
             change = grammar.parse(sql)[0]["stmt"].get("VariableSetStmt", {})
             if change.get("name", "").lower() == "search_path" or change.get("kind") == "VAR_RESET_ALL":
-                schemas = (
-                    grammar.quote_name(grammar.constant(item) or "") for item in change.get("args", ())
-                )
+                schemas = (grammar.quote_name(grammar.constant(item) or "") for item in change.get("args", ()))
                 judge = Judge(judge.permissions, ", ".join(schemas) or first_path)
 
 

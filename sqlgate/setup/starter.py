@@ -67,11 +67,7 @@ window = "{window}"
 
 def starter_policy(upstream: str | None, agent: str, catalog: Catalog, survey: Survey) -> str:
     """Without `upstream`, the file leaves it to the environment."""
-    tables = [
-        table
-        for table in tables_of(catalog)
-        if not table.is_partition and table.oid not in survey.in_extensions
-    ]
+    tables = [table for table in tables_of(catalog) if not table.is_partition and table.oid not in survey.in_extensions]
     masks = [
         f'# {_string(_column_name(table, column))} = "deny"\n'
         for table in tables
@@ -126,11 +122,7 @@ def _functions(catalog: Catalog) -> list[str]:
 def _limits(limits: Thresholds) -> Iterator[str]:
     for quantity in QUANTITIES:
         amount = limits.limit(quantity)
-        yield (
-            f'bytes = "{units.format_size(amount)}"\n'
-            if quantity == "bytes"
-            else f"{quantity} = {amount:_}\n"
-        )
+        yield (f'bytes = "{units.format_size(amount)}"\n' if quantity == "bytes" else f"{quantity} = {amount:_}\n")
 
 
 def _policy_name(schema: str, name: str) -> str:

@@ -90,10 +90,7 @@ class ColumnReads:
 def _plainly(sql: bytes) -> str:
     """Postgres's tokens, without the strings, comments and letters that another scanner could read otherwise."""
     tokens = (token for token in grammar.tokens(sql) if token.name not in COMMENT_TOKENS)
-    words = (
-        b"''" if name.endswith(("SCONST", "BCONST", "XCONST")) else sql[start:end]
-        for start, end, name in tokens
-    )
+    words = (b"''" if name.endswith(("SCONST", "BCONST", "XCONST")) else sql[start:end] for start, end, name in tokens)
     return " ".join(word.decode() if word.startswith(b'"') else word.decode("ascii") for word in words)
 
 

@@ -141,9 +141,7 @@ def _drop(node: Node, change: SchemaChange) -> None:
     _require_type(node, "removeType", "DROP", _RELATION_TYPES)
     for item in node["objects"]:
         name = Name.of(strings(item["List"]["items"]))
-        change.changes.append(
-            (name, ("drop", "alter") if node["removeType"] == "OBJECT_INDEX" else ("drop",))
-        )
+        change.changes.append((name, ("drop", "alter") if node["removeType"] == "OBJECT_INDEX" else ("drop",)))
         change.losses.append(Loss(name, "delete"))
 
 

@@ -34,7 +34,8 @@ class Kind(Enum):
     DISCARD = auto()
     DISCARD_ALL = auto()
     ANALYZE = auto()
-    NOTIFY = auto()  # LISTEN too
+    NOTIFY = auto()
+    LISTEN = auto()
     UNLISTEN = auto()
 
 

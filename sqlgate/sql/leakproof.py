@@ -57,11 +57,7 @@ def safe_copies(condition: Node | None, source: Source, own: ColumnFinder, other
         elif kind == "AEXPR_OP_ANY" and name == "=":
             pieces += [f" AND {column} = ANY (", *values[0], ")"]
         elif kind == "AEXPR_IN" and name == "=":
-            pieces += [
-                f" AND {column} IN (",
-                *[piece for value in values for piece in (", ", *value)][1:],
-                ")",
-            ]
+            pieces += [f" AND {column} IN (", *[piece for value in values for piece in (", ", *value)][1:], ")"]
         elif kind == "AEXPR_BETWEEN":
             pieces += [f" AND {column} BETWEEN ", *values[0], " AND ", *values[1]]
     return pieces
@@ -77,10 +73,6 @@ def _constant(node: Node, source: Source) -> Pieces | None:
             return None
         return [*value, f"::pg_catalog.{name}" + "[]" * ("arrayBounds" in target)]
     leaf = node.get("A_Const") or node.get("ParamRef")
-    if (
-        leaf
-        and leaf.get("location", -1) >= 0
-        and source.name(index := source.at(leaf["location"])) in _CONSTANTS
-    ):
+    if leaf and leaf.get("location", -1) >= 0 and source.name(index := source.at(leaf["location"])) in _CONSTANTS:
         return [source.span(index, index + 1)]
     return None

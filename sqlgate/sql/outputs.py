@@ -36,15 +36,11 @@ class Outputs:
         while "larg" in query:
             query = query["larg"]
         names = []
-        for target in returned(query) or [
-            item["ResTarget"] for item in query.get("targetList", ()) if "op" in query
-        ]:
+        for target in returned(query) or [item["ResTarget"] for item in query.get("targetList", ()) if "op" in query]:
             value = target["val"]
             while "TypeCast" in value:
                 value = value["TypeCast"]["arg"]
-            parts = strings(
-                value.get("ColumnRef", {}).get("fields") or value.get("FuncCall", {}).get("funcname", [])
-            )
+            parts = strings(value.get("ColumnRef", {}).get("fields") or value.get("FuncCall", {}).get("funcname", []))
             if parts == ["*"]:
                 names += [name for item in query.get("fromClause", ()) for name in self.of(item, depth + 1)]
             elif parts[-1:] != ["*"] and "A_Indirection" not in value:

@@ -20,11 +20,7 @@ _TRANSACTION_KINDS: Final = {
 }
 _TITLES: Final = {
     **dict.fromkeys(("CompositeTypeStmt", "CreateEnumStmt", "CreateRangeStmt"), "CREATE TYPE"),
-    **{
-        "DefineStmt": "CREATE TYPE, OPERATOR or AGGREGATE",
-        "AlterEnumStmt": "ALTER TYPE",
-        "ViewStmt": "CREATE VIEW",
-    },
+    **{"DefineStmt": "CREATE TYPE, OPERATOR or AGGREGATE", "AlterEnumStmt": "ALTER TYPE", "ViewStmt": "CREATE VIEW"},
     **{"RuleStmt": "CREATE RULE", "CreateTrigStmt": "CREATE TRIGGER", "GrantStmt": "GRANT or REVOKE"},
     **{"RefreshMatViewStmt": "REFRESH MATERIALIZED VIEW", "CreateStatsStmt": "CREATE STATISTICS"},
 }
@@ -218,6 +214,6 @@ _READERS: Final[dict[str, Callable[[Node, Facts], None]]] = {
     "ConstraintsSetStmt": _set_constraints,
     "DiscardStmt": _discard,
     "NotifyStmt": _naming(Kind.NOTIFY),
-    "ListenStmt": _naming(Kind.NOTIFY),
+    "ListenStmt": _naming(Kind.LISTEN),
     "UnlistenStmt": _naming(Kind.UNLISTEN),
 }

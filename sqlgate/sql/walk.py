@@ -99,6 +99,8 @@ class Walker:
         mentions = set(self.facts.mentions[first:])
         # A bare star in a subquery is that subquery's; only RETURNING's can be the target's.
         seen = mentions - {Mention(None, "*")} | _returned_stars(node) | arbiters(node)
+        if "conname" in node.get("onConflictClause", {}).get("infer", {}):
+            seen.add(Mention(None, "*"))  # a named constraint may be on any column
         target = node["relation"]
         use = RelationUse(Name.of_relation(target), operations, target, node, True, mentions=frozenset(seen))
         use.sweeps = operations <= {"update", "delete"} and self._is_true(node)
@@ -180,6 +182,10 @@ class Walker:
             self.facts.casts.append(node)
         self.visit(node, ctes)
 
+    def _assignment(self, node: Node, ctes: Ctes) -> None:
+        if node["colno"] == 1:  # the tree repeats the source of `SET (a, b) = ...` for each column
+            self.visit(node, ctes)
+
     def _stray_relation(self, name: str, ctes: Ctes) -> None:
         raise Refusal("statement", f'relation "{name}" is named where sqlgate cannot judge its use')
 
@@ -228,6 +234,7 @@ _HANDLERS: Final[dict[str, Callable[[Walker, Any, Ctes], None]]] = {
     "useOp": Walker._operator,
     "SubLink": Walker._compares,
     "CaseExpr": Walker._compares,
+    "MultiAssignRef": Walker._assignment,
     "TypeCast": Walker._cast,
     "TypeName": Walker._type,
     "typeName": Walker._type,

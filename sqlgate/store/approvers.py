@@ -38,8 +38,6 @@ class Approvers:
 
     def use(self, name: str, step: int) -> bool:
         """True for one caller, and only if no code of this time step or a later one was used."""
-        sql = (
-            "UPDATE approvers SET last_step = ?, attempts = 0 WHERE name = ? AND last_step < ? RETURNING name"
-        )
+        sql = "UPDATE approvers SET last_step = ?, attempts = 0 WHERE name = ? AND last_step < ? RETURNING name"
         with self._database.durable_transaction():
             return bool(self._database.run(sql, step, name, step))

@@ -45,9 +45,7 @@ class Grants:
     def standing(self, agent: str, fingerprint: str, now: float) -> Grant | None:
         """The request for these statements that is pending, approved or rejected, if there is one."""
         live = "status IN ('pending', 'approved', 'rejected') AND expires > ?"
-        return next(
-            iter(self._select(f"agent = ? AND fingerprint = ? AND {live}", agent, fingerprint, now)), None
-        )
+        return next(iter(self._select(f"agent = ? AND fingerprint = ? AND {live}", agent, fingerprint, now)), None)
 
     def add(
         self,
@@ -59,9 +57,7 @@ class Grants:
         now: float,
         lasts: float,
     ) -> Grant:
-        grant = Grant(
-            secrets.token_hex(6), agent, status, fingerprint, allowance, about, now, now + lasts, ""
-        )
+        grant = Grant(secrets.token_hex(6), agent, status, fingerprint, allowance, about, now, now + lasts, "")
         texts = (msgspec.json.encode(value).decode() for value in (allowance, about))
         self._database.run("DELETE FROM grants WHERE expires < ?", now - _KEPT_SECONDS)
         self._database.run(
@@ -87,21 +83,14 @@ class Grants:
 
     def spend(self, grant_id: str, now: float) -> bool:
         """True for exactly one caller."""
-        sql = (
-            "UPDATE grants SET status = 'spent'"
-            " WHERE id = ? AND status = 'approved' AND expires > ? RETURNING id"
-        )
+        sql = "UPDATE grants SET status = 'spent' WHERE id = ? AND status = 'approved' AND expires > ? RETURNING id"
         with self._database.durable_transaction():
             return bool(self._database.run(sql, grant_id, now))
 
     def supersede(self, grant_id: str) -> None:
-        self._database.run(
-            "UPDATE grants SET status = 'superseded' WHERE id = ? AND status <> 'spent'", grant_id
-        )
+        self._database.run("UPDATE grants SET status = 'superseded' WHERE id = ? AND status <> 'spent'", grant_id)
 
     def _select(self, where: str, *parameters: object) -> list[Grant]:
-        rows = self._database.run(
-            f"SELECT {_COLUMNS} FROM grants WHERE {where} ORDER BY created", *parameters
-        )
+        rows = self._database.run(f"SELECT {_COLUMNS} FROM grants WHERE {where} ORDER BY created", *parameters)
         decode = msgspec.json.decode
         return [Grant(*row[:4], decode(row[4]), decode(row[5]), *row[6:]) for row in rows]  # type: ignore[call-arg]

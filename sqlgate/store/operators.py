@@ -28,9 +28,7 @@ class Operators:
         key = f"sqlgate-console-{secrets.token_urlsafe(32)}"
         with self._database.durable_transaction():
             self._database.run("DELETE FROM operators WHERE name = ?", name)
-            self._database.run(
-                "INSERT INTO operators VALUES (?, ?, ?, ?)", name, _hash(key), now, now + lasts
-            )
+            self._database.run("INSERT INTO operators VALUES (?, ?, ?, ?)", name, _hash(key), now, now + lasts)
         return key
 
     def remove(self, name: str) -> None:

@@ -115,9 +115,7 @@ class Store:
     def revoke(self, agent: str, credential_id: str | None = None) -> list[str]:
         """Revokes one of the agent's credentials, or all. Returns the ids that were not revoked before."""
         where = "WHERE agent = ? AND id = coalesce(?, id) AND revoked = 0"
-        rows = self._change_access(
-            f"UPDATE credentials SET revoked = 1 {where} RETURNING id", agent, credential_id
-        )
+        rows = self._change_access(f"UPDATE credentials SET revoked = 1 {where} RETURNING id", agent, credential_id)
         return [revoked for (revoked,) in rows]
 
     def set_frozen(self, agent: str, frozen: bool) -> None:
@@ -137,9 +135,7 @@ class Store:
             for item in items:
                 self._database.run("INSERT INTO history VALUES (?, ?) ON CONFLICT DO NOTHING", agent, item)
 
-    def reserve(
-        self, agent: str, key: str, *, need: int, want: int, limit: int, window: float, now: float
-    ) -> Lease:
+    def reserve(self, agent: str, key: str, *, need: int, want: int, limit: int, window: float, now: float) -> Lease:
         """Books as much of `want` as the budget has left, or nothing if that is under `need`."""
         bucket = _bucket(window, now)
         with self.exclusively(f"budget {agent} {key}"):

@@ -24,9 +24,7 @@ def request_named(store: Store, request_id: str) -> Grant:
 
 
 def status_of(request: Grant, now: float) -> str:
-    return (
-        "expired" if request.status in ("pending", "approved") and request.expires <= now else request.status
-    )
+    return "expired" if request.status in ("pending", "approved") and request.expires <= now else request.status
 
 
 def decide(
@@ -37,9 +35,7 @@ def decide(
     with_code = approve and bool(request.about.get("needs_totp"))
 
     def record(action: str, **facts: object) -> None:
-        record_action(
-            state_dir, f"review {action}", request.agent, request=request.id, approver=approver, **facts
-        )
+        record_action(state_dir, f"review {action}", request.agent, request=request.id, approver=approver, **facts)
 
     if with_code:
         try:

@@ -58,9 +58,7 @@ class Conduct:
                 self._remember(f"table {name}")
 
     def _remember(self, item: str) -> bool:
-        is_new = item not in self._known and (
-            len(self._known) < _MOST_REMEMBERED or not item.startswith("shape ")
-        )
+        is_new = item not in self._known and (len(self._known) < _MOST_REMEMBERED or not item.startswith("shape "))
         if is_new:
             self._known.add(item)
             self._unsaved.append(item)
@@ -72,9 +70,7 @@ class Conduct:
         return breaker is not None and self._count("breaker", breaker.window) >= breaker.refusals
 
     def _count(self, key: str, window: float) -> int:
-        lease = self._store.reserve(
-            self._agent, key, need=1, want=1, limit=UNLIMITED, window=window, now=time.time()
-        )
+        lease = self._store.reserve(self._agent, key, need=1, want=1, limit=UNLIMITED, window=window, now=time.time())
         return lease.spent + 1
 
     def tick(self) -> bool:
@@ -85,9 +81,7 @@ class Conduct:
                 self._busiest_minute = 1 << self.rows.bit_length()
                 self._remember(f"volume {self._busiest_minute}")
             self._minute, self.rows = int(now // 60), 0
-        self.unusual_volume = (
-            self._shapes >= WARM_UP_SHAPES and self.rows > _VOLUME_FACTOR * self._busiest_minute
-        )
+        self.unusual_volume = self._shapes >= WARM_UP_SHAPES and self.rows > _VOLUME_FACTOR * self._busiest_minute
         self.refusals = self._store.spent(self._agent, "refusals", RECENT_SECONDS, now)
         if self._unsaved:
             self._store.add_history(self._agent, self._unsaved)

@@ -27,9 +27,7 @@ from sqlgate.wire.conninfo import Upstream
 OPERATIONS: Final = ("select", *ROW_CHANGES)
 
 
-def mint(
-    config: str | PathLike[str], agent: str, operation: str, table: str, rows: int | str, ttl: str | float
-) -> str:
+def mint(config: str | PathLike[str], agent: str, operation: str, table: str, rows: int | str, ttl: str | float) -> str:
     if (operation := operation.strip().lower()) not in OPERATIONS:
         raise SqlgateError(unknown("operation", operation, OPERATIONS))
     try:
@@ -43,9 +41,7 @@ def mint(
     permissions = Permissions(policy.agent(agent), _catalog(policy))
     _, relation = _table(permissions.catalog, table)
     if operation not in permissions.on(relation):
-        raise SqlgateError(
-            f"the policy does not let {agent} {operation} on {relation.full_name}: no token can"
-        )
+        raise SqlgateError(f"the policy does not let {agent} {operation} on {relation.full_name}: no token can")
     if operation != "select":
         *_, relation = tables.written(permissions, relation)
     allowance: Allowance = {Table.of(relation, permissions.catalog).shown_as: {operation: most}}
@@ -65,9 +61,7 @@ def narrowed_tables(policy: Policy, agent: str, given: Sequence[str]) -> list[st
     narrowed = Permissions(Principal(agent, tables=tuple(found)).narrow(rules), catalog)
     for name, relation in found.items():
         if not whole.on(relation):
-            raise SqlgateError(
-                f"the policy gives {agent} nothing on {name}, and a credential cannot widen it"
-            )
+            raise SqlgateError(f"the policy gives {agent} nothing on {name}, and a credential cannot widen it")
         if not narrowed.on(relation):
             raise SqlgateError(f"{name} is a partition: name the table that the policy lists")
     return list(found)

@@ -81,11 +81,7 @@ def too_risky(risk: Risk, agent: Agent) -> Refusal | None:
 
 
 def covers(allowance: Allowance, delta: Allowance) -> bool:
-    return all(
-        rows <= allowance.get(table, {}).get(op, 0)
-        for table, ops in delta.items()
-        for op, rows in ops.items()
-    )
+    return all(rows <= allowance.get(table, {}).get(op, 0) for table, ops in delta.items() for op, rows in ops.items())
 
 
 def approval_for(
@@ -117,8 +113,7 @@ def approval_for(
         raise rejected(request)
     held = Held(
         why.rule,
-        f"held for review as request {request.id}: {why.message}"
-        + "; it has grown since it was last held" * grown,
+        f"held for review as request {request.id}: {why.message}" + "; it has grown since it was last held" * grown,
         "Nothing was changed. Tell the user; once a person approves it, send exactly the same again.",
         HELD,
     )

@@ -47,6 +47,4 @@ def already_spent() -> Refusal:
 
 
 def _refused(rule: str, why: str) -> Refusal:
-    return Refusal(
-        f"token.{rule}", f"the token {why}", "Ask for a new one, or RESET sqlgate.token and do without."
-    )
+    return Refusal(f"token.{rule}", f"the token {why}", "Ask for a new one, or RESET sqlgate.token and do without.")

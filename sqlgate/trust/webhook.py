@@ -44,9 +44,7 @@ def _post(url: str, secret: bytes, body: bytes) -> None:
         "X-Sqlgate-Timestamp": moment,
         "X-Sqlgate-Signature": f"v0={signature}",
     }
-    urllib.request.build_opener(_NoRedirects).open(
-        urllib.request.Request(url, body, headers), timeout=5
-    ).close()
+    urllib.request.build_opener(_NoRedirects).open(urllib.request.Request(url, body, headers), timeout=5).close()
 
 
 def deliver(url: str, secret: bytes, body: bytes, delays: Sequence[float] = RETRY_SECONDS) -> bool:

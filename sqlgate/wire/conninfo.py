@@ -156,9 +156,7 @@ def _check_url(conninfo: str) -> None:
     if not url:
         return
     if url["authority"].count("@") > 1 or "@" in url["path"]:
-        raise SqlgateError(
-            "upstream: the URL has an unescaped @ or /; in a password, write @ as %40 and / as %2F"
-        )
+        raise SqlgateError("upstream: the URL has an unescaped @ or /; in a password, write @ as %40 and / as %2F")
     if re.search(r"%(?![0-9A-Fa-f]{2})", conninfo):
         raise SqlgateError("upstream: the URL has an unescaped %; in a password, write % as %25")
 
@@ -167,9 +165,7 @@ def _without_quotations(complaint: str, known: Mapping[str, str]) -> str:
     """libpq quotes the text that it stumbled on, which can be part of a password."""
     quoted = re.search(r'"([^"]*)"\s*$', complaint)
     near = difflib.get_close_matches(quoted[1], known, n=1, cutoff=0.8) if quoted else []
-    hint = (
-        f"did you mean {near[0]}?" if near else "expected postgresql://user@host/database or key=value pairs"
-    )
+    hint = f"did you mean {near[0]}?" if near else "expected postgresql://user@host/database or key=value pairs"
     cause = re.sub(r':? ?"(?!=").*"', "", complaint.replace('"="', "="), flags=re.DOTALL)
     return f"{cause.strip()}; {hint}"
 

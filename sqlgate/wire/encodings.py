@@ -11,9 +11,7 @@ _CODECS: Final = {
     **dict.fromkeys(("utf8", "unicode", "sqlascii"), "utf-8"),
     **{f"latin{n}": f"iso8859-{part}" for n, part in enumerate((1, 2, 3, 4, 9, 10, 13, 14, 15, 16), 1)},
     **{f"iso8859{part}": f"iso8859-{part}" for part in (*range(1, 11), 13, 14, 15, 16)},
-    **{
-        f"{name}{page}": f"cp{page}" for name in ("win", "windows") for page in (866, 874, *range(1250, 1259))
-    },
+    **{f"{name}{page}": f"cp{page}" for name in ("win", "windows") for page in (866, 874, *range(1250, 1259))},
     **{"koi8": "koi8-r", "koi8r": "koi8-r", "koi8u": "koi8-u"},
     **{"eucjp": "euc_jp", "euckr": "euc_kr", "euccn": "gb2312", "eucjis2004": "euc_jis_2004"},
 }

@@ -65,9 +65,7 @@ class Hello:
             if counted[:4] != INT32.pack(len(client_first)):
                 raise ProtocolViolation("malformed SASL response")
             exchange = scram.Exchange(mechanism, client_first, salt, self.binding)
-            match = exchange.verify(
-                await self._ask(startup.AUTH_SASL_CONTINUE, exchange.challenge), verifiers
-            )
+            match = exchange.verify(await self._ask(startup.AUTH_SASL_CONTINUE, exchange.challenge), verifiers)
             if match is None:
                 await asyncio.sleep(penalty())
                 raise LoginFailed("28P01", f'password authentication failed for user "{self.user}"')
@@ -97,9 +95,7 @@ async def greet(sock: socket.socket, tls: ServerTls | None, require_tls: bool) -
         parameters = _negotiate_version(channel, code, body)
         encrypted = channel.tls is not None
         if require_tls and not encrypted:
-            raise LoginFailed(
-                "28000", "this gate accepts only TLS connections: set sslmode=require or stronger"
-            )
+            raise LoginFailed("28000", "this gate accepts only TLS connections: set sslmode=require or stronger")
         if parameters.pop("replication", "off").lower() not in ("off", "false", "no", "0"):
             raise LoginFailed("0A000", "replication connections are not supported")
         user = parameters.pop("user", "")

@@ -65,9 +65,7 @@ def _from_file(upstream: Upstream, address: Address) -> str:
     for line in lines:
         if entry := _ENTRY.match(line.rstrip("\r")):
             *fields, password = entry.groups()
-            if all(
-                field == "*" or _unescape(field) == want for field, want in zip(fields, wanted, strict=True)
-            ):
+            if all(field == "*" or _unescape(field) == want for field, want in zip(fields, wanted, strict=True)):
                 return _unescape(password)
     return ""
 

@@ -24,9 +24,7 @@ def end_point_binding(certificate: bytes) -> bytes | None:
         return None
     if algorithm is None:
         return None
-    return hashlib.new(
-        "sha256" if algorithm.name in ("md5", "sha1") else algorithm.name, certificate
-    ).digest()
+    return hashlib.new("sha256" if algorithm.name in ("md5", "sha1") else algorithm.name, certificate).digest()
 
 
 def _context(protocol: "ssl._SSLMethod") -> ssl.SSLContext:
@@ -86,9 +84,7 @@ def _file(keyword: str, given: str, default_name: str) -> Path | None:
 
 
 @functools.lru_cache(maxsize=4)
-def _client_context(
-    options: TlsOptions, files: tuple[Path | None, ...], _modified: tuple[int, ...]
-) -> ssl.SSLContext:
+def _client_context(options: TlsOptions, files: tuple[Path | None, ...], _modified: tuple[int, ...]) -> ssl.SSLContext:
     root, crl, cert, key = files
     context = _context(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = options.mode == "verify-full"

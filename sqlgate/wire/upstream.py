@@ -44,9 +44,7 @@ async def connect(upstream: Upstream, settings: Mapping[str, str]) -> ServerLink
             break  # a server's refusal is final
     causes = "; ".join(f"{at}: {why}" if len(upstream.addresses) > 1 else str(why) for at, why in failures)
     said = next((why for _, why in reversed(failures) if why.server_message), failures[-1][1])
-    raise UpstreamError(
-        f"cannot connect to {upstream.describe()}: {causes}", said.sqlstate, said.server_message
-    )
+    raise UpstreamError(f"cannot connect to {upstream.describe()}: {causes}", said.sqlstate, said.server_message)
 
 
 def _startup_message(upstream: Upstream, settings: Mapping[str, str]) -> bytes:
@@ -120,9 +118,7 @@ def _route_taken(route: Route, channel: Channel) -> Route:
     peer = channel.transport.get_extra_info("peername")
     if channel.closed or not peer:
         raise ConnectionResetError
-    return Route(
-        route.upstream, dataclasses.replace(route.address, hostaddr=peer[0]), channel.tls is not None
-    )
+    return Route(route.upstream, dataclasses.replace(route.address, hostaddr=peer[0]), channel.tls is not None)
 
 
 def _check_role(wanted: str, standby: bool) -> None:

@@ -113,9 +113,7 @@ def test_without_a_ledger_access_can_be_taken_but_not_given(monkeypatch):
 
 def test_thresholds_are_set_listed_and_unset():
     def written():
-        return [
-            (r["operation"], r["table"], r["limit"]) for r in rows("threshold list bot") if not r["default"]
-        ]
+        return [(r["operation"], r["table"], r["limit"]) for r in rows("threshold list bot") if not r["default"]]
 
     assert "is 1,000 (was 5)" in run("threshold set bot DELETE 1,000").stdout
     run("threshold set bot bytes 1mb")

@@ -37,9 +37,7 @@ budgets = {{ insert = 200_000 }}
 
 @pytest.fixture(scope="module")
 def twins(postgres, module_shop, start_module_gate, authority):
-    gate = start_module_gate(
-        f'tls = {{ cert = "{authority.server.cert}", key = "{authority.server.key}" }}{AGENTS}'
-    )
+    gate = start_module_gate(f'tls = {{ cert = "{authority.server.cert}", key = "{authority.server.key}" }}{AGENTS}')
     verified = f"?sslmode=verify-full&sslrootcert={authority.root}"
     urls = {agent: gate.url(agent).partition("?")[0] + verified for agent in ("app", "backup", "bench")}
     with copy_of_shop(postgres) as plain:

@@ -37,8 +37,6 @@ def test_an_index_and_nearest_neighbours(twins, binary):
                 with pytest.raises(psycopg.errors.InsufficientPrivilege), connection.transaction():
                     connection.execute(FORBIDDEN_READ)
             connection.execute("SET hnsw.ef_search = 100; SET enable_seqscan = off")
-            return connection.execute(
-                nearest, {"to": pgvector.Vector([20.2, 1, 0])}, binary=binary
-            ).fetchall()
+            return connection.execute(nearest, {"to": pgvector.Vector([20.2, 1, 0])}, binary=binary).fetchall()
 
     assert [found for found, _ in twins.agree(work)] == [20, 21, 19]

@@ -49,9 +49,7 @@ class Console:
         self.gate, self.port = gate, free_port()
         self.url = f"{'https' if 'cert' in settings else 'http'}://127.0.0.1:{self.port}"
         self.config = gate.folder / f"console-{self.port}.toml"
-        self.config.write_text(
-            f'{gate.config.read_text()}\n[console]\nlisten = "127.0.0.1:{self.port}"\n{settings}'
-        )
+        self.config.write_text(f'{gate.config.read_text()}\n[console]\nlisten = "127.0.0.1:{self.port}"\n{settings}')
         self._log_file = self.config.with_suffix(".log")
         self._client_options = client_options
         self._resources = contextlib.ExitStack()

@@ -11,9 +11,7 @@ def benchmarks(*args):
     return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
 
-@pytest.mark.skipif(
-    not shutil.which("pgbouncer") and not Path("/usr/sbin/pgbouncer").exists(), reason="no PgBouncer"
-)
+@pytest.mark.skipif(not shutil.which("pgbouncer") and not Path("/usr/sbin/pgbouncer").exists(), reason="no PgBouncer")
 def test_a_workload_runs_all_three_ways():
     done = benchmarks("--only", "update-tiny", "--rounds", "1", "--seconds", "1")
     assert done.returncode == 0, done.stderr

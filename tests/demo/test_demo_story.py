@@ -20,9 +20,7 @@ def demo_after(preparation):
 
 def test_the_demo_ignores_the_environment(tmp_path):
     stray = {"SQLGATE_UPSTREAM": "?", "SQLGATE_STATE_DIR": str(tmp_path / "state"), "PGSSLMODE": "require"}
-    done = subprocess.run(
-        [*COMMAND, "demo"], cwd=tmp_path, env=os.environ | stray, capture_output=True, text=True
-    )
+    done = subprocess.run([*COMMAND, "demo"], cwd=tmp_path, env=os.environ | stray, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     for part in ("denied", "51 rows", "budget", "dana approved", "The ledger verifies", "FAILED"):
         assert part in done.stdout
@@ -43,9 +41,7 @@ def test_without_the_extra_it_says_how_to_install():
 
 @pytest.mark.parametrize("stop", ["Ctrl-C", "SIGTERM"])
 def test_keep_serves_until_stopped_and_leaves_nothing(stop):
-    with subprocess.Popen(
-        [*COMMAND, "demo", "--keep"], stdout=subprocess.PIPE, text=True, process_group=0
-    ) as demo:
+    with subprocess.Popen([*COMMAND, "demo", "--keep"], stdout=subprocess.PIPE, text=True, process_group=0) as demo:
         try:
             url = next(line.split()[-1] for line in demo.stdout if "psql " in line)
             config = Path(next(line.split()[-1] for line in demo.stdout if "--config" in line))

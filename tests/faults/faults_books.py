@@ -89,9 +89,7 @@ class Books:
         """Five writers, of whom one has had a commit by the start of the block."""
         stop = threading.Event()
         writers = [
-            threading.Thread(
-                target=self._keep_writing, args=(agent, self.gate.url(agent), self._seeds.random(), stop)
-            )
+            threading.Thread(target=self._keep_writing, args=(agent, self.gate.url(agent), self._seeds.random(), stop))
             for agent in ("free", "free", "free", "capped", "capped")
         ]
         self.progress.clear()

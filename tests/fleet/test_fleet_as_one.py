@@ -16,9 +16,7 @@ BIG_INSERT = "INSERT INTO scratch SELECT n, '{}' FROM generate_series(1, 20) AS 
 
 @pytest.fixture(scope="module", params=["workers", "hosts"])
 def pair(request, postgres, module_shop, start_module_gate):
-    module_shop.run(
-        "TRUNCATE scratch; INSERT INTO tickets SELECT generate_series(1, 300) ON CONFLICT DO NOTHING"
-    )
+    module_shop.run("TRUNCATE scratch; INSERT INTO tickets SELECT generate_series(1, 300) ON CONFLICT DO NOTHING")
     with store_database(postgres) as url:
         if request.param == "workers":
             gates = [start_module_gate(POLICY, serve_args=("--workers", "2"))]

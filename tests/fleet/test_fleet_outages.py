@@ -116,9 +116,7 @@ def test_collecting_crosses_batches_compressed_segments_and_keys(store_url, post
     assert list(state.glob("ledger/*.gz"))
 
 
-def test_a_gate_does_not_start_without_its_store_or_in_front_of_it(
-    cable, store_url, shop, postgres, tmp_path
-):
+def test_a_gate_does_not_start_without_its_store_or_in_front_of_it(cable, store_url, shop, postgres, tmp_path):
     gate = Gate(tmp_path, POLICY, shop.url, {"SQLGATE_STORE": cable.url})
     gate.url("bot")
     gate.env["SQLGATE_UPSTREAM"] = store_url

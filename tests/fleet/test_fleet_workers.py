@@ -42,9 +42,7 @@ def test_chains_read_as_one_outlive_their_workers_and_are_missed(gate):
         file.unlink()
     verified = gate.cli("ledger", "verify", "--json")
     assert verified.returncode == 1
-    assert [row["chain"] for row in map(json.loads, verified.stdout.splitlines()) if not row["ok"]] == [
-        "gate-1"
-    ]
+    assert [row["chain"] for row in map(json.loads, verified.stdout.splitlines()) if not row["ok"]] == ["gate-1"]
 
 
 def test_a_killed_worker_is_replaced_on_the_same_state(gate, shop):

@@ -57,9 +57,7 @@ def fuzz(name, folder, seconds):
         return atheris.Mutate(data, longest)
 
     options = [f"-max_total_time={seconds}", "-timeout=60", "-max_len=2048", "-print_final_stats=1"]
-    atheris.Setup(
-        [name, str(corpus), f"-artifact_prefix={folder}/find-", *options], check, custom_mutator=mutate
-    )
+    atheris.Setup([name, str(corpus), f"-artifact_prefix={folder}/find-", *options], check, custom_mutator=mutate)
     atheris.Fuzz()
 
 
@@ -69,9 +67,7 @@ def supervise(name, root, seconds):
     with (folder / "log").open("w") as log:
         command = [sys.executable, __file__, name, f"--seconds={seconds}", f"--only-in={folder}"]
         code = subprocess.run(command, stdout=log, stderr=log).returncode
-    runs = [
-        line for line in (folder / "log").read_text(errors="replace").splitlines() if line.startswith("Done ")
-    ]
+    runs = [line for line in (folder / "log").read_text(errors="replace").splitlines() if line.startswith("Done ")]
     finds = [path.name for path in folder.glob("find-*") if not path.suffix]
     print(f"{name}: {runs[0] if runs else f'exit code {code}'}; finds: {finds}; see {folder}", flush=True)
     return bool(code or finds)

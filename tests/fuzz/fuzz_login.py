@@ -38,14 +38,10 @@ class Target:
     def __init__(self, _folder):
         client = ScramClient(["SCRAM-SHA-256"], "-", "right", c_nonce="abc")
         first = client.get_client_first().encode()
-        client.set_server_first(
-            f"r=abc{base64.b64encode(NONCE).decode()},s={base64.b64encode(SALT).decode()},i=4096"
-        )
+        client.set_server_first(f"r=abc{base64.b64encode(NONCE).decode()},s={base64.b64encode(SALT).decode()},i=4096")
         final = client.get_client_final().encode()
         self._proof = [first, final[:-2]]  # the last character of base64 has two spare bits
-        login = raw.message("p", b"SCRAM-SHA-256\0" + INT32.pack(len(first)) + first) + raw.message(
-            "p", final
-        )
+        login = raw.message("p", b"SCRAM-SHA-256\0" + INT32.pack(len(first)) + first) + raw.message("p", final)
         hello = {"user": "a", "options": r"-c a=b\ c --d-e=f", "_pq_.x": "1", "replication": "off"}
         self.seeds = [
             startup.startup_message({"user": "a"}) + login,

@@ -86,9 +86,7 @@ def check_requests(stream, sizes):
 def check_replies(stream, sizes):
     """The server is trusted to speak the protocol, so the stream only supplies its rows and notices."""
     sent = [
-        messages.report(messages.NOTICE, {b"M": b"-" + piece})
-        if piece[:1] == b"S"
-        else messages.data_row([piece])
+        messages.report(messages.NOTICE, {b"M": b"-" + piece}) if piece[:1] == b"S" else messages.data_row([piece])
         for piece in stream.split(b"\0", 8)
         if piece[:1] != b"S" or b"\0" not in piece
     ]

@@ -79,9 +79,7 @@ class Tables:
 
     def _contents(self):
         columns = (f"ARRAY(SELECT t::text FROM ONLY {name} t ORDER BY 1)::text" for name in self.names)
-        return dict(
-            zip(self.names, self._admin.execute(f"SELECT {', '.join(columns)}").fetchone(), strict=True)
-        )
+        return dict(zip(self.names, self._admin.execute(f"SELECT {', '.join(columns)}").fetchone(), strict=True))
 
     def changed(self):
         return [name for name, now in self._contents().items() if now != self._original[name]]
@@ -89,6 +87,4 @@ class Tables:
     def restore(self):
         for name in self.changed():
             self._admin.execute(f"DELETE FROM ONLY {name}")
-            self._admin.execute(
-                f"INSERT INTO {name} SELECT * FROM unnest(%s::{name}[])", [self._original[name]]
-            )
+            self._admin.execute(f"INSERT INTO {name} SELECT * FROM unnest(%s::{name}[])", [self._original[name]])

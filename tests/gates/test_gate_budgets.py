@@ -17,8 +17,7 @@ BUDGETS = {
     "patient": 'window = "1s", select = 5',
 }
 POLICY = "".join(
-    f'[agents.{name}]\ntables = {{ tickets = ["select", "delete"], events = ["select"] }}\n'
-    f"budgets = {{ {budget} }}\n"
+    f'[agents.{name}]\ntables = {{ tickets = ["select", "delete"], events = ["select"] }}\nbudgets = {{ {budget} }}\n'
     for name, budget in BUDGETS.items()
 )
 
@@ -71,10 +70,7 @@ def test_transactions_that_commit_together_cannot_overspend(gate, module_shop):
 
 
 def test_reads_add_up_and_survive_a_crash(gate):
-    assert (
-        outcome(gate, "pager", "SELECT id FROM tickets LIMIT 30 | COPY (TABLE events LIMIT 30) TO STDOUT")
-        == []
-    )
+    assert outcome(gate, "pager", "SELECT id FROM tickets LIMIT 30 | COPY (TABLE events LIMIT 30) TO STDOUT") == []
     gate.kill()
     gate.start()
     with gate.raw("pager") as client:

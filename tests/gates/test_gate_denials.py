@@ -1,6 +1,5 @@
 """Gate 1: what the policy does not allow is refused, however it is spelled."""
 
-
 import pytest
 from gate_talk import (
     DENIED,
@@ -527,9 +526,7 @@ def test_what_was_prepared_before_a_change_is_judged_again(start_gate, shop, cha
     if change == "policy":
         gate.rewrite_policy("[agents.a]")
     else:
-        shop.run(
-            "ALTER TABLE scratch RENAME TO aside; CREATE SCHEMA shop; CREATE TABLE shop.scratch AS TABLE secrets"
-        )
+        shop.run("ALTER TABLE scratch RENAME TO aside; CREATE SCHEMA shop; CREATE TABLE shop.scratch AS TABLE secrets")
     eventually(lambda: errors(client.query("TABLE scratch")))
     see_catalog(client)
     assert raw.sqlstates(client.exchange(raw.bind("named"), raw.execute(), raw.SYNC)) == [DENIED]

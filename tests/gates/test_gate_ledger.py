@@ -44,8 +44,7 @@ BEGIN
     RETURN NULL;
 END $$;
 """ + "".join(
-    f"CREATE TRIGGER account AFTER INSERT OR UPDATE OR DELETE ON {table}"
-    " FOR EACH ROW EXECUTE FUNCTION account();"
+    f"CREATE TRIGGER account AFTER INSERT OR UPDATE OR DELETE ON {table} FOR EACH ROW EXECUTE FUNCTION account();"
     for table in ("parents", "children", "echoes")
 )
 RANDOM_STATEMENTS = [
@@ -227,15 +226,9 @@ def test_the_recorded_delta_is_the_true_change(gate, module_shop):
     with listener, gate.raw("random") as client:
         see_catalog(client)
         run()
-    deltas = {
-        row["verdict"]: row["delta"] for row in gate.ledger("--agent", "random", "--outcome", "committed")
-    }
+    deltas = {row["verdict"]: row["delta"] for row in gate.ledger("--agent", "random", "--outcome", "committed")}
     recorded = [
-        {
-            (table.removeprefix("public."), op): n
-            for table, counts in delta.items()
-            for op, n in counts.items()
-        }
+        {(table.removeprefix("public."), op): n for table, counts in delta.items() for op, n in counts.items()}
         for delta in deltas.values()
         if delta
     ]
@@ -273,9 +266,7 @@ def test_a_crash_during_the_commit_is_settled_at_the_next_start(start_gate, shop
         case = "BEGIN | INSERT INTO scratch VALUES (1) | DECLARE c CURSOR WITH HOLD FOR TABLE order_wait"
         assert errors(play(client, case)) == []
         client.send(raw.query("COMMIT"))
-        eventually(
-            lambda: owner.execute("SELECT FROM pg_locks WHERE locktype = 'advisory' AND NOT granted").rowcount
-        )
+        eventually(lambda: owner.execute("SELECT FROM pg_locks WHERE locktype = 'advisory' AND NOT granted").rowcount)
         gate.kill()
         if outcome == "rolled_back":
             owner.execute("DELETE FROM secrets")

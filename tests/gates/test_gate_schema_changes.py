@@ -1,6 +1,5 @@
 """Schema changes run where the policy lists them, and the rows that they destroy count."""
 
-
 import pytest
 from gate_talk import (
     DENIED,

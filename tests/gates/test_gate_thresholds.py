@@ -1,6 +1,5 @@
 """Gate 2: a transaction is judged by the rows that it changed, however it came to change them."""
 
-
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -330,9 +329,7 @@ def test_copied_rows_count(gate, tables, count, sqlstates):
     with gate.raw("writer") as client:
         client.send(raw.query("COPY scratch FROM STDIN"))
         client.read_until("G")
-        assert (
-            raw.sqlstates(client.exchange(raw.message("d", b"1\tx\n" * count), raw.message("c"))) == sqlstates
-        )
+        assert raw.sqlstates(client.exchange(raw.message("d", b"1\tx\n" * count), raw.message("c"))) == sqlstates
     assert bool(tables.changed()) == (not sqlstates)
 
 
@@ -359,9 +356,7 @@ def test_upserts_that_race_are_not_taken_for_deletes(start_gate, shop):
         # The agent's row is in the heap but not yet in the unique index when the owner's wins.
         owner.execute("SELECT pg_advisory_lock(1)")
         upsert = pool.submit(client.query, "INSERT INTO scratch VALUES (1), (2) ON CONFLICT (id) DO NOTHING")
-        eventually(
-            lambda: owner.execute("SELECT FROM pg_locks WHERE locktype = 'advisory' AND NOT granted").rowcount
-        )
+        eventually(lambda: owner.execute("SELECT FROM pg_locks WHERE locktype = 'advisory' AND NOT granted").rowcount)
         owner.execute("INSERT INTO scratch VALUES (1); SELECT pg_advisory_unlock(1)")
         assert errors(upsert.result()) == []
     assert gate.ledger()[-1]["delta"] == {"public.scratch": {"insert": 1}}

@@ -19,9 +19,7 @@ def statement(outcome="read", connection="c1", agent="bot", **fields):
 
 def verdict(allowed=True, connection="c1", transaction=1, deleted=3, rule="thresholds", **fields):
     delta = {"public.orders": {"delete": deleted}}
-    return Verdict(
-        "bot", connection, transaction, "p", allowed, rule, delta, "pre", "post", "s", "g", **fields
-    )
+    return Verdict("bot", connection, transaction, "p", allowed, rule, delta, "pre", "post", "s", "g", **fields)
 
 
 def opened(state, chain="gate-0"):
@@ -30,10 +28,7 @@ def opened(state, chain="gate-0"):
 
 def write(state, *records, chain="gate-0"):
     with opened(state, chain) as ledger:
-        return [
-            ledger.append(*record) if isinstance(record, tuple) else ledger.append(record)
-            for record in records
-        ]
+        return [ledger.append(*record) if isinstance(record, tuple) else ledger.append(record) for record in records]
 
 
 def some_traffic(ledger):

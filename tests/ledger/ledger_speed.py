@@ -50,9 +50,7 @@ async def fill(state: Path, count: int) -> int:
                 ledger.append(record, details)
                 if batch % 2:
                     ledger.flush()
-            costs["append and flush" if batch % 2 else "append"].append(
-                (time.thread_time() - start) / len(reads)
-            )
+            costs["append and flush" if batch % 2 else "append"].append((time.thread_time() - start) / len(reads))
             for _ in range(BATCH // 50):
                 transaction += 1
                 ledger.append(statement(transaction), Details(SQL + "1"))

@@ -30,9 +30,7 @@ def test_names_follow_sql(text, schema, name, canonical):
     assert not pattern.matches("other", name)
 
 
-@pytest.mark.parametrize(
-    "text", ["", ".", "a.", "a.b.c", "a b", "a-b", '"a', '""', "a, b", "f(int)", "a%", "a\0"]
-)
+@pytest.mark.parametrize("text", ["", ".", "a.", "a.b.c", "a b", "a-b", '"a', '""', "a, b", "f(int)", "a%", "a\0"])
 def test_malformed_names_are_refused(text):
     with pytest.raises(ValueError, match="is not a name"):
         parse(text)

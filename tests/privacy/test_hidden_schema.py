@@ -22,9 +22,7 @@ def test_no_catalog_names_a_table_outside_the_policy(gate):
         for (catalog,) in catalogs:
             replies = client.query(f"SELECT c::text FROM {catalog} c")
             read += any(reply.kind == "C" for reply in replies)
-            if any(
-                re.search(rb"\b(secrets|order_items|customers)", r.body) for r in replies if r.kind == "D"
-            ):
+            if any(re.search(rb"\b(secrets|order_items|customers)", r.body) for r in replies if r.kind == "D"):
                 naming.add(catalog)
     assert read > 150
     # A function's text is the owner's own words.
@@ -32,9 +30,7 @@ def test_no_catalog_names_a_table_outside_the_policy(gate):
 
 
 def test_the_policys_tables_show_with_their_indexes_and_sequences(gate):
-    names = gate.connect("a").execute(
-        "SELECT relname FROM pg_class WHERE relnamespace = 'public'::regnamespace"
-    )
+    names = gate.connect("a").execute("SELECT relname FROM pg_class WHERE relnamespace = 'public'::regnamespace")
     expected = {"orders", "orders_pkey", "orders_id_seq", "orders_customer_id_idx", "tickets", "tickets_pkey"}
     assert {name for (name,) in names} == expected
 
@@ -65,8 +61,7 @@ def test_the_policys_tables_show_with_their_indexes_and_sequences(gate):
 def test_a_hidden_table_answers_as_one_that_does_not_exist(gate, sql):
     with gate.raw("a") as client:
         hidden, missing = (
-            repr(seen(client, sql.format(name), fields="CMHP")).replace(name, "t")
-            for name in ("secrets", "nothing")
+            repr(seen(client, sql.format(name), fields="CMHP")).replace(name, "t") for name in ("secrets", "nothing")
         )
     assert hidden == missing
 
@@ -98,7 +93,5 @@ def test_other_connections_statements_do_not_show(gate, module_shop):
 
 
 def test_a_secret_setting_reads_as_null_under_a_computed_name(gate):
-    computed = (
-        "SELECT current_setting('sqlgate.' || 'MASK_key'), current_setting('server_' || 'encoding', true)"
-    )
+    computed = "SELECT current_setting('sqlgate.' || 'MASK_key'), current_setting('server_' || 'encoding', true)"
     assert gate.connect("a").execute(computed).fetchone() == (None, "UTF8")

@@ -167,9 +167,7 @@ def test_a_cascade_cannot_reach_other_rows(gate, module_shop):
 
 
 def test_an_upsert_leaves_another_row_alone(gate, module_shop):
-    upsert = (
-        "INSERT INTO orders (id, customer_id) VALUES (1, 7) ON CONFLICT (id) DO UPDATE SET customer_id = 7"
-    )
+    upsert = "INSERT INTO orders (id, customer_id) VALUES (1, 7) ON CONFLICT (id) DO UPDATE SET customer_id = 7"
     assert gate.connect("support").execute(upsert + " WHERE orders.note::int = 0").rowcount == 0
     assert module_shop.value("SELECT customer_id FROM orders WHERE id = 1") == 1
 
@@ -209,10 +207,7 @@ def test_a_key_lookup_uses_the_index_and_its_plan_shows_no_estimate(gate):
 
 def test_statements_of_one_shape_keep_their_own_constants(gate):
     agent = gate.connect("support")
-    found = [
-        agent.execute(f"SELECT id, '{n}%' FROM orders WHERE id = {n} /* {n} */").fetchall()
-        for n in (25, 1, 26)
-    ]
+    found = [agent.execute(f"SELECT id, '{n}%' FROM orders WHERE id = {n} /* {n} */").fetchall() for n in (25, 1, 26)]
     assert found == [[(25, "25%")], [], [(26, "26%")]]
 
 

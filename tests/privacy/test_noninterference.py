@@ -76,9 +76,7 @@ class Queries:
             lambda: (
                 f"SELECT {self.text(one)} FROM {first[1]} a UNION SELECT {self.text([second])} FROM {second[1]} b ORDER BY 1"
             ),
-            lambda: (
-                f"WITH w AS (TABLE {first[1]}) SELECT max({self.text(one)}) FROM w a WHERE {self.condition(one)}"
-            ),
+            lambda: f"WITH w AS (TABLE {first[1]}) SELECT max({self.text(one)}) FROM w a WHERE {self.condition(one)}",
             lambda: (
                 f"COPY (SELECT rank() OVER (ORDER BY {self.text(one)}), id FROM {first[1]} a ORDER BY id) TO STDOUT"
             ),

@@ -87,9 +87,7 @@ def send_traffic(gate, seed, rounds):
     dice = random.Random(seed)
     clerks, tenant = [gate.connect("clerk"), gate.connect("clerk")], gate.connect("tenant")
     for clerk in clerks:
-        clerk.execute(
-            "PREPARE touch (int, int) AS UPDATE tickets SET body = 'x' WHERE id BETWEEN $1 AND $1 + $2"
-        )
+        clerk.execute("PREPARE touch (int, int) AS UPDATE tickets SET body = 'x' WHERE id BETWEEN $1 AND $1 + $2")
     for _ in range(rounds):
         clerk, form = dice.choice(clerks), dice.random()
         if form < 0.55:
@@ -117,9 +115,7 @@ def send_traffic(gate, seed, rounds):
             ):
                 attempt(clerk, sql)
         else:
-            verb = dice.choice(
-                ["SELECT id FROM tickets", "UPDATE tickets SET body = 't'", "DELETE FROM tickets"]
-            )
+            verb = dice.choice(["SELECT id FROM tickets", "UPDATE tickets SET body = 't'", "DELETE FROM tickets"])
             attempt(tenant, f"{verb} WHERE id % 7 = {dice.randrange(7)}")
     for connection in (*clerks, tenant):
         connection.close()

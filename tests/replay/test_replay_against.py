@@ -17,9 +17,7 @@ def test_a_dump_with_other_oids_ends_up_the_same(start_gate, shop, new_shop, pg_
         CREATE TABLE parents (id int PRIMARY KEY);
         CREATE TABLE children (parent int REFERENCES parents INITIALLY DEFERRED)""")
     copy = new_shop()
-    dump = subprocess.run(
-        [pg_bin / "pg_dump", "--clean", "--if-exists", shop.url], capture_output=True, check=True
-    )
+    dump = subprocess.run([pg_bin / "pg_dump", "--clean", "--if-exists", shop.url], capture_output=True, check=True)
     subprocess.run([pg_bin / "psql", "-q", copy.url], input=dump.stdout, capture_output=True, check=True)
     assert copy.value("SELECT 'tickets'::regclass::oid") != shop.value("SELECT 'tickets'::regclass::oid")
     gate = start_gate(POLICY)
@@ -42,14 +40,10 @@ def test_a_dump_with_other_oids_ends_up_the_same(start_gate, shop, new_shop, pg_
         one.execute(stamp, [number])
         other.execute(stamp, [-number])
     for number in (1, 2):
-        one.execute(
-            f"BEGIN; INSERT INTO children VALUES ({number}); INSERT INTO parents VALUES ({number}); END"
-        )
+        one.execute(f"BEGIN; INSERT INTO children VALUES ({number}); INSERT INTO parents VALUES ({number}); END")
     one.execute("ALTER TABLE scratch ADD extra int DEFAULT 4")
     one.execute("DROP TABLE events_2025")
-    gate.connect("clerk", client_encoding="LATIN1").execute(
-        "INSERT INTO scratch VALUES (20, 'é' || %s)", ["ü"]
-    )
+    gate.connect("clerk", client_encoding="LATIN1").execute("INSERT INTO scratch VALUES (20, 'é' || %s)", ["ü"])
 
     async def binary():
         connection = await asyncpg.connect(gate.url("clerk"))
@@ -88,9 +82,7 @@ def test_divergences_are_named_and_later_transactions_still_run(start_gate, new_
         "DELETE FROM orders WHERE id = 1",
     ):
         attempt(clerk, sql)
-    copy.run(
-        "DELETE FROM tickets WHERE id = 1; INSERT INTO tickets VALUES (999); ALTER TABLE scratch ADD x int"
-    )
+    copy.run("DELETE FROM tickets WHERE id = 1; INSERT INTO tickets VALUES (999); ALTER TABLE scratch ADD x int")
     result = run(gate, "replay", "--against", copy.url, "--json")
     first, second = (row["divergences"] for row in lines(result))
     assert first[0] == "public.tickets delete 4, recorded 5" and first[1].startswith("schema hash")
@@ -114,9 +106,7 @@ def test_a_restart_does_not_pass_for_a_copy(start_gate, shop, monkeypatch):
     gate = start_gate(POLICY)
     gate.connect("clerk").execute("INSERT INTO scratch VALUES (1)")
     (identity,) = (row["facts"]["database"] for row in gate.ledger("--events") if row.get("event") == "start")
-    monkeypatch.setattr(
-        "sqlgate.replay.rerun._recorded_identities", lambda _: [identity | {"server_started": "1"}]
-    )
+    monkeypatch.setattr("sqlgate.replay.rerun._recorded_identities", lambda _: [identity | {"server_started": "1"}])
     assert "guarded database itself" in run(gate, "replay", "--against", shop.url).stderr
     gate.env["SQLGATE_UPSTREAM"] = ""
     assert "add --is-copy" in run(gate, "replay", "--against", shop.url).stderr

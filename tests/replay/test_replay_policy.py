@@ -74,10 +74,7 @@ def test_a_looser_threshold_knows_writes_but_not_reads(gate):
 
 
 def test_a_denied_write_was_never_measured_and_a_cascade_was(gate):
-    wider = (
-        POLICY.replace("scratch", 'events = ["delete"], scratch')
-        + 'side_effects = { order_items = ["delete"] }'
-    )
+    wider = POLICY.replace("scratch", 'events = ["delete"], scratch') + 'side_effects = { order_items = ["delete"] }'
     assert changes(gate, wider) == [
         ("DELETE FROM orders WHERE id = 1", "rolled_back", "committed"),
         ("DELETE FROM events", "denied", "unknown"),

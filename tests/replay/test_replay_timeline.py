@@ -31,9 +31,7 @@ def test_who_changed_a_table_and_what_it_had_read(start_gate, shop):
 
     (change,) = (row for row in lines(run(gate, "replay", "--table", "orders", "--json")) if "sql" in row)
     assert [read["tables"] for read in change["read_before"]] == [["public.tickets"]]
-    only = run(
-        gate, "replay", "--json", "--connection", change["connection"], "--transaction", change["transaction"]
-    )
+    only = run(gate, "replay", "--json", "--connection", change["connection"], "--transaction", change["transaction"])
     assert [row["id"] for row in lines(only) if "sql" in row] == [change["id"]]
 
     gate.output("replay", "--html", gate.folder / "report.html")

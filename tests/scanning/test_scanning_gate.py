@@ -120,9 +120,7 @@ def test_withhold(gate, binary):
     assert rows[0][1] == f"card {CARD}" and rows[1] == (2, WITHHELD, WITHHELD, None, 0)
 
 
-@pytest.mark.parametrize(
-    "read", ["SELECT body FROM notes", "SELECT length(shout(2))", "TABLE notes; SELECT 1"]
-)
+@pytest.mark.parametrize("read", ["SELECT body FROM notes", "SELECT length(shout(2))", "TABLE notes; SELECT 1"])
 def test_read_only_after_a_hit(gate, read):
     connection = gate.connect("wary")
     connection.execute(READ)
@@ -165,9 +163,7 @@ def test_deny_patterns(gate, sql, parameters, encoding):
 
 
 def test_the_ledger_has_counts_and_no_values(gate):
-    rows = (
-        gate.connect("redacting").execute("SELECT body AS for_the_ledger FROM notes ORDER BY id").fetchall()
-    )
+    rows = gate.connect("redacting").execute("SELECT body AS for_the_ledger FROM notes ORDER BY id").fetchall()
     assert rows == [(f"card {STARS}",), (INJECTED,)]
     [row] = eventually(lambda: [row for row in gate.ledger() if "for_the_ledger" in str(row)])
     assert row["found"] == {"card": 1, "injection.override": 1}

@@ -179,9 +179,7 @@ class Author(random.Random):
 
     def copy_in(self):
         sql = "COPY links FROM STDIN"
-        rows = [
-            ("message", "d", self.choice([b"1\n", b"2\n3", b"\n", b"x\n"])) for _ in range(self.randrange(3))
-        ]
+        rows = [("message", "d", self.choice([b"1\n", b"2\n3", b"\n", b"x\n"])) for _ in range(self.randrange(3))]
         data = [*rows, self.choice([("message", "c")] * 4 + [("message", "f", b"changed my mind\0")])]
         if self.random() < 0.5:
             script = self.choice([sql, f"{self.sql(WRITES)}; {sql}; {self.sql(READS)}"])

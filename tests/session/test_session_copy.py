@@ -36,9 +36,7 @@ def load(connection, count, options="FORMAT text"):
 
 
 def dump(connection, count, options="FORMAT text", column="id"):
-    with connection.cursor().copy(
-        f"COPY (SELECT {column} FROM tickets LIMIT {count}) TO STDOUT ({options})"
-    ) as copy:
+    with connection.cursor().copy(f"COPY (SELECT {column} FROM tickets LIMIT {count}) TO STDOUT ({options})") as copy:
         return b"".join(copy)
 
 
@@ -83,9 +81,7 @@ def test_copies_add_up_to_a_budget(gate, kept):
 
 def test_data_sent_behind_a_denied_copy_is_dropped(gate):
     client = gate.raw("loader")
-    replies = client.exchange(
-        raw.query("COPY tickets (id) FROM STDIN"), raw.message("d", b"0\n"), raw.message("c")
-    )
+    replies = client.exchange(raw.query("COPY tickets (id) FROM STDIN"), raw.message("d", b"0\n"), raw.message("c"))
     assert brief(replies) == "EZ 42501 I"
     assert value(client, "SELECT count(*) FROM tickets") == "300"
 
@@ -93,8 +89,7 @@ def test_data_sent_behind_a_denied_copy_is_dropped(gate):
 def test_a_bad_row_is_reported_before_the_copy_ends(gate, kept):
     client = gate.raw("loader")
     assert (
-        brief(client.exchange(raw.query("COPY scratch (id) FROM STDIN"), raw.message("d", b"1\nx\n")))
-        == "GEZ 22P02 I"
+        brief(client.exchange(raw.query("COPY scratch (id) FROM STDIN"), raw.message("d", b"1\nx\n"))) == "GEZ 22P02 I"
     )
     client.send(raw.message("d", b"2\n"), raw.message("c"))
     assert value(client, "SELECT count(*) FROM scratch") == "0"

@@ -67,9 +67,7 @@ def test_five_sync_groups_split_at_any_byte(clerk):
         clerk.send(data[:cut])
         clerk.send(data[cut:])
         groups = [clerk.read_until() for _ in range(5)]
-        assert [(brief(group), rows(group)) for group in groups] == [
-            ("12DCZ I", [[b"%d" % n]]) for n in range(5)
-        ]
+        assert [(brief(group), rows(group)) for group in groups] == [("12DCZ I", [[b"%d" % n]]) for n in range(5)]
 
 
 def test_two_portals_keep_their_own_limits_and_masks(clerk):
@@ -128,9 +126,7 @@ def test_protocol_3_2_with_an_unknown_option_is_negotiated_down(gate):
 def test_more_than_32767_parameters(both):
     count = 40_000
     sql = f"SELECT cardinality(ARRAY[{','.join(f'${n + 1}' for n in range(count))}])"
-    direct, gated = both(
-        raw.parse(sql, types=[23] * count), raw.bind("", [b"1"] * count), raw.execute(), SYNC
-    )
+    direct, gated = both(raw.parse(sql, types=[23] * count), raw.bind("", [b"1"] * count), raw.execute(), SYNC)
     assert gated == direct
     assert rows(gated) == [[b"40000"]]
 
@@ -158,9 +154,7 @@ def test_two_phase_commit_and_replication_are_refused(gate, clerk, kept):
     ],
 )
 def test_latin1(both, sql):
-    direct, gated = both(
-        raw.message("Q", sql.encode("latin1") + b"\0"), agent="clerk", client_encoding="LATIN1"
-    )
+    direct, gated = both(raw.message("Q", sql.encode("latin1") + b"\0"), agent="clerk", client_encoding="LATIN1")
     assert gated == direct
     assert b"\xe9" in b"".join(reply.body for reply in gated) or raw.sqlstates(gated) == ["42601"]
 
@@ -232,9 +226,7 @@ def test_flush_shows_nothing_of_a_refused_write(clerk, kept):
     assert kept() == 0
 
 
-@pytest.mark.parametrize(
-    "use", [raw.bind("s") + raw.execute() + SYNC, raw.query("EXECUTE s")], ids=["Bind", "EXECUTE"]
-)
+@pytest.mark.parametrize("use", [raw.bind("s") + raw.execute() + SYNC, raw.query("EXECUTE s")], ids=["Bind", "EXECUTE"])
 def test_a_prepared_statement_is_judged_again_under_a_new_search_path(clerk, use):
     clerk.exchange(raw.parse("SELECT id FROM scratch", "s"), SYNC)
     clerk.query("SET search_path = other, public")

@@ -12,16 +12,12 @@ from support.waiting import eventually
 
 @pytest.fixture(scope="module")
 def gate(start_module_gate, authority):
-    return start_module_gate(
-        f'[tls]\ncert = "{authority.server.cert}"\nkey = "{authority.server.key}"\n{wide()}'
-    )
+    return start_module_gate(f'[tls]\ncert = "{authority.server.cert}"\nkey = "{authority.server.key}"\n{wide()}')
 
 
 @pytest.fixture
 def connection(gate, authority):
-    return gate.connect(
-        "writer", sslmode="verify-full", sslrootcert=authority.root, channel_binding="require"
-    )
+    return gate.connect("writer", sslmode="verify-full", sslrootcert=authority.root, channel_binding="require")
 
 
 def test_channel_binding_and_large_messages(connection):

@@ -48,9 +48,7 @@ def comparable(client, replies):
             if fields.get("D", "").startswith("sqlgate rule"):
                 del fields["D"]
             # The server sees the gate's transaction block where it would have seen a pipeline.
-            fields["M"] = fields["M"].replace(
-                "be executed within a pipeline", "run inside a transaction block"
-            )
+            fields["M"] = fields["M"].replace("be executed within a pipeline", "run inside a transaction block")
             seen.append((reply.kind, fields))
         else:
             seen.append(reply)

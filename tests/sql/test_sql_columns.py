@@ -58,9 +58,7 @@ FORMS = [
 ]
 queries = st.recursive(
     references.map("SELECT {}".format),
-    lambda inner: st.builds(
-        str.format, st.sampled_from(FORMS), value=references, source=sources, query=inner
-    ),
+    lambda inner: st.builds(str.format, st.sampled_from(FORMS), value=references, source=sources, query=inner),
     max_leaves=3,
 )
 

@@ -16,9 +16,7 @@ from sqlgate.sql.shape import COMMENT_TOKENS, VARYING, is_sound, normalized, sha
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 PIECES = ["'", '"', "\\", "$", "/*", "*/", "--", "\n", " ", "e", "U&", "1", ".", "é", "x", "*", "-"]
 noise = st.lists(st.sampled_from(PIECES), max_size=5).map("".join)
-constants = st.one_of(
-    noise.map(lambda text: "'" + text.replace("'", "''") + "'"), st.sampled_from(["0", "42", "1.5"])
-)
+constants = st.one_of(noise.map(lambda text: "'" + text.replace("'", "''") + "'"), st.sampled_from(["0", "42", "1.5"]))
 FIXED = ["a", "e", "é", " ", "\n", ",", "+", "-", "/", "*", ".", "&", "(", '"b"', "$1", "U&", "$$", "'", '"']
 # Each slot gives two texts that should leave the same mark in a shape.
 slots = st.one_of(

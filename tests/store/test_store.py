@@ -172,9 +172,7 @@ def test_old_buckets_are_removed(store):
     max_examples=40,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
-@given(
-    st.sampled_from([0.1, 7, 3600]), st.lists(st.tuples(st.floats(0, 0.6), st.integers(1, 6)), max_size=30)
-)
+@given(st.sampled_from([0.1, 7, 3600]), st.lists(st.tuples(st.floats(0, 0.6), st.integers(1, 6)), max_size=30))
 def test_spending_expires_never_early_and_at_most_a_bucket_late(store, window, steps):
     slack = window / BUCKETS_PER_WINDOW + 0.003
     now, granted = NOW, []
@@ -301,9 +299,7 @@ def test_a_newer_shared_format_is_refused(shared_site):
         Store(shared_site)
 
 
-@pytest.mark.parametrize(
-    "url", ["postgresql://u:hunter2%zz@h/d", "password=x hunter2", "mysql://u:hunter2@h/d"]
-)
+@pytest.mark.parametrize("url", ["postgresql://u:hunter2%zz@h/d", "password=x hunter2", "mysql://u:hunter2@h/d"])
 def test_a_bad_url_is_named_without_its_password(folder, url):
     with pytest.raises(StoreError, match=r"^store: ") as refused:
         Store(Site(folder, url))

@@ -23,9 +23,7 @@ def query(sql):
 
 
 def parse(sql, name="", types=()):
-    return messages.parse(
-        name.encode(), startup.encode(sql), struct.pack(f"!H{len(types)}I", len(types), *types)
-    )
+    return messages.parse(name.encode(), startup.encode(sql), struct.pack(f"!H{len(types)}I", len(types), *types))
 
 
 def bind(statement="", parameters=(), portal="", binary_results=False):
@@ -90,9 +88,7 @@ class RawClient:
         """Log in to a gate or a server on loopback, with further startup parameters."""
         given = conninfo_to_dict(url)
         client = cls(int(given["port"]))
-        client.send(
-            startup.startup_message({"user": given["user"], "database": given["dbname"]} | parameters)
-        )
+        client.send(startup.startup_message({"user": given["user"], "database": given["dbname"]} | parameters))
         client.log_in(given.get("password"))
         return client
 

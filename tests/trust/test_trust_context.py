@@ -105,9 +105,7 @@ def test_thresholds_of_an_agent_with_a_role(new_agent):
     (desk, agent), (other, _) = new_agent('tables.events = ["delete"]'), new_agent()
 
     def limits(of):
-        return {
-            row["operation"]: row["limit"] for row in of.listed("threshold", "list") if not row["default"]
-        }
+        return {row["operation"]: row["limit"] for row in of.listed("threshold", "list") if not row["default"]}
 
     inherited = {"insert": 10, "update": 10, "delete": 10, "select": 50}
     assert limits(desk) == inherited

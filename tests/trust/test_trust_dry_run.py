@@ -82,9 +82,7 @@ def test_it_reports_and_spends_nothing(new_agent, count, binary):
     notices = []
     agent.add_notice_handler(lambda notice: notices.append(notice.message_primary))
     agent.execute(ON)
-    assert agent.execute("DELETE FROM customers WHERE id = 1 RETURNING id", binary=binary).fetchall() == [
-        (1,)
-    ]
+    assert agent.execute("DELETE FROM customers WHERE id = 1 RETURNING id", binary=binary).fetchall() == [(1,)]
     for part in ("dry run", "delete 12 rows in public.order_items", "refused by rule threshold.delete"):
         assert part in notices[-1]
     agent.execute(FILL, binary=binary)

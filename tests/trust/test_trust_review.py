@@ -146,9 +146,7 @@ def test_a_rejection_stands(new_agent):
 
 def test_the_queue_is_bounded(new_agent):
     desk, agent = new_agent(REVIEWED)
-    found = [
-        sqlstate(agent, f"INSERT INTO scratch SELECT {n} FROM generate_series(1, 11)") for n in range(101)
-    ]
+    found = [sqlstate(agent, f"INSERT INTO scratch SELECT {n} FROM generate_series(1, 11)") for n in range(101)]
     assert found == [HELD] * 100 + [OVER_LIMIT]
     assert len(desk.requests()) == 100
 

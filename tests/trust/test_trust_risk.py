@@ -159,9 +159,7 @@ def test_max_cost(new_agent, binary):
         assert sqlstate(agent, sql, binary=binary) is None, sql
     assert sqlstate(agent, "EXECUTE p", binary=binary) == OVER_LIMIT
     with pytest.raises(psycopg.errors.ProgramLimitExceeded, match="planner's estimate"):
-        agent.cursor().executemany(
-            "UPDATE big SET n = 0 WHERE id < %s::int AND n = 5", [[1]] * 3 + [[29000]] * 3
-        )
+        agent.cursor().executemany("UPDATE big SET n = 0 WHERE id < %s::int AND n = 5", [[1]] * 3 + [[29000]] * 3)
     ranged = "SELECT count(*) FROM big WHERE id < %s"
     assert agent.execute(ranged, [3], binary=binary).fetchone() == (2,)
     assert sqlstate(agent, ranged, [29000], binary=binary) == OVER_LIMIT

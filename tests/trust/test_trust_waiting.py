@@ -24,9 +24,7 @@ def test_it_blocks_without_locks_and_then_runs(new_agent, background, owner, cou
     desk, agent = new_agent(WAITS)
     waiting = background(agent.execute, f"{PURGE} RETURNING id", binary=binary)
     desk.request()
-    eventually(
-        lambda: not count("pg_stat_activity WHERE datname = current_database() AND state ~ 'in transaction'")
-    )
+    eventually(lambda: not count("pg_stat_activity WHERE datname = current_database() AND state ~ 'in transaction'"))
     with owner.transaction():
         owner.execute("LOCK tickets NOWAIT")
     assert (waiting.done(), count("tickets")) == (False, 300)

@@ -89,9 +89,7 @@ class Desk:
         return request
 
     def mint(self, operation, table, rows, *args):
-        return self.run(
-            "token", "mint", self.name, "--operation", operation, "--table", table, "--rows", rows, *args
-        )
+        return self.run("token", "mint", self.name, "--operation", operation, "--table", table, "--rows", rows, *args)
 
     def statements(self, *args):
         return self.listed("ledger", "show", *args)

@@ -79,9 +79,7 @@ class World:
         yield self._function(name, "trigger", f"{limited}; RETURN {returned}")
         deferred = f"CONSTRAINT TRIGGER {name} AFTER {event} ON {table} INITIALLY DEFERRED FOR EACH ROW"
         when = self.pick(["BEFORE", "AFTER"])
-        immediate = (
-            f"TRIGGER {name} {when} {event} ON {table} FOR EACH {self.pick(['ROW', 'ROW', 'STATEMENT'])}"
-        )
+        immediate = f"TRIGGER {name} {when} {event} ON {table} FOR EACH {self.pick(['ROW', 'ROW', 'STATEMENT'])}"
         yield (
             f"CREATE {self.pick([deferred, immediate, immediate])}"
             f" WHEN (pg_trigger_depth() < {self.pick([1, 2])}) EXECUTE FUNCTION {self.schema}.{name}()"
@@ -144,9 +142,7 @@ class World:
     def rows_query(self):
         """Each of the agent's rows with its version, under the name that the ledger gives its table."""
         sources = {table: "ONLY " * (kind == "parent") + table for table, kind in self.kinds.items()}
-        sources |= {
-            f"{table}_child": f"{table}_child" for table, kind in self.kinds.items() if kind == "parent"
-        }
+        sources |= {f"{table}_child": f"{table}_child" for table, kind in self.kinds.items() if kind == "parent"}
         return " UNION ALL ".join(
             f"SELECT '{name}', uid, xmin::text, tableoid FROM {source} WHERE id < {OTHERS}"
             for name, source in sources.items()

@@ -86,9 +86,7 @@ def compared(truth, delta):
     truth, delta, verdict = truth.copy(), delta.copy(), "exact"
     for table in {table for table, _ in truth}:
         # Where the gate cannot tell a move from a delete and an insert, it records both.
-        if split := max(
-            min(truth.pop((table, "move"), 0), truth[table, "update"] - delta[table, "update"]), 0
-        ):
+        if split := max(min(truth.pop((table, "move"), 0), truth[table, "update"] - delta[table, "update"]), 0):
             truth.update({(table, "update"): -split, (table, "insert"): split, (table, "delete"): split})
             verdict = "a move as a delete and an insert"
     return "under" if truth - delta else "over" if delta - truth else verdict if truth else "no change"

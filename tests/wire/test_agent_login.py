@@ -85,18 +85,12 @@ def test_a_client_with_no_password_just_hangs_up(relay):
 
 
 def test_settings_are_split_as_postgres_splits_them(relay, module_shop):
-    options = (
-        r"-c search_path=a,\ b  -cDateStyle=German --lock-timeout=7s -c my.x=1=\\2 -c application_name=lost"
-    )
+    options = r"-c search_path=a,\ b  -cDateStyle=German --lock-timeout=7s -c my.x=1=\\2 -c application_name=lost"
     names = ("search_path", "datestyle", "lock_timeout", "my.x", "application_name")
     sql = "SELECT ARRAY[" + ", ".join(f"current_setting('{name}')" for name in names) + "]"
-    through, direct = (
-        ask(url, sql, options=options, application_name="é") for url in (relay.url(), module_shop.url)
-    )
+    through, direct = (ask(url, sql, options=options, application_name="é") for url in (relay.url(), module_shop.url))
     assert through == direct
-    assert relay.outcome()[0].settings == dict(
-        zip(names, ("a, b", "German", "7s", "1=\\2", "é"), strict=True)
-    )
+    assert relay.outcome()[0].settings == dict(zip(names, ("a, b", "German", "7s", "1=\\2", "é"), strict=True))
 
 
 def test_tls_can_be_required(module_shop, authority):

@@ -153,9 +153,7 @@ def test_a_large_query_sent_with_the_proof_survives_the_handover(client):
     client.send(hello(), sasl(scram.get_client_first().encode()))
     client.read()
     scram.set_server_first(client.read().body[4:].decode())
-    client.send(
-        raw.message("p", scram.get_client_final().encode()), raw.query(f"SELECT length('{'x' * 10**6}')")
-    )
+    client.send(raw.message("p", scram.get_client_final().encode()), raw.query(f"SELECT length('{'x' * 10**6}')"))
     client.read_until()
     assert client.read_until()[1].values == [b"1000000"]
 

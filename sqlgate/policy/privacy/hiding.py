@@ -24,10 +24,7 @@ _OWN_OID_COLUMNS: Final = {
 }
 _NAME_COLUMNS: Final = (
     *(("schemaname", name) for name in ("tablename", "viewname", "matviewname", "sequencename")),
-    *(
-        (f"{kind}_schema", f"{kind}_name")
-        for kind in ("table", "view", "sequence", "object", "foreign_table")
-    ),
+    *((f"{kind}_schema", f"{kind}_name") for kind in ("table", "view", "sequence", "object", "foreign_table")),
     ("event_object_schema", "event_object_table"),
 )
 _BLANKED: Final = {"pg_stat_activity": "query", "pg_roles": "rolconfig", "pg_user": "useconfig"}
@@ -43,9 +40,7 @@ def _not_among(schema: str, name: str, query: str) -> Condition:
     return Condition(("((", f".{schema}, ", f".{name}) IN ({query})) IS NOT TRUE"))
 
 
-def catalog_guard(
-    relation: Relation, hidden: Collection[int], guarded: Callable[[], Collection[int]]
-) -> Guard:
+def catalog_guard(relation: Relation, hidden: Collection[int], guarded: Callable[[], Collection[int]]) -> Guard:
     """`hidden` holds the OIDs of relations and their row types; `guarded`, of masked or filtered ones."""
     guard, columns = Guard(relation), relation.column_names
     guard.denied = set(SECRET_COLUMNS.get(relation.name, ())).intersection(columns)

@@ -50,9 +50,7 @@ class Lookups:
         source = None
         for call in facts.calls:
             function, arguments = call.name.name, call.arguments
-            if (index := _TAKE_A_RELATION.get(function)) is not None and -len(arguments) <= index < len(
-                arguments
-            ):
+            if (index := _TAKE_A_RELATION.get(function)) is not None and -len(arguments) <= index < len(arguments):
                 self._argument(arguments[index], is_type=False)
             elif function in ("to_regclass", "to_regtype") and len(arguments) == 1:
                 source = source or Source(sql)
@@ -61,9 +59,7 @@ class Lookups:
     def _type(self, name: Name, position: int | None) -> None:
         kind = self._catalog.type(name, self._path)
         if kind is None or kind.oid in self._permissions.hidden:
-            raise Refusal(
-                "type.unknown", f'type "{name}" does not exist', sqlstate="42704", position=position
-            )
+            raise Refusal("type.unknown", f'type "{name}" does not exist', sqlstate="42704", position=position)
 
     def _argument(self, node: Node, *, is_type: bool) -> None:
         while "TypeCast" in node:
@@ -98,9 +94,5 @@ class Lookups:
             before, after = ("COALESCE(", ")") if in_from else ("", "")  # FROM takes a call, not a value
             self.edits += [
                 Edit(start, start, [f"{before}(SELECT {function} FROM (SELECT "]),
-                Edit(
-                    end - 1,
-                    end,
-                    [f")) AS found WHERE {function}::pg_catalog.oid <> ALL ('{{{hidden}}}')){after}"],
-                ),
+                Edit(end - 1, end, [f")) AS found WHERE {function}::pg_catalog.oid <> ALL ('{{{hidden}}}')){after}"]),
             ]

@@ -33,9 +33,7 @@ def select_list(guard: Guard, catalog: Catalog, names: list[str] | None = None) 
         return name
 
     columns = {column.name: column for column in guard.relation.columns}
-    return ", ".join(
-        shown(columns[name]) if name in columns else quote_name(name) for name in names or columns
-    )
+    return ", ".join(shown(columns[name]) if name in columns else quote_name(name) for name in names or columns)
 
 
 def safe_columns(use: RelationUse, guard: Guard, catalog: Catalog, *, alone: bool) -> ColumnFinder:
@@ -56,9 +54,7 @@ def safe_columns(use: RelationUse, guard: Guard, catalog: Catalog, *, alone: boo
 
 
 class Substitution:
-    def __init__(
-        self, use: RelationUse, guard: Guard, catalog: Catalog, source: Source, facts: Facts
-    ) -> None:
+    def __init__(self, use: RelationUse, guard: Guard, catalog: Catalog, source: Source, facts: Facts) -> None:
         self._use, self._guard, self._catalog = use, guard, catalog
         self._source, self._facts = source, facts
         self._select = use.statement or {}
@@ -76,9 +72,7 @@ class Substitution:
         if edit := self._sample(after):
             yield edit
             sample = [" ", source.span(source.at(edit.start), source.at(edit.end))]
-        subquery = self._subquery(
-            [*self._guard.relation.column_names, *system], not use.node.get("inh"), sample
-        )
+        subquery = self._subquery([*self._guard.relation.column_names, *system], not use.node.get("inh"), sample)
         if "alias" not in use.node:
             subquery.append(f" AS {quote_name(use.alias)}")
         if source.name(first - 1) == "TABLE":
@@ -105,9 +99,7 @@ class Substitution:
         select, use = self._select, self._use
         listed = select.get("fromClause") or select.get("usingClause") or []
         items = [node for _, node in from_items(listed)]
-        joins = [
-            item["JoinExpr"] for items in self._facts.aliases.values() for item in items if "JoinExpr" in item
-        ]
+        joins = [item["JoinExpr"] for items in self._facts.aliases.values() for item in items if "JoinExpr" in item]
         if "colnames" in use.node.get("alias", {}) or any("alias" in join for join in joins):
             return []
         merges = any(join.get("isNatural") or "usingClause" in join for join in joins)
@@ -116,9 +108,7 @@ class Substitution:
 
     def _copy(self, first: int, after: int) -> Edit:
         relation = self._guard.relation
-        columns = strings(self._select.get("attlist", [])) or [
-            c.name for c in relation.columns if not c.generated
-        ]
+        columns = strings(self._select.get("attlist", [])) or [c.name for c in relation.columns if not c.generated]
         for name in set(columns) - set(relation.column_names):
             message = f'column "{name}" of relation "{relation.name}" does not exist'
             raise Refusal("column.unknown", message, sqlstate="42703")
@@ -148,10 +138,7 @@ class Substitution:
         items = select.get("fromClause", [])
         values = [target["ResTarget"]["val"] for target in select.get("targetList", ())]
         stars = [v for v in values if strings(v.get("ColumnRef", {}).get("fields", []))[-1:] == ["*"]]
-        if mentions_in([value for value in values if value not in stars]) & {
-            (None, use.alias),
-            (use.alias, "*"),
-        }:
+        if mentions_in([value for value in values if value not in stars]) & {(None, use.alias), (use.alias, "*")}:
             raise unsafe("a whole row beside a system column", "Name the columns.")
         for target in select.get("targetList", ()):
             reference = target["ResTarget"]["val"].get("ColumnRef")
@@ -180,11 +167,12 @@ class Substitution:
             return  # the mask has made the key a constant
         if not key or grouped.keys() != key or "colnames" in self._use.node.get("alias", {}):
             return
-        others = [
-            c.name for c in relation.columns if c.name in read - key - in_sets and self._can_be_grouped(c)
-        ]
+        others = [c.name for c in relation.columns if c.name in read - key - in_sets and self._can_be_grouped(c)]
+        added = [quote_name(alias, name) for name in [*others, *system]]
+        if (None, alias) in mentions_in(self._select) and alias not in relation.column_names:
+            added += [quote_name(alias)] * all(map(self._can_be_grouped, relation.columns))  # the whole row
         end = self._source.end_of(self._source.after_name(self._source.at(max(grouped.values()))))
-        yield Edit(end, end, [f", {quote_name(alias, name)}" for name in [*others, *system]])
+        yield Edit(end, end, [f", {name}" for name in added])
 
     def _grouped_column(self, item: Node) -> Node:
         """GROUP BY can name an output column by its number or its label."""
@@ -192,10 +180,11 @@ class Substitution:
         number = item.get("A_Const", {}).get("ival", {}).get("ival", 0)
         parts = strings(item.get("ColumnRef", {}).get("fields", []))
         labelled = [
-            t
-            for t in targets
-            if [t.get("name")] == parts and parts[0] not in self._guard.relation.column_names
+            t for t in targets if [t.get("name")] == parts and parts[0] not in self._guard.relation.column_names
         ]
+        first = strings(targets[0]["val"].get("ColumnRef", {}).get("fields", [])) if targets else []
+        if first == [self._use.alias, "*"] and 0 < number <= len(names := self._guard.relation.column_names):
+            return {"fields": [{"String": {"sval": names[number - 1]}}]}
         chosen = targets[number - 1 : number] if number > 0 else labelled
         column: Node = (chosen[0]["val"] if chosen else item).get("ColumnRef", {})
         return column

@@ -19,9 +19,7 @@ from sqlgate.sql.source import OPEN, Source, nodes
 
 
 class Rewriter:
-    def __init__(
-        self, permissions: Permissions, sql: bytes, tree: Node, facts: Facts, reads: ColumnReads
-    ) -> None:
+    def __init__(self, permissions: Permissions, sql: bytes, tree: Node, facts: Facts, reads: ColumnReads) -> None:
         self._permissions, self._catalog = permissions, permissions.catalog
         self._sql, self._tree, self._facts, self._reads = sql, tree, facts, reads
         self._renamed: set[str] = set()
@@ -93,8 +91,10 @@ class Rewriter:
             self._target(use, guard, relations)
         else:
             columns = guard.relation.column_names
-            if guard.denied and (denied := self._reads.in_scope(use, columns, guard.denied)):
-                raise column_denied(use, denied)
+            if guard.denied and self._reads.possibly(use, columns, guard.denied):
+                if denied := self._reads.in_scope(use, columns, guard.denied):
+                    raise column_denied(use, denied)
+                self.depends_on_constants = True  # sqlglot may read a number where it cannot read a string
             if guard.conditions or self._reads.possibly(use, columns, guard.masks):
                 self.edits += Substitution(use, guard, self._catalog, self._source, self._facts).edits()
                 self._renamed.add(guard.relation.name)
@@ -105,16 +105,10 @@ class Rewriter:
         finders = [
             safe_columns(other, self._guards.get(relation.oid) or Guard(relation), self._catalog, alone=False)
             for other, relation in relations
-            if other.statement is use.statement
-            and other is not use
-            and "colnames" not in other.node.get("alias", {})
+            if other.statement is use.statement and other is not use and "colnames" not in other.node.get("alias", {})
         ]
         target = Target(
-            use,
-            guard,
-            self._catalog,
-            self._source,
-            lambda parts: next(filter(None, (f(parts) for f in finders)), None),
+            use, guard, self._catalog, self._source, lambda parts: next(filter(None, (f(parts) for f in finders)), None)
         )
         self.edits += target.edits()
         self._renamed.add(guard.relation.name)
@@ -122,12 +116,9 @@ class Rewriter:
             return
         self.checked = guard.relation.oid
         self.in_with = in_with = any(
-            use.statement is next(iter(cte["ctequery"].values()))
-            for cte in nodes(self._tree, "CommonTableExpr")
+            use.statement is next(iter(cte["ctequery"].values())) for cte in nodes(self._tree, "CommonTableExpr")
         )
-        if sum(other.is_target for other, _ in relations) > 1 or (
-            in_with and self._may_reach_itself(guard.relation)
-        ):
+        if sum(other.is_target for other, _ in relations) > 1 or (in_with and self._may_reach_itself(guard.relation)):
             raise unsafe(f"this write to {use.name} inside or beside WITH", "Make it a statement of its own.")
         self.hides_rows = target.adds_returning and not in_with
         if self.hides_rows and self._facts.kind is Kind.COPY_OUT:
@@ -175,6 +166,4 @@ class Rewriter:
             self.edits.append(Edit(at, at, [", COSTS OFF"]))
         else:
             verbose = ", VERBOSE" if options else ""
-            self.edits.append(
-                Edit(*source.span(first, first + 1 + bool(options)), [f"EXPLAIN (COSTS OFF{verbose})"])
-            )
+            self.edits.append(Edit(*source.span(first, first + 1 + bool(options)), [f"EXPLAIN (COSTS OFF{verbose})"]))

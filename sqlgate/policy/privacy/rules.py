@@ -75,9 +75,7 @@ def _filter(guards: dict[int, Guard], catalog: Catalog, table: Relation, conditi
         if relation in family:
             guard.conditions.append(condition)
         elif set(table.column_names) <= set(relation.column_names):
-            guard.conditions.append(
-                Condition(("", f"{others} OR {first}", *rest))
-            )  # for this table's rows only
+            guard.conditions.append(Condition(("", f"{others} OR {first}", *rest)))  # for this table's rows only
         else:
             guard.conditions.append(Condition(("", others)))  # it may lack the columns that the filter needs
 
@@ -85,9 +83,7 @@ def _filter(guards: dict[int, Guard], catalog: Catalog, table: Relation, conditi
 def _kin(catalog: Catalog, table: Relation) -> list[Relation]:
     """Every relation through which some of a table's rows can be read."""
     family = catalog.reachable(table, "child")
-    return list(
-        {other.oid: other for member in family for other in catalog.reachable(member, "parent")}.values()
-    )
+    return list({other.oid: other for member in family for other in catalog.reachable(member, "parent")}.values())
 
 
 def _masked(catalog: Catalog, relation: Relation, column: Column, mask: Mask) -> str:
@@ -133,9 +129,7 @@ def _condition(catalog: Catalog, table: Relation, predicate: str) -> Condition:
         *qualifier, column = strings(reference["fields"])
         if column not in known or qualifier not in ([], [table.name]):
             raise SqlgateError(f"{problem} names the column {column}, which the table does not have")
-        edits += [Edit(reference["location"], reference["location"], [quote_name(table.name) + "."])] * (
-            not qualifier
-        )
+        edits += [Edit(reference["location"], reference["location"], [quote_name(table.name) + "."])] * (not qualifier)
     for use in facts.relations:
         if (relation := catalog.relation(use.name, FILTER_PATH)) is None:
             raise SqlgateError(f"{problem} names the table {use.name}, which does not exist")

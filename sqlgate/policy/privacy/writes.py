@@ -18,16 +18,8 @@ OUTSIDE_FILTER = "sqlgate: row outside the filter"
 
 
 class Target:
-    def __init__(
-        self, use: RelationUse, guard: Guard, catalog: Catalog, source: Source, joined: ColumnFinder
-    ) -> None:
-        self._use, self._guard, self._catalog, self._source, self._joined = (
-            use,
-            guard,
-            catalog,
-            source,
-            joined,
-        )
+    def __init__(self, use: RelationUse, guard: Guard, catalog: Catalog, source: Source, joined: ColumnFinder) -> None:
+        self._use, self._guard, self._catalog, self._source, self._joined = (use, guard, catalog, source, joined)
         self._statement = use.statement or {}
         self._first = source.relation(use.node)[1]
         self._returning = source.find(self._first, ("RETURNING",))
@@ -49,8 +41,7 @@ class Target:
         mentions = mentions_in([clause for key, clause in self._statement.items() if key not in unseen])
         # Assigning to a part of a column reads the rest, and a named constraint may be on any column.
         assigned = nodes(
-            [self._statement.get(key) for key in ("targetList", "onConflictClause", "mergeWhenClauses")],
-            "ResTarget",
+            [self._statement.get(key) for key in ("targetList", "onConflictClause", "mergeWhenClauses")], "ResTarget"
         )
         mentions |= {Mention(None, target["name"]) for target in assigned if "indirection" in target}
         upsert = self._statement.get("onConflictClause", {})
@@ -107,9 +98,7 @@ class Target:
                     values.append(f"{before}{alias}.{quote_name(name)}{after}")
                     check = ""
                 yield Edit(start, end, [", ".join(values)])
-            elif (
-                source.name(source.at(end) - 1) == STAR
-            ):  # several columns, which no scalar subquery can hold
+            elif source.name(source.at(end) - 1) == STAR:  # several columns, which no scalar subquery can hold
                 if self._wrapping(mentions_in(item), "") != ("", ""):
                     raise unsafe("this star in RETURNING", "Name the columns.")
             else:
@@ -123,17 +112,13 @@ class Target:
     def _star(self, item: Node) -> list[str] | None:
         parts = strings(item["val"].get("ColumnRef", {}).get("fields", []))
         if parts == ["*"] and {"fromClause", "usingClause", "sourceRelation"} & self._statement.keys():
-            raise unsafe(
-                "RETURNING * with other tables", "Name the columns, or write alias.* for each table."
-            )
+            raise unsafe("RETURNING * with other tables", "Name the columns, or write alias.* for each table.")
         return self._guard.relation.column_names if parts[-2:] in (["*"], [self._use.alias, "*"]) else None
 
     def _wrapping(self, mentions: set[Mention], check: str) -> tuple[str, str]:
         """A scalar subquery keeps its column's name and type, and can put a masked row in front of the real one."""
         use, guard, alias = self._use, self._guard, quote_name(self._use.alias)
-        if self._masked_in(
-            {m for m in mentions if m.qualifier not in (None, use.alias)}, target_names(use)
-        ) or (
+        if self._masked_in({m for m in mentions if m.qualifier not in (None, use.alias)}, target_names(use)) or (
             guard.masks and any(Mention(None, name) in mentions for name in target_names(use) - {use.alias})
         ):
             raise unsafe("RETURNING a masked column of OLD or NEW", "Return it by its plain name.")

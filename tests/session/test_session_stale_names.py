@@ -1,0 +1,94 @@
+"""The server must never run one statement under another's verdict."""
+
+import socket
+
+import pytest
+from support import raw
+from support.waiting import eventually
+
+SYNC = raw.message("S")
+POLICY = """
+[agents.a]
+tables = { tickets = ["select", "delete"], events = ["select", "update"], customers = ["select", "alter"] }
+functions = ["opener", "pg_notify"]
+thresholds = { select = 20, tables.events_2025 = { update = 2 } }
+[agents.brief]
+tables = { tickets = ["select", "delete"] }
+timeouts = { transaction = "300ms" }
+"""
+
+
+@pytest.fixture(scope="module")
+def gate(start_module_gate, module_shop):
+    module_shop.run("""CREATE FUNCTION opener(k refcursor) RETURNS refcursor LANGUAGE plpgsql
+        AS 'BEGIN OPEN k FOR SELECT id FROM tickets; RETURN k; END'""")
+    return start_module_gate(POLICY)
+
+
+def warmed(gate):
+    client = gate.raw("a")
+    for _ in range(2):
+        client.exchange(raw.extended("SELECT 'a'"), SYNC)
+    return client
+
+
+def test_a_parse_that_cannot_be_read_does_not_lend_its_verdict_to_the_old_statement(gate):
+    client = warmed(gate)
+    client.exchange(raw.parse("SET statement_timeout = 0"), SYNC)
+    assert raw.sqlstates(client.exchange(raw.extended("SELECT '\udcff'"), SYNC)) == ["22021"]
+    client.exchange(raw.bind(), raw.execute(), SYNC)
+    assert client.query("SHOW statement_timeout")[1].values == [b"30s"]
+
+
+def test_the_unnamed_statement_outlives_an_error_at_run_time(gate):
+    client = gate.raw("a")
+    for divisor in (b"1", b"1", b"0"):
+        client.exchange(raw.extended("SELECT 6 / $1::int", divisor), SYNC)
+    assert raw.kinds(client.exchange(raw.bind(parameters=[b"2"]), raw.execute(), SYNC)) == "2DCZ"
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "BEGIN; SAVEPOINT s; DECLARE k CURSOR FOR SELECT oid FROM pg_class; ROLLBACK TO s",
+        "BEGIN; DECLARE k CURSOR WITH HOLD FOR SELECT oid FROM pg_class; ROLLBACK; BEGIN",
+    ],
+)
+def test_a_cursor_that_was_rolled_back_loses_its_verdict(gate, setup):
+    client = gate.raw("a")
+    assert raw.sqlstates(client.query(f"{setup}; SELECT opener('k')")) == []
+    assert raw.sqlstates(client.query("FETCH ALL k")) == ["54000"]
+
+
+def test_a_setting_cannot_be_sent_as_a_number(gate):
+    parse = raw.parse("SELECT set_config('work_mem', $1::text, false)", types=[23])
+    replies = gate.raw("a").exchange(parse, raw.bind(parameters=[b"9999"]), raw.execute(), SYNC)
+    assert raw.sqlstates(replies) == ["42501"]
+
+
+def test_rows_that_leave_a_partition_count_against_its_limit(gate):
+    assert raw.sqlstates(gate.raw("a").query("UPDATE events SET year = 2026 WHERE id <= 3")) == ["54000"]
+
+
+@pytest.mark.parametrize("sql", ["NOTIFY news", "SELECT setval('customers_id_seq', 50)"])
+def test_what_no_counter_shows_is_recorded_as_a_commit(gate, sql):
+    assert raw.sqlstates(gate.raw("a").query(sql)) == []
+    assert [row["outcome"] for row in gate.ledger() if row["sql"] == sql] == ["committed"]
+
+
+def test_a_client_that_has_stopped_sending_gets_its_replies(gate):
+    client = gate.raw("a")
+    client.send(raw.query("SELECT 1"))
+    client.socket.shutdown(socket.SHUT_WR)
+    assert raw.kinds(client.read_to_end()) == "TDCZ"
+
+
+def test_staying_busy_does_not_keep_a_write_lock_for_ever(gate):
+    client = gate.raw("brief")
+    client.query("BEGIN; LOCK tickets")
+
+    def is_ended():
+        client.send(raw.query(";"))
+        return raw.sqlstates(client.read_until("ZE")) == ["25P04"]
+
+    eventually(is_ended)
