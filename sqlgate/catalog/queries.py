@@ -35,7 +35,8 @@ def _names(mine: str) -> str:
             c.relrowsecurity, c.relforcerowsecurity),
         'columns', coalesce((SELECT json_agg(json_build_array(a.attname, a.attnum, a.atttypid::int8,
                 concat_ws(' ', format_type(a.atttypid, a.atttypmod), a.attnotnull, a.attidentity, a.attgenerated,
-                    nullif(a.attcollation, 0)::regcollation), coalesce(a.attacl::text, ''), a.attgenerated <> '') ORDER BY a.attnum)
+                    nullif(a.attcollation, 0)::regcollation), coalesce(a.attacl::text, ''),
+                    a.attgenerated <> '') ORDER BY a.attnum)
             FROM pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
                 AND c.relkind NOT IN ('i', 'I')), '[]'))), '[]')
         FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
@@ -98,10 +99,13 @@ _LINKS: Final = f"""
     UNION ALL SELECT 'whole_rows', ev_class, ev_class, 0 FROM pg_rewrite
         WHERE ev_class {_USER} AND ev_action::text LIKE '%:varattno 0 %'
     UNION ALL SELECT 'may_write', tgrelid, tgrelid, 0 FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid
-        WHERE NOT tgisinternal AND (prosrc !~* '\\mbegin\\M' OR prosrc ~* '\\m(insert|update|delete|merge|execute|perform|call|select)\\M'
+        WHERE NOT tgisinternal
+          AND (prosrc !~* '\\mbegin\\M'
+            OR prosrc ~* '\\m(insert|update|delete|merge|execute|perform|call|select)\\M'
             OR regexp_replace(prosrc, '(?<![\\w.])({_PLAIN_CALLS})\\s*\\(', '', 'gi') ~ '[\\w"]\\s*\\(')
     UNION ALL SELECT 'may_skip', tgrelid, tgrelid, 0 FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid
-        WHERE tgtype & 3 = 3 AND (prosrc !~* '\\mbegin\\M' OR prosrc ~* '\\mreturn\\s+(?!(new|old)\\s*;)')
+        WHERE tgtype & 3 = 3 AND (prosrc !~* '\\mbegin\\M'
+            OR prosrc ~* '\\mreturn\\s+(?!(new|old)\\s*;)')
     UNION ALL SELECT 'may_skip', ev_class, ev_class, 0 FROM pg_rewrite WHERE ev_type <> '1'
     UNION ALL SELECT 'may_write', ev_class, ev_class, 0 FROM pg_rewrite WHERE ev_type <> '1'"""
 

@@ -95,7 +95,10 @@ def dry_run_notice(delta: Delta, refusal: Refusal | None, fate: str) -> str:
 
 
 def doomed(table: str, rows: int, limit: Limit) -> Refusal:
-    message = f"refused: with no WHERE clause it would {limit.quantity} at least {rows} rows of {table}, over the threshold of {limit}"
+    message = (
+        f"refused: with no WHERE clause it would {limit.quantity} at least {rows} rows of {table}, "
+        f"over the threshold of {limit}"
+    )
     return Refusal(f"threshold.{limit.quantity}", message, _TOO_MANY, OVER_LIMIT)
 
 

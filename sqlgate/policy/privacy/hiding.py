@@ -53,7 +53,8 @@ def catalog_guard(relation: Relation, hidden: Collection[int], guarded: Callable
         guard.masks = {name: f"CASE WHEN name !~ {secret} THEN {name} END" for name in _SETTING_VALUES}
     elif relation.name in ("pg_prepared_statements", "pg_cursors"):
         guard.conditions.append(Condition(("NOT pg_catalog.starts_with(", f".name, '{RESERVED_PREFIX}')")))
-    # Even a count of distinct values, or of the rows that an index returned, says something about rows and values that the agent may not see.
+    # Even a count of distinct values, or of the rows that an index returned, says something about
+    # rows and values that the agent may not see.
     unseen = [*hidden, *guarded()] if relation.name in _STATISTICS or "relid" in columns else hidden
     if not unseen:
         return guard
