@@ -24,7 +24,7 @@ def isolate_process() -> None:
     """Drops settings that are meant for a real database, and has any request to stop clean up."""
     for name in [name for name in os.environ if name.startswith(("PG", "SQLGATE_"))]:
         del os.environ[name]
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # a background job starts with SIGINT ignored
         signal.signal(number, signal.default_int_handler)
 
 
