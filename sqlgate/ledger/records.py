@@ -50,6 +50,7 @@ class Result(Record, tag="result"):
     statement: int
     outcome: Outcome | Literal["pending"]
     rule: str = ""
+    shadow: str = ""
     reason: str = ""
     sqlstate: str = ""
     rows: int = 0

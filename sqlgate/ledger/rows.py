@@ -104,7 +104,7 @@ def statement_row(chain: str, statement: Statement, details: Details | None, fat
         risk_factors=statement.risk or {},
         found=ended.found or {},
         notes=_notes(details) if details else {},
-        shadow=statement.shadow or (verdict.shadow if verdict else ""),
+        shadow=ended.shadow or (verdict.shadow if verdict else ""),
     )
     if verdict:
         row.verdict, row.delta, row.changes = f"{chain}:{verdict.seq}", verdict.delta, verdict.changes

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -20,6 +21,7 @@ log: Final = logging.getLogger(__name__)
 _MOST_UNREAD: Final = 4 << 20
 _MOST_UNDELIVERABLE: Final = 1 << 16
 _CLOSE_SECONDS: Final = 5.0
+_BACK_TO_BACK_SECONDS: Final = 0.001
 
 
 class _Side(asyncio.Protocol):
@@ -79,6 +81,7 @@ class Connection:
         self._unread = self._undeliverable = 0
         self._watchdog = Watchdog(session)
         self._closed = self._on_shortcut = False
+        self._last_read = 0.0
         self._post = gate.outbox.add
 
     def start(self, agent: Channel, greeting: bytes) -> None:
@@ -116,12 +119,24 @@ class Connection:
                 self._session.at_rest, self._on_shortcut, self._watchdog.saw_activity = False, True, True
                 self._requests.append(request)
                 self._post(self._send)
+                if self._gate.outbox.connections == 1:
+                    self._use_the_wait()
                 return
         self._inbox.feed(data)
         self._advance()
         if self._inbox:
             self._unread += len(data)
             self._throttle()
+
+    def _use_the_wait(self) -> None:
+        """A lone agent that reads back to back leaves the gate idle by turns, so its records are written then."""
+        previous, self._last_read = self._last_read, time.monotonic()
+        if self._last_read - previous < _BACK_TO_BACK_SECONDS:
+            try:
+                self._replies.record_ahead()
+                self._gate.ledger.flush()
+            except Exception as error:
+                self._stop_for(error)
 
     def _from_server(self, data: bytes) -> None:
         if self._closed:
@@ -133,6 +148,9 @@ class Connection:
                 self._session.at_rest, self._on_shortcut = True, False
                 replies.out.append(READY[replies.status])
                 self._post(self._send)
+                if replies.recorded_ahead:
+                    replies.record_behind()
+                    self._gate.ledger.flush()
                 return
         except Exception as error:
             self._stop_for(error)
@@ -162,6 +180,8 @@ class Connection:
             self._on_shortcut = False
             self._inbox.appendleft(messages.SYNC_MESSAGE)
         try:
+            if replies.recorded_ahead:
+                replies.record_behind()
             awaited = self._conversation.send(None)
             if awaited is GIVE_WAY:
                 asyncio.get_running_loop().call_soon(self._advance)
@@ -244,6 +264,7 @@ class Connection:
         if replies.expected and not self._server.is_lost:
             self.cancel()
         try:
+            replies.record_behind()
             for expected in replies.expected:
                 if expected.execution:
                     expected.execution.sqlstate = sqlstate or "08006"

@@ -74,10 +74,14 @@ class Journal:
                 outcome=outcome,
             )
             details = Details(statement.sql.decode("utf-8", "backslashreplace"), statement.bound, statement.types)
-            if statement.runs or not execution.ran or self.notes or self._gate.shadow:
-                self._annotate(record, details, execution)
+            if statement.runs or not execution.ran or self.notes:
+                details.content = self._annotations(execution)
         record.rows, record.size, record.sqlstate = execution.rows, execution.size, execution.sqlstate
         record.tag, record.micros = execution.tag.decode(), int((time.monotonic() - execution.started) * 1e6)
+        if outcome and (shadow := self._gate.shadow):
+            rule = shadow.on_statement(self.agent, statement.judge, statement.sql, execution.rows, execution.size)
+            if rule and rule != (execution.refusal.rule if execution.refusal else "allowed"):
+                record.shadow = rule
         if execution.found:
             record.found = dict(execution.found)
             if any(name.startswith("injection") for name in execution.found):
@@ -91,14 +95,10 @@ class Journal:
         self.latest = self._ledger.append(record, details)
         execution.record = execution.record or self.latest
 
-    def _annotate(self, record: records.Statement, details: Details, execution: Execution) -> None:
+    def _annotations(self, execution: Execution) -> dict[str, Any] | None:
         statement = execution.statement
         runs = {"runs": statement.runs.sql.decode("utf-8", "backslashreplace")} if statement.runs else {}
-        details.content = self.notes | runs | ({} if execution.ran else {"ran": False}) or None
-        if shadow := self._gate.shadow:
-            rule = shadow.on_statement(self.agent, statement.judge, statement.sql, execution.rows, execution.size)
-            if rule and rule != (execution.refusal.rule if execution.refusal else "allowed"):
-                record.shadow = rule
+        return self.notes | runs | ({} if execution.ran else {"ran": False}) or None
 
     def copied(self, execution: Execution, data: bytes) -> None:
         self.started(execution)

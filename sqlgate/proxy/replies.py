@@ -65,6 +65,8 @@ class Replies:
         """The execution that was refused after it had been sent."""
         self.completes_on_commit: Execution | None = None
         """Postgres reports a Query's last statement complete only if the commit succeeds."""
+        self.recorded_ahead: Execution | None = None
+        """A read whose record is written, so that its result's can wait until the reply has gone."""
         self.keeps_secrets = False
         """Errors at commit can quote values that this agent may not read."""
         self.skipping = False
@@ -82,6 +84,17 @@ class Replies:
         if not self.expected and expected.execution:
             self._begin(expected.execution)
         self.expected.append(expected)
+
+    def record_ahead(self) -> None:
+        self.recorded_ahead = execution = self.expected[0].execution
+        if execution:
+            self._journal.started(execution)
+
+    def record_behind(self) -> None:
+        """Ends `record_ahead`. A read that is still running will be recorded when it ends, as any is."""
+        execution, self.recorded_ahead = self.recorded_ahead, None
+        if execution and not self.expected:
+            self._journal.finished(execution)
 
     def emit(self, data: bytes) -> None:
         if self.held is None:
@@ -218,7 +231,8 @@ class Replies:
         self.copying = False
         if self.refused and not execution.refusal:
             execution.sqlstate = "25P02"  # it ran behind a refusal, and the agent never hears of it
-        self._journal.finished(execution)
+        if execution is not self.recorded_ahead:
+            self._journal.finished(execution)
 
     def _meter(self, execution: Execution, rows: int, size: int) -> Refusal | None:
         effects, result = execution.effects, execution.result

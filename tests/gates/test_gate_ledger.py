@@ -119,6 +119,17 @@ def test_each_statement_has_its_final_outcome(gate, case, outcomes, protocol):
     assert [row["outcome"] for row in found] == outcomes.split()
 
 
+def test_reads_sent_back_to_back_are_each_recorded_with_their_result(start_gate):
+    gate = start_gate(POLICY)
+    kinds = [("read", 0, 1), ("read", 7, 1), ("read", 3, 1), ("failed", 1, 0), ("rolled_back", 21, 1)] * 40
+    sent = [(f"SELECT 1 / {by} FROM generate_series(1, {rows})", outcome, rows) for outcome, rows, by in kinds]
+    with gate.raw("clerk") as client:
+        for sql, _, _ in sent:
+            play(client, sql, "simple")
+    found = [(row["sql"], row["outcome"], row["rows"]) for row in gate.ledger()]
+    assert found == [(sql, outcome, rows * (outcome == "read")) for sql, outcome, rows in sent]
+
+
 def test_a_connection_that_vanishes_has_rolled_back(gate):
     with gate.raw("clerk") as client:
         play(client, "BEGIN | INSERT INTO scratch VALUES (1)")

@@ -184,6 +184,14 @@ def test_notes_are_recorded_and_change_nothing(new_agent, binary):
     assert not any("the owner'" in file.read_text() for file in desk.gate.state_dir.glob("ledger/**/*.jsonl"))
 
 
+def test_a_shadow_threshold_counts_all_of_a_long_result(start_gate, tmp_path):
+    shadow = tmp_path / "next.toml"
+    shadow.write_text("[agents.a]\nthresholds = { select = 49 }")
+    gate = start_gate(f'shadow_policy = "{shadow}"\n[agents.a]{WRITER}')
+    assert sqlstate(gate.connect("a"), "SELECT repeat('x', 50000) FROM generate_series(1, 50)") is None
+    assert gate.ledger()[-1]["shadow"] == "threshold.select"
+
+
 def test_a_shadow_policy_is_only_recorded(start_gate, tmp_path):
     shadow = tmp_path / "next.toml"
     shadow.write_text(
