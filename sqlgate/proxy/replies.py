@@ -4,8 +4,10 @@ Replies are forwarded in whole chunks, and rows are counted by their headers. Be
 the next Sync the server skips extended-protocol messages, and so does the queue.
 """
 
+import struct
 from collections import deque
 from collections.abc import Callable
+from itertools import count
 from typing import Final
 
 from sqlgate.errors import Refusal
@@ -197,13 +199,16 @@ class Replies:
         kind, length = _header(data, at)
         end, scans = len(data), self.screen.reads_results
         after: int = at + length + 1
-        rows = 1
-        while after + 5 <= end:
-            following, length = _header(data, after)
-            if following != kind or (scans and after + length >= end):
-                break
-            after += length + 1
-            rows += 1
+        try:
+            for rows in count(1):  # noqa: B007
+                following, length = _header(data, after)
+                if following != kind:
+                    break
+                after += length + 1
+        except struct.error:
+            pass  # the data ran out, which is cheaper to catch than to test for at each row
+        if scans and after > end and rows > 1:
+            after, rows = after - length - 1, rows - 1
         if kind == COPY_DATA:
             rows -= _framing_rows(execution, data, after)
         if not self.refused and (refusal := self._meter(execution, rows, after - at)):
