@@ -23,7 +23,7 @@ _TERMS: Final = (
 )
 
 
-def _new_statement(chance: random.Random) -> bytes:
+def new_statement(chance: random.Random) -> bytes:
     """Fresh aliases, as well as fresh constants, so that no cache can have seen its shape."""
     tail = f" FROM pgbench_accounts a JOIN pgbench_branches b USING (bid) WHERE aid = {chance.randrange(99)}"
     size, sql = chance.randint(_SMALLEST, _LARGEST), f"SELECT aid AS c{chance.getrandbits(48)}"
@@ -42,7 +42,7 @@ def admission(target: Target) -> Sample:
         if refusal := judge.admit(waiting.pop()).refusal:
             raise refusal
 
-    timings = target.timings(admit, before=lambda: waiting.append(_new_statement(chance)))
+    timings = target.timings(admit, before=lambda: waiting.append(new_statement(chance)))
     return Sample(statistics.median(timings), p99_ms=p99(timings))
 
 

@@ -20,6 +20,7 @@ from sqlgate.wire.messages import ProtocolViolation
 log: Final = logging.getLogger(__name__)
 _MOST_UNREAD: Final = 4 << 20
 _MOST_UNDELIVERABLE: Final = 1 << 16
+_ONE_TURN: Final = 1 << 16  # bytes
 _CLOSE_SECONDS: Final = 5.0
 _BACK_TO_BACK_SECONDS: Final = 0.001
 
@@ -122,6 +123,8 @@ class Connection:
                 if self._gate.outbox.connections == 1:
                     self._use_the_wait()
                 return
+        if len(data) > _ONE_TURN:
+            self._give_others_a_turn(self._agent)
         self._inbox.feed(data)
         self._advance()
         if self._inbox:
@@ -141,6 +144,8 @@ class Connection:
     def _from_server(self, data: bytes) -> None:
         if self._closed:
             return
+        if len(data) > _ONE_TURN:
+            self._give_others_a_turn(self._server)
         replies = self._replies
         try:
             replies.receive(data)
@@ -225,6 +230,12 @@ class Connection:
         if not self._closed:
             self._server.set_paused(self._agent.is_full)
             self._agent.set_paused(self._server.is_full or self._unread > _MOST_UNREAD)
+
+    def _give_others_a_turn(self, side: _Side) -> None:
+        """The loop would go on reading megabytes from a socket that stays full."""
+        if self._gate.outbox.connections > 1:
+            side.set_paused(True)
+            asyncio.get_running_loop().call_soon(self._throttle)
 
     def _agent_done(self) -> bool:
         self._session.reviews.waiting = False
