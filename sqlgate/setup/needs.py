@@ -63,8 +63,10 @@ class Needs:
             return
         self._grant(table, wanted)
         if "INSERT" in wanted:
-            for sequence in self.catalog.linked("sequence", table):
-                self._grant(sequence, {"USAGE"})
+            # A default runs as the inserting role, even behind a view.
+            for filled in self.catalog.reachable(table, "source"):
+                for sequence in self.catalog.linked("sequence", filled):
+                    self._grant(sequence, {"USAGE"})
         if "security_invoker=" in table.storage:
             for source in self.catalog.linked("source", table):
                 self._on_table(source, wanted)

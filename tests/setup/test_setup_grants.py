@@ -46,6 +46,12 @@ def apply(grants, shop, role):
     return run
 
 
+def test_an_insert_through_a_view_may_draw_from_the_sequence_behind_it(apply, shop):
+    shop.run("CREATE TABLE jots (id serial, body text); CREATE VIEW jot_bodies AS SELECT body FROM jots")
+    with psycopg.connect(apply('[agents.a]\ntables.jot_bodies = ["insert"]')) as connection:
+        assert connection.execute("INSERT INTO jot_bodies VALUES ('x')").rowcount == 1
+
+
 def test_the_role_does_all_that_the_policy_allows_and_no_more(apply, shop, start_gate):
     shop.run("""
         CREATE SCHEMA archive; CREATE SCHEMA work; CREATE TABLE archive."Old\nnotes\\" AS SELECT 1;
