@@ -110,6 +110,7 @@ class Journal:
         if self._copied:
             self._ledger.append(records.CopyData(statement=execution.record), Details(data=bytes(self._copied)))
             self._copied.clear()
+            self._ledger.flush()  # no reply is due that would empty the buffer
 
     def verdict(self, verdict: records.Verdict, delta: Delta) -> None:
         # Judging it again takes the partitions and parents of each table, and what was asked for.
