@@ -19,6 +19,7 @@ from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.journal import Journal
 from sqlgate.proxy.statement import Statement
 from sqlgate.proxy.waiting import Fatal, result_of
+from sqlgate.sql.facts import Kind
 from sqlgate.sql.grammar import quote_text
 from sqlgate.wire import messages
 from sqlgate.wire.encodings import codec_of
@@ -39,6 +40,10 @@ _SHOW: Final = {
 _LONGEST_NOTE: Final = 2000
 _READ_CATALOG: Final = Own(queries.DEFINED)
 _CATALOG_SETTINGS: Final = {**queries.SETTINGS, "quote_all_identifiers": "off", "bytea_output": "hex"}
+
+
+def _is_about_the_schema(admission: Admission) -> bool:
+    return admission.effects.reads_catalog or admission.kind is Kind.DDL
 
 
 class Context:
@@ -260,7 +265,7 @@ class Context:
         """Judges UTF-8 text. A refusal stands only against a catalog that is known to be current."""
         started, judge = time.monotonic(), self.judge if search_path is None else self.judge_for(search_path)
         admission = judge.known(sql)
-        if admission is None or admission.effects.reads_catalog or admission.effects.alters:
+        if admission is None or _is_about_the_schema(admission):
             judge, admission = await self._judge_afresh(judge, sql)
         return Statement(sql, admission, judge, admitted=time.monotonic() - started)
 
@@ -269,7 +274,7 @@ class Context:
         if checked:
             judge = await self._with_current_catalog(judge)
         admission = await self._admit(judge, sql)
-        if not checked and (admission.refusal or admission.effects.reads_catalog or admission.effects.alters):
+        if not checked and (admission.refusal or _is_about_the_schema(admission)):
             current = await self._with_current_catalog(judge)
             if current.catalog is not judge.catalog:
                 return current, await self._admit(current, sql)

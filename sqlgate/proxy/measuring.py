@@ -11,7 +11,7 @@ from sqlgate.integrity.delta import Ran, Table
 from sqlgate.integrity.schema import judge_schema
 from sqlgate.integrity.snapshot import Row
 from sqlgate.integrity.tally import Tally
-from sqlgate.integrity.verdicts import unmeasurable
+from sqlgate.integrity.verdicts import rolled_back, unmeasurable
 from sqlgate.policy.admission import Effects
 from sqlgate.policy.permissions import table_limits
 from sqlgate.proxy.backend import Backend, Own
@@ -80,8 +80,21 @@ class Measurer:
         if step.catalogs:
             asked = next((e.effects for e in executions if e.statement.admission.kind is Kind.DDL), None)
             refusal = await self._judge_schema(tally, measured, context.catalog, step.catalogs, asked)
+            refusal = refusal or await self._judge_newcomers(step.tables.keys() - before.relations.keys())
         unmeasured = tally.add(step, [Ran.of(e.effects, e.tag) for e in executions], before, context.judge.permissions)
         return refusal or unmeasured
+
+    async def _judge_newcomers(self, locked: set[int]) -> Refusal | None:
+        """A relation that another session made after gate 1 looked was neither judged nor counted.
+
+        If this transaction dropped it, it is in neither of the catalogs that are compared.
+        """
+        if locked:
+            committed = await result_of(self._gate.refresh_catalog())
+            if not locked.isdisjoint(committed.relations):
+                message = "it reached a relation that another session has only just created"
+                return rolled_back("unmeasurable", message, "Send it again.")
+        return None
 
     async def _judge_schema(
         self, tally: Tally, before: Catalog, after: Catalog, moved: list[str], asked: Effects | None
