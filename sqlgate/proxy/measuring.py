@@ -79,21 +79,21 @@ class Measurer:
             await context.adopt_own_catalog()
         if step.catalogs:
             asked = next((e.effects for e in executions if e.statement.admission.kind is Kind.DDL), None)
-            refusal = await self._judge_schema(tally, measured, context.catalog, step.catalogs, asked)
-            refusal = refusal or await self._judge_newcomers(step.tables.keys() - before.relations.keys())
+            raced = await self._judge_race(before, step.tables.keys() - tally.changed_objects)
+            refusal = await self._judge_schema(tally, measured, context.catalog, step.catalogs, asked) or raced
         unmeasured = tally.add(step, [Ran.of(e.effects, e.tag) for e in executions], before, context.judge.permissions)
         return refusal or unmeasured
 
-    async def _judge_newcomers(self, locked: set[int]) -> Refusal | None:
-        """A relation that another session made after gate 1 looked was neither judged nor counted.
+    async def _judge_race(self, judged: Catalog, locked: set[int]) -> Refusal | None:
+        """A table or a column that another session made after gate 1 looked was neither judged nor counted.
 
-        If this transaction dropped it, it is in neither of the catalogs that are compared.
+        If this transaction dropped it, it is in neither of the catalogs that `_judge_schema` compares.
         """
-        if locked:
-            committed = await result_of(self._gate.refresh_catalog())
-            if not locked.isdisjoint(committed.relations):
-                message = "it reached a relation that another session has only just created"
-                return rolled_back("unmeasurable", message, "Send it again.")
+        if not locked or (committed := await result_of(self._gate.refresh_catalog())) is judged:
+            return None
+        if any(d.subject in locked and d.action in ("created", "altered") for d in differences(judged, committed)):
+            message = "it reached a relation that another session has only just created or altered"
+            return rolled_back("unmeasurable", message, "Send it again.")
         return None
 
     async def _judge_schema(

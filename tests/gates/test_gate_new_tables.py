@@ -34,3 +34,14 @@ def test_one_that_appears_while_the_statement_waits_is_kept(start_gate, shop, sq
         owner.commit()
         assert [code for code, _ in errors(client.read_until())] == ["54000"]
         assert owner.execute("SELECT count(id) FROM fresh").fetchone() == (50,)
+
+
+def test_a_column_that_appears_while_the_statement_waits_is_kept(start_gate, shop):
+    shop.run(FILL.format("grown"))
+    with start_gate(POLICY).raw("migrator") as client, shop.connect(autocommit=False) as owner:
+        owner.execute("ALTER TABLE grown ADD extra int DEFAULT 1")
+        client.send(raw.query("ALTER TABLE grown DROP extra"))
+        eventually(lambda: owner.execute("SELECT FROM pg_locks WHERE NOT granted").rowcount)
+        owner.commit()
+        assert [code for code, _ in errors(client.read_until())] == ["54000"]
+        assert owner.execute("SELECT count(extra) FROM grown").fetchone() == (50,)
