@@ -81,6 +81,7 @@ def test_a_risky_read_can_wait(new_agent):
 
 
 def test_departures_from_the_agents_history(new_agent, endpoint, clock):
+    clock.advance(61 - clock.now() % 60)  # rows read as a minute ends would count as its usual volume
     desk, agent = new_agent(f"{BIG}\nthresholds.select = 30000")
     for n in range(20):
         agent.execute(f"SELECT id AS c{n} FROM tickets WHERE id = 1")
@@ -89,7 +90,6 @@ def test_departures_from_the_agents_history(new_agent, endpoint, clock):
     for factors in ({"new_table", "new_shape"}, set()):
         agent.execute(new)
         assert desk.statements()[-1]["risk_factors"].keys() == factors
-    clock.advance(61 - clock.now() % 60)  # volume is counted by the minute
     eventually(lambda: agent.execute("SELECT id FROM big LIMIT 5000") and desk.events("anomaly"))
     assert eventually(lambda: endpoint.about(desk.name, "anomaly"))
     agent.execute(new)
