@@ -88,13 +88,15 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
 class Appender:
     """A file that grows from a buffer. After a failed write, the next goes on from the same byte."""
 
-    __slots__ = ("buffer", "descriptor", "path", "synced", "written")
+    __slots__ = ("buffer", "copied", "descriptor", "path", "synced", "written")
 
     def __init__(self, path: Path, size: int = 0) -> None:
         self.path = path
         self.buffer = bytearray()
         self.written = size
         self.synced = -1
+        self.copied = size
+        """Bytes that the commit log has, or has no need of."""
         self.descriptor = open_private(path, os.O_APPEND)
 
     @property
@@ -116,7 +118,7 @@ class Appender:
         written = self.written
         if written != self.synced:
             sync_data(self.descriptor)
-            self.synced = written
+            self.synced = self.copied = written
 
     def close(self) -> None:
         os.close(self.descriptor)

@@ -38,6 +38,9 @@ class Layout:
     def head(self, chain: str) -> Path:
         return self.root / "heads" / f"{chain}.head"
 
+    def commit_log(self, chain: str) -> Path:
+        return self.root / "commits" / f"{chain}.log"
+
     def lock(self, name: str) -> Path:
         return self.root / "locks" / f"{name}.lock"
 
@@ -58,7 +61,7 @@ class Layout:
 
     def create(self) -> None:
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for folder in ("ledger", "details", "heads", "keys", "locks"):
+        for folder in ("ledger", "details", "commits", "heads", "keys", "locks"):
             (self.root / folder).mkdir(mode=0o700, exist_ok=True)
         sync_folder(self.root)
 

@@ -6,8 +6,10 @@ import time
 from collections.abc import Callable
 from queue import SimpleQueue
 from threading import Thread
+from typing import NoReturn
 
 from sqlgate.ledger.checkpoints import Head
+from sqlgate.ledger.commit_log import CommitLog
 from sqlgate.ledger.files import Appender, LedgerError, locked, open_private, sync_data
 from sqlgate.ledger.layout import Layout, compress
 
@@ -45,31 +47,55 @@ class Syncer:
     def __init__(self, layout: Layout, chain: str) -> None:
         self._head = open_private(layout.head(chain))
         self._head_synced = 0.0
+        self.log: CommitLog | None = None
         self.failure = ""
 
-    def commit(self, files: tuple[Appender, ...], head: Head | None) -> None:
-        """Linux drops the pages that a failed sync could not write, so no later success can be believed."""
-        if not self.failure:
-            try:
-                for file in files:
-                    file.sync()
-                if head:
-                    os.pwrite(self._head, head.file_content, 0)
-            except OSError as error:
-                self.failure = f"cannot sync the ledger: {error}. Check the disk, then restart sqlgate"
+    def stage(self, segment: int, details: Appender, records: Appender) -> bool:
+        """Copies what is not yet durable to the commit log, if there is one and it has room."""
+        try:
+            return bool(self.log and self.log.add(segment, details, records))
+        except OSError as error:
+            self._fail(error)
+
+    def wait(self, details: Appender, records: Appender, *, staged: bool) -> None:
+        """For the disk. The only step that is left to another thread, since each call there fights for the GIL."""
         if self.failure:
             raise LedgerError(self.failure)
+        try:
+            if staged and self.log:
+                self.log.sync()
+                return
+            details.sync()
+            records.sync()
+            if self.log:
+                self.log.clear()
+            if time.monotonic() - self._head_synced > HEAD_SYNC_SECONDS:
+                self.sync_head()
+        except OSError as error:
+            self._fail(error)
 
-    def sync_head(self, now: bool = False) -> None:
-        if now or time.monotonic() - self._head_synced > HEAD_SYNC_SECONDS:
-            self._head_synced = time.monotonic()
-            try:
-                sync_data(self._head)
-            except OSError as error:
-                self.failure = f"cannot sync the ledger's head: {error}. Check the disk, then restart sqlgate"
+    def move_head(self, head: Head) -> None:
+        try:
+            os.pwrite(self._head, head.file_content, 0)
+        except OSError as error:
+            self._fail(error)
+
+    def sync_head(self) -> None:
+        self._head_synced = time.monotonic()
+        try:
+            sync_data(self._head)
+        except OSError as error:
+            self._fail(error)
+
+    def _fail(self, error: OSError) -> NoReturn:
+        """Linux drops the pages that a failed sync could not write, so no later success can be believed."""
+        self.failure = f"cannot sync the ledger: {error}. Check the disk, then restart sqlgate"
+        raise LedgerError(self.failure) from error
 
     def close(self) -> None:
         os.close(self._head)
+        if self.log:
+            self.log.close()
 
 
 def compress_before(layout: Layout, chain: str, current: int) -> None:

@@ -12,6 +12,7 @@ from msgspec import json
 
 from sqlgate.ledger import manifest
 from sqlgate.ledger.checkpoints import VERSION, Checkpoint, Head, seal
+from sqlgate.ledger.commit_log import CommitLog, restore
 from sqlgate.ledger.files import Appender, Damage, LedgerError, failing_as, locked, sync_folder
 from sqlgate.ledger.layout import CHAIN_NAME, Layout
 from sqlgate.ledger.records import Details, End, Event, Record, Verdict
@@ -29,8 +30,11 @@ _ENTRY = b'{"v":%d,"seq":%%d,"salt":"%%b","details":%%b}' % VERSION
 
 
 class Ledger:
-    def __init__(self, state_dir: Path, chain: str, *, wait: bool = False) -> None:
-        """Open a chain or begin it. With `wait`, queue behind another writer instead of failing."""
+    def __init__(self, state_dir: Path, chain: str, *, wait: bool = False, commits: bool = False) -> None:
+        """Open a chain or begin it.
+
+        With `wait`, queue behind another writer instead of failing. With `commits`, keep a commit log.
+        """
         if not CHAIN_NAME.fullmatch(chain):
             raise LedgerError(f"{chain!r} cannot name a chain: use lower-case letters, digits and hyphens")
         self.chain = chain
@@ -38,6 +42,7 @@ class Ledger:
         self._salts: list[bytes] = []
         self._waiting: list[asyncio.Future[None]] = []  # for the next sync
         self._running: list[asyncio.Future[None]] | None = None  # for the sync under way
+        self._wants_in_place = False
         self._disk, self._archiver = Worker("ledger-sync"), Worker("ledger-compress")
         self._closed = False
         with failing_as(f"open the ledger in {state_dir}"), ExitStack() as resources:
@@ -45,6 +50,7 @@ class Ledger:
             resources.enter_context(locked(layout.lock(chain), wait))
             try:
                 self._head, self._signer = manifest.register(layout, chain)
+                restored = restore(layout, chain)
                 tail = find_tail(layout, self._head)
             except Damage as damage:
                 raise LedgerError(
@@ -59,7 +65,11 @@ class Ledger:
             self._open_segment(tail.segment, tail.size, tail.details_size)
             resources.callback(self._close_segment)
             self._day = self._head.at // DAY
-            self._repair(tail)
+            if commits or layout.commit_log(chain).exists():
+                # After a mere crash, what the old log holds may still be on its way to the disk.
+                self._syncer.wait(self._details, self._records, staged=False)
+                self._syncer.log = CommitLog(layout.commit_log(chain))
+            self._repair(tail, restored)
             self._resources = resources.pop_all()
 
     def append(self, record: Record, details: Details | None = None) -> int:
@@ -101,16 +111,25 @@ class Ledger:
             self._details.flush()
             self._records.flush()
 
-    def sync(self, *, at_once: bool = False) -> asyncio.Future[None]:
-        """Done once everything appended so far is signed and on disk.
+    def sync(self) -> asyncio.Future[None]:
+        """Done once everything appended so far is signed and on disk. Empties the commit log."""
+        self._wants_in_place = True
+        return self.commit()
 
-        `at_once` blocks the loop instead of waking a thread, for a caller that keeps nobody waiting.
-        """
+    def commit_now(self) -> bool:
+        """Like `commit`, but blocks the loop instead of waking a thread. False if a sync is under way."""
+        if self._running is not None:
+            return False
+        if (staged := self._seal(in_place=False)) is not None:
+            self._syncer.wait(self._details, self._records, staged=staged)
+            self._running = []
+            asyncio.get_running_loop().call_soon(self._end_sync)  # the head can move while the server commits
+        return True
+
+    def commit(self) -> asyncio.Future[None]:
+        """Done once everything appended so far is signed and on disk, if only in the commit log."""
         future = asyncio.get_running_loop().create_future()
-        if self._running is None and at_once:
-            self._commit(head_too=False)
-            future.set_result(None)
-        elif self._running is None:
+        if self._running is None:
             self._begin_sync([future])
         elif self._seq == self._head.seq:
             self._running.append(future)
@@ -146,59 +165,60 @@ class Ledger:
                 self._archiver.finish()
                 self._syncer.failure = self._syncer.failure or "the ledger is closed"
 
-    def _commit(self, *, head_too: bool = True) -> None:
-        if head := self._seal():
-            self._syncer.commit((self._details, self._records), head)
-            self._syncer.sync_head(now=head_too)
-            self._committed(head)
+    def _commit(self) -> None:
+        if self._seal(in_place=True) is not None:
+            self._syncer.wait(self._details, self._records, staged=False)
+            self._committed(self._head)
+        self._syncer.sync_head()
 
     def _begin_sync(self, futures: list[asyncio.Future[None]]) -> None:
+        in_place, self._wants_in_place = self._wants_in_place, False
         try:
-            head = self._seal()
+            staged = self._seal(in_place)
         except LedgerError as error:
             _settle(futures, error)
             return
-        if head is None:
+        if staged is None:
             _settle(futures, None)
         else:
             self._running = futures
-            self._disk.submit(partial(self._sync_off_loop, head, asyncio.get_running_loop()))
+            self._disk.submit(partial(self._sync_off_loop, staged, asyncio.get_running_loop()))
 
-    def _sync_off_loop(self, head: Head, loop: asyncio.AbstractEventLoop) -> None:
-        failure = None
-        try:
-            self._syncer.commit((self._details, self._records), head)
-        except LedgerError as error:
-            failure = error
+    def _sync_off_loop(self, staged: bool, loop: asyncio.AbstractEventLoop) -> None:
+        with suppress(LedgerError):  # the syncer remembers it
+            self._syncer.wait(self._details, self._records, staged=staged)
         with suppress(RuntimeError):  # the loop has closed, so nobody waits
-            loop.call_soon_threadsafe(self._end_sync, head, failure)
-        self._syncer.sync_head()
+            loop.call_soon_threadsafe(self._end_sync)
 
-    def _end_sync(self, head: Head, failure: LedgerError | None) -> None:
-        _settle(self._running or [], failure)
-        waiting, self._waiting, self._running = self._waiting, [], None
+    def _end_sync(self) -> None:
+        running, waiting, self._waiting, self._running = self._running or [], self._waiting, [], None
         if self._closed:
             unsynced = self._durable.seq != self._seq
-            _settle(waiting, LedgerError(self._syncer.failure) if unsynced else None)
+            _settle(running + waiting, LedgerError(self._syncer.failure) if unsynced else None)
             return
-        if failure is None:
-            self._committed(head)
+        if not self._syncer.failure:
+            with suppress(LedgerError):
+                self._committed(self._head)
+        _settle(running, LedgerError(self._syncer.failure) if self._syncer.failure else None)
         if waiting:
             self._begin_sync(waiting)
 
     def _committed(self, head: Head) -> None:
+        self._syncer.move_head(head)
         if head.segment != self._durable.segment:
             self._archiver.submit(partial(compress_before, self._layout, self.chain, head.segment))
         self._durable = head
 
-    def _seal(self) -> Head | None:
-        """Write a checkpoint if one is due, and return the head that is not yet durable, if any."""
+    def _seal(self, in_place: bool) -> bool | None:
+        """Signs and writes what is new. Says whether the commit log took it, or None if no sync is needed."""
         if self._seq != self._head.seq:
             if _now() // DAY != self._day or self._records.size + self._details.size > SEGMENT_BYTES:
                 self._rotate()
             self._checkpoint()
         self.flush()
-        return None if self._head is self._durable else self._head
+        if self._head is self._durable and not (in_place and self._syncer.log and self._syncer.log.used):
+            return None
+        return not in_place and self._syncer.stage(self._segment, self._details, self._records)
 
     def _checkpoint(self) -> None:
         if not os.access(self._signer.path, os.F_OK):  # the key was rotated
@@ -217,7 +237,7 @@ class Ledger:
         """Blocks, because a segment must be whole on disk before the next one exists."""
         self.flush()
         finished = self._details, self._records
-        self._syncer.commit(finished, None)
+        self._syncer.wait(*finished, staged=False)
         try:
             self._open_segment(self._seq + 1)
         except OSError as error:
@@ -244,10 +264,10 @@ class Ledger:
         self._details.close()
         self._records.close()
 
-    def _repair(self, tail: Tail) -> None:
+    def _repair(self, tail: Tail, restored: int) -> None:
         """Cut what a crash tore, and say so, and which records are signed only now."""
         unsigned = tail.seq - self._head.seq
-        if not (unsigned or tail.torn or tail.torn_details):
+        if not (unsigned or restored or tail.torn or tail.torn_details):
             return
         for file in (self._records, self._details):
             os.ftruncate(file.descriptor, file.written)
@@ -256,6 +276,7 @@ class Ledger:
             "unsigned_records": unsigned,
             "torn_bytes": len(tail.torn),
             "torn_details_bytes": len(tail.torn_details),
+            "restored_bytes": restored,
         }
         self.append(Event("repair", facts=facts), Details(data=tail.torn) if tail.torn else None)
         self._commit()

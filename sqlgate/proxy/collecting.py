@@ -19,6 +19,7 @@ from sqlgate.ledger import manifest as manifests
 from sqlgate.ledger.checkpoints import Head
 from sqlgate.ledger.files import LedgerError, replace, replacing
 from sqlgate.ledger.layout import CHAIN_NAME, Layout, reading
+from sqlgate.ledger.writer import Ledger
 from sqlgate.policy.model import Policy
 from sqlgate.store.ledgers import Ledgers, Position, Summary
 from sqlgate.store.shared import SharedDatabase
@@ -94,6 +95,10 @@ def collecting(policy: Policy) -> Iterator[None]:
         database.close()
 
     database.refuse_if_guarded()
+    layout = Layout(policy.state_dir)
+    for chain in layout.segments():
+        if layout.commit_log(chain).exists():
+            Ledger(policy.state_dir, chain).close()  # restores what a power cut lost, before anything is sent
     thread = threading.Thread(target=run, name="ledger-collect", daemon=True)
     thread.start()
     try:

@@ -5,12 +5,14 @@ import itertools
 import os
 import resource
 import shutil
+import signal
 import tempfile
 import threading
 from collections import Counter
 from functools import partial
 from pathlib import Path
 
+import psutil
 import psycopg
 import pytest
 from faults_books import THRESHOLD
@@ -128,6 +130,7 @@ def test_a_cut_cannot_pass_for_a_tear(module_shop, open_books, into_the_record):
     assert books.write(gate.connect("free")).answer == "done"
     gate.kill()
     [records] = gate.state_dir.glob("ledger/gate-0.*.jsonl")
+    (gate.state_dir / "commits/gate-0.log").unlink()
     os.truncate(records, size := records.read_bytes().index(b'{"kind":"verdict"') + into_the_record)
     gate.begin_starting()
     assert gate.process.wait(60) == 2
@@ -135,6 +138,29 @@ def test_a_cut_cannot_pass_for_a_tear(module_shop, open_books, into_the_record):
     assert records.stat().st_size == size
     with pytest.raises(AssertionError, match="signed head"):
         gate.output("ledger", "verify")
+
+
+def test_a_commit_outlives_a_power_cut(module_shop, open_books):
+    books = open_books(module_shop)
+    gate = books.gate
+    [records] = gate.state_dir.glob("ledger/gate-0.*.jsonl")
+    log, agent = gate.state_dir / "commits/gate-0.log", gate.connect("free")
+
+    def stopped_with_a_logged_commit():
+        gate.process.send_signal(signal.SIGCONT)
+        assert books.write(agent).answer == "done"
+        gate.process.send_signal(signal.SIGSTOP)
+        eventually(lambda: psutil.Process(gate.process.pid).status() == psutil.STATUS_STOPPED)
+        return b'"kind":"verdict"' in log.read_bytes()
+
+    eventually(stopped_with_a_logged_commit)
+    gate.kill()
+    os.truncate(records, records.read_bytes().rindex(b'{"kind":"verdict"'))
+    assert "If the machine lost power" in gate.cli("ledger", "verify").stdout
+    gate.start()
+    gate.stop()
+    assert gate.events("repair")[-1]["facts"]["restored_bytes"]
+    books.audit()
 
 
 def test_a_second_gate_on_the_same_state_is_turned_away(module_shop, open_books):
