@@ -33,9 +33,9 @@ class Budget:
         for limit in limits:
             amount = rows if limit[0] == "select" else size
             if amount > in_hand.get(limit, -1) and (refusal := self.check({limit: amount})):
+                self.give_back({paid: rows if paid[0] == "select" else size for paid in limits[: limits.index(limit)]})
                 return refusal
-        for limit in limits:
-            in_hand[limit] -= rows if limit[0] == "select" else size
+            in_hand[limit] -= amount
         return None
 
     def spend(self, amounts: Mapping[Limit, int]) -> Refusal | None:

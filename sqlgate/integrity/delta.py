@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from functools import cached_property, lru_cache
+from typing import Final, NamedTuple
 
-from sqlgate.catalog.model import Catalog, Relation
+from sqlgate.catalog.model import Catalog, Relation, digest_of
 from sqlgate.integrity.snapshot import Counts
 from sqlgate.policy.admission import Effects
 
@@ -28,45 +29,52 @@ class Ran(NamedTuple):
     rows: int
 
     @classmethod
-    def of(cls, effects: Effects, tag: bytes) -> "Ran":
+    def of(cls, effects: Effects, tag: bytes, times: int = 1) -> "Ran":
         command = tag.partition(b" ")[0].decode().lower()
         writes = command in ("insert", "update", "delete", "merge", "copy")
-        return cls(effects, command, int(tag.rpartition(b" ")[2]) if writes else 0)
+        return cls(effects, command, times * int(tag.rpartition(b" ")[2]) if writes else 0)
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, eq=False)
 class Delta:
-    rows: dict[Table, Counts] = field(default_factory=dict)
-    asked: set[tuple[tuple[str, str], str]] = field(default_factory=set)
+    """It never changes, so that what is worked out from it can be cached."""
+
+    rows: Mapping[Table, Counts] = field(default_factory=dict)
+    asked: frozenset[tuple[tuple[str, str], str]] = frozenset()
     """The changes that gate 1 admitted, by table: through a view, or by a schema change."""
-    schema_changes: list[str] = field(default_factory=list)
+    schema_changes: tuple[str, ...] = ()
     is_lower_bound: bool = False
 
-    def copy(self) -> "Delta":
-        return Delta(dict(self.rows), set(self.asked), list(self.schema_changes), self.is_lower_bound)
-
-    def add(self, table: Table, counts: Counts) -> None:
-        if counts != NONE:
-            self.rows[table] = self.rows.get(table, NONE).plus(counts)
-
     def operations(self) -> set[str]:
-        return {operation for operations in self.by_name().values() for operation in operations}
+        return {operation for operations in self.by_name.values() for operation in operations}
 
     def without(self, allowance: Mapping[str, Mapping[str, int]]) -> "Delta":
         """Leaves out each table's operation that stays within its allowance."""
-        totals, rest = self.by_name(), replace(self, rows={})
+        rest = {}
         for table, counts in self.rows.items():
-            allowed, total = allowance.get(table.shown_as, {}), totals[table.shown_as]
-            rest.add(
-                table, Counts(*(n * (total.get(op, 0) > allowed.get(op, 0)) for op, n in counts._asdict().items()))
-            )
-        return rest
+            allowed, total = allowance.get(table.shown_as, {}), self.by_name[table.shown_as]
+            rest[table] = Counts(*(n * (total.get(op, 0) > allowed.get(op, 0)) for op, n in counts._asdict().items()))
+        return replace(self, rows={table: counts for table, counts in rest.items() if counts != NONE})
 
+    @cached_property
     def by_name(self) -> dict[str, dict[str, int]]:
         totals: dict[str, Counts] = {}
         for table, counts in self.rows.items():
             totals[table.shown_as] = totals.get(table.shown_as, NONE).plus(counts)
         return {name: {op: n for op, n in counts._asdict().items() if n} for name, counts in totals.items()}
+
+    @cached_property
+    def total(self) -> int:
+        return sum(map(sum, self.rows.values()))
+
+
+NO_CHANGE: Final = Delta()
+
+
+@lru_cache(maxsize=1024)
+def snapshot_hash(delta: Delta, schema_digest: str, permission_digest: str) -> str:
+    """Fingerprints the transaction's row counts, the schema and the permissions; not table contents."""
+    return digest_of({"rows": delta.by_name, "schema": schema_digest, "permissions": permission_digest})
 
 
 def corrected(step: dict[int, Counts], ran: Sequence[Ran], catalog: Catalog) -> dict[int, Counts]:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Final
 
-from sqlgate.catalog.diff import Difference
+from sqlgate.catalog.diff import Difference, differences
 from sqlgate.catalog.model import Catalog
 from sqlgate.errors import Refusal
 from sqlgate.integrity.verdicts import rolled_back
@@ -43,6 +43,18 @@ def judge_schema(
             return _refusal(rule, difference.text)
     if others := sorted(set(moved_catalogs) - (_SCHEMA_CHANGES_MOVE if asked else _TEMPORARY_TABLES_MOVE)):
         return _refusal("schema_change", f"it changed {', '.join(others)}")
+    return None
+
+
+def judge_race(judged: Catalog, committed: Catalog, locked: Collection[int]) -> Refusal | None:
+    """A table or a column that another session made after gate 1 looked was neither judged nor counted.
+
+    If this transaction dropped it, it is in neither of the catalogs that `judge_schema` compares.
+    """
+    found = differences(judged, committed) if committed is not judged else ()
+    if any(each.subject in locked and each.action in ("created", "altered") for each in found):
+        message = "it reached a relation that another session has only just created or altered"
+        return rolled_back("unmeasurable", message, "Send it again.")
     return None
 
 

@@ -4,10 +4,11 @@ They are read inside the agent's session, so every name and operator here is qua
 """
 
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import Final, NamedTuple
 
-from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Relation, digest_of
+from msgspec import Struct
+
+from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Relation
 from sqlgate.policy.admission import Destruction
 from sqlgate.sql.grammar import quote_name
 
@@ -23,9 +24,10 @@ class Counts(NamedTuple):
         return Counts(self[0] + sign * other[0], self[1] + sign * other[1], self[2] + sign * other[2])
 
 
-class Reading(NamedTuple):
-    counters: dict[int, Counts]
+class Reading(Struct, gc=False):
+    counters: bytes  # for `counters_of`
     xid: int  # 0 while the transaction has changed nothing
+    sees_new_tables: bool  # its snapshot of pg_class is no older than the statements before it
     search_path: bytes
 
 
@@ -39,7 +41,8 @@ _STATISTICS: Final = ("pg_statistic", "pg_statistic_ext_data")
 def _reading(counters: str) -> str:
     """One value. Counters keep earlier transactions' rows until a flush, which this forces at the next idle."""
     return f"""SELECT pg_catalog.concat(pg_catalog.pg_stat_force_next_flush(), ARRAY({counters}), ';',
-        pg_catalog.pg_current_xact_id_if_assigned(), ';', pg_catalog.current_setting('search_path'))"""
+        pg_catalog.pg_current_xact_id_if_assigned(), ';', pg_catalog.current_setting('transaction_isolation'), ';',
+        pg_catalog.current_setting('search_path'))"""
 
 
 # Every table, at a cost that grows with their number: for when the counters may not start from zero.
@@ -48,27 +51,42 @@ BASELINE: Final = _reading(
 )
 
 
-def post_query(catalog: Catalog) -> str:
-    """The relations that this backend has locked for writing, and the catalogs, whose locks go early."""
+LOCK_COUNT: Final = "SELECT count(*)::text FROM pg_lock_status()"
+
+_LOCKED: Final = f"""{_SELECT} FROM pg_catalog.pg_lock_status()
+    WHERE pid OPERATOR(pg_catalog.=) (SELECT pg_catalog.pg_backend_pid())
+        AND relation OPERATOR(pg_catalog.>=) '{FIRST_USER_OID}'
+        AND mode OPERATOR(pg_catalog.<>) ALL ('{{AccessShareLock,RowShareLock,SIReadLock}}')"""
+_SCANNED: Final = f"""{_SELECT} FROM (SELECT oid AS relation, relkind FROM pg_catalog.pg_class) AS everything
+    WHERE relation OPERATOR(pg_catalog.>=) '{FIRST_USER_OID}' AND relkind OPERATOR(pg_catalog.=) ANY ('{{r,m,f}}')
+        AND ({_MOVED} OR relkind OPERATOR(pg_catalog.=) 'f')"""
+
+
+def post_query(catalog: Catalog, *, by_scan: bool = False) -> str:
+    """The relations that this backend has locked for writing, and the catalogs, whose locks go early.
+
+    Reading the locks costs as much as all sessions hold. A scan of the tables costs as much as there are, but
+    misses those that were dropped, truncated or are too new for the snapshot, and lists every foreign one.
+    """
     catalogs = ",".join(
         str(relation.oid)
         for relation in catalog.built_in.relations
         if relation.kind == "r" and relation.schema == "pg_catalog" and relation.name not in _STATISTICS
     )
-    return _reading(f"""{_SELECT} FROM pg_catalog.pg_lock_status()
-        WHERE pid OPERATOR(pg_catalog.=) (SELECT pg_catalog.pg_backend_pid())
-            AND relation OPERATOR(pg_catalog.>=) '{FIRST_USER_OID}'
-            AND mode OPERATOR(pg_catalog.<>) ALL ('{{AccessShareLock,RowShareLock,SIReadLock}}')
+    return _reading(f"""{_SCANNED if by_scan else _LOCKED}
         UNION ALL {_SELECT} FROM (SELECT pg_catalog.unnest('{{{catalogs}}}'::pg_catalog.oid[]) AS relation) AS catalogs
         WHERE {_MOVED}""")
 
 
 def reading_of(rows: list[Row]) -> Reading:
     ((text,),) = rows
-    counters, xid, search_path = (text or b"").split(b";", 2)
-    numbers = map(int, counters.translate(_NUMBERS_ONLY).split())
-    quadruples = zip(numbers, numbers, numbers, numbers, strict=True)
-    return Reading({oid: Counts(*counts) for oid, *counts in quadruples}, int(xid or 0), search_path)
+    counters, xid, isolation, search_path = (text or b"").split(b";", 3)
+    return Reading(counters, int(xid or 0), isolation[:5] == b"read ", search_path)
+
+
+def counters_of(text: bytes) -> dict[int, Counts]:
+    numbers = map(int, text.translate(_NUMBERS_ONLY).split())
+    return {oid: Counts(*counts) for oid, *counts in zip(numbers, numbers, numbers, numbers, strict=True)}
 
 
 def count_queries(relation: Relation, doomed: Destruction, most: int | None) -> Iterable[str]:
@@ -90,13 +108,3 @@ def size_query(relation: Relation, most: int) -> str:
     """Counts a table's rows up to a bound; or none, if row security could keep a write from some."""
     return f"""SELECT pg_catalog.count(*) FROM (SELECT FROM {quote_name(relation.schema, relation.name)}
         WHERE NOT pg_catalog.row_security_active({relation.oid}::pg_catalog.oid) LIMIT {most}) AS swept"""
-
-
-@lru_cache(maxsize=4)
-def pre_hash(catalog: Catalog) -> str:
-    return snapshot_hash({}, catalog)
-
-
-def snapshot_hash(delta: dict[str, dict[str, int]], catalog: Catalog) -> str:
-    """Fingerprints the transaction's row counts, the schema and the permissions; not table contents."""
-    return digest_of({"rows": delta, "schema": catalog.schema_digest, "permissions": catalog.permission_digest})

@@ -1,15 +1,21 @@
 """One transaction's measurements: from readings of the counters to its delta."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Final
 
 from sqlgate.catalog.model import FIRST_USER_OID, Catalog
 from sqlgate.errors import Refusal
-from sqlgate.integrity.delta import NONE, Delta, Ran, Table, corrected
-from sqlgate.integrity.snapshot import Counts, Reading, Row, reading_of
+from sqlgate.integrity.delta import NO_CHANGE, NONE, Delta, Ran, Table, corrected
+from sqlgate.integrity.snapshot import Counts, Reading, Row, counters_of, reading_of
 from sqlgate.integrity.verdicts import judge_filtered, unmeasurable
-from sqlgate.policy.admission import Destruction
+from sqlgate.policy.admission import Destruction, Effects
 from sqlgate.policy.permissions import Permissions
+
+Counters = frozenset[tuple[int, Counts]]
+Tags = tuple[tuple[tuple[Effects, bytes], int], ...]
+"""Statements that ran, their command tags, and how often."""
+_MOST_PRECEDENTS: Final = 64
 
 
 @dataclass(slots=True)
@@ -19,45 +25,53 @@ class Step:
     tables: dict[int, Counts]
     catalogs: list[str]
 
+    def outdates(self, catalog: Catalog) -> bool:
+        return bool(self.catalogs) or not self.tables.keys() <= catalog.relations.keys()
+
 
 @dataclass(slots=True)
 class Tally:
     before: Catalog
     needs_baseline: bool
     """The counters may hold rows that are not this transaction's, or that it has rolled back."""
-    delta: Delta = field(default_factory=Delta)
+    delta: Delta = NO_CHANGE
+    counters: Counters = frozenset()
     baseline: list[Row] | None = None
     xid: int = 0
     started: bool = False
     unmeasured: bool = False
+    is_ordinary: bool = True
+    """Its counters began at zero, and have only grown, in known tables."""
     doomed: dict[Destruction, int] = field(default_factory=dict)
-    changed_objects: set[int | str] = field(default_factory=set)
-    _counters: dict[int, Counts] = field(default_factory=dict)
+    changed_objects: frozenset[int | str] = frozenset()
 
     def advance(self, reading: Reading, catalog: Catalog) -> Step:
-        if self.baseline is not None:
-            self._counters, self.baseline = reading_of(self.baseline).counters, None
-        step = Step({}, [])
-        for oid, counts in reading.counters.items():
-            gained = counts.plus(self._counters[oid], -1) if oid in self._counters else counts
+        earlier = dict(self.counters) if self.baseline is None else counters_of(reading_of(self.baseline).counters)
+        step, counters = Step({}, []), counters_of(reading.counters)
+        for oid, counts in counters.items():
+            gained = counts.plus(earlier[oid], -1) if oid in earlier else counts
             if oid >= FIRST_USER_OID and oid not in catalog.toast:
                 step.tables[oid] = gained
             elif oid < FIRST_USER_OID and any(gained):
                 step.catalogs.append(catalog.relations[oid].name)
-        self._counters.update(reading.counters)
+        self.counters, self.baseline = frozenset((earlier | counters).items()), None
         self.xid, self.unmeasured = reading.xid, False
         return step
 
     def add(self, step: Step, ran: Sequence[Ran], before: Catalog, now: Permissions) -> Refusal | None:
         after, refusal = now.catalog, None
+        rows, asked = dict(self.delta.rows), set(self.delta.asked)
         # TRUNCATE resets a table's counters, and moves no catalog's if the table is as new as the transaction.
         reshaped = bool(step.catalogs or self.doomed)
         self.needs_baseline |= reshaped
-        if self.doomed:
-            self._add_destroyed(before, after)
+        for (oid, operation), lost in self._take_destroyed(before, after).items():
+            table = Table.of(before.relations[oid], before)
+            if lost:
+                rows[table] = rows.get(table, NONE).plus(Counts(**{operation: lost}))
+            asked.add((table.lineage[0], operation))
         for oid, operation in {write for effects, _, _ in ran for write in effects.writes}:
             if relation := before.relations.get(oid):
-                self.delta.asked.add(((relation.schema, relation.name), operation))
+                asked.add(((relation.schema, relation.name), operation))
         changes = corrected(step.tables, ran, after)
         for oid, counts in changes.items():
             relation = after.relations.get(oid)
@@ -73,20 +87,40 @@ class Tally:
                 refusal = unmeasurable(f"{relation.full_name} was truncated")
             elif max(counts) > 0:
                 table = Table.of(relation, after)
-                self.delta.add(table, Counts(*(max(rows, 0) for rows in counts)))
+                rows[table] = rows.get(table, NONE).plus(Counts(*(max(count, 0) for count in counts)))
                 if step.catalogs and oid not in before.relations:
-                    self.delta.asked.add((table.lineage[0], "insert"))  # CREATE TABLE AS fills what it makes
+                    asked.add((table.lineage[0], "insert"))  # CREATE TABLE AS fills what it makes
+        self.delta = replace(self.delta, rows=rows, asked=frozenset(asked))
         return refusal or (judge_filtered(changes, ran, now) if now.agent.row_filters else None)
 
-    def _add_destroyed(self, before: Catalog, after: Catalog) -> None:
+    def _take_destroyed(self, before: Catalog, after: Catalog) -> Mapping[tuple[int, str], int]:
         # Several changes to one table in one statement touch each row once.
         lost: dict[tuple[int, str], int] = {}
         for doomed, rows in self.doomed.items():
             oid = doomed.oid
             if not doomed.if_rewritten or before.relations[oid].filenode != after.relations[oid].filenode:
                 lost[oid, doomed.operation] = max(rows, lost.get((oid, doomed.operation), 0))
-        for (oid, operation), rows in lost.items():
-            table = Table.of(before.relations[oid], before)
-            self.delta.add(table, Counts(**{operation: rows}))
-            self.delta.asked.add((table.lineage[0], operation))
         self.doomed = {}
+        return lost
+
+
+class Precedents(dict[tuple[Delta, Counters, bytes, Tags], tuple[Delta, Counters] | None]):
+    """Where a reading takes an ordinary tally, or None if it is then no longer one. Most readings recur."""
+
+    def __init__(self, permissions: Permissions) -> None:
+        self.permissions = permissions
+
+    def __missing__(self, key: tuple[Delta, Counters, bytes, Tags]) -> tuple[Delta, Counters] | None:
+        (delta, counters, text, tags), catalog = key, self.permissions.catalog
+        trial = Tally(catalog, False, delta, counters)
+        step = trial.advance(Reading(text, 0, True, b""), catalog)
+        if step.outdates(catalog) or trial.add(step, ran_of(tags), catalog, self.permissions):
+            return None
+        if len(self) >= _MOST_PRECEDENTS:
+            self.clear()
+        outcome = self[key] = trial.delta, trial.counters
+        return outcome
+
+
+def ran_of(tags: Tags) -> list[Ran]:
+    return [Ran.of(effects, tag, times) for (effects, tag), times in tags]

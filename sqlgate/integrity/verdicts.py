@@ -78,15 +78,21 @@ def judge_rows(delta: Delta, agent: Agent, allowance: Mapping[str, Mapping[str, 
                 f" ({_breakdown(judged, limit.quantity)}), over the threshold of {limit}"
             )
             reviewed = agent.review.limit(limit.quantity)
-            total = sum(operations.get(limit.quantity, 0) for operations in delta.by_name().values())
+            total = sum(operations.get(limit.quantity, 0) for operations in delta.by_name.values())
             if delta.is_lower_bound or (reviewed is not None and total > reviewed):
                 return rolled_back(f"threshold.{limit.quantity}", message, _TOO_MANY)
             held = held or Refusal(f"threshold.{limit.quantity}", message, _TOO_MANY, HELD)
     return held
 
 
+@lru_cache(maxsize=1024)
+def cost_if_allowed(delta: Delta, agent: Agent) -> Mapping[Limit, int] | None:
+    """What it takes of the budgets, if it needs no excuse."""
+    return None if judge_rows(delta, agent) else usage(delta, agent, agent.budgets)
+
+
 def dry_run_notice(delta: Delta, refusal: Refusal | None, fate: str) -> str:
-    rows = [f"{op} {_rows(n)} in {table}" for table, ops in delta.by_name().items() for op, n in ops.items()]
+    rows = [f"{op} {_rows(n)} in {table}" for table, ops in delta.by_name.items() for op, n in ops.items()]
     said = f"dry run, {fate}: the transaction would {', '.join(rows) or 'change no rows'}"
     said += "".join(f"; {change}" for change in delta.schema_changes)
     if refusal:
@@ -141,5 +147,5 @@ def _rows(count: int) -> str:
 
 
 def _breakdown(delta: Delta, operation: str) -> str:
-    found = sorted((-ops[operation], name) for name, ops in delta.by_name().items() if operation in ops)
+    found = sorted((-ops[operation], name) for name, ops in delta.by_name.items() if operation in ops)
     return ", ".join([f"{name}: {-rows}" for rows, name in found[:8]] + ["..."] * (len(found) > 8))

@@ -13,7 +13,7 @@ from pathlib import Path
 from sqlgate.ledger.layout import Layout
 from sqlgate.ledger.outcomes import Outcomes
 from sqlgate.ledger.reader import ChainReader
-from sqlgate.ledger.records import Details, Event, Statement
+from sqlgate.ledger.records import Details, Event, Statement, each_run
 from sqlgate.ledger.rows import EventRow, Row, event_row, statement_row
 
 POLL_SECONDS = 0.2
@@ -114,8 +114,10 @@ class ChainHistory:
             self._undecided.append((statement, details))
             if len(self._undecided) > MOST_UNDECIDED:
                 yield from self._statement(*self._undecided.popleft(), hold=False)
-        elif self._wanted.matches(row := statement_row(self._reader.chain, statement, details, fate)):
-            yield row
+        else:
+            runs = each_run(statement, details)
+            rows = (statement_row(self._reader.chain, statement, its, fate, run) for run, its in runs)
+            yield from filter(self._wanted.matches, rows)
 
 
 def history(state_dir: Path, wanted: Filter, on_segment: Callable[[], None] = lambda: None) -> Iterator[Row]:

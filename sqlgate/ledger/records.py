@@ -1,9 +1,13 @@
 """What the ledger says. Records hold no values from statements: those go in `Details`."""
 
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from itertools import repeat
+from typing import Annotated, Any, Final, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+from msgspec.structs import replace
 
+MOST_REPEATS: Final = 10_000
 Outcome = Literal["read", "committed", "rolled_back", "denied", "held", "failed", "unknown"]
 
 
@@ -42,6 +46,7 @@ class Statement(Record, tag="statement"):
     tag: str = ""
     micros: int = 0
     found: dict[str, int] | None = None  # what scanning redacted or noticed, and how often
+    repeats: Annotated[int, Meta(ge=0, le=MOST_REPEATS)] = 0  # further runs, alike but for their values
 
 
 class Result(Record, tag="result"):
@@ -120,3 +125,11 @@ class Details(Struct, omit_defaults=True, gc=False):
     types: bytes = b""  # a Parse message after its text: a 16-bit count, then 32-bit type OIDs
     data: bytes = b""
     content: Any = None
+    repeats: Sequence[bytes] = ()  # the `bound` of each further run
+
+
+def each_run(statement: Statement, details: Details | None) -> Iterator[tuple[int, Details | None]]:
+    """The runs that a record stands for, numbered from 0, each with its own details."""
+    if details is None or not details.repeats:
+        return enumerate(repeat(details, statement.repeats + 1))
+    return enumerate(replace(details, bound=bound, repeats=()) for bound in (details.bound, *details.repeats))

@@ -108,7 +108,7 @@ def _daily_totals(reader: ChainReader, start: int, stop: int) -> list[dict[str, 
             record = reader.decode(line)
             if isinstance(record, Statement):
                 fate, total = outcomes.of(record), totals[timestamp(record.at)[:10], record.agent]
-                total["statements"][fate.outcome] += 1
+                total["statements"][fate.outcome] += 1 + record.repeats
                 total["rows"] += (fate.result or record).rows
                 total["bytes"] += (fate.result or record).size
             elif isinstance(record, Verdict):

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass, field, replace
+from enum import IntEnum, auto
 from typing import Literal, NamedTuple
 
 from sqlgate.errors import Refusal
@@ -12,6 +13,13 @@ from sqlgate.sql.rewrite import Rewrite, Span
 UNLIMITED = sys.maxsize
 RESERVED_PREFIX = "sqlgate."
 """Of the gate's own prepared statements and portals."""
+
+
+class Routine(IntEnum):
+    READ = auto()
+    WRITE = auto()
+    BEGIN = auto()
+    COMMIT = auto()
 
 
 class Limit(NamedTuple):
@@ -43,7 +51,7 @@ class Destruction(NamedTuple):
     if_rewritten: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Effects:
     tables: tuple[str, ...] = ()
     writes: frozenset[tuple[int, str]] = frozenset()
@@ -113,15 +121,24 @@ class Admission:
     read_only: bool | None = None
     options: frozenset[str] = frozenset()
     settings: tuple[Setting, ...] = ()
-    is_routine: bool = False
-    """A familiar, plain read, with nothing about it left to judge."""
+    routine: Routine | None = None
+    """Once it is familiar, if nothing about it is left to judge."""
     bound_settings: tuple[BoundSetting, ...] = ()
     bound_relations: tuple[int, ...] = ()
     """Parameters that name a relation."""
     shadowed: dict[str, str] = field(default_factory=dict)
     """Calls that were qualified to keep them from a denied overload: as qualified, to the denied one."""
 
+    @property
+    def is_judged_at_bind(self) -> bool:
+        return bool(self.bound_settings or self.bound_relations or self.effects.reads_catalog)
+
     def note_familiar(self) -> None:
         effects, self.familiar = self.effects, True
-        unjudged = self.bound_settings or self.bound_relations or effects.reads_catalog
-        self.is_routine = self.plain and not (effects.needs_write or unjudged)
+        if self.plain and not self.is_judged_at_bind:
+            if not effects.needs_write:
+                self.routine = Routine.READ
+            elif effects.held and not (effects.sweeps or effects.hides_rows):
+                self.routine = Routine.WRITE
+        elif "bare" in self.options:
+            self.routine = Routine.BEGIN if self.kind is Kind.BEGIN else Routine.COMMIT

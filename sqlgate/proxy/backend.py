@@ -52,6 +52,8 @@ class Backend:
         self.implicit = False
         """The agent's messages have opened a transaction outside a block, which a Sync would end."""
         self.in_block = False
+        self.is_waiting = False
+        """The session can do nothing until the last reply is in."""
         self.prepared: set[bytes] = set()
 
     def send(self, data: bytes, expected: Expected) -> None:
@@ -122,7 +124,9 @@ class Backend:
             self.sync()
         replies = self.replies
         while replies.expected:
+            self.is_waiting = True
             await pause()
+            self.is_waiting = False
             if replies.dropped_bytes > _CANCEL_AFTER and replies.expected:
                 replies.dropped_bytes = -(1 << 62)
                 # Waiting for it keeps the cancel from landing on a later request.

@@ -5,13 +5,13 @@ from typing import Final, NamedTuple
 
 from sqlgate.integrity.delta import Delta
 from sqlgate.integrity.tally import Tally
-from sqlgate.ledger.records import Verdict
+from sqlgate.ledger.records import MOST_REPEATS, Verdict
 from sqlgate.policy.admission import Effects
 from sqlgate.policy.model import Agent
 from sqlgate.proxy.statement import Execution, Statement
 from sqlgate.trust.requests import Proposal
 
-MOST_HELD_EXECUTIONS: Final = 10_000
+MOST_HELD_EXECUTIONS: Final = MOST_REPEATS
 _MOST_HELD_WEIGHT: Final = 32 << 20
 
 
@@ -36,6 +36,8 @@ class Block:
     """It may have been read-write at some point."""
     read_only: bool = False
     """The mode that the agent last asked for."""
+    chained_read_only: bool | None = None
+    """The mode that AND CHAIN gave it, which a failure does not undo."""
     savepoints: list[Savepoint] = field(default_factory=list)
     held: list[Execution] = field(default_factory=list)
     """Executions whose replies the agent has not seen."""
@@ -48,6 +50,8 @@ class Block:
     writing_since: float = 0.0
     asked_to_write: bool = False
     has_traces: bool = False
+    commit: Execution | None = None
+    """The agent's COMMIT, if it has come and waits for the Sync."""
     verdict: Verdict | None = None
     """Once it allows the commit."""
 
@@ -70,7 +74,7 @@ class Block:
 
     def save(self, name: str, record: int, portals: dict[bytes, Statement]) -> None:
         self.savepoints.append(
-            Savepoint(name, self.tally.delta.copy(), record, self.proposal and self.proposal.copy(), dict(portals))
+            Savepoint(name, self.tally.delta, record, self.proposal and self.proposal.copy(), dict(portals))
         )
 
     def release(self, name: str) -> Savepoint:
@@ -81,7 +85,8 @@ class Block:
     def go_back(self, name: str) -> Savepoint:
         self.savepoints.append(savepoint := self.release(name))
         tally = self.tally
-        tally.delta, self.proposal = savepoint.delta.copy(), savepoint.proposal and savepoint.proposal.copy()
+        tally.delta, self.proposal = savepoint.delta, savepoint.proposal and savepoint.proposal.copy()
         tally.needs_baseline |= tally.started
         tally.baseline, tally.unmeasured = None, False
+        tally.is_ordinary &= not tally.started
         return savepoint

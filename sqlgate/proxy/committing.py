@@ -3,11 +3,14 @@
 No other module sends a COMMIT.
 """
 
+import time
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Final, NoReturn
 
 from sqlgate.errors import Refusal
 from sqlgate.integrity.budgets import Budget
-from sqlgate.integrity.snapshot import pre_hash, snapshot_hash
+from sqlgate.integrity.delta import NO_CHANGE, snapshot_hash
 from sqlgate.integrity.verdicts import HELD, dry_run_notice, unmeasurable
 from sqlgate.ledger.records import Outcome, Verdict
 from sqlgate.policy import settings
@@ -19,6 +22,7 @@ from sqlgate.proxy.deciding import Decider, is_about_size
 from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.journal import Journal
 from sqlgate.proxy.measuring import Measurer
+from sqlgate.proxy.outbox import ALONE_AFTER
 from sqlgate.proxy.screen import tainted
 from sqlgate.proxy.statement import Execution
 from sqlgate.proxy.waiting import Failed, result_of
@@ -46,7 +50,7 @@ class Committer:
 
     async def check(self, block: Block) -> None:
         """Judges the transaction so far, and releases the held replies if it may go on."""
-        rows = self.measurer.request()
+        rows = self.measurer.request(block.tally)
         await self._backend.succeed()
         refusal = await self.measurer.judge(block.tally, rows, block.held)
         refusal = refusal or self.decider.so_far(block.tally.delta)
@@ -63,8 +67,7 @@ class Committer:
 
     async def commit(self, block: Block, execution: Execution | None, chain: bool) -> Refusal | None:
         """Returns the reason if it was a dry run. Raises Failed, and leaves the block open, if it is refused."""
-        delta = block.tally.delta
-        spent: dict[Limit, int] = {}
+        spent: Mapping[Limit, int] = {}
         if block.tally.started and self._context.settings_are_stale:
             await self._backend.succeed()
             await self._context.refresh()  # the last statement may have turned a dry run on
@@ -72,7 +75,7 @@ class Committer:
             await self._backend.succeed()
         elif refusal := await self._settle_and_seal(block):
             self._refuse(block, refusal, whole=True, execution=execution)
-        elif delta.rows or delta.schema_changes or block.asked_to_write:
+        elif (delta := block.tally.delta).rows or delta.schema_changes or block.asked_to_write:
             if block.dry or self._context.dry_run:
                 return await self._end_dry_run(block, execution, chain)
             try:
@@ -85,24 +88,27 @@ class Committer:
             if delta.schema_changes:
                 self._gate.expect_catalog(self._context.catalog)
             if block.tally.xid or block.has_traces:
-                await result_of(self._gate.ledger.sync(at_once=self._gate.outbox.connections == 1))
+                ledger = self._gate.ledger
+                if self._gate.outbox.streak <= ALONE_AFTER or not ledger.commit_now():
+                    await result_of(ledger.commit())
         failed: list[bool] = []
         self._backend.run(_COMMIT[chain], execution, if_not_run=lambda: failed.append(True))
         await self._backend.wait()
         if failed:
             self._budget.give_back(spent)
             raise Failed
-        self._gate.conduct(self._journal.agent).rows += sum(map(sum, delta.rows.values()))
+        self._gate.conduct(self._journal.agent).rows += block.tally.delta.total
         return None
 
-    def _decide(self, block: Block) -> tuple[dict[Limit, int], str]:
-        self._context.poll()
-        agent, delta = self._gate.agent(self._journal.principal), block.tally.delta
+    def _decide(self, block: Block) -> tuple[Mapping[Limit, int], str]:
+        if time.monotonic() > self._gate.next_poll:
+            self._context.poll()
+        agent, tally = self._gate.agent(self._journal.principal), block.tally
         if agent is not block.agent and agent.tables != block.agent.tables:
-            delta.asked.clear()  # what gate 1 admitted may have been withdrawn since
+            tally.delta = replace(tally.delta, asked=frozenset())  # what gate 1 admitted may have been withdrawn since
         if self._replies.screen.tainted:
             raise tainted()
-        return self.decider.at_commit(delta, block.proposal, agent)
+        return self.decider.at_commit(tally.delta, block.proposal, agent)
 
     def _report_dry_run(self, block: Block, fate: str) -> None:
         refusal = self.decider.would_commit(block.tally.delta)
@@ -139,11 +145,11 @@ class Committer:
         for done in range(_MOST_SETTLING_ROUNDS):
             self.measurer.touch(tally)
             backend.run(_SETTLE)
-            rows = self.measurer.request()
+            rows = self.measurer.request(tally)
             if not repeats:
                 backend.run(_SEAL)
             await backend.succeed()
-            earlier = dict(tally.delta.rows)
+            earlier = tally.delta.rows
             refusal = await self.measurer.judge(tally, rows, [] if done else block.held)
             if refusal or not repeats:
                 return refusal
@@ -169,7 +175,7 @@ class Committer:
 
     def _record(self, block: Block, refusal: Refusal | None, grant: str = "") -> Verdict:
         tally, catalog = block.tally, self._context.catalog
-        delta = tally.delta.by_name()
+        delta, before = tally.delta, tally.before
         verdict = Verdict(
             agent=self._journal.agent,
             connection=self._journal.connection,
@@ -178,17 +184,17 @@ class Committer:
             allowed=refusal is None,
             rule=refusal.rule if refusal else "allowed",
             reason=refusal.message if refusal else "",
-            delta=delta,
-            pre=pre_hash(tally.before),
-            post=snapshot_hash(delta, catalog),
+            delta=delta.by_name,
+            pre=snapshot_hash(NO_CHANGE, before.schema_digest, before.permission_digest),
+            post=snapshot_hash(delta, catalog.schema_digest, catalog.permission_digest),
             schema=catalog.schema_digest,
             permissions=catalog.permission_digest,
-            changes=tuple(tally.delta.schema_changes),
+            changes=delta.schema_changes,
             grant=grant,
             xid=tally.xid,
             server_started=self._gate.server_started,
         )
-        if (shadow := self._gate.shadow) and (rule := shadow.on_change(verdict.agent, tally.delta)) != verdict.rule:
+        if (shadow := self._gate.shadow) and (rule := shadow.on_change(verdict.agent, delta)) != verdict.rule:
             verdict.shadow = rule
-        self._journal.verdict(verdict, tally.delta)
+        self._journal.verdict(verdict, delta)
         return verdict

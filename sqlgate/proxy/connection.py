@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import Any, Final
 
 from sqlgate.errors import Refusal, SqlgateError
+from sqlgate.policy.admission import Routine
 from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.journal import Journal
+from sqlgate.proxy.outbox import ALONE_AFTER
 from sqlgate.proxy.session import READY, Session
 from sqlgate.proxy.waiting import GIVE_WAY, Failed, Fatal
 from sqlgate.proxy.watchdog import Remedy, Watchdog
@@ -22,7 +24,7 @@ _MOST_UNREAD: Final = 4 << 20
 _MOST_UNDELIVERABLE: Final = 1 << 16
 _ONE_TURN: Final = 1 << 16  # bytes
 _CLOSE_SECONDS: Final = 5.0
-_BACK_TO_BACK_SECONDS: Final = 0.001
+_BACK_TO_BACK_SECONDS: Final = 0.002
 
 
 class _Side(asyncio.Protocol):
@@ -83,7 +85,7 @@ class Connection:
         self._watchdog = Watchdog(session)
         self._closed = self._on_shortcut = False
         self._last_read = 0.0
-        self._post = gate.outbox.add
+        self._outbox, self._post, self._sender = gate.outbox, gate.outbox.add, self._send
 
     def start(self, agent: Channel, greeting: bytes) -> None:
         self._server.transport, from_server = self._link.channel.detach(self._server)
@@ -110,18 +112,20 @@ class Connection:
     def _from_agent(self, data: bytes) -> None:
         if self._session.at_rest and self._inbox.is_clear and not self._closed:
             try:
-                request = self._session.shortcut.take(data)
+                routine = self._session.shortcut.take(data)
             except Refusal:
-                request = None
+                routine = None
             except Exception as error:
                 self._stop_for(error)
                 return
-            if request and not self._closed:
+            if routine:
                 self._session.at_rest, self._on_shortcut, self._watchdog.saw_activity = False, True, True
-                self._requests.append(request)
-                self._post(self._send)
-                if self._gate.outbox.connections == 1:
-                    self._use_the_wait()
+                if routine is Routine.READ or routine is Routine.BEGIN:
+                    self._post(self._sender)
+                    if self._outbox.streak > ALONE_AFTER:
+                        self._use_the_wait()
+                else:
+                    self._advance()
                 return
         if len(data) > _ONE_TURN:
             self._give_others_a_turn(self._agent)
@@ -148,14 +152,22 @@ class Connection:
             self._give_others_a_turn(self._server)
         replies = self._replies
         try:
-            replies.receive(data)
-            if self._on_shortcut and not (replies.expected or replies.failed or self._agent.is_lost):
+            on_shortcut = self._on_shortcut and not self._agent.is_lost
+            if not (on_shortcut and replies.receive_whole(data)):
+                replies.receive(data)
+                if on_shortcut and not (replies.expected or replies.failed):
+                    replies.out.append(READY[replies.status])
+            if on_shortcut and not (replies.expected or replies.failed):
                 self._session.at_rest, self._on_shortcut = True, False
-                replies.out.append(READY[replies.status])
-                self._post(self._send)
+                self._post(self._sender)
                 if replies.recorded_ahead:
                     replies.record_behind()
                     self._gate.ledger.flush()
+                return
+            if replies.expected and self._session.backend.is_waiting and not (replies.out or replies.dropped_bytes):
+                self._watchdog.saw_activity = True
+                if self._outbox.streak > ALONE_AFTER:
+                    self._gate.ledger.flush()  # while the server is still at work
                 return
         except Exception as error:
             self._stop_for(error)
@@ -200,7 +212,7 @@ class Connection:
             self._undeliverable += sum(map(len, replies.out))
             self._send()
         elif self._requests or replies.out:
-            self._post(self._send)
+            self._post(self._sender)
         if self._unread and not self._inbox:
             self._unread = 0
             self._throttle()

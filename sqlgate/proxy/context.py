@@ -86,6 +86,10 @@ class Context:
         return self.judge.catalog
 
     @property
+    def is_current(self) -> bool:
+        return self.epoch == self._gate.epoch
+
+    @property
     def has_plain_names(self) -> bool:
         """Whether the server stores a name's bytes as they are sent."""
         return self.is_utf8 and self._server_encoding == "UTF8"

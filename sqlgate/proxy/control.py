@@ -71,7 +71,8 @@ class Control:
                 raise _needs_block(f"{admission.kind.name} AND CHAIN")
             self._warn("there is no transaction in progress")
         if transactions.has_failed and not block.savepoints:
-            block.read_only = self._context.wishes_read_only  # the failure has undone the mode
+            inherited = block.chained_read_only  # the failure has undone any other mode
+            block.read_only = self._context.wishes_read_only if inherited is None else inherited
         if admission.kind is Kind.COMMIT and not transactions.has_failed:
             await transactions.commit(block, execution, chain=chain)
         else:
@@ -82,6 +83,7 @@ class Control:
         if chain:
             # The new transaction inherits the old one's seal, or the mode that it began in.
             chained = transactions.track(by_agent=True, writable=block.writable)
+            chained.chained_read_only = block.read_only
             transactions.set_mode(chained, block.read_only, as_asked=False)
             await self._backend.succeed()
 

@@ -1,12 +1,13 @@
 """Gate 2's verdict on a transaction: thresholds and budgets, and the grants that can excuse a threshold."""
 
 import time
+from collections.abc import Mapping
 from typing import Final
 
 from sqlgate.errors import Refusal
 from sqlgate.integrity.budgets import Budget
 from sqlgate.integrity.delta import Delta, Table
-from sqlgate.integrity.verdicts import HELD, judge_rows, rolled_back, usage
+from sqlgate.integrity.verdicts import HELD, cost_if_allowed, judge_rows, rolled_back, usage
 from sqlgate.policy.admission import Limit
 from sqlgate.policy.model import Agent
 from sqlgate.policy.schedule import judge_hours
@@ -62,6 +63,8 @@ class Decider:
     def so_far(self, delta: Delta) -> Refusal | None:
         """What a person could still approve goes on, so that they are shown the whole transaction."""
         agent = self._context.agent
+        if (cost := cost_if_allowed(delta, agent)) is not None:
+            return self._budget.check(cost)
         refusal, _ = self._with_token(delta, agent)
         if refusal and refusal.sqlstate != HELD:
             return refusal
@@ -70,21 +73,22 @@ class Decider:
     def would_commit(self, delta: Delta) -> Refusal | None:
         return self.so_far(delta) or self._with_token(delta, self._context.agent)[0]
 
-    def at_commit(self, delta: Delta, proposal: Proposal | None, agent: Agent) -> tuple[dict[Limit, int], str]:
+    def at_commit(self, delta: Delta, proposal: Proposal | None, agent: Agent) -> tuple[Mapping[Limit, int], str]:
         """Spends what the commit needs: its share of the budgets, and the id of any grant. Or raises."""
-        refusal, grant = self._with_token(delta, agent)
+        cost = cost_if_allowed(delta, agent)
+        refusal, grant = self._with_token(delta, agent) if cost is None else (None, None)
         if refusal and refusal.sqlstate != HELD:
             raise refusal
         if refusal and proposal is None:  # no statement asked to write, so there is nothing to approve
             raise rolled_back(refusal.rule, refusal.message, refusal.hint)
         if agent.hours and (closed := judge_hours(agent, delta.operations(), time.time())):
             raise closed
-        spent = usage(delta, agent, agent.budgets)
+        spent = usage(delta, agent, agent.budgets) if cost is None else cost
         if over := self._budget.spend(spent):
             raise over
         try:
             if proposal and (why := refusal or too_risky(proposal.risk, agent) or self._once_held(proposal, agent)):
-                approval = self.spend_approval(proposal, delta.by_name(), why)
+                approval = self.spend_approval(proposal, delta.by_name, why)
                 return spent, self._spend_token(grant) or approval
             return spent, self._spend_token(grant)
         except BaseException:

@@ -8,8 +8,8 @@ from sqlgate.proxy.backend import Backend
 from sqlgate.proxy.batch import Batch
 from sqlgate.proxy.context import Context
 from sqlgate.proxy.names import Names, assign, check_room
+from sqlgate.proxy.repeating import repeat
 from sqlgate.proxy.runner import INERT, Runner
-from sqlgate.proxy.shortcut import Shortcut
 from sqlgate.proxy.statement import BOUND, CLOSED, DESCRIBED, EXECUTED, PARSED, Expected, Statement
 from sqlgate.proxy.transactions import Transactions
 from sqlgate.sql.facts import Kind
@@ -30,10 +30,9 @@ class Extended:
         names: Names,
         transactions: Transactions,
         runner: Runner,
-        shortcut: Shortcut,
     ) -> None:
         self._inbox, self._batch, self._backend, self._context = inbox, batch, backend, context
-        self._names, self._transactions, self._runner, self._shortcut = names, transactions, runner, shortcut
+        self._names, self._transactions, self._runner = names, transactions, runner
 
     async def parse(self, whole: bytes) -> None:
         name, text, types = fields(whole, 2)
@@ -104,8 +103,8 @@ class Extended:
         self._batch.has_portal = True
         await self._runner.run(portal, whole, EXECUTED)
         self._batch.is_implicit_block = self._context.pipelines_are_blocks
-        if len(self._inbox) > 2:
-            self._shortcut.repeat(self._inbox, self._backend, self._batch.bind, whole)
+        if len(self._inbox) > 2 and (block := self._transactions.block) and self._context.is_current:
+            repeat(block, self._inbox, self._backend, self._context, self._names, self._batch.bind, whole)
 
     async def close(self, whole: bytes) -> None:
         key = self._subject(whole)

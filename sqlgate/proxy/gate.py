@@ -22,6 +22,7 @@ from sqlgate.policy.permissions import Permissions
 from sqlgate.policy.scope import Principal
 from sqlgate.proxy.access import Access
 from sqlgate.proxy.analyst import Analyst
+from sqlgate.proxy.census import Census
 from sqlgate.proxy.floods import Refusals
 from sqlgate.proxy.outbox import Outbox
 from sqlgate.proxy.reloading import PolicyWatcher
@@ -46,6 +47,7 @@ class Gate:
         self.catalog = reader.catalog
         self.access = Access(store)
         self.analyst, self.outbox = Analyst(), Outbox()
+        self.census = Census(self.catalog)
         self.refusals = defaultdict[str, Refusals](Refusals)
         self.epoch = 0
         """Moves whenever the policy or the catalog does."""
@@ -208,6 +210,7 @@ class Gate:
         if catalog is not self.catalog:
             earlier, self.catalog = self.catalog, catalog
             self._outdate()
+            self.census.follow(catalog)
             self._record_catalog(earlier)
         return catalog
 

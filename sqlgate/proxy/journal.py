@@ -1,8 +1,11 @@
 """What one session writes to the ledger, and the errors that point at it."""
 
 import time
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
 from typing import Any
+
+from msgspec import Raw, json
 
 from sqlgate.errors import Refusal
 from sqlgate.integrity.delta import Delta
@@ -17,6 +20,13 @@ from sqlgate.wire import messages
 
 _COPY_PIECE = 1 << 20
 _REFUSED = ("42501", "54000")
+
+
+@lru_cache(maxsize=1024)
+def _details_of(delta: Delta) -> Details:
+    """Judging it again takes the partitions and parents of each table, and what was asked for."""
+    content = {"rows": list(delta.rows.items()), "asked": sorted(delta.asked), "lower_bound": delta.is_lower_bound}
+    return Details(content=Raw(json.encode(content)))
 
 
 class Journal:
@@ -54,7 +64,14 @@ class Journal:
         if execution.rows and execution.effects.tables:
             self._conduct.rows += execution.rows
 
-    def _write(self, execution: Execution, outcome: Any) -> None:
+    def finished_alike(self, executions: list[Execution]) -> None:
+        """For writes that differ only in their values, and ended together with one tag and no rows."""
+        if executions[0].record:  # it was recorded while it ran
+            self.finished(executions.pop(0))
+        if executions:
+            self._write(executions[0], "pending", [each.statement.bound for each in executions[1:]])
+
+    def _write(self, execution: Execution, outcome: Any, repeats: Sequence[bytes] = ()) -> None:
         statement, details = execution.statement, None
         record: records.Statement | records.Result
         if execution.record:
@@ -76,6 +93,8 @@ class Journal:
             details = Details(statement.sql.decode("utf-8", "backslashreplace"), statement.bound, statement.types)
             if statement.runs or not execution.ran or self.notes:
                 details.content = self._annotations(execution)
+            if repeats:
+                record.repeats, details.repeats = len(repeats), repeats
         record.rows, record.size, record.sqlstate = execution.rows, execution.size, execution.sqlstate
         record.tag, record.micros = execution.tag.decode(), int((time.monotonic() - execution.started) * 1e6)
         if outcome and (shadow := self._gate.shadow):
@@ -113,9 +132,7 @@ class Journal:
             self._ledger.flush()  # no reply is due that would empty the buffer
 
     def verdict(self, verdict: records.Verdict, delta: Delta) -> None:
-        # Judging it again takes the partitions and parents of each table, and what was asked for.
-        content = {"rows": list(delta.rows.items()), "asked": sorted(delta.asked), "lower_bound": delta.is_lower_bound}
-        self.latest = self._ledger.append(verdict, Details(content=content))
+        self.latest = self._ledger.append(verdict, _details_of(delta))
 
     def ended(self, transaction: int, outcome: Outcome, after: int = 0, refusal: Refusal | None = None) -> None:
         end = records.End(connection=self.connection, transaction=transaction, outcome=outcome, after=after)

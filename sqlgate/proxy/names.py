@@ -120,8 +120,11 @@ class Names:
                 self.portals = {name: kept for name, kept in self.portals.items() if kept is statement}
 
     def forget_unnamed(self) -> None:
-        """A Query takes the place of both."""
+        """A Query takes the place of both. A Parse that fails early leaves the server with older ones."""
         self.statements.pop(b"", None)
+        self.portals.pop(b"", None)
+
+    def forget_portal(self) -> None:
         self.portals.pop(b"", None)
 
     def go_back(self, earlier: Namespace) -> None:

@@ -4,10 +4,10 @@ Replies are forwarded in whole chunks, and rows are counted by their headers. Be
 the next Sync the server skips extended-protocol messages, and so does the queue.
 """
 
+import re
 import struct
 from collections import deque
 from collections.abc import Callable
-from itertools import count
 from typing import Final
 
 from sqlgate.errors import Refusal
@@ -20,6 +20,7 @@ from sqlgate.proxy.screen import Screen
 from sqlgate.proxy.statement import QUERIED, SYNCED, Execution, Expected
 from sqlgate.proxy.waiting import Fatal
 from sqlgate.wire import messages
+from sqlgate.wire.framing import count_run
 from sqlgate.wire.messages import (
     COMMAND_COMPLETE,
     COPY_DATA,
@@ -44,6 +45,12 @@ _SPECIAL: Final = frozenset({ERROR, NOTICE, NOTIFICATION, PARAMETER_STATUS, COPY
 _BINARY_COPY_TRAILER: Final = b"d\0\0\0\6\xff\xff"
 _WISH: Final = WISHED_READ_ONLY.encode() + b"\0"  # SHOW gives its column this name
 _NO_DATA: Final = messages.message(messages.NO_DATA)
+# The commonest replies, to be taken whole. Their messages go by their first bytes, such as 2 for BindComplete.
+_TAG: Final = rb"C\0\0\0.([^\0]*)\x00"
+_BARE_COMPLETION: Final = re.compile(rb"2\0\0\0\x04(?:n\0\0\0\x04)?" + _TAG, re.DOTALL).match
+_OWN_REPLY: Final = re.compile(rb"2\0\0\0\x04(?:D\0\0..\0\x01\0\0..([^\0]*))?%b3\0\0\0\x04" % _TAG, re.DOTALL).match
+_COMPLETE_AND_READY: Final = re.compile(_TAG + rb"Z\0\0\0\x05(.)", re.DOTALL).fullmatch
+_BEFORE_ROWS: Final = frozenset(b"12Tn")
 _header: Final = HEADER.unpack_from
 
 
@@ -130,9 +137,20 @@ class Replies:
         queue, end = self.expected, len(data)
         at = after = self._finish(data) if self.unfinished else 0
         while at + 5 <= end:
+            head = queue[0] if queue else _UNASKED
+            if head.repeats and (reply := _BARE_COMPLETION(data, at)) and self.held is not None:
+                at = self._complete_alike(data, at, reply[0], reply[1])
+                continue
+            if head.collected is not None and (reply := _OWN_REPLY(data, at)):
+                if reply[1] is not None:
+                    head.collected.append([reply[1]])
+                at = reply.end()
+                queue.popleft()
+                if queue and (execution := queue[0].execution):
+                    self._begin(execution)
+                continue
             kind, length = _header(data, at)
             after = at + length + 1
-            head = queue[0] if queue else _UNASKED
             execution = head.execution
             if kind in _ROWS and execution and not head.hides_rows:
                 if after > end and self._needs_whole_row(execution, length):
@@ -184,6 +202,38 @@ class Replies:
         if queue and (execution := queue[0].execution) and execution.size:
             self._journal.started(execution)
 
+    def receive_whole(self, data: bytes) -> bool:
+        """Takes the usual reply to a lone read in one step: all here, only rows, and within its limits."""
+        execution, at = self.expected[0].execution, 0
+        if not execution or self._partial or self.unfinished or self.screen.reads_results:
+            return False
+        try:
+            while data[at] in _BEFORE_ROWS and not data.startswith(_WISH, at + 7):
+                at += _header(data, at)[1] + 1
+            rows, after = count_run(data, at) if data[at] == DATA_ROW else (0, at)
+        except (IndexError, struct.error):
+            return False
+        if not (ending := _COMPLETE_AND_READY(data, after)) or (rows and self._meter(execution, rows, after - at)):
+            return False
+        execution.tag, self.status = ending.groups()
+        self.expected.clear()
+        self.out.append(data)
+        if execution is not self.recorded_ahead:
+            self._journal.finished(execution)
+        return True
+
+    def _complete_alike(self, data: bytes, start: int, reply: bytes, tag: bytes) -> int:
+        """Takes a run of repeated executions that all got this reply. Returns where it ends."""
+        queue, at, done = self.expected, start, []
+        while queue and (head := queue[0]).repeats and head.execution and data.startswith(reply, at):
+            head.execution.tag = tag
+            done.append(head.execution)
+            queue.popleft()
+            at += len(reply)
+        self.emit(data[start:at])
+        self._journal.finished_alike(done)
+        return at
+
     def _finish(self, data: bytes) -> int:
         rest = data[: self.unfinished]
         self.unfinished -= len(rest)
@@ -196,19 +246,8 @@ class Replies:
 
     def _rows(self, execution: Execution, data: bytes, at: int) -> int:
         """Takes a run of rows as one piece. Unless they are scanned, the last may be incomplete."""
-        kind, length = _header(data, at)
-        end, scans = len(data), self.screen.reads_results
-        after: int = at + length + 1
-        try:
-            for rows in count(1):  # noqa: B007
-                following, length = _header(data, after)
-                if following != kind:
-                    break
-                after += length + 1
-        except struct.error:
-            pass  # the data ran out, which is cheaper to catch than to test for at each row
-        if scans and after > end and rows > 1:
-            after, rows = after - length - 1, rows - 1
+        kind, end, scans = data[at], len(data), self.screen.reads_results
+        rows, after = count_run(data, at, whole=scans)
         if kind == COPY_DATA:
             rows -= _framing_rows(execution, data, after)
         if not self.refused and (refusal := self._meter(execution, rows, after - at)):

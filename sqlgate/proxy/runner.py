@@ -100,21 +100,30 @@ class Runner:
             transactions.touch(held=effects.held)
         if effects.sweeps or effects.destroys or self._context.agent.max_cost:
             await self._look_before(statement, effects)
-        if block:
-            transactions.enrol(execution)
+        if admission.plain:
+            self.send(execution, request, expected, last)
+        else:
+            self._enrol(execution, request, expected, last)
+            await self._run_alone(execution, request, expected)
+
+    def send(self, execution: Execution, request: bytes, expected: Expected, last: bool = False) -> None:
+        """For a plain statement that has passed all that comes before running it."""
+        self._enrol(execution, request, expected, last)
+        execution.unnamed, score = self._names.statements.get(b""), execution.risk.score
+        if score and expected.ends is not QUERIED and self._context.agent.timeout_at(score):
+            request = messages.FLUSH_MESSAGE + request + messages.FLUSH_MESSAGE  # so that it can be timed
+        self._backend.forward(request, expected)
+        self._batch.in_flight = True
+
+    def _enrol(self, execution: Execution, request: bytes, expected: Expected, last: bool) -> None:
+        replies = self._backend.replies
+        if block := self._transactions.block:
+            self._transactions.enrol(execution)
             if last and not block.by_agent:
-                self._backend.replies.completes_on_commit = execution
-        if screen.reads_results and ends is not QUERIED:
+                replies.completes_on_commit = execution
+        if replies.screen.reads_results and expected.ends is not QUERIED:
             # The agent need not ask for a portal's column types, but scanning needs them.
             self._backend.forward(messages.message(messages.DESCRIBE, b"P" + request[5:-4]), Expected(DESCRIBED))
-        if admission.plain:
-            execution.unnamed = self._names.statements.get(b"")
-            if risk.score and ends is not QUERIED and self._context.agent.timeout_at(risk.score):
-                request = messages.FLUSH_MESSAGE + request + messages.FLUSH_MESSAGE  # so that it can be timed
-            self._backend.forward(request, expected)
-            self._batch.in_flight = True
-        else:
-            await self._run_alone(execution, request, expected)
 
     async def look_ahead(self, statement: Statement) -> None:
         """Parse and Bind already lock the table, so a sweep that is about to run is probed before them."""

@@ -102,7 +102,7 @@ async def _work(
         reader = CatalogReader(Upstream.parse(policy.upstream, policy.password_command))
         resources.callback(reader.close)
         store = resources.enter_context(Store(policy))
-        ledger = Ledger(policy.state_dir, f"gate-{number}")
+        ledger = Ledger(policy.state_dir, f"gate-{number}", commits=True)
         resources.callback(ledger.close)
         check_rules(policy, await reader.refresh())
         ledger.append(Event(event="start", facts={"upstream": reader.upstream.describe(), "database": reader.identity}))
@@ -155,6 +155,7 @@ async def _follow_database(gate: Gate) -> None:
     if gate.catalog_check_is_due():
         await asyncio.shield(gate.refresh_catalog())
     await recovery.settle(gate, gate.ledger, gate.unsettled)
+    await gate.census.recount(gate.reader)
 
 
 async def _shut_down(gate: Gate, door: Door) -> None:

@@ -67,30 +67,13 @@ class Session:
         self.reviews, decider = Reviews(gate, self.context), self.transactions.committer.decider
         self.replies.excuses = decider.excuses_read
         preflight = Preflight(gate, self.backend, self.context, journal, decider, self.reviews)
+        backend, context, names, transactions = self.backend, self.context, self._names, self.transactions
+        conduct = gate.conduct(journal.agent)
         self._runner = Runner(
-            self.inbox,
-            self._batch,
-            self.backend,
-            self.context,
-            journal,
-            self._names,
-            self.transactions,
-            preflight,
-            gate.conduct(journal.agent),
+            self.inbox, self._batch, backend, context, journal, names, transactions, preflight, conduct
         )
-        self.shortcut = Shortcut(
-            gate, self.context, self.replies, self._names, self.transactions, gate.conduct(journal.agent)
-        )
-        extended = Extended(
-            self.inbox,
-            self._batch,
-            self.backend,
-            self.context,
-            self._names,
-            self.transactions,
-            self._runner,
-            self.shortcut,
-        )
+        self.shortcut = Shortcut(gate, context, backend, names, transactions, self._runner, conduct)
+        extended = Extended(self.inbox, self._batch, backend, context, names, transactions, self._runner)
         self.at_rest = False
         """ReadyForQuery has been sent, and no message has been taken since."""
         self._handlers = {

@@ -1,4 +1,4 @@
-"""The two commonest requests, each in one step: a known read, and the next row of an `executemany`.
+"""The commonest requests, each in one step: a known read or write, and a bare BEGIN or COMMIT.
 
 They use the same verdicts, meters and records as any other. They skip only the session's bookkeeping
 for what cannot happen to them, and leave anything else to the session.
@@ -7,145 +7,151 @@ for what cannot happen to them, and leave anything else to the session.
 import time
 from typing import Final
 
-from sqlgate.proxy.backend import MOST_UNSENT, Backend
-from sqlgate.proxy.block import MOST_HELD_EXECUTIONS
+from sqlgate.policy.admission import Routine
+from sqlgate.proxy.backend import Backend
 from sqlgate.proxy.context import Context
 from sqlgate.proxy.gate import Gate
-from sqlgate.proxy.names import Names
-from sqlgate.proxy.replies import Replies
-from sqlgate.proxy.statement import EXECUTED, QUERIED, Execution, Expected, Statement
+from sqlgate.proxy.names import Names, assign
+from sqlgate.proxy.runner import Runner
+from sqlgate.proxy.statement import BOUND, DESCRIBED, EXECUTED, PARSED, QUERIED, Execution, Expected, Statement
 from sqlgate.proxy.transactions import Transactions
 from sqlgate.trust.conduct import Conduct
 from sqlgate.trust.requests import too_risky
 from sqlgate.wire import messages
-from sqlgate.wire.framing import Inbox
-from sqlgate.wire.messages import BIND, HEADER, PARSE, QUERY, SYNC_MESSAGE
+from sqlgate.wire.messages import BIND, DESCRIBE_UNNAMED, HEADER, PARSE, QUERY, SYNC_MESSAGE
 
 _header: Final = HEADER.unpack_from
-_DESCRIBE: Final = messages.message(messages.DESCRIBE, b"P\0")
 # What follows the Bind of the unnamed portal: an Execute of all rows or, from asyncpg, of one.
-_ENDINGS: Final = frozenset(
-    describe + messages.message(messages.EXECUTE, b"\0\0\0\0" + rows) + SYNC_MESSAGE
-    for describe in (b"", _DESCRIBE)
+_EXECUTES: Final = {
+    describe + (execute := messages.message(messages.EXECUTE, b"\0\0\0\0" + rows)) + SYNC_MESSAGE: execute
+    for describe in (b"", DESCRIBE_UNNAMED)
     for rows in (b"\0", b"\1")
-)
-_LONGEST_ENDING: Final = max(map(len, _ENDINGS))
+}
+_LONGEST_ENDING: Final = max(map(len, _EXECUTES))
+_BEGIN_WRITING: Final = messages.query(b"BEGIN READ WRITE")
+_READ, _WRITE, _BEGIN, _COMMIT = Routine
+
+# A portal; the unnamed statement, if it came with one; and the request's Parse, its Bind, and the rest.
+Bound = tuple[Statement, Statement | None, bytes, bytes, bytes]
 
 
 class Shortcut:
     def __init__(
-        self, gate: Gate, context: Context, replies: Replies, names: Names, transactions: Transactions, conduct: Conduct
+        self,
+        gate: Gate,
+        context: Context,
+        backend: Backend,
+        names: Names,
+        transactions: Transactions,
+        runner: Runner,
+        conduct: Conduct,
     ) -> None:
-        self._gate, self._context, self._replies = gate, context, replies
-        self._names, self._transactions, self._conduct = names, transactions, conduct
+        self._gate, self._context, self._backend, self._replies = gate, context, backend, backend.replies
+        self._names, self._transactions, self._runner, self._conduct = names, transactions, runner, conduct
 
-    def take(self, data: bytes) -> bytes | None:
-        """For a whole request that finds the session at rest: what to send, or None if it is no known read."""
+    def take(self, data: bytes) -> Routine | None:
+        """Starts a whole request that finds the session at rest, if it is routine.
+
+        A read or a BEGIN then needs only its replies. For the others, the session must go on from their Sync.
+        """
         context, gate, now = self._context, self._gate, time.monotonic()
         if now > gate.next_poll:
-            gate.poll()
-        block = self._transactions.block
+            context.poll()
         if context.epoch != gate.epoch or context.has_conditions or not 7 <= len(data) <= context.largest_routine:
             return None
-        screen = self._replies.screen
-        if block and (block.tally.needs_baseline or self._replies.status != b"T"):
+        block, replies = self._transactions.block, self._replies
+        if block and (block.tally.needs_baseline or replies.status != b"T"):
             return None
         kind, length = _header(data)
-        prepared = None
+        bound = None
         if kind == QUERY:
             sql = data[5:-1]
             if length + 1 != len(data) or data[-1] or 0 in sql or not (context.is_utf8 or sql.isascii()):
                 return None
-            if not ((admission := context.judge.known(sql)) and admission.is_routine):
+            if not (admission := context.judge.known(sql)):
                 return None
             statement = Statement(sql, admission, context.judge)
-            if admission.rewrite:
-                data = messages.query(context.encode(admission.rewrite.apply(sql)))
-        elif found := self._extended(data, kind, length + 1):
-            statement, prepared, data = found
+        elif bound := self._extended(data, kind, length + 1):
+            statement = bound[0]
             admission = statement.admission
         else:
             return None
-        effects, names = admission.effects, self._names
-        risk = self._conduct.assess(admission, effects, screen.saw_injection)
-        if risk.score and too_risky(risk, context.agent):
+        if (routine := admission.routine) is None:
             return None
-        if kind == QUERY:
-            names.forget_unnamed()
-        elif prepared:
-            names.statements[b""] = prepared
+        effects = admission.effects
+        risk = self._conduct.assess(admission, effects, replies.screen.saw_injection)
         statement.admitted = time.monotonic() - now
-        execution = Execution(statement, effects, statement, now, risk, unnamed=names.statements.get(b""))
-        if block:
+        execution = Execution(statement, effects, statement, now, risk)
+        if routine is _READ:
+            if risk.score and too_risky(risk, context.agent):
+                return None
+            self._read(execution, bound, data)
+        elif routine is _WRITE:
+            # A write that waits for a person is sent again, from messages that only the session keeps.
+            if replies.screen.tainted or context.agent.review.wait:
+                return None
+            self._write(execution, bound, data)
+        elif bound or risk.score:
+            return None
+        elif routine is _BEGIN and not block:
+            self._begin(execution, data)
+        elif routine is _COMMIT and block:
+            self._names.forget_unnamed()
+            self._transactions.enrol(execution)
+            block.commit = execution
+        else:
+            return None
+        return routine
+
+    def _query(self, statement: Statement, data: bytes) -> bytes:
+        self._names.forget_unnamed()
+        return messages.query(self._context.encode(statement.sent())) if statement.admission.rewrite else data
+
+    def _read(self, execution: Execution, bound: Bound | None, data: bytes) -> None:
+        names, expected = self._names, Expected(QUERIED, True, execution=execution)
+        if bound:
+            _, prepared, parse, bind, rest = bound
+            if prepared:
+                names.statements[b""], data = prepared, parse + bind + rest
+            execution.unnamed = names.statements.get(b"")
+            expected.undo = names.forget_unnamed if prepared else names.forget_portal
+            expected.undo_once_parsed = names.forget_portal
+        else:
+            data = self._query(execution.statement, data)
+        if self._transactions.block:
             self._transactions.touch()
             self._transactions.enrol(execution)
-            if kind != QUERY:
-                names.portals[b""] = statement
-        expected = Expected(QUERIED, True, execution=execution)
-        if kind != QUERY:
-            expected.undo = self._forget_both if prepared else self._forget_portal
-            expected.undo_once_parsed = self._forget_portal
+            if bound:
+                names.portals[b""] = execution.statement
         self._replies.expected.append(expected)
-        return data
+        self._backend.out.append(data)
 
-    def _forget_both(self) -> None:
-        """A Parse or a Bind that fails early leaves the server with the unnamed one that it had before."""
+    def _write(self, execution: Execution, bound: Bound | None, data: bytes) -> None:
+        transactions, backend, names = self._transactions, self._backend, self._names
+        if not transactions.block:
+            transactions.open()
+        transactions.touch(held=True)
+        if not bound:
+            expected = Expected(QUERIED, True, execution=execution)
+            self._runner.send(execution, self._query(execution.statement, data), expected, last=True)
+            return
+        portal, prepared, parse, bind, rest = bound
+        if prepared:
+            backend.forward(parse, Expected(PARSED, True, prepared, assign(names.statements, b"", prepared)))
+        backend.forward(bind, Expected(BOUND, True, portal, assign(names.portals, b"", portal)))
+        if rest.startswith(DESCRIBE_UNNAMED):
+            backend.forward(DESCRIBE_UNNAMED, Expected(DESCRIBED, True, portal))
+        self._runner.send(execution, _EXECUTES[rest], Expected(EXECUTED, True, execution=execution))
+
+    def _begin(self, execution: Execution, data: bytes) -> None:
+        context = self._context
+        writable = context.may_write and not context.wishes_read_only
+        block = self._transactions.track(by_agent=True, writable=writable)
+        block.read_only, execution.transaction = context.wishes_read_only, block.number
         self._names.forget_unnamed()
+        self._backend.forward(_BEGIN_WRITING if writable else data, Expected(QUERIED, True, execution=execution))
 
-    def _forget_portal(self) -> None:
-        self._names.portals.pop(b"", None)
-
-    def repeat(self, inbox: Inbox, backend: Backend, bind: bytes, execute: bytes) -> None:
-        """After a write's Execute: sends on the Binds and Executes that differ from its own only in values."""
-        block, context, screen = self._transactions.block, self._context, self._replies.screen
-        if not (block and block.held and bind) or block.proposal or context.has_conditions or screen.scanner:
-            return
-        last = block.held[-1]
-        portal, effects, admission = last.statement, last.effects, last.statement.admission
-        unjudged = admission.bound_settings or admission.bound_relations or effects.reads_catalog
-        if unjudged or not admission.plain or effects.hides_rows or effects.sweeps or bind[5] or execute[5]:
-            return
-        if self._names.portals.get(b"") is not portal or context.epoch != self._gate.epoch:
-            return
-        names, now = bind[5 : len(bind) - len(portal.bound)], time.monotonic()
-        values_at = 5 + len(names)
-        if (
-            (prepared := self._names.statements.get(names[1:-1])) is None
-            or prepared.admission is not admission
-            or prepared.sql is not portal.sql
-        ):
-            return
-        flush = messages.FLUSH_MESSAGE if context.agent.timeout_at(last.risk.score) else b""
-        for _ in range(min(MOST_UNSENT, MOST_HELD_EXECUTIONS - len(block.held))):
-            count = 3 if len(inbox) > 2 and inbox[1] == _DESCRIBE else 2
-            if (
-                len(inbox) < count
-                or inbox[count - 1] != execute
-                or inbox[0][0] != BIND
-                or not inbox[0].startswith(names, 5)
-            ):
-                break
-            bind = inbox.popleft()
-            portal = Statement(portal.sql, admission, portal.judge, portal.types, bind[values_at:])
-            execution = Execution(
-                portal,
-                effects,
-                portal,
-                now,
-                last.risk,
-                transaction=block.number,
-                pending=True,
-                held=True,
-                unnamed=last.unnamed,
-            )
-            block.held_weight += len(bind)
-            block.held.append(execution)
-            block.executions += 1
-            request = bind + inbox.popleft() + (inbox.popleft() if count == 3 else b"")
-            backend.send(request + flush, Expected(EXECUTED, True, execution=execution))
-        self._names.portals[b""] = portal
-
-    def _extended(self, data: bytes, kind: int, end: int) -> tuple[Statement, Statement | None, bytes] | None:
+    def _extended(self, data: bytes, kind: int, end: int) -> Bound | None:
         """Perhaps a Parse of the unnamed statement; then Bind, perhaps Describe, Execute and Sync."""
         context, statements = self._context, self._names.statements
         judge, start, prepared = context.judge, 0, None
@@ -157,16 +163,18 @@ class Shortcut:
             prepared = Statement(sql, admission, judge, b"" if types == b"\0\0" else types)
             start, (kind, length) = end, _header(data, end)
             end += length + 1
-        if kind != BIND or not start + 6 < end < len(data) <= end + _LONGEST_ENDING or data[end:] not in _ENDINGS:
+        if kind != BIND or not start + 6 < end < len(data) <= end + _LONGEST_ENDING:
             return None
-        name, terminated, bound = data[start + 6 : end].partition(b"\0")
-        if data[start + 5] or not terminated or (prepared and name) or not name.isascii():
+        (name, terminated, bound), rest = data[start + 6 : end].partition(b"\0"), data[end:]
+        if rest not in _EXECUTES or data[start + 5] or not terminated or (prepared and name) or not name.isascii():
             return None
         statement = prepared or statements.get(name)
-        if not (statement and statement.judge is judge and statement.admission.is_routine):
+        if not (statement and statement.judge is judge and statement.admission.routine):
             return None
-        if self._replies.screen.reads_results and not data.startswith(_DESCRIBE, end):
+        if self._replies.screen.reads_results and not rest.startswith(DESCRIBE_UNNAMED):
             return None  # scanning needs the columns
+        parse = data[:start]
         if prepared and prepared.admission.rewrite:
-            data = messages.parse(b"", context.encode(prepared.sent()), types) + data[start:]
-        return Statement(statement.sql, statement.admission, judge, statement.types, bound), prepared, data
+            parse = messages.parse(b"", context.encode(prepared.sent()), types)
+        portal = Statement(statement.sql, statement.admission, judge, statement.types, bound)
+        return portal, prepared, parse, data[start:end], rest

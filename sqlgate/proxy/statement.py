@@ -72,6 +72,8 @@ class Expected(Struct, eq=False, gc=False):
     """Takes back the session's bookkeeping if the server fails or skips the request."""
     collected: list[Row] | None = None
     execution: "Execution | None" = None
+    repeats: bool = False
+    """Its execution differs from the one before only in its values."""
     hides_rows: bool = False
     undo_once_parsed: Callable[[], object] | None = None
     """For a request that begins with a Parse: what `undo` becomes at ParseComplete."""
@@ -86,15 +88,17 @@ class Execution(Struct, eq=False, gc=False):
     """Whose totals its rows add to: for a FETCH, the cursor's."""
     started: float
     risk: Risk = NO_RISK
+    unnamed: Statement | None = None
+    """The unnamed prepared statement at the time."""
+    transaction: int = 0
+    pending: bool = False
+    """Its outcome will be its transaction's."""
+    held: bool = False
     running_since: float = 0.0
     """When it was first seen at the head of the queue."""
     timed_out: bool = False
     ran: bool = True
     """False if it ended at Parse or Bind."""
-    transaction: int = 0
-    pending: bool = False
-    """Its outcome will be its transaction's."""
-    held: bool = False
     rows: int = 0
     size: int = 0
     tag: bytes = b""
@@ -106,5 +110,3 @@ class Execution(Struct, eq=False, gc=False):
     finished: bool = False
     quiet: bytes = b""
     """The SQLSTATE of a warning that only the gate's own BEGIN would have caused."""
-    unnamed: Statement | None = None
-    """The unnamed prepared statement at the time."""

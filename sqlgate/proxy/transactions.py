@@ -130,16 +130,17 @@ class Transactions:
         backend, replies = self._backend, self._replies
         if (block := self.block) and not replies.failed:
             try:
-                if block.by_agent:
-                    await self.catch_up()
-                else:
-                    await self.commit(block)
+                if block.commit or not block.by_agent:
+                    await self.commit(block, block.commit)
+                elif block.held and not self.has_failed:
+                    await self.committer.check(block)
             except Failed:
                 pass
         if replies.refused and backend.implicit and not self.block:
             backend.abort()
-        backend.sync()
-        await backend.wait()
+        if backend.unsynced or backend.implicit or replies.expected:
+            backend.sync()
+            await backend.wait()
         if block := self.block:
             if replies.failed:
                 await self._fail(block)

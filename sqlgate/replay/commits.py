@@ -120,7 +120,7 @@ class Commits:
             self._enter(record.connection, record.transaction),
             self.scenes.of(said.chain, record),
         )
-        name, lasting = f"{said.chain}:{record.seq}", None
+        name, lasting = said.row.id if said.run else f"{said.chain}:{record.seq}", None
         if record.transaction and not session.selected:
             session.selected = self._at_any_time.covers(said)
         if not said.succeeded:

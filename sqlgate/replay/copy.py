@@ -139,15 +139,14 @@ class Copy:
 
     def commit(self) -> dict[str, dict[str, int]]:
         """Fires what was deferred, ends the transaction, and returns its delta."""
-        delta = self._tally.delta
         for _ in range(_MOST_SETTLING_ROUNDS):
-            earlier = dict(delta.rows)
+            earlier = self._tally.delta.rows
             self.run(Request(b"SET CONSTRAINTS ALL IMMEDIATE"), Effects())
-            if delta.rows == earlier:
+            if self._tally.delta.rows == earlier:
                 break
         self.ask("CLOSE ALL")
         self.ask("COMMIT" if self._keeps else "RELEASE replayed")
-        return delta.by_name()
+        return self._tally.delta.by_name
 
     def roll_back(self) -> None:
         for sql in ("ROLLBACK",) if self._keeps else ("ROLLBACK TO replayed", "RELEASE replayed"):
@@ -161,7 +160,7 @@ class Copy:
     def _measure(self, ran: Sequence[Ran]) -> None:
         before = self.catalog
         step = self._tally.advance(snapshot.reading_of(self.ask(snapshot.post_query(before))), before)
-        if step.catalogs or step.tables.keys() - before.relations.keys():
+        if step.outdates(before):
             self.catalog = Catalog(before.built_in, self._document(queries.DEFINED))
         # Its verdict is of no interest here: the delta is compared, not judged.
         self._tally.add(step, ran, before, Permissions(Agent(), self.catalog))

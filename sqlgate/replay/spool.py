@@ -11,7 +11,8 @@ T = TypeVar("T")
 class Spool(Generic[T]):
     def __init__(self) -> None:
         self._file = sqlite3.connect("")  # private to this process, and gone when it is closed
-        self._file.execute("CREATE TABLE items (key, seq, item, PRIMARY KEY (key, seq))")
+        self._file.execute("CREATE TABLE items (key, seq, item)")
+        self._file.execute("CREATE INDEX in_order ON items (key, seq)")
 
     def close(self) -> None:
         self._file.close()
@@ -20,7 +21,7 @@ class Spool(Generic[T]):
         self._file.execute("INSERT INTO items VALUES (?, ?, ?)", (key, seq, pickle.dumps(item)))
 
     def items(self, key: str, after: int = 0) -> Iterator[T]:
-        found = self._file.execute("SELECT item FROM items WHERE key = ? AND seq > ? ORDER BY seq", (key, after))
+        found = self._file.execute("SELECT item FROM items WHERE key = ? AND seq > ? ORDER BY seq, rowid", (key, after))
         return (pickle.loads(item) for (item,) in found)
 
     def drop(self, key: str, after: int = 0) -> None:

@@ -14,7 +14,7 @@ from sqlgate.ledger.history import Filter
 from sqlgate.ledger.layout import Layout
 from sqlgate.ledger.outcomes import Fate, Outcomes
 from sqlgate.ledger.reader import ChainReader
-from sqlgate.ledger.records import CopyData, Details, End, Event, Outcome, Result, Statement, Verdict
+from sqlgate.ledger.records import CopyData, Details, End, Event, Outcome, Result, Statement, Verdict, each_run
 from sqlgate.ledger.rows import StatementRow, statement_row
 
 OnSegment = Callable[[], None]
@@ -41,6 +41,8 @@ class Said:
     record: Statement
     details: Details | None
     fate: Fate
+    run: int = 0
+    """Which of its record's."""
     earlier: tuple[int, int] = (0, 0)
     """The rows and bytes that its cursor or portal had already returned."""
     resumes: bool = False
@@ -48,7 +50,7 @@ class Said:
 
     @cached_property
     def row(self) -> StatementRow:
-        return statement_row(self.chain, self.record, self.details, self.fate)
+        return statement_row(self.chain, self.record, self.details, self.fate, self.run)
 
     @property
     def ending(self) -> Statement | Result:
@@ -94,8 +96,8 @@ class Measured:
             Table(tuple((schema, name) for schema, name in lineage), shown_as): Counts(*counts)
             for (lineage, shown_as), counts in content["rows"]
         }
-        asked = {((schema, name), operation) for (schema, name), operation in content["asked"]}
-        return Delta(rows, asked, list(self.record.changes), content["lower_bound"])
+        asked = frozenset(((schema, name), operation) for (schema, name), operation in content["asked"])
+        return Delta(rows, asked, self.record.changes, content["lower_bound"])
 
 
 @dataclass
@@ -130,11 +132,11 @@ def _chain(reader: ChainReader, first: int, on_segment: OnSegment) -> Iterator[E
                 on_segment()
             details = reader.details(segment, record)
             if isinstance(record, Statement):
-                said = Said(reader.chain, record, details, outcomes.of(record))
-                if said.fate.result:
-                    running[record.seq] = said
+                if (fate := outcomes.of(record)).result:
+                    running[record.seq] = Said(reader.chain, record, details, fate)
                 else:
-                    yield totals.added(said)
+                    for run, its in each_run(record, details):
+                        yield totals.added(Said(reader.chain, record, its, fate, run))
             elif isinstance(record, Result) and record.statement in running:
                 yield totals.added(running.pop(record.statement))
             elif isinstance(record, Verdict):

@@ -91,7 +91,10 @@ def _transaction(node: Node, facts: Facts) -> None:
     facts.kind = _TRANSACTION_KINDS[node["kind"]]
     facts.target = node.get("savepoint_name")
     facts.read_only = _access_mode(node.get("options", []))
-    facts.options = frozenset({"chain"} if node.get("chain") else ())
+    if node.get("chain"):
+        facts.options = frozenset({"chain"})
+    elif node["kind"] in ("TRANS_STMT_BEGIN", "TRANS_STMT_COMMIT") and "options" not in node:
+        facts.options = frozenset({"bare"})
 
 
 def _set(node: Node, facts: Facts) -> None:

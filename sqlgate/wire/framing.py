@@ -1,6 +1,8 @@
 """Cuts the client's byte stream into whole messages, with a cap on each."""
 
+import struct
 from collections import deque
+from itertools import count
 from typing import Final
 
 from sqlgate.wire.messages import COPY_DATA, HEADER, ProtocolViolation, message
@@ -8,6 +10,7 @@ from sqlgate.wire.messages import COPY_DATA, HEADER, ProtocolViolation, message
 _KINDS: Final = frozenset(b"BCDEFHPQSXcdf")
 _LARGE_KINDS: Final = frozenset(b"BFPQd")
 _SMALL_LIMIT: Final = 10_000  # Postgres's own, for the kinds that carry only names
+_header: Final = HEADER.unpack_from
 OVERSIZED: Final = 0
 """The kind of the message that stands for one over the limit. Its body is that one's kind."""
 MALFORMED: Final = 1
@@ -39,9 +42,14 @@ class Inbox(deque[bytes]):
                 return
             data, self._partial = bytes(self._partial), bytearray()
         at, end, after = 0, len(data), 0
+        append, small = self.append, min(self.limit, _SMALL_LIMIT)
         while at + 5 <= end:
-            kind, length = HEADER.unpack_from(data, at)
+            kind, length = _header(data, at)
             after = at + length + 1
+            if after <= end and 4 <= length <= small and kind in _KINDS:
+                append(data[at:after])
+                at = after
+                continue
             if length < 4 or kind not in _KINDS or (length > _SMALL_LIMIT and kind not in _LARGE_KINDS):
                 self.append(message(MALFORMED, b"invalid message type or length"))
                 self._passing, self._copying = 1 << 62, False
@@ -69,6 +77,26 @@ class Inbox(deque[bytes]):
         if self._copying and piece:
             self.append(message(COPY_DATA, piece))
         return data[len(piece) :]
+
+
+def count_run(data: bytes, at: int, *, whole: bool = False) -> tuple[int, int]:
+    """How many messages of one kind follow each other from here, and where they end.
+
+    The last may run past the data; with `whole`, only if it is also the first.
+    """
+    kind, length = _header(data, at)
+    after: int = at + length + 1
+    try:
+        for found in count(1):  # noqa: B007
+            following, length = _header(data, after)
+            if following != kind:
+                break
+            after += length + 1
+    except struct.error:
+        pass  # the data ran out, which is cheaper to catch than to test for at each row
+    if whole and after > len(data) and found > 1:
+        return found - 1, after - length - 1
+    return found, after
 
 
 def fields(whole: bytes, count: int, at: int = 5) -> list[bytes]:

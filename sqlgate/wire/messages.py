@@ -28,6 +28,7 @@ def message(kind: int, body: bytes = b"") -> bytes:
 
 SYNC_MESSAGE: Final = message(SYNC)
 FLUSH_MESSAGE: Final = message(FLUSH)
+DESCRIBE_UNNAMED: Final = message(DESCRIBE, b"P\0")
 
 
 def query(sql: bytes) -> bytes:

@@ -63,4 +63,4 @@ def with_other_constants(sql, start):
 
 def verdict(admission, sql):
     sent = admission.rewrite.apply(sql) if admission.rewrite else sql
-    return dataclasses.replace(admission, rewrite=None), sent
+    return dataclasses.astuple(dataclasses.replace(admission, rewrite=None)), sent

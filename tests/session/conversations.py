@@ -109,6 +109,23 @@ class Author(random.Random):
         writers = self.choices(list(weights), list(weights.values()), k=self.randint(3, 14))
         return [step for write in writers for step in write()]
 
+    def in_turns(self):
+        """As drivers talk: each request is whole, and waits for its answer. The gate's shortcuts take these."""
+        self._writes, steps = True, []
+        for _ in range(self.randint(8, 30)):
+            sql = self.sql(*[READS, WRITES, ["BEGIN", "begin;", "COMMIT", "END"]] * 3, TRANSACTIONS, NAMES, SETTINGS)
+            name, describe = self.choice(["", "", "a"]), self.choice([[], [("describe", "P")]])
+            run = [*describe, ("execute", "", self.choice([0, 0, 1]))]
+            values = [(self.choice([b"1", b"2", b"3"] * 4 + [b"99", b"x"]),) for _ in range(self.choice([1, 1, 6]))]
+            requests = [
+                *[[("query", sql)]] * 4,
+                *[[("parse", sql, name), ("bind", name), *run, SYNC]] * 2,
+                [("bind", name), *run, SYNC],
+                [("parse", self.choice(WITH_PARAMETER)), *(m for v in values for m in (("bind", "", v), *run)), SYNC],
+            ]
+            steps.append([*self.choice(requests), WAIT])
+        return steps
+
     def sql(self, *groups):
         groups = groups or (READS, READS, WRITES, WRITES, TRANSACTIONS, TRANSACTIONS, NAMES, SETTINGS)
         template = self.choice(FAILURES if self.random() < 0.06 else self.choice(groups))
@@ -189,7 +206,7 @@ class Author(random.Random):
         return [[*start, *self.choice([[], [IGNORED_SYNC]]), *data], *self.ending()]
 
 
-def _without_quirks(messages, pg_version):
+def _without_quirks(messages, pg_version, in_turns):
     """Steers round the server's accidents, which the gate does not copy."""
     executed = queried = False
     for message in messages:
@@ -204,7 +221,7 @@ def _without_quirks(messages, pg_version):
         elif queried and builder not in ("message", "wait"):
             # A failed Query leaves its portal behind, and executing that can crash the server.
             queried = False
-            yield ("close", "P")
+            yield from [("close", "P"), *[SYNC, WAIT] * in_turns]
         executed = builder == "execute" or (executed and message != SYNC)
         yield message
 
@@ -213,6 +230,8 @@ class Player:
     """Knows which replies each message is owed, so it never has to guess by waiting."""
 
     def __init__(self, client, seed, pg_version):
+        """With no seed, requests are sent whole."""
+        self._in_turns = seed is None
         self._client, self._random, self._pg_version = client, random.Random(seed), pg_version
         self._skipping = False
         self.replies = []
@@ -220,7 +239,7 @@ class Player:
     def play(self, conversation):
         batch = []
         messages = [*(message for step in conversation for message in step), SYNC, WAIT]
-        for builder, *arguments in _without_quirks(messages, self._pg_version):
+        for builder, *arguments in _without_quirks(messages, self._pg_version, self._in_turns):
             if builder == "wait":
                 self._send_in_pieces(b"".join(batch))
                 self._collect(deque(chr(whole[0]) for whole in batch))
@@ -231,7 +250,8 @@ class Player:
         self.replies += self._client.read_to_end()
 
     def _send_in_pieces(self, data):
-        cuts = sorted(self._random.randint(0, len(data)) for _ in range(self._random.choice([0, 0, 2, 9])))
+        count = 0 if self._in_turns else self._random.choice([0, 0, 2, 9])
+        cuts = sorted(self._random.randint(0, len(data)) for _ in range(count))
         for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True):
             self._client.send(data[start:end])
             os.sched_yield()  # so that the peer is likely to read the piece on its own

@@ -26,6 +26,7 @@ RARE = [
     "BEGIN; SELECT 1 / 0 | EXECUTE missing",
     "SELECT 1; BEGIN ISOLATION LEVEL REPEATABLE READ",
     "BEGIN; SET default_transaction_read_only = on; COMMIT AND CHAIN | DELETE FROM notes",
+    "BEGIN READ ONLY | COMMIT AND CHAIN | SELECT 1 / 0 | ROLLBACK AND CHAIN | DELETE FROM notes",
 ]
 
 
@@ -104,6 +105,14 @@ def test_generated_conversations(comparisons, agent, count):
         conversation = Author(seed).conversation(writes=agent == "writer")
         direct, gated = comparison.outcomes(conversation, seed)
         assert gated == direct, f"seed {seed}:\n{pprint.pformat(comparison.shrunk(conversation, seed))}"
+
+
+def test_conversations_in_turns(comparisons):
+    comparison = comparisons["writer"]
+    for seed in range(COUNT // 2):
+        conversation = Author(seed).in_turns()
+        direct, gated = comparison.outcomes(conversation, None)
+        assert gated == direct, f"seed {seed}:\n{pprint.pformat(comparison.shrunk(conversation, None))}"
 
 
 @pytest.mark.parametrize("case", RARE)

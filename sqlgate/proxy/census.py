@@ -1,0 +1,36 @@
+"""Chooses the cheaper way to find a transaction's tables: the server's locks, or a scan of all tables."""
+
+import time
+from typing import Final
+
+from sqlgate.catalog.model import Catalog
+from sqlgate.catalog.reader import CatalogReader
+from sqlgate.integrity import snapshot
+
+# A lock costs about as much to read as a relation, and the lock table's own start-up as much as this many.
+_ALWAYS_SCANNED: Final = 150
+_RECOUNT_SECONDS: Final = 1.0
+
+
+class Census:
+    def __init__(self, catalog: Catalog) -> None:
+        self.is_wanted = False
+        """Something has been measured since the locks were last counted."""
+        self._locks, self._counted = 0, 0.0
+        self.follow(catalog)
+
+    def follow(self, catalog: Catalog) -> None:
+        self._relations = len(catalog.defined.relations) + len(catalog.toast)
+        self._has_foreign_tables = any(relation.kind == "f" for relation in catalog.defined.relations)
+        self._choose()
+
+    async def recount(self, reader: CatalogReader) -> None:
+        now = time.monotonic()
+        if self.is_wanted and self._relations > _ALWAYS_SCANNED and now > self._counted + _RECOUNT_SECONDS:
+            self.is_wanted, self._counted = False, now
+            ((count,),) = await reader.fetch(snapshot.LOCK_COUNT)
+            self._locks = int(count or 0)
+            self._choose()
+
+    def _choose(self) -> None:
+        self.favours_scan = not self._has_foreign_tables and self._relations <= _ALWAYS_SCANNED + self._locks

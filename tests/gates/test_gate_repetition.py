@@ -1,0 +1,115 @@
+"""A statement that the gate has seen before takes a shorter way, and is judged all the same."""
+
+import contextlib
+
+import pytest
+from gate_talk import NO_BUDGETS, OVER_LIMIT, both_protocols, errors, play, see_catalog, send
+from support import raw
+from support.waiting import eventually
+
+POLICY = f"""
+[agents.clerk]
+budgets = {NO_BUDGETS}
+thresholds = {{ insert = 300, update = 5, delete = 5 }}
+tables = {{ "*" = ["select", "insert", "update", "delete"] }}
+"""
+COUNTERS = "CREATE TABLE counters AS SELECT id, 0 AS n FROM generate_series(1, 20) AS id"
+BUMP = "UPDATE counters SET n = n + 1 WHERE id <= {}"
+TRIGGER = """
+CREATE FUNCTION harm() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {}; RETURN NULL; END $$;
+CREATE TRIGGER harm AFTER UPDATE ON counters EXECUTE FUNCTION harm()"""
+NEW_TABLE = "CREATE TABLE fresh AS SELECT generate_series(1, 50) AS id;"
+
+
+def codes(replies):
+    return [code for code, _ in errors(replies)]
+
+
+@pytest.fixture
+def gate(start_gate, shop):
+    shop.run(COUNTERS)
+    return start_gate(POLICY)
+
+
+@both_protocols
+def test_thresholds_hold_for_a_familiar_write(gate, shop, protocol):
+    with gate.raw("clerk") as client:
+        for _ in range(8):
+            assert codes(send(client, BUMP.format(5), protocol)) == []
+            assert codes(send(client, BUMP.format(6), protocol)) == [OVER_LIMIT]
+            for rows, expected in ((2, []), (3, [OVER_LIMIT])):
+                client.query("BEGIN")
+                assert codes(play(client, f"{BUMP.format(3)} | {BUMP.format(rows)}", protocol)) == expected
+                assert client.query("COMMIT")[0].body == (b"ROLLBACK\0" if expected else b"COMMIT\0")
+    assert shop.value("SELECT sum(n) FROM counters") == 80
+    committed = {row["verdict"]: row["delta"] for row in gate.ledger("--outcome", "committed")}
+    assert list(committed.values()) == [{"public.counters": {"update": 5}}] * 16
+
+
+@pytest.mark.parametrize("isolation", ["READ COMMITTED", "REPEATABLE READ"])
+@pytest.mark.parametrize("harm", ["DELETE FROM fresh", "TRUNCATE fresh", "DROP TABLE fresh"])
+def test_a_trigger_and_a_table_newer_than_the_transaction_are_measured(gate, shop, isolation, harm):
+    with gate.raw("clerk") as client:
+        assert codes(play(client, " | ".join([BUMP.format(1)] * 3))) == []
+        play(client, f"BEGIN ISOLATION LEVEL {isolation} | SELECT 1")
+        shop.run(NEW_TABLE + TRIGGER.format(f"INSERT INTO fresh SELECT generate_series(1, 9); {harm}"))
+        assert codes(play(client, f"{BUMP.format(1)} | COMMIT")) == [OVER_LIMIT]
+    assert shop.value("SELECT count(*) FROM fresh") == 50
+
+
+def test_many_tables_beside_many_locks(gate, shop):
+    tables = [f"spare{number}" for number in range(200)]
+    shop.run("".join(f"CREATE TABLE {name} ();" for name in tables) + NEW_TABLE)
+    shop.run(TRIGGER.format("DELETE FROM fresh WHERE (SELECT n FROM counters WHERE id = 2) > 0"))
+    with gate.raw("clerk") as client, contextlib.ExitStack() as holders:
+        see_catalog(client)
+
+        def reads_the_locks():
+            assert codes(client.query(BUMP.format(1))) == []
+            assert codes(play(client, f"BEGIN | {BUMP.format(1)}")) == []
+            [(query,)] = shop.rows(
+                "SELECT query FROM pg_stat_activity WHERE datname = current_database() AND query ~ '^SELECT pg_catalog'"
+                " AND state = 'idle in transaction'"
+            )
+            assert codes(play(client, f"{BUMP.format(2)} | COMMIT")) == [OVER_LIMIT]
+            return "pg_lock_status" in query
+
+        eventually(reads_the_locks)
+        for _ in range(3):
+            holders.enter_context(shop.connect(autocommit=False)).execute(f"LOCK {','.join(tables)} IN SHARE MODE")
+        eventually(lambda: not reads_the_locks())
+    assert shop.value("SELECT count(*) FROM fresh") == 50
+
+
+def insert_many(gate, values):
+    rows = (raw.bind("", [b"%d" % value]) + raw.execute() for value in values)
+    with gate.raw("clerk") as client:
+        return codes(client.exchange(raw.parse("INSERT INTO counters VALUES (100 / $1::int, 0)"), *rows, raw.SYNC))
+
+
+def test_each_row_of_an_executemany_is_in_the_ledger_and_replays(gate, shop, new_shop):
+    copy = new_shop()
+    copy.run(COUNTERS)
+    assert insert_many(gate, range(1, 301)) == []
+    rows = gate.ledger("--text", "INSERT")
+    assert [row["parameters"] for row in rows] == [[str(value)] for value in range(1, 301)]
+    assert {(row["outcome"], row["tag"]) for row in rows} == {("committed", "INSERT 0 1")}
+    assert len({row["id"] for row in rows}) == 300 > 10 * len({row["id"].partition(".")[0] for row in rows})
+    assert gate.ledger("--record", rows[-1]["id"]) == rows[-1:]
+    gate.stop()
+    gate.output("ledger", "verify")
+    gate.output("replay", "--against", copy.url, "--commit")
+    assert copy.rows("TABLE counters") == shop.rows("TABLE counters")
+
+
+@pytest.mark.parametrize(
+    ("values", "sqlstate", "outcomes"),
+    [
+        (range(1, 302), OVER_LIMIT, ["rolled_back"] * 301),
+        (range(40, -40, -1), "22012", ["failed"] * 41),
+    ],
+)
+def test_an_executemany_that_goes_wrong_keeps_nothing(gate, shop, values, sqlstate, outcomes):
+    assert insert_many(gate, values) == [sqlstate]
+    assert shop.value("SELECT count(*) FROM counters") == 20
+    assert [row["outcome"] for row in gate.ledger("--text", "INSERT INTO")] == outcomes
