@@ -4,6 +4,7 @@ import os
 import platform
 import resource
 from collections import defaultdict
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -30,8 +31,9 @@ _SETTINGS = {
 @click.option("--only", metavar="GLOB", multiple=True, help="These workloads and their baselines. Repeatable.")
 @click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
 @click.option("--seconds", type=click.IntRange(1), default=3, show_default=True, help="For each measurement.")
+@click.option("--scale", type=click.IntRange(1), default=1, help="Multiply rows, tables and statement sizes.")
 @click.option("--pg-bin", type=click.Path(path_type=Path), help="Postgres's programs.  [default: embedded]")
-def main(only: tuple[str, ...], rounds: int, seconds: int, pg_bin: Path | None) -> None:
+def main(only: tuple[str, ...], rounds: int, seconds: int, scale: int, pg_bin: Path | None) -> None:
     """Measure a direct connection, PgBouncer and sqlgate, and print a Markdown table.
 
     Ratios are sqlgate's figure over the other: higher is better for tps and MB/s, and lower for ms and KB.
@@ -44,15 +46,15 @@ def main(only: tuple[str, ...], rounds: int, seconds: int, pg_bin: Path | None) 
         with throwaway_postgres(pg_bin, settings=_SETTINGS) as server:
             for name in dict.fromkeys(workload.database for workload in workloads):
                 click.echo(f"creating the database {name}", err=True)
-                databases.create(server, name)
-            results = _measure(server, workloads, rounds, seconds)
+                databases.create(server, name, scale)
+            results = _measure(server, workloads, rounds, seconds, scale)
             with psycopg.connect(server.url()) as connection:
                 version = connection.info.parameter_status("server_version")
     except (SqlgateError, psycopg.Error) as error:
         raise click.ClickException(str(error)) from None
     click.echo(
         f"PostgreSQL {version}, fsync on; Python {platform.python_version()}; {os.cpu_count()} "
-        f"{platform.machine()} cores. Medians; rounds: {rounds}, of {seconds} s each.\n"
+        f"{platform.machine()} cores. Medians; rounds: {rounds}, of {seconds} s each; scale: {scale}.\n"
     )
     click.echo(table(workloads, results))
 
@@ -69,7 +71,7 @@ def _chosen(globs: tuple[str, ...]) -> list[Workload]:
     return [workload for workload in WORKLOADS if workload.name in names]
 
 
-def _measure(server: Postgres, workloads: list[Workload], rounds: int, seconds: int) -> Results:
+def _measure(server: Postgres, workloads: list[Workload], rounds: int, seconds: int, scale: int) -> Results:
     results: dict[tuple[str, Route], list[Round]] = defaultdict(list)
     for number in range(rounds):
         for workload in workloads:
@@ -77,8 +79,9 @@ def _measure(server: Postgres, workloads: list[Workload], rounds: int, seconds: 
             for route in workload.routes[first:] + workload.routes[:first]:
                 with open_target(route, server, workload.database, seconds, workload.rules) as target:
                     before = target.cpu_seconds()
-                    sample = workload.measure(target)
-                    results[workload.name, route].append(Round(sample, target.cpu_seconds() - before))
+                    with target.watching_memory() as resident:
+                        sample = workload.measure(replace(target, scale=scale))
+                    results[workload.name, route].append(Round(sample, target.cpu_seconds() - before, max(resident)))
                 progress = f"round {number + 1}: {workload.name}, {route}: {sample.value:,.2f} {workload.unit}"
                 click.echo(progress, err=True)
     return results

@@ -9,7 +9,6 @@ from benchmarks.rig import program
 from sqlgate.demo.postgres import Postgres
 
 MILLION: Final = 1_000_000
-WIDE_TABLES: Final = 2000
 
 
 def _counters(rows: int) -> list[str]:
@@ -19,27 +18,33 @@ def _counters(rows: int) -> list[str]:
     ]
 
 
-_STATEMENTS: Final = {
-    "pgbench": [],
-    "tiny": [*_counters(1000), "CREATE TABLE sink (id integer, label text)"],
-    "letters": [
-        """CREATE TABLE letters AS
+def _tables(count: int) -> list[str]:
+    return [*_counters(1000), *(f"CREATE TABLE t{n} (id integer PRIMARY KEY)" for n in range(count))]
+
+
+def _statements(scale: int) -> dict[str, list[str]]:
+    return {
+        "pgbench": [],
+        "tiny": [*_counters(1000), "CREATE TABLE sink (id integer, label text)"],
+        "letters": [
+            """CREATE TABLE letters AS
         SELECT id, id % 2 AS tenant, id || '@shop.example' AS email,
             repeat(format('Order %s left our warehouse on 2025-06-01, and your kettle is coming. ', id), 12)
             || CASE WHEN id % 100 = 0 THEN 'Paid with 4111 1111 1111 1111.' ELSE '' END AS body
         FROM generate_series(1, 10000) AS id""",
-        "ALTER TABLE letters ADD PRIMARY KEY (id)",
-    ],
-    "big": _counters(10 * MILLION),
-    "wide": [*_counters(1000), *(f"CREATE TABLE t{n} (id integer PRIMARY KEY)" for n in range(WIDE_TABLES))],
-    "bulk": [
-        f"CREATE TABLE source AS SELECT id, md5(id::text) AS label FROM generate_series(1, {MILLION}) AS id",
-        "CREATE TABLE sink (LIKE source)",
-    ],
-}
+            "ALTER TABLE letters ADD PRIMARY KEY (id)",
+        ],
+        "big": _counters(10 * MILLION * scale),
+        "modest": _tables(100),
+        "wide": _tables(2000 * scale),
+        "bulk": [
+            f"CREATE TABLE source AS SELECT id, md5(id::text) AS label FROM generate_series(1, {MILLION * scale}) AS id",
+            "CREATE TABLE sink (LIKE source)",
+        ],
+    }
 
 
-def create(server: Postgres, name: str) -> None:
+def create(server: Postgres, name: str, scale: int = 1) -> None:
     with psycopg.connect(server.url(), autocommit=True) as admin:
         admin.execute(f"CREATE DATABASE {name}")
     url = server.url(dbname=name)
@@ -47,5 +52,5 @@ def create(server: Postgres, name: str) -> None:
         command = [program("pgbench", server), "--initialize", "--scale=10", url]
         subprocess.run(command, check=True, capture_output=True)
     with psycopg.connect(url, autocommit=True) as connection:
-        for statement in (*_STATEMENTS[name], "VACUUM ANALYZE", "CHECKPOINT"):
+        for statement in (*_statements(scale)[name], "VACUUM ANALYZE", "CHECKPOINT"):
             connection.execute(statement)

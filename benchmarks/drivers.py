@@ -13,7 +13,6 @@ from benchmarks.databases import MILLION
 from benchmarks.rig import Sample, Target, p99
 from sqlgate.errors import SqlgateError
 
-_BATCH: Final = [(n, f"label {n}") for n in range(1000)]
 _IDLE: Final = 1000
 _CHUNK: Final = 1 << 16
 
@@ -27,6 +26,10 @@ def _sample(timings: list[float], statements_each: int = 1) -> Sample:
     return Sample(statistics.median(timings), len(timings) * statements_each, p99(timings))
 
 
+def _batch(target: Target) -> list[tuple[int, str]]:
+    return [(n, f"label {n}") for n in range(1000 * target.scale)]
+
+
 def _filling_sink(target: Target, fill: Callable[[], object], rows: int) -> list[float]:
     with psycopg.connect(target.direct_url, autocommit=True) as owner:
         timings = target.timings(fill, before=lambda: owner.execute("TRUNCATE sink"))
@@ -36,24 +39,26 @@ def _filling_sink(target: Target, fill: Callable[[], object], rows: int) -> list
 
 
 def psycopg_executemany(target: Target) -> Sample:
+    batch = _batch(target)
     with psycopg.connect(target.url) as connection:
 
         def fill() -> None:
-            connection.cursor().executemany("INSERT INTO sink VALUES (%s, %s)", _BATCH)
+            connection.cursor().executemany("INSERT INTO sink VALUES (%s, %s)", batch)
             connection.commit()
 
-        return _sample(_filling_sink(target, fill, len(_BATCH)), len(_BATCH))
+        return _sample(_filling_sink(target, fill, len(batch)), len(batch))
 
 
 def asyncpg_executemany(target: Target) -> Sample:
+    batch = _batch(target)
     with asyncio.Runner() as runner:
         connection = runner.run(asyncpg.connect(target.url))
 
         def fill() -> None:
-            runner.run(connection.executemany("INSERT INTO sink VALUES ($1, $2)", _BATCH))
+            runner.run(connection.executemany("INSERT INTO sink VALUES ($1, $2)", batch))
 
         try:
-            return _sample(_filling_sink(target, fill, len(_BATCH)), len(_BATCH))
+            return _sample(_filling_sink(target, fill, len(batch)), len(batch))
         finally:
             runner.run(connection.close())
 
@@ -61,7 +66,8 @@ def asyncpg_executemany(target: Target) -> Sample:
 def big_select(target: Target) -> Sample:
     """The rows stay in libpq: making Python objects of them would hide the proxy's share."""
     with psycopg.connect(target.url, autocommit=True) as connection:
-        return _sample(target.timings(lambda: _expect_rows(connection.execute("TABLE source").rowcount, MILLION)))
+        rows = MILLION * target.scale
+        return _sample(target.timings(lambda: _expect_rows(connection.execute("TABLE source").rowcount, rows)))
 
 
 def copy_out(target: Target) -> Sample:
@@ -74,7 +80,7 @@ def copy_out(target: Target) -> Sample:
 
         def drain() -> None:
             tag = runner.run(connection.copy_from_table("source", output=discard))
-            _expect_rows(int(tag.removeprefix("COPY ")), MILLION)
+            _expect_rows(int(tag.removeprefix("COPY ")), MILLION * target.scale)
 
         try:
             return _sample(target.timings(drain))
@@ -83,7 +89,7 @@ def copy_out(target: Target) -> Sample:
 
 
 def copy_in(target: Target) -> Sample:
-    data = b"".join(b"%d\t%032x\n" % (n, n) for n in range(MILLION))
+    data = b"".join(b"%d\t%032x\n" % (n, n) for n in range(MILLION * target.scale))
     with psycopg.connect(target.url, autocommit=True) as connection:
 
         def fill() -> None:
@@ -91,7 +97,7 @@ def copy_in(target: Target) -> Sample:
                 for start in range(0, len(data), _CHUNK):
                     copy.write(data[start : start + _CHUNK])
 
-        return _sample(_filling_sink(target, fill, MILLION))
+        return _sample(_filling_sink(target, fill, MILLION * target.scale))
 
 
 def idle_memory(target: Target) -> Sample:

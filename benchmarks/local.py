@@ -23,10 +23,10 @@ _TERMS: Final = (
 )
 
 
-def new_statement(chance: random.Random) -> bytes:
+def new_statement(chance: random.Random, scale: int = 1) -> bytes:
     """Fresh aliases, as well as fresh constants, so that no cache can have seen its shape."""
     tail = f" FROM pgbench_accounts a JOIN pgbench_branches b USING (bid) WHERE aid = {chance.randrange(99)}"
-    size, sql = chance.randint(_SMALLEST, _LARGEST), f"SELECT aid AS c{chance.getrandbits(48)}"
+    size, sql = scale * chance.randint(_SMALLEST, _LARGEST), f"SELECT aid AS c{chance.getrandbits(48)}"
     while len(sql) + len(tail) < size:
         sql += f", {chance.choice(_TERMS).format(n=chance.randrange(1000))} AS c{chance.getrandbits(16)}"
     return (sql + tail).encode()
@@ -42,7 +42,7 @@ def admission(target: Target) -> Sample:
         if refusal := judge.admit(waiting.pop()).refusal:
             raise refusal
 
-    timings = target.timings(admit, before=lambda: waiting.append(new_statement(chance)))
+    timings = target.timings(admit, before=lambda: waiting.append(new_statement(chance, target.scale)))
     return Sample(statistics.median(timings), p99_ms=p99(timings))
 
 

@@ -10,7 +10,6 @@ from typing import Final
 
 import psycopg
 
-from benchmarks.databases import WIDE_TABLES
 from benchmarks.rig import Sample, Target, p99, program
 from sqlgate.errors import SqlgateError
 
@@ -49,10 +48,10 @@ def one_row_update(target: Target) -> Sample:
     return Sample(statistics.median(latencies), len(latencies), p99(latencies))
 
 
-def update_beside_locks(target: Target) -> Sample:
+def update_beside_locks(target: Target, among: int) -> Sample:
     with contextlib.ExitStack() as holders:
         for holder in range(_HOLDERS):
-            tables = (f"t{(holder * _LOCKS_EACH + n) % WIDE_TABLES}" for n in range(_LOCKS_EACH))
+            tables = (f"t{(holder * _LOCKS_EACH + n) % among}" for n in range(_LOCKS_EACH))
             connection = holders.enter_context(psycopg.connect(target.direct_url))
             connection.execute(f"LOCK {', '.join(tables)} IN ACCESS SHARE MODE")
         return one_row_update(target)

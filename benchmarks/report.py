@@ -9,13 +9,14 @@ from benchmarks.workloads import Workload
 
 _HEADINGS: Final = (
     *("Workload", "Unit", "Direct", "PgBouncer", "sqlgate", "vs direct", "vs PgBouncer", "vs baseline"),
-    *("p99 ms (direct / PgBouncer / sqlgate)", "Gate CPU µs per statement"),
+    *("p99 ms (direct / PgBouncer / sqlgate)", "Gate CPU µs per statement", "Gate peak MB"),
 )
 
 
 class Round(NamedTuple):
     sample: Sample
     cpu_seconds: float
+    peak_bytes: int
 
 
 Results = Mapping[tuple[str, Route], Sequence[Round]]
@@ -41,6 +42,7 @@ def _row(workload: Workload, results: Results) -> Iterator[str]:
     yield " / ".join(_figure(tail(route)) for route in ROUTES)
     counted = (each for each in results[workload.name, "sqlgate"] if each.sample.statements)
     yield _figure(_median(each.cpu_seconds * 1e6 / each.sample.statements for each in counted))
+    yield _figure(_median(each.peak_bytes / 2**20 for each in results[workload.name, "sqlgate"]))
 
 
 def _median(values: Iterable[float | None]) -> float | None:

@@ -5,8 +5,10 @@ import os
 import shutil
 import statistics
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Final, Literal
 
@@ -46,12 +48,31 @@ class Target:
     seconds: int
     proxy: psutil.Process | None
     gate: LocalGate | None = None
+    scale: int = 1
+    """What the sizes of jobs are multiplied by."""
 
     def cpu_seconds(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self._processes())
 
     def resident_bytes(self) -> int:
         return sum(process.memory_info().rss for process in self._processes())
+
+    @contextlib.contextmanager
+    def watching_memory(self) -> Iterator[list[int]]:
+        """The resident bytes of the proxy's main process, a few times a second."""
+        seen, done = [0], threading.Event()
+
+        def watch(process: psutil.Process) -> None:
+            while not done.wait(0.1):
+                seen.append(process.memory_info().rss)
+
+        with ThreadPoolExecutor(1) as pool:
+            if self.proxy:
+                pool.submit(watch, self.proxy)
+            try:
+                yield seen
+            finally:
+                done.set()
 
     def _processes(self) -> list[psutil.Process]:
         return [self.proxy, *self.proxy.children(recursive=True)] if self.proxy else []

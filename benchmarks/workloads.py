@@ -26,6 +26,7 @@ def _feature(
     return Workload(name, "ms", database, measure, ("sqlgate",), baseline, rules)
 
 
+_BESIDE_LOCKS: Final = pgbench.update_beside_locks
 _READ: Final = partial(features.one_row, sql="SELECT id, email FROM letters WHERE id = {id}")
 _WRITE: Final = partial(features.one_row, sql="UPDATE counters SET n = n + 1 WHERE id = {id}")
 _READ_RULES: Final = {
@@ -53,7 +54,10 @@ WORKLOADS: Final = (
     Workload("update-tiny", "ms", "tiny", pgbench.one_row_update),
     Workload("update-10m-rows", "ms", "big", pgbench.one_row_update, baseline="update-tiny"),
     Workload("update-2000-tables", "ms", "wide", pgbench.one_row_update, baseline="update-tiny"),
-    Workload("update-beside-locks", "ms", "wide", pgbench.update_beside_locks, baseline="update-2000-tables"),
+    Workload("update-beside-locks", "ms", "modest", partial(_BESIDE_LOCKS, among=100), baseline="update-tiny"),
+    Workload(
+        "update-2000-tables-locks", "ms", "wide", partial(_BESIDE_LOCKS, among=2000), baseline="update-2000-tables"
+    ),
     Workload("executemany-psycopg", "ms", "tiny", drivers.psycopg_executemany),
     Workload("executemany-asyncpg", "ms", "tiny", drivers.asyncpg_executemany),
     Workload("million-rows", "ms", "bulk", drivers.big_select),
