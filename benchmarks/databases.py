@@ -38,7 +38,7 @@ def _statements(scale: int) -> dict[str, list[str]]:
         "modest": _tables(100),
         "wide": _tables(2000 * scale),
         "bulk": [
-            f"CREATE TABLE source AS SELECT id, md5(id::text) AS label FROM generate_series(1, {MILLION * scale}) AS id",
+            f"CREATE TABLE source AS SELECT id, md5(id::text) label FROM generate_series(1, {MILLION * scale}) id",
             "CREATE TABLE sink (LIKE source)",
         ],
     }

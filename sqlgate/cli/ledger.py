@@ -97,8 +97,6 @@ def verify_command(
     else:
         for report in reports:
             click.echo(printable(_report_line(report)))
-            if report.damage and Layout(state_dir).commit_log(report.chain).exists():
-                click.echo("  If the machine lost power, `sqlgate serve` restores this chain's end. Then verify again.")
     if any(report.damage for report in reports):
         sys.exit(1)
     if not as_json:

@@ -65,20 +65,33 @@ def _write(descriptor: int, data: bytes, offset: int) -> int:
 
 
 def restore(layout: Layout, chain: str) -> int:
-    """Puts back what the segments lost and the log kept, and returns how many bytes that was."""
-    restored = 0
+    """Puts back what the log kept, and returns how many bytes of that the segments had lost."""
+    lost = 0
     for path, offset, data in _pieces(layout, chain):
-        # A finished segment was synced, and may be compressed or pruned by now.
+        lost += _lacks(path, offset, data) * len(data)
+        # Even if it reads the same: after a failed sync, the cache can hold what the disk does not.
         with suppress(FileNotFoundError), path.open("r+b", buffering=0) as file:
-            if offset <= file.seek(0, os.SEEK_END) and os.pread(file.fileno(), len(data), offset) != data:
-                restored += _write(file.fileno(), data, offset)
-    return restored
+            if offset <= file.seek(0, os.SEEK_END):
+                _write(file.fileno(), data, offset)
+    return lost
+
+
+def unrestored(layout: Layout, chain: str) -> Path | None:
+    """A file that lacks what the log kept for it."""
+    return next((path for path, offset, data in _pieces(layout, chain) if _lacks(path, offset, data)), None)
+
+
+def _lacks(path: Path, offset: int, data: bytes) -> bool:
+    with suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
+        return offset <= file.seek(0, os.SEEK_END) and os.pread(file.fileno(), len(data), offset) != data
+    return False  # a finished segment was synced, and may be compressed or pruned by now
 
 
 def _pieces(layout: Layout, chain: str) -> Iterator[tuple[Path, int, bytes]]:
     """Up to the first frame that is not whole: its commit was never sent."""
-    path = layout.commit_log(chain)
-    log, at = path.read_bytes() if path.exists() else b"", _CHECKSUM.size
+    log, at = b"", _CHECKSUM.size
+    with suppress(FileNotFoundError):
+        log = layout.commit_log(chain).read_bytes()
     while at + _FRAME.size <= len(log):
         version, segment, details_at, details_length, records_at, records_length = _FRAME.unpack_from(log, at)
         start = at + _FRAME.size

@@ -53,7 +53,7 @@ class Filter:
                 and (not self.text or _mentions(self.text, row.event, *row.facts.values()))
             )
         return (
-            self.record in (None, row.id, row.verdict)
+            self.record in (None, row.id, row.id.partition(".")[0], row.verdict)
             and (not self.outcomes or row.outcome in self.outcomes)
             and (not self.rule or fnmatchcase(row.rule, self.rule))
             and (not self.table or any(_is_table(name, self.table) for name in (*row.tables, *row.delta)))

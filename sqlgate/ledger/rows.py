@@ -74,6 +74,10 @@ def event_row(chain: str, event: Event, details: Details | None) -> EventRow:
     return EventRow(name, timestamp(event.at), event.agent, event.connection, event.event, event.facts or {}, content)
 
 
+def statement_id(chain: str, seq: int, run: int = 0) -> str:
+    return f"{chain}:{seq}.{run}" if run else f"{chain}:{seq}"
+
+
 def statement_row(chain: str, statement: Statement, details: Details | None, fate: Fate, run: int = 0) -> StatementRow:
     ended, verdict = fate.result or statement, fate.verdict
     refusal = verdict if verdict and not verdict.allowed else None
@@ -82,7 +86,7 @@ def statement_row(chain: str, statement: Statement, details: Details | None, fat
         if later:
             rule, reason = later.rule or rule, later.reason or reason
     row = StatementRow(
-        id=f"{chain}:{statement.seq}.{run}" if run else f"{chain}:{statement.seq}",
+        id=statement_id(chain, statement.seq, run),
         time=timestamp(statement.at),
         agent=statement.agent,
         connection=statement.connection,

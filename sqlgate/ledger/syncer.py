@@ -2,11 +2,9 @@
 
 import logging
 import os
-import time
 from collections.abc import Callable
 from queue import SimpleQueue
 from threading import Thread
-from typing import NoReturn
 
 from sqlgate.ledger.checkpoints import Head
 from sqlgate.ledger.commit_log import CommitLog
@@ -14,9 +12,6 @@ from sqlgate.ledger.files import Appender, LedgerError, locked, open_private, sy
 from sqlgate.ledger.layout import Layout, compress
 
 log = logging.getLogger(__name__)
-
-# A head that lags after a power cut is harmless, so commits do not wait for it to reach the disk.
-HEAD_SYNC_SECONDS = 1.0
 
 
 class Worker:
@@ -42,60 +37,56 @@ class Worker:
 
 
 class Syncer:
-    """Makes files durable. One thread uses it at a time."""
+    """Makes files durable. Only the two waits are for another thread, where each call must fight for the GIL."""
 
     def __init__(self, layout: Layout, chain: str) -> None:
         self._head = open_private(layout.head(chain))
-        self._head_synced = 0.0
+        self._head_has_moved = False
         self.log: CommitLog | None = None
         self.failure = ""
 
+    @property
+    def is_behind(self) -> bool:
+        return self._head_has_moved or bool(self.log and self.log.used)
+
     def stage(self, segment: int, details: Appender, records: Appender) -> bool:
         """Copies what is not yet durable to the commit log, if there is one and it has room."""
-        try:
-            return bool(self.log and self.log.add(segment, details, records))
-        except OSError as error:
-            self._fail(error)
+        return bool(self.log and self._attempt(self.log.add, segment, details, records))
 
-    def wait(self, details: Appender, records: Appender, *, staged: bool) -> None:
-        """For the disk. The only step that is left to another thread, since each call there fights for the GIL."""
-        if self.failure:
-            raise LedgerError(self.failure)
-        try:
-            if staged and self.log:
-                self.log.sync()
-                return
-            details.sync()
-            records.sync()
-            if self.log:
-                self.log.clear()
-            if time.monotonic() - self._head_synced > HEAD_SYNC_SECONDS:
-                self.sync_head()
-        except OSError as error:
-            self._fail(error)
+    def sync_log(self) -> None:
+        if self.log:
+            self._attempt(self.log.sync)
+
+    def sync_in_place(self, details: Appender, records: Appender) -> None:
+        self._attempt(details.sync)
+        self._attempt(records.sync)
+        if self.log:
+            self._attempt(self.log.clear)
+        self.sync_head()
 
     def move_head(self, head: Head) -> None:
-        try:
-            os.pwrite(self._head, head.file_content, 0)
-        except OSError as error:
-            self._fail(error)
+        """A head that lags after a power cut is harmless, so commits do not wait for it to reach the disk."""
+        self._attempt(os.pwrite, self._head, head.file_content, 0)
+        self._head_has_moved = True
 
     def sync_head(self) -> None:
-        self._head_synced = time.monotonic()
-        try:
-            sync_data(self._head)
-        except OSError as error:
-            self._fail(error)
-
-    def _fail(self, error: OSError) -> NoReturn:
-        """Linux drops the pages that a failed sync could not write, so no later success can be believed."""
-        self.failure = f"cannot sync the ledger: {error}. Check the disk, then restart sqlgate"
-        raise LedgerError(self.failure) from error
+        if self._head_has_moved:
+            self._attempt(sync_data, self._head)
+            self._head_has_moved = False
 
     def close(self) -> None:
         os.close(self._head)
         if self.log:
             self.log.close()
+
+    def _attempt(self, step: Callable[..., object], *arguments: object) -> object:
+        """Linux drops the pages that a failed sync could not write, so no later success can be believed."""
+        if not self.failure:
+            try:
+                return step(*arguments)
+            except OSError as error:
+                self.failure = f"cannot sync the ledger: {error}. Check the disk, then restart sqlgate"
+        raise LedgerError(self.failure)
 
 
 def compress_before(layout: Layout, chain: str, current: int) -> None:

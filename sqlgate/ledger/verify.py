@@ -10,6 +10,7 @@ from msgspec import Struct, json
 
 from sqlgate.ledger import manifest as manifests
 from sqlgate.ledger.checkpoints import VERSION, Head, Position, head_of
+from sqlgate.ledger.commit_log import unrestored
 from sqlgate.ledger.files import Damage, LedgerError
 from sqlgate.ledger.layout import SEGMENT_NAME, Layout, reading, stored
 from sqlgate.ledger.manifest import Manifest
@@ -95,6 +96,9 @@ def _verify_chain(
     heads: Sequence[Head],
     on_segment: Callable[[], None],
 ) -> ChainReport:
+    if path := unrestored(layout, chain):
+        problem = "it lacks records that the commit log holds. After a power cut, `sqlgate serve` restores them"
+        return ChainReport(chain, damage=Damage(path, problem))
     try:
         head = manifests.signed_head(layout, manifest, chain)
         kept = [other for other in heads if other.chain == chain]

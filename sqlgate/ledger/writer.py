@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -11,9 +11,10 @@ from time import time_ns
 from msgspec import json
 
 from sqlgate.ledger import manifest
-from sqlgate.ledger.checkpoints import VERSION, Checkpoint, Head, seal
+from sqlgate.ledger.checkpoints import VERSION, Checkpoint, seal
 from sqlgate.ledger.commit_log import CommitLog, restore
 from sqlgate.ledger.files import Appender, Damage, LedgerError, failing_as, locked, sync_folder
+from sqlgate.ledger.group_commit import DiskWait, GroupCommit
 from sqlgate.ledger.layout import CHAIN_NAME, Layout
 from sqlgate.ledger.records import Details, End, Event, Record, Verdict
 from sqlgate.ledger.recovery import Tail, find_tail, track
@@ -25,6 +26,7 @@ SEGMENT_BYTES = 64 << 20  # records and details together
 BUFFER_BYTES = 16 << 20
 DAY = 86_400_000_000
 
+_CLOSED = "the ledger is closed"
 _encode = json.Encoder().encode
 _ENTRY = b'{"v":%d,"seq":%%d,"salt":"%%b","details":%%b}' % VERSION
 
@@ -40,10 +42,7 @@ class Ledger:
         self.chain = chain
         self._layout = layout = Layout(state_dir)
         self._salts: list[bytes] = []
-        self._waiting: list[asyncio.Future[None]] = []  # for the next sync
-        self._running: list[asyncio.Future[None]] | None = None  # for the sync under way
-        self._wants_in_place = False
-        self._disk, self._archiver = Worker("ledger-sync"), Worker("ledger-compress")
+        self._group, self._archiver = GroupCommit(self._prepare, self._finish), Worker("ledger-compress")
         self._closed = False
         with failing_as(f"open the ledger in {state_dir}"), ExitStack() as resources:
             layout.create()
@@ -55,7 +54,7 @@ class Ledger:
             except Damage as damage:
                 raise LedgerError(
                     f"the ledger is damaged, so nothing more is added to it: {damage}. Restore it, or move"
-                    f" ledger/, details/, heads/ and keys/ledger* out of {state_dir} to begin a new one"
+                    f" ledger/, details/, commits/, heads/ and keys/ledger* out of {state_dir} to begin a new one"
                 ) from damage
             self._durable = self._head
             self._seq, self._hash, self._unsettled = tail.seq, tail.hash, tail.unsettled
@@ -65,10 +64,7 @@ class Ledger:
             self._open_segment(tail.segment, tail.size, tail.details_size)
             resources.callback(self._close_segment)
             self._day = self._head.at // DAY
-            if commits or layout.commit_log(chain).exists():
-                # After a mere crash, what the old log holds may still be on its way to the disk.
-                self._syncer.wait(self._details, self._records, staged=False)
-                self._syncer.log = CommitLog(layout.commit_log(chain))
+            self._replace_commit_log(wanted=commits)
             self._repair(tail, restored)
             self._resources = resources.pop_all()
 
@@ -113,29 +109,15 @@ class Ledger:
 
     def sync(self) -> asyncio.Future[None]:
         """Done once everything appended so far is signed and on disk. Empties the commit log."""
-        self._wants_in_place = True
-        return self.commit()
-
-    def commit_now(self) -> bool:
-        """Like `commit`, but blocks the loop instead of waking a thread. False if a sync is under way."""
-        if self._running is not None:
-            return False
-        if (staged := self._seal(in_place=False)) is not None:
-            self._syncer.wait(self._details, self._records, staged=staged)
-            self._running = []
-            asyncio.get_running_loop().call_soon(self._end_sync)  # the head can move while the server commits
-        return True
+        return self._group.request(in_place=True)
 
     def commit(self) -> asyncio.Future[None]:
         """Done once everything appended so far is signed and on disk, if only in the commit log."""
-        future = asyncio.get_running_loop().create_future()
-        if self._running is None:
-            self._begin_sync([future])
-        elif self._seq == self._head.seq:
-            self._running.append(future)
-        else:
-            self._waiting.append(future)
-        return future
+        return self._group.request(in_place=False)
+
+    def commit_now(self) -> bool:
+        """Like `commit`, but blocking, for a caller that keeps nobody waiting. False if a sync is under way."""
+        return self._group.run_now()
 
     @property
     def segment(self) -> int:
@@ -151,74 +133,59 @@ class Ledger:
         if self._records.size:
             self._rotate()
             self._checkpoint()
-            self._commit()
+            self._sync_now()
 
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
-        self._disk.finish()
+        self._group.close()
         with self._resources:
             try:
-                self._commit()
+                self._sync_now()
             finally:
                 self._archiver.finish()
-                self._syncer.failure = self._syncer.failure or "the ledger is closed"
+                self._syncer.failure = self._syncer.failure or _CLOSED
 
-    def _commit(self) -> None:
-        if self._seal(in_place=True) is not None:
-            self._syncer.wait(self._details, self._records, staged=False)
-            self._committed(self._head)
+    def _sync_now(self) -> None:
+        if wait := self._prepare(True):
+            wait()
+            self._finish()
         self._syncer.sync_head()
 
-    def _begin_sync(self, futures: list[asyncio.Future[None]]) -> None:
-        in_place, self._wants_in_place = self._wants_in_place, False
-        try:
-            staged = self._seal(in_place)
-        except LedgerError as error:
-            _settle(futures, error)
-            return
-        if staged is None:
-            _settle(futures, None)
-        else:
-            self._running = futures
-            self._disk.submit(partial(self._sync_off_loop, staged, asyncio.get_running_loop()))
-
-    def _sync_off_loop(self, staged: bool, loop: asyncio.AbstractEventLoop) -> None:
-        with suppress(LedgerError):  # the syncer remembers it
-            self._syncer.wait(self._details, self._records, staged=staged)
-        with suppress(RuntimeError):  # the loop has closed, so nobody waits
-            loop.call_soon_threadsafe(self._end_sync)
-
-    def _end_sync(self) -> None:
-        running, waiting, self._waiting, self._running = self._running or [], self._waiting, [], None
-        if self._closed:
-            unsynced = self._durable.seq != self._seq
-            _settle(running + waiting, LedgerError(self._syncer.failure) if unsynced else None)
-            return
-        if not self._syncer.failure:
-            with suppress(LedgerError):
-                self._committed(self._head)
-        _settle(running, LedgerError(self._syncer.failure) if self._syncer.failure else None)
-        if waiting:
-            self._begin_sync(waiting)
-
-    def _committed(self, head: Head) -> None:
-        self._syncer.move_head(head)
-        if head.segment != self._durable.segment:
-            self._archiver.submit(partial(compress_before, self._layout, self.chain, head.segment))
-        self._durable = head
-
-    def _seal(self, in_place: bool) -> bool | None:
-        """Signs and writes what is new. Says whether the commit log took it, or None if no sync is needed."""
+    def _prepare(self, in_place: bool) -> DiskWait | None:
+        """Signs and writes what is new, and returns what then waits for the disk, if anything must."""
+        if self._syncer.failure == _CLOSED and self._seq == self._durable.seq:
+            return None
         if self._seq != self._head.seq:
             if _now() // DAY != self._day or self._records.size + self._details.size > SEGMENT_BYTES:
                 self._rotate()
             self._checkpoint()
         self.flush()
-        if self._head is self._durable and not (in_place and self._syncer.log and self._syncer.log.used):
+        if self._head is self._durable and not (in_place and self._syncer.is_behind):
             return None
-        return not in_place and self._syncer.stage(self._segment, self._details, self._records)
+        if not in_place and self._syncer.stage(self._segment, self._details, self._records):
+            return self._syncer.sync_log
+        return partial(self._syncer.sync_in_place, self._details, self._records)
+
+    def _finish(self) -> None:
+        if (head := self._head) is self._durable:
+            return
+        self._syncer.move_head(head)
+        if head.segment != self._durable.segment:
+            self._syncer.sync_head()  # a start reads on from the head, and cannot do so in a compressed segment
+            self._archiver.submit(partial(compress_before, self._layout, self.chain, head.segment))
+        self._durable = head
+
+    def _replace_commit_log(self, *, wanted: bool) -> None:
+        path = self._layout.commit_log(self.chain)
+        if wanted or path.exists():
+            # What the old log holds may not have reached the disk in the segment yet.
+            self._syncer.sync_in_place(self._details, self._records)
+            path.unlink(missing_ok=True)
+            sync_folder(path.parent)
+        if wanted:
+            self._syncer.log = CommitLog(path)
 
     def _checkpoint(self) -> None:
         if not os.access(self._signer.path, os.F_OK):  # the key was rotated
@@ -237,7 +204,7 @@ class Ledger:
         """Blocks, because a segment must be whole on disk before the next one exists."""
         self.flush()
         finished = self._details, self._records
-        self._syncer.wait(*finished, staged=False)
+        self._syncer.sync_in_place(*finished)
         try:
             self._open_segment(self._seq + 1)
         except OSError as error:
@@ -279,18 +246,8 @@ class Ledger:
             "restored_bytes": restored,
         }
         self.append(Event("repair", facts=facts), Details(data=tail.torn) if tail.torn else None)
-        self._commit()
+        self._sync_now()
 
 
 def _now() -> int:
     return time_ns() // 1000
-
-
-def _settle(futures: list[asyncio.Future[None]], failure: LedgerError | None) -> None:
-    for future in futures:
-        if future.cancelled():
-            continue
-        if failure:
-            future.set_exception(failure)
-        else:
-            future.set_result(None)

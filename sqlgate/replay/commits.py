@@ -8,6 +8,7 @@ from typing import Any, Final, NamedTuple
 
 from sqlgate.errors import Refusal
 from sqlgate.ledger.records import CopyData, Details, End
+from sqlgate.ledger.rows import statement_id
 from sqlgate.policy.admission import Admission
 from sqlgate.replay.rulings import admit
 from sqlgate.replay.scene import Scene, Scenes
@@ -93,7 +94,7 @@ class Commits:
             self._drop(connection)
             self._sessions.pop(connection, None)
         if isinstance(record, CopyData) and entry.details:
-            self._copied.put(f"{entry.chain}:{record.statement}", record.seq, entry.details.data)
+            self._copied.put(statement_id(entry.chain, record.statement), record.seq, entry.details.data)
         elif isinstance(record, End) and not record.after and record.connection in self._sessions:
             self._sessions[record.connection].aborted |= record.outcome not in ("committed", "read")
 
@@ -120,7 +121,7 @@ class Commits:
             self._enter(record.connection, record.transaction),
             self.scenes.of(said.chain, record),
         )
-        name, lasting = said.row.id if said.run else f"{said.chain}:{record.seq}", None
+        name, lasting = statement_id(said.chain, record.seq, said.run), None
         if record.transaction and not session.selected:
             session.selected = self._at_any_time.covers(said)
         if not said.succeeded:

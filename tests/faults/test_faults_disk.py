@@ -156,7 +156,7 @@ def test_a_commit_outlives_a_power_cut(module_shop, open_books):
     eventually(stopped_with_a_logged_commit)
     gate.kill()
     os.truncate(records, records.read_bytes().rindex(b'{"kind":"verdict"'))
-    assert "If the machine lost power" in gate.cli("ledger", "verify").stdout
+    assert "After a power cut" in gate.cli("ledger", "verify").stdout
     gate.start()
     gate.stop()
     assert gate.events("repair")[-1]["facts"]["restored_bytes"]

@@ -1,14 +1,15 @@
 """A commit is durable once it is in the commit log, whatever a power cut leaves of the segment."""
 
 import asyncio
+import json
 import os
 import random
 import shutil
 
 import pytest
-from ledger_samples import FIRST, assert_verifies, crash, listed, statement, write
+from ledger_samples import FIRST, assert_verifies, crash, failure, listed, statement, write
 
-from sqlgate.ledger import commit_log, files, syncer
+from sqlgate.ledger import commit_log, files, syncer, writer
 from sqlgate.ledger.records import Details
 from sqlgate.ledger.writer import Ledger, LedgerError
 
@@ -81,6 +82,35 @@ def test_a_commit_syncs_one_file_and_a_sync_leaves_no_copy(tmp_path, synced):
     asyncio.run(sync())
     assert not any((tmp_path / LOG).read_bytes())
     assert b"secret" in synced[(tmp_path / "details" / FIRST).stat().st_ino]
+    ledger.close()
+
+
+def test_verify_finds_a_lost_commit_that_no_head_names(tmp_path):
+    ledger = Ledger(tmp_path, "gate-0", commits=True)
+    head = (tmp_path / "heads/gate-0.head").read_bytes()
+    asyncio.run(commit(ledger, "SELECT 1"))
+    crash(ledger)
+    (tmp_path / "heads/gate-0.head").write_bytes(head)
+    os.truncate(tmp_path / "ledger" / FIRST, 0)
+    assert "After a power cut" in failure(tmp_path)
+    write(tmp_path)
+    assert recorded(tmp_path) == ["SELECT 1"]
+
+
+def test_a_restart_writes_again_what_a_failed_sync_may_have_dropped(tmp_path):
+    ledger = Ledger(tmp_path, "gate-0", commits=True)
+    asyncio.run(commit(ledger, "SELECT 1"))
+    crash(ledger)
+    os.utime(path := tmp_path / "ledger" / FIRST, (0, 0))
+    write(tmp_path)
+    assert path.stat().st_mtime
+
+
+def test_the_head_on_disk_leaves_a_segment_before_that_is_compressed(tmp_path, monkeypatch, synced):
+    monkeypatch.setattr(writer, "SEGMENT_BYTES", 100)
+    ledger = Ledger(tmp_path, "gate-0", commits=True)
+    asyncio.run(commit(ledger, "SELECT 1"))
+    assert json.loads(synced[(tmp_path / "heads/gate-0.head").stat().st_ino])["segment"] == ledger.segment > 1
     ledger.close()
 
 
