@@ -107,6 +107,7 @@ class Document(Struct):
     configured: list[str] = []
     defers_triggers: bool = False
     defers_anything: bool = False
+    catches_errors: bool = False
 
     def for_judging(self) -> "Document":
         """Without what only the digests need, for the ledger."""

@@ -162,6 +162,8 @@ DEFINED: Final = f"""SELECT convert_to(json_build_object({_names(_USER)},
             ORDER BY oid), '[]') FROM pg_cast WHERE oid {_USER} AND castfunc <> 0),
     'configured', (SELECT coalesce(json_agg(DISTINCT lower(split_part(setting, '=', 1))), '[]')
         FROM pg_db_role_setting, unnest(setconfig) AS setting),
+    'catches_errors', EXISTS (SELECT FROM pg_proc p JOIN pg_language l ON l.oid = prolang
+        WHERE p.oid {_USER} AND lanispl AND (lanname <> 'plpgsql' OR prosrc ~* 'exception.*when')),
     'defers_anything', EXISTS (SELECT FROM pg_trigger WHERE tgdeferrable),
     'defers_triggers', EXISTS (SELECT FROM pg_trigger WHERE tgdeferrable AND NOT tgisinternal)
     )::text, 'UTF8')"""

@@ -130,12 +130,13 @@ class Admission:
     """Calls that were qualified to keep them from a denied overload: as qualified, to the denied one."""
 
     @property
-    def is_judged_at_bind(self) -> bool:
+    def is_judged_anew(self) -> bool:
+        """At each run: by its parameters, or against a catalog that is known to be current."""
         return bool(self.bound_settings or self.bound_relations or self.effects.reads_catalog)
 
     def note_familiar(self) -> None:
         effects, self.familiar = self.effects, True
-        if self.plain and not self.is_judged_at_bind:
+        if self.plain and not self.is_judged_anew:
             if not effects.needs_write:
                 self.routine = Routine.READ
             elif effects.held and not (effects.sweeps or effects.hides_rows):

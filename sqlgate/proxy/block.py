@@ -18,6 +18,7 @@ _MOST_HELD_WEIGHT: Final = 32 << 20
 class Savepoint(NamedTuple):
     name: str
     delta: Delta
+    changed_objects: frozenset[int | str]
     record: int
     proposal: Proposal | None
     portals: dict[bytes, Statement]
@@ -73,9 +74,8 @@ class Block:
         return effects.held and alike and has_room
 
     def save(self, name: str, record: int, portals: dict[bytes, Statement]) -> None:
-        self.savepoints.append(
-            Savepoint(name, self.tally.delta, record, self.proposal and self.proposal.copy(), dict(portals))
-        )
+        tally, proposal = self.tally, self.proposal and self.proposal.copy()
+        self.savepoints.append(Savepoint(name, tally.delta, tally.changed_objects, record, proposal, dict(portals)))
 
     def release(self, name: str) -> Savepoint:
         while (savepoint := self.savepoints.pop()).name != name:
@@ -86,6 +86,7 @@ class Block:
         self.savepoints.append(savepoint := self.release(name))
         tally = self.tally
         tally.delta, self.proposal = savepoint.delta, savepoint.proposal and savepoint.proposal.copy()
+        tally.changed_objects = savepoint.changed_objects
         tally.needs_baseline |= tally.started
         tally.baseline, tally.unmeasured = None, False
         tally.is_ordinary &= not tally.started

@@ -21,16 +21,23 @@ class Census:
 
     def follow(self, catalog: Catalog) -> None:
         self._relations = len(catalog.defined.relations) + len(catalog.toast)
-        self._has_foreign_tables = any(relation.kind == "f" for relation in catalog.defined.relations)
+        # Both ways must give one verdict. Only a scan would count a table whose lock went with a caught error.
+        defined = catalog.defined
+        self._can_scan = not (defined.catches_errors or any(relation.kind == "f" for relation in defined.relations))
         self._choose()
 
     async def recount(self, reader: CatalogReader) -> None:
         now = time.monotonic()
-        if self.is_wanted and self._relations > _ALWAYS_SCANNED and now > self._counted + _RECOUNT_SECONDS:
+        if (
+            self.is_wanted
+            and self._can_scan
+            and self._relations > _ALWAYS_SCANNED
+            and now > self._counted + _RECOUNT_SECONDS
+        ):
             self.is_wanted, self._counted = False, now
             ((count,),) = await reader.fetch(snapshot.LOCK_COUNT)
             self._locks = int(count or 0)
             self._choose()
 
     def _choose(self) -> None:
-        self.favours_scan = not self._has_foreign_tables and self._relations <= _ALWAYS_SCANNED + self._locks
+        self.favours_scan = self._can_scan and self._relations <= _ALWAYS_SCANNED + self._locks

@@ -104,7 +104,7 @@ class Extended:
         await self._runner.run(portal, whole, EXECUTED)
         self._batch.is_implicit_block = self._context.pipelines_are_blocks
         if len(self._inbox) > 2 and (block := self._transactions.block) and self._context.is_current:
-            repeat(block, self._inbox, self._backend, self._context, self._names, self._batch.bind, whole)
+            repeat(block, self._inbox, self._batch, self._backend, self._context, self._names)
 
     async def close(self, whole: bytes) -> None:
         key = self._subject(whole)

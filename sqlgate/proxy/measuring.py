@@ -99,14 +99,14 @@ class Measurer:
             rows = self.request(tally)
             await self._backend.succeed()
             reading = snapshot.reading_of(rows)
-        before, refusal = context.catalog, None
-        step = tally.advance(reading, before)
-        if step.outdates(before):
+        judged, refusal = context.catalog, None
+        step = tally.advance(reading, judged)
+        if step.outdates(judged):
             await context.adopt_own_catalog()
         if step.catalogs:
             asked = next((e.effects for e in executions if e.statement.admission.kind is Kind.DDL), None)
-            refusal = await self._judge_schema(tally, step, before, measured or before, asked)
-        unmeasured = tally.add(step, ran_of(tags), before, context.judge.permissions)
+            refusal = await self._judge_schema(tally, step, judged, measured or judged, asked)
+        unmeasured = tally.add(step, ran_of(tags), judged, context.judge.permissions)
         return refusal or unmeasured
 
     async def _judge_schema(

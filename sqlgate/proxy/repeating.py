@@ -4,34 +4,34 @@ import time
 from itertools import islice
 
 from sqlgate.proxy.backend import Backend
+from sqlgate.proxy.batch import Batch
 from sqlgate.proxy.block import MOST_HELD_EXECUTIONS, Block
 from sqlgate.proxy.context import Context
 from sqlgate.proxy.names import Names
 from sqlgate.proxy.statement import EXECUTED, Execution, Expected, Statement
-from sqlgate.wire.framing import Inbox
+from sqlgate.wire.framing import Inbox, fields
 from sqlgate.wire.messages import BIND, DESCRIBE_UNNAMED, FLUSH_MESSAGE
 
 _MOST_AT_ONCE = 200  # rows; then the server starts on them, and other sessions get a turn
 
 
-def repeat(
-    block: Block, inbox: Inbox, backend: Backend, context: Context, names: Names, bind: bytes, execute: bytes
-) -> None:
+def repeat(block: Block, inbox: Inbox, batch: Batch, backend: Backend, context: Context, names: Names) -> None:
     """After a write's Execute: sends on the Binds and Executes that differ from its own only in values."""
-    replies = backend.replies
-    if not (block.held and bind) or block.proposal or context.has_conditions or replies.screen.scanner:
+    replies, execute = backend.replies, batch.message
+    if not (block.held and batch.bind) or block.proposal or context.has_conditions or replies.screen.scanner:
         return
     last = block.held[-1]
     portal, effects, admission = last.statement, last.effects, last.statement.admission
-    if admission.is_judged_at_bind or not admission.plain or effects.hides_rows or effects.sweeps:
+    if admission.is_judged_anew or not admission.plain or effects.hides_rows or effects.sweeps:
         return
-    if bind[5] or execute[5] or names.portals.get(b"") is not portal or replies.skipping:
+    portal_name, name, _ = fields(batch.bind, 2)
+    if portal_name or execute[5] or names.portals.get(b"") is not portal or replies.skipping:
         return
-    values_at = len(bind) - len(portal.bound)
-    both_names = bind[5:values_at]
-    prepared = names.statements.get(both_names[1:-1])
+    # Whatever is bound under this name runs under the first row's verdict.
+    prepared, both_names = names.statements.get(name), b"\0%b\0" % name
     if prepared is None or prepared.admission is not admission or prepared.sql is not portal.sql:
         return
+    values_at = 5 + len(both_names)
     sql, judge, types, risk, now = portal.sql, portal.judge, portal.types, last.risk, time.monotonic()
     flush = FLUSH_MESSAGE if context.agent.timeout_at(risk.score) else b""
     # Each row is a Bind, perhaps a Describe, and an Execute, in the manner of the first.
@@ -54,4 +54,6 @@ def repeat(
     backend.out += [bind + tail for bind in binds]
     block.held_weight += sum(map(len, binds))
     block.executions += len(binds)
-    names.portals[b""] = portal
+    if binds:
+        names.portals[b""] = batch.statement = portal
+        portal.stored, batch.bind = prepared.stored, binds[-1]

@@ -176,5 +176,5 @@ class Shortcut:
         parse = data[:start]
         if prepared and prepared.admission.rewrite:
             parse = messages.parse(b"", context.encode(prepared.sent()), types)
-        portal = Statement(statement.sql, statement.admission, judge, statement.types, bound)
+        portal = Statement(statement.sql, statement.admission, judge, statement.types, bound, stored=statement.stored)
         return portal, prepared, parse, data[start:end], rest

@@ -36,9 +36,11 @@ def test_one_that_appears_while_the_statement_waits_is_kept(start_gate, shop, sq
         assert owner.execute("SELECT count(id) FROM fresh").fetchone() == (50,)
 
 
-def test_a_column_that_appears_while_the_statement_waits_is_kept(start_gate, shop):
+@pytest.mark.parametrize("first", ["SELECT", "BEGIN; SAVEPOINT s; ALTER TABLE grown ADD x int; ROLLBACK TO s"])
+def test_a_column_that_appears_while_the_statement_waits_is_kept(start_gate, shop, first):
     shop.run(FILL.format("grown"))
     with start_gate(POLICY).raw("migrator") as client, shop.connect(autocommit=False) as owner:
+        assert errors(client.query(first)) == []
         owner.execute("ALTER TABLE grown ADD extra int DEFAULT 1")
         client.send(raw.query("ALTER TABLE grown DROP extra"))
         eventually(lambda: owner.execute("SELECT FROM pg_locks WHERE NOT granted").rowcount)

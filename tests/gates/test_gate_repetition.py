@@ -1,6 +1,7 @@
 """A statement that the gate has seen before takes a shorter way, and is judged all the same."""
 
 import contextlib
+import random
 
 import pytest
 from gate_talk import NO_BUDGETS, OVER_LIMIT, both_protocols, errors, play, see_catalog, send
@@ -55,6 +56,13 @@ def test_a_trigger_and_a_table_newer_than_the_transaction_are_measured(gate, sho
         shop.run(NEW_TABLE + TRIGGER.format(f"INSERT INTO fresh SELECT generate_series(1, 9); {harm}"))
         assert codes(play(client, f"{BUMP.format(1)} | COMMIT")) == [OVER_LIMIT]
     assert shop.value("SELECT count(*) FROM fresh") == 50
+
+
+def test_rows_that_a_trigger_takes_back_in_another_table_are_not_counted(start_gate, shop):
+    insert = "BEGIN INSERT INTO seen VALUES (1); EXCEPTION WHEN unique_violation THEN NULL; END"
+    shop.run(f"{COUNTERS}; CREATE TABLE seen (id int UNIQUE); INSERT INTO seen VALUES (1); {TRIGGER.format(insert)}")
+    with start_gate('agents.clerk.tables.counters = ["select", "update"]').raw("clerk") as client:
+        assert codes(play(client, " | ".join([BUMP.format(1)] * 3))) == []
 
 
 def test_many_tables_beside_many_locks(gate, shop):
@@ -113,3 +121,26 @@ def test_an_executemany_that_goes_wrong_keeps_nothing(gate, shop, values, sqlsta
     assert insert_many(gate, values) == [sqlstate]
     assert shop.value("SELECT count(*) FROM counters") == 20
     assert [row["outcome"] for row in gate.ledger("--text", "INSERT INTO")] == outcomes
+
+
+def test_no_statement_in_a_pipeline_passes_for_a_repeat_of_another(gate, shop):
+    prepared = {
+        "add": "INSERT INTO counters VALUES ($1::int, 0) RETURNING id",
+        "wipe": "DELETE FROM counters WHERE id > 0",
+        "end": "ROLLBACK",
+        "open": "SET TRANSACTION READ WRITE",
+    }
+    chance = random.Random(0)
+
+    def run(name):
+        values = [b"1" * chance.randint(1, 9)] * (name == "add")
+        return raw.bind(name, values) + raw.execute() * chance.choice([1, 1, 2] if name == "add" else [1])
+
+    with gate.raw("clerk") as client:
+        client.exchange(*(raw.parse(sql, name) for name, sql in prepared.items()), raw.SYNC)
+        for _ in range(60):
+            ending = chance.choice([["end", "open", "wipe"], chance.choices(list(prepared), k=4)])
+            client.exchange(*map(run, ["add"] * chance.randint(1, 4) + ending), raw.SYNC)
+    assert shop.value("SELECT count(*) FROM counters WHERE id BETWEEN 2 AND 10") == 9
+    ran = {(row["sql"].split()[0], row["tag"].split()[0]) for row in gate.ledger() if row["tag"]}
+    assert ran == {(word, word) for word in ("INSERT", "DELETE", "ROLLBACK", "SET")}
