@@ -125,7 +125,7 @@ def test_an_executemany_that_goes_wrong_keeps_nothing(gate, shop, values, sqlsta
 
 def test_no_statement_in_a_pipeline_passes_for_a_repeat_of_another(gate, shop):
     prepared = {
-        "add": "INSERT INTO counters VALUES ($1::int, 0) RETURNING id",
+        "": "INSERT INTO counters VALUES ($1::int, 0) RETURNING id",
         "wipe": "DELETE FROM counters WHERE id > 0",
         "end": "ROLLBACK",
         "open": "SET TRANSACTION READ WRITE",
@@ -133,14 +133,14 @@ def test_no_statement_in_a_pipeline_passes_for_a_repeat_of_another(gate, shop):
     chance = random.Random(0)
 
     def run(name):
-        values = [b"1" * chance.randint(1, 9)] * (name == "add")
-        return raw.bind(name, values) + raw.execute() * chance.choice([1, 1, 2] if name == "add" else [1])
+        values = [b"1" * chance.randint(1, 4)] * (not name)
+        return raw.bind(name, values) + raw.execute() * chance.choice([1] if name else [1, 2])
 
     with gate.raw("clerk") as client:
         client.exchange(*(raw.parse(sql, name) for name, sql in prepared.items()), raw.SYNC)
         for _ in range(60):
             ending = chance.choice([["end", "open", "wipe"], chance.choices(list(prepared), k=4)])
-            client.exchange(*map(run, ["add"] * chance.randint(1, 4) + ending), raw.SYNC)
+            client.exchange(*map(run, [""] * chance.randint(1, 4) + ending), raw.SYNC)
     assert shop.value("SELECT count(*) FROM counters WHERE id BETWEEN 2 AND 10") == 9
     ran = {(row["sql"].split()[0], row["tag"].split()[0]) for row in gate.ledger() if row["tag"]}
     assert ran == {(word, word) for word in ("INSERT", "DELETE", "ROLLBACK", "SET")}
