@@ -19,12 +19,7 @@ from sqlgate.demo.gate import isolate_process
 from sqlgate.demo.postgres import Postgres, throwaway_postgres
 from sqlgate.errors import SqlgateError
 
-_SETTINGS = {
-    "fsync": "on",
-    "max_connections": str(MOST_CONNECTIONS),
-    "shared_buffers": "256MB",
-    "max_wal_size": "4GB",
-}
+_SETTINGS = {"fsync": "on", "shared_buffers": "256MB", "max_wal_size": "4GB"}
 
 
 @click.command(epilog=f"Workloads: {', '.join(workload.name for workload in WORKLOADS)}.")
@@ -42,14 +37,17 @@ def main(only: tuple[str, ...], rounds: int, seconds: int, scale: int, pg_bin: P
     isolate_process()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(4 * MOST_CONNECTIONS, most_files), most_files))
+    results: dict[tuple[str, Route], list[Round]] = {}
     try:
-        with throwaway_postgres(pg_bin, settings=_SETTINGS) as server:
-            for name in dict.fromkeys(workload.database for workload in workloads):
-                click.echo(f"creating the database {name}", err=True)
-                databases.create(server, name, scale)
-            results = _measure(server, workloads, rounds, seconds, scale)
-            with psycopg.connect(server.url()) as connection:
-                version = connection.info.parameter_status("server_version")
+        for slots in sorted({workload.slots for workload in workloads}):
+            group = [workload for workload in workloads if workload.slots == slots]
+            with throwaway_postgres(pg_bin, settings=_SETTINGS | {"max_connections": str(slots)}) as server:
+                for name in dict.fromkeys(workload.database for workload in group):
+                    click.echo(f"creating the database {name}", err=True)
+                    databases.create(server, name, scale)
+                results |= _measure(server, group, rounds, seconds, scale)
+                with psycopg.connect(server.url()) as connection:
+                    version = connection.info.parameter_status("server_version")
     except (SqlgateError, psycopg.Error) as error:
         raise click.ClickException(str(error)) from None
     click.echo(

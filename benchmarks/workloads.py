@@ -5,7 +5,7 @@ from functools import partial
 from typing import Final, NamedTuple
 
 from benchmarks import drivers, features, local, pgbench
-from benchmarks.rig import ROUTES, Route, Sample, Target
+from benchmarks.rig import MOST_CONNECTIONS, ROUTES, Route, Sample, Target
 
 
 class Workload(NamedTuple):
@@ -18,6 +18,8 @@ class Workload(NamedTuple):
     """Another workload, whose figure through sqlgate this one's is compared with."""
     rules: str = ""
     """More of the policy file, in dotted keys. The agent is `bench`."""
+    slots: int = 100
+    """The server's `max_connections`."""
 
 
 def _feature(
@@ -58,6 +60,15 @@ WORKLOADS: Final = (
     Workload(
         "update-2000-tables-locks", "ms", "wide", partial(_BESIDE_LOCKS, among=2000), baseline="update-2000-tables"
     ),
+    Workload("update-tiny-slots", "ms", "tiny", pgbench.one_row_update, slots=MOST_CONNECTIONS),
+    Workload(
+        "update-2000-tables-slots",
+        "ms",
+        "wide",
+        pgbench.one_row_update,
+        baseline="update-tiny-slots",
+        slots=MOST_CONNECTIONS,
+    ),
     Workload("executemany-psycopg", "ms", "tiny", drivers.psycopg_executemany),
     Workload("executemany-asyncpg", "ms", "tiny", drivers.asyncpg_executemany),
     Workload("million-rows", "ms", "bulk", drivers.big_select),
@@ -77,6 +88,6 @@ WORKLOADS: Final = (
     _feature("trust-approved", "tiny", features.approved, _REVIEW, "trust-plain"),
     _feature("trust-token", "tiny", features.with_token, _TIGHT, "trust-plain"),
     _feature("doomed-10m-rows", "big", features.doomed, _TIGHT),
-    Workload("idle-memory", "KB", "tiny", drivers.idle_memory, ("pgbouncer", "sqlgate")),
+    Workload("idle-memory", "KB", "tiny", drivers.idle_memory, ("pgbouncer", "sqlgate"), slots=MOST_CONNECTIONS),
     Workload("help", "ms", "tiny", local.start_up, ("direct", "sqlgate")),
 )

@@ -51,8 +51,6 @@ BASELINE: Final = _reading(
 )
 
 
-LOCK_COUNT: Final = "SELECT count(*)::text FROM pg_lock_status()"
-
 _LOCKED: Final = f"""{_SELECT} FROM pg_catalog.pg_lock_status()
     WHERE pid OPERATOR(pg_catalog.=) (SELECT pg_catalog.pg_backend_pid())
         AND relation OPERATOR(pg_catalog.>=) '{FIRST_USER_OID}'

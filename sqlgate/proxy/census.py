@@ -5,10 +5,11 @@ from typing import Final
 
 from sqlgate.catalog.model import Catalog
 from sqlgate.catalog.reader import CatalogReader
-from sqlgate.integrity import snapshot
 
-# A lock costs about as much to read as a relation, and the lock table's own start-up as much as this many.
-_ALWAYS_SCANNED: Final = 150
+# Reading the locks costs as much as scanning this many relations, one more for each connection
+# that the server allows, and two for each lock.
+_ALWAYS_SCANNED: Final = 100
+_LOCKS_COST: Final = "SELECT (current_setting('max_connections')::int + 2 * count(*))::text FROM pg_lock_status()"
 _RECOUNT_SECONDS: Final = 1.0
 
 
@@ -16,7 +17,7 @@ class Census:
     def __init__(self, catalog: Catalog) -> None:
         self.is_wanted = False
         """Something has been measured since the locks were last counted."""
-        self._locks, self._counted = 0, 0.0
+        self._locks_cost, self._counted = 0, 0.0
         self.follow(catalog)
 
     def follow(self, catalog: Catalog) -> None:
@@ -35,9 +36,9 @@ class Census:
             and now > self._counted + _RECOUNT_SECONDS
         ):
             self.is_wanted, self._counted = False, now
-            ((count,),) = await reader.fetch(snapshot.LOCK_COUNT)
-            self._locks = int(count or 0)
+            ((cost,),) = await reader.fetch(_LOCKS_COST)
+            self._locks_cost = int(cost or 0)
             self._choose()
 
     def _choose(self) -> None:
-        self.favours_scan = self._can_scan and self._relations <= _ALWAYS_SCANNED + self._locks
+        self.favours_scan = self._can_scan and self._relations <= _ALWAYS_SCANNED + self._locks_cost

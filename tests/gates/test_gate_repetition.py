@@ -66,7 +66,7 @@ def test_rows_that_a_trigger_takes_back_in_another_table_are_not_counted(start_g
 
 
 def test_many_tables_beside_many_locks(gate, shop):
-    tables = [f"spare{number}" for number in range(200)]
+    tables = [f"spare{number}" for number in range(int(shop.value("SHOW max_connections")) + 150)]
     shop.run("".join(f"CREATE TABLE {name} ();" for name in tables) + NEW_TABLE)
     shop.run(TRIGGER.format("DELETE FROM fresh WHERE (SELECT n FROM counters WHERE id = 2) > 0"))
     with gate.raw("clerk") as client, contextlib.ExitStack() as holders:
