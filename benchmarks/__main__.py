@@ -4,6 +4,7 @@ import os
 import platform
 import resource
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -37,7 +38,7 @@ def main(only: tuple[str, ...], rounds: int, seconds: int, scale: int, pg_bin: P
     isolate_process()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(4 * MOST_CONNECTIONS, most_files), most_files))
-    results: dict[tuple[str, Route], list[Round]] = {}
+    results: dict[tuple[str, Route], Sequence[Round]] = {}
     try:
         for slots in sorted({workload.slots for workload in workloads}):
             group = [workload for workload in workloads if workload.slots == slots]
