@@ -42,7 +42,7 @@ async def fill(state: Path, count: int) -> int:
     costs: dict[str, list[float]] = {"append": [], "append and flush": [], "sync": []}
     delta = {"public.pgbench_accounts": {"update": 1}}
     middle = transaction = 0
-    with closing(Ledger(state, "gate-0")) as ledger:
+    with closing(Ledger(state, "gate-0", commits=True)) as ledger:
         for batch in range(count // BATCH):
             reads = [(statement(), Details(f"{SQL}{batch * n}")) for n in range(BATCH - BATCH // 50)]
             start = time.thread_time()
@@ -56,7 +56,7 @@ async def fill(state: Path, count: int) -> int:
                 ledger.append(statement(transaction), Details(SQL + "1"))
                 ledger.append(Verdict("bench", "5f3a9c-1", transaction, "", True, "", delta, *[DIGEST] * 4))
                 start = time.perf_counter()
-                await ledger.sync()
+                await ledger.commit()
                 costs["sync"].append(time.perf_counter() - start)
                 ledger.append(End("5f3a9c-1", transaction, "committed"))
             if batch == count // BATCH // 2:
