@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from sqlgate.ledger.files import LedgerError
 from sqlgate.ledger.syncer import Worker
 
 DiskWait = Callable[[], None]
@@ -43,37 +42,35 @@ class GroupCommit:
     def _begin(self) -> None:
         futures, in_place, self._waiting, self._in_place = self._waiting, self._in_place, [], False
         try:
-            wait = self._prepare(in_place)
-        except LedgerError as error:
+            if wait := self._prepare(in_place):
+                self._disk.submit(partial(self._off_loop, wait, futures, asyncio.get_running_loop()))
+                self._is_running = True
+            else:
+                _settle(futures, None)
+        except Exception as error:  # whatever it is, nobody may be left waiting
             _settle(futures, error)
-            return
-        if wait is None:
-            _settle(futures, None)
-        else:
-            self._is_running = True
-            self._disk.submit(partial(self._off_loop, wait, futures, asyncio.get_running_loop()))
 
     def _off_loop(self, wait: DiskWait, futures: _Futures, loop: asyncio.AbstractEventLoop) -> None:
         failure = _failure_of(wait)
         with suppress(RuntimeError):  # the loop has closed, so nobody waits
             loop.call_soon_threadsafe(self._end, futures, failure)
 
-    def _end(self, futures: _Futures, failure: LedgerError | None) -> None:
+    def _end(self, futures: _Futures, failure: Exception | None) -> None:
         self._is_running = False
         _settle(futures, failure or _failure_of(self._finish))
         if self._waiting:
             self._begin()
 
 
-def _failure_of(step: Callable[[], None]) -> LedgerError | None:
+def _failure_of(step: Callable[[], None]) -> Exception | None:
     try:
         step()
-    except LedgerError as error:
+    except Exception as error:
         return error
     return None
 
 
-def _settle(futures: _Futures, failure: LedgerError | None) -> None:
+def _settle(futures: _Futures, failure: Exception | None) -> None:
     for future in futures:
         if future.cancelled():
             continue

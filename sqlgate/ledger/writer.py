@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -209,7 +209,8 @@ class Ledger:
             self._open_segment(self._seq + 1)
         except OSError as error:
             # An empty segment left here would be taken for the chain's end.
-            self._layout.records(self.chain, self._seq + 1).unlink(missing_ok=True)
+            with suppress(OSError):
+                self._layout.records(self.chain, self._seq + 1).unlink()
             raise LedgerError(f"cannot begin a new ledger segment: {error}") from error
         self._day = _now() // DAY
         for file in finished:

@@ -18,6 +18,7 @@ from sqlgate.wire.framing import Inbox, fields
 from sqlgate.wire.messages import BIND, CLOSE, DESCRIBE, EXECUTE, FLUSH, PARSE, SYNC
 
 _NO_TYPES: Final = b"\0\0"
+_NAMELESS: Final = INERT - {Kind.LOCK, Kind.SET_CONSTRAINTS}
 
 
 class Extended:
@@ -99,12 +100,20 @@ class Extended:
         name = fields(whole, 1)[0]
         portal = self._batch.statement = self._names.portal(self._names.key(name) if name else b"")
         if portal.judge is not self._context.judge:
-            await self._names.rejudge(portal, portal.judge.search_path)
+            await self._rejudge(portal)
         self._batch.has_portal = True
         await self._runner.run(portal, whole, EXECUTED)
         self._batch.is_implicit_block = self._context.pipelines_are_blocks
         if len(self._inbox) > 2 and (block := self._transactions.block) and self._context.is_current:
             repeat(block, self._inbox, self._batch, self._backend, self._context, self._names)
+
+    async def _rejudge(self, portal: Statement) -> None:
+        """A query's names were resolved at Bind. Of other statements, some wait until they run and some do not."""
+        admission, path = portal.admission, portal.judge.search_path
+        is_resolved = admission.plain or portal.has_run or admission.kind in _NAMELESS
+        if not is_resolved and path != self._context.judge.search_path:
+            raise Refusal("stale", "the search path has changed since this portal was bound", "Bind it again.", "0A000")
+        await self._names.rejudge(portal, path)
 
     async def close(self, whole: bytes) -> None:
         key = self._subject(whole)

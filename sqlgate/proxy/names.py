@@ -107,6 +107,8 @@ class Names:
         """What a statement that succeeded did to the session's names."""
         kind = statement.admission.kind
         key = None if statement.admission.target is None else statement.admission.target.encode()
+        if key and self.portals.get(key) is statement and kind is Kind.DECLARE:
+            return  # an Execute fetched from the cursor, whose totals must stand
         if key and kind in (Kind.PREPARE, Kind.DECLARE):
             stored = replace(statement, rows=0, size=0, offset=0, stored=kind is Kind.PREPARE)
             stored.admission = statement.admission.stored or statement.admission

@@ -27,9 +27,11 @@ def repeat(block: Block, inbox: Inbox, batch: Batch, backend: Backend, context: 
     portal_name, name, _ = fields(batch.bind, 2)
     if portal_name or execute[5] or names.portals.get(b"") is not portal or replies.skipping:
         return
-    # Whatever is bound under this name runs under the first row's verdict.
+    # Whatever is bound under this name runs under the first row's verdict, though each Bind resolves names anew.
     prepared, both_names = names.statements.get(name), b"\0%b\0" % name
     if prepared is None or prepared.admission is not admission or prepared.sql is not portal.sql:
+        return
+    if prepared.judge is not context.judge or portal.judge is not context.judge:
         return
     values_at = 5 + len(both_names)
     sql, judge, types, risk, now = portal.sql, portal.judge, portal.types, last.risk, time.monotonic()

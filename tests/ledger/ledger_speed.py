@@ -30,8 +30,8 @@ def statement(transaction: int = 0) -> Statement:
         SQL + "$1",
         "tables",
         tables,
-        transaction,
-        outcome,
+        transaction=transaction,
+        outcome=outcome,
         rows=1,
         micros=90,
     )

@@ -149,6 +149,19 @@ def test_a_failed_sync_is_not_retried(tmp_path, monkeypatch):
     assert_verifies(tmp_path)
 
 
+def test_a_segment_that_cannot_begin_fails_the_sync_and_no_more(tmp_path, monkeypatch):
+    with opened(tmp_path) as ledger:
+        with monkeypatch.context() as patch:
+            patch.setattr(writer, "SEGMENT_BYTES", 1)
+            (blocker := tmp_path / "ledger/gate-0.000000000002.jsonl").mkdir()
+            ledger.append(statement())
+            with pytest.raises(LedgerError, match="new ledger segment"):
+                sync(ledger)
+        blocker.rmdir()
+        sync(ledger)
+    assert "0 not yet signed" in assert_verifies(tmp_path)
+
+
 def test_a_record_that_cannot_be_encoded_leaves_no_trace(tmp_path):
     with opened(tmp_path) as ledger:
         with pytest.raises(LedgerError):

@@ -92,3 +92,34 @@ def test_staying_busy_does_not_keep_a_write_lock_for_ever(gate):
         return raw.sqlstates(client.read_until("ZE")) == ["25P04"]
 
     eventually(is_ended)
+
+
+@pytest.mark.parametrize(
+    ("sql", "again"),
+    [
+        ("INSERT INTO public.sink TABLE source RETURNING *", True),
+        ("COPY source TO STDOUT", False),
+        ("COPY (TABLE source) TO STDOUT", False),
+        ("TRUNCATE source", False),
+        ("DROP TABLE source", False),
+        ("LOCK source", False),
+    ],
+)
+def test_a_path_set_between_bind_and_execute_reaches_no_other_table(start_gate, shop, sql, again):
+    shop.run("""CREATE SCHEMA other; CREATE TABLE other.source AS SELECT 'CANARY' AS v;
+        CREATE TABLE source AS SELECT 'plain' AS v; CREATE TABLE sink (v text)""")
+    policy = 'agents.a.tables = { "public.*" = ["select", "insert", "delete", "truncate", "drop"] }'
+    client = start_gate(policy).raw("a")
+    client.query("BEGIN")
+    client.exchange(raw.parse(sql, "w"), raw.parse("SET search_path = other, public", "s"), SYNC)
+    bound_early = [raw.bind("s", portal="p"), raw.bind("w"), raw.execute("p"), raw.execute()]
+    replies = client.exchange(*bound_early, *[raw.bind("w"), raw.execute()] * again, SYNC)
+    assert raw.sqlstates(replies) == ["42501" if again else "0A000"]
+    assert not any(b"CANARY" in reply.body for reply in replies)
+
+
+def test_executing_a_cursor_adds_to_its_total(gate):
+    client = gate.raw("a")
+    client.query("BEGIN; DECLARE c CURSOR FOR TABLE tickets")
+    replies = client.exchange(*[raw.execute("c", 10)] * 3, SYNC)
+    assert (raw.kinds(replies).count("D"), raw.sqlstates(replies)) == (20, ["54000"])

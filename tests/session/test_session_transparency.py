@@ -13,7 +13,12 @@ from support.raw import RawClient
 
 COUNT = int(os.environ.get("SQLGATE_TEST_CONVERSATIONS", "90"))
 # SQL can name a protocol statement or portal that holds no query, such as a COMMIT. The gate refuses that.
-DELIBERATE = ("EXECUTE can run only a prepared query", "FETCH and MOVE can name only a query's portal")
+# Nor will it guess under which path a statement other than a query finds its names.
+DELIBERATE = (
+    "EXECUTE can run only a prepared query",
+    "FETCH and MOVE can name only a query's portal",
+    "the search path has changed since this portal was bound",
+)
 READER = '[agents.reader]\ntables = { "public.*" = ["select"] }\nfunctions = ["chatty"]\n'
 # Too rare for the default count to meet. A plus marks Parse, Bind and Execute with no Sync.
 RARE = [
