@@ -3,7 +3,6 @@
 No other module sends a COMMIT.
 """
 
-import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Final, NoReturn
@@ -101,8 +100,7 @@ class Committer:
         return None
 
     def _decide(self, block: Block) -> tuple[Mapping[Limit, int], str]:
-        if time.monotonic() > self._gate.next_poll:
-            self._context.poll()
+        self._context.poll()
         agent, tally = self._gate.agent(self._journal.principal), block.tally
         if agent is not block.agent and agent.tables != block.agent.tables:
             tally.delta = replace(tally.delta, asked=frozenset())  # what gate 1 admitted may have been withdrawn since
