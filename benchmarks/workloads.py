@@ -28,7 +28,6 @@ def _feature(
     return Workload(name, "ms", database, measure, ("sqlgate",), baseline, rules)
 
 
-_BESIDE_LOCKS: Final = pgbench.update_beside_locks
 _READ: Final = partial(features.one_row, sql="SELECT id, email FROM letters WHERE id = {id}")
 _WRITE: Final = partial(features.one_row, sql="UPDATE counters SET n = n + 1 WHERE id = {id}")
 _READ_RULES: Final = {
@@ -56,9 +55,15 @@ WORKLOADS: Final = (
     Workload("update-tiny", "ms", "tiny", pgbench.one_row_update),
     Workload("update-10m-rows", "ms", "big", pgbench.one_row_update, baseline="update-tiny"),
     Workload("update-2000-tables", "ms", "wide", pgbench.one_row_update, baseline="update-tiny"),
-    Workload("update-beside-locks", "ms", "modest", partial(_BESIDE_LOCKS, among=100), baseline="update-tiny"),
     Workload(
-        "update-2000-tables-locks", "ms", "wide", partial(_BESIDE_LOCKS, among=2000), baseline="update-2000-tables"
+        "update-beside-locks", "ms", "modest", partial(pgbench.update_beside_locks, among=100), baseline="update-tiny"
+    ),
+    Workload(
+        "update-2000-tables-locks",
+        "ms",
+        "wide",
+        partial(pgbench.update_beside_locks, among=2000),
+        baseline="update-2000-tables",
     ),
     Workload("update-tiny-slots", "ms", "tiny", pgbench.one_row_update, slots=MOST_CONNECTIONS),
     Workload(

@@ -86,9 +86,14 @@ def judge_rows(delta: Delta, agent: Agent, allowance: Mapping[str, Mapping[str, 
 
 
 @lru_cache(maxsize=1024)
-def cost_if_allowed(delta: Delta, agent: Agent) -> Mapping[Limit, int] | None:
-    """What it takes of the budgets, if it needs no excuse."""
-    return None if judge_rows(delta, agent) else usage(delta, agent, agent.budgets)
+def needs_no_excuse(delta: Delta, agent: Agent) -> bool:
+    """Cached, which a refusal cannot be: it is added to and raised."""
+    return judge_rows(delta, agent) is None
+
+
+@lru_cache(maxsize=1024)
+def budget_usage(delta: Delta, agent: Agent) -> Mapping[Limit, int]:
+    return usage(delta, agent, agent.budgets)
 
 
 def dry_run_notice(delta: Delta, refusal: Refusal | None, fate: str) -> str:

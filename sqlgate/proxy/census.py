@@ -25,7 +25,6 @@ class Census:
         # Both ways must give one verdict. Only a scan would count a table whose lock went with a caught error.
         defined = catalog.defined
         self._can_scan = not (defined.catches_errors or any(relation.kind == "f" for relation in defined.relations))
-        self._choose()
 
     async def recount(self, reader: CatalogReader) -> None:
         now = time.monotonic()
@@ -38,7 +37,7 @@ class Census:
             self.is_wanted, self._counted = False, now
             ((cost,),) = await reader.fetch(_LOCKS_COST)
             self._locks_cost = int(cost or 0)
-            self._choose()
 
-    def _choose(self) -> None:
-        self.favours_scan = self._can_scan and self._relations <= _ALWAYS_SCANNED + self._locks_cost
+    @property
+    def favours_scan(self) -> bool:
+        return self._can_scan and self._relations <= _ALWAYS_SCANNED + self._locks_cost

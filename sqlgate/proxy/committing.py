@@ -21,7 +21,6 @@ from sqlgate.proxy.deciding import Decider, is_about_size
 from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.journal import Journal
 from sqlgate.proxy.measuring import Measurer
-from sqlgate.proxy.outbox import ALONE_AFTER
 from sqlgate.proxy.screen import tainted
 from sqlgate.proxy.statement import Execution
 from sqlgate.proxy.waiting import Failed, result_of
@@ -88,7 +87,7 @@ class Committer:
                 self._gate.expect_catalog(self._context.catalog)
             if block.tally.xid or block.has_traces:
                 ledger = self._gate.ledger
-                if self._gate.outbox.streak <= ALONE_AFTER or not ledger.commit_now():
+                if not (self._gate.outbox.is_alone and ledger.commit_now()):
                     await result_of(ledger.commit())
         failed: list[bool] = []
         self._backend.run(_COMMIT[chain], execution, if_not_run=lambda: failed.append(True))

@@ -10,7 +10,6 @@ from sqlgate.errors import Refusal, SqlgateError
 from sqlgate.policy.admission import Routine
 from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.journal import Journal
-from sqlgate.proxy.outbox import ALONE_AFTER
 from sqlgate.proxy.session import READY, Session
 from sqlgate.proxy.waiting import GIVE_WAY, Failed, Fatal
 from sqlgate.proxy.watchdog import Remedy, Watchdog
@@ -85,12 +84,12 @@ class Connection:
         self._watchdog = Watchdog(session)
         self._closed = self._on_shortcut = False
         self._last_read = 0.0
-        self._outbox, self._post, self._sender = gate.outbox, gate.outbox.add, self._send
+        self._outbox, self._sender = gate.outbox, self._send
 
     def start(self, agent: Channel, greeting: bytes) -> None:
         self._server.transport, from_server = self._link.channel.detach(self._server)
         self._agent.transport, from_agent = agent.detach(self._agent)
-        self._gate.outbox.connections += 1
+        self._outbox.connections += 1
         self._replies.out.append(greeting)
         self._inbox.feed(from_agent)
         self._from_server(from_server)
@@ -121,8 +120,8 @@ class Connection:
             if routine:
                 self._session.at_rest, self._on_shortcut, self._watchdog.saw_activity = False, True, True
                 if routine is Routine.READ or routine is Routine.BEGIN:
-                    self._post(self._sender)
-                    if self._outbox.streak > ALONE_AFTER:
+                    self._outbox.add(self._sender)
+                    if self._outbox.is_alone:
                         self._use_the_wait()
                 else:
                     self._advance()
@@ -153,20 +152,20 @@ class Connection:
         replies = self._replies
         try:
             on_shortcut = self._on_shortcut and not self._agent.is_lost
-            if not (on_shortcut and replies.receive_whole(data)):
+            if not (is_answered := on_shortcut and replies.receive_whole(data)):
                 replies.receive(data)
-                if on_shortcut and not (replies.expected or replies.failed):
+                if is_answered := on_shortcut and not (replies.expected or replies.failed):
                     replies.out.append(READY[replies.status])
-            if on_shortcut and not (replies.expected or replies.failed):
+            if is_answered:
                 self._session.at_rest, self._on_shortcut = True, False
-                self._post(self._sender)
+                self._outbox.add(self._sender)
                 if replies.recorded_ahead:
                     replies.record_behind()
                     self._gate.ledger.flush()
                 return
             if replies.expected and self._session.backend.is_waiting and not (replies.out or replies.dropped_bytes):
                 self._watchdog.saw_activity = True
-                if self._outbox.streak > ALONE_AFTER:
+                if self._outbox.is_alone:
                     self._gate.ledger.flush()  # while the server is still at work
                 return
         except Exception as error:
@@ -212,7 +211,7 @@ class Connection:
             self._undeliverable += sum(map(len, replies.out))
             self._send()
         elif self._requests or replies.out:
-            self._post(self._sender)
+            self._outbox.add(self._sender)
         if self._unread and not self._inbox:
             self._unread = 0
             self._throttle()
@@ -245,7 +244,7 @@ class Connection:
 
     def _give_others_a_turn(self, side: _Side) -> None:
         """The loop would go on reading megabytes from a socket that stays full."""
-        if self._gate.outbox.connections > 1:
+        if self._outbox.connections > 1:
             side.set_paused(True)
             asyncio.get_running_loop().call_soon(self._throttle)
 
@@ -280,7 +279,7 @@ class Connection:
         if self._closed:
             return
         self._closed = self._session.journal.is_closed = True
-        self._gate.outbox.connections -= 1
+        self._outbox.connections -= 1
         session, replies = self._session, self._replies
         if not self._conversation.cr_running:  # type: ignore[attr-defined]
             self._conversation.close()

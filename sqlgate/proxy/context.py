@@ -291,6 +291,6 @@ class Context:
 
     async def _with_current_catalog(self, judge: Judge) -> Judge:
         await result_of(self._gate.refresh_catalog())
-        if self.epoch != self._gate.epoch:
+        if not self.is_current:
             await self.refresh()
         return self.judge_for(judge.search_path)

@@ -7,7 +7,7 @@ from typing import Final
 from sqlgate.errors import Refusal
 from sqlgate.integrity.budgets import Budget
 from sqlgate.integrity.delta import Delta, Table
-from sqlgate.integrity.verdicts import HELD, cost_if_allowed, judge_rows, rolled_back, usage
+from sqlgate.integrity.verdicts import HELD, budget_usage, judge_rows, needs_no_excuse, rolled_back
 from sqlgate.policy.admission import Limit
 from sqlgate.policy.model import Agent
 from sqlgate.policy.schedule import judge_hours
@@ -48,7 +48,7 @@ class Decider:
         return max(min(limit.amount for limit in limits), reviewed) + granted
 
     def _with_token(self, delta: Delta, agent: Agent) -> tuple[Refusal | None, Grant | None]:
-        refusal = judge_rows(delta, agent)
+        refusal = None if needs_no_excuse(delta, agent) else judge_rows(delta, agent)
         if refusal and is_about_size(refusal) and self._context.token:
             try:
                 token = self.token()
@@ -63,27 +63,24 @@ class Decider:
     def so_far(self, delta: Delta) -> Refusal | None:
         """What a person could still approve goes on, so that they are shown the whole transaction."""
         agent = self._context.agent
-        if (cost := cost_if_allowed(delta, agent)) is not None:
-            return self._budget.check(cost)
         refusal, _ = self._with_token(delta, agent)
         if refusal and refusal.sqlstate != HELD:
             return refusal
-        return self._budget.check(usage(delta, agent, agent.budgets))
+        return self._budget.check(budget_usage(delta, agent))
 
     def would_commit(self, delta: Delta) -> Refusal | None:
         return self.so_far(delta) or self._with_token(delta, self._context.agent)[0]
 
     def at_commit(self, delta: Delta, proposal: Proposal | None, agent: Agent) -> tuple[Mapping[Limit, int], str]:
         """Spends what the commit needs: its share of the budgets, and the id of any grant. Or raises."""
-        cost = cost_if_allowed(delta, agent)
-        refusal, grant = self._with_token(delta, agent) if cost is None else (None, None)
+        refusal, grant = self._with_token(delta, agent)
         if refusal and refusal.sqlstate != HELD:
             raise refusal
         if refusal and proposal is None:  # no statement asked to write, so there is nothing to approve
             raise rolled_back(refusal.rule, refusal.message, refusal.hint)
         if agent.hours and (closed := judge_hours(agent, delta.operations(), time.time())):
             raise closed
-        spent = usage(delta, agent, agent.budgets) if cost is None else cost
+        spent = budget_usage(delta, agent)
         if over := self._budget.spend(spent):
             raise over
         try:

@@ -8,24 +8,25 @@ import asyncio
 from collections.abc import Callable
 from typing import Final
 
-ALONE_AFTER: Final = 16
+_ALONE_AFTER: Final = 16
 """After a longer streak the other connections count as idle, so there is nobody to gather with or keep waiting."""
 
 
 class Outbox:
     def __init__(self) -> None:
         self.connections = 0
-        self.streak = 0
-        """How many writes in a row have come from one connection."""
+        self.is_alone = False
+        """Whether the latest writes have all come from one connection."""
+        self._streak = 0
         self._latest: Callable[[], None] | None = None
         self._senders: list[Callable[[], None]] = []
         self._call_soon = asyncio.get_running_loop().call_soon
 
     def add(self, send: Callable[[], None]) -> None:
-        if send is not self._latest:
-            self._latest, self.streak = send, 0
-        self.streak += 1
-        if self.streak > ALONE_AFTER:
+        """A connection is known by its `send`, so it must pass the same object each time."""
+        self._streak = self._streak + 1 if send is self._latest else 1
+        self._latest, self.is_alone = send, self._streak > _ALONE_AFTER
+        if self.is_alone:
             send()
             return
         if not self._senders:

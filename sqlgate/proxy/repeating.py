@@ -3,6 +3,7 @@
 import time
 from itertools import islice
 
+from sqlgate.policy.admission import Routine
 from sqlgate.proxy.backend import Backend
 from sqlgate.proxy.batch import Batch
 from sqlgate.proxy.block import MOST_HELD_EXECUTIONS, Block
@@ -22,7 +23,7 @@ def repeat(block: Block, inbox: Inbox, batch: Batch, backend: Backend, context: 
         return
     last = block.held[-1]
     portal, effects, admission = last.statement, last.effects, last.statement.admission
-    if admission.is_judged_anew or not admission.plain or effects.hides_rows or effects.sweeps:
+    if admission.routine is not Routine.WRITE:
         return
     portal_name, name, _ = fields(batch.bind, 2)
     if portal_name or execute[5] or names.portals.get(b"") is not portal or replies.skipping:

@@ -125,7 +125,7 @@ class Session:
         try:
             if time.monotonic() > gate.next_poll:
                 self.context.poll()
-            if self.context.epoch != gate.epoch:
+            if not self.context.is_current:
                 await self._refresh()
             await self._handlers[whole[0]](whole)
         except Refusal as refusal:
@@ -241,7 +241,7 @@ class Session:
             offset += len(script.sql[at:start].decode())
             at, self._batch.statement = start, None
             await self._runner.catch_up()
-            if self.context.epoch != self._gate.epoch:
+            if not self.context.is_current:
                 await self.context.refresh()
             statement = await self.context.judged(script.sql[start:end])
             statement.offset = offset

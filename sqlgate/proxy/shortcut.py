@@ -144,12 +144,10 @@ class Shortcut:
         self._runner.send(execution, _EXECUTES[rest], Expected(EXECUTED, True, execution=execution))
 
     def _begin(self, execution: Execution, data: bytes) -> None:
-        context = self._context
-        writable = context.may_write and not context.wishes_read_only
-        block = self._transactions.track(by_agent=True, writable=writable)
-        block.read_only, execution.transaction = context.wishes_read_only, block.number
+        block = self._transactions.track_in_default_mode(by_agent=True)
+        execution.transaction = block.number
         self._names.forget_unnamed()
-        self._backend.forward(_BEGIN_WRITING if writable else data, Expected(QUERIED, True, execution=execution))
+        self._backend.forward(_BEGIN_WRITING if block.writable else data, Expected(QUERIED, True, execution=execution))
 
     def _extended(self, data: bytes, kind: int, end: int) -> Bound | None:
         """Perhaps a Parse of the unnamed statement; then Bind, perhaps Describe, Execute and Sync."""

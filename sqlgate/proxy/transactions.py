@@ -42,10 +42,14 @@ class Transactions:
 
     def open(self) -> Block:
         """The gate's own block, round what would have been an implicit transaction."""
-        writable = self._context.may_write and not self._context.wishes_read_only
-        self._backend.run(_BEGIN[writable])
-        block = self.track(by_agent=False, writable=writable)
-        block.read_only = self._context.wishes_read_only
+        block = self.track_in_default_mode(by_agent=False)
+        self._backend.run(_BEGIN[block.writable])
+        return block
+
+    def track_in_default_mode(self, *, by_agent: bool) -> Block:
+        read_only = self._context.wishes_read_only
+        block = self.track(by_agent=by_agent, writable=self._context.may_write and not read_only)
+        block.read_only = read_only
         return block
 
     def track(self, *, by_agent: bool, writable: bool = False) -> Block:
@@ -132,15 +136,14 @@ class Transactions:
             try:
                 if block.commit or not block.by_agent:
                     await self.commit(block, block.commit)
-                elif block.held and not self.has_failed:
-                    await self.committer.check(block)
+                else:
+                    await self.catch_up()
             except Failed:
                 pass
         if replies.refused and backend.implicit and not self.block:
             backend.abort()
-        if backend.unsynced or backend.implicit or replies.expected:
-            backend.sync()
-            await backend.wait()
+        backend.sync()
+        await backend.wait()
         if block := self.block:
             if replies.failed:
                 await self._fail(block)

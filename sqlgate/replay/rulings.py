@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 from sqlgate.errors import Refusal
 from sqlgate.integrity.budgets import Budget
 from sqlgate.integrity.delta import Delta
-from sqlgate.integrity.verdicts import HELD, judge_rows, over_read_threshold, usage
+from sqlgate.integrity.verdicts import HELD, budget_usage, judge_rows, over_read_threshold
 from sqlgate.ledger.records import Details, Outcome
 from sqlgate.policy.admission import Admission, Effects, Limit
 from sqlgate.policy.effects import planned_only
@@ -134,7 +134,7 @@ class Accounts:
         refusal = judge_rows(delta, agent, trust.allowance)
         if refusal and refusal.sqlstate != HELD:
             return refusal
-        budget, spent = self._budget(name, agent.budgets.window), usage(delta, agent, agent.budgets)
+        budget, spent = self._budget(name, agent.budgets.window), budget_usage(delta, agent)
         if not final:
             return budget.check(spent)
         closed = judge_hours(agent, delta.operations(), self._now) if agent.hours else None

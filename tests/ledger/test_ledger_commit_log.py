@@ -45,6 +45,12 @@ async def commit(ledger, sql, how="commit"):
         await (ledger.sync() if how == "sync" else ledger.commit())
 
 
+def commit_and_crash(state, sql):
+    ledger = Ledger(state, "gate-0", commits=True)
+    asyncio.run(commit(ledger, sql))
+    crash(ledger)
+
+
 def recorded(state):
     return [row["sql"] for row in listed(state, "show")]
 
@@ -98,9 +104,7 @@ def test_verify_finds_a_lost_commit_that_no_head_names(tmp_path):
 
 
 def test_a_restart_writes_again_what_a_failed_sync_may_have_dropped(tmp_path):
-    ledger = Ledger(tmp_path, "gate-0", commits=True)
-    asyncio.run(commit(ledger, "SELECT 1"))
-    crash(ledger)
+    commit_and_crash(tmp_path, "SELECT 1")
     os.utime(path := tmp_path / "ledger" / FIRST, (0, 0))
     write(tmp_path)
     assert path.stat().st_mtime
@@ -115,18 +119,14 @@ def test_the_head_on_disk_leaves_a_segment_before_that_is_compressed(tmp_path, m
 
 
 def test_a_torn_frame_is_not_believed(tmp_path):
-    ledger = Ledger(tmp_path, "gate-0", commits=True)
-    asyncio.run(commit(ledger, "SELECT 'true'"))
-    crash(ledger)
+    commit_and_crash(tmp_path, "SELECT 'true'")
     (tmp_path / LOG).write_bytes((tmp_path / LOG).read_bytes().replace(b"'true'", b"'torn'"))
     write(tmp_path)
     assert recorded(tmp_path) == ["SELECT 'true'"]
 
 
 def test_a_new_ledger_takes_nothing_from_an_old_log(tmp_path):
-    ledger = Ledger(tmp_path, "gate-0", commits=True)
-    asyncio.run(commit(ledger, "SELECT 'old'"))
-    crash(ledger)
+    commit_and_crash(tmp_path, "SELECT 'old'")
     for folder in ("ledger", "details", "heads", "keys"):
         shutil.rmtree(tmp_path / folder)
     for sql in ("SELECT 1", "SELECT 2"):
