@@ -14,7 +14,7 @@ import psycopg
 
 from benchmarks import databases
 from benchmarks.report import Results, Round, table
-from benchmarks.rig import MOST_CONNECTIONS, Route, open_target
+from benchmarks.rig import MAX_CONNECTIONS, Route, open_target
 from benchmarks.workloads import WORKLOADS, Workload
 from sqlgate.demo.gate import isolate_process
 from sqlgate.demo.postgres import Postgres, throwaway_postgres
@@ -37,7 +37,7 @@ def main(only: tuple[str, ...], rounds: int, seconds: int, scale: int, pg_bin: P
     workloads = _chosen(only or ("*",))
     isolate_process()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(4 * MOST_CONNECTIONS, most_files), most_files))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(4 * MAX_CONNECTIONS, most_files), most_files))
     results: dict[tuple[str, Route], Sequence[Round]] = {}
     try:
         for slots in sorted({workload.slots for workload in workloads}):

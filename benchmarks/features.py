@@ -12,16 +12,16 @@ import psycopg
 
 import sqlgate
 from benchmarks.rig import Sample, Target, p99
+from sqlgate.admission.judge import Judge
+from sqlgate.admission.permissions import Permissions
 from sqlgate.catalog.reader import read_catalog
 from sqlgate.demo.gate import LocalGate
 from sqlgate.errors import SqlgateError
 from sqlgate.policy.file import load
-from sqlgate.policy.judge import Judge
-from sqlgate.policy.permissions import Permissions
 from sqlgate.store.model import Scratch
 from sqlgate.store.store import Store
 from sqlgate.trust import approvals
-from sqlgate.trust.conduct import Conduct
+from sqlgate.trust.history import AgentHistory
 from sqlgate.wire.conninfo import Upstream
 
 _OVER_THRESHOLD: Final = "UPDATE counters SET n = n + 1 WHERE id <= 20"
@@ -105,7 +105,7 @@ def known_admission(target: Target) -> Sample:
     agent = load(_gate(target).config).policy.agent("bench")
     judge = Judge(Permissions(agent, read_catalog(Upstream.parse(target.direct_url))), "public")
     with tempfile.TemporaryDirectory() as folder, Store(Scratch(Path(folder))) as store:
-        conduct, ids = Conduct(store, "bench"), count()
+        conduct, ids = AgentHistory(store, "bench"), count()
         conduct.refused(None)
 
         def admit() -> None:

@@ -7,11 +7,11 @@ import sys
 from typing import Final
 
 from benchmarks.rig import Sample, Target, p99
+from sqlgate.admission.judge import Judge
+from sqlgate.admission.permissions import Permissions
 from sqlgate.catalog.reader import read_catalog
 from sqlgate.demo.gate import COMMAND
-from sqlgate.policy.judge import Judge
 from sqlgate.policy.model import Agent
-from sqlgate.policy.permissions import Permissions
 from sqlgate.wire.conninfo import Upstream
 
 _SMALLEST, _LARGEST = 100, 5000  # bytes

@@ -20,7 +20,7 @@ from sqlgate.errors import SqlgateError
 
 Route = Literal["direct", "pgbouncer", "sqlgate"]
 ROUTES: Final[tuple[Route, ...]] = ("direct", "pgbouncer", "sqlgate")
-MOST_CONNECTIONS: Final = 1100
+MAX_CONNECTIONS: Final = 1100
 
 # Limits that are out of reach rather than "unlimited", so that every one is still counted and checked.
 _LIMITS: Final = ", ".join(f"{key} = {10**14}" for key in ("insert", "update", "delete", "select", "bytes"))
@@ -129,8 +129,8 @@ unix_socket_dir =
 auth_type = scram-sha-256
 auth_file = {users}
 pool_mode = session
-max_client_conn = {MOST_CONNECTIONS}
-default_pool_size = {MOST_CONNECTIONS}
+max_client_conn = {MAX_CONNECTIONS}
+default_pool_size = {MAX_CONNECTIONS}
 """
     command = [program("pgbouncer", server), str(server.write("pgbouncer.ini", settings.encode()))]
     with log.open("wb") as file:

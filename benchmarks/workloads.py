@@ -5,7 +5,7 @@ from functools import partial
 from typing import Final, NamedTuple
 
 from benchmarks import drivers, features, local, pgbench
-from benchmarks.rig import MOST_CONNECTIONS, ROUTES, Route, Sample, Target
+from benchmarks.rig import MAX_CONNECTIONS, ROUTES, Route, Sample, Target
 
 
 class Workload(NamedTuple):
@@ -65,14 +65,14 @@ WORKLOADS: Final = (
         partial(pgbench.update_beside_locks, among=2000),
         baseline="update-2000-tables",
     ),
-    Workload("update-tiny-slots", "ms", "tiny", pgbench.one_row_update, slots=MOST_CONNECTIONS),
+    Workload("update-tiny-slots", "ms", "tiny", pgbench.one_row_update, slots=MAX_CONNECTIONS),
     Workload(
         "update-2000-tables-slots",
         "ms",
         "wide",
         pgbench.one_row_update,
         baseline="update-tiny-slots",
-        slots=MOST_CONNECTIONS,
+        slots=MAX_CONNECTIONS,
     ),
     Workload("executemany-psycopg", "ms", "tiny", drivers.psycopg_executemany),
     Workload("executemany-asyncpg", "ms", "tiny", drivers.asyncpg_executemany),
@@ -93,6 +93,6 @@ WORKLOADS: Final = (
     _feature("trust-approved", "tiny", features.approved, _REVIEW, "trust-plain"),
     _feature("trust-token", "tiny", features.with_token, _TIGHT, "trust-plain"),
     _feature("doomed-10m-rows", "big", features.doomed, _TIGHT),
-    Workload("idle-memory", "KB", "tiny", drivers.idle_memory, ("pgbouncer", "sqlgate"), slots=MOST_CONNECTIONS),
+    Workload("idle-memory", "KB", "tiny", drivers.idle_memory, ("pgbouncer", "sqlgate"), slots=MAX_CONNECTIONS),
     Workload("help", "ms", "tiny", local.start_up, ("direct", "sqlgate")),
 )

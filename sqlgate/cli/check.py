@@ -8,19 +8,19 @@ from typing import Any
 
 import click
 
+from sqlgate.admission.judge import Judge
+from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.risk import Risk
+from sqlgate.admission.verdict import Limit
 from sqlgate.catalog.reader import read_catalog
 from sqlgate.cli.common import config_option, json_option, print_rows, printable
 from sqlgate.errors import SqlgateError
 from sqlgate.policy import units
-from sqlgate.policy.admission import Limit
 from sqlgate.policy.file import load
-from sqlgate.policy.judge import Judge
-from sqlgate.policy.permissions import Permissions
-from sqlgate.policy.risk import Risk
 from sqlgate.setup.preview import Preview, previews
 from sqlgate.setup.survey import read_search_path
 from sqlgate.store.store import Store
-from sqlgate.trust.conduct import Conduct
+from sqlgate.trust.history import AgentHistory
 from sqlgate.wire.conninfo import Upstream
 
 _SHOWN_SQL = 200  # characters
@@ -54,7 +54,7 @@ def check(agent: str, sql: str, as_json: bool, config: Path) -> None:
     with contextlib.ExitStack() as opened:
         # Without a store the agent has no history, and checking should not create one.
         store = opened.enter_context(Store(policy)) if policy.store or policy.state_dir.exists() else None
-        found = list(previews(judge, script, Conduct(store, agent) if store else None))
+        found = list(previews(judge, script, AgentHistory(store, agent) if store else None))
     window = units.format_duration(rules.budgets.window)
     if as_json:
         print_rows((_fields(preview, window) for preview in found), as_json)

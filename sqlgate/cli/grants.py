@@ -4,11 +4,11 @@ from pathlib import Path
 
 import click
 
+from sqlgate.admission.privacy.rules import check_rules
 from sqlgate.cli.common import config_option, note
 from sqlgate.errors import SqlgateError
 from sqlgate.policy.file import load
 from sqlgate.policy.names import MAX_NAME_BYTES
-from sqlgate.policy.privacy.rules import check_rules
 from sqlgate.setup.advice import excess_power, unmatched_names
 from sqlgate.setup.grants import grants_script
 from sqlgate.setup.needs import Needs

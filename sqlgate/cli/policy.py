@@ -5,11 +5,11 @@ from pathlib import Path
 
 import click
 
+from sqlgate.admission.privacy.rules import check_rules
 from sqlgate.cli.common import config_option, json_option, note, print_rows, printable, remember_config
 from sqlgate.cli.evidence import progress, since_option, verified
 from sqlgate.errors import SqlgateError
 from sqlgate.policy import file
-from sqlgate.policy.privacy.rules import check_rules
 from sqlgate.replay.learning import Learner, as_diff
 from sqlgate.setup.advice import unmatched_names, upstream_advice
 from sqlgate.setup.survey import read_survey

@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
+from sqlgate.admission.risk import Risk
 from sqlgate.cli.common import config_option, json_option, note, print_rows, printable, remember_config
 from sqlgate.ledger.rows import timestamp
 from sqlgate.policy.file import without_agents
-from sqlgate.policy.risk import Risk
 from sqlgate.store.grants import Allowance, Grant
 from sqlgate.store.store import Store
 from sqlgate.trust import approvals, webhook

@@ -7,7 +7,7 @@ from typing import get_args
 from sqlgate.ledger.records import Outcome
 
 OUTCOMES: tuple[str, ...] = get_args(Outcome)
-MOST_BARS = 96
+MAX_BARS = 96
 _FEWEST_SLOTS = 24
 # Each divides the next, so that bars merge exactly. Beyond a day they double.
 _SECONDS = (1, 5, 15, 30, 60, 300, 900, 1800, 3600, 3 * 3600, 6 * 3600, 86_400)
@@ -28,7 +28,7 @@ class Activity:
         slot = int(at // self.width)
         is_new = slot not in self._counts
         self._counts[slot][outcome] += 1
-        while is_new and max(self._counts) - min(self._counts) >= MOST_BARS:
+        while is_new and max(self._counts) - min(self._counts) >= MAX_BARS:
             self._widen()
 
     def _widen(self) -> None:

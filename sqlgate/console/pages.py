@@ -10,13 +10,13 @@ from sqlgate.console import health
 from sqlgate.console.actions import known_agents
 from sqlgate.console.budget_use import current_use
 from sqlgate.console.feed import Feed
-from sqlgate.console.search import MOST_FOUND, search
+from sqlgate.console.search import MAX_FOUND, search
 from sqlgate.console.site import Site
 from sqlgate.errors import SqlgateError
 from sqlgate.store.store import Store
 from sqlgate.trust.approvals import status_of
 
-_MOST_DECIDED = 20
+_MAX_DECIDED = 20
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def live(visit: Visit) -> dict[str, Any]:
 def reviews(visit: Visit) -> dict[str, Any]:
     now = time.time()
     requests = [(one, status_of(one, now)) for one in visit.store.grants.requests(now, decided_too=True)]
-    return {"closed": [pair for pair in reversed(requests) if pair[1] != "pending"][:_MOST_DECIDED]}
+    return {"closed": [pair for pair in reversed(requests) if pair[1] != "pending"][:_MAX_DECIDED]}
 
 
 def agents(visit: Visit) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def agents(visit: Visit) -> dict[str, Any]:
 
 
 def ledger(visit: Visit) -> dict[str, Any]:
-    values = {"query": visit.query, "most": MOST_FOUND, "rows": [], "problem": ""}
+    values = {"query": visit.query, "most": MAX_FOUND, "rows": [], "problem": ""}
     try:
         return values | {"rows": search(visit.site.state_dir, visit.query)}
     except SqlgateError as error:

@@ -12,7 +12,7 @@ from sqlgate.errors import SqlgateError
 from sqlgate.ledger.history import Filter, history, tail
 from sqlgate.ledger.rows import EPOCH, MICROSECOND, Row
 
-MOST_FOUND = 100
+MAX_FOUND = 100
 _TEXT_FIELDS = ("agent", "table", "rule", "text", "record")
 # A search can read the whole ledger, and must leave threads free for a freeze.
 _searches = Semaphore(2)
@@ -25,8 +25,8 @@ def search(state_dir: Path, query: Mapping[str, str]) -> list[Row]:
         raise SqlgateError("other searches are still running: try again, with a start time")
     try:
         if wanted.since:
-            return [shortened(row) for row in islice(history(state_dir, wanted), MOST_FOUND)]
-        return [shortened(row) for row in tail(state_dir, wanted, MOST_FOUND, follow=False)][::-1]
+            return [shortened(row) for row in islice(history(state_dir, wanted), MAX_FOUND)]
+        return [shortened(row) for row in tail(state_dir, wanted, MAX_FOUND, follow=False)][::-1]
     finally:
         _searches.release()
 

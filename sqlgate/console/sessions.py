@@ -7,10 +7,10 @@ from threading import Lock
 
 from sqlgate.store.operators import Operator
 
-MOST_FAILURES = 10
+MAX_FAILURES = 10
 THROTTLE_SECONDS = 60
-_MOST_SESSIONS = 1000
-_MOST_PEERS = 10_000
+_MAX_SESSIONS = 1000
+_MAX_PEERS = 10_000
 
 
 def new_secret() -> str:
@@ -49,7 +49,7 @@ class Sessions:
     def begin(self, operator: Operator, expires: float) -> Session:
         session = Session(operator, expires)
         with self._lock:
-            if len(self._sessions) >= _MOST_SESSIONS:
+            if len(self._sessions) >= _MAX_SESSIONS:
                 del self._sessions[next(iter(self._sessions))]
             self._sessions[session.place] = session
         return session
@@ -73,8 +73,8 @@ class Throttle:
     def attempt(self, peer: str, now: float) -> bool:
         with self._lock:
             recent = [at for at in self._attempts.pop(peer, []) if at > now - THROTTLE_SECONDS]
-            allowed = len(recent) < MOST_FAILURES
-            if len(self._attempts) >= _MOST_PEERS:
+            allowed = len(recent) < MAX_FAILURES
+            if len(self._attempts) >= _MAX_PEERS:
                 del self._attempts[next(iter(self._attempts))]
             self._attempts[peer] = [*recent, now] if allowed else recent
         return allowed

@@ -11,10 +11,10 @@ from sqlgate.console.chart import Activity
 from sqlgate.console.rendering import clip
 from sqlgate.ledger.rows import EventRow, Row, StatementRow
 
-MOST_LISTED = 200
-MOST_NAMES = 500
+MAX_LISTED = 200
+MAX_NAMES = 500
 OTHERS = "(all others)"
-_MOST_PARAMETERS = 20
+_MAX_PARAMETERS = 20
 _REMEMBERED_VERDICTS = 50_000
 _ROUTINE_EVENTS = frozenset({"login", "logout", "settings", "own_schema"})
 
@@ -28,8 +28,8 @@ class Listing:
 
     def add(self, row: Row) -> None:
         self.total += 1
-        if len(self.rows) == MOST_LISTED:
-            del self.rows[MOST_LISTED // 2]
+        if len(self.rows) == MAX_LISTED:
+            del self.rows[MAX_LISTED // 2]
         self.rows.append(shortened(row))
 
 
@@ -37,7 +37,7 @@ def shortened(row: Row) -> Row:
     """Without the parts that can run to megabytes."""
     if isinstance(row, EventRow):
         return structs.replace(row, content=None)
-    parameters = [value and clip(value, 200) for value in row.parameters[:_MOST_PARAMETERS]]
+    parameters = [value and clip(value, 200) for value in row.parameters[:_MAX_PARAMETERS]]
     if left_out := len(row.parameters) - len(parameters):
         parameters.append(f"… ({left_out:,} more parameters)")
     notes = {key: clip(str(value), 500) for key, value in row.notes.items()}
@@ -49,7 +49,7 @@ def is_refusal(row: StatementRow) -> bool:
 
 
 def _counts(groups: dict[str, Counter[str]], name: str) -> Counter[str]:
-    if name not in groups and len(groups) >= MOST_NAMES:
+    if name not in groups and len(groups) >= MAX_NAMES:
         name = OTHERS
     if name not in groups:
         groups[name] = Counter()

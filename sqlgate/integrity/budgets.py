@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Final
 
+from sqlgate.admission.verdict import Limit
 from sqlgate.errors import Refusal
 from sqlgate.integrity.verdicts import OVER_LIMIT
-from sqlgate.policy.admission import Limit
 from sqlgate.policy.units import format_duration
 from sqlgate.store.model import budget_key
 from sqlgate.store.store import Store

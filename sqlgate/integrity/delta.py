@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Final, NamedTuple
 
+from sqlgate.admission.verdict import Effects
 from sqlgate.catalog.model import Catalog, Relation, digest_of
 from sqlgate.integrity.snapshot import Counts
-from sqlgate.policy.admission import Effects
 
 NONE = Counts()
 

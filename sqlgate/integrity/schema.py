@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterable
 from typing import Final
 
+from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.verdict import Effects
 from sqlgate.catalog.diff import Difference, differences
 from sqlgate.catalog.model import Catalog
 from sqlgate.errors import Refusal
 from sqlgate.integrity.verdicts import rolled_back
-from sqlgate.policy.admission import Effects
 from sqlgate.policy.model import Agent
-from sqlgate.policy.permissions import Permissions
 
 # A function's temporary tables move these, and the digests show whether anything lasting moved too.
 _TEMPORARY_TABLES_MOVE: Final = frozenset(
@@ -72,7 +72,7 @@ def _is_allowed(difference: Difference, before: Permissions, after: Permissions,
         return bool(after.on(relation) & ({"create", "alter"} if after.owner(relation) else {"create"}))
     catalog = before.catalog
     relation = catalog.relations[oid]
-    counted = {doomed.oid for doomed in asked.destroys}
+    counted = {destruction.oid for destruction in asked.destroys}
     if difference.action == "dropped":
         if before.owner(relation):
             return bool(before.on(relation) & {"drop", "alter"})

@@ -8,8 +8,8 @@ from typing import Final, NamedTuple
 
 from msgspec import Struct
 
+from sqlgate.admission.verdict import Destruction
 from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Relation
-from sqlgate.policy.admission import Destruction
 from sqlgate.sql.grammar import quote_name
 
 Row = list[bytes | None]
@@ -87,19 +87,18 @@ def counters_of(text: bytes) -> dict[int, Counts]:
     return {oid: Counts(*counts) for oid, *counts in zip(numbers, numbers, numbers, numbers, strict=True)}
 
 
-def count_queries(relation: Relation, doomed: Destruction, most: int | None) -> Iterable[str]:
+def count_queries(relation: Relation, destruction: Destruction, most: int | None) -> Iterable[str]:
     """Locks a table and counts, up to a bound, the rows that a schema change would destroy.
 
     The second column says whether the count can be believed.
     """
     table = quote_name(relation.schema, relation.name)
-    filled = (
-        f"WHERE pg_catalog.num_nulls({quote_name(doomed.column)}) OPERATOR(pg_catalog.=) 0" if doomed.column else ""
-    )
+    column = destruction.column
+    filled = f"WHERE pg_catalog.num_nulls({quote_name(column)}) OPERATOR(pg_catalog.=) 0" if column else ""
     yield f"LOCK TABLE ONLY {table} IN ACCESS EXCLUSIVE MODE"
     yield f"""SELECT pg_catalog.count(*), NOT pg_catalog.row_security_active({relation.oid}::pg_catalog.oid)
             AND pg_catalog.starts_with(pg_catalog.current_setting('transaction_isolation'), 'read ')
-        FROM (SELECT FROM ONLY {table} {filled} LIMIT {"ALL" if most is None else most}) AS doomed"""
+        FROM (SELECT FROM ONLY {table} {filled} LIMIT {"ALL" if most is None else most}) AS destruction"""
 
 
 def size_query(relation: Relation, most: int) -> str:

@@ -4,18 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Final
 
+from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.verdict import Destruction, Effects
 from sqlgate.catalog.model import FIRST_USER_OID, Catalog
 from sqlgate.errors import Refusal
 from sqlgate.integrity.delta import NO_CHANGE, NONE, Delta, Ran, Table, corrected
 from sqlgate.integrity.snapshot import Counts, Reading, Row, counters_of, reading_of
 from sqlgate.integrity.verdicts import judge_filtered, unmeasurable
-from sqlgate.policy.admission import Destruction, Effects
-from sqlgate.policy.permissions import Permissions
 
 Counters = frozenset[tuple[int, Counts]]
 Tags = tuple[tuple[tuple[Effects, bytes], int], ...]
 """Statements that ran, their command tags, and how often."""
-_MOST_PRECEDENTS: Final = 64
+_MAX_CACHED: Final = 64
 
 
 @dataclass(slots=True)
@@ -42,7 +42,7 @@ class Tally:
     unmeasured: bool = False
     is_ordinary: bool = True
     """Its counters began at zero, and have only grown, in known tables."""
-    doomed: dict[Destruction, int] = field(default_factory=dict)
+    precounted: dict[Destruction, int] = field(default_factory=dict)
     changed_objects: frozenset[int | str] = frozenset()
 
     def advance(self, reading: Reading, catalog: Catalog) -> Step:
@@ -62,7 +62,7 @@ class Tally:
         after, refusal = now.catalog, None
         rows, asked = dict(self.delta.rows), set(self.delta.asked)
         # TRUNCATE resets a table's counters, and moves no catalog's if the table is as new as the transaction.
-        reshaped = bool(step.catalogs or self.doomed)
+        reshaped = bool(step.catalogs or self.precounted)
         self.needs_baseline |= reshaped
         for (oid, operation), lost in self._take_destroyed(before, after).items():
             table = Table.of(before.relations[oid], before)
@@ -96,15 +96,15 @@ class Tally:
     def _take_destroyed(self, before: Catalog, after: Catalog) -> Mapping[tuple[int, str], int]:
         # Several changes to one table in one statement touch each row once.
         lost: dict[tuple[int, str], int] = {}
-        for doomed, rows in self.doomed.items():
-            oid = doomed.oid
-            if not doomed.if_rewritten or before.relations[oid].filenode != after.relations[oid].filenode:
-                lost[oid, doomed.operation] = max(rows, lost.get((oid, doomed.operation), 0))
-        self.doomed = {}
+        for destruction, rows in self.precounted.items():
+            oid = destruction.oid
+            if not destruction.if_rewritten or before.relations[oid].filenode != after.relations[oid].filenode:
+                lost[oid, destruction.operation] = max(rows, lost.get((oid, destruction.operation), 0))
+        self.precounted = {}
         return lost
 
 
-class Precedents(dict[tuple[Delta, Counters, bytes, Tags], tuple[Delta, Counters] | None]):
+class DeltaCache(dict[tuple[Delta, Counters, bytes, Tags], tuple[Delta, Counters] | None]):
     """Where a reading takes an ordinary tally, or None if it is then no longer one. Most readings recur."""
 
     def __init__(self, permissions: Permissions) -> None:
@@ -116,7 +116,7 @@ class Precedents(dict[tuple[Delta, Counters, bytes, Tags], tuple[Delta, Counters
         step = trial.advance(Reading(text, 0, True, b""), catalog)
         if step.outdates(catalog) or trial.add(step, ran_of(tags), catalog, self.permissions):
             return None
-        if len(self) >= _MOST_PRECEDENTS:
+        if len(self) >= _MAX_CACHED:
             self.clear()
         outcome = self[key] = trial.delta, trial.counters
         return outcome

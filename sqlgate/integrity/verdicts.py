@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Final, NamedTuple
 
+from sqlgate.admission.permissions import ROW_CHANGES, Permissions, may_cause, side_effects, table_limits
+from sqlgate.admission.verdict import UNLIMITED, Limit
 from sqlgate.catalog.model import TEMP
 from sqlgate.errors import Refusal
 from sqlgate.integrity.delta import Delta, Ran, Table
 from sqlgate.integrity.snapshot import Counts
-from sqlgate.policy.admission import UNLIMITED, Limit
 from sqlgate.policy.model import Agent, Thresholds
-from sqlgate.policy.permissions import ROW_CHANGES, Permissions, may_cause, side_effects, table_limits
 
 OVER_LIMIT: Final = "54000"
 HELD: Final = "55000"
@@ -105,7 +105,7 @@ def dry_run_notice(delta: Delta, refusal: Refusal | None, fate: str) -> str:
     return said
 
 
-def doomed(table: str, rows: int, limit: Limit) -> Refusal:
+def sure_to_exceed(table: str, rows: int, limit: Limit) -> Refusal:
     message = (
         f"refused: with no WHERE clause it would {limit.quantity} at least {rows} rows of {table}, "
         f"over the threshold of {limit}"

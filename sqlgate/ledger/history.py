@@ -17,7 +17,7 @@ from sqlgate.ledger.records import Details, Event, Statement, each_run
 from sqlgate.ledger.rows import EventRow, Row, event_row, statement_row
 
 POLL_SECONDS = 0.2
-MOST_UNDECIDED = 10_000  # statements that `follow` keeps back; beyond, the oldest is shown as unknown
+MAX_UNDECIDED = 10_000  # statements that `follow` keeps back; beyond, the oldest is shown as unknown
 _time = attrgetter("time")
 
 
@@ -112,7 +112,7 @@ class ChainHistory:
         fate = self._outcomes.of(statement)
         if hold and not fate.final:
             self._undecided.append((statement, details))
-            if len(self._undecided) > MOST_UNDECIDED:
+            if len(self._undecided) > MAX_UNDECIDED:
                 yield from self._statement(*self._undecided.popleft(), hold=False)
         else:
             runs = each_run(statement, details)

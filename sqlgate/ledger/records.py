@@ -7,7 +7,7 @@ from typing import Annotated, Any, Final, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-MOST_REPEATS: Final = 10_000
+MAX_REPEATS: Final = 10_000
 Outcome = Literal["read", "committed", "rolled_back", "denied", "held", "failed", "unknown"]
 
 
@@ -46,7 +46,7 @@ class Statement(Record, tag="statement"):
     tag: str = ""
     micros: int = 0
     found: dict[str, int] | None = None  # what scanning redacted or noticed, and how often
-    repeats: Annotated[int, Meta(ge=0, le=MOST_REPEATS)] = 0  # further runs, alike but for their values
+    repeats: Annotated[int, Meta(ge=0, le=MAX_REPEATS)] = 0  # further runs, alike but for their values
 
 
 class Result(Record, tag="result"):

@@ -1,1 +1,1 @@
-"""Gate 1, admissibility: the policy file, and pure verdicts on statements."""
+"""The policy file: its model, editing and reloading."""

@@ -19,7 +19,7 @@ from sqlgate.policy.model import Policy
 from sqlgate.wire.conninfo import Upstream
 
 _OVERRIDES = {key: f"SQLGATE_{key.upper()}" for key in ("listen", "upstream", "state_dir", "store")}
-_MOST_PROBLEMS = 5
+_MAX_PROBLEMS = 5
 _CAUSES = {
     "missing": "is required",
     "model_type": "expected a table of keys, such as { key = value }",
@@ -131,7 +131,7 @@ def _validate(document: dict[str, Any], text: str, path: Path) -> Policy:
     try:
         return Policy.model_validate(kept | overrides, context={"folder": path.absolute().parent})
     except ValidationError as invalid:
-        raise SqlgateError("\n".join(map(explain, invalid.errors()[:_MOST_PROBLEMS]))) from None
+        raise SqlgateError("\n".join(map(explain, invalid.errors()[:_MAX_PROBLEMS]))) from None
 
 
 def _check_upstream(policy: Policy, document: dict[str, Any], text: str, path: Path) -> None:

@@ -47,9 +47,9 @@ class Access:
         """Connections are counted in the store, so that the limit holds over all workers and gates."""
         topic, now = f"connections {agent}", time.time()
         with self._store.exclusively(topic):
-            if len(self._store.board.notes(topic, now) | self._held_by(agent)) >= seats:
+            if len(self._store.expiring_keys.notes(topic, now) | self._held_by(agent)) >= seats:
                 raise _too_many(agent, seats)
-            self._store.board.post(topic, connection, now, _SEAT_SECONDS)
+            self._store.expiring_keys.post(topic, connection, now, _SEAT_SECONDS)
         self._seats[connection] = topic
 
     def keep_seats(self) -> None:
@@ -58,14 +58,14 @@ class Access:
             for topic in set(self._seats.values()):
                 seated = [c for c, its_topic in self._seats.items() if its_topic == topic]
                 with self._store.exclusively(topic):
-                    self._store.board.post_all(topic, seated, now, _SEAT_SECONDS)
+                    self._store.expiring_keys.post_all(topic, seated, now, _SEAT_SECONDS)
             self._seats_renewed = now
 
     def leave(self, connection: str) -> None:
         self._holders.pop(connection, None)
         if topic := self._seats.pop(connection, None):
             with contextlib.suppress(StoreError):  # it will expire
-                self._store.board.remove(topic, connection)
+                self._store.expiring_keys.remove(topic, connection)
 
     def enforce(self, agents: Container[str]) -> None:
         """Ends the connections that may no longer be open. Cheap while nothing has changed."""

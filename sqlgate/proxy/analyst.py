@@ -9,20 +9,20 @@ import signal
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
+from sqlgate.admission.judge import Judge
+from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.verdict import Admission
 from sqlgate.catalog.model import Catalog, Document
-from sqlgate.policy.admission import Admission
-from sqlgate.policy.judge import Judge
 from sqlgate.policy.model import Agent
-from sqlgate.policy.permissions import Permissions
 from sqlgate.proxy.supervisor import follow_parent
 from sqlgate.sql.facts import Kind
 from sqlgate.sql.grammar import too_complex
 
-_MOST_MEMORY = 8 << 30
+_MAX_MEMORY = 8 << 30
 _RECYCLE_AFTER = 1 << 20  # bytes of text; the memory that its tree took is not given back otherwise
 
 
-class Analyst:
+class AdmissionPool:
     def __init__(self) -> None:
         self._pool: ProcessPoolExecutor | None = None
 
@@ -56,7 +56,7 @@ class Analyst:
 def _settle_in() -> None:
     follow_parent(signal.SIGKILL)
     with contextlib.suppress(ValueError):  # the limit is already lower
-        resource.setrlimit(resource.RLIMIT_AS, (_MOST_MEMORY, resource.getrlimit(resource.RLIMIT_AS)[1]))
+        resource.setrlimit(resource.RLIMIT_AS, (_MAX_MEMORY, resource.getrlimit(resource.RLIMIT_AS)[1]))
 
 
 def _admit(agent: Agent, built_in: Document, defined: Document, search_path: str, sql: bytes) -> Admission:

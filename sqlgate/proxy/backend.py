@@ -10,15 +10,15 @@ from functools import partial
 from typing import Final
 from zlib import crc32
 
+from sqlgate.admission.verdict import RESERVED_PREFIX
 from sqlgate.integrity.snapshot import Row
-from sqlgate.policy.admission import RESERVED_PREFIX
 from sqlgate.proxy.replies import Replies
 from sqlgate.proxy.statement import BOUND, CLOSED, EXECUTED, PARSED, QUERIED, SYNCED, Execution, Expected, Statement
 from sqlgate.proxy.waiting import Failed, pause, result_of
 from sqlgate.wire import messages
 from sqlgate.wire.messages import FLUSH_MESSAGE, SYNC_MESSAGE
 
-MOST_UNSENT: Final = 64  # requests; then the server starts on them, and other sessions get a turn
+MAX_UNSENT: Final = 64  # requests; then the server starts on them, and other sessions get a turn
 _PREFIX: Final = RESERVED_PREFIX.encode()
 _ONCE: Final = _PREFIX + b"once"
 _CANCEL_AFTER: Final = 1 << 20  # bytes of a refused result; a shorter one ends sooner than a cancel arrives

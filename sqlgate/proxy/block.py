@@ -3,16 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
+from sqlgate.admission.verdict import Effects
 from sqlgate.integrity.delta import Delta
 from sqlgate.integrity.tally import Tally
-from sqlgate.ledger.records import MOST_REPEATS, Verdict
-from sqlgate.policy.admission import Effects
+from sqlgate.ledger.records import MAX_REPEATS, Verdict
 from sqlgate.policy.model import Agent
 from sqlgate.proxy.statement import Execution, Statement
 from sqlgate.trust.requests import Proposal
 
-MOST_HELD_EXECUTIONS: Final = MOST_REPEATS
-_MOST_HELD_WEIGHT: Final = 32 << 20
+MAX_HELD_EXECUTIONS: Final = MAX_REPEATS
+_MAX_HELD_WEIGHT: Final = 32 << 20
 
 
 class Savepoint(NamedTuple):
@@ -70,8 +70,8 @@ class Block:
         """Whether one measurement can serve the held statements and the next."""
         last = self.held[-1].effects
         alike = last is effects or not (last.overcounts or effects.overcounts)
-        has_room = len(self.held) < MOST_HELD_EXECUTIONS and self.held_weight < _MOST_HELD_WEIGHT
-        return effects.held and alike and has_room
+        has_room = len(self.held) < MAX_HELD_EXECUTIONS and self.held_weight < _MAX_HELD_WEIGHT
+        return effects.needs_measurement and alike and has_room
 
     def save(self, name: str, record: int, portals: dict[bytes, Statement]) -> None:
         tally, proposal = self.tally, self.proposal and self.proposal.copy()

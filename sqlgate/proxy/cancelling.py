@@ -14,7 +14,7 @@ _TOPIC: Final = "cancel"
 _PATIENCE_SECONDS: Final = 2.0
 
 
-class Switchboard:
+class CancelRouter:
     def __init__(self, store: Store) -> None:
         self._store, self._secret = store, store.secret("cancel")
         self.connections: dict[str, Connection] = {}
@@ -31,20 +31,20 @@ class Switchboard:
 
     async def cancel(self, key: bytes) -> None:
         """Returns once the request has been passed on, so that it cannot hit the agent's next statement."""
-        board, note = self._store.board, name(key)
+        keys, note = self._store.expiring_keys, name(key)
         if connection := self.connections.get(note):
             await asyncio.shield(connection.interrupt())
         elif hmac.compare_digest(key, self._signed(key[:6])):
-            board.post(_TOPIC, note, time.time(), _PATIENCE_SECONDS)
-            while note in board.notes(_TOPIC, time.time()):
+            keys.post(_TOPIC, note, time.time(), _PATIENCE_SECONDS)
+            while note in keys.notes(_TOPIC, time.time()):
                 await asyncio.sleep(0.05)
 
     async def answer(self) -> None:
         """Carries out the requests that other workers received for this one's connections."""
-        for note in self._store.board.notes(_TOPIC, time.time()) if self.connections else ():
+        for note in self._store.expiring_keys.notes(_TOPIC, time.time()) if self.connections else ():
             if connection := self.connections.get(note):
                 await asyncio.shield(connection.interrupt())
-                self._store.board.remove(_TOPIC, note)
+                self._store.expiring_keys.remove(_TOPIC, note)
 
 
 def name(key: bytes) -> str:

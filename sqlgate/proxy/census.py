@@ -13,7 +13,7 @@ _LOCKS_COST: Final = "SELECT (current_setting('max_connections')::int + 2 * coun
 _RECOUNT_SECONDS: Final = 1.0
 
 
-class Census:
+class MeasurementStrategy:
     def __init__(self, catalog: Catalog) -> None:
         self.is_wanted = False
         """Something has been measured since the locks were last counted."""

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Final, NoReturn
 
+from sqlgate.admission import settings
+from sqlgate.admission.verdict import Limit
 from sqlgate.errors import Refusal
 from sqlgate.integrity.budgets import Budget
 from sqlgate.integrity.delta import NO_CHANGE, snapshot_hash
 from sqlgate.integrity.verdicts import HELD, dry_run_notice, unmeasurable
 from sqlgate.ledger.records import Outcome, Verdict
-from sqlgate.policy import settings
-from sqlgate.policy.admission import Limit
 from sqlgate.proxy.backend import Backend, Own
 from sqlgate.proxy.block import Block
 from sqlgate.proxy.context import Context
@@ -32,7 +32,7 @@ _COMMIT: Final = {False: Own("COMMIT"), True: Own("COMMIT AND CHAIN")}
 ROLLBACK: Final = {False: Own("ROLLBACK"), True: Own("ROLLBACK AND CHAIN")}
 _SETTLE: Final = Own("SET CONSTRAINTS ALL IMMEDIATE")
 _SEAL: Final = Own("SET TRANSACTION READ ONLY")
-_MOST_SETTLING_ROUNDS: Final = 16
+_MAX_SETTLING_ROUNDS: Final = 16
 
 
 class Committer:
@@ -139,7 +139,7 @@ class Committer:
             return None
         # A deferred trigger can defer itself again; what is left after the seal could only fail.
         repeats = self._context.catalog.defined.defers_triggers
-        for done in range(_MOST_SETTLING_ROUNDS):
+        for done in range(_MAX_SETTLING_ROUNDS):
             self.measurer.touch(tally)
             backend.run(_SETTLE)
             rows = self.measurer.request(tally)

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any, Final
 
+from sqlgate.admission.verdict import Routine
 from sqlgate.errors import Refusal, SqlgateError
-from sqlgate.policy.admission import Routine
 from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.journal import Journal
 from sqlgate.proxy.session import READY, Session
@@ -19,8 +19,8 @@ from sqlgate.wire.link import ServerLink
 from sqlgate.wire.messages import ProtocolViolation
 
 log: Final = logging.getLogger(__name__)
-_MOST_UNREAD: Final = 4 << 20
-_MOST_UNDELIVERABLE: Final = 1 << 16
+_MAX_UNREAD: Final = 4 << 20
+_MAX_UNDELIVERABLE: Final = 1 << 16
 _ONE_TURN: Final = 1 << 16  # bytes
 _CLOSE_SECONDS: Final = 5.0
 _BACK_TO_BACK_SECONDS: Final = 0.002
@@ -218,7 +218,7 @@ class Connection:
         if self._agent.is_lost:
             # As in Postgres, what the agent sent before it left still runs.
             idle = not (self._inbox or replies.expected or awaited)
-            if idle or (replies.copying and not self._inbox) or self._undeliverable > _MOST_UNDELIVERABLE:
+            if idle or (replies.copying and not self._inbox) or self._undeliverable > _MAX_UNDELIVERABLE:
                 self.close("the agent left")
 
     def _stop_for(self, error: Exception) -> None:
@@ -240,7 +240,7 @@ class Connection:
     def _throttle(self) -> None:
         if not self._closed:
             self._server.set_paused(self._agent.is_full)
-            self._agent.set_paused(self._server.is_full or self._unread > _MOST_UNREAD)
+            self._agent.set_paused(self._server.is_full or self._unread > _MAX_UNREAD)
 
     def _give_others_a_turn(self, side: _Side) -> None:
         """The loop would go on reading megabytes from a socket that stays full."""

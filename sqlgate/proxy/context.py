@@ -7,13 +7,13 @@ one, they are read with SHOW, which takes no snapshot, before the next statement
 import time
 from typing import Final
 
+from sqlgate.admission import settings
+from sqlgate.admission.judge import LARGE, Judge
+from sqlgate.admission.permissions import Permissions, may_write
+from sqlgate.admission.verdict import Admission
 from sqlgate.catalog import queries
 from sqlgate.catalog.model import Catalog, Document
 from sqlgate.errors import Refusal
-from sqlgate.policy import settings
-from sqlgate.policy.admission import Admission
-from sqlgate.policy.judge import LARGE, Judge
-from sqlgate.policy.permissions import Permissions, may_write
 from sqlgate.proxy.backend import Backend, Own
 from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.journal import Journal

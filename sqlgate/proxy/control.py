@@ -2,9 +2,9 @@
 
 from typing import Final
 
+from sqlgate.admission import settings
+from sqlgate.admission.verdict import Admission
 from sqlgate.errors import Refusal
-from sqlgate.policy import settings
-from sqlgate.policy.admission import Admission
 from sqlgate.proxy.backend import Backend
 from sqlgate.proxy.block import Block
 from sqlgate.proxy.context import Context

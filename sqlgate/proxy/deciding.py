@@ -4,13 +4,13 @@ import time
 from collections.abc import Mapping
 from typing import Final
 
+from sqlgate.admission.schedule import judge_hours
+from sqlgate.admission.verdict import Limit
 from sqlgate.errors import Refusal
 from sqlgate.integrity.budgets import Budget
 from sqlgate.integrity.delta import Delta, Table
 from sqlgate.integrity.verdicts import HELD, budget_usage, judge_rows, needs_no_excuse, rolled_back
-from sqlgate.policy.admission import Limit
 from sqlgate.policy.model import Agent
-from sqlgate.policy.schedule import judge_hours
 from sqlgate.proxy.context import Context
 from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.journal import Journal

@@ -4,9 +4,9 @@ import re
 import time
 from typing import Final
 
+from sqlgate.admission import calls
+from sqlgate.admission.privacy.writes import OUTSIDE_FILTER
 from sqlgate.errors import Refusal
-from sqlgate.policy import calls
-from sqlgate.policy.privacy.writes import OUTSIDE_FILTER
 from sqlgate.proxy.statement import Execution, Expected, Statement
 
 FREE_BYTES: Final = 1024

@@ -16,7 +16,7 @@ from msgspec import json
 
 from sqlgate.ledger.records import Details, Statement
 
-MOST_WAITING: Final = 1024
+MAX_WAITING: Final = 1024
 FAILURES_AT_ONCE: Final = 20
 FAILURE_DELAY_SECONDS: Final = 1.0
 SUMMARY_SECONDS: Final = 10.0
@@ -54,7 +54,7 @@ class Bucket:
         self._filled = now
 
 
-class Lobby:
+class PendingLogins:
     """Connections that have proved nothing yet.
 
     Refusing newcomers when it is full would let silent sockets shut everyone out. So the address with the
@@ -63,7 +63,7 @@ class Lobby:
 
     def __init__(self) -> None:
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._room = min(MOST_WAITING, descriptors // 4) if descriptors > 0 else MOST_WAITING
+        self._room = min(MAX_WAITING, descriptors // 4) if descriptors > 0 else MAX_WAITING
         self._waiting: dict[asyncio.Timeout, str] = {}
         self._crowds: Counter[str] = Counter()
 

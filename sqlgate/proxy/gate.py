@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Coroutine
 from typing import Any, Final, TypeVar
 
+from sqlgate.admission.judge import Judge
+from sqlgate.admission.permissions import Permissions
 from sqlgate.catalog.diff import differences
 from sqlgate.catalog.model import Catalog
 from sqlgate.catalog.reader import CatalogReader
@@ -16,13 +18,11 @@ from sqlgate.ledger.records import Details, Event, Verdict
 from sqlgate.ledger.writer import Ledger
 from sqlgate.policy import file
 from sqlgate.policy.file import LoadedPolicy
-from sqlgate.policy.judge import Judge
 from sqlgate.policy.model import Agent
-from sqlgate.policy.permissions import Permissions
 from sqlgate.policy.scope import Principal
 from sqlgate.proxy.access import Access
-from sqlgate.proxy.analyst import Analyst
-from sqlgate.proxy.census import Census
+from sqlgate.proxy.analyst import AdmissionPool
+from sqlgate.proxy.census import MeasurementStrategy
 from sqlgate.proxy.floods import Refusals
 from sqlgate.proxy.outbox import Outbox
 from sqlgate.proxy.reloading import PolicyWatcher
@@ -30,7 +30,7 @@ from sqlgate.proxy.shadow import Shadow
 from sqlgate.proxy.waiting import Fatal
 from sqlgate.store.store import Store
 from sqlgate.trust import webhook
-from sqlgate.trust.conduct import Conduct
+from sqlgate.trust.history import AgentHistory
 
 T = TypeVar("T")
 log: Final = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ _POLL_SECONDS: Final = 0.005
 _CATALOG_SHARE: Final = 20  # checking the catalog unasked takes at most one part in this many of the time
 _EXPECTED_SECONDS: Final = 10.0
 _ANOMALY_SECONDS: Final = 60.0
-_MOST_JUDGES: Final = 64
+_MAX_JUDGES: Final = 64
 
 
 class Gate:
@@ -46,8 +46,8 @@ class Gate:
         self.policy, self.ledger, self.store, self.reader = policy, ledger, store, reader
         self.catalog = reader.catalog
         self.access = Access(store)
-        self.analyst, self.outbox = Analyst(), Outbox()
-        self.census = Census(self.catalog)
+        self.analyst, self.outbox = AdmissionPool(), Outbox()
+        self.census = MeasurementStrategy(self.catalog)
         self.refusals = defaultdict[str, Refusals](Refusals)
         self.epoch = 0
         """Moves whenever the policy or the catalog does."""
@@ -57,7 +57,7 @@ class Gate:
         self._watcher = PolicyWatcher(policy)
         self._judges: dict[tuple[Principal, str], Judge] = {}
         self._agents: dict[Principal, Agent] = {}
-        self._conduct: dict[str, Conduct] = {}
+        self._conduct: dict[str, AgentHistory] = {}
         self._quiet_until: dict[str, float] = {}
         self._announcer = webhook.Announcer()
         self.shadow: Shadow | None = None
@@ -82,7 +82,7 @@ class Gate:
 
     def judge(self, principal: Principal, search_path: str) -> Judge:
         if (key := (principal, search_path)) not in self._judges:
-            if len(self._judges) >= _MOST_JUDGES + len(self.policy.policy.agents):
+            if len(self._judges) >= _MAX_JUDGES + len(self.policy.policy.agents):
                 del self._judges[next(iter(self._judges))]
             self._judges[key] = Judge(Permissions(self.agent(principal), self.catalog), search_path)
         return self._judges[key]
@@ -96,9 +96,9 @@ class Gate:
         agent = self.policy.policy.agents.get(name) or Agent()
         return agent.rate.window if of_statements and agent.rate else agent.budgets.window
 
-    def conduct(self, agent: str) -> Conduct:
+    def conduct(self, agent: str) -> AgentHistory:
         if agent not in self._conduct:
-            self._conduct[agent] = Conduct(self.store, agent)
+            self._conduct[agent] = AgentHistory(self.store, agent)
         return self._conduct[agent]
 
     def save(self) -> None:
@@ -216,7 +216,7 @@ class Gate:
 
     def expect_catalog(self, catalog: Catalog) -> None:
         """An agent's schema change is about to commit, so no worker should take this catalog for drift."""
-        self.store.board.post(
+        self.store.expiring_keys.post(
             "schema", catalog.schema_digest + catalog.permission_digest, time.time(), _EXPECTED_SECONDS
         )
 
@@ -231,7 +231,7 @@ class Gate:
                 return
             expected = {
                 earlier.schema_digest + earlier.permission_digest,
-                *self.store.board.notes("schema", time.time()),
+                *self.store.expiring_keys.notes("schema", time.time()),
             }
             facts["drift"] = "".join(digests) not in expected
             facts["changes"] = [difference.text for difference in differences(earlier, self.catalog)[:200]]

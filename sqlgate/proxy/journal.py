@@ -15,7 +15,7 @@ from sqlgate.ledger.records import Details, Outcome
 from sqlgate.policy.scope import Principal
 from sqlgate.proxy.gate import Gate
 from sqlgate.proxy.statement import Execution
-from sqlgate.trust.conduct import Conduct
+from sqlgate.trust.history import AgentHistory
 from sqlgate.wire import messages
 
 _COPY_PIECE = 1 << 20
@@ -41,7 +41,7 @@ class Journal:
         self._copied = bytearray()
 
     @cached_property
-    def _conduct(self) -> Conduct:
+    def _conduct(self) -> AgentHistory:
         return self._gate.conduct(self.agent)
 
     def event(self, event: str, content: Any = None, **facts: Any) -> None:

@@ -8,10 +8,10 @@ import socket
 import time
 from typing import Any, Final
 
+from sqlgate.admission import settings
+from sqlgate.admission.privacy.rules import MASK_KEY
 from sqlgate.errors import Refusal, SqlgateError
-from sqlgate.policy import settings
 from sqlgate.policy.model import Agent
-from sqlgate.policy.privacy.rules import MASK_KEY
 from sqlgate.policy.scope import Principal
 from sqlgate.proxy import cancelling, floods
 from sqlgate.proxy.access import Holder
@@ -32,12 +32,12 @@ log: Final = logging.getLogger(__name__)
 LOGIN_SECONDS: Final = 30.0
 
 
-class Door:
+class LoginHandler:
     def __init__(self, gate: Gate, tls: ServerTls | None, require_tls: bool) -> None:
         self._gate, self._tls, self._require_tls = gate, tls, require_tls
-        self.switchboard = cancelling.Switchboard(gate.store)
+        self.cancel_router = cancelling.CancelRouter(gate.store)
         allow_all_descriptors()
-        self._lobby = floods.Lobby()
+        self._lobby = floods.PendingLogins()
         self._wrong_passwords = floods.Bucket(floods.FAILURES_AT_ONCE, 1 / floods.SUMMARY_SECONDS)
         self._recorded = floods.Sampler(lambda agent, count: self._record_failure(agent, more=count))
         self._logged = floods.Sampler(lambda kind, count: log.warning("%s: %d more", kind, count))
@@ -71,7 +71,7 @@ class Door:
 
     async def _cancel(self, request: CancelRequest) -> None:
         try:
-            await self.switchboard.cancel(request.key)
+            await self.cancel_router.cancel(request.key)
         finally:
             request.channel.close()
 
@@ -146,7 +146,11 @@ class Door:
             raise LoginFailed("08006", "sqlgate cannot connect to the database") from None
 
     def _start(self, name: str, hello: Hello, credential: Credential, link: ServerLink) -> None:
-        gate, key, connections = (self._gate, self.switchboard.new_key(link.process_id), self.switchboard.connections)
+        gate, key, connections = (
+            self._gate,
+            self.cancel_router.new_key(link.process_id),
+            self.cancel_router.connections,
+        )
         principal = Principal(hello.user, credential.read_only, credential.tables)
         journal = Journal(gate, principal, name)
         asked = {

@@ -6,6 +6,8 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Final
 
+from sqlgate.admission.permissions import table_limits
+from sqlgate.admission.verdict import Effects
 from sqlgate.catalog.diff import differences
 from sqlgate.catalog.model import Catalog
 from sqlgate.errors import Refusal
@@ -13,10 +15,8 @@ from sqlgate.integrity import snapshot
 from sqlgate.integrity.delta import Table
 from sqlgate.integrity.schema import judge_race, judge_schema
 from sqlgate.integrity.snapshot import Row
-from sqlgate.integrity.tally import Precedents, Step, Tally, ran_of
+from sqlgate.integrity.tally import DeltaCache, Step, Tally, ran_of
 from sqlgate.integrity.verdicts import unmeasurable
-from sqlgate.policy.admission import Effects
-from sqlgate.policy.permissions import table_limits
 from sqlgate.proxy.backend import Backend, Own
 from sqlgate.proxy.context import Context
 from sqlgate.proxy.deciding import Decider
@@ -35,7 +35,7 @@ class Measurer:
         self._gate, self._backend, self._context, self._decider = gate, backend, context, decider
         self.counters_are_zero = True
         self._flush_is_due = False
-        self._precedents: Precedents | None = None
+        self._precedents: DeltaCache | None = None
         self._scanned = False
         self._sees_new_tables = True
         """At the latest reading; a session seldom changes its isolation level."""
@@ -75,8 +75,8 @@ class Measurer:
             ((count, believable),) = rows
             if believable != b"\1" and doomed.oid in tally.before.relations:
                 raise unmeasurable(f"row security or the isolation level may hide rows of {relation.full_name}")
-            tally.doomed[doomed] = int.from_bytes(count or b"")
-            if tally.doomed[doomed] == most:
+            tally.precounted[doomed] = int.from_bytes(count or b"")
+            if tally.precounted[doomed] == most:
                 tally.delta = replace(tally.delta, is_lower_bound=True)
 
     async def judge(self, tally: Tally, rows: list[Row], executions: list[Execution]) -> Refusal | None:
@@ -90,7 +90,7 @@ class Measurer:
         tags = ((next(ran), 1),) if len(executions) == 1 else tuple(Counter(ran).items())
         if tally.is_ordinary and (reading.sees_new_tables or not self._scanned):
             if self._precedents is None or self._precedents.permissions is not permissions:
-                self._precedents = Precedents(permissions)
+                self._precedents = DeltaCache(permissions)
             if outcome := self._precedents[tally.delta, tally.counters, reading.counters, tags]:
                 (tally.delta, tally.counters), tally.xid, tally.unmeasured = outcome, reading.xid, False
                 return None

@@ -10,17 +10,17 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from sqlgate.admission.effects import planned_only
+from sqlgate.admission.judge import reserved_name
+from sqlgate.admission.privacy.guard import unsafe
+from sqlgate.admission.verdict import RESERVED_PREFIX, Effects
 from sqlgate.errors import Refusal
-from sqlgate.policy.admission import RESERVED_PREFIX, Effects
-from sqlgate.policy.effects import planned_only
-from sqlgate.policy.judge import reserved_name
-from sqlgate.policy.privacy.guard import unsafe
 from sqlgate.proxy.context import Context
 from sqlgate.proxy.statement import Statement
 from sqlgate.sql.facts import Kind
 
-MOST_NAMES: Final = 10_000
-MOST_NAMED_BYTES: Final = 64 << 20
+MAX_NAMES: Final = 10_000
+MAX_NAMED_BYTES: Final = 64 << 20
 _SMALL: Final = 4096  # the count bounds these, so adding one needs no sum
 _SIGNIFICANT_BYTES: Final = 63
 _RESERVED: Final = RESERVED_PREFIX.encode()
@@ -139,13 +139,13 @@ class Names:
 
 
 def check_room(namespace: Namespace, coming: Statement | None) -> None:
-    if len(namespace) >= MOST_NAMES:
-        message = f"a connection may hold {MOST_NAMES} prepared statements and as many portals"
+    if len(namespace) >= MAX_NAMES:
+        message = f"a connection may hold {MAX_NAMES} prepared statements and as many portals"
         raise Refusal("limit.names", message, "Close some.", "54000")
     if coming and coming.weight > _SMALL:
         held = sum(statement.weight for key, statement in namespace.items() if key)
-        if held > MOST_NAMED_BYTES:
-            message = f"a connection may hold {MOST_NAMED_BYTES} bytes of prepared statements, or of portals"
+        if held > MAX_NAMED_BYTES:
+            message = f"a connection may hold {MAX_NAMED_BYTES} bytes of prepared statements, or of portals"
             raise Refusal("limit.names", message, "Close some.", "54000")
 
 

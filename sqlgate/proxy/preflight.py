@@ -5,14 +5,14 @@ from typing import Final
 
 import msgspec
 
+from sqlgate.admission.permissions import table_limits
+from sqlgate.admission.risk import Risk
+from sqlgate.admission.schedule import judge_hours
+from sqlgate.admission.verdict import UNLIMITED, Effects, Limit
 from sqlgate.errors import Refusal
 from sqlgate.integrity import snapshot
 from sqlgate.integrity.delta import Table
-from sqlgate.integrity.verdicts import HELD, OVER_LIMIT, doomed
-from sqlgate.policy.admission import UNLIMITED, Effects, Limit
-from sqlgate.policy.permissions import table_limits
-from sqlgate.policy.risk import Risk
-from sqlgate.policy.schedule import judge_hours
+from sqlgate.integrity.verdicts import HELD, OVER_LIMIT, sure_to_exceed
 from sqlgate.proxy.backend import Backend
 from sqlgate.proxy.context import Context
 from sqlgate.proxy.deciding import Decider
@@ -73,7 +73,7 @@ class Preflight:
         rows = self._backend.run_once(context.encode(snapshot.size_query(relation, most).encode()))
         await self._backend.succeed()
         if int.from_bytes(rows[0][0] or b"") == most:
-            raise doomed(relation.full_name, most, min(limits, key=lambda limit: limit.amount))
+            raise sure_to_exceed(relation.full_name, most, min(limits, key=lambda limit: limit.amount))
 
     async def check_cost(self, statement: Statement, most: float) -> None:
         effects = statement.admission.effects

@@ -4,10 +4,10 @@ import logging
 import time
 from typing import Final
 
+from sqlgate.admission.privacy.rules import check_rules
 from sqlgate.catalog.model import Catalog
 from sqlgate.policy import file
 from sqlgate.policy.file import LoadedPolicy
-from sqlgate.policy.privacy.rules import check_rules
 
 log: Final = logging.getLogger(__name__)
 READ_AT_START: Final = ("listen", "upstream", "password_command", "state_dir", "store", "tls", "allow_plaintext")

@@ -3,17 +3,17 @@
 import time
 from itertools import islice
 
-from sqlgate.policy.admission import Routine
+from sqlgate.admission.verdict import Routine
 from sqlgate.proxy.backend import Backend
 from sqlgate.proxy.batch import Batch
-from sqlgate.proxy.block import MOST_HELD_EXECUTIONS, Block
+from sqlgate.proxy.block import MAX_HELD_EXECUTIONS, Block
 from sqlgate.proxy.context import Context
 from sqlgate.proxy.names import Names
 from sqlgate.proxy.statement import EXECUTED, Execution, Expected, Statement
 from sqlgate.wire.framing import Inbox, fields
 from sqlgate.wire.messages import BIND, DESCRIBE_UNNAMED, FLUSH_MESSAGE
 
-_MOST_AT_ONCE = 200  # rows; then the server starts on them, and other sessions get a turn
+_MAX_AT_ONCE = 200  # rows; then the server starts on them, and other sessions get a turn
 
 
 def repeat(block: Block, inbox: Inbox, batch: Batch, backend: Backend, context: Context, names: Names) -> None:
@@ -39,7 +39,7 @@ def repeat(block: Block, inbox: Inbox, batch: Batch, backend: Backend, context: 
     flush = FLUSH_MESSAGE if context.agent.timeout_at(risk.score) else b""
     # Each row is a Bind, perhaps a Describe, and an Execute, in the manner of the first.
     ending = [DESCRIBE_UNNAMED, execute] if inbox[1] == DESCRIBE_UNNAMED else [execute]
-    size, room = len(ending) + 1, min(_MOST_AT_ONCE, MOST_HELD_EXECUTIONS - len(block.held))
+    size, room = len(ending) + 1, min(_MAX_AT_ONCE, MAX_HELD_EXECUTIONS - len(block.held))
     coming = list(islice(inbox, room * size))
     binds, hold, expect = [], block.held.append, replies.expected.append
     for at in range(0, len(coming), size):

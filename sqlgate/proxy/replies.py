@@ -10,10 +10,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Final
 
+from sqlgate.admission.settings import WISHED_READ_ONLY
 from sqlgate.errors import Refusal
 from sqlgate.integrity.budgets import Budget
 from sqlgate.integrity.verdicts import over_read_threshold, rolled_back
-from sqlgate.policy.settings import WISHED_READ_ONLY
 from sqlgate.proxy import diagnostics
 from sqlgate.proxy.journal import Journal
 from sqlgate.proxy.screen import Screen
@@ -37,7 +37,7 @@ from sqlgate.wire.messages import (
     ROW_DESCRIPTION,
 )
 
-MOST_HELD: Final = 32 << 20
+MAX_HELD: Final = 32 << 20
 LONGEST_REPORT: Final = 1 << 20
 _UNASKED: Final = Expected(b"")
 _ROWS: Final = frozenset({DATA_ROW, COPY_DATA})
@@ -284,8 +284,8 @@ class Replies:
             return over_read_threshold(effects.rows)
         if result.size + size > effects.size.amount:
             return over_read_threshold(effects.size)
-        if self.held is not None and self._held_bytes + size > MOST_HELD:
-            message = f"a writing statement may return at most {MOST_HELD >> 20}MB, as it is held until judged"
+        if self.held is not None and self._held_bytes + size > MAX_HELD:
+            message = f"a writing statement may return at most {MAX_HELD >> 20}MB, as it is held until judged"
             return rolled_back("limit.held", message, "Return fewer rows or columns.")
         if effects.budgets and (refusal := self._budget.spend_on_read(effects.budgets, rows, size)):
             return refusal

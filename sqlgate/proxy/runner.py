@@ -4,8 +4,8 @@ import time
 from itertools import islice
 from typing import Final
 
-from sqlgate.policy import settings
-from sqlgate.policy.admission import Admission, Effects
+from sqlgate.admission import settings
+from sqlgate.admission.verdict import Admission, Effects
 from sqlgate.proxy.backend import Backend
 from sqlgate.proxy.batch import Batch
 from sqlgate.proxy.context import Context
@@ -18,7 +18,7 @@ from sqlgate.proxy.screen import tainted
 from sqlgate.proxy.statement import DESCRIBED, QUERIED, Execution, Expected, Statement
 from sqlgate.proxy.transactions import Transactions
 from sqlgate.sql.facts import Kind
-from sqlgate.trust.conduct import Conduct
+from sqlgate.trust.history import AgentHistory
 from sqlgate.trust.requests import too_risky
 from sqlgate.wire import messages
 from sqlgate.wire.framing import Inbox
@@ -43,7 +43,7 @@ class Runner:
         names: Names,
         transactions: Transactions,
         preflight: Preflight,
-        conduct: Conduct,
+        conduct: AgentHistory,
     ) -> None:
         self._inbox, self._backend, self._context = inbox, backend, context
         self._journal, self._names, self._transactions = journal, names, transactions
@@ -83,12 +83,14 @@ class Runner:
         if too_risky(risk, self._context.agent) is None:
             if not admission.familiar:
                 self._conduct.learn(admission, effects)
-        elif not effects.held:
+        elif not effects.needs_measurement:
             await self.catch_up()
             await self._preflight.hold_read(statement, risk)
         block = transactions.block
         if block is None:
-            if effects.held or (effects.needs_write and (self._context.may_write or admission.read_only is False)):
+            if effects.needs_measurement or (
+                effects.needs_write and (self._context.may_write or admission.read_only is False)
+            ):
                 block = transactions.open()
         elif block.held and not block.can_also_hold(effects):
             await self.catch_up()
@@ -96,8 +98,8 @@ class Runner:
         expected = Expected(ends, True, execution=execution, hides_rows=effects.hides_rows)
         if effects.hides_rows and ends is not QUERIED:
             request = request[:-4] + bytes(4)  # a row limit would suspend the portal on rows that nobody sees
-        if block and (admission.kind not in INERT or effects.held):
-            transactions.touch(held=effects.held)
+        if block and (admission.kind not in INERT or effects.needs_measurement):
+            transactions.touch(held=effects.needs_measurement)
         if effects.sweeps or effects.destroys or self._context.agent.max_cost:
             await self._look_before(statement, effects)
         if admission.plain:
@@ -146,7 +148,7 @@ class Runner:
         self._batch.probed = None
         if effects.destroys and transactions.block:
             await transactions.measurer.count_doomed(transactions.block.tally, effects)
-        transactions.touch(held=effects.held)
+        transactions.touch(held=effects.needs_measurement)
 
     async def _run_alone(self, execution: Execution, request: bytes, expected: Expected) -> None:
         """For a statement that changes the session: nothing goes behind it until its reply is in."""

@@ -15,15 +15,15 @@ from typing import Any, Final
 
 import uvloop
 
+from sqlgate.admission.privacy.rules import check_rules
 from sqlgate.catalog.reader import CatalogReader
 from sqlgate.errors import SqlgateError
 from sqlgate.ledger.records import Event
 from sqlgate.ledger.writer import Ledger
 from sqlgate.policy.file import LoadedPolicy, load
-from sqlgate.policy.privacy.rules import check_rules
 from sqlgate.proxy import recovery
 from sqlgate.proxy.gate import Gate
-from sqlgate.proxy.login import Door
+from sqlgate.proxy.login import LoginHandler
 from sqlgate.proxy.reloading import READ_AT_START
 from sqlgate.proxy.supervisor import keep_running
 from sqlgate.store.store import Store
@@ -113,14 +113,14 @@ async def _work(
         if number == 0:
             await recovery.settle_retired_workers(gate, workers)
             await advise(gate)
-        door = Door(gate, tls, require_tls=bool(tls) and not policy.allow_plaintext)
+        door = LoginHandler(gate, tls, require_tls=bool(tls) and not policy.allow_plaintext)
         listener = Listener(sockets, door.welcome)
         gc.set_threshold(_GC_THRESHOLD)
         gc.freeze()  # the catalog and the modules are here to stay; scanning them would cost every session
         log.info("listening on %s, guarding %s", policy.listen, reader.upstream.describe())
         chores = [
             asyncio.create_task(_repeat(chore))
-            for chore in (partial(_keep_house, gate, door), partial(_follow_database, gate), door.switchboard.answer)
+            for chore in (partial(_keep_house, gate, door), partial(_follow_database, gate), door.cancel_router.answer)
         ]
         await stop.wait()
         listener.close()
@@ -142,9 +142,9 @@ async def _repeat(chore: Callable[[], Awaitable[None]]) -> None:
             problem = str(error)
 
 
-async def _keep_house(gate: Gate, door: Door) -> None:
+async def _keep_house(gate: Gate, door: LoginHandler) -> None:
     now = time.monotonic()
-    for connection in list(door.switchboard.connections.values()):
+    for connection in list(door.cancel_router.connections.values()):
         connection.check_stalls(now)
     await gate.ledger.sync()
     gate.poll()
@@ -158,9 +158,9 @@ async def _follow_database(gate: Gate) -> None:
     await gate.census.recount(gate.reader)
 
 
-async def _shut_down(gate: Gate, door: Door) -> None:
+async def _shut_down(gate: Gate, door: LoginHandler) -> None:
     """Statements under way get a moment to end. Whatever is then still open is rolled back."""
-    connections, deadline = door.switchboard.connections, time.monotonic() + _DRAIN_SECONDS
+    connections, deadline = door.cancel_router.connections, time.monotonic() + _DRAIN_SECONDS
     while connections:
         late = time.monotonic() > deadline
         for connection in list(connections.values()):

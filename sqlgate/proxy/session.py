@@ -11,10 +11,10 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from sqlgate.admission.verdict import Admission
 from sqlgate.errors import Refusal
-from sqlgate.policy.admission import Admission
 from sqlgate.proxy import diagnostics
-from sqlgate.proxy.backend import MOST_UNSENT, Backend
+from sqlgate.proxy.backend import MAX_UNSENT, Backend
 from sqlgate.proxy.batch import Batch
 from sqlgate.proxy.context import Context
 from sqlgate.proxy.extended import Extended
@@ -96,7 +96,7 @@ class Session:
         while True:
             while not inbox:
                 await pause()
-            if len(self.backend.out) > MOST_UNSENT:
+            if len(self.backend.out) > MAX_UNSENT:
                 await give_way()
             whole, self.at_rest = inbox.popleft(), False
             kind = whole[0]

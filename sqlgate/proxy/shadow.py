@@ -2,17 +2,17 @@
 
 import time
 
+from sqlgate.admission.judge import LARGE, Judge
+from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.schedule import judge_hours
 from sqlgate.catalog.model import Catalog
 from sqlgate.integrity.delta import Delta
 from sqlgate.integrity.verdicts import judge_rows
 from sqlgate.policy.file import LoadedPolicy
-from sqlgate.policy.judge import LARGE, Judge
 from sqlgate.policy.model import Agent
-from sqlgate.policy.permissions import Permissions
-from sqlgate.policy.schedule import judge_hours
 from sqlgate.proxy.reloading import PolicyWatcher
 
-_MOST_JUDGES = 64
+_MAX_JUDGES = 64
 
 
 class Shadow:
@@ -28,7 +28,7 @@ class Shadow:
         if len(sql) > LARGE:
             return None
         if (key := (agent, live.catalog, live.search_path)) not in self._judges:
-            if len(self._judges) >= _MOST_JUDGES:
+            if len(self._judges) >= _MAX_JUDGES:
                 self._judges.clear()
             self._judges[key] = Judge(Permissions(self._agent(agent), live.catalog), live.search_path)
         judge = self._judges[key]

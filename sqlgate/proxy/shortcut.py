@@ -7,7 +7,7 @@ for what cannot happen to them, and leave anything else to the session.
 import time
 from typing import Final
 
-from sqlgate.policy.admission import Routine
+from sqlgate.admission.verdict import Routine
 from sqlgate.proxy.backend import Backend
 from sqlgate.proxy.context import Context
 from sqlgate.proxy.gate import Gate
@@ -15,7 +15,7 @@ from sqlgate.proxy.names import Names, assign
 from sqlgate.proxy.runner import Runner
 from sqlgate.proxy.statement import BOUND, DESCRIBED, EXECUTED, PARSED, QUERIED, Execution, Expected, Statement
 from sqlgate.proxy.transactions import Transactions
-from sqlgate.trust.conduct import Conduct
+from sqlgate.trust.history import AgentHistory
 from sqlgate.trust.requests import too_risky
 from sqlgate.wire import messages
 from sqlgate.wire.messages import BIND, DESCRIBE_UNNAMED, HEADER, PARSE, QUERY, SYNC_MESSAGE
@@ -44,7 +44,7 @@ class Shortcut:
         names: Names,
         transactions: Transactions,
         runner: Runner,
-        conduct: Conduct,
+        conduct: AgentHistory,
     ) -> None:
         self._gate, self._context, self._backend, self._replies = gate, context, backend, backend.replies
         self._names, self._transactions, self._runner, self._conduct = names, transactions, runner, conduct

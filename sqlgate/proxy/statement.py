@@ -6,11 +6,11 @@ from typing import Final
 
 from msgspec import Struct
 
+from sqlgate.admission.judge import Judge
+from sqlgate.admission.risk import NO_RISK, Risk
+from sqlgate.admission.verdict import Admission, Effects
 from sqlgate.errors import Refusal
 from sqlgate.integrity.snapshot import Row
-from sqlgate.policy.admission import Admission, Effects
-from sqlgate.policy.judge import Judge
-from sqlgate.policy.risk import NO_RISK, Risk
 
 
 class Statement(Struct, eq=False, gc=False):

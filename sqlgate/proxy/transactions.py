@@ -80,7 +80,7 @@ class Transactions:
                 block.has_pending = execution.pending = True
                 block.asked_to_write |= bool(execution.effects.writes) or execution.effects.leaves_traces
                 block.has_traces |= execution.effects.leaves_traces
-                if execution.effects.held:
+                if execution.effects.needs_measurement:
                     block.hold(execution, self._context.agent)
                     block.dry |= self._context.dry_run
 
@@ -153,7 +153,7 @@ class Transactions:
             raise Fatal("XX000", "sqlgate lost track of the transaction, which is rolled back")
 
     async def _fail(self, block: Block) -> None:
-        block.held, block.tally.doomed = [], {}
+        block.held, block.tally.precounted = [], {}
         if not block.by_agent or self._replies.status == b"I":
             await self.roll_back(block)
         elif not self.has_failed:

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
+from sqlgate.admission.verdict import Admission
 from sqlgate.errors import Refusal
 from sqlgate.ledger.records import CopyData, Details, End
 from sqlgate.ledger.rows import statement_id
-from sqlgate.policy.admission import Admission
+from sqlgate.replay.recorded_context import RecordedContext, RecordedContexts
 from sqlgate.replay.rulings import admit
-from sqlgate.replay.scene import Scene, Scenes
 from sqlgate.replay.spool import Spool
-from sqlgate.replay.stream import Measured, Noted, OnSegment, Said, Selection, entries, moment
+from sqlgate.replay.stream import EventEntry, OnSegment, Selection, StatementEntry, VerdictEntry, entries, moment
 from sqlgate.sql import grammar
 from sqlgate.sql.facts import Kind
 
@@ -22,7 +22,7 @@ _LEFT_OUT: Final = frozenset(
     {Kind.BEGIN, Kind.COMMIT, Kind.ROLLBACK, Kind.SAVEPOINT, Kind.RELEASE, Kind.ROLLBACK_TO, Kind.EMPTY}
     | {Kind.PREPARE, Kind.DEALLOCATE, Kind.SHOW, Kind.NOTIFY, Kind.UNLISTEN, Kind.DISCARD, Kind.CLOSE}
 )
-_MOST_SETTINGS: Final = 256
+_MAX_SETTINGS: Final = 256
 
 
 def is_replayed(setting: str) -> bool:
@@ -50,8 +50,8 @@ class _Session:
 
 
 class Commit(NamedTuple):
-    measured: Measured
-    scene: Scene | None
+    measured: VerdictEntry
+    context: RecordedContext | None
     """None if details that running it takes were pruned."""
     settings: list[Step]
     steps: Iterator[Step]
@@ -61,7 +61,7 @@ class Commits:
     def __init__(self, state_dir: Path, wanted: Selection) -> None:
         self._state_dir, self._wanted = state_dir, wanted
         self._at_any_time = replace(wanted, since=0)
-        self.scenes = Scenes()
+        self.contexts = RecordedContexts()
         self._sessions: dict[str, _Session] = {}
         self._steps: Spool[Step] = Spool()
         self._copied: Spool[bytes] = Spool()
@@ -75,22 +75,22 @@ class Commits:
             for entry in entries(self._state_dir, on_segment):
                 if moment(entry) >= self._wanted.until:
                     break
-                if isinstance(entry, Noted):
-                    self._noted(entry)
-                elif isinstance(entry, Said):
-                    self._said(entry)
+                if isinstance(entry, EventEntry):
+                    self._event(entry)
+                elif isinstance(entry, StatementEntry):
+                    self._statement(entry)
                 elif entry.outcome in ("committed", "unknown"):
                     verdict = entry.record
                     session = self._enter(verdict.connection, verdict.transaction)
                     # A transaction goes by the time of its commit, and is run whole.
                     if session.selected and verdict.at >= self._wanted.since:
-                        scene = None if session.incomplete else self.scenes.of(entry.chain, verdict)
+                        context = None if session.incomplete else self.contexts.of(entry.chain, verdict)
                         steps = self._steps.items(verdict.connection)
-                        yield Commit(entry, scene, list(session.settings.values()), steps)
+                        yield Commit(entry, context, list(session.settings.values()), steps)
 
-    def _noted(self, entry: Noted) -> None:
+    def _event(self, entry: EventEntry) -> None:
         record = entry.record
-        for connection in self.scenes.note(entry):
+        for connection in self.contexts.note(entry):
             self._drop(connection)
             self._sessions.pop(connection, None)
         if isinstance(record, CopyData) and entry.details:
@@ -106,7 +106,7 @@ class Commits:
                     session.settings.pop(step.lasting, None)
                     session.settings[step.lasting] = step
             self._drop(connection)
-            kept = dict(list(session.settings.items())[-_MOST_SETTINGS:])
+            kept = dict(list(session.settings.items())[-_MAX_SETTINGS:])
             session = self._sessions[connection] = _Session(number, settings=kept)
         return session
 
@@ -115,59 +115,59 @@ class Commits:
             self._copied.drop(step.id)
         self._steps.drop(connection, after)
 
-    def _said(self, said: Said) -> None:
-        record, details = said.record, said.details
-        session, scene = (
+    def _statement(self, entry: StatementEntry) -> None:
+        record, details = entry.record, entry.details
+        session, context = (
             self._enter(record.connection, record.transaction),
-            self.scenes.of(said.chain, record),
+            self.contexts.of(entry.chain, record),
         )
-        name, lasting = statement_id(said.chain, record.seq, said.run), None
+        name, lasting = statement_id(entry.chain, record.seq, entry.run), None
         if record.transaction and not session.selected:
-            session.selected = self._at_any_time.covers(said)
-        if not said.succeeded:
+            session.selected = self._at_any_time.covers(entry)
+        if not entry.succeeded:
             session.aborted = True
             self._copied.drop(name)
             return
-        admission = self._admission(said, scene) if scene and details else None
+        admission = self._admission(entry, context) if context and details else None
         if admission is None:
             session.incomplete = True
-        elif not self._follow(session, said, admission):
+        elif not self._follow(session, entry, admission):
             return
         elif admission.effects.changes_settings and not admission.effects.needs_write:
             lasting = _lasting(admission, details or Details())
         if record.transaction or lasting is not None:
-            settings = scene.login.settings if scene else {}
-            step = Step(name, details or Details(), said.runs, settings, lasting)
+            settings = context.login.settings if context else {}
+            step = Step(name, details or Details(), entry.runs, settings, lasting)
             self._steps.put(record.connection, record.seq, step)
 
-    def _admission(self, said: Said, scene: Scene) -> Admission | None:
-        judge = self.scenes.judge(scene.agent, scene.catalog, scene.search_path)
+    def _admission(self, entry: StatementEntry, context: RecordedContext) -> Admission | None:
+        judge = self.contexts.judge(context.agent, context.catalog, context.search_path)
         try:
-            return admit(judge, said, scene.login.settings["client_encoding"])[0]
+            return admit(judge, entry, context.login.settings["client_encoding"])[0]
         except Refusal:
             return Admission(Kind.QUERY)  # the catalog moved while it ran; the copy's judges it again
 
-    def _follow(self, session: _Session, said: Said, admission: Admission) -> bool:
+    def _follow(self, session: _Session, entry: StatementEntry, admission: Admission) -> bool:
         """Keeps track of savepoints. True if the statement is one to run again."""
         kind = admission.kind
         names = [name for name, _ in session.savepoints]
         if kind is Kind.ROLLBACK:
             session.aborted = True
         elif kind is Kind.SAVEPOINT:
-            session.savepoints.append((admission.target, said.record.seq))
+            session.savepoints.append((admission.target, entry.record.seq))
         elif kind in (Kind.RELEASE, Kind.ROLLBACK_TO) and admission.target in names:
             index = len(names) - 1 - names[::-1].index(admission.target)
             if kind is Kind.ROLLBACK_TO:
-                self._drop(said.record.connection, session.savepoints[index][1])
+                self._drop(entry.record.connection, session.savepoints[index][1])
                 session.aborted, index = False, index + 1
             del session.savepoints[index:]
         if kind is Kind.SET:
-            is_mode = admission.options & {"session", "transaction"} or said.record.sql.upper().startswith("SET TRANS")
+            is_mode = admission.options & {"session", "transaction"} or entry.record.sql.upper().startswith("SET TRANS")
             return not is_mode and all(is_replayed(setting.name) for setting in admission.settings)
         # A read may have been left half fetched, or its cursor opened in an earlier transaction.
-        partial = not said.ending.tag or kind in (Kind.DECLARE, Kind.FETCH)
-        only_reads = said.ending.outcome == "read"
-        return not (kind in _LEFT_OUT or said.resumes or (partial and only_reads))
+        partial = not entry.ending.tag or kind in (Kind.DECLARE, Kind.FETCH)
+        only_reads = entry.ending.outcome == "read"
+        return not (kind in _LEFT_OUT or entry.resumes or (partial and only_reads))
 
 
 def _lasting(admission: Admission, details: Details) -> str | None:

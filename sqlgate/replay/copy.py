@@ -7,6 +7,8 @@ from typing import Final, NamedTuple
 import psycopg
 from psycopg import pq
 
+from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.verdict import Effects
 from sqlgate.catalog import queries
 from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Document
 from sqlgate.errors import SqlgateError
@@ -14,15 +16,13 @@ from sqlgate.integrity import snapshot
 from sqlgate.integrity.delta import Ran
 from sqlgate.integrity.snapshot import Row
 from sqlgate.integrity.tally import Tally
-from sqlgate.policy.admission import Effects
 from sqlgate.policy.model import Agent
-from sqlgate.policy.permissions import Permissions
 from sqlgate.sql.grammar import quote_name, quote_text
 from sqlgate.wire import messages
 from sqlgate.wire.encodings import codec_of
 
 _CATALOG_SETTINGS: Final = {**queries.SETTINGS, "quote_all_identifiers": "off", "bytea_output": "hex"}
-_MOST_SETTLING_ROUNDS: Final = 16
+_MAX_SETTLING_ROUNDS: Final = 16
 _CHECKED_AT_ONCE: Final = """
     SELECT DISTINCT pg_catalog.format('%s.%I', connamespace::pg_catalog.regnamespace, conname)
     FROM pg_catalog.pg_constraint WHERE condeferrable AND NOT condeferred"""
@@ -107,9 +107,11 @@ class Copy:
         tally = self._tally
         if tally.needs_baseline:
             tally.baseline, tally.needs_baseline = self.ask(snapshot.BASELINE), False
-        for doomed in effects.destroys:
-            *_, ((count, _),) = map(self.ask, snapshot.count_queries(self.catalog.relations[doomed.oid], doomed, None))
-            tally.doomed[doomed] = int.from_bytes(count or b"")
+        for destruction in effects.destroys:
+            *_, ((count, _),) = map(
+                self.ask, snapshot.count_queries(self.catalog.relations[destruction.oid], destruction, None)
+            )
+            tally.precounted[destruction] = int.from_bytes(count or b"")
         self._measure([Ran.of(effects, self.send(request))])
 
     def send(self, request: Request) -> bytes:
@@ -139,7 +141,7 @@ class Copy:
 
     def commit(self) -> dict[str, dict[str, int]]:
         """Fires what was deferred, ends the transaction, and returns its delta."""
-        for _ in range(_MOST_SETTLING_ROUNDS):
+        for _ in range(_MAX_SETTLING_ROUNDS):
             earlier = self._tally.delta.rows
             self.run(Request(b"SET CONSTRAINTS ALL IMMEDIATE"), Effects())
             if self._tally.delta.rows == earlier:

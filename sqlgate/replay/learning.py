@@ -12,21 +12,21 @@ from typing import Final, NamedTuple
 
 import tomlkit
 
+from sqlgate.admission.judge import Judge
+from sqlgate.admission.permissions import ROW_CHANGES, Permissions, may_cause
 from sqlgate.errors import Refusal, SqlgateError
 from sqlgate.policy.file import LoadedPolicy
-from sqlgate.policy.judge import Judge
 from sqlgate.policy.model import Agent
 from sqlgate.policy.names import NamePattern
-from sqlgate.policy.permissions import ROW_CHANGES, Permissions, may_cause
+from sqlgate.replay.recorded_context import RecordedContext, RecordedContexts
 from sqlgate.replay.rulings import admit
-from sqlgate.replay.scene import Scene, Scenes
-from sqlgate.replay.stream import Measured, Noted, OnSegment, Said, entries, moment
+from sqlgate.replay.stream import EventEntry, OnSegment, StatementEntry, VerdictEntry, entries, moment
 from sqlgate.sql.grammar import quote_name
 
 _CALL: Final = "call"
 _ORDER: Final = ("select", "insert", "update", "delete", "truncate", "create", "alter", "drop")
-_MOST_REFUSALS: Final = 200
-_MOST_SHAPES: Final = 100_000
+_MAX_REFUSALS: Final = 200
+_MAX_SHAPES: Final = 100_000
 Lineage = tuple[tuple[str, str], ...]
 
 
@@ -74,52 +74,52 @@ class Learner:
         """By agent, rule and normalized text."""
         self.unreadable = 0
         """Statements whose details were pruned."""
-        self._scenes = Scenes()
+        self._contexts = RecordedContexts()
         self._covered: set[int] = set()
 
     def read(self, state_dir: Path, agents: Iterable[str], since: int, on_segment: OnSegment) -> None:
         names = set(agents)
         for entry in entries(state_dir, on_segment):
-            if isinstance(entry, Noted):
-                self._scenes.note(entry)
+            if isinstance(entry, EventEntry):
+                self._contexts.note(entry)
             elif entry.record.agent in names and moment(entry) >= since:
-                if isinstance(entry, Said):
-                    self._said(entry)
+                if isinstance(entry, StatementEntry):
+                    self._statement(entry)
                 elif entry.outcome == "committed":
                     self._measured(entry)
 
-    def _said(self, said: Said) -> None:
-        record, row = said.record, said.row
+    def _statement(self, entry: StatementEntry) -> None:
+        record, row = entry.record, entry.row
         if row.outcome == "failed":
             return
         if row.rule not in ("allowed", "dry_run"):
             key = record.agent, row.rule, record.sql
-            self.refused[key if key in self.refused or len(self.refused) < _MOST_REFUSALS else ("", "", "")] += 1
-        elif said.details is None or (scene := self._scenes.of(said.chain, record)) is None:
+            self.refused[key if key in self.refused or len(self.refused) < _MAX_REFUSALS else ("", "", "")] += 1
+        elif entry.details is None or (context := self._contexts.of(entry.chain, record)) is None:
             self.unreadable += 1
         else:
             # A sequence is named by a constant, which normalizing erases.
-            text = said.details.sql if "val" in record.sql.lower().replace("values", "") else record.sql
-            shape = hash((record.agent, text, said.runs, record.tables, scene.search_path))
+            text = entry.details.sql if "val" in record.sql.lower().replace("values", "") else record.sql
+            shape = hash((record.agent, text, entry.runs, record.tables, context.search_path))
             if shape not in self._covered:
-                if len(self._covered) >= _MOST_SHAPES:
+                if len(self._covered) >= _MAX_SHAPES:
                     self._covered.clear()
                 self._covered.add(shape)
-                self._cover(said, scene, self.needs[record.agent].rights)
+                self._cover(entry, context, self.needs[record.agent].rights)
 
-    def _cover(self, said: Said, scene: Scene, rights: set[Right]) -> None:
+    def _cover(self, entry: StatementEntry, context: RecordedContext, rights: set[Right]) -> None:
         def suffices(more: Iterable[Right]) -> bool:
-            judge = Judge(Permissions(_holding(scene.agent, [*rights, *more]), scene.catalog), scene.search_path)
+            judge = Judge(Permissions(_holding(context.agent, [*rights, *more]), context.catalog), context.search_path)
             try:
-                admit(judge, said, scene.login.settings["client_encoding"])
+                admit(judge, entry, context.login.settings["client_encoding"])
             except (Refusal, SqlgateError):
                 return False
             return True
 
         if suffices(()):
             return
-        exact = list(_exact_rights(said, scene))
-        kept = exact if suffices(exact) else [*_written_rights(scene.agent), *exact]
+        exact = list(_exact_rights(entry, context))
+        kept = exact if suffices(exact) else [*_written_rights(context.agent), *exact]
         if suffices(kept):
             for right in list(kept):
                 fewer = kept.copy()
@@ -127,7 +127,7 @@ class Learner:
                 kept = fewer if suffices(fewer) else kept
             rights.update(kept)
 
-    def _measured(self, measured: Measured) -> None:
+    def _measured(self, measured: VerdictEntry) -> None:
         if delta := measured.delta:
             self.needs[measured.record.agent].caused.update(
                 (table.lineage, table.shown_as, operation)
@@ -144,15 +144,15 @@ def _written_rights(agent: Agent) -> Iterator[Right]:
     yield from (Right(pattern, _CALL) for pattern in agent.functions)
 
 
-def _exact_rights(said: Said, scene: Scene) -> Iterator[Right]:
+def _exact_rights(entry: StatementEntry, context: RecordedContext) -> Iterator[Right]:
     """What the agent held, by name, on the tables and functions that the statement may concern."""
-    permissions, text = Permissions(scene.agent, scene.catalog), f"{said.row.sql} {said.runs}".lower()
-    relations = {relation.full_name: relation for relation in scene.catalog.defined.relations}
-    for table in said.record.tables:
+    permissions, text = Permissions(context.agent, context.catalog), f"{entry.row.sql} {entry.runs}".lower()
+    relations = {relation.full_name: relation for relation in context.catalog.defined.relations}
+    for table in entry.record.tables:
         schema, _, name = table.partition(".")
         held = permissions.on(relations[table]) if table in relations else permissions.on_name(schema, name)
         yield from (Right(_named(schema, name), operation) for operation in reversed(_ORDER) if operation in held)
-    for function in scene.catalog.functions.values():
+    for function in context.catalog.functions.values():
         if function.name.lower() in text and permissions.names_function(function):
             yield Right(_named(function.schema, function.name), _CALL)
 

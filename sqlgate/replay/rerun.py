@@ -9,20 +9,20 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from sqlgate.admission.judge import Judge
+from sqlgate.admission.privacy.rules import MASK_KEY
+from sqlgate.admission.verdict import Admission
 from sqlgate.catalog.reader import CatalogReader
 from sqlgate.errors import Refusal, SqlgateError
 from sqlgate.ledger.layout import Layout
 from sqlgate.ledger.reader import ChainReader
 from sqlgate.ledger.records import Event
 from sqlgate.ledger.rows import timestamp
-from sqlgate.policy.admission import Admission
-from sqlgate.policy.judge import Judge
 from sqlgate.policy.model import Policy
-from sqlgate.policy.privacy.rules import MASK_KEY
 from sqlgate.replay.commits import Commit, Commits, Step, is_replayed
 from sqlgate.replay.copy import Copy, Failure, Request
+from sqlgate.replay.recorded_context import RecordedContext
 from sqlgate.replay.rulings import admitted
-from sqlgate.replay.scene import Scene
 from sqlgate.replay.stream import OnSegment, Selection
 from sqlgate.sql.facts import Kind
 from sqlgate.store.store import Store
@@ -101,20 +101,20 @@ class Rerunner:
             rerun = Rerun(f"{commit.measured.chain}:{verdict.seq}", timestamp(verdict.at), *who, verdict.delta)
             if commit.measured.outcome == "unknown":
                 rerun.divergences.append("not run: the ledger does not say whether it committed")
-            elif commit.scene is None:
+            elif commit.context is None:
                 rerun.divergences.append("not run: its details were pruned")
             else:
-                self._run(commit, commit.scene, rerun)
+                self._run(commit, commit.context, rerun)
             yield rerun
 
-    def _run(self, commit: Commit, scene: Scene, rerun: Rerun) -> None:
+    def _run(self, commit: Commit, context: RecordedContext, rerun: Rerun) -> None:
         copy, at = self._copy, "its settings"
         copy.begin()
         try:
-            self._reset(scene)
+            self._reset(context)
             for step in chain(commit.settings, commit.steps):
                 at = step.id
-                self._step(step, scene)
+                self._step(step, context)
             at = "its commit"
             rerun.replayed = copy.commit()
         except (Failure, Refusal) as failure:
@@ -127,25 +127,25 @@ class Rerunner:
             rerun.divergences.append(f"schema hash {schemas[1][:12]}, recorded {schemas[0][:12]}")
         self._schemas = schemas
 
-    def _reset(self, scene: Scene) -> None:
-        self._copy.reset(self._startup(scene))
+    def _reset(self, context: RecordedContext) -> None:
+        self._copy.reset(self._startup(context))
         self._meaning = {}
 
-    def _startup(self, scene: Scene) -> dict[str, str]:
-        asked = {name.lower(): value for name, value in scene.login.startup.items()}
+    def _startup(self, context: RecordedContext) -> dict[str, str]:
+        asked = {name.lower(): value for name, value in context.login.startup.items()}
         return {name: value for name, value in asked.items() if is_replayed(name)} | {MASK_KEY: self._mask_key}
 
-    def _step(self, step: Step, scene: Scene) -> None:
+    def _step(self, step: Step, context: RecordedContext) -> None:
         copy, details = self._copy, step.details
         if step.settings != self._meaning:
             copy.configure(step.settings)
             self._meaning = step.settings
         # The copy's own catalog, since a restored table has another OID.
-        judge = self._commits.scenes.judge(scene.agent, copy.catalog, step.settings["search_path"])
+        judge = self._commits.contexts.judge(context.agent, copy.catalog, step.settings["search_path"])
         admission, sql = _rewritten(judge, details.sql)
         effects, stored = admission.effects, None
         if admission.kind in (Kind.SET, Kind.DISCARD_ALL) and not admission.settings:
-            self._reset(scene)
+            self._reset(context)
             return
         if admission.stored:
             effects, stored = admission.stored.effects, admission.target
@@ -160,7 +160,7 @@ class Rerunner:
         copy.run(Request(sql, details.bound, details.types, self._commits.data(step), stored), effects)
         if effects.changes_settings:
             # RESET goes back to the session's startup value, which this connection did not start with.
-            startup = self._startup(scene)
+            startup = self._startup(context)
             copy.configure({s.name: startup[s.name] for s in admission.settings if s.resets and s.name in startup})
             self._meaning = {}
 

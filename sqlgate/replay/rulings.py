@@ -4,18 +4,18 @@ import re
 from functools import lru_cache
 from typing import Final, NamedTuple
 
+from sqlgate.admission.effects import planned_only
+from sqlgate.admission.judge import Judge
+from sqlgate.admission.risk import Risk
+from sqlgate.admission.schedule import judge_hours
+from sqlgate.admission.verdict import Admission, Effects, Limit
 from sqlgate.errors import Refusal
 from sqlgate.integrity.budgets import Budget
 from sqlgate.integrity.delta import Delta
 from sqlgate.integrity.verdicts import HELD, budget_usage, judge_rows, over_read_threshold
 from sqlgate.ledger.records import Details, Outcome
-from sqlgate.policy.admission import Admission, Effects, Limit
-from sqlgate.policy.effects import planned_only
-from sqlgate.policy.judge import Judge
 from sqlgate.policy.model import Agent
-from sqlgate.policy.risk import Risk
-from sqlgate.policy.schedule import judge_hours
-from sqlgate.replay.stream import Said
+from sqlgate.replay.stream import StatementEntry
 from sqlgate.scanning.scanner import Scanner
 from sqlgate.sql.facts import Kind
 from sqlgate.store.grants import Allowance
@@ -49,9 +49,9 @@ def admitted(judge: Judge, sql: str) -> Admission:
     return admission
 
 
-def admit(judge: Judge, said: Said, encoding: str) -> tuple[Admission, Effects]:
+def admit(judge: Judge, entry: StatementEntry, encoding: str) -> tuple[Admission, Effects]:
     """Gate 1, from Parse to Execute. The effects include those of what an EXECUTE or a FETCH named."""
-    details = said.details or Details()
+    details = entry.details or Details()
     admission = admitted(judge, details.sql) if details.sql else judge.unknown_cursor()
     judge.check_types(details.types)
     try:
@@ -66,20 +66,20 @@ def admit(judge: Judge, said: Said, encoding: str) -> tuple[Admission, Effects]:
         for text in (details.sql.encode(), *texts):
             if (index := _scanner(judge.agent.scan).denied(text)) is not None:
                 raise Refusal("pattern", f"the statement or a parameter matches deny pattern {index + 1}")
-    if admission.stored and said.ending.tag != "PREPARE" and details.bound:
+    if admission.stored and entry.ending.tag != "PREPARE" and details.bound:
         admission = admission.stored  # a Bind named what a PREPARE had stored
-    if said.runs is None:
+    if entry.runs is None:
         return admission, admission.effects
-    named = admitted(judge, said.runs) if said.runs else judge.unknown_cursor()
+    named = admitted(judge, entry.runs) if entry.runs else judge.unknown_cursor()
     if admission.kind is Kind.FETCH:
         return admission, named.effects
     effects = admission.effects.running((named.stored or named).effects)
     return admission, planned_only(effects) if admission.only_plans else effects
 
 
-def risk_of(said: Said, effects: Effects) -> Risk:
+def risk_of(entry: StatementEntry, effects: Effects) -> Risk:
     """The statement's own factors under this policy, and those of the agent's history as recorded."""
-    history = {name: weight for name, weight in (said.record.risk or {}).items() if name not in _OF_THE_STATEMENT}
+    history = {name: weight for name, weight in (entry.record.risk or {}).items() if name not in _OF_THE_STATEMENT}
     return Risk(0.0, effects.risk.factors | history).plus()
 
 
@@ -109,10 +109,10 @@ class Accounts:
         pace = self._budget(name, agent.rate.window, of_statements=True)
         return pace.spend({Limit("statements", agent.rate.statements): 1})
 
-    def on_result(self, said: Said, agent: Agent, effects: Effects, granted: int) -> Refusal | None:
+    def on_result(self, entry: StatementEntry, agent: Agent, effects: Effects, granted: int) -> Refusal | None:
         """The rows that were sent, then what is known of those that a limit kept back."""
-        ending, budget = said.ending, self._budget(said.record.agent, agent.budgets.window)
-        totals = {"select": said.earlier[0] + ending.rows, "bytes": said.earlier[1] + ending.size}
+        ending, budget = entry.ending, self._budget(entry.record.agent, agent.budgets.window)
+        totals = {"select": entry.earlier[0] + ending.rows, "bytes": entry.earlier[1] + ending.size}
         for limit, excused in ((effects.rows, granted), (effects.size, 0)):
             if totals[limit.quantity] > max(limit.amount, excused):
                 return over_read_threshold(limit)

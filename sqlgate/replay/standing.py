@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct, structs
 
-from sqlgate.policy.admission import Admission
-from sqlgate.policy.risk import NO_RISK, Risk
+from sqlgate.admission.risk import NO_RISK, Risk
+from sqlgate.admission.verdict import Admission
+from sqlgate.replay.recorded_context import RecordedContext
 from sqlgate.replay.rulings import Ruling
-from sqlgate.replay.scene import Scene
-from sqlgate.replay.stream import Measured
+from sqlgate.replay.stream import VerdictEntry
 from sqlgate.sql.facts import Kind
 
 
@@ -47,7 +47,7 @@ class Transaction:
     broken: Ruling | None = None
     doubt: Ruling | None = None
     """Why the record cannot tell how it would end."""
-    refused: tuple[Measured, Scene | None] | None = None
+    refused: tuple[VerdictEntry, RecordedContext | None] | None = None
     """A refusal waits for its End, which shows whether it came at the commit."""
     ruling: Ruling | None = None
     waiting: int = 0

@@ -18,7 +18,7 @@ from sqlgate.ledger.records import CopyData, Details, End, Event, Outcome, Resul
 from sqlgate.ledger.rows import StatementRow, statement_row
 
 OnSegment = Callable[[], None]
-_MOST_OPEN_RESULTS: Final = 10_000
+_MAX_OPEN_RESULTS: Final = 10_000
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,12 @@ class Selection(Filter):
         own = getattr(record, "transaction", self.transaction)
         return super().admits(record) and self.transaction in (None, own)
 
-    def covers(self, said: "Said") -> bool:
-        return self.admits(said.record) and self.matches(said.row)
+    def covers(self, entry: "StatementEntry") -> bool:
+        return self.admits(entry.record) and self.matches(entry.row)
 
 
 @dataclass
-class Said:
+class StatementEntry:
     """A statement, at the point where it ended."""
 
     chain: str
@@ -79,7 +79,7 @@ class Said:
 
 
 @dataclass
-class Measured:
+class VerdictEntry:
     """A verdict of gate 2, and what became of its transaction."""
 
     chain: str
@@ -101,13 +101,13 @@ class Measured:
 
 
 @dataclass
-class Noted:
+class EventEntry:
     chain: str
     record: Event | End | CopyData
     details: Details | None
 
 
-Entry = Said | Measured | Noted
+Entry = StatementEntry | VerdictEntry | EventEntry
 
 
 def entries(state_dir: Path, on_segment: OnSegment = lambda: None) -> Iterator[Entry]:
@@ -119,11 +119,11 @@ def entries(state_dir: Path, on_segment: OnSegment = lambda: None) -> Iterator[E
 
 
 def moment(entry: Entry) -> int:
-    return (entry.ending if isinstance(entry, Said) else entry.record).at
+    return (entry.ending if isinstance(entry, StatementEntry) else entry.record).at
 
 
 def _chain(reader: ChainReader, first: int, on_segment: OnSegment) -> Iterator[Entry]:
-    running: dict[int, Said] = {}
+    running: dict[int, StatementEntry] = {}
     totals = _Totals()
     with closing(Outcomes(reader, first)) as outcomes, closing(reader.lines(first)) as lines:
         for line in iter(lines.__next__, None):
@@ -133,17 +133,17 @@ def _chain(reader: ChainReader, first: int, on_segment: OnSegment) -> Iterator[E
             details = reader.details(segment, record)
             if isinstance(record, Statement):
                 if (fate := outcomes.of(record)).result:
-                    running[record.seq] = Said(reader.chain, record, details, fate)
+                    running[record.seq] = StatementEntry(reader.chain, record, details, fate)
                 else:
                     for run, its in each_run(record, details):
-                        yield totals.added(Said(reader.chain, record, its, fate, run))
+                        yield totals.added(StatementEntry(reader.chain, record, its, fate, run))
             elif isinstance(record, Result) and record.statement in running:
                 yield totals.added(running.pop(record.statement))
             elif isinstance(record, Verdict):
                 outcome = outcomes.of_transaction(record).outcome if record.allowed else "rolled_back"
-                yield Measured(reader.chain, record, details, outcome)
+                yield VerdictEntry(reader.chain, record, details, outcome)
             elif isinstance(record, Event | End | CopyData):
-                yield Noted(reader.chain, record, details)
+                yield EventEntry(reader.chain, record, details)
 
 
 class _Totals:
@@ -152,21 +152,21 @@ class _Totals:
     def __init__(self) -> None:
         self._open: dict[tuple[str, int, int], tuple[int, int]] = {}
 
-    def added(self, said: Said) -> Said:
-        if said.details is None:
-            return said
-        ending, connection = said.ending, said.record.connection
-        is_fetch = said.runs is not None and said.record.sql.upper().startswith(("FETCH", "MOVE"))
+    def added(self, entry: StatementEntry) -> StatementEntry:
+        if entry.details is None:
+            return entry
+        ending, connection = entry.ending, entry.record.connection
+        is_fetch = entry.runs is not None and entry.record.sql.upper().startswith(("FETCH", "MOVE"))
         is_declare = ending.tag == "DECLARE CURSOR"
         if is_fetch or is_declare:  # a cursor can outlive its transaction
-            key = connection, 0, hash(said.runs if is_fetch else said.details.sql)
+            key = connection, 0, hash(entry.runs if is_fetch else entry.details.sql)
         else:
-            key = connection, said.record.transaction, hash((said.details.sql, said.details.bound))
+            key = connection, entry.record.transaction, hash((entry.details.sql, entry.details.bound))
         earlier = self._open.pop(key, None)
         if earlier and not is_declare:
-            said.earlier, said.resumes = earlier, not is_fetch
-        if said.succeeded and (is_fetch or (ending.rows and not ending.tag)):
-            self._open[key] = said.earlier[0] + ending.rows, said.earlier[1] + ending.size
-            if len(self._open) > _MOST_OPEN_RESULTS:
+            entry.earlier, entry.resumes = earlier, not is_fetch
+        if entry.succeeded and (is_fetch or (ending.rows and not ending.tag)):
+            self._open[key] = entry.earlier[0] + ending.rows, entry.earlier[1] + ending.size
+            if len(self._open) > _MAX_OPEN_RESULTS:
                 del self._open[next(iter(self._open))]
-        return said
+        return entry

@@ -14,8 +14,8 @@ from sqlgate.replay.stream import OnSegment, Selection
 
 _LOOK_BACK: Final = 600_000_000  # microseconds, for what was read just before a window
 _CHATTER: Final = ("settings", "own_schema")
-_MOST_DIFF_LINES: Final = 40
-_MOST_REMEMBERED: Final = 10_000
+_MAX_DIFF_LINES: Final = 40
+_MAX_REMEMBERED: Final = 10_000
 
 
 class Moment(NamedTuple):
@@ -79,7 +79,7 @@ class Narrator:
         elif row.sqlstate:
             yield f"error {row.sqlstate}"
         if row.verdict and self._told.get(row.connection) != row.verdict:
-            if len(self._told) > _MOST_REMEMBERED:
+            if len(self._told) > _MAX_REMEMBERED:
                 self._told.clear()
             self._told[row.connection] = row.verdict
             changed = [f"{table} {_pairs(counts)}" for table, counts in row.delta.items()]
@@ -96,7 +96,7 @@ class Narrator:
         if row.event == "policy" and isinstance(row.content, str):
             earlier, self._policy = self._policy, row.content.splitlines()
             diff = list(difflib.unified_diff(earlier or self._policy, self._policy, lineterm="", n=0))[2:]
-            notes = diff[:_MOST_DIFF_LINES] + ["..."] * (len(diff) > _MOST_DIFF_LINES)
+            notes = diff[:_MAX_DIFF_LINES] + ["..."] * (len(diff) > _MAX_DIFF_LINES)
         for name in facts.keys() & {"policy", "schema", "permissions"}:
             facts[name] = facts[name][:12]
         return f"{row.event}  {_pairs(facts)}".rstrip(), notes

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from sqlgate.policy.model import QUANTITIES, Budgets, Thresholds
-from sqlgate.replay.stream import Entry, Measured, OnSegment, Said, entries, moment
+from sqlgate.replay.stream import Entry, OnSegment, StatementEntry, VerdictEntry, entries, moment
 
 _HEADROOM: Final = 1.5
 _BUCKETS: Final = 60
@@ -53,11 +53,11 @@ class _Window:
 
 def _uses(entry: Entry) -> Iterator[tuple[str, int, int]]:
     """Each quantity, how much this record took, and what that brought its result or transaction to."""
-    if isinstance(entry, Measured) and entry.outcome == "committed":
+    if isinstance(entry, VerdictEntry) and entry.outcome == "committed":
         for operation in QUANTITIES:
             rows = sum(counts.get(operation, 0) for counts in entry.record.delta.values())
             yield operation, rows, rows
-    elif isinstance(entry, Said) and entry.succeeded and (entry.record.tables or entry.runs):
+    elif isinstance(entry, StatementEntry) and entry.succeeded and (entry.record.tables or entry.runs):
         yield "select", entry.ending.rows, entry.earlier[0] + entry.ending.rows
         yield "bytes", entry.ending.size, entry.earlier[1] + entry.ending.size
 
@@ -69,7 +69,7 @@ def suggested_limits(
     spreads: dict[tuple[str, str], _Spread] = defaultdict(_Spread)
     windows: dict[tuple[str, str], _Window] = defaultdict(_Window)
     for entry in entries(state_dir, on_segment):
-        if isinstance(entry, Said | Measured) and (agent := entry.record.agent) in limits:
+        if isinstance(entry, StatementEntry | VerdictEntry) and (agent := entry.record.agent) in limits:
             own, at = limits[agent], moment(entry)
             for quantity, amount, total in _uses(entry) if at >= since else ():
                 if isinstance(own, Budgets):

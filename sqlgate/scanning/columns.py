@@ -15,7 +15,7 @@ JSONB_VERSION: Final = b"\x01"
 _FIELD: Final = struct.Struct("!IhIhih")  # what follows a column's name in a RowDescription
 _OID: Final = struct.Struct("!I")
 _ARRAY_HEADER: Final = struct.Struct("!iiI")
-_MOST_DIMENSIONS: Final = 6
+_MAX_DIMENSIONS: Final = 6
 _DEEPEST_NESTING: Final = 32
 _SCALARS: Final = {
     **dict.fromkeys((19, 25, 142, 705, 1042, 1043, 2275), Syntax.PLAIN),  # name, text, xml, ... cstring
@@ -82,7 +82,7 @@ def _members(value: bytes) -> list[_Member]:
     if len(value) < _ARRAY_HEADER.size:
         return []
     count, has_nulls, element = _ARRAY_HEADER.unpack_from(value)
-    if 0 < count <= _MOST_DIMENSIONS and has_nulls in (0, 1):
+    if 0 < count <= _MAX_DIMENSIONS and has_nulls in (0, 1):
         elements = _counted(value, _ARRAY_HEADER.size + 8 * count, element)
         if elements:
             return elements

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Final
 
+from sqlgate.admission.permissions import Permissions
 from sqlgate.catalog.model import Catalog
 from sqlgate.policy.model import Policy
-from sqlgate.policy.permissions import Permissions
 from sqlgate.setup.needs import Needs
 from sqlgate.setup.survey import Survey, tables_of
 

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Final
 
+from sqlgate.admission import builtins
+from sqlgate.admission.permissions import Permissions, side_effects
+from sqlgate.admission.privacy.rules import FILTER_PATH
 from sqlgate.catalog.model import FIRST_USER_OID, TEMP, Catalog, Relation
-from sqlgate.policy import builtins
 from sqlgate.policy.model import Agent, Policy
-from sqlgate.policy.permissions import Permissions, side_effects
-from sqlgate.policy.privacy.rules import FILTER_PATH
 from sqlgate.setup.survey import Survey, tables_of
 from sqlgate.sql import grammar
 from sqlgate.sql.statements import facts_of

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from sqlgate.admission.judge import Judge
+from sqlgate.admission.permissions import ROW_CHANGES, may_write
+from sqlgate.admission.schedule import judge_hours, spelt
+from sqlgate.admission.verdict import UNLIMITED, Admission, Limit
 from sqlgate.integrity.verdicts import HELD
-from sqlgate.policy.admission import UNLIMITED, Admission, Limit
-from sqlgate.policy.judge import Judge
 from sqlgate.policy.model import Agent, Thresholds
-from sqlgate.policy.permissions import ROW_CHANGES, may_write
-from sqlgate.policy.schedule import judge_hours, spelt
 from sqlgate.sql import grammar
 from sqlgate.sql.facts import Kind
-from sqlgate.trust.conduct import Conduct
+from sqlgate.trust.history import AgentHistory
 from sqlgate.trust.requests import too_risky
 
 _RETURNS_ROWS = (Kind.QUERY, Kind.COPY_OUT, Kind.DECLARE)
@@ -39,12 +39,12 @@ class Preview:
     hours: dict[str, str] = field(default_factory=dict)
 
 
-def previews(judge: Judge, script: bytes, conduct: Conduct | None) -> Iterator[Preview]:
+def previews(judge: Judge, script: bytes, history: AgentHistory | None) -> Iterator[Preview]:
     first_path = judge.search_path
     spans = judge.admit(script).statements
     for sql in [script[start:end] for start, end in spans] or [script]:
         admission = judge.admit(sql)
-        yield _preview(sql.decode(errors="replace").strip(), admission, judge.agent, conduct)
+        yield _preview(sql.decode(errors="replace").strip(), admission, judge.agent, history)
         if admission.kind is Kind.SET and not admission.refusal:
             change = grammar.parse(sql)[0]["stmt"].get("VariableSetStmt", {})
             if change.get("name", "").lower() == "search_path" or change.get("kind") == "VAR_RESET_ALL":
@@ -52,19 +52,19 @@ def previews(judge: Judge, script: bytes, conduct: Conduct | None) -> Iterator[P
                 judge = Judge(judge.permissions, ", ".join(schemas) or first_path)
 
 
-def _preview(sql: str, admission: Admission, agent: Agent, conduct: Conduct | None) -> Preview:
+def _preview(sql: str, admission: Admission, agent: Agent, history: AgentHistory | None) -> Preview:
     if refusal := admission.refusal:
         return Preview(sql, "denied", refusal.rule, refusal.message, refusal.hint, refusal.sqlstate)
     effects = admission.effects
     preview = Preview(sql, "allowed", tables=effects.tables, reason="the policy allows it")
-    preview.measured = effects.held or (effects.needs_write and may_write(agent))
+    preview.measured = effects.needs_measurement or (effects.needs_write and may_write(agent))
     if preview.measured:
         preview.thresholds += _on_changes(agent.thresholds)
         preview.budgets += _on_changes(agent.budgets)
     if admission.kind in _RETURNS_ROWS:
         preview.thresholds += [limit for limit in (effects.rows, effects.size) if limit.amount != UNLIMITED]
         preview.budgets += effects.budgets
-    risk = conduct.assess(admission, effects, injection=False) if conduct else effects.risk
+    risk = history.assess(admission, effects, injection=False) if history else effects.risk
     preview.risk, preview.risk_factors = risk
     timeouts = (agent.timeouts.statement, agent.timeout_at(risk.score))
     preview.timeout = min(filter(None, timeouts), default=None)

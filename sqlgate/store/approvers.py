@@ -4,7 +4,7 @@ from typing import Final
 
 from sqlgate.store.database import Database
 
-MOST_ATTEMPTS: Final = 5
+MAX_ATTEMPTS: Final = 5
 LOCKOUT_SECONDS: Final = 300
 
 
@@ -34,7 +34,7 @@ class Approvers:
         )
         horizon = now - LOCKOUT_SECONDS
         with self._database.durable_transaction():
-            return bool(self._database.run(sql, horizon, now, name, MOST_ATTEMPTS, horizon))
+            return bool(self._database.run(sql, horizon, now, name, MAX_ATTEMPTS, horizon))
 
     def use(self, name: str, step: int) -> bool:
         """True for one caller, and only if no code of this time step or a later one was used."""

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Self
 
 from sqlgate.store.approvers import Approvers
-from sqlgate.store.board import Board
+from sqlgate.store.expiring_keys import ExpiringKeys
 from sqlgate.store.grants import Grants
 from sqlgate.store.model import Credential as Credential
 from sqlgate.store.model import Lease as Lease
@@ -33,7 +33,7 @@ class Store:
         self._secret: bytes = self._database.run("SELECT value FROM secret")[0][0]
         self._seen_revision = self._revision()
         self.approvers, self.operators = Approvers(self._database), Operators(self._database)
-        self.grants, self.board = Grants(self._database), Board(self._database)
+        self.grants, self.expiring_keys = Grants(self._database), ExpiringKeys(self._database)
         self.durably = self._database.durable_transaction
 
     def __enter__(self) -> Self:

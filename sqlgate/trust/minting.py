@@ -6,17 +6,18 @@ from os import PathLike
 from pathlib import Path
 from typing import Final
 
+from sqlgate.admission import tables
+from sqlgate.admission.permissions import ROW_CHANGES, Permissions
 from sqlgate.catalog.model import Catalog, Relation
 from sqlgate.catalog.reader import read_catalog
 from sqlgate.errors import SqlgateError
 from sqlgate.integrity.delta import Table
 from sqlgate.ledger.operator import record_action
-from sqlgate.policy import tables, units
+from sqlgate.policy import units
 from sqlgate.policy.fields import unknown
 from sqlgate.policy.file import load
 from sqlgate.policy.model import Policy
 from sqlgate.policy.names import NamePattern
-from sqlgate.policy.permissions import ROW_CHANGES, Permissions
 from sqlgate.policy.scope import Principal
 from sqlgate.sql.facts import Name
 from sqlgate.store.grants import Allowance

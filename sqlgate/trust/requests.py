@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final
 
+from sqlgate.admission.risk import NO_RISK, Risk
 from sqlgate.errors import Refusal
 from sqlgate.integrity.verdicts import HELD, OVER_LIMIT
 from sqlgate.policy.model import Agent
-from sqlgate.policy.risk import NO_RISK, Risk
 from sqlgate.sql.shape import without_comments
 from sqlgate.store.grants import Allowance, Grant
 from sqlgate.store.store import Store
 from sqlgate.wire.parameters import decoded_parameters
 
-MOST_PENDING: Final = 100
-_MOST_SHOWN: Final = 50
+MAX_PENDING: Final = 100
+_MAX_SHOWN: Final = 50
 _LONGEST_SHOWN: Final = 20_000  # characters of a statement, and of its parameters together
 _ALWAYS_SHOWN: Final = 40
 
@@ -44,7 +44,7 @@ class Proposal:
         self.count += 1
         self.risk = max(self.risk, risk, key=lambda risk: risk.score)
         self.critical |= "critical" in risk.factors
-        if len(self.first) < _MOST_SHOWN:
+        if len(self.first) < _MAX_SHOWN:
             self.first.append((sql, types, bound))
 
     def about(self) -> dict[str, Any]:
@@ -101,11 +101,11 @@ def approval_for(
             grants.supersede(request.id)
             request, grown = None, True
         is_new = request is None
-        if request is None and grants.count_pending(agent, now) < MOST_PENDING:
+        if request is None and grants.count_pending(agent, now) < MAX_PENDING:
             about = about | proposal.about() | {"rule": why.rule, "why": why.message}
             request = grants.add(agent, "pending", fingerprint, delta, about, now, lasts)
     if request is None:
-        message = f"{why.message}, and {MOST_PENDING} of this agent's requests already await review"
+        message = f"{why.message}, and {MAX_PENDING} of this agent's requests already await review"
         raise Refusal("review.full", message, "Wait until some are decided.", OVER_LIMIT)
     if request.status == "approved":
         return request

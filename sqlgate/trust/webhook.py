@@ -17,7 +17,7 @@ from sqlgate.store.store import Store
 
 log: Final = logging.getLogger(__name__)
 RETRY_SECONDS: Final = (0.5, 2, 8, 30, 120)
-_MOST_QUEUED: Final = 1000
+_MAX_QUEUED: Final = 1000
 _SLACK_ESCAPES: Final = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
@@ -65,7 +65,7 @@ def deliver(url: str, secret: bytes, body: bytes, delays: Sequence[float] = RETR
 
 class Announcer:
     def __init__(self) -> None:
-        self._queue: queue.Queue[tuple[str, bytes, bytes]] = queue.Queue(_MOST_QUEUED)
+        self._queue: queue.Queue[tuple[str, bytes, bytes]] = queue.Queue(_MAX_QUEUED)
         self._thread = threading.Thread(target=self._deliver, name="webhook", daemon=True)
 
     def announce(self, url: str, secret: bytes, body: bytes) -> None:

@@ -14,8 +14,8 @@ from sqlgate.wire import messages
 
 _MICROSECOND: Final = timedelta(microseconds=1)
 _NOT_FINITE: Final = {0xC000: "NaN", 0xD000: "Infinity", 0xF000: "-Infinity"}
-_MOST_DIGITS: Final = 1000
-_MOST_DIMENSIONS: Final = 6
+_MAX_DIGITS: Final = 1000
+_MAX_DIMENSIONS: Final = 6
 _ARRAYS: Final = frozenset(
     {199, 651, 1000, 1001, 1002, 1003, 1005, 1007, 1009, 1014, 1015, 1016, 1021, 1022, 1028, 1041}
     | {1115, 1182, 1183, 1185, 1187, 1231, 1270, 2951, 3807}
@@ -31,7 +31,7 @@ def _numeric(value: bytes) -> str:
     groups = struct.unpack(f"!{count}H", value[8:])
     if sign in _NOT_FINITE:
         return _NOT_FINITE[sign]
-    if max(abs(weight) * 4, scale) > _MOST_DIGITS:  # eight bytes could stand for 131,072 digits
+    if max(abs(weight) * 4, scale) > _MAX_DIGITS:  # eight bytes could stand for 131,072 digits
         raise ValueError
     digits = "".join(f"{group:04}" for group in groups) or "0"
     return format(Decimal(f"{'-' * bool(sign)}{digits}e{4 * (weight + 1 - count)}"), f".{scale}f")
@@ -65,7 +65,7 @@ def _address(value: bytes) -> str:
 
 def _array(value: bytes) -> str:
     depth, _, oid = struct.unpack_from("!IiI", value)
-    if depth > _MOST_DIMENSIONS or oid in _ARRAYS:
+    if depth > _MAX_DIMENSIONS or oid in _ARRAYS:
         raise ValueError
     lengths, at = struct.unpack_from(f"!{2 * depth}I", value, 12)[::2], 12 + 8 * depth
     items = []

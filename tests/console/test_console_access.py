@@ -10,7 +10,7 @@ import pytest
 from console_support import POLICY, Console, csrf, hold
 from support.waiting import eventually
 
-from sqlgate.console.sessions import MOST_FAILURES, THROTTLE_SECONDS, Sessions, Throttle
+from sqlgate.console.sessions import MAX_FAILURES, THROTTLE_SECONDS, Sessions, Throttle
 from sqlgate.store.operators import Operator
 
 
@@ -157,15 +157,15 @@ def test_https_and_throttling(gate, authority):
         key = console.key("ann")
         client, page = console.log_in("ann", key)
         assert "Secure" in page.history[0].headers["set-cookie"]
-        statuses = [console.log_in("ann", "wrong")[1].status_code for _ in range(MOST_FAILURES + 1)]
-        assert statuses == [403] * MOST_FAILURES + [429]
+        statuses = [console.log_in("ann", "wrong")[1].status_code for _ in range(MAX_FAILURES + 1)]
+        assert statuses == [403] * MAX_FAILURES + [429]
         assert console.log_in("ann", key)[1].status_code == 429
         assert client.get(page.url).url == page.url
 
 
 def test_the_throttle_is_by_address_and_passes():
     throttle = Throttle()
-    assert [throttle.attempt("a", 0) for _ in range(MOST_FAILURES + 1)].count(True) == MOST_FAILURES
+    assert [throttle.attempt("a", 0) for _ in range(MAX_FAILURES + 1)].count(True) == MAX_FAILURES
     assert throttle.attempt("b", 0)
     assert throttle.attempt("a", THROTTLE_SECONDS)
 

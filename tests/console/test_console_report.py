@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from sqlgate.console.chart import MOST_BARS, Activity
+from sqlgate.console.chart import MAX_BARS, Activity
 from sqlgate.console.report import write_report
-from sqlgate.console.summary import MOST_LISTED, Summary
+from sqlgate.console.summary import MAX_LISTED, Summary
 from sqlgate.errors import SqlgateError
 from sqlgate.ledger import writer
 from sqlgate.ledger.history import Filter, history
@@ -91,7 +91,7 @@ def test_memory_does_not_grow_with_the_ledger(tmp_path):
     tracemalloc.stop()
     assert peak < 4 << 20
     text = output.read_text()
-    assert text.count("<pre>") == MOST_LISTED
+    assert text.count("<pre>") == MAX_LISTED
     assert all(words in text for words in ("SELECT 0 ", "SELECT 1999 ", "Only the first and last 100"))
 
 
@@ -101,6 +101,6 @@ def test_the_chart_keeps_every_statement_in_few_bars(step):
     for number in range(1000):
         activity.add(1.7e9 + number * step, "read")
     bars = activity.bars()
-    assert len(bars) <= MOST_BARS
+    assert len(bars) <= MAX_BARS
     assert sum(bar.counts.get("read", 0) for bar in bars) == 1000
     assert bars[0].start <= 1.7e9 < bars[1].start

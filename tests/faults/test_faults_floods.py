@@ -42,10 +42,10 @@ def test_silent_sockets_make_way_for_a_real_login(gate):
     extra, (soft, hard) = 50, resource.getrlimit(resource.RLIMIT_NOFILE)
     established = gate.connect("quiet")
     with contextlib.ExitStack() as held:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2 * floods.MOST_WAITING), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2 * floods.MAX_WAITING), hard))
         held.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
         poller = select.poll()
-        for _ in range(floods.MOST_WAITING + extra):
+        for _ in range(floods.MAX_WAITING + extra):
             silent = held.enter_context(socket.create_connection(("127.0.0.1", gate.port)))
             poller.register(silent, select.POLLIN)
         eventually(lambda: len(poller.poll(0)) == extra)
@@ -54,8 +54,8 @@ def test_silent_sockets_make_way_for_a_real_login(gate):
 
 
 def test_the_most_crowded_address_loses_its_oldest(monkeypatch):
-    monkeypatch.setattr(floods, "MOST_WAITING", 3)
-    lobby, dropped = floods.Lobby(), []
+    monkeypatch.setattr(floods, "MAX_WAITING", 3)
+    lobby, dropped = floods.PendingLogins(), []
 
     async def wait(address, number):
         try:

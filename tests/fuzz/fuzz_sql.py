@@ -6,9 +6,9 @@ from pathlib import Path
 
 from fuzz.sql_mutations import STATEMENTS, mutated
 
+from sqlgate.admission.judge import Judge
+from sqlgate.admission.permissions import Permissions
 from sqlgate.policy import file
-from sqlgate.policy.judge import Judge
-from sqlgate.policy.permissions import Permissions
 from sqlgate.sql import grammar
 from sqlgate.sql.shape import VARYING
 

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 
 from support import raw
 
-from sqlgate.policy.admission import Admission, Effects, Limit
+from sqlgate.admission.verdict import Admission, Effects, Limit
 from sqlgate.proxy.replies import Replies
 from sqlgate.proxy.statement import QUERIED, Execution, Expected, Statement
 from sqlgate.sql.facts import Kind
 from sqlgate.wire import framing, messages, parameters
 from sqlgate.wire.messages import COPY_DATA, HEADER, ProtocolViolation
 
-LONGEST, MOST_ROWS = 200, 5
+LONGEST, MAX_ROWS = 200, 5
 REFUSAL = messages.error("54000", "too many rows")
 JOURNAL = SimpleNamespace(started=lambda *_: None, finished=lambda *_: None, error=lambda *_: REFUSAL)
 
@@ -92,7 +92,7 @@ def check_replies(stream, sizes):
     ]
     rows = sum(whole[0] == messages.DATA_ROW for whole in sent)
     sent.append(raw.message("C", b"SELECT %d\0" % rows))
-    effects = Effects(rows=Limit("select", MOST_ROWS))
+    effects = Effects(rows=Limit("select", MAX_ROWS))
     statement = Statement(b"", Admission(Kind.QUERY, effects=effects), None)
     replies = Replies(JOURNAL, None, bytes)
     replies.expect(Expected(QUERIED, True, execution=Execution(statement, effects, statement, 0.0)))
@@ -100,5 +100,5 @@ def check_replies(stream, sizes):
         replies.receive(chunk)
     passed = split(b"".join(replies.out))
     assert not replies.expected
-    assert passed == (sent if rows <= MOST_ROWS else [*sent[: len(passed) - 1], REFUSAL])
-    assert sum(whole[0] == messages.DATA_ROW for whole in passed) <= MOST_ROWS
+    assert passed == (sent if rows <= MAX_ROWS else [*sent[: len(passed) - 1], REFUSAL])
+    assert sum(whole[0] == messages.DATA_ROW for whole in passed) <= MAX_ROWS

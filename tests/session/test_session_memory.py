@@ -11,7 +11,7 @@ from session_talk import brief, rows, value
 from support import raw
 from support.waiting import eventually
 
-MEGABYTES, MOST_GROWTH = 96, 50 << 20
+MEGABYTES, MAX_GROWTH = 96, 50 << 20
 RESULT = f"SELECT repeat('x', 8191) FROM generate_series(1, {MEGABYTES * 128})"
 WAITS = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = %s"
 
@@ -34,7 +34,7 @@ def client(gate):
     before = peak()
     with gate.raw("writer") as client:
         yield client
-    assert peak() - before < MOST_GROWTH
+    assert peak() - before < MAX_GROWTH
 
 
 @pytest.mark.parametrize(

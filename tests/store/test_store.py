@@ -115,9 +115,9 @@ def test_a_grant_is_decided_once_and_spent_once(store, site):
 
 
 def test_notes_history_and_approvers(store):
-    store.board.post_all("topic", ["a", "b"], NOW, 1.5)
-    store.board.post("topic", "b", NOW, 5)
-    assert [store.board.notes("topic", NOW + later) for later in (1, 2, 6)] == [{"a", "b"}, {"b"}, set()]
+    store.expiring_keys.post_all("topic", ["a", "b"], NOW, 1.5)
+    store.expiring_keys.post("topic", "b", NOW, 5)
+    assert [store.expiring_keys.notes("topic", NOW + later) for later in (1, 2, 6)] == [{"a", "b"}, {"b"}, set()]
     store.add_history("bot", ["x", "y", "x"])
     assert store.history("bot") == {"x", "y"}
     approvers = store.approvers
@@ -128,9 +128,9 @@ def test_notes_history_and_approvers(store):
 
 def test_a_transaction_that_raises_keeps_nothing(store):
     with pytest.raises(StoreError), store.exclusively("scope"):
-        store.board.post("topic", "a", NOW, 5)
+        store.expiring_keys.post("topic", "a", NOW, 5)
         store.history("\ud800")
-    assert store.board.notes("topic", NOW) == set()
+    assert store.expiring_keys.notes("topic", NOW) == set()
 
 
 def test_leases_and_refunds(store):
@@ -231,10 +231,10 @@ def test_one_budgets_lock_leaves_the_others_free(shared_site):
 def test_a_gate_that_vanishes_with_a_lock_loses_it_and_its_work(shared_site):
     with Store(shared_site) as one, Store(shared_site) as other:
         with pytest.raises(StoreError), one.exclusively("budget bot delete"):
-            one.board.post("topic", "a", NOW, 5)
+            one.expiring_keys.post("topic", "a", NOW, 5)
             assert reserve(other, 1, 1).amount == 1
         assert eventually(lambda: works(one))
-        assert one.board.notes("topic", NOW) == set()
+        assert one.expiring_keys.notes("topic", NOW) == set()
 
 
 def test_a_store_that_timed_out_is_left_alone_for_a_while(shared_site):

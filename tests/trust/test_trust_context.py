@@ -10,11 +10,11 @@ from click.testing import CliRunner
 from support.waiting import eventually
 from trust_desk import DENIED, FILL, OVER_LIMIT, WRITER, both_protocols, sqlstate
 
+from sqlgate.admission.schedule import spelt
 from sqlgate.cli.main import main
 from sqlgate.errors import SqlgateError
 from sqlgate.policy.file import load, parse
 from sqlgate.policy.hours import Period
-from sqlgate.policy.schedule import spelt
 
 
 def at(text):

@@ -10,10 +10,10 @@ import pytest
 from fuzz.sql_mutations import STATEMENTS, TABLES, mutated
 from support import raw
 
+from sqlgate.admission.judge import Judge
+from sqlgate.admission.permissions import Permissions
 from sqlgate.catalog.reader import read_catalog
 from sqlgate.policy import file
-from sqlgate.policy.judge import Judge
-from sqlgate.policy.permissions import Permissions
 from sqlgate.sql.facts import Kind
 from sqlgate.wire.conninfo import Upstream
 

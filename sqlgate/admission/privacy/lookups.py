@@ -2,9 +2,9 @@
 
 from typing import Final
 
+from sqlgate.admission.permissions import Permissions
 from sqlgate.catalog.model import SearchPath
 from sqlgate.errors import Refusal
-from sqlgate.policy.permissions import Permissions
 from sqlgate.sql.facts import Facts, Name
 from sqlgate.sql.grammar import Node, constant, split_name, strings
 from sqlgate.sql.rewrite import Edit

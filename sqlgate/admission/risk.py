@@ -13,7 +13,7 @@ WEIGHTS: Final = {
     "unusual_volume": 0.1,
 }
 PER_REFUSAL: Final = 0.05
-MOST_FOR_REFUSALS: Final = 0.2
+MAX_REFUSAL_WEIGHT: Final = 0.2
 
 
 class Risk(NamedTuple):
@@ -23,7 +23,7 @@ class Risk(NamedTuple):
     def plus(self, refusals: int = 0, **present: object) -> "Risk":
         factors = self.factors | {name: WEIGHTS[name] for name, applies in present.items() if applies}
         if refusals:
-            factors["recent_refusals"] = round(min(refusals * PER_REFUSAL, MOST_FOR_REFUSALS), 2)
+            factors["recent_refusals"] = round(min(refusals * PER_REFUSAL, MAX_REFUSAL_WEIGHT), 2)
         return Risk(min(round(sum(factors.values()), 2), 1.0), factors)
 
     def __str__(self) -> str:

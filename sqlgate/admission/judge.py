@@ -4,19 +4,19 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Final
 
+from sqlgate.admission import tables
+from sqlgate.admission.calls import Calls, check_parameter_types
+from sqlgate.admission.effects import effects_of, with_read_limits
+from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.privacy.guard import unsafe
+from sqlgate.admission.privacy.lookups import Lookups
+from sqlgate.admission.privacy.rewriter import Rewriter
+from sqlgate.admission.schema_changes import SchemaJudge
+from sqlgate.admission.setting_calls import check_bound_setting
+from sqlgate.admission.utility import judge_utility
+from sqlgate.admission.verdict import RESERVED_PREFIX, Admission, Effects
 from sqlgate.catalog.model import FIRST_USER_OID
 from sqlgate.errors import Refusal
-from sqlgate.policy import tables
-from sqlgate.policy.admission import RESERVED_PREFIX, Admission, Effects
-from sqlgate.policy.calls import Calls, check_parameter_types
-from sqlgate.policy.effects import effects_of, with_read_limits
-from sqlgate.policy.permissions import Permissions
-from sqlgate.policy.privacy.guard import unsafe
-from sqlgate.policy.privacy.lookups import Lookups
-from sqlgate.policy.privacy.rewriter import Rewriter
-from sqlgate.policy.schema_changes import SchemaJudge
-from sqlgate.policy.setting_calls import check_bound_setting
-from sqlgate.policy.utility import judge_utility
 from sqlgate.sql import grammar
 from sqlgate.sql.columns import ColumnReads
 from sqlgate.sql.facts import Facts, Kind
@@ -126,7 +126,7 @@ class Judge:
         schema = SchemaJudge(self.permissions, self.path, self.search_path)
         if facts.schema_change:
             schema.judge(facts.schema_change)
-            rewriter.guard_schema_change({*schema.alters, *(doomed.oid for doomed in schema.destroys)})
+            rewriter.guard_schema_change({*schema.alters, *(destruction.oid for destruction in schema.destroys)})
         effects = effects_of(calls, schema, rewriter)
 
         varies = calls.depends_on_constants or lookups.depends_on_constants or rewriter.depends_on_constants

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sqlgate.store.database import Database
 
 
-class Board:
+class ExpiringKeys:
     def __init__(self, database: Database) -> None:
         self._database = database
 

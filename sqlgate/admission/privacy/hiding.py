@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection
 from typing import Final
 
+from sqlgate.admission.builtins import SECRET_COLUMNS, SECRET_SETTINGS
+from sqlgate.admission.privacy.guard import Condition, Guard
+from sqlgate.admission.verdict import RESERVED_PREFIX
 from sqlgate.catalog.model import Relation
-from sqlgate.policy.admission import RESERVED_PREFIX
-from sqlgate.policy.builtins import SECRET_COLUMNS, SECRET_SETTINGS
-from sqlgate.policy.privacy.guard import Condition, Guard
 from sqlgate.sql.grammar import quote_text
 
 # Columns that hold a relation's OID: these in any catalog, and those in one.

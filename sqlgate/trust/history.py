@@ -4,15 +4,15 @@ import hashlib
 import time
 from typing import Final
 
-from sqlgate.policy.admission import UNLIMITED, Admission, Effects
+from sqlgate.admission.risk import Risk
+from sqlgate.admission.verdict import UNLIMITED, Admission, Effects
 from sqlgate.policy.conditions import Breaker
-from sqlgate.policy.risk import Risk
 from sqlgate.store.store import Store
 
 RECENT_SECONDS: Final = 600.0
 WARM_UP_SHAPES: Final = 20
 """With a shorter history than this, nothing counts as a departure from it."""
-_MOST_REMEMBERED: Final = 20_000
+_MAX_REMEMBERED: Final = 20_000
 _ORDINARY_ROWS_PER_MINUTE: Final = 1024
 _VOLUME_FACTOR: Final = 4
 
@@ -21,7 +21,7 @@ def _shape(admission: Admission) -> str:
     return "shape " + hashlib.sha256(admission.normalized.encode()).hexdigest()[:16]
 
 
-class Conduct:
+class AgentHistory:
     def __init__(self, store: Store, agent: str) -> None:
         self._store, self._agent = store, agent
         self._known = store.history(agent)
@@ -58,7 +58,7 @@ class Conduct:
                 self._remember(f"table {name}")
 
     def _remember(self, item: str) -> bool:
-        is_new = item not in self._known and (len(self._known) < _MOST_REMEMBERED or not item.startswith("shape "))
+        is_new = item not in self._known and (len(self._known) < _MAX_REMEMBERED or not item.startswith("shape "))
         if is_new:
             self._known.add(item)
             self._unsaved.append(item)

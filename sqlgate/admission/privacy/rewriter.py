@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from functools import cached_property
 
+from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.privacy.guard import Guard, unsafe
+from sqlgate.admission.privacy.hiding import catalog_guard
+from sqlgate.admission.privacy.reads import Substitution, safe_columns
+from sqlgate.admission.privacy.writes import Target
+from sqlgate.admission.tables import column_denied
 from sqlgate.catalog.model import Relation
 from sqlgate.errors import Refusal, SqlgateError
-from sqlgate.policy.permissions import Permissions
-from sqlgate.policy.privacy.guard import Guard, unsafe
-from sqlgate.policy.privacy.hiding import catalog_guard
-from sqlgate.policy.privacy.reads import Substitution, safe_columns
-from sqlgate.policy.privacy.writes import Target
-from sqlgate.policy.tables import column_denied
 from sqlgate.sql.columns import ColumnReads
 from sqlgate.sql.facts import Facts, Kind, RelationUse
 from sqlgate.sql.grammar import Node, strings

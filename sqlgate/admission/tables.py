@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterator
 from typing import NoReturn
 
+from sqlgate.admission.permissions import Permissions
 from sqlgate.catalog.model import Relation, SearchPath
 from sqlgate.errors import Refusal
-from sqlgate.policy.permissions import Permissions
 from sqlgate.sql.columns import columns_named, target_names
 from sqlgate.sql.facts import Facts, Name, RelationUse
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from sqlgate.admission.privacy.guard import Guard, unsafe
+from sqlgate.admission.privacy.reads import safe_columns, select_list
 from sqlgate.catalog.model import Catalog
-from sqlgate.policy.privacy.guard import Guard, unsafe
-from sqlgate.policy.privacy.reads import safe_columns, select_list
 from sqlgate.sql.columns import SYSTEM_COLUMNS, columns_named, mentions_in, target_names
 from sqlgate.sql.facts import Mention, RelationUse
 from sqlgate.sql.grammar import Node, quote_name, strings

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from typing import Final
 
+from sqlgate.admission.privacy.guard import Condition, Guard
 from sqlgate.catalog.model import Catalog, Column, Relation, SearchPath
 from sqlgate.errors import Refusal, SqlgateError
 from sqlgate.policy.fields import Mask, stronger
 from sqlgate.policy.model import Agent, Policy
 from sqlgate.policy.names import NamePattern
-from sqlgate.policy.privacy.guard import Condition, Guard
 from sqlgate.sql import grammar
 from sqlgate.sql.columns import SYSTEM_COLUMNS
 from sqlgate.sql.facts import Name

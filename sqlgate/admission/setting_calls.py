@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from sqlgate.admission import settings
+from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.verdict import BoundSetting
 from sqlgate.catalog.model import Relation
 from sqlgate.errors import Refusal
-from sqlgate.policy import settings
-from sqlgate.policy.admission import BoundSetting
-from sqlgate.policy.permissions import Permissions
 from sqlgate.sql.facts import Call, Facts, Kind, RelationUse, Setting
 from sqlgate.sql.grammar import Node, constant, quote_text, strings
 from sqlgate.sql.rewrite import Edit

@@ -1,8 +1,8 @@
 """Judges the statements that name no table: settings, notifications and COMMIT."""
 
+from sqlgate.admission import settings
+from sqlgate.admission.permissions import Permissions
 from sqlgate.errors import Refusal
-from sqlgate.policy import settings
-from sqlgate.policy.permissions import Permissions
 from sqlgate.sql import grammar
 from sqlgate.sql.facts import Facts, Kind, Name
 from sqlgate.sql.rewrite import Edit

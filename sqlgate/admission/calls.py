@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from sqlgate.admission import builtins
+from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.setting_calls import ALONE, SettingCalls
 from sqlgate.catalog.model import FIRST_USER_OID, Function, Relation, SearchPath, Type
 from sqlgate.errors import Refusal
-from sqlgate.policy import builtins
-from sqlgate.policy.permissions import Permissions
-from sqlgate.policy.setting_calls import ALONE, SettingCalls
 from sqlgate.sql.columns import target_names
 from sqlgate.sql.facts import Call, Facts, Name, RelationUse
 from sqlgate.sql.grammar import Node, constant, quote_name, split_name, strings

@@ -6,17 +6,17 @@ from typing import Any, Final, NamedTuple
 
 import msgspec
 
+from sqlgate.admission.judge import Judge
+from sqlgate.admission.permissions import Permissions
 from sqlgate.catalog.model import Catalog, Document
 from sqlgate.ledger.records import Event, Statement, Verdict
 from sqlgate.policy import file
-from sqlgate.policy.judge import Judge
 from sqlgate.policy.model import Agent, Policy
-from sqlgate.policy.permissions import Permissions
 from sqlgate.policy.scope import Principal
-from sqlgate.replay.stream import Noted
+from sqlgate.replay.stream import EventEntry
 
-_MOST_JUDGES: Final = 64
-_MOST_POLICIES: Final = 64
+_MAX_JUDGES: Final = 64
+_MAX_POLICIES: Final = 64
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Login:
     own_catalog: Catalog | None = None
 
 
-class Scene(NamedTuple):
+class RecordedContext(NamedTuple):
     login: Login
     catalog: Catalog
     agent: Agent
@@ -39,7 +39,7 @@ class Scene(NamedTuple):
         return self.login.settings["search_path"]
 
 
-class Scenes:
+class RecordedContexts:
     """Follows the ledger's events."""
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ class Scenes:
         self._agents: dict[tuple[int, Principal], Agent | None] = {}
         self._judges: dict[tuple[int, Catalog, str], Judge] = {}
 
-    def note(self, entry: Noted) -> list[str]:
+    def note(self, entry: EventEntry) -> list[str]:
         """Returns the connections that this ended."""
         event, chain = entry.record, entry.chain
         if not isinstance(event, Event):
@@ -74,13 +74,13 @@ class Scenes:
             logins[event.connection].own_catalog = self._catalog(chain, content)
         return []
 
-    def of(self, chain: str, record: Statement | Verdict) -> Scene | None:
+    def of(self, chain: str, record: Statement | Verdict) -> RecordedContext | None:
         """None where the events that would tell were pruned."""
         login, policy = self._logins.get(chain, {}).get(record.connection), self._policies.get(record.policy)
         if not (login and login.settings and policy and chain in self._catalogs):
             return None
         agent = self.agent(policy, login.principal) or Agent()
-        return Scene(login, login.own_catalog or self._catalogs[chain], agent)
+        return RecordedContext(login, login.own_catalog or self._catalogs[chain], agent)
 
     def agent(self, policy: Policy, principal: Principal) -> Agent | None:
         if (key := (id(policy), principal)) not in self._agents:
@@ -90,7 +90,7 @@ class Scenes:
 
     def judge(self, agent: Agent, catalog: Catalog, search_path: str) -> Judge:
         if (key := (id(agent), catalog, search_path)) not in self._judges:
-            if len(self._judges) >= _MOST_JUDGES:
+            if len(self._judges) >= _MAX_JUDGES:
                 del self._judges[next(iter(self._judges))]
             self._judges[key] = Judge(Permissions(agent, catalog), search_path)
         return self._judges[key]
@@ -99,7 +99,7 @@ class Scenes:
         if digest not in self._policies:
             self._policies[digest] = file.rules(text.encode(), Path(place))
         self._policies[digest] = self._policies.pop(digest)  # now the newest
-        if len(self._policies) > _MOST_POLICIES:
+        if len(self._policies) > _MAX_POLICIES:
             del self._policies[next(iter(self._policies))]
             self._agents.clear()
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Final
 
+from sqlgate.admission.privacy.guard import Guard, unsafe
 from sqlgate.catalog.model import Catalog, Column
 from sqlgate.errors import Refusal
-from sqlgate.policy.privacy.guard import Guard, unsafe
 from sqlgate.sql.columns import SYSTEM_COLUMNS, columns_named, mentions_in
 from sqlgate.sql.facts import Facts, RelationUse
 from sqlgate.sql.grammar import Node, quote_name, strings

@@ -4,9 +4,9 @@ import re
 from fnmatch import fnmatchcase
 from typing import Final
 
+from sqlgate.admission.builtins import SECRET_SETTINGS, any_of
 from sqlgate.catalog.model import Catalog
 from sqlgate.errors import Refusal
-from sqlgate.policy.builtins import SECRET_SETTINGS, any_of
 from sqlgate.policy.model import Agent
 from sqlgate.sql.facts import Setting
 from sqlgate.wire.encodings import codec_of
@@ -35,7 +35,7 @@ _HARMLESS: Final = any_of(r"""
     (hnsw|ivfflat|pg_trgm)\.\w+
 """)
 _MEMORY: Final = ("work_mem", "maintenance_work_mem")
-_MOST_MEMORY_KB: Final = 256 << 10
+_MAX_MEMORY_KB: Final = 256 << 10
 _KILOBYTES: Final = {"": 1, "kB": 1, "MB": 1 << 10, "GB": 1 << 20}
 _MILLISECONDS: Final = {"": 1, "us": 0.001, "ms": 1, "s": 1e3, "min": 6e4, "h": 3.6e6, "d": 8.64e7}
 # Changing one of these would switch a gate off.
@@ -85,7 +85,7 @@ def check_change(agent: Agent, setting: Setting) -> None:
     elif name in _MEMORY and not _listed(agent, name):
         if value and not re.search(r"\d", value):
             raise Refusal("syntax", f'invalid value for parameter "{name}"', sqlstate="22023")
-        if not 0 < (_amount(value, _KILOBYTES) or 0) <= _MOST_MEMORY_KB:
+        if not 0 < (_amount(value, _KILOBYTES) or 0) <= _MAX_MEMORY_KB:
             raise Refusal("setting", f'setting "{name}" may be at most 256MB', "Give a smaller constant.")
     elif not (_HARMLESS.fullmatch(name) or _listed(agent, name)):
         raise Refusal("setting", f'permission denied to set "{name}"', "Do without changing this setting.")

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
+from sqlgate.admission import settings, tables
+from sqlgate.admission.calls import Calls, Resolved
+from sqlgate.admission.permissions import ROW_CHANGES, Permissions, table_limits
+from sqlgate.admission.privacy.rewriter import Rewriter
+from sqlgate.admission.risk import NO_RISK, Risk
+from sqlgate.admission.schema_changes import SchemaJudge
+from sqlgate.admission.verdict import UNLIMITED, Effects, Limit
 from sqlgate.catalog.model import Relation
-from sqlgate.policy import settings, tables
-from sqlgate.policy.admission import UNLIMITED, Effects, Limit
-from sqlgate.policy.calls import Calls, Resolved
 from sqlgate.policy.model import Quantity, Thresholds
-from sqlgate.policy.permissions import ROW_CHANGES, Permissions, table_limits
-from sqlgate.policy.privacy.rewriter import Rewriter
-from sqlgate.policy.risk import NO_RISK, Risk
-from sqlgate.policy.schema_changes import SchemaJudge
 from sqlgate.sql.facts import Facts, Kind
 
 
@@ -26,7 +26,7 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects
     ]
     volatile = facts.is_call or any(function.volatility == "v" for function in calls.named)
     notifies = facts.kind is Kind.NOTIFY or any(f.name == "pg_notify" for f in calls.named)
-    held = bool(targets) or volatile or notifies or facts.kind in (Kind.DDL, Kind.SET_CONSTRAINTS)
+    measured = bool(targets) or volatile or notifies or facts.kind in (Kind.DDL, Kind.SET_CONSTRAINTS)
     # Whatever sets or shows the access mode must do so in the transaction that a write would get.
     names_set = {facts.target, *calls.settings.names, *(setting.name for setting in facts.settings)}
     about_mode = facts.read_only is not None or bool(names_set & {"transaction_read_only", settings.READ_ONLY_DEFAULT})
@@ -35,15 +35,15 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects
     reads_view = any(relation.kind == "v" and not use.is_target for use, relation in relations)
     effects = Effects(
         operations=frozenset(operations),
-        risk=_risk(permissions, facts, relations, operations if held else set(), held),
+        risk=_risk(permissions, facts, relations, operations if measured else set(), measured),
         sweeps=_swept(permissions, relations) if not facts.only_plans else None,
         tables=tuple(dict.fromkeys(names)),
         writes=frozenset(
             (table.oid, operation) for relation, operation in targets for table in tables.written(permissions, relation)
         ),
         leaves_traces=notifies or calls.moves_sequence,
-        needs_write=held or asks_for_writing or bool(calls.named),
-        held=held,
+        needs_write=measured or asks_for_writing or bool(calls.named),
+        needs_measurement=measured,
         changes_settings=calls.settings.changes_settings or volatile or facts.kind in (Kind.SET, Kind.DISCARD_ALL),
         reads_catalog=any(relation.is_system for _, relation in relations),
         overcounts=None if volatile or calls.named or reads_view else _overcounted(permissions, facts, targets),
@@ -59,7 +59,7 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects
     return planned_only(effects) if facts.only_plans else effects
 
 
-def _risk(permissions: Permissions, facts: Facts, relations: Resolved, operations: set[str], held: bool) -> Risk:
+def _risk(permissions: Permissions, facts: Facts, relations: Resolved, operations: set[str], measured: bool) -> Risk:
     reached = [r for _, named in relations for r in permissions.catalog.reachable(named, "source") if not r.is_system]
     sensitive = any(
         relation.oid in permissions.guards
@@ -70,7 +70,7 @@ def _risk(permissions: Permissions, facts: Facts, relations: Resolved, operation
         return NO_RISK.plus(sensitive_table=sensitive)
     critical = operations & {"delete", "truncate", "alter", "drop"}
     return NO_RISK.plus(
-        mutating=held and not critical,
+        mutating=measured and not critical,
         critical=critical,
         missing_where=any(use.sweeps for use, _ in relations) or operations & {"truncate", "drop"},
         sensitive_table=sensitive,

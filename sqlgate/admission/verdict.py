@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 from typing import Literal, NamedTuple
 
+from sqlgate.admission.risk import NO_RISK, Risk
 from sqlgate.errors import Refusal
-from sqlgate.policy.risk import NO_RISK, Risk
 from sqlgate.sql.facts import Kind, Setting
 from sqlgate.sql.rewrite import Rewrite, Span
 
@@ -65,7 +65,7 @@ class Effects:
     """It moves a sequence or sends a notification, which no counter shows."""
     needs_write: bool = False
     """Postgres may refuse it in a read-only transaction."""
-    held: bool = False
+    needs_measurement: bool = False
     """It is measured and judged before the agent sees any reply to it."""
     changes_settings: bool = False
     reads_catalog: bool = False
@@ -91,10 +91,10 @@ class Effects:
         return replace(
             stored,
             needs_write=self.needs_write or stored.needs_write,
-            held=self.held or stored.held,
+            needs_measurement=self.needs_measurement or stored.needs_measurement,
             leaves_traces=self.leaves_traces or stored.leaves_traces,
             changes_settings=self.changes_settings or stored.changes_settings,
-            overcounts=None if self.held else stored.overcounts,
+            overcounts=None if self.needs_measurement else stored.overcounts,
             budgets=tuple({*self.budgets, *stored.budgets}),
         )
 
@@ -139,7 +139,7 @@ class Admission:
         if self.plain and not self.is_judged_anew:
             if not effects.needs_write:
                 self.routine = Routine.READ
-            elif effects.held and not (effects.sweeps or effects.hides_rows):
+            elif effects.needs_measurement and not (effects.sweeps or effects.hides_rows):
                 self.routine = Routine.WRITE
         elif "bare" in self.options:
             self.routine = Routine.BEGIN if self.kind is Kind.BEGIN else Routine.COMMIT

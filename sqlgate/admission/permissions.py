@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Final
 
+from sqlgate.admission import builtins
+from sqlgate.admission.privacy.guard import Guard
+from sqlgate.admission.privacy.rules import guards_for
+from sqlgate.admission.verdict import Limit
 from sqlgate.catalog.model import Catalog, Function, Relation
-from sqlgate.policy import builtins
-from sqlgate.policy.admission import Limit
 from sqlgate.policy.model import Agent, Operation, Quantity, Thresholds
 from sqlgate.policy.names import NamePattern
-from sqlgate.policy.privacy.guard import Guard
-from sqlgate.policy.privacy.rules import guards_for
 
 ROW_CHANGES: Final[tuple[Quantity, ...]] = ("insert", "update", "delete")
 

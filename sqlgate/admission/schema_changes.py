@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from sqlgate.admission import tables
+from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.verdict import Destruction
 from sqlgate.catalog.model import Relation, SearchPath
 from sqlgate.errors import Refusal
-from sqlgate.policy import tables
-from sqlgate.policy.admission import Destruction
-from sqlgate.policy.permissions import Permissions
 from sqlgate.sql.facts import Loss, Name, SchemaChange
 
 

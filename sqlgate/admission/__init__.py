@@ -1,0 +1,1 @@
+"""Gate 1: statement + catalog + policy -> verdict."""
