@@ -6,6 +6,7 @@ from typing import Final
 
 from sqlgate.admission import tables
 from sqlgate.admission.calls import Calls, check_parameter_types
+from sqlgate.admission.columns import columns_used
 from sqlgate.admission.effects import effects_of, with_read_limits
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.privacy.guard import unsafe
@@ -127,7 +128,8 @@ class Judge:
         if facts.schema_change:
             schema.judge(facts.schema_change)
             rewriter.guard_schema_change({*schema.alters, *(destruction.oid for destruction in schema.destroys)})
-        effects = effects_of(calls, schema, rewriter)
+        read, written = columns_used(self.catalog, facts, relations, reads)
+        effects = replace(effects_of(calls, schema, rewriter), columns_read=read, columns_written=written)
 
         varies = calls.depends_on_constants or lookups.depends_on_constants or rewriter.depends_on_constants
         reusable = facts.kind is Kind.QUERY and not (varies or facts.compares_constants) and len(sql) <= LARGE

@@ -13,6 +13,7 @@ from sqlgate.sql.rewrite import Rewrite, Span
 UNLIMITED = sys.maxsize
 RESERVED_PREFIX = "sqlgate."
 """Of the gate's own prepared statements and portals."""
+ColumnsByTable = dict[str, tuple[str, ...]]
 
 
 class Routine(IntEnum):
@@ -54,6 +55,8 @@ class Destruction(NamedTuple):
 @dataclass(frozen=True, slots=True, eq=False)
 class Effects:
     tables: tuple[str, ...] = ()
+    columns_read: ColumnsByTable | None = None
+    columns_written: ColumnsByTable | None = None
     writes: frozenset[tuple[int, str]] = frozenset()
     """The changes that it asks for, by relation OID, the table under a simple view included."""
     operations: frozenset[str] = frozenset()

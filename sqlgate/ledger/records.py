@@ -34,6 +34,8 @@ class Statement(Record, tag="statement"):
     sql: str  # constants and comments removed
     rule: str
     tables: tuple[str, ...] = ()
+    columns_read: dict[str, tuple[str, ...]] | None = None  # by table
+    columns_written: dict[str, tuple[str, ...]] | None = None
     admitted: int = 0  # microseconds that gate 1 took
     risk: dict[str, float] | None = None  # the factors, which add up to the score
     shadow: str = ""  # the shadow policy's rule, where it differs

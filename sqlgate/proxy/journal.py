@@ -85,6 +85,8 @@ class Journal:
                 sql=statement.admission.normalized,
                 rule="allowed",
                 tables=execution.effects.tables,
+                columns_read=execution.effects.columns_read,
+                columns_written=execution.effects.columns_written,
                 admitted=int(statement.admitted * 1e6),
                 risk=execution.risk.factors or None,
                 transaction=execution.transaction,
