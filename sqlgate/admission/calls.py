@@ -1,21 +1,29 @@
-"""Judges every way in which a statement can run a function: calls, fields, operators and casts."""
+"""Judges every way in which a statement can run a function: calls, fields, operators and casts.
+
+The verdict holds under any search path: a name is either qualified, or judged by all that it could mean in any schema.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from sqlgate.admission import builtins
 from sqlgate.admission.permissions import Permissions
-from sqlgate.admission.setting_calls import ALONE, SettingCalls
-from sqlgate.catalog.model import FIRST_USER_OID, Function, Relation, SearchPath, Type
+from sqlgate.admission.pins import Pins
+from sqlgate.admission.setting_calls import SettingCalls
+from sqlgate.catalog.model import FIRST_USER_OID, Function, Operator, Relation, SearchPath, Type
 from sqlgate.errors import Refusal
 from sqlgate.sql.columns import target_names
+from sqlgate.sql.constants import literal
 from sqlgate.sql.facts import Call, Facts, Name, RelationUse
-from sqlgate.sql.grammar import Node, constant, quote_name, split_name, strings
+from sqlgate.sql.grammar import Node, strings
+from sqlgate.sql.operators import as_built_in
 from sqlgate.sql.outputs import Outputs, may_go_by
 from sqlgate.sql.rewrite import Edit
 
 Resolved = list[tuple[RelationUse, Relation]]
 _JUDGED_BY_ARGUMENT = ("set_config", "current_setting", "nextval", "setval")
+_OF_A_COLUMN = (["pg_get_serial_sequence"], ["pg_catalog", "pg_get_serial_sequence"])
+_FLOATS = {"float4", "float8"}
 _COMPARISONS = ("=", "<>", "<", ">", "<=", ">=")
 
 
@@ -35,26 +43,26 @@ class Calls:
     sql: bytes
     facts: Facts
     relations: Resolved
+    pins: Pins
 
     named: list[Function] = field(default_factory=list)
     """Those allowed only because the policy names them."""
     edits: list[Edit] = field(default_factory=list)
     shadowed: dict[str, str] = field(default_factory=dict)
     moves_sequence: bool = False
-    depends_on_constants: bool = False
     _returned_types: set[int] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.settings = SettingCalls(self.permissions, self.sql, self.facts, self.relations, self.edits)
 
     def judge(self) -> None:
-        settled: set[tuple[Name, int]] = set()
+        schemas: dict[tuple[Name, int], str | None] = {}
         for call in self.facts.calls:
-            if (signature := (call.name, len(call.arguments))) not in settled:
-                edits = len(self.edits)
-                self._call(call)
-                if len(self.edits) == edits and call.name.name not in _JUDGED_BY_ARGUMENT:
-                    settled.add(signature)
+            signature = (call.name, len(call.arguments))
+            if signature not in schemas or call.name.name in _JUDGED_BY_ARGUMENT:
+                schemas[signature] = self._call(call)
+            if schema := schemas[signature]:
+                self.pins.name(call.name, call.position, schema)
         for name in self.facts.fields:
             self._field(name, None)
         for qualifier, name in set(self.facts.mentions):
@@ -62,65 +70,74 @@ class Calls:
                 self._field(name, qualifier)
         self._operators()
         self._casts()
-        if self.settings.changes_settings and self.moves_sequence:  # the sequence may be looked up under the new path
-            raise Refusal("setting", "set_config cannot be used together with a sequence", ALONE)
 
     def _note(self, functions: list[Function]) -> None:
         self.named += [function for function in functions if not builtins.is_harmless(function)]
         self._returned_types.update(function.returns for function in functions)
 
     def _candidates(self, name: Name, arguments: int) -> list[Function]:
-        overloads = self.permissions.catalog.overloads(name, self.path)
+        """Under any search path."""
+        catalog = self.permissions.catalog
+        overloads = catalog.overloads(name, catalog.any_path)
         return [f for f in overloads if f.fewest_arguments <= arguments <= f.most_arguments]
 
-    def _call(self, call: Call) -> None:
-        # In FROM, unnest(a, b) is syntax for one call on each array.
-        zips = call.name == (None, "unnest") and len(call.arguments) > 1
-        candidates = self._candidates(call.name, len(call.arguments)) or (zips and self._candidates(call.name, 1))
+    def _call(self, call: Call) -> str | None:
+        """Returns the schema to write before the name, if it needs one."""
+        anywhere = self._candidates(call.name, len(call.arguments))
+        candidates = [f for f in anywhere if call.name.schema or f.schema in self.path]
         if not candidates:
-            if len(call.arguments) == 1 and any(call.name.name in r.column_names for _, r in self.relations):
-                return  # `c(t)` is `t.c`
-            kind = self.permissions.catalog.type(call.name, self.path)
-            if kind is None or kind.oid in self.permissions.hidden:  # `t(x)` is a cast
-                message = f"function {call.name} does not exist"
-                hint = "No function matches the given name and number of arguments."
-                raise Refusal("function.unknown", message, hint, "42883", call.position)
-            self.facts.types.setdefault(call.name, call.position)
-            return
+            return self._other_than_a_call(call, anywhere)
         special = any(f.oid < FIRST_USER_OID for f in candidates) and self._special(call)
-        allowed = [f for f in candidates if self.permissions.may_call(f) or (special and f.oid < FIRST_USER_OID)]
-        others = [function for function in candidates if function not in allowed]
-        if others:
+        others = [f for f in anywhere if not (self.permissions.may_call(f) or (special and f.oid < FIRST_USER_OID))]
+        schemas = {f.schema for f in candidates}
+        if (others or special) and (len(schemas) > 1 or schemas & {f.schema for f in others}):
             # Only the argument types would tell which is meant, so the server is given no other choice.
-            schemas = {f.schema for f in allowed} - {f.schema for f in others}
-            if not schemas:
-                raise denied(_full_name(others[0]), position=call.position)
-            schema = min(schemas, key=self.path.index)
-            self.edits.append(Edit(call.position, call.position, [quote_name(schema) + "."]))
-            self.shadowed[f"{schema}.{call.name.name}"] = _full_name(others[0])
-        if not special:
-            self._note(allowed)
+            other = next((f for f in others if f in candidates), others[0] if others else None)
+            schemas -= {f.schema for f in others}
+            if other and not schemas:
+                raise denied(_full_name(other), position=call.position)
+            schemas = {"pg_catalog" if special and "pg_catalog" in schemas else min(schemas, key=self.path.index)}
+            if other:
+                self.shadowed[f"{min(schemas)}.{call.name.name}"] = _full_name(other)
+        schema = schemas.pop() if len(schemas) == 1 else None
+        self._note([f for f in anywhere if schema in (None, f.schema) and not (special and f.oid < FIRST_USER_OID)])
+        return schema if any(f.schema != "pg_catalog" for f in anywhere) else None
+
+    def _other_than_a_call(self, call: Call, off_the_path: list[Function]) -> str | None:
+        if call.name == (None, "unnest") and len(call.arguments) > 1:  # in FROM, one call on each array
+            return "pg_catalog" if off_the_path else None
+        is_column = not call.name.schema and any(call.name.name in r.column_names for _, r in self.relations)
+        if is_column and len(call.arguments) == 1:  # `c(t)` is `t.c`
+            self._field(call.name.name, None)
+            return None
+        kind = self.permissions.catalog.type(call.name, self.path)
+        if kind is None or kind.oid in self.permissions.hidden:
+            message = f"function {call.name} does not exist"
+            hint = "No function matches the given name and number of arguments."
+            raise Refusal("function.unknown", message, hint, "42883", call.position)
+        self.facts.types.append((call.name, call.position))  # `t(x)` is a cast
+        return self.permissions.catalog.canonical(kind.schema) if off_the_path else None
 
     def _special(self, call: Call) -> bool:
         """Judges the built-ins whose harm depends on an argument. True if this call of one is allowed."""
         name = call.name.name
         if name in ("set_config", "current_setting"):
             self.settings.judge(call, changes=name == "set_config")
-        elif name not in ("nextval", "setval") or not self._may_move(call, name):
-            return False
-        self.depends_on_constants = True
-        return True
+            return True
+        return name in ("nextval", "setval") and self._may_move(call, name)
 
     def _may_move(self, call: Call, function: str) -> bool:
         """A sequence never rolls back, so it moves only for an agent that may fill or alter its table."""
         catalog = self.permissions.catalog
         argument = call.arguments[0]
         lookup = argument.get("FuncCall", {})
-        of_table = strings(lookup.get("funcname", []))[-1:] == ["pg_get_serial_sequence"] and "args" in lookup
-        parts = split_name(constant(lookup["args"][0] if of_table else argument) or "")
-        relation = parts and catalog.relation(Name.of(parts), self.path)
-        if not relation:
+        if strings(lookup.get("funcname", [])) in _OF_A_COLUMN and "args" in lookup:
+            argument = lookup["args"][0]
+        name = catalog.name_in(self.facts.constants.text(argument) or "")
+        relation = name and catalog.relation(name, self.path)
+        if not (relation and (constant := literal(argument))):
             return False
+        self.pins.string(constant, relation.schema, relation.name)
         needed = {"alter", "create"} if self.facts.schema_change else {"alter"}
         if function == "nextval":
             needed.add("insert")
@@ -161,33 +178,64 @@ class Calls:
     def _may_occur(self, types: list[int]) -> bool:
         """Whether the statement can hold values of all these types."""
         catalog = self.permissions.catalog
-        named = {kind.oid for name in self.facts.types for kind in catalog.types_named.get(name.name, ())}
+        named = {kind.oid for name, _ in self.facts.types for kind in catalog.types_named.get(name.name, ())}
         named |= self._returned_types | {relation.row_type for _, relation in self.relations}
         present = catalog.types_within(named)
         return all(oid < FIRST_USER_OID or {oid, self._base(oid).oid} & present for oid in types)
 
-    def _behind(self, oid: int, how: str, *, implied: bool) -> None:
+    def _is_trusted(self, oid: int, *, implied: bool) -> bool:
         """A function that the owner put behind ordinary syntax is trusted if it claims to be immutable."""
         function = self.permissions.catalog.functions[oid]
+        return self.permissions.may_call(function) or bool(
+            function.extension or (implied and function.volatility == "i")
+        )
+
+    def _behind(self, oid: int, how: str, *, implied: bool) -> None:
+        function = self.permissions.catalog.functions[oid]
+        if not self._is_trusted(oid, implied=implied):
+            raise denied(_full_name(function), how)
         if self.permissions.may_call(function):
             self._note([function])
-        elif not (function.extension or (implied and function.volatility == "i")):
-            raise denied(_full_name(function), how)
 
     def _operators(self) -> None:
-        catalog = self.permissions.catalog
+        catalog, used = self.permissions.catalog, self.facts.operators
+        avoided: list[Operator] = []
+        on_the_path = set()
         for operator in catalog.defined.operators:
-            qualified = Name(operator.schema, operator.name) in self.facts.operators
-            if qualified or (Name(None, operator.name) in self.facts.operators and operator.schema in self.path):
-                implied = not qualified and operator.name in catalog.built_in.operator_names
-                # A literal or a ROW can be taken for any type, unless a built-in comparison fits it first.
-                is_scalar = all(self._base(oid).category != "C" for oid in operator.operands if oid)
-                if not (implied and operator.name in _COMPARISONS and is_scalar) or self._may_occur(operator.operands):
-                    self._behind(operator.function, f", which operator {operator.name} may call", implied=implied)
+            if operator.name == "-" and not (operator.operands[0] or catalog.functions[operator.function].extension):
+                self.facts.constants.note_read()  # -1 is a number, but -'1' applies this operator
+            qualified = Name(operator.schema, operator.name) in used
+            if not (qualified or (Name(None, operator.name) in used and operator.schema in catalog.any_path)):
+                continue
+            implied = not qualified and operator.name in catalog.built_in.operator_names
+            # A literal or a ROW can be taken for any type, unless a built-in comparison fits it first.
+            is_scalar = all(self._base(oid).category != "C" for oid in operator.operands if oid)
+            if implied and operator.name in _COMPARISONS and is_scalar and not self._may_occur(operator.operands):
+                continue
+            if qualified or operator.schema in self.path or self._is_trusted(operator.function, implied=implied):
+                self._behind(operator.function, f", which operator {operator.name} may call", implied=implied)
+                if operator.schema in self.path and self._may_occur(operator.operands):
+                    on_the_path.add(operator.name)
+            else:
+                avoided.append(operator)
+        if avoided:
+            self._avoid(avoided, on_the_path)
+
+    def _avoid(self, operators: list[Operator], on_the_path: set[str]) -> None:
+        """Keeps the statement from denied operators that only another search path would find."""
+        names = {operator.name for operator in operators}
+        edits = None if names & on_the_path else as_built_in(self.sql, names, self.permissions.catalog.version)
+        if edits is None:
+            name, function = operators[0].name, self.permissions.catalog.functions[operators[0].function]
+            refusal = denied(_full_name(function), f", which operator {name} may call")
+            raise Refusal(refusal.rule, refusal.message, f"Write OPERATOR(pg_catalog.{name}), with parentheses.")
+        self.edits += edits
 
     def _casts(self) -> None:
         catalog = self.permissions.catalog
-        names = {name.name for name in self.facts.types}
+        names = {name.name for name, _ in self.facts.types}
+        if names & _FLOATS:
+            names |= _FLOATS  # in float(p), a constant chooses between them
         for cast in catalog.defined.casts if names else ():
             target = catalog.types[cast.target]
             written = {target.name, target.name.removeprefix("_")} & names

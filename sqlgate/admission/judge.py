@@ -9,8 +9,9 @@ from sqlgate.admission.calls import Calls, check_parameter_types
 from sqlgate.admission.columns import columns_used
 from sqlgate.admission.effects import effects_of, with_read_limits
 from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.pins import Pins
 from sqlgate.admission.privacy.guard import unsafe
-from sqlgate.admission.privacy.lookups import Lookups
+from sqlgate.admission.privacy.lookups import Lookups, relation_named
 from sqlgate.admission.privacy.rewriter import Rewriter
 from sqlgate.admission.schema_changes import SchemaJudge
 from sqlgate.admission.setting_calls import check_bound_setting
@@ -18,7 +19,7 @@ from sqlgate.admission.utility import judge_utility
 from sqlgate.admission.verdict import RESERVED_PREFIX, Admission, Effects
 from sqlgate.catalog.model import FIRST_USER_OID
 from sqlgate.errors import Refusal
-from sqlgate.sql import grammar
+from sqlgate.sql import grammar, versions
 from sqlgate.sql.columns import ColumnReads
 from sqlgate.sql.facts import Facts, Kind
 from sqlgate.sql.grammar import Node
@@ -53,7 +54,7 @@ class Judge:
         """The verdict on UTF-8 text."""
         text = ""
         try:
-            statements = grammar.parse(sql)
+            statements = versions.parse(sql, self.catalog.version)
             shape = shape_of(sql)
             text = normalized(sql, shape)
             if len(statements) > 1:
@@ -87,7 +88,7 @@ class Judge:
         for number in admission.bound_relations:
             for given in parameters[number - 1 : number]:
                 if given and given.isascii() and given.decode().isprintable():  # or else a binary OID
-                    Lookups(self.permissions, self.path).relation(given.decode())
+                    relation_named(self.permissions, self.path, given.decode())
 
     def unknown_cursor(self) -> Admission:
         """For a cursor that a function opened: its rows count as the database's data."""
@@ -107,13 +108,16 @@ class Judge:
             for name in (facts.target, facts.executes):
                 if name and name.startswith(RESERVED_PREFIX):
                     raise reserved_name(name)
+        pins = Pins(self.catalog, sql)
+        schema = SchemaJudge(self.permissions, self.path, self.search_path, pins)
+        if facts.schema_change:
+            facts.relations.extend(schema.references(facts.schema_change))
         reads = ColumnReads(sql, facts)
         relations = [(use, tables.resolve(self.permissions, self.path, use, facts)) for use in facts.relations]
-        calls = Calls(self.permissions, self.path, sql, facts, relations)
+        calls = Calls(self.permissions, self.path, sql, facts, relations, pins)
         calls.judge()
-        lookups = Lookups(self.permissions, self.path)
-        if self.permissions.hidden:
-            lookups.judge(sql, facts)
+        lookups = Lookups(self.permissions, self.path, facts, pins)
+        lookups.judge()
         rewriter = Rewriter(self.permissions, sql, tree, facts, reads)
         rewriter.guard(relations)
         # A filter's operators cannot be qualified without knowing its types.
@@ -123,17 +127,17 @@ class Judge:
             and any(o.schema == "public" for o in self.catalog.defined.operators)
         ):
             raise unsafe("this search path", "Keep public on it.")
-        edits = rewriter.edits + lookups.edits + calls.edits + judge_utility(self.permissions, sql, facts)
-        schema = SchemaJudge(self.permissions, self.path, self.search_path)
+        for use, relation in relations:
+            if use.node["location"] not in rewriter.replaced:
+                pins.name(use.name, use.node["location"], relation.schema)
         if facts.schema_change:
             schema.judge(facts.schema_change)
             rewriter.guard_schema_change({*schema.alters, *(destruction.oid for destruction in schema.destroys)})
+        edits = rewriter.edits + lookups.edits + calls.edits + pins.edits + judge_utility(self.permissions, sql, facts)
         read, written = columns_used(self.catalog, facts, relations, reads)
         effects = replace(effects_of(calls, schema, rewriter), columns_read=read, columns_written=written)
 
-        varies = calls.depends_on_constants or lookups.depends_on_constants or rewriter.depends_on_constants
-        reusable = facts.kind is Kind.QUERY and not (varies or facts.compares_constants) and len(sql) <= LARGE
-        for_shape = reusable and is_sound(shape)
+        for_shape = facts.kind is Kind.QUERY and not facts.constants.were_read and len(sql) <= LARGE and is_sound(shape)
         admission = Admission(
             facts.kind,
             text,

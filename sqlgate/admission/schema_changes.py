@@ -4,24 +4,44 @@ from collections.abc import Iterator
 
 from sqlgate.admission import tables
 from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.pins import Pins
 from sqlgate.admission.verdict import Destruction
-from sqlgate.catalog.model import Relation, SearchPath
+from sqlgate.catalog.model import TEMP, Relation, SearchPath
 from sqlgate.errors import Refusal
-from sqlgate.sql.facts import Loss, Name, SchemaChange
+from sqlgate.sql.facts import Loss, Name, NameList, RelationUse, SchemaChange
+from sqlgate.sql.source import SEMICOLON, Source
 
 
 class SchemaJudge:
-    def __init__(self, permissions: Permissions, path: SearchPath, search_path: str) -> None:
+    def __init__(self, permissions: Permissions, path: SearchPath, search_path: str, pins: Pins) -> None:
         self._permissions, self._catalog = permissions, permissions.catalog
-        self._path, self._search_path = path, search_path
+        self._path, self._search_path, self._pins = path, search_path, pins
         self.tables: list[str] = []
         self.operations: set[str] = set()
         self.alters: set[int] = set()
         self.destroys: dict[Destruction, None] = {}
 
+    def references(self, change: SchemaChange) -> Iterator[RelationUse]:
+        """The foreign keys' tables, but for the one that is being created."""
+        created = {(self._schema_for(name), name.name) for name, _ in change.creates}
+        for use in change.references:
+            for schema in (self._catalog.canonical(use.name.schema),) if use.name.schema else self._path:
+                if (schema, use.name.name) in created:
+                    self._pins.name(use.name, use.node["location"], schema)
+                    break
+                if self._catalog.relation(Name(schema, use.name.name)):
+                    yield use
+                    break
+            else:
+                yield use
+
     def judge(self, change: SchemaChange) -> None:
-        for name in change.creates:
-            self._may_create(name.schema or self._catalog.creation_schema(self._search_path) or "", name.name)
+        for name, position in change.creates:
+            self._may_create(schema := self._schema_for(name), name.name)
+            self._pins.name(name, position, schema)
+        listed = (found for names in change.lists for found in _positions(names, self._pins.source))
+        for name, position in (*change.existing, *listed):
+            self._pins.name(name, position, self._schema_of(name, change))
         for name, operations in change.changes:
             self._may_change(name, operations, change.reads_rows)
         for name, new in change.moves:
@@ -32,6 +52,19 @@ class SchemaJudge:
             if partition and parent:
                 self._gains_nothing(partition, self._permissions.on(parent))
         self.destroys = dict.fromkeys(found for loss in change.losses for found in self._destroyed(loss))
+
+    def _schema_for(self, new: Name) -> str:
+        return self._catalog.canonical(new.schema or self._catalog.creation_schema(self._search_path) or "")
+
+    def _schema_of(self, name: Name, change: SchemaChange) -> str:
+        """A missing name is looked for only where the change would be allowed, or else where nothing can appear."""
+        if relation := self._catalog.relation(name, self._path):
+            return relation.schema
+        needed = [{*operations} for changed, operations in change.changes if changed == name]
+        for schema in self._path:
+            if schema != TEMP and all(self._permissions.on_name(schema, name.name) & one for one in needed):
+                return schema
+        return "pg_catalog"
 
     def _may_create(self, schema: str, name: str) -> None:
         schema = self._catalog.canonical(schema)
@@ -84,6 +117,17 @@ class SchemaJudge:
                 raise Refusal("table", message, "Use DELETE, or ask the owner.")
             if reached.kind == "r" and loss.column in (None, *reached.column_names):
                 yield Destruction(reached.oid, loss.operation, loss.column, loss.if_rewritten)
+
+
+def _positions(listed: NameList, source: Source) -> Iterator[tuple[Name, int]]:
+    index = source.at(listed.start)
+    while source.name(index) == SEMICOLON:
+        index += 1
+    index += listed.keywords
+    for name in listed.names:
+        if name:
+            yield name, source.tokens[index].start
+        index = source.after_name(index) + 1
 
 
 def _escapes(relation: Relation, rule: str) -> Refusal:

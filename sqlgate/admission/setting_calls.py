@@ -7,8 +7,9 @@ from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.verdict import BoundSetting
 from sqlgate.catalog.model import Relation
 from sqlgate.errors import Refusal
+from sqlgate.sql.constants import Constants, literal
 from sqlgate.sql.facts import Call, Facts, Kind, RelationUse, Setting
-from sqlgate.sql.grammar import Node, constant, quote_text, strings
+from sqlgate.sql.grammar import Node, quote_text, strings
 from sqlgate.sql.rewrite import Edit
 from sqlgate.sql.source import COMMA, Source
 
@@ -28,8 +29,8 @@ class SettingCalls:
     names: set[str] = field(default_factory=set)
 
     def judge(self, call: Call, *, changes: bool) -> None:
-        name = _argument(call.arguments[0]) or self._name_from_pg_settings(call.arguments[0])
-        value = _argument(call.arguments[1]) if changes else None
+        name = _argument(call.arguments[0], self.facts.constants) or self._name_from_pg_settings(call.arguments[0])
+        value = _argument(call.arguments[1], self.facts.constants) if changes else None
         if name is None and not (changes or self.facts.schema_change):
             self._guard_name(call)
             return
@@ -44,18 +45,30 @@ class SettingCalls:
             raise Refusal("setting", "a schema change cannot take a setting's name as a parameter")
         self.changes_settings |= changes
         self.names.add(str(name).lower())
-        if str(name).lower() == settings.READ_ONLY_DEFAULT and (given := call.arguments[0].get("A_Const")):
+        if str(name).lower() == settings.READ_ONLY_DEFAULT and (given := literal(call.arguments[0])):
             source = Source(self.sql)
-            start, end, _ = source.tokens[source.at(given["location"])]
+            first = source.at(given["location"])
+            start, end = source.span(first, source.after_word(first))
             self.edits.append(Edit(start, end, [quote_text(settings.WISHED_READ_ONLY)]))
             return
         if isinstance(value, int) and self.facts.kind is Kind.PREPARE:
             value = None
+        if value is not None and (isinstance(name, int) or name.lower() == "role"):
+            self._keep_role(call, name)
         setting = BoundSetting(name, value, changes)
         if isinstance(name, int) or isinstance(value, int):
             self.bound_settings.append(setting)
         else:
             check_bound_setting(self.permissions, setting, [])
+
+    def _keep_role(self, call: Call, name: str | int) -> None:
+        """A NULL in place of `none` goes back to the role with which the session began."""
+        source = Source(self.sql)
+        before = source.find(source.after_name(source.at(call.position)) + 1, (COMMA,))
+        after = source.find(before + 1, (COMMA,))
+        is_role = f"pg_catalog.texteq(pg_catalog.lower(${name}), 'role')" if isinstance(name, int) else "true"
+        self.edits.append(Edit(*source.span(before, before + 1), [f", CASE WHEN {is_role} THEN NULL ELSE "]))
+        self.edits.append(Edit(*source.span(after, after + 1), [" END,"]))
 
     def _guard_name(self, call: Call) -> None:
         """A name that only the server can work out gives NULL there, if it is a secret setting's."""
@@ -84,7 +97,7 @@ class SettingCalls:
             and strings(test["name"]) == ["="]
             and _is_name_column(test.get("lexpr", {}))
         ):
-            return constant(test["rexpr"])
+            return self.facts.constants.text(test["rexpr"])
         return None
 
 
@@ -92,12 +105,12 @@ def _is_name_column(node: Node) -> bool:
     return strings(node.get("ColumnRef", {}).get("fields", [])) == ["name"]
 
 
-def _argument(node: Node) -> str | int | None:
+def _argument(node: Node, constants: Constants) -> str | int | None:
     """A constant's text, or a parameter's index."""
     cast = node.get("TypeCast")
     if cast and strings(cast["typeName"]["names"])[-1] in ("text", "varchar") and "typmods" not in cast["typeName"]:
         node = cast["arg"]
-    return int(node["ParamRef"].get("number", 0)) if "ParamRef" in node else constant(node)
+    return int(node["ParamRef"].get("number", 0)) if "ParamRef" in node else constants.text(node)
 
 
 def check_bound_setting(permissions: Permissions, setting: BoundSetting, parameters: list[bytes | None]) -> None:
@@ -115,7 +128,7 @@ def check_bound_setting(permissions: Permissions, setting: BoundSetting, paramet
         raise Refusal("setting", "unrecognized configuration parameter", sqlstate="42704")
     if setting.changes and name == settings.READ_ONLY_DEFAULT:
         raise Refusal("setting", f'setting "{name}" cannot be changed in this way', "Use SET.")
-    if setting.changes:
-        settings.check_change(permissions.agent, Setting(name, text(setting.value)))
-    else:
+    if not setting.changes:
         settings.check_read(permissions.agent, permissions.catalog, name)
+    elif not settings.sheds_role(change := Setting(name, text(setting.value))):
+        settings.check_change(permissions.agent, change)

@@ -67,6 +67,22 @@ def _listed(agent: Agent, name: str) -> bool:
     return not _NEVER.fullmatch(name) and any(fnmatchcase(name, glob) for glob in agent.settings)
 
 
+def sheds_role(setting: Setting) -> bool:
+    """Whether it would leave a role that the upstream URL or the login role's defaults gave the session.
+
+    Pools send these to clean up, so the caller turns one into a return to that role.
+    """
+    return setting[:2] == ("role", "none") or (setting.name == "session_authorization" and setting.resets)
+
+
+def checked_at_startup(agent: Agent, asked: dict[str, str]) -> dict[str, str]:
+    """The startup parameters to pass on. Raises Refusal for one that may not be set."""
+    kept = {name: value for name, value in asked.items() if not sheds_role(Setting(name.lower(), value))}
+    for name, value in kept.items():
+        check_change(agent, Setting(name, value))
+    return kept
+
+
 def check_change(agent: Agent, setting: Setting) -> None:
     """The two read-only settings pass only when turned on; the caller deals with SET turning them off."""
     name, value = setting.name, setting.value
@@ -80,7 +96,7 @@ def check_change(agent: Agent, setting: Setting) -> None:
     elif name == "client_encoding":
         if not setting.resets and codec_of(value or "") is None:
             raise Refusal("setting", "this client encoding is not supported", "Use UTF8.", "0A000")
-    elif (setting.resets and not name.startswith("sqlgate.")) or (name, value) == ("role", "none"):
+    elif setting.resets and not name.startswith("sqlgate."):
         pass
     elif name in _MEMORY and not _listed(agent, name):
         if value and not re.search(r"\d", value):

@@ -10,7 +10,7 @@ from sqlgate.sql.shape import COMMENT_TOKENS
 
 
 def judge_utility(permissions: Permissions, sql: bytes, facts: Facts) -> list[Edit]:
-    """Returns the edits that keep commits, and the read-only default, in the gate's hands."""
+    """Returns the edits that keep commits, the role and the read-only default in the gate's hands."""
     if facts.kind is Kind.COMMIT:
         # The server never holds a COMMIT of the agent's, so no slip can run one unjudged.
         return [Edit(0, len(sql), ["ROLLBACK AND CHAIN" if "chain" in facts.options else "ROLLBACK"])]
@@ -29,9 +29,11 @@ def judge_utility(permissions: Permissions, sql: bytes, facts: Facts) -> list[Ed
         return [Edit(ends[-1], ends[-1], [", READ ONLY"])]
     for setting in facts.settings:
         value = settings.boolean(setting.value)
+        scope = "LOCAL" if "local" in facts.options else "SESSION"
+        if settings.sheds_role(setting):
+            return [Edit(0, len(sql), ["RESET role" if "reset" in facts.options else f"SET {scope} role TO DEFAULT"])]
         if setting.name == settings.READ_ONLY_DEFAULT and (setting.resets or value is not None):
             wish = "DEFAULT" if setting.resets else "on" if value else "off"
-            scope = "LOCAL" if "local" in facts.options else "SESSION"
             return [Edit(0, len(sql), [f"SET {scope} {settings.WISHED_READ_ONLY} TO {wish}"])]
         if setting.name == "transaction_read_only" and value is not None:
             facts.read_only = value

@@ -1,7 +1,6 @@
 """One moment's catalog, and Postgres's rules for finding a name in it."""
 
 import hashlib
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -11,11 +10,12 @@ import msgspec
 from msgspec import Struct
 
 from sqlgate.sql.facts import Name
+from sqlgate.sql.identifiers import split_identifiers
+from sqlgate.sql.versions import GRAMMAR_VERSION
 
 SearchPath = tuple[str, ...]
 FIRST_USER_OID: Final = 16384
 TEMP: Final = "pg_temp"
-_PATH_ENTRY: Final = re.compile(r'"((?:[^"]|"")*)"|([^, \t\n\r\f\v]+)')
 
 
 class Column(NamedTuple):
@@ -95,6 +95,8 @@ class Document(Struct):
     functions: list[Function]
     types: list[Type]
     operator_names: list[str] = []
+    version: int = GRAMMAR_VERSION
+    encoding: str = "UTF8"
     role: str = ""
     temp_schema: str | None = None
     schemas: dict[str, bool] = {}
@@ -126,6 +128,7 @@ class Document(Struct):
 class Catalog:
     def __init__(self, built_in: Document, defined: Document) -> None:
         self.built_in, self.defined = built_in, defined
+        self.version = built_in.version
         self.relations = {relation.oid: relation for relation in built_in.relations + defined.relations}
         self._by_name = {(relation.schema, relation.name): relation for relation in self.relations.values()}
         self.functions = {function.oid: function for function in built_in.functions + defined.functions}
@@ -150,15 +153,17 @@ class Catalog:
         path = self._named_schemas(setting)
         return tuple([name for name in (TEMP, "pg_catalog") if name not in path] + path)
 
+    @cached_property
+    def any_path(self) -> SearchPath:
+        """Every schema in which some search path would find a function or an operator."""
+        return tuple({"pg_catalog": True} | {name: True for name, usable in self.defined.schemas.items() if usable})
+
     def creation_schema(self, setting: str) -> str | None:
         return next(iter(self._named_schemas(setting)), None)
 
     def _named_schemas(self, setting: str) -> list[str]:
-        written = (
-            quoted.replace('""', '"') or bare.encode().lower().decode() for quoted, bare in _PATH_ENTRY.findall(setting)
-        )
-        names = (name.encode()[:63].decode(errors="ignore") for name in written)
-        names = (self.defined.role if name == "$user" else name for name in names)
+        written = split_identifiers(setting, ",", self.version)
+        names = (self.defined.role if name == "$user" else name for name in written)
         schemas = map(self.canonical, names)
         return [name for name in schemas if name == TEMP or self.defined.schemas.get(name)]
 
@@ -173,9 +178,15 @@ class Catalog:
                 return found
         return None
 
+    def name_in(self, text: str) -> Name | None:
+        """The relation that a string names, as in `nextval('s')`. None for an OID, and for what is no name."""
+        parts = [] if text.isdigit() or text == "-" else split_identifiers(text, ".", self.version)
+        return Name.of(parts) if 0 < len(parts) <= 3 else None
+
     def type(self, name: Name, path: SearchPath) -> Type | None:
         found = {self.canonical(t.schema): t for t in self.types_named.get(name.name, ())}
-        return next((found[schema] for schema in ((name.schema,) if name.schema else path) if schema in found), None)
+        schemas = (self.canonical(name.schema),) if name.schema else path
+        return next((found[schema] for schema in schemas if schema in found), None)
 
     def base_type(self, oid: int) -> Type:
         return self.base_type(self.types[oid].base) if self.types[oid].base else self.types[oid]

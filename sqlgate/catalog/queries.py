@@ -136,6 +136,7 @@ _OBJECTS: Final = f"""
         FROM pg_roles r WHERE rolname !~ '^pg_'"""
 
 BUILT_IN: Final = f"""SELECT convert_to(json_build_object({_names(f"< {_FIRST_USER_OID}")},
+    'version', current_setting('server_version_num')::int, 'encoding', current_setting('server_encoding'),
     'operator_names', (SELECT json_agg(DISTINCT oprname) FROM pg_operator WHERE oid < {_FIRST_USER_OID})
     )::text, 'UTF8')"""
 

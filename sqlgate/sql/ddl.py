@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Final
 
 from sqlgate.errors import Refusal
-from sqlgate.sql.facts import Facts, Kind, Loss, Name, RelationUse, SchemaChange
+from sqlgate.sql.facts import Facts, Kind, Loss, Name, NameList, RelationUse, SchemaChange
 from sqlgate.sql.grammar import Node, strings
 from sqlgate.sql.walk import Walker
 
@@ -53,7 +53,7 @@ def read(kind: str, node: Node, facts: Facts) -> bool:
 
 
 def create_from_query(into: Node, facts: Facts) -> None:
-    facts.kind, facts.schema_change = Kind.DDL, SchemaChange(creates=[Name.of_relation(into["rel"])])
+    facts.kind, facts.schema_change = Kind.DDL, SchemaChange(creates=[_located(into["rel"])])
 
 
 def _refuse_concurrent(node: Node) -> None:
@@ -61,9 +61,14 @@ def _refuse_concurrent(node: Node) -> None:
         raise cannot_be_measured("CONCURRENTLY", "Run the statement without CONCURRENTLY.")
 
 
-def _take(node: Node, key: str = "relation") -> Name:
+def _located(relation: Node) -> tuple[Name, int]:
+    return Name.of_relation(relation), relation["location"]
+
+
+def _take(change: SchemaChange, node: Node, key: str = "relation") -> Name:
     """Removes a name once it is accounted for: the walker refuses any that is left."""
-    return Name.of_relation(node.pop(key))
+    change.existing.append(_located(node.pop(key)))
+    return change.existing[-1][0]
 
 
 def _take_references(node: Any, facts: Facts, change: SchemaChange) -> None:
@@ -71,16 +76,16 @@ def _take_references(node: Any, facts: Facts, change: SchemaChange) -> None:
         for item in node:
             _take_references(item, facts, change)
     elif isinstance(node, dict):
-        relation = node.pop("pktable", None) or node.get("TableLikeClause", {}).pop("relation", None)
-        if relation and Name.of_relation(relation).name not in (name.name for name in change.creates):
+        if relation := node.pop("pktable", None):
+            change.references.append(RelationUse(Name.of_relation(relation), {"select"}, relation))
+        if relation := node.get("TableLikeClause", {}).pop("relation", None):
             facts.relations.append(RelationUse(Name.of_relation(relation), {"select"}, relation))
-        elif relation and Name.of_relation(relation) not in change.creates:
-            change.changes.append((Name.of_relation(relation), ("select", "create")))
         option = node.get("DefElem", {})
-        if option.get("defname") == "owned_by":
+        if option.get("defname") == "owned_by" and "List" in option.get("arg", {}):
             *table, _column = strings(option["arg"]["List"]["items"])
             if table:
                 change.changes.append((Name.of(table), _CREATE_OR_ALTER))
+                change.lists.append(NameList([Name.of(table)], option["location"], 2))
         _take_references(list(node.values()), facts, change)
 
 
@@ -90,18 +95,18 @@ def _require_type(node: Node, key: str, verb: str, allowed: set[str]) -> None:
 
 
 def _create_table(node: Node, change: SchemaChange) -> None:
-    change.creates.append(_take(node))
-    change.changes += [(_take(parent, "RangeVar"), _ALTER) for parent in node.pop("inhRelations", ())]
+    change.creates.append(_located(node.pop("relation")))
+    change.changes += [(_take(change, parent, "RangeVar"), _ALTER) for parent in node.pop("inhRelations", ())]
 
 
 def _create_index(node: Node, change: SchemaChange) -> None:
-    change.changes.append((_take(node), _CREATE_OR_ALTER))
+    change.changes.append((_take(change, node), _CREATE_OR_ALTER))
     change.reads_rows = bool(node.get("unique"))
 
 
 def _alter_table(node: Node, change: SchemaChange) -> None:
     _require_type(node, "objtype", "ALTER", _RELATION_TYPES - {"OBJECT_VIEW"})
-    table = _take(node)
+    table = _take(change, node)
     change.changes.append((table, _ALTER))
     for command in (item["AlterTableCmd"] for item in node["cmds"]):
         subtype = command["subtype"]
@@ -114,7 +119,7 @@ def _alter_table(node: Node, change: SchemaChange) -> None:
             change.losses.append(Loss(table, "update", if_rewritten=True))
         elif subtype in ("AT_AttachPartition", "AT_DetachPartition"):
             _refuse_concurrent(command["def"]["PartitionCmd"])
-            partition = _take(command["def"]["PartitionCmd"], "name")
+            partition = _take(change, command["def"]["PartitionCmd"], "name")
             change.changes.append((partition, _ALTER))
             attaches = subtype == "AT_AttachPartition"
             change.losses.append(Loss(partition, "insert" if attaches else "delete"))
@@ -124,7 +129,7 @@ def _alter_table(node: Node, change: SchemaChange) -> None:
 
 def _rename(node: Node, change: SchemaChange) -> None:
     _require_type(node, "renameType", "ALTER", _RELATION_TYPES | _PART_TYPES)
-    relation = _take(node)
+    relation = _take(change, node)
     change.changes.append((relation, _ALTER))
     if node["renameType"] in _RELATION_TYPES:
         change.moves.append((relation, Name(None, node["newname"])))
@@ -132,15 +137,16 @@ def _rename(node: Node, change: SchemaChange) -> None:
 
 def _set_schema(node: Node, change: SchemaChange) -> None:
     _require_type(node, "objectType", "ALTER", _RELATION_TYPES)
-    relation = _take(node)
+    relation = _take(change, node)
     change.changes.append((relation, _ALTER))
     change.moves.append((relation, Name(node["newschema"], relation.name)))
 
 
 def _drop(node: Node, change: SchemaChange) -> None:
     _require_type(node, "removeType", "DROP", _RELATION_TYPES)
-    for item in node["objects"]:
-        name = Name.of(strings(item["List"]["items"]))
+    names = [Name.of(strings(item["List"]["items"])) for item in node["objects"]]
+    change.lists.append(NameList([*names], 0, 4 if node.get("missing_ok") else 2))
+    for name in names:
         change.changes.append((name, ("drop", "alter") if node["removeType"] == "OBJECT_INDEX" else ("drop",)))
         change.losses.append(Loss(name, "delete"))
 
@@ -148,7 +154,7 @@ def _drop(node: Node, change: SchemaChange) -> None:
 def _truncate(node: Node, change: SchemaChange) -> None:
     for item in node.pop("relations"):
         only = not item["RangeVar"].get("inh")
-        name = _take(item, "RangeVar")
+        name = _take(change, item, "RangeVar")
         change.changes.append((name, ("truncate",)))
         change.losses.append(Loss(name, "delete", follows_keys=node["behavior"] == "DROP_CASCADE", only=only))
 
@@ -156,15 +162,19 @@ def _truncate(node: Node, change: SchemaChange) -> None:
 def _comment(node: Node, change: SchemaChange) -> None:
     _require_type(node, "objtype", "COMMENT ON", _RELATION_TYPES | _PART_TYPES)
     parts = strings(node["object"]["List"]["items"])
-    if node["objtype"] in _PART_TYPES and len(parts) > 1:
+    if node["objtype"] in _PART_TYPES:
         parts.pop()
+    if not parts:
+        raise Refusal("syntax", "column name must be qualified", sqlstate="42601")
+    constraint = [None] * (node["objtype"] == "OBJECT_TABCONSTRAINT")  # its name comes first
+    change.lists.append(NameList([*constraint, Name.of(parts)], 0, 3))
     change.changes.append((Name.of(parts), _CREATE_OR_ALTER))
 
 
 _READERS: Final[dict[str, Callable[[Node, SchemaChange], None]]] = {
     "CreateStmt": _create_table,
-    "CreateSeqStmt": lambda node, change: change.creates.append(_take(node, "sequence")),
-    "AlterSeqStmt": lambda node, change: change.changes.append((_take(node, "sequence"), _ALTER)),
+    "CreateSeqStmt": lambda node, change: change.creates.append(_located(node.pop("sequence"))),
+    "AlterSeqStmt": lambda node, change: change.changes.append((_take(change, node, "sequence"), _ALTER)),
     "IndexStmt": _create_index,
     "AlterTableStmt": _alter_table,
     "RenameStmt": _rename,

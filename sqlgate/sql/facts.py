@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
+from sqlgate.sql.constants import Constants
 from sqlgate.sql.grammar import Node
 
 
@@ -109,9 +110,24 @@ class Loss(NamedTuple):
     only: bool = False
 
 
+class NameList(NamedTuple):
+    """Names for which the tree has no positions. One token, such as a comma, stands between each two."""
+
+    names: list[Name | None]
+    start: int
+    keywords: int
+    """How many tokens lie between `start` and the first name."""
+
+
 @dataclass(slots=True)
 class SchemaChange:
-    creates: list[Name] = field(default_factory=list)
+    creates: list[tuple[Name, int]] = field(default_factory=list)
+    """Each with its position."""
+    existing: list[tuple[Name, int]] = field(default_factory=list)
+    """Where the relations in `changes` are named, unless that is in one of the `lists`."""
+    lists: list[NameList] = field(default_factory=list)
+    references: list[RelationUse] = field(default_factory=list)
+    """By foreign keys, which may mean the table that is being created."""
     changes: list[tuple[Name, tuple[str, ...]]] = field(default_factory=list)
     """Existing relations, each with the operations of which any one permits the change."""
     moves: list[tuple[Name, Name]] = field(default_factory=list)
@@ -127,8 +143,11 @@ class Facts:
     relations: list[RelationUse] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     operators: set[Name] = field(default_factory=set)
-    types: dict[Name, int] = field(default_factory=dict)
+    types: list[tuple[Name, int]] = field(default_factory=list)
+    """Each with its position."""
     mentions: list[Mention] = field(default_factory=list)
+    sort_labels: list[str] = field(default_factory=list)
+    """The mentions in ORDER BY that mean an output column, whatever columns the tables have."""
     fields: set[str] = field(default_factory=set)
     """Names in `(x).f`, which may be calls."""
     aliases: dict[str, list[Node]] = field(default_factory=dict)
@@ -145,10 +164,9 @@ class Facts:
     explains: bool = False
     locks_rows: bool = False
     upserts: bool = False
-    compares_constants: bool = False
-    """Whether a write has a real WHERE clause depends on its constants."""
+    constants: Constants = field(default_factory=Constants)
     is_call: bool = False
     read_only: bool | None = None
     """The access mode that BEGIN or SET TRANSACTION asks for."""
     options: frozenset[str] = frozenset()
-    """`chain`, `hold`, `header`, `binary`; and of a SET, `local`, `session`, `transaction` or `constraints`."""
+    """`chain`, `hold`, `header`, `binary`; of a SET, `local`, `reset`, `session`, `transaction` or `constraints`."""

@@ -1,10 +1,14 @@
 """Splices into the agent's own text, which is never regenerated from a tree."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from itertools import takewhile
+from typing import Final, NamedTuple
 
 from sqlgate.sql.shape import VARYING
+
+_AROUND_CUTS: Final = re.compile(b"(%b)" % VARYING.pattern, VARYING.flags)
 
 
 class Span(NamedTuple):
@@ -21,10 +25,17 @@ class Edit(NamedTuple):
 
 
 class Rewrite:
-    """Edits made to one statement, ready to be repeated on any other of the same shape."""
+    """Edits made to one statement, ready to be repeated on any other of the same shape.
+
+    Such a statement differs in its *cuts*: its constants and comments. Only those before the last edit need
+    finding, and most statements have none there.
+    """
 
     def __init__(self, sql: bytes, edits: list[Edit], *, for_shape: bool) -> None:
-        self._cuts = [Span(*cut.span()) for cut in VARYING.finditer(sql)] if for_shape else []
+        copied = (piece.end for edit in edits for piece in edit.pieces if isinstance(piece, Span))
+        last = max([0, *copied, *(edit.end for edit in edits)])
+        cuts = takewhile(lambda cut: cut.start() < last, VARYING.finditer(sql) if for_shape else ())
+        self._cuts = [Span(*cut.span()) for cut in cuts]
         # Fixed text or the number of a cut, each with the position in `sql` that it stands for.
         self._parts: list[tuple[bytes | int, int, bool]] = []
         at = 0
@@ -37,10 +48,14 @@ class Rewrite:
                 else:
                     self._parts += self._copy(sql, piece)
             at = edit.end
-        self._parts += self._copy(sql, Span(at, len(sql)))
-        self._order = [part for part, _, _ in self._parts if isinstance(part, int)]
-        self._template = b"".join(
-            b"%b" if isinstance(part, int) else part.replace(b"%", b"%%") for part, _, _ in self._parts
+        self._parts += self._copy(sql, Span(at, last))
+        self._last = last
+        self._tail = last - (self._cuts[-1].end if self._cuts else 0)
+        """Where the text that is left as it is begins, counted from the end of the last cut."""
+        self._order = [2 * part + 1 for part, _, _ in self._parts if isinstance(part, int)]
+        percent = b"%%" if self._cuts else b"%"
+        self._head = b"".join(
+            b"%b" if isinstance(part, int) else part.replace(b"%", percent) for part, _, _ in self._parts
         )
 
     def _copy(self, sql: bytes, span: Span) -> Iterator[tuple[bytes | int, int, bool]]:
@@ -53,17 +68,20 @@ class Rewrite:
         yield sql[at : span.end], at, True
 
     def apply(self, sql: bytes) -> bytes:
-        cuts = VARYING.findall(sql) if self._order else ()
-        return self._template % tuple([cuts[index] for index in self._order])
+        if not self._cuts:
+            return self._head + sql[self._tail :]
+        pieces = _AROUND_CUTS.split(sql, len(self._cuts))
+        rest: bytes = pieces[-1]
+        return self._head % tuple([pieces[index] for index in self._order]) + rest[self._tail :]
 
     def original_position(self, sql: bytes, position: int) -> int:
         """Where a byte offset in `apply(sql)` lies in `sql`."""
-        cuts = VARYING.findall(sql) if self._cuts else []
-        for part, origin, copied in self._parts:
+        cuts = _AROUND_CUTS.split(sql, len(self._cuts))[1::2] if self._cuts else []
+        for part, origin, copied in (*self._parts, (sql, self._last, True)):
             size = len(cuts[part] if isinstance(part, int) else part)
             if position < size:
                 earlier = zip(cuts, self._cuts[: bisect_left(self._cuts, (origin, 0))], strict=False)
                 growth = sum(len(text) - (end - start) for text, (start, end) in earlier)
-                return origin + growth + (position if copied else 0)
+                return min(origin + growth + (position if copied else 0), len(sql))
             position -= size
         return len(sql)

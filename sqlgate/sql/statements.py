@@ -6,7 +6,7 @@ from typing import Final
 
 from sqlgate.sql import ddl, grammar
 from sqlgate.sql.facts import Facts, Kind, Name, RelationUse, Setting
-from sqlgate.sql.grammar import Node, constant
+from sqlgate.sql.grammar import Node
 from sqlgate.sql.walk import Walker
 
 _TRANSACTION_KINDS: Final = {
@@ -66,23 +66,19 @@ def _take_into(select: Node) -> Node | None:
     return into
 
 
-def _options(nodes: list[Node]) -> dict[str, bool | str]:
-    """Each option's last value: False where it is certainly off."""
-    found: dict[str, bool | str] = {}
-    for option in (node["DefElem"] for node in nodes):
-        argument = option.get("arg", {"String": {"sval": "on"}})
-        ((kind, value),) = argument.items()
-        text = constant(argument) if kind == "A_Const" else None
-        if kind in ("String", "Integer", "Boolean"):
-            text = str(next(iter(value.values()), 0))
-        text = (text or "on").lower()
-        found[option["defname"]] = text not in ("0", "off", "false") and text
-    return found
+def _option(node: Node, key: str, name: str, facts: Facts) -> str | None:
+    """The last value given for an option."""
+    given = [item["DefElem"] for item in node.get(key, ()) if item["DefElem"]["defname"] == name]
+    return facts.constants.option(given[-1]) if given else None
 
 
-def _access_mode(nodes: list[Node]) -> bool | None:
-    mode = _options(nodes).get("transaction_read_only")
-    return None if mode is None else bool(mode)
+def _is_on(value: str | None) -> bool:
+    return value not in (None, "0", "off", "false")
+
+
+def _access_mode(node: Node, key: str, facts: Facts) -> bool | None:
+    mode = _option(node, key, "transaction_read_only", facts)
+    return None if mode is None else _is_on(mode)
 
 
 def _transaction(node: Node, facts: Facts) -> None:
@@ -90,7 +86,7 @@ def _transaction(node: Node, facts: Facts) -> None:
         raise ddl.cannot_be_measured("two-phase commit")
     facts.kind = _TRANSACTION_KINDS[node["kind"]]
     facts.target = node.get("savepoint_name")
-    facts.read_only = _access_mode(node.get("options", []))
+    facts.read_only = _access_mode(node, "options", facts)
     if node.get("chain"):
         facts.options = frozenset({"chain"})
     elif node["kind"] in ("TRANS_STMT_BEGIN", "TRANS_STMT_COMMIT") and "options" not in node:
@@ -102,21 +98,23 @@ def _set(node: Node, facts: Facts) -> None:
     name, arguments = node.get("name", "").lower(), node.get("args", [])
     if node["kind"] == "VAR_SET_MULTI":
         if name != "transaction snapshot":
-            facts.read_only = _access_mode(arguments)
+            facts.read_only = _access_mode(node, "args", facts)
             facts.options = frozenset({"session" if name == "session characteristics" else "transaction"})
     elif node["kind"] not in ("VAR_RESET_ALL", "VAR_SET_CURRENT"):
         resets = node["kind"] in ("VAR_RESET", "VAR_SET_DEFAULT")
-        facts.options = frozenset({"local"} if node.get("is_local") else ())
-        facts.settings.append(Setting(name, constant(arguments[0]) if len(arguments) == 1 else None, resets))
+        facts.options = frozenset(
+            {"local"} if node.get("is_local") else {"reset"} if node["kind"] == "VAR_RESET" else ()
+        )
+        value = facts.constants.text(arguments[0]) if len(arguments) == 1 else None
+        facts.settings.append(Setting(name, value, resets))
 
 
 def _explain(node: Node, facts: Facts) -> None:
     _read(node["query"], facts)
     if facts.kind is Kind.DECLARE:
         facts.kind, facts.target = Kind.QUERY, None
-    options = _options(node.get("options", []))
     facts.explains = True
-    facts.only_plans = not options.get("analyze")
+    facts.only_plans = not _is_on(_option(node, "options", "analyze", facts))
 
 
 def _copy(node: Node, facts: Facts) -> None:
@@ -132,8 +130,8 @@ def _copy(node: Node, facts: Facts) -> None:
         facts.relations.append(RelationUse(Name.of_relation(relation), operations, relation, node))
         Walker(facts).visit(node.get("whereClause"))
     facts.kind = Kind.COPY_IN if node.get("is_from") else Kind.COPY_OUT
-    options = _options(node.get("options", []))
-    flags = {"header": options.get("header"), "binary": options.get("format") == "binary"}
+    header, form = (_option(node, "options", name, facts) for name in ("header", "format"))
+    flags = {"header": _is_on(header), "binary": form == "binary"}
     facts.options = frozenset(name for name, given in flags.items() if given)
 
 

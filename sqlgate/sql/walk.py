@@ -4,24 +4,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 from sqlgate.errors import Refusal
+from sqlgate.sql.constants import is_true, literal
 from sqlgate.sql.facts import Call, Facts, Mention, Name, RelationUse
-from sqlgate.sql.grammar import Node, constant, strings
+from sqlgate.sql.grammar import Node, strings
 
 Ctes = frozenset[str]
 
 _MERGE_OPERATIONS: Final = {"CMD_INSERT": "insert", "CMD_UPDATE": "update", "CMD_DELETE": "delete"}
 _EQUALS: Final = Name(None, "=")
-# Syntax in the newest grammar, but calls of ordinary functions to an older server.
-_NEWER_SYNTAX: Final = {
-    "JsonArrayConstructor": ("json_array",),
-    "JsonObjectConstructor": ("json_object",),
-    "JsonArrayAgg": ("json_arrayagg",),
-    "JsonParseExpr": ("json",),
-    "JsonScalarExpr": ("json_scalar",),
-    "JsonSerializeExpr": ("json_serialize",),
-    "JsonFuncExpr": ("json_exists", "json_query", "json_value"),
-    "MergeSupportFunc": ("merge_action",),
-}
 
 
 def from_items(items: list[Node]) -> Iterator[tuple[str, Node]]:
@@ -44,26 +34,23 @@ class Walker:
         self.statement: Node | None = None
 
     def visit(self, node: Any, ctes: Ctes = frozenset()) -> None:
-        for item in node if type(node) is list else (node,):
-            if type(item) is not dict:
-                if type(item) is list:
-                    self.visit(item, ctes)
-                continue
-            for key, child in item.items():
-                if key in _SPECIAL:
-                    if handler := _HANDLERS.get(key):
+        if type(node) is dict:
+            for key, child in node.items():
+                if key in _HANDLERS:
+                    if handler := _HANDLERS[key]:
                         handler(self, child, ctes)
-                    elif key in _NEWER_SYNTAX:
-                        self.facts.fields.update(_NEWER_SYNTAX[key])
-                        self.visit(child, ctes)
                 elif type(child) is dict or type(child) is list:
                     self.visit(child, ctes)
+        elif type(node) is list:
+            for item in node:
+                self.visit(item, ctes)
 
     def _visit_except(self, node: Node, ctes: Ctes, *skipped: str) -> None:
         self.visit({key: child for key, child in node.items() if key not in skipped}, ctes)
 
     def _with(self, statement: Node, ctes: Ctes) -> Ctes:
-        clause = statement.get("withClause", {})
+        if not (clause := statement.get("withClause")):
+            return ctes
         entries = [entry["CommonTableExpr"] for entry in clause.get("ctes", ())]
         if clause.get("recursive"):
             ctes |= {entry["ctename"] for entry in entries}
@@ -81,6 +68,8 @@ class Walker:
         for side in ("larg", "rarg"):
             if side in node:
                 self._select(node[side], ctes)
+        if "sortClause" in node:
+            self.facts.sort_labels += _sort_labels(node)
         for clause in node.get("lockingClause", ()):
             self.facts.locks_rows = True
             names = {name["RangeVar"]["relname"] for name in clause["LockingClause"].get("lockedRels", ())}
@@ -110,13 +99,14 @@ class Walker:
     def _is_true(self, statement: Node) -> bool:
         if "mergeWhenClauses" in statement:
             return False
-        where = statement.get("whereClause", {"A_Const": {"boolval": {"boolval": True}}})
+        if not (where := statement.get("whereClause")):
+            return True
         test = where.get("A_Expr", {})
-        if test.get("kind") == "AEXPR_OP" and strings(test["name"]) == ["="] and "lexpr" in test:
-            left, right = constant(test["lexpr"]), constant(test["rexpr"])
-            self.facts.compares_constants |= None not in (left, right)
+        sides = (test.get("lexpr", {}), test.get("rexpr", {}))
+        if test.get("kind") == "AEXPR_OP" and strings(test["name"]) == ["="] and all(map(literal, sides)):
+            left, right = map(self.facts.constants.text, sides)
             return left is not None and left == right
-        return bool(where.get("A_Const", {}).get("boolval"))
+        return is_true(where)
 
     def _insert(self, node: Node, ctes: Ctes) -> None:
         action = node.get("onConflictClause", {}).get("action")
@@ -138,7 +128,8 @@ class Walker:
     def _other_from_item(self, kind: str, node: Node, ctes: Ctes) -> None:
         names = [node[key]["aliasname"] for key in ("alias", "join_using_alias") if key in node]
         if kind == "JoinExpr":
-            self.facts.operators.add(_EQUALS)
+            if "usingClause" in node or node.get("isNatural"):
+                self.facts.operators.add(_EQUALS)
             self.facts.mentions.extend(Mention(None, name) for name in strings(node.get("usingClause", [])))
         for name in names or [""]:
             self.facts.aliases.setdefault(name, []).append({kind: node})
@@ -148,11 +139,12 @@ class Walker:
         arguments = node.get("args", []) + (node["agg_order"] if node.get("agg_within_group") else [])
         name = Name.of(strings(node["funcname"]))
         self.facts.calls.append(Call(name, arguments, node.get("location", 0)))
-        self.visit(node, ctes)
+        self._visit_except(node, ctes, "funcname")
 
     def _column(self, node: Node, ctes: Ctes) -> None:
-        parts = strings(node["fields"])
-        self.facts.mentions.append(Mention(parts[-2] if len(parts) > 1 else None, parts[-1]))
+        fields = node["fields"]
+        qualifier = fields[-2]["String"]["sval"] if len(fields) > 1 else None
+        self.facts.mentions.append(Mention(qualifier, fields[-1]["String"]["sval"] if "String" in fields[-1] else "*"))
 
     def _indirection(self, node: Node, ctes: Ctes) -> None:
         self.facts.fields.update(part["String"]["sval"] for part in node["indirection"] if "String" in part)
@@ -170,11 +162,13 @@ class Walker:
         self.facts.operators.add(Name.of(strings(name)))
 
     def _compares(self, node: Node, ctes: Ctes) -> None:
-        self.facts.operators.add(_EQUALS)
+        """`CASE x WHEN` and `IN (SELECT ...)` use an operator that they do not name."""
+        if "arg" in node or ("testexpr" in node and "operName" not in node):
+            self.facts.operators.add(_EQUALS)
         self.visit(node, ctes)
 
     def _type(self, node: Node, ctes: Ctes) -> None:
-        self.facts.types.setdefault(Name.of(strings(node["names"])), node.get("location", 0))
+        self.facts.types.append((Name.of(strings(node["names"])), node.get("location", 0)))
         self.visit(node.get("typmods"), ctes)
 
     def _cast(self, node: Node, ctes: Ctes) -> None:
@@ -199,6 +193,12 @@ def _locked(select: Node, names: set[str]) -> Iterator[Node]:
                 yield from _locked(node["subquery"]["SelectStmt"], set())
 
 
+def _sort_labels(select: Node) -> list[str]:
+    labels = {item["ResTarget"].get("name") for item in select.get("targetList", ())}
+    keys = (strings(item["SortBy"]["node"].get("ColumnRef", {}).get("fields", [])) for item in select["sortClause"])
+    return [parts[0] for parts in keys if len(parts) == 1 and parts[0] in labels]
+
+
 def returned(statement: Node) -> list[Node]:
     return [item["ResTarget"] for item in statement.get("returningClause", {}).get("exprs", ())]
 
@@ -217,7 +217,8 @@ def _from_item(kind: str) -> Callable[[Walker, Any, Ctes], None]:
     return lambda walker, node, ctes: walker._other_from_item(kind, node, ctes)
 
 
-_HANDLERS: Final[dict[str, Callable[[Walker, Any, Ctes], None]]] = {
+_HANDLERS: Final[dict[str, Callable[[Walker, Any, Ctes], None] | None]] = {
+    **dict.fromkeys(("A_Const", "String", "ParamRef")),  # they hold no name
     "SelectStmt": Walker._select,
     "InsertStmt": Walker._insert,
     "UpdateStmt": lambda walker, node, ctes: walker._write(node, ctes, {"update"}),
@@ -238,9 +239,9 @@ _HANDLERS: Final[dict[str, Callable[[Walker, Any, Ctes], None]]] = {
     "TypeCast": Walker._cast,
     "TypeName": Walker._type,
     "typeName": Walker._type,
+    "ofTypename": Walker._type,
     **{
         kind: _from_item(kind)
         for kind in ("JoinExpr", "RangeSubselect", "RangeFunction", "RangeTableFunc", "JsonTable")
     },
 }
-_SPECIAL: Final = frozenset({*_HANDLERS, *_NEWER_SYNTAX, "A_Const", "String", "location"})

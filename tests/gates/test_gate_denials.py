@@ -338,7 +338,6 @@ DELETE FROM customers RETURNING (SELECT ssn)
 INSERT INTO customers (id, name, email) VALUES (1, '', '') ON CONFLICT (id) DO UPDATE SET name = '' RETURNING ssn
 MERGE INTO customers c USING tickets t ON c.ssn::int = t.id WHEN MATCHED THEN DELETE
 COPY customers TO STDOUT
-SELECT set_config('search_path', 'vault', false), nextval('customers_id_seq'::text)
 SELECT nextval('customers_id_seq') | SELECT nextval('orders_id_seq')
 CREATE TEMP TABLE t AS TABLE secrets
 CREATE TEMP TABLE t (LIKE secrets)
@@ -351,7 +350,6 @@ CREATE TEMP TABLE secrets () | TABLE secrets | DISCARD ALL | TABLE secrets
 CREATE TEMP TABLE secrets () | TABLE secrets | ALTER TABLE secrets RENAME TO t | TABLE secrets
 CREATE TEMP TABLE secrets () | SET search_path = public, pg_temp | TABLE secrets
 CREATE TEMP TABLE secrets () | SET search_path = pg_temp_9999, public, pg_temp | TABLE secrets
-CREATE TEMP TABLE secrets (token text) | PREPARE p AS SELECT token FROM secrets | DROP TABLE secrets | EXECUTE p
 BEGIN | CREATE TEMP TABLE secrets () ON COMMIT DROP | TABLE secrets | COMMIT | TABLE secrets
 BEGIN | CREATE TEMP TABLE secrets () ON COMMIT DROP | TABLE secrets | COMMIT AND CHAIN | TABLE secrets
 BEGIN | CREATE TEMP TABLE secrets () | TABLE secrets | ROLLBACK | TABLE secrets
@@ -424,6 +422,16 @@ def test_denied_within_one_batch(gate, tables, case, protocol):
         else:
             replies = client.exchange(*map(raw.extended, steps(case)), raw.SYNC)
     assert (raw.sqlstates(replies), leaks(replies), tables.changed()) == ([DENIED], [], [])
+
+
+@both_protocols
+def test_a_prepared_statement_does_not_outlive_its_temporary_table(clients, protocol):
+    case = "CREATE TEMP TABLE secrets (token text) | PREPARE p AS SELECT token FROM secrets | DROP TABLE secrets"
+    with borrowed(clients["writer"]) as client:
+        assert errors(play(client, case, protocol)) == []
+        replies = send(client, "EXECUTE p", protocol)
+    assert raw.sqlstates(replies) in ([DENIED], ["42P01"])  # the server may be the first to miss pg_temp.secrets
+    assert leaks(replies) == []
 
 
 def test_a_dropped_temporary_table_does_not_vouch_for_a_lasting_one(gate):

@@ -3,10 +3,12 @@
 from typing import Final
 
 from sqlgate.admission.permissions import Permissions
-from sqlgate.catalog.model import SearchPath
+from sqlgate.admission.pins import Pins
+from sqlgate.catalog.model import Relation, SearchPath
 from sqlgate.errors import Refusal
+from sqlgate.sql.constants import literal
 from sqlgate.sql.facts import Facts, Name
-from sqlgate.sql.grammar import Node, constant, split_name, strings
+from sqlgate.sql.grammar import Node, split_name, strings
 from sqlgate.sql.rewrite import Edit
 from sqlgate.sql.source import Source
 
@@ -27,58 +29,73 @@ _TAKE_A_RELATION: Final = {
 }
 _TYPE_KEYWORDS: Final = (
     *("int", "integer", "bigint", "smallint", "real", "float", "boolean"),
-    *("decimal", "dec", "character", "nchar"),
+    *("decimal", "dec", "character", "nchar", "char"),
 )
 _COLUMN_SHORTHANDS: Final = ("serial", "bigserial", "smallserial", "serial2", "serial4", "serial8")
 
 
+def relation_named(permissions: Permissions, path: SearchPath, text: str) -> Relation | None:
+    """None where the text is an OID, a TOAST table or no name at all."""
+    if not (name := permissions.catalog.name_in(text)):
+        return None
+    relation = permissions.catalog.relation(name, path)
+    if relation.oid in permissions.hidden if relation else name.schema != "pg_toast":
+        raise Refusal("table.unknown", f'relation "{name}" does not exist', sqlstate="42P01")
+    return relation
+
+
 class Lookups:
-    def __init__(self, permissions: Permissions, path: SearchPath) -> None:
+    def __init__(self, permissions: Permissions, path: SearchPath, facts: Facts, pins: Pins) -> None:
         self._permissions, self._catalog, self._path = permissions, permissions.catalog, path
+        self._facts, self._pins = facts, pins
         self.edits: list[Edit] = []
         self.parameters: list[int] = []
         """Those that name a relation, to be judged at Bind."""
-        self.depends_on_constants = False
 
-    def judge(self, sql: bytes, facts: Facts) -> None:
-        for name, position in facts.types.items():
-            if name.name not in _COLUMN_SHORTHANDS:
-                self._type(name, position)
+    def judge(self) -> None:
+        facts = self._facts
+        schemas: dict[Name, str] = {}
+        for name, position in facts.types:
+            if not (facts.schema_change and name.name in _COLUMN_SHORTHANDS):
+                schemas[name] = schemas.get(name) or self._schema_of_type(name, position)
+                self._pins.type(name, position, schemas[name])
+        if not self._permissions.hidden:
+            return  # whatever a string names may be seen
         for cast in facts.casts:
             if "arrayBounds" not in cast["typeName"]:
                 self._argument(cast["arg"], is_type=strings(cast["typeName"]["names"])[-1] == "regtype")
-        source = None
         for call in facts.calls:
             function, arguments = call.name.name, call.arguments
+            if call.name.schema not in (None, "pg_catalog"):
+                continue
             if (index := _TAKE_A_RELATION.get(function)) is not None and -len(arguments) <= index < len(arguments):
                 self._argument(arguments[index], is_type=False)
             elif function in ("to_regclass", "to_regtype") and len(arguments) == 1:
-                source = source or Source(sql)
-                self._nullable(function, source, source.at(call.position), facts)
+                self._nullable(function, self._pins.source, self._pins.source.at(call.position), facts)
 
-    def _type(self, name: Name, position: int | None) -> None:
+    def _schema_of_type(self, name: Name, position: int | None) -> str:
         kind = self._catalog.type(name, self._path)
         if kind is None or kind.oid in self._permissions.hidden:
             raise Refusal("type.unknown", f'type "{name}" does not exist', sqlstate="42704", position=position)
+        return self._catalog.canonical(kind.schema)
 
-    def _argument(self, node: Node, *, is_type: bool) -> None:
+    def _argument(self, argument: Node, *, is_type: bool) -> None:
+        node = argument
         while "TypeCast" in node:
             node = node["TypeCast"]["arg"]
         if "ParamRef" in node and not is_type:
             self.parameters.append(node["ParamRef"].get("number", 0))
-        elif "A_Const" in node:
-            self.depends_on_constants = True
-            text = constant(node) or ""
-            if not is_type:
-                self.relation(text)
-            elif (parts := split_name(text)) and parts[-1] not in _TYPE_KEYWORDS:
-                self._type(Name.of(parts), None)
-
-    def relation(self, text: str) -> None:
-        if parts := split_name(text):
-            relation = self._catalog.relation(name := Name.of(parts), self._path)
-            if relation.oid in self._permissions.hidden if relation else name.schema != "pg_toast":
-                raise Refusal("table.unknown", f'relation "{name}" does not exist', sqlstate="42P01")
+        text = self._facts.constants.text(node) or ""
+        written = self._catalog.name_in(text)
+        # Under any other cast, the longer text might be cut short.
+        constant = literal(argument) if written and not written.schema else None
+        if not is_type:
+            if (relation := relation_named(self._permissions, self._path, text)) and constant:
+                self._pins.string(constant, relation.schema, relation.name)
+        elif (parts := split_name(text)) and parts[-1] not in _TYPE_KEYWORDS:
+            schema = self._schema_of_type(name := Name.of(parts), None)
+            if constant and not self._pins.is_only_type(name, schema):
+                self._pins.string(constant, schema, name.name)
 
     def _nullable(self, function: str, source: Source, first: int, facts: Facts) -> None:
         """These answer NULL for a missing name, whatever expression gives it."""

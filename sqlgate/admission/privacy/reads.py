@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Final
 
+from sqlgate.admission.pins import in_ascii
 from sqlgate.admission.privacy.guard import Guard, unsafe
 from sqlgate.catalog.model import Catalog, Column
 from sqlgate.errors import Refusal
@@ -85,7 +86,7 @@ class Substitution:
 
     def _subquery(self, columns: list[str], only: bool, sample: Pieces) -> Pieces:
         guard, alias = self._guard, self._use.alias
-        table = quote_name(guard.relation.schema, guard.relation.name)
+        table = f"{in_ascii(quote_name(guard.relation.schema), self._catalog)}.{quote_name(guard.relation.name)}"
         listed = select_list(guard, self._catalog, columns)
         pieces: Pieces = [f"(SELECT {listed} FROM {'ONLY ' * only}{table} AS {quote_name(alias)}", *sample]
         if guard.conditions:
@@ -177,7 +178,8 @@ class Substitution:
     def _grouped_column(self, item: Node) -> Node:
         """GROUP BY can name an output column by its number or its label."""
         targets = [target["ResTarget"] for target in self._select.get("targetList", ())]
-        number = item.get("A_Const", {}).get("ival", {}).get("ival", 0)
+        written = self._facts.constants.text(item) or ""
+        number = int(written) if written.isdecimal() and len(written) < 10 else 0
         parts = strings(item.get("ColumnRef", {}).get("fields", []))
         labelled = [
             t for t in targets if [t.get("name")] == parts and parts[0] not in self._guard.relation.column_names

@@ -28,7 +28,8 @@ class Rewriter:
         self.hides_rows = self.in_with = False
         self.checked: int | None = None
         """The filtered table whose every written row the statement checks."""
-        self.depends_on_constants = False
+        self.replaced: set[int] = set()
+        """The positions of the relations in whose place a subquery stands."""
 
     @cached_property
     def _source(self) -> Source:
@@ -94,12 +95,11 @@ class Rewriter:
             if guard.denied and self._reads.possibly(use, columns, guard.denied):
                 if denied := self._reads.in_scope(use, columns, guard.denied):
                     raise column_denied(use, denied)
-                self.depends_on_constants = True  # sqlglot may read a number where it cannot read a string
+                self._facts.constants.note_read()  # sqlglot may read a number where it cannot read a string
             if guard.conditions or self._reads.possibly(use, columns, guard.masks):
                 self.edits += Substitution(use, guard, self._catalog, self._source, self._facts).edits()
                 self._renamed.add(guard.relation.name)
-                groups = use.statement.get("groupClause") or ()
-                self.depends_on_constants |= any("A_Const" in item for item in groups)
+                self.replaced.add(use.node["location"])
 
     def _target(self, use: RelationUse, guard: Guard, relations: list[tuple[RelationUse, Relation]]) -> None:
         finders = [
