@@ -1,9 +1,12 @@
 """Measurements that need no proxy: judging new statements, and starting the command."""
 
+import gc
 import random
 import statistics
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Final
 
 from benchmarks.rig import Sample, Target, p99
@@ -15,6 +18,7 @@ from sqlgate.policy.model import Agent
 from sqlgate.wire.conninfo import Upstream
 
 _SMALLEST, _LARGEST = 100, 5000  # bytes
+_GC_THRESHOLD: Final = 20_000  # that of `serve`
 _TERMS: Final = (
     "a.abalance + {n}",
     "coalesce(sum(a.abalance) OVER (PARTITION BY a.bid), {n})",
@@ -32,6 +36,19 @@ def new_statement(chance: random.Random, scale: int = 1) -> bytes:
     return (sql + tail).encode()
 
 
+@contextmanager
+def _collector_as_in_a_gate() -> Iterator[None]:
+    """Python's default would time full collections of the catalog and the modules, which `serve` never makes."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_GC_THRESHOLD)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        gc.set_threshold(*thresholds)
+
+
 def admission(target: Target) -> Sample:
     agent = Agent.model_validate({"tables": {"public.*": ["select"]}})
     judge = Judge(Permissions(agent, read_catalog(Upstream.parse(target.direct_url))), "public")
@@ -42,7 +59,8 @@ def admission(target: Target) -> Sample:
         if refusal := judge.admit(waiting.pop()).refusal:
             raise refusal
 
-    timings = target.timings(admit, before=lambda: waiting.append(new_statement(chance, target.scale)))
+    with _collector_as_in_a_gate():
+        timings = target.timings(admit, before=lambda: waiting.append(new_statement(chance, target.scale)))
     return Sample(statistics.median(timings), p99_ms=p99(timings))
 
 

@@ -11,12 +11,18 @@ from typing import Any, get_args
 import click
 
 from sqlgate.cli.common import config_option, state_dir_of
-from sqlgate.ledger.history import Filter
+from sqlgate.ledger.history import ColumnFilter, Filter
 from sqlgate.ledger.records import Outcome
 from sqlgate.ledger.rows import EPOCH, MICROSECOND
+from sqlgate.policy.names import parse_column
 from sqlgate.policy.units import parse_duration
 
 Command = Callable[..., None]
+
+_UNRECORDED = (
+    "Warning: some statements were recorded without their columns. Those that name or change the table count as "
+    "matches; those that reached it through a view or a parent table are left out."
+)
 
 
 def age(text: str) -> int:
@@ -33,6 +39,25 @@ def moment(text: str) -> int:
         except ValueError:
             raise ValueError(f"expected a time such as 2026-03-01T14:00 or an age such as 2h, not {text!r}") from None
     return (parsed.replace(tzinfo=parsed.tzinfo or UTC) - EPOCH) // MICROSECOND
+
+
+def column(text: str) -> ColumnFilter:
+    """Without a schema, the table may be in any, as for --table."""
+    table, name = parse_column(text)
+
+    def is_table(schema: str, relation: str) -> bool:
+        return table.matches(schema if table.has_schema else table.schema, relation)
+
+    def may_begin_with(start: str) -> bool:
+        if table.has_schema:
+            return table.is_glob or f"{table.schema}.{table.name}".startswith(start)
+        return table.is_glob or start.count(".") != 1 or table.name.startswith(start.partition(".")[2])
+
+    @functools.cache  # to say it once
+    def warn() -> None:
+        click.echo(_UNRECORDED, err=True)
+
+    return ColumnFilter(text, name, is_table, may_begin_with, warn)
 
 
 def state_option(command: Command) -> Command:
@@ -60,6 +85,7 @@ def filter_options(command: Command) -> Command:
     @click.option("--connection", help="Only this connection's.")
     @click.option("--record", metavar="ID", help="Only the record that an error names, such as gate-0:123.")
     @click.option("--table", metavar="GLOB", help="Naming or changing this table, in any schema if none is given.")
+    @click.option("--column", type=column, metavar="TABLE.COLUMN", help="Reading or writing this column.")
     @click.option("--outcome", "outcomes", type=click.Choice(get_args(Outcome)), multiple=True, help="Repeatable.")
     @click.option("--rule", metavar="GLOB", help="Decided by this rule.")
     @click.option("--text", help="With this in the SQL, parameters or reason, in any case.")

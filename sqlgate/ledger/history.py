@@ -14,11 +14,40 @@ from sqlgate.ledger.layout import Layout
 from sqlgate.ledger.outcomes import Outcomes
 from sqlgate.ledger.reader import ChainReader
 from sqlgate.ledger.records import Details, Event, Statement, each_run
-from sqlgate.ledger.rows import EventRow, Row, event_row, statement_row
+from sqlgate.ledger.rows import EventRow, Row, StatementRow, event_row, statement_row
 
 POLL_SECONDS = 0.2
 MAX_UNDECIDED = 10_000  # statements that `follow` keeps back; beyond, the oldest is shown as unknown
 _time = attrgetter("time")
+
+
+@dataclass(frozen=True)
+class ColumnFilter:
+    """A column, in the tables whose schema and name `is_table` accepts."""
+
+    text: str
+    name: str
+    is_table: Callable[[str, str], bool]
+    may_begin_with: Callable[[str], bool]
+    """Whether the `schema.name` of such a table may begin with this text."""
+    on_unrecorded: Callable[[], None] = lambda: None
+    """Called for each statement whose record lacks columns, since leaving one out proves nothing."""
+
+    def __str__(self) -> str:
+        return self.text
+
+    def matches(self, row: StatementRow) -> bool:
+        if row.columns_read is None or row.columns_written is None:
+            self.on_unrecorded()
+            return any(map(self._covers, (*row.tables, *row.delta)))
+        used = (*row.columns_read.items(), *row.columns_written.items())
+        return any(self.name in columns and self._covers(table) for table, columns in used)
+
+    def _covers(self, table: str) -> bool:
+        if table.endswith("*") and self.may_begin_with(table[:-1]):  # many partitions, recorded as one
+            return True
+        # Either part of a recorded name may have a dot of its own.
+        return any(self.is_table(table[:at], table[at + 1 :]) for at, letter in enumerate(table) if letter == ".")
 
 
 @dataclass(frozen=True)
@@ -35,6 +64,7 @@ class Filter:
     rule: str | None = None
     text: str | None = None
     events: bool = False
+    column: ColumnFilter | None = None
 
     def admits(self, record: Statement | Event) -> bool:
         """As far as the record alone can tell."""
@@ -48,7 +78,7 @@ class Filter:
     def matches(self, row: Row) -> bool:
         if isinstance(row, EventRow):
             return (
-                not (self.table or self.outcomes or self.rule)
+                not (self.table or self.column or self.outcomes or self.rule)
                 and self.record in (None, row.id)
                 and (not self.text or _mentions(self.text, row.event, *row.facts.values()))
             )
@@ -58,6 +88,7 @@ class Filter:
             and (not self.rule or fnmatchcase(row.rule, self.rule))
             and (not self.table or any(_is_table(name, self.table) for name in (*row.tables, *row.delta)))
             and (not self.text or _mentions(self.text, row.sql, row.reason, *filter(None, row.parameters)))
+            and (not self.column or self.column.matches(row))
         )
 
 

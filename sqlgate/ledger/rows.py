@@ -41,6 +41,8 @@ class StatementRow(Struct, tag_field="kind", tag="statement", gc=False):
     found: dict[str, int] = {}
     notes: dict[str, Any] = {}  # what the agent said of it, unverified
     shadow: str = ""
+    columns_read: dict[str, tuple[str, ...]] | None = {}  # by table; None where the record does not say
+    columns_written: dict[str, tuple[str, ...]] | None = {}
     # The rest describes the whole transaction, as last measured.
     verdict: str = ""
     delta: dict[str, dict[str, int]] = {}
@@ -110,6 +112,10 @@ def statement_row(chain: str, statement: Statement, details: Details | None, fat
         notes=_notes(details) if details else {},
         shadow=ended.shadow or (verdict.shadow if verdict else ""),
     )
+    if statement.tables and statement.columns_read is None:  # recorded by a version that kept no columns
+        row.columns_read = row.columns_written = None
+    else:
+        row.columns_read, row.columns_written = statement.columns_read or {}, statement.columns_written or {}
     if verdict:
         row.verdict, row.delta, row.changes = f"{chain}:{verdict.seq}", verdict.delta, verdict.changes
         row.pre, row.post, row.xid, row.grant = verdict.pre, verdict.post, verdict.xid, verdict.grant

@@ -4,17 +4,23 @@ Text is UTF-8 and every position is a byte offset.
 """
 
 import sys
+from collections.abc import Container
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import msgspec
-from pglast import parser
+from pglast import keywords, parser
 
 from sqlgate.errors import Refusal
 
 Node = dict[str, Any]
 
+UNRESERVED_WORDS: Final = frozenset(keywords.UNRESERVED_KEYWORDS | keywords.COL_NAME_KEYWORDS)
+"""Keywords that can also name a table or a column, unquoted."""
+KEYWORDS: Final = UNRESERVED_WORDS | keywords.RESERVED_KEYWORDS | keywords.TYPE_FUNC_NAME_KEYWORDS
+
 # A level of SQL costs up to four Python frames. Postgres itself gives up at a few thousand levels.
+# Decoding the tree recurses in C up to this limit, and then takes under 7 MB of the usual 8 MB stack.
 sys.setrecursionlimit(max(sys.getrecursionlimit(), 16_000))
 
 
@@ -63,11 +69,12 @@ def span(statement: Node, sql: bytes) -> tuple[int, int]:
     return start, start + statement.get("stmt_len", len(sql) - start)
 
 
-def tokens(sql: bytes) -> list[Token]:
-    """The tokens of valid SQL, comments included."""
+def tokens(sql: bytes, only: Container[str] | None = None) -> list[Token]:
+    """The tokens of valid SQL, comments included, or only those with these names."""
     text = sql.decode()
     offsets = range(len(sql) + 1) if sql.isascii() else [0, *accumulate(len(c.encode()) for c in text)]
-    return [Token(offsets[token.start], offsets[token.end + 1], token.name) for token in parser.scan(text)]
+    found = parser.scan(text) if only is None else [token for token in parser.scan(text) if token.name in only]
+    return [Token(offsets[token.start], offsets[token.end + 1], token.name) for token in found]
 
 
 def strings(nodes: list[Node]) -> list[str]:

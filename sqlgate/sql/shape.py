@@ -43,17 +43,20 @@ def is_sound(shape: bytes) -> bool:
     return b'&"' not in shape and not _HAZARD.search(_QUOTED_NAME.sub(b" ", shape))
 
 
+@lru_cache(maxsize=1)
+def without_values(sql: bytes, shape: bytes) -> bytes:
+    """Valid SQL with a zero byte for each constant, and a space for each comment."""
+    if is_sound(shape):
+        return shape.replace(b"\0\1", b" ").replace(b"\0\2", b" ")
+    pieces, at = [], 0
+    for start, end, name in grammar.tokens(sql, only=_VALUE_TOKENS | COMMENT_TOKENS):
+        pieces += [sql[at:start], b"\0" if name in _VALUE_TOKENS else b" "]
+        at = end
+    return b"".join(pieces) + sql[at:]
+
+
 def normalized(sql: bytes, shape: bytes | None = None) -> str:
     """Valid SQL without its values and comments: what the ledger's chain may keep."""
-    shape = shape or shape_of(sql)
-    if is_sound(shape):
-        bare = shape.replace(b"\0\1", b" ").replace(b"\0\2", b" ").replace(b"\0", b"?")
-    else:
-        pieces, at = [], 0
-        for start, end, name in grammar.tokens(sql):
-            if name in _VALUE_TOKENS or name in COMMENT_TOKENS:
-                pieces += [sql[at:start], b"?" if name in _VALUE_TOKENS else b" "]
-                at = end
-        bare = b"".join(pieces) + sql[at:]
-    text = b" ".join(bare[: 4 * _LONGEST_NORMALIZED].split()).decode(errors="ignore")
+    bare = without_values(sql, shape or shape_of(sql))[: 4 * _LONGEST_NORMALIZED].replace(b"\0", b"?")
+    text = b" ".join(bare.split()).decode(errors="ignore")
     return text if len(text) <= _LONGEST_NORMALIZED else text[:_LONGEST_NORMALIZED] + "..."
