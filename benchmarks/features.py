@@ -105,15 +105,15 @@ def known_admission(target: Target) -> Sample:
     agent = load(_gate(target).config).policy.agent("bench")
     judge = Judge(Permissions(agent, read_catalog(Upstream.parse(target.direct_url))), "public")
     with tempfile.TemporaryDirectory() as folder, Store(Scratch(Path(folder))) as store:
-        conduct, ids = AgentHistory(store, "bench"), count()
-        conduct.refused(None)
+        history, ids = AgentHistory(store, "bench"), count()
+        history.refused(None)
 
         def admit() -> None:
             sql = b"UPDATE counters SET n = n + 1 WHERE id = %d" % next(ids)
             admission = judge.known(sql) or judge.admit(sql)
             if admission.refusal:
                 raise admission.refusal
-            conduct.assess(admission, admission.effects, injection=False)
+            history.assess(admission, admission.effects, injection=False)
 
         timings = target.timings(admit)
     return Sample(statistics.median(timings), p99_ms=p99(timings))

@@ -1,5 +1,11 @@
 """The two ways in which sqlgate says no: to its owner, and to an agent."""
 
+from typing import Any, Final
+
+OVER_LIMIT: Final = "54000"
+HELD: Final = "55000"
+"""The SQLSTATE of a refusal that a person may overrule."""
+
 
 class SqlgateError(Exception):
     """Something that the owner must put right. The message is complete, and holds no secret."""
@@ -9,19 +15,32 @@ class Refusal(Exception):
     """A verdict against an agent's request. It reaches the agent as a Postgres error."""
 
     def __init__(
-        self, rule: str, message: str, hint: str = "", sqlstate: str = "42501", position: int | None = None
+        self,
+        rule: str,
+        message: str,
+        hint: str = "",
+        sqlstate: str = "42501",
+        position: int | None = None,
+        facts: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(rule, message, hint, sqlstate, position)
+        super().__init__(rule, message, hint, sqlstate, position, facts)
         self.rule = rule
         self.message = message
         self.hint = hint
         self.sqlstate = sqlstate
         self.position = position  # a byte offset into the statement
+        self.facts = facts
+        """What decided it, as data for the ledger, where the rest of the record would not tell."""
 
     @property
     def is_mistake(self) -> bool:
         """Postgres would have refused it too."""
         return self.rule == "syntax" or self.rule.endswith(".unknown")
+
+    def noting(self, remark: str = "", **facts: Any) -> "Refusal":
+        """A copy with more in its message, or more facts."""
+        known = (self.facts or {}) | facts
+        return Refusal(self.rule, self.message + remark, self.hint, self.sqlstate, self.position, known or None)
 
     def __str__(self) -> str:
         return self.message

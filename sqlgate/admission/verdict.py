@@ -101,6 +101,27 @@ class Effects:
             budgets=tuple({*self.budgets, *stored.budgets}),
         )
 
+    def also_limited_by(self, other: "Effects") -> "Effects":
+        """For an error or a notice that could carry the data of either statement."""
+        if (self.rows, self.size, self.budgets, self.may_quote_secrets) == (
+            other.rows,
+            other.size,
+            other.budgets,
+            other.may_quote_secrets,
+        ):
+            return self
+        return Effects(
+            operations=self.operations | other.operations,
+            may_quote_secrets=self.may_quote_secrets or other.may_quote_secrets,
+            rows=min(self.rows, other.rows, key=lambda limit: limit.amount),
+            size=min(self.size, other.size, key=lambda limit: limit.amount),
+            budgets=tuple(dict.fromkeys((*self.budgets, *other.budgets))),
+        )
+
+    def with_rows(self, most: int) -> "Effects":
+        """With the row threshold that a token has raised."""
+        return replace(self, rows=self.rows._replace(amount=most)) if most > self.rows.amount else self
+
 
 @dataclass(slots=True)
 class Admission:
@@ -113,8 +134,6 @@ class Admission:
     plain: bool = False
     """A query that leaves nothing behind in the session, so more can be sent behind it unanswered."""
     rewrite: Rewrite | None = None
-    familiar: bool = False
-    """The agent's history has its shape and its tables."""
     statements: tuple[Span, ...] = ()
     """Where the text holds several, each of which is judged in its turn."""
     target: str | None = None
@@ -124,25 +143,32 @@ class Admission:
     read_only: bool | None = None
     options: frozenset[str] = frozenset()
     settings: tuple[Setting, ...] = ()
-    routine: Routine | None = None
-    """Once it is familiar, if nothing about it is left to judge."""
     bound_settings: tuple[BoundSetting, ...] = ()
     bound_relations: tuple[int, ...] = ()
     """Parameters that name a relation."""
     shadowed: dict[str, str] = field(default_factory=dict)
     """Calls that were qualified to keep them from a denied overload: as qualified, to the denied one."""
+    checks_parameters: bool = field(init=False)
+    runs_another: bool = field(init=False)
+    """It is an EXECUTE or a FETCH."""
+    routine: Routine | None = field(init=False)
+    """Set if running it needs no question to the server first, so that a decoder may take it."""
 
-    @property
-    def is_judged_anew(self) -> bool:
-        """At each run: by its parameters, or against a catalog that is known to be current."""
-        return bool(self.bound_settings or self.bound_relations or self.effects.reads_catalog)
-
-    def note_familiar(self) -> None:
-        effects, self.familiar = self.effects, True
-        if self.plain and not self.is_judged_anew:
+    def __post_init__(self) -> None:
+        effects, self.routine = self.effects, None
+        self.checks_parameters = bool(self.bound_settings or self.bound_relations)
+        self.runs_another = self.executes is not None or self.kind is Kind.FETCH
+        if self.plain and not (self.checks_parameters or effects.reads_catalog):
             if not effects.needs_write:
                 self.routine = Routine.READ
             elif effects.needs_measurement and not (effects.sweeps or effects.hides_rows):
                 self.routine = Routine.WRITE
         elif "bare" in self.options:
             self.routine = Routine.BEGIN if self.kind is Kind.BEGIN else Routine.COMMIT
+
+    def stored_query(self) -> "Admission":
+        """The verdict on the query that this PREPARE or DECLARE stores."""
+        if self.refusal:
+            return self
+        query = self.stored or self
+        return replace(query, kind=Kind.QUERY, target=None, plain=not query.effects.changes_settings)

@@ -26,7 +26,7 @@ def collected(as_json: bool, config: Path) -> None:
 @config_option
 def fetch(gate: str, folder: Path, config: Path) -> None:
     """Write a gate's collected ledger to a new folder, to read or verify with --state-dir."""
-    from sqlgate.proxy.collecting import write_out
+    from sqlgate.server.collecting import write_out
 
     with _ledgers(config) as ledgers:
         write_out(ledgers, gate, folder)

@@ -9,9 +9,9 @@ import uvloop
 
 from sqlgate.cli.common import config_option, printable
 from sqlgate.policy.file import load
-from sqlgate.proxy import server
-from sqlgate.proxy.gate import Gate
-from sqlgate.proxy.supervisor import log_to_stderr
+from sqlgate.server import serving
+from sqlgate.server.gate import Gate
+from sqlgate.server.supervisor import log_to_stderr
 from sqlgate.setup.advice import unmatched_names, upstream_advice
 from sqlgate.setup.survey import survey_with
 
@@ -25,10 +25,10 @@ def serve(workers: int, config: Path) -> None:
     """Run the gate until it is sent SIGTERM or SIGINT. Changes to the policy file apply at once."""
     log_to_stderr()
     loaded = load(config)
-    companions: dict[str, server.Job] = {}
+    companions: dict[str, serving.Job] = {}
     if loaded.policy.console:
         companions["the console"] = partial(_run_console, loaded.path)
-    uvloop.run(server.serve(loaded, workers, _advise, companions))
+    uvloop.run(serving.serve(loaded, workers, _advise, companions))
 
 
 def _run_console(config: Path) -> None:

@@ -15,8 +15,8 @@ from sqlgate.ledger.reader import ChainReader
 from sqlgate.ledger.records import Event
 from sqlgate.ledger.rows import StatementRow
 from sqlgate.policy.model import QUANTITIES, Agent, Limit, Policy
-from sqlgate.store.model import budget_key
-from sqlgate.store.store import BUCKETS_PER_WINDOW, Store
+from sqlgate.store.model import BUCKETS_PER_WINDOW, budget_key
+from sqlgate.store.store import Store
 
 
 @dataclass

@@ -1,15 +1,16 @@
 """Rolling budgets. They are leased from the store in slices, so that spending one is a subtraction.
 
-A slice is booked before it is used, so a crash can waste one but never overspend.
+A slice is booked before it is used, so a crash can waste one but never overspend. It is good only until its
+bucket of time ends, so spending expires by when it happened, however the slices fell.
 """
 
-import time
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Final
 
 from sqlgate.admission.verdict import Limit
-from sqlgate.errors import Refusal
-from sqlgate.integrity.verdicts import OVER_LIMIT
+from sqlgate.errors import OVER_LIMIT, Refusal
+from sqlgate.policy.model import Agent
 from sqlgate.policy.units import format_duration
 from sqlgate.store.model import budget_key
 from sqlgate.store.store import Store
@@ -18,37 +19,63 @@ _SLICES: Final = 100
 _SLICES_OF_THE_REST: Final = 20
 
 
-class Budget:
-    """One agent's, shared by all of its connections."""
+def window_of(limit: Limit, agent: Agent) -> float:
+    return agent.rate.window if limit.quantity == "statements" and agent.rate else agent.budgets.window
 
-    def __init__(self, store: Store, agent: str, window: float, clock: Callable[[], float] = time.time) -> None:
-        self._store, self._agent, self._clock = store, agent, clock
-        self.window = window
+
+def over_budget(limit: Limit, need: int, spent: int, window: float) -> Refusal:
+    facts = {"budget": budget_key(limit.quantity, limit.table), "spent": spent, "window": window}
+    per = format_duration(window)
+    if limit.quantity == "statements":
+        return Refusal("rate", f"over the rate of {limit} statements per {per}", "Slow down.", OVER_LIMIT, facts=facts)
+    unit = "bytes" if limit.quantity == "bytes" else f"rows to {limit.quantity}"
+    return Refusal(
+        f"budget.{limit.quantity}",
+        f"{need} more {unit} would exceed the budget of {limit} per {per}, of which {spent} is used",
+        "Smaller batches will not help. Wait for the window to pass, or ask the owner.",
+        OVER_LIMIT,
+        facts=facts,
+    )
+
+
+class Accounts:
+    """One agent's budgets and rate, shared by all of its connections."""
+
+    def __init__(self, store: Store, name: str, agent: Agent) -> None:
+        self._store, self._name, self._agent = store, name, agent
         self._in_hand: dict[Limit, int] = {}
         self._left: dict[Limit, int] = {}
         self._buckets: dict[Limit, int] = {}
+        self._good_until = math.inf
 
-    def spend_on_read(self, limits: Sequence[Limit], rows: int, size: int) -> Refusal | None:
+    def follow(self, agent: Agent) -> None:
+        self.settle()
+        self._agent = agent
+
+    def spend_on_read(self, limits: Sequence[Limit], rows: int, size: int, now: float) -> Refusal | None:
+        if now >= self._good_until:
+            self.settle()
         in_hand = self._in_hand
         for limit in limits:
             amount = rows if limit[0] == "select" else size
-            if amount > in_hand.get(limit, -1) and (refusal := self.check({limit: amount})):
+            if amount > in_hand.get(limit, -1) and (refusal := self.check({limit: amount}, now)):
                 self.give_back({paid: rows if paid[0] == "select" else size for paid in limits[: limits.index(limit)]})
                 return refusal
             in_hand[limit] -= amount
         return None
 
-    def spend(self, amounts: Mapping[Limit, int]) -> Refusal | None:
-        """All of the amounts, or none."""
-        if refusal := self.check(amounts):
-            return refusal
+    def spend(self, amounts: Mapping[Limit, int], now: float) -> None:
+        """All of the amounts, or raises."""
+        if refusal := self.check(amounts, now):
+            raise refusal
         for limit, amount in amounts.items():
             self._in_hand[limit] -= amount
-        return None
 
-    def check(self, amounts: Mapping[Limit, int]) -> Refusal | None:
+    def check(self, amounts: Mapping[Limit, int], now: float) -> Refusal | None:
+        if now >= self._good_until:
+            self.settle()
         for limit, amount in amounts.items():
-            if amount > self._in_hand.setdefault(limit, 0) and (refusal := self._lease(limit, amount)):
+            if amount > self._in_hand.setdefault(limit, 0) and (refusal := self._lease(limit, amount, now)):
                 return refusal
         return None
 
@@ -61,35 +88,23 @@ class Budget:
         self._left.clear()
         for limit in list(self._in_hand):
             self._return(limit)
+        self._good_until = math.inf
 
     def _return(self, limit: Limit) -> None:
         if unspent := self._in_hand.pop(limit):
-            self._store.refund(self._agent, budget_key(limit.quantity, limit.table), self._buckets[limit], unspent)
+            self._store.refund(self._name, budget_key(limit.quantity, limit.table), self._buckets[limit], unspent)
 
-    def _lease(self, limit: Limit, need: int) -> Refusal | None:
+    def _lease(self, limit: Limit, need: int, now: float) -> Refusal | None:
         # Only a busy agent takes more than it needs, and less as the budget runs out: other workers need it too.
         ahead = min(limit.amount // _SLICES, self._left.get(limit, 0) // _SLICES_OF_THE_REST)
         self._return(limit)
+        key, window = budget_key(limit.quantity, limit.table), window_of(limit, self._agent)
         lease = self._store.reserve(
-            self._agent,
-            budget_key(limit.quantity, limit.table),
-            need=need,
-            want=need + ahead,
-            limit=limit.amount,
-            window=self.window,
-            now=self._clock(),
+            self._name, key, need=need, want=need + ahead, limit=limit.amount, window=window, now=now
         )
         self._left[limit] = max(limit.amount - lease.spent - lease.amount, 0)
-        if lease.amount:
-            self._in_hand[limit], self._buckets[limit] = lease.amount, lease.bucket
-            return None
-        window = format_duration(self.window)
-        if limit.quantity == "statements":
-            return Refusal("rate", f"over the rate of {limit} statements per {window}", "Slow down.", OVER_LIMIT)
-        unit = "bytes" if limit.quantity == "bytes" else f"rows to {limit.quantity}"
-        return Refusal(
-            f"budget.{limit.quantity}",
-            f"{need} more {unit} would exceed the budget of {limit} per {window}, of which {lease.spent} is used",
-            "Smaller batches will not help. Wait for the window to pass, or ask the owner.",
-            OVER_LIMIT,
-        )
+        if not lease.amount:
+            return over_budget(limit, need, lease.spent, window)
+        self._in_hand[limit], self._buckets[limit] = lease.amount, lease.bucket
+        self._good_until = min(self._good_until, lease.bucket / 1000)
+        return None

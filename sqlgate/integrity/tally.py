@@ -1,11 +1,12 @@
 """One transaction's measurements: from readings of the counters to its delta."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Final
+from typing import Final, NamedTuple
 
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.verdict import Destruction, Effects
+from sqlgate.catalog.diff import Difference
 from sqlgate.catalog.model import FIRST_USER_OID, Catalog
 from sqlgate.errors import Refusal
 from sqlgate.integrity.delta import NO_CHANGE, NONE, Delta, Ran, Table, corrected
@@ -29,6 +30,13 @@ class Step:
         return bool(self.catalogs) or not self.tables.keys() <= catalog.relations.keys()
 
 
+class Mark(NamedTuple):
+    """Where a tally stood at a savepoint."""
+
+    delta: Delta
+    changed_objects: frozenset[int | str]
+
+
 @dataclass(slots=True)
 class Tally:
     before: Catalog
@@ -44,6 +52,56 @@ class Tally:
     """Its counters began at zero, and have only grown, in known tables."""
     precounted: dict[Destruction, int] = field(default_factory=dict)
     changed_objects: frozenset[int | str] = frozenset()
+    last_measured: Catalog | None = None
+    """What the next reading must be compared with, if the catalog was read again while something was unmeasured."""
+
+    def start_from(self, baseline: list[Row]) -> None:
+        """The rows of the baseline query, which may be yet to come."""
+        self.baseline, self.needs_baseline, self.is_ordinary = baseline, False, False
+
+    def touch(self) -> None:
+        """The database's code is about to run."""
+        self.started = self.unmeasured = True
+
+    def precount(self, destruction: Destruction, rows: int, *, is_lower_bound: bool = False) -> None:
+        self.precounted[destruction], self.is_ordinary = rows, False
+        if is_lower_bound:
+            self.delta = replace(self.delta, is_lower_bound=True)
+
+    def forget_precounted(self) -> None:
+        self.precounted = {}
+
+    def keep_for_comparison(self, catalog: Catalog) -> None:
+        if self.unmeasured:
+            self.last_measured = self.last_measured or catalog
+
+    def withdraw_asked(self) -> None:
+        """The policy has changed, so what gate 1 admitted no longer excuses a change."""
+        self.delta = replace(self.delta, asked=frozenset())
+
+    def add_schema_changes(self, found: Sequence[Difference], own: Collection[int | str]) -> list[Difference]:
+        """Keeps the differences in objects that this transaction has changed, now or earlier."""
+        self.changed_objects |= {difference.subject for difference in found if difference.subject in own}
+        kept = [difference for difference in found if difference.subject in self.changed_objects]
+        self.delta = replace(self.delta, schema_changes=(*self.delta.schema_changes, *(each.text for each in kept)))
+        return kept
+
+    def mark(self) -> Mark:
+        return Mark(self.delta, self.changed_objects)
+
+    def go_back(self, mark: Mark) -> None:
+        self.delta, self.changed_objects = mark
+        self.needs_baseline |= self.started
+        self.is_ordinary &= not self.started
+        self.baseline, self.unmeasured, self.last_measured = None, False, None
+
+    def advance_by_cache(self, cache: "DeltaCache", reading: Reading, tags: Tags) -> bool:
+        """False, with nothing changed, if the reading is not that of an ordinary transaction."""
+        outcome = cache[self.delta, self.counters, reading.counters, tags] if self.is_ordinary else None
+        if outcome:
+            (self.delta, self.counters), self.xid = outcome, reading.xid
+            self.unmeasured, self.last_measured = False, None
+        return outcome is not None
 
     def advance(self, reading: Reading, catalog: Catalog) -> Step:
         earlier = dict(self.counters) if self.baseline is None else counters_of(reading_of(self.baseline).counters)
@@ -55,7 +113,7 @@ class Tally:
             elif oid < FIRST_USER_OID and any(gained):
                 step.catalogs.append(catalog.relations[oid].name)
         self.counters, self.baseline = frozenset((earlier | counters).items()), None
-        self.xid, self.unmeasured = reading.xid, False
+        self.xid, self.unmeasured, self.is_ordinary, self.last_measured = reading.xid, False, False, None
         return step
 
     def add(self, step: Step, ran: Sequence[Ran], before: Catalog, now: Permissions) -> Refusal | None:

@@ -7,13 +7,11 @@ from typing import Final, NamedTuple
 from sqlgate.admission.permissions import ROW_CHANGES, Permissions, may_cause, side_effects, table_limits
 from sqlgate.admission.verdict import UNLIMITED, Limit
 from sqlgate.catalog.model import TEMP
-from sqlgate.errors import Refusal
+from sqlgate.errors import HELD, OVER_LIMIT, Refusal
 from sqlgate.integrity.delta import Delta, Ran, Table
 from sqlgate.integrity.snapshot import Counts
 from sqlgate.policy.model import Agent, Thresholds
 
-OVER_LIMIT: Final = "54000"
-HELD: Final = "55000"
 _TOO_MANY: Final = (
     "Cascades and triggers count too. Check that the WHERE clause picks only the rows you mean;"
     " if the task needs more, ask the owner."
@@ -22,6 +20,10 @@ _TOO_MANY: Final = (
 
 def rolled_back(rule: str, message: str, hint: str) -> Refusal:
     return Refusal(rule, f"rolled back: {message}", hint, OVER_LIMIT)
+
+
+def is_about_size(refusal: Refusal) -> bool:
+    return refusal.rule.startswith(("threshold.", "budget."))
 
 
 def unmeasurable(why: str) -> Refusal:
@@ -87,7 +89,7 @@ def judge_rows(delta: Delta, agent: Agent, allowance: Mapping[str, Mapping[str, 
 
 @lru_cache(maxsize=1024)
 def needs_no_excuse(delta: Delta, agent: Agent) -> bool:
-    """Cached, which a refusal cannot be: it is added to and raised."""
+    """Cached, which a refusal cannot be, since it is raised."""
     return judge_rows(delta, agent) is None
 
 
@@ -135,16 +137,6 @@ def judge_filtered(step: dict[int, Counts], ran: Sequence[Ran], permissions: Per
                     "Change those rows yourself first, or ask the owner, who can list it under `side_effects`.",
                 )
     return None
-
-
-def over_read_threshold(limit: Limit) -> Refusal:
-    unit = "rows" if limit.quantity == "select" else "bytes"
-    return Refusal(
-        f"threshold.{limit.quantity}",
-        f"the result has more {unit} than the threshold of {limit}",
-        "Ask for less: filter, aggregate, choose fewer columns or add a LIMIT.",
-        OVER_LIMIT,
-    )
 
 
 def _rows(count: int) -> str:

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from sqlgate.ledger.records import Durable
 from sqlgate.ledger.syncer import Worker
 
 DiskWait = Callable[[], None]
-_Futures = list[asyncio.Future[None]]
+_Futures = list[tuple[asyncio.Future[Durable], Durable]]
 
 
 class GroupCommit:
@@ -19,8 +20,9 @@ class GroupCommit:
         self._in_place = self._is_running = False
         self._disk = Worker("ledger-sync")
 
-    def request(self, *, in_place: bool) -> asyncio.Future[None]:
-        self._waiting.append(future := asyncio.get_running_loop().create_future())
+    def request(self, promised: Durable, *, in_place: bool) -> asyncio.Future[Durable]:
+        future: asyncio.Future[Durable] = asyncio.get_running_loop().create_future()
+        self._waiting.append((future, promised))
         self._in_place |= in_place
         if not self._is_running:
             self._begin()
@@ -71,10 +73,10 @@ def _failure_of(step: Callable[[], None]) -> Exception | None:
 
 
 def _settle(futures: _Futures, failure: Exception | None) -> None:
-    for future in futures:
+    for future, promised in futures:
         if future.cancelled():
             continue
         if failure:
             future.set_exception(failure)
         else:
-            future.set_result(None)
+            future.set_result(promised)

@@ -48,6 +48,8 @@ class Statement(Record, tag="statement"):
     tag: str = ""
     micros: int = 0
     found: dict[str, int] | None = None  # what scanning redacted or noticed, and how often
+    reports: tuple[int, int] | None = None  # the rows and bytes that its notices and its error counted as
+    facts: dict[str, Any] | None = None  # of a refusal
     repeats: Annotated[int, Meta(ge=0, le=MAX_REPEATS)] = 0  # further runs, alike but for their values
 
 
@@ -65,6 +67,8 @@ class Result(Record, tag="result"):
     tag: str = ""
     micros: int = 0
     found: dict[str, int] | None = None  # what scanning redacted or noticed, and how often
+    reports: tuple[int, int] | None = None  # the rows and bytes that its notices and its error counted as
+    facts: dict[str, Any] | None = None  # of a refusal
 
 
 class CopyData(Record, tag="copy"):
@@ -89,6 +93,7 @@ class Verdict(Record, tag="verdict"):
     permissions: str
     reason: str = ""
     changes: tuple[str, ...] = ()  # to the schema
+    facts: dict[str, Any] | None = None  # of a refusal
     grant: str = ""  # the approval or token that was spent
     shadow: str = ""
     xid: int = 0
@@ -128,6 +133,12 @@ class Details(Struct, omit_defaults=True, gc=False):
     data: bytes = b""
     content: Any = None
     repeats: Sequence[bytes] = ()  # the `bound` of each further run
+
+
+class Durable(Struct, frozen=True, gc=False):
+    """Proof that a chain is signed and on disk up to a record. Only the ledger's writer makes one."""
+
+    seq: int
 
 
 def each_run(statement: Statement, details: Details | None) -> Iterator[tuple[int, Details | None]]:

@@ -124,7 +124,7 @@ def statement_row(chain: str, statement: Statement, details: Details | None, fat
 
 def _notes(details: Details) -> dict[str, Any]:
     """`sqlgate.reason` and `sqlgate.context`, and the tags of a sqlcommenter comment."""
-    notes = {key: value for key, value in (details.content or {}).items() if key not in ("runs", "ran")}
+    notes = {key: value for key, value in (details.content or {}).items() if key not in ("runs", "ran", "replay")}
     _, opened, comment = details.sql.rstrip("; \n").rpartition("/*")
     if opened and comment.endswith("*/") and (tags := _TAG.findall(comment[:_LONGEST_COMMENT])):
         notes["tags"] = {unquote(key): unquote(value.replace("\\'", "'")) for key, value in tags}

@@ -16,7 +16,7 @@ from sqlgate.ledger.commit_log import CommitLog, restore
 from sqlgate.ledger.files import Appender, Damage, LedgerError, failing_as, locked, sync_folder
 from sqlgate.ledger.group_commit import DiskWait, GroupCommit
 from sqlgate.ledger.layout import CHAIN_NAME, Layout
-from sqlgate.ledger.records import Details, End, Event, Record, Verdict
+from sqlgate.ledger.records import Details, Durable, End, Event, Record, Verdict
 from sqlgate.ledger.recovery import Tail, find_tail, track
 from sqlgate.ledger.syncer import Syncer, Worker, compress_before
 
@@ -68,15 +68,18 @@ class Ledger:
             self._repair(tail, restored)
             self._resources = resources.pop_all()
 
-    def append(self, record: Record, details: Details | None = None) -> int:
-        """Buffer a record and return its sequence number. If this raises, the chain is as it was."""
+    def append(self, record: Record, details: Details | None = None, at: int = 0) -> int:
+        """Buffer a record and return its sequence number. If this raises, the chain is as it was.
+
+        `at` is for a caller whose verdict depended on its own reading of the clock.
+        """
         lines, entries = self._lines, self._entries
         if len(lines) + len(entries) > BUFFER_BYTES:
             self.flush()
         record.v = VERSION
         record.seq = seq = self._seq + 1
         record.prev = self._hash
-        record.at = time_ns() // 1000
+        record.at = at or time_ns() // 1000
         try:
             if details is None:
                 record.details = ""
@@ -107,17 +110,18 @@ class Ledger:
             self._details.flush()
             self._records.flush()
 
-    def sync(self) -> asyncio.Future[None]:
+    def sync(self) -> asyncio.Future[Durable]:
         """Done once everything appended so far is signed and on disk. Empties the commit log."""
-        return self._group.request(in_place=True)
+        return self._group.request(Durable(self._seq), in_place=True)
 
-    def commit(self) -> asyncio.Future[None]:
+    def commit(self) -> asyncio.Future[Durable]:
         """Done once everything appended so far is signed and on disk, if only in the commit log."""
-        return self._group.request(in_place=False)
+        return self._group.request(Durable(self._seq), in_place=False)
 
-    def commit_now(self) -> bool:
-        """Like `commit`, but blocking, for a caller that keeps nobody waiting. False if a sync is under way."""
-        return self._group.run_now()
+    def commit_now(self) -> Durable | None:
+        """Like `commit`, but blocking, for a caller that keeps nobody waiting. None if a sync is under way."""
+        durable = Durable(self._seq)
+        return durable if self._group.run_now() else None
 
     @property
     def segment(self) -> int:

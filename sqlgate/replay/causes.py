@@ -1,10 +1,27 @@
 """Which recorded refusals replay can work out again, and what the others depend on."""
 
+from collections.abc import Mapping
 from operator import attrgetter
-from typing import Final
+from typing import Any, Final, NamedTuple
 
+from sqlgate.errors import HELD, Refusal
+from sqlgate.integrity.delta import Delta
+from sqlgate.integrity.verdicts import judge_rows
+from sqlgate.ledger.records import Outcome
 from sqlgate.policy.model import Agent
-from sqlgate.replay.rulings import Ruling
+
+
+class Ruling(NamedTuple):
+    outcome: Outcome
+    rule: str = ""
+    reason: str = ""
+
+    @classmethod
+    def of(cls, refusal: Refusal, outcome: Outcome) -> "Ruling":
+        if refusal.is_mistake:
+            outcome = "failed"
+        return cls("held" if refusal.sqlstate == HELD else outcome, refusal.rule, refusal.message)
+
 
 PRUNED: Final = Ruling("unknown", reason="the details that judging it takes were pruned")
 NOT_REPLAYED: Final = [
@@ -12,11 +29,13 @@ NOT_REPLAYED: Final = [
 ]
 """These act on plans, durations, result values and logins, which the ledger does not let replay redo."""
 
-_RECOMPUTED: Final = ("table", "column", "function", "pattern", "hours", "rate", "budget")
+_RECOMPUTED: Final = ("table", "column", "function", "pattern", "hours")
 _DEPENDS_ON: Final = {
     "threshold": ("thresholds", "review"),  # refused unrun, as sure to be far over
     "risk": ("review.risk", "risk.sensitive", "masks", "row_filters"),  # a hold outlasts its score
     "review": ("review", "risk.sensitive", "thresholds"),
+    "budget": ("budgets",),
+    "rate": ("rate",),
     "max_cost": ("max_cost",),
     "timeout": ("timeouts", "risk"),
     "injection": ("scan",),
@@ -26,12 +45,20 @@ _DEPENDS_ON: Final = {
 }
 
 
-def is_recomputed(rule: str, *, ran: bool, reason: str = "") -> bool:
-    """Whether replay has all that the gate had, so that not refusing again means the refusal is lifted."""
-    family = rule.partition(".")[0]
-    if family == "side_effect":
-        return "row filter" not in reason
-    return family in _RECOMPUTED or (family == "threshold" and ran)
+def is_recomputed(rule: str, facts: Mapping[str, Any] | None) -> bool:
+    """Whether the record has all that the gate had, so that not refusing again means the refusal is lifted."""
+    return bool(facts) or rule.partition(".")[0] in _RECOMPUTED
+
+
+def is_by_rows(rule: str, delta: Delta, then: Agent) -> bool:
+    """The same for a transaction: whether its row counts alone explain its refusal."""
+    refusal = judge_rows(delta, then)
+    return refusal is not None and refusal.rule == rule
+
+
+def is_same_hold(refusal: Refusal, rule: str) -> bool:
+    """A hold that ended in a rejection, or could not be made, is recorded under a rule of the review's."""
+    return refusal.sqlstate == HELD and rule.startswith("review.")
 
 
 def unless_changed(rule: str, then: Agent, now: Agent, lifted: Ruling) -> Ruling | None:
@@ -40,6 +67,6 @@ def unless_changed(rule: str, then: Agent, now: Agent, lifted: Ruling) -> Ruling
     changed = [key for key in _DEPENDS_ON.get(family, ()) if attrgetter(key)(then) != attrgetter(key)(now)]
     if not changed:
         return None
-    if family in ("risk", "review", "threshold"):
+    if family in ("risk", "review", "threshold", "budget", "rate"):
         return lifted
     return Ruling("unknown", reason=f"rule {rule} cannot be judged from the ledger, and `{changed[0]}` differs")

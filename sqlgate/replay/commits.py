@@ -11,7 +11,7 @@ from sqlgate.errors import Refusal
 from sqlgate.ledger.records import CopyData, Details, End
 from sqlgate.ledger.rows import statement_id
 from sqlgate.replay.recorded_context import RecordedContext, RecordedContexts
-from sqlgate.replay.rulings import admit
+from sqlgate.replay.recorded_statement import admit
 from sqlgate.replay.spool import Spool
 from sqlgate.replay.stream import EventEntry, OnSegment, Selection, StatementEntry, VerdictEntry, entries, moment
 from sqlgate.sql import grammar
@@ -141,9 +141,8 @@ class Commits:
             self._steps.put(record.connection, record.seq, step)
 
     def _admission(self, entry: StatementEntry, context: RecordedContext) -> Admission | None:
-        judge = self.contexts.judge(context.agent, context.catalog, context.search_path)
         try:
-            return admit(judge, entry, context.login.settings["client_encoding"])[0]
+            return admit(self.contexts.stamp(context.agent, context, entry), entry)[0].admission
         except Refusal:
             return Admission(Kind.QUERY)  # the catalog moved while it ran; the copy's judges it again
 

@@ -106,12 +106,12 @@ class Copy:
     def run(self, request: Request, effects: Effects) -> None:
         tally = self._tally
         if tally.needs_baseline:
-            tally.baseline, tally.needs_baseline = self.ask(snapshot.BASELINE), False
+            tally.start_from(self.ask(snapshot.BASELINE))
         for destruction in effects.destroys:
             *_, ((count, _),) = map(
                 self.ask, snapshot.count_queries(self.catalog.relations[destruction.oid], destruction, None)
             )
-            tally.precounted[destruction] = int.from_bytes(count or b"")
+            tally.precount(destruction, int.from_bytes(count or b""))
         self._measure([Ran.of(effects, self.send(request))])
 
     def send(self, request: Request) -> bytes:

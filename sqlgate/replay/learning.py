@@ -14,12 +14,13 @@ import tomlkit
 
 from sqlgate.admission.judge import Judge
 from sqlgate.admission.permissions import ROW_CHANGES, Permissions, may_cause
+from sqlgate.admission.permit import Stamp
 from sqlgate.errors import Refusal, SqlgateError
 from sqlgate.policy.file import LoadedPolicy
 from sqlgate.policy.model import Agent
 from sqlgate.policy.names import NamePattern
 from sqlgate.replay.recorded_context import RecordedContext, RecordedContexts
-from sqlgate.replay.rulings import admit
+from sqlgate.replay.recorded_statement import admit
 from sqlgate.replay.stream import EventEntry, OnSegment, StatementEntry, VerdictEntry, entries, moment
 from sqlgate.sql.grammar import quote_name
 
@@ -111,7 +112,7 @@ class Learner:
         def suffices(more: Iterable[Right]) -> bool:
             judge = Judge(Permissions(_holding(context.agent, [*rights, *more]), context.catalog), context.search_path)
             try:
-                admit(judge, entry, context.login.settings["client_encoding"])
+                admit(Stamp(judge, context.codec), entry)
             except (Refusal, SqlgateError):
                 return False
             return True

@@ -8,12 +8,14 @@ import msgspec
 
 from sqlgate.admission.judge import Judge
 from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.permit import Stamp
 from sqlgate.catalog.model import Catalog, Document
 from sqlgate.ledger.records import Event, Statement, Verdict
 from sqlgate.policy import file
 from sqlgate.policy.model import Agent, Policy
 from sqlgate.policy.scope import Principal
-from sqlgate.replay.stream import EventEntry
+from sqlgate.replay.stream import EventEntry, StatementEntry
+from sqlgate.wire.encodings import codec_of
 
 _MAX_JUDGES: Final = 64
 _MAX_POLICIES: Final = 64
@@ -37,6 +39,10 @@ class RecordedContext(NamedTuple):
     @property
     def search_path(self) -> str:
         return self.login.settings["search_path"]
+
+    @property
+    def codec(self) -> str:
+        return codec_of(self.login.settings["client_encoding"]) or "utf-8"
 
 
 class RecordedContexts:
@@ -94,6 +100,11 @@ class RecordedContexts:
                 del self._judges[next(iter(self._judges))]
             self._judges[key] = Judge(Permissions(agent, catalog), search_path)
         return self._judges[key]
+
+    def stamp(self, agent: Agent, context: RecordedContext, entry: StatementEntry) -> Stamp:
+        """A portal is judged under the path that it was opened under."""
+        search_path = entry.hints.get("search_path", context.search_path)
+        return Stamp(self.judge(agent, context.catalog, search_path), context.codec)
 
     def _add_policy(self, digest: str, text: str, place: str) -> None:
         if digest not in self._policies:

@@ -1,29 +1,28 @@
 """Judges recorded traffic under another policy. The agents are taken to send what they sent."""
 
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
-from operator import attrgetter
+from contextlib import closing
 from pathlib import Path
 from typing import Final
 
-from sqlgate.admission.verdict import Admission, Effects
+from sqlgate.admission.authorize import ALWAYS_POSSIBLE
+from sqlgate.admission.permit import Permit, Statement
+from sqlgate.admission.verdict import Admission
 from sqlgate.errors import Refusal, SqlgateError
+from sqlgate.integrity.commit import Circumstances
+from sqlgate.integrity.results import rows_granted
 from sqlgate.ledger.records import End, Event
-from sqlgate.policy.model import Agent, Policy
-from sqlgate.replay.causes import NOT_REPLAYED, PRUNED, is_recomputed, unless_changed
+from sqlgate.policy.model import Policy
+from sqlgate.replay.causes import NOT_REPLAYED, PRUNED, Ruling, is_by_rows, is_recomputed, is_same_hold, unless_changed
+from sqlgate.replay.other_policy import OtherPolicy
 from sqlgate.replay.recorded_context import RecordedContext, RecordedContexts
-from sqlgate.replay.rulings import Accounts, Ruling, Trust, admit, risk_of
+from sqlgate.replay.recorded_statement import admit, run_of
 from sqlgate.replay.spool import Spool
 from sqlgate.replay.standing import Rejudged, Transaction
 from sqlgate.replay.stream import EventEntry, OnSegment, Selection, StatementEntry, VerdictEntry, entries, moment
 from sqlgate.sql.facts import Kind
 from sqlgate.store.grants import Allowance
-from sqlgate.store.model import Scratch
-from sqlgate.store.store import Store
-from sqlgate.trust.requests import too_risky
 
-_ALWAYS_POSSIBLE: Final = frozenset({Kind.COMMIT, Kind.ROLLBACK, Kind.ROLLBACK_TO, Kind.EMPTY})
 _MAX_TOKENS: Final = 50_000
 _NEVER_RAN: Final = Ruling("unknown", "allowed", "it would be admitted, but it was never run or measured")
 _TEXT_CUT: Final = Ruling("unknown", reason="only the start of its text was kept")
@@ -34,6 +33,8 @@ class Rejudge:
     def __init__(self, state_dir: Path, policy: Policy, wanted: Selection) -> None:
         self._state_dir, self._policy, self._wanted = state_dir, policy, wanted
         self._contexts = RecordedContexts()
+        self._other = OtherPolicy()
+        self._waiting: Spool[Rejudged] = Spool()
         self._open: dict[str, Transaction] = {}
         self._granted: dict[str, str] = {}
         """By connection, the grant that its current read spent."""
@@ -47,15 +48,11 @@ class Rejudge:
         windows = [max(a.budgets.window, a.rate.window if a.rate else 0) for a in agents]
         # Earlier traffic matters as far as it spends budgets, and as what it spends depends on its own past.
         warm_up = wanted.since - int(2e6 * max(windows, default=0))
-        with ExitStack() as stack:
-            store = stack.enter_context(Store(Scratch(Path(stack.enter_context(tempfile.TemporaryDirectory())))))
-            self._accounts = Accounts(store)
-            self._waiting: Spool[Rejudged] = stack.enter_context(closing(Spool()))
+        with closing(self._waiting):
             for entry in entries(self._state_dir, on_segment):
                 at = moment(entry)
                 if at >= wanted.until and not any(open_.waiting for open_ in self._open.values()):
                     break
-                self._accounts.advance(at)
                 if isinstance(entry, EventEntry):
                     yield from self._event(entry)
                 elif at < warm_up or wanted.agent not in (None, entry.record.agent):
@@ -120,7 +117,7 @@ class Rejudge:
             transaction.broken_at = record.seq
             reason = f"its transaction would fail at {entry.row.id}"
             transaction.broken = Ruling("unknown" if transaction.savepoints else "rolled_back", ruling.rule, reason)
-        elif not ruling and transaction.broken and entry.succeeded and kind not in _ALWAYS_POSSIBLE:
+        elif not ruling and transaction.broken and entry.succeeded and kind not in ALWAYS_POSSIBLE:
             ruling = transaction.broken if transaction.savepoints else transaction.broken._replace(outcome="failed")
         if self._wanted.covers(entry):
             row = entry.row
@@ -147,52 +144,62 @@ class Rejudge:
             f"agents.{entry.record.agent}.{key}" for key, get in NOT_REPLAYED if get(agent) != get(context.agent)
         )
         try:
-            admission, effects = self._admit(entry, context, agent)
+            statement, named = admit(self._contexts.stamp(agent, context, entry), entry)
+            ruling = self._when_running(entry, context, statement, named, transaction)
         except Refusal as refusal:
-            return Ruling.of(refusal, "denied"), None
+            ruling, statement = Ruling.of(refusal, "denied"), None
         except SqlgateError as error:
             return Ruling("unknown", reason=f"the policy does not fit the schema of that time: {error}"), None
-        if ruling := self._when_running(entry, agent, admission, effects, transaction):
+        admission = statement.admission if statement else None
+        if ruling or admission is None:
+            if entry.succeeded:
+                self._other.differed(entry.record.agent, agent, ending.at / 1e6)
             return ruling, admission
         if entry.succeeded or ending.rule in ("", "allowed") or (transaction.refused and admission.kind is Kind.COMMIT):
-            if effects.needs_measurement and agent.row_filters != context.agent.row_filters and entry.succeeded:
-                _, before = self._admit(entry, context, context.agent)
-                if self._filters(context, agent, effects) != self._filters(context, context.agent, before):
-                    return Ruling("unknown", reason="other row filters may make it change other rows"), admission
             return None, admission
         lifted = _CUT_SHORT if ending.outcome == "rolled_back" else _NEVER_RAN
-        if is_recomputed(ending.rule, ran=ending.outcome == "rolled_back"):
+        if is_recomputed(ending.rule, ending.facts):
             return lifted, admission
         try:
-            self._admit(entry, context, context.agent)
+            admit(self._contexts.stamp(context.agent, context, entry), entry)
         except Refusal:
             return lifted, admission
         return unless_changed(ending.rule, context.agent, agent, lifted), admission
 
-    def _admit(self, entry: StatementEntry, context: RecordedContext, agent: Agent) -> tuple[Admission, Effects]:
-        judge = self._contexts.judge(agent, context.catalog, context.search_path)
-        return admit(judge, entry, context.login.settings["client_encoding"])
-
-    def _filters(self, context: RecordedContext, agent: Agent, effects: Effects) -> list[object]:
-        guards = self._contexts.judge(agent, context.catalog, context.search_path).permissions.guards.values()
-        return [g.conditions for g in guards if g.conditions and g.relation.full_name in effects.tables]
-
     def _when_running(
-        self, entry: StatementEntry, agent: Agent, admission: Admission, effects: Effects, transaction: Transaction
+        self,
+        entry: StatementEntry,
+        context: RecordedContext,
+        statement: Statement,
+        named: Statement | None,
+        transaction: Transaction,
     ) -> Ruling | None:
-        if admission.kind in _ALWAYS_POSSIBLE or transaction.broken or not entry.was_executed:
+        if transaction.broken or not entry.was_executed:
             return None
-        grant, risk = self._granted.get(entry.record.connection, ""), risk_of(entry, effects)
-        token = self._tokens.get(grant, {})
-        granted = max((token.get(table, {}).get("select", 0) for table in effects.tables), default=0)
-        if refusal := self._accounts.before_running(entry.record.agent, agent, effects):
-            return Ruling.of(refusal, "denied")
-        if effects.needs_measurement:
-            transaction.risk = max(transaction.risk, risk, key=attrgetter("score"))
-        elif (token or not grant) and (refusal := too_risky(risk, agent)):
-            return Ruling.of(refusal, "held")
-        refusal = self._accounts.on_result(entry, agent, effects, granted)
-        return Ruling.of(refusal, "rolled_back") if refusal else None
+        name, token = entry.record.agent, self._tokens.get(self._granted.get(entry.record.connection, ""))
+        run = run_of(
+            entry, rows_granted(token, (named or statement).admission.effects, context.catalog) if token else 0
+        )
+        permit = self._other.permit(name, statement, named, run, context.agent)
+        if isinstance(permit, Refusal):
+            return None if is_same_hold(permit, run.rule) else Ruling.of(permit, "denied")
+        if refusal := self._other.result(name, permit, run):
+            return Ruling.of(refusal, "rolled_back")
+        if permit.effects.needs_measurement:
+            transaction.wrote(permit.risk)
+            if entry.succeeded and self._has_other_filters(entry, context, permit):
+                return Ruling("unknown", reason="other row filters may make it change other rows")
+        return None
+
+    def _has_other_filters(self, entry: StatementEntry, context: RecordedContext, permit: Permit) -> bool:
+        judges = permit.statement.stamp.judge, self._contexts.stamp(context.agent, context, entry).judge
+        if judges[0].agent.row_filters == judges[1].agent.row_filters:
+            return False
+        now, then = (
+            [g.conditions for g in guards if g.conditions and g.relation.full_name in permit.effects.tables]
+            for guards in (judge.permissions.guards.values() for judge in judges)
+        )
+        return now != then
 
     def _measured(self, measured: VerdictEntry) -> Iterator[Rejudged]:
         verdict = measured.record
@@ -221,11 +228,14 @@ class Rejudge:
         otherwise: Ruling | None = lifted
         if verdict.allowed:
             otherwise = None
-        elif not is_recomputed(verdict.rule, ran=True, reason=verdict.reason):
+        elif not (is_recomputed(verdict.rule, verdict.facts) or is_by_rows(verdict.rule, delta, context.agent)):
             otherwise = unless_changed(verdict.rule, context.agent, agent, lifted)
         commits = measured.outcome == "committed" or (otherwise is lifted and lifted.outcome == "committed")
-        trust = Trust(transaction.risk, bool(verdict.grant), self._tokens.get(verdict.grant), commits)
-        refusal = self._accounts.on_change(verdict.agent, agent, delta, trust, final)
+        known = Circumstances(final, transaction.risk, self._tokens.get(verdict.grant), approved=bool(verdict.grant))
+        now = verdict.at / 1e6
+        refusal = self._other.transaction(verdict.agent, agent, delta, now, known, verdict.facts, commits=commits)
+        if refusal and verdict.allowed:
+            self._other.differed(verdict.agent, agent, now)
         if refusal and (verdict.allowed or otherwise or verdict.rule == "risk"):
             return Ruling.of(refusal, "rolled_back")
         return transaction.doubt if otherwise is lifted and transaction.doubt else otherwise

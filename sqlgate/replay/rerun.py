@@ -9,9 +9,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from sqlgate.admission.judge import Judge
+from sqlgate.admission.authorize import check_input, effects_with_named
+from sqlgate.admission.permit import Stamp
 from sqlgate.admission.privacy.rules import MASK_KEY
-from sqlgate.admission.verdict import Admission
 from sqlgate.catalog.reader import CatalogReader
 from sqlgate.errors import Refusal, SqlgateError
 from sqlgate.ledger.layout import Layout
@@ -22,7 +22,7 @@ from sqlgate.policy.model import Policy
 from sqlgate.replay.commits import Commit, Commits, Step, is_replayed
 from sqlgate.replay.copy import Copy, Failure, Request
 from sqlgate.replay.recorded_context import RecordedContext
-from sqlgate.replay.rulings import admitted
+from sqlgate.replay.recorded_statement import judged, named_by
 from sqlgate.replay.stream import OnSegment, Selection
 from sqlgate.sql.facts import Kind
 from sqlgate.store.store import Store
@@ -142,32 +142,25 @@ class Rerunner:
             self._meaning = step.settings
         # The copy's own catalog, since a restored table has another OID.
         judge = self._commits.contexts.judge(context.agent, copy.catalog, step.settings["search_path"])
-        admission, sql = _rewritten(judge, details.sql)
-        effects, stored = admission.effects, None
+        statement = judged(Stamp(judge), details.sql)
+        check_input(statement)
+        admission, named, stored = statement.admission, named_by(statement, step.runs), None
         if admission.kind in (Kind.SET, Kind.DISCARD_ALL) and not admission.settings:
             self._reset(context)
             return
         if admission.stored:
             effects, stored = admission.stored.effects, admission.target
-            copy.store(stored or "", sql, is_prepare=True)
-        elif step.runs:
-            named, text = _rewritten(judge, step.runs)
-            effects = (
-                named.effects if admission.kind is Kind.FETCH else effects.running((named.stored or named).effects)
-            )
-            if admission.executes is not None:
-                copy.store(admission.executes, text, is_prepare=named.stored is not None)
-        copy.run(Request(sql, details.bound, details.types, self._commits.data(step), stored), effects)
+            copy.store(stored or "", statement.sent(), is_prepare=True)
+        else:
+            effects = effects_with_named(admission, named)
+            if named and admission.executes is not None:
+                copy.store(admission.executes, named.sent(), is_prepare=named.is_stored)
+        copy.run(Request(statement.sent(), details.bound, details.types, self._commits.data(step), stored), effects)
         if effects.changes_settings:
             # RESET goes back to the session's startup value, which this connection did not start with.
             startup = self._startup(context)
             copy.configure({s.name: startup[s.name] for s in admission.settings if s.resets and s.name in startup})
             self._meaning = {}
-
-
-def _rewritten(judge: Judge, sql: str) -> tuple[Admission, bytes]:
-    admission = admitted(judge, sql)
-    return admission, admission.rewrite.apply(sql.encode()) if admission.rewrite else sql.encode()
 
 
 def _differences(recorded: Rows, replayed: Rows) -> Iterator[str]:

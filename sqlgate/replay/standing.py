@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct, structs
 
-from sqlgate.admission.risk import NO_RISK, Risk
+from sqlgate.admission.risk import Risk
 from sqlgate.admission.verdict import Admission
+from sqlgate.replay.causes import Ruling
 from sqlgate.replay.recorded_context import RecordedContext
-from sqlgate.replay.rulings import Ruling
 from sqlgate.replay.stream import VerdictEntry
 from sqlgate.sql.facts import Kind
 
@@ -40,8 +40,9 @@ class Transaction:
     number: int
     by_agent: bool = False
     asked_to_commit: bool = False
-    savepoints: dict[str | None, int] = field(default_factory=dict)
-    risk: Risk = NO_RISK
+    savepoints: dict[str | None, tuple[int, Risk | None]] = field(default_factory=dict)
+    risk: Risk | None = None
+    """That of its riskiest write."""
     broken_at: int = 0
     """The first statement that ran then and would be refused now."""
     broken: Ruling | None = None
@@ -52,13 +53,18 @@ class Transaction:
     ruling: Ruling | None = None
     waiting: int = 0
 
+    def wrote(self, risk: Risk) -> None:
+        if self.risk is None or risk.score > self.risk.score:
+            self.risk = risk
+
     def follow(self, admission: Admission, seq: int) -> None:
         if admission.kind is Kind.BEGIN:
             self.by_agent = True
         elif admission.kind is Kind.ROLLBACK_TO:
-            if self.savepoints.get(admission.target, seq) < self.broken_at:
+            saved_at, self.risk = self.savepoints.get(admission.target, (seq, self.risk))
+            if saved_at < self.broken_at:
                 self.broken, self.broken_at = None, 0
         elif admission.kind is Kind.SAVEPOINT and not self.broken:
-            self.savepoints[admission.target] = seq
+            self.savepoints[admission.target] = seq, self.risk
         elif admission.kind is Kind.RELEASE and not self.broken:
             self.savepoints.pop(admission.target, None)

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 from sqlgate.integrity.delta import Delta, Table
 from sqlgate.integrity.snapshot import Counts
@@ -70,6 +70,12 @@ class StatementEntry:
     def is_cut(self) -> bool:
         """It came in a flood of refusals, so only the start of its text was kept."""
         return bool(self.details and "cut" in (self.details.content or {}))
+
+    @property
+    def hints(self) -> dict[str, Any]:
+        """What judging it again takes, and its text does not tell."""
+        hints: dict[str, Any] = (self.details.content or {}).get("replay", {}) if self.details else {}
+        return hints
 
     @property
     def runs(self) -> str | None:

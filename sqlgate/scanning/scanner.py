@@ -5,6 +5,7 @@ cut out and examined, each by itself: so no finding spans two cells, and framing
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, Final
 
 from sqlgate.policy.scan import Scan, owner_regex
@@ -13,7 +14,7 @@ from sqlgate.scanning.columns import JSONB, JSONB_VERSION, UNKNOWN, Column, colu
 from sqlgate.scanning.text import Findings, Patterns, Syntax
 from sqlgate.wire.messages import INT32, message
 
-__all__ = ["WITHHELD", "Column", "Findings", "Scanner", "columns_of"]
+__all__ = ["WITHHELD", "Column", "Findings", "Scanner", "columns_of", "scanner_for"]
 
 WITHHELD: Final = b"[withheld by sqlgate]"
 _NULL: Final = INT32.pack(-1)
@@ -178,3 +179,6 @@ def _cells(
             parts += (data[copied : start - 4], cell)
             copied = at
     return b"".join((*parts, data[copied:end])) if parts else None
+
+
+scanner_for: Final = lru_cache(maxsize=64)(Scanner)

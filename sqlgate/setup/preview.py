@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from sqlgate.admission.authorize import Denial, Exposure, History, authorize, effects_with_named, too_risky
 from sqlgate.admission.judge import Judge
 from sqlgate.admission.permissions import ROW_CHANGES, may_write
-from sqlgate.admission.schedule import judge_hours, spelt
-from sqlgate.admission.verdict import UNLIMITED, Admission, Limit
-from sqlgate.integrity.verdicts import HELD
-from sqlgate.policy.model import Agent, Thresholds
+from sqlgate.admission.permit import Permit, Stamp, Statement, unknown_cursor
+from sqlgate.admission.schedule import spelt
+from sqlgate.admission.verdict import UNLIMITED, Limit
+from sqlgate.errors import HELD, Refusal
+from sqlgate.policy.model import Thresholds
+from sqlgate.replay.accounts import RecordedAccounts, no_spending
+from sqlgate.replay.other_policy import RecordedHistory
 from sqlgate.sql import grammar
 from sqlgate.sql.facts import Kind
-from sqlgate.trust.history import AgentHistory
-from sqlgate.trust.requests import too_risky
 
 _RETURNS_ROWS = (Kind.QUERY, Kind.COPY_OUT, Kind.DECLARE)
 
@@ -39,12 +41,22 @@ class Preview:
     hours: dict[str, str] = field(default_factory=dict)
 
 
-def previews(judge: Judge, script: bytes, history: AgentHistory | None) -> Iterator[Preview]:
-    first_path = judge.search_path
+def previews(judge: Judge, script: bytes, history: History | None) -> Iterator[Preview]:
+    """As on a new connection, with nothing of the agent's budgets spent."""
+    first_path, stored = judge.search_path, dict[tuple[bool, str | None], Statement]()
     spans = judge.admit(script).statements
     for sql in [script[start:end] for start, end in spans] or [script]:
-        admission = judge.admit(sql)
-        yield _preview(sql.decode(errors="replace").strip(), admission, judge.agent, history)
+        statement = Statement(sql, admission := judge.admit(sql), Stamp(judge))
+        if admission.kind is Kind.FETCH:
+            named: Statement | None = stored.get((True, admission.target)) or unknown_cursor(statement.stamp)
+        else:
+            named = stored.get((False, admission.executes))
+        now = time.time()
+        accounts = RecordedAccounts(no_spending(), judge.agent, now, None)
+        verdict = authorize(statement, now, history or RecordedHistory({}), accounts, Exposure.NONE, named)
+        yield _preview(statement, named, verdict)
+        if admission.kind in (Kind.PREPARE, Kind.DECLARE):
+            stored[admission.kind is Kind.DECLARE, admission.target] = statement.stored()
         if admission.kind is Kind.SET and not admission.refusal:
             change = grammar.parse(sql)[0]["stmt"].get("VariableSetStmt", {})
             if change.get("name", "").lower() == "search_path" or change.get("kind") == "VAR_RESET_ALL":
@@ -52,10 +64,11 @@ def previews(judge: Judge, script: bytes, history: AgentHistory | None) -> Itera
                 judge = Judge(judge.permissions, ", ".join(schemas) or first_path)
 
 
-def _preview(sql: str, admission: Admission, agent: Agent, history: AgentHistory | None) -> Preview:
-    if refusal := admission.refusal:
-        return Preview(sql, "denied", refusal.rule, refusal.message, refusal.hint, refusal.sqlstate)
-    effects = admission.effects
+def _preview(statement: Statement, named: Statement | None, verdict: Permit | Refusal) -> Preview:
+    sql, admission = statement.sql.decode(errors="replace").strip(), statement.admission
+    if not isinstance(verdict, Permit | Denial):
+        return Preview(sql, "denied", verdict.rule, verdict.message, verdict.hint, verdict.sqlstate)
+    agent, effects, risk = statement.stamp.judge.agent, effects_with_named(admission, named), verdict.risk
     preview = Preview(sql, "allowed", tables=effects.tables, reason="the policy allows it")
     preview.measured = effects.needs_measurement or (effects.needs_write and may_write(agent))
     if preview.measured:
@@ -64,7 +77,6 @@ def _preview(sql: str, admission: Admission, agent: Agent, history: AgentHistory
     if admission.kind in _RETURNS_ROWS:
         preview.thresholds += [limit for limit in (effects.rows, effects.size) if limit.amount != UNLIMITED]
         preview.budgets += effects.budgets
-    risk = history.assess(admission, effects, injection=False) if history else effects.risk
     preview.risk, preview.risk_factors = risk
     timeouts = (agent.timeouts.statement, agent.timeout_at(risk.score))
     preview.timeout = min(filter(None, timeouts), default=None)
@@ -73,7 +85,14 @@ def _preview(sql: str, admission: Admission, agent: Agent, history: AgentHistory
         for operation, periods in agent.hours.items()
         if operation in effects.operations
     }
-    if refusal := judge_hours(agent, effects.operations, time.time()) or too_risky(risk, agent):
+    # A write is held for its risk only at its commit.
+    if (
+        refusal := verdict
+        if isinstance(verdict, Denial)
+        else too_risky(risk, agent)
+        if effects.needs_measurement
+        else None
+    ):
         preview.verdict = "held" if refusal.sqlstate == HELD else "denied"
         preview.rule, preview.reason = refusal.rule, refusal.message
         preview.hint, preview.sqlstate = refusal.hint, refusal.sqlstate

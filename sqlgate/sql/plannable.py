@@ -9,6 +9,12 @@ _PLANNED: Final = frozenset(
 )
 
 
+def prepared_query(prepare: bytes) -> bytes:
+    """The query in a PREPARE."""
+    source = Source(prepare)
+    return prepare[source.end_of(source.find(0, ("AS",)) + 1) :]
+
+
 def plannable(sql: bytes) -> bytes | None:
     source, first = Source(sql), 0
     if source.name(0) == "EXPLAIN":

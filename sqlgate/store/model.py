@@ -1,10 +1,13 @@
 """What the store hands back. Times are seconds since the epoch."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from sqlgate.errors import SqlgateError
+
+BUCKETS_PER_WINDOW = 240
 
 
 class StoreError(SqlgateError):
@@ -62,3 +65,17 @@ class Lease:
 def budget_key(quantity: str, table: object = None) -> str:
     """`delete` for an overall budget, `delete:public.orders` for a table pattern's."""
     return quantity if table is None else f"{quantity}:{table}"
+
+
+def bucket_end(window: float, now: float) -> int:
+    """A bucket is named by its end, in epoch milliseconds.
+
+    Spending thus expires up to a bucket late, never early, and keeps its meaning when the window changes.
+    """
+    width = math.ceil(window * 1000 / BUCKETS_PER_WINDOW)
+    return (math.floor(now * 1000) // width + 1) * width
+
+
+def horizon(window: float, now: float) -> int:
+    """Buckets that end by then have expired."""
+    return math.floor((now - window) * 1000)

@@ -5,7 +5,6 @@ Times are seconds since the epoch, given by the caller. Every failure is a Store
 
 import hmac
 import json
-import math
 import secrets
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -16,12 +15,10 @@ from sqlgate.store.expiring_keys import ExpiringKeys
 from sqlgate.store.grants import Grants
 from sqlgate.store.model import Credential as Credential
 from sqlgate.store.model import Lease as Lease
-from sqlgate.store.model import Site
+from sqlgate.store.model import Site, bucket_end, horizon
 from sqlgate.store.model import StoreError as StoreError
 from sqlgate.store.opening import open_database
 from sqlgate.store.operators import Operators
-
-BUCKETS_PER_WINDOW = 240
 
 _SALT_BYTES = 16
 
@@ -137,7 +134,7 @@ class Store:
 
     def reserve(self, agent: str, key: str, *, need: int, want: int, limit: int, window: float, now: float) -> Lease:
         """Books as much of `want` as the budget has left, or nothing if that is under `need`."""
-        bucket = _bucket(window, now)
+        bucket = bucket_end(window, now)
         with self.exclusively(f"budget {agent} {key}"):
             spent = self.spent(agent, key, window, now)
             amount = min(want, limit - spent)
@@ -145,7 +142,7 @@ class Store:
                 return Lease(0, bucket, spent)
             self._database.run(
                 "DELETE FROM spending WHERE agent = ? AND key = ? AND bucket <= ?",
-                *(agent, key, _horizon(window, now)),
+                *(agent, key, horizon(window, now)),
             )
             self._database.run(
                 "INSERT INTO spending VALUES (?, ?, ?, ?) "
@@ -168,7 +165,7 @@ class Store:
         # Buckets in the future count too, so that setting the clock back frees nothing.
         [(total,)] = self._database.run(
             "SELECT coalesce(sum(amount), 0) FROM spending WHERE agent = ? AND key = ? AND bucket > ?",
-            *(agent, key, _horizon(window, now)),
+            *(agent, key, horizon(window, now)),
         )
         return int(total)
 
@@ -183,16 +180,3 @@ class Store:
 
     def _revision(self) -> int:
         return int(self._database.run("SELECT value FROM revision")[0][0])
-
-
-def _bucket(window: float, now: float) -> int:
-    """A bucket is named by its end, in epoch milliseconds.
-
-    Spending thus expires up to a bucket late, never early, and keeps its meaning when the window changes.
-    """
-    width = math.ceil(window * 1000 / BUCKETS_PER_WINDOW)
-    return (math.floor(now * 1000) // width + 1) * width
-
-
-def _horizon(window: float, now: float) -> int:
-    return math.floor((now - window) * 1000)

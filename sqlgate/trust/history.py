@@ -13,6 +13,7 @@ RECENT_SECONDS: Final = 600.0
 WARM_UP_SHAPES: Final = 20
 """With a shorter history than this, nothing counts as a departure from it."""
 _MAX_REMEMBERED: Final = 20_000
+_MAX_FAMILIAR: Final = 2048
 _ORDINARY_ROWS_PER_MINUTE: Final = 1024
 _VOLUME_FACTOR: Final = 4
 
@@ -30,7 +31,9 @@ class AgentHistory:
         volumes = [int(item.split()[1]) for item in self._known if item.startswith("volume ")]
         self._busiest_minute = max(volumes, default=_ORDINARY_ROWS_PER_MINUTE)
         self._minute = int(time.time() // 60)
-        self.rows = 0
+        self.familiar: set[Effects] = set()
+        """Of the verdicts whose shapes and tables have been learnt, so that they need no second look."""
+        self._rows = 0
         """Read or changed in this minute."""
         self.refusals = store.spent(agent, "refusals", RECENT_SECONDS, time.time())
         self.unusual_volume = False
@@ -39,9 +42,10 @@ class AgentHistory:
         risk = effects.risk
         if not (effects.tables or risk.score):
             return risk  # nothing is at stake, and a driver's own queries must always work
-        if admission.familiar and not (self.refusals or self.unusual_volume or injection):
+        is_familiar = effects in self.familiar
+        if is_familiar and not (self.refusals or self.unusual_volume or injection):
             return risk
-        compares = not admission.familiar and self._shapes >= WARM_UP_SHAPES
+        compares = not is_familiar and self._shapes >= WARM_UP_SHAPES
         return risk.plus(
             self.refusals,
             injection=injection,
@@ -51,11 +55,16 @@ class AgentHistory:
         )
 
     def learn(self, admission: Admission, effects: Effects) -> None:
-        admission.note_familiar()
+        if len(self.familiar) >= _MAX_FAMILIAR:
+            self.familiar.clear()
+        self.familiar.add(effects)
         if effects.tables:
             self._shapes += self._remember(_shape(admission))
             for name in effects.tables:
                 self._remember(f"table {name}")
+
+    def count_rows(self, rows: int) -> None:
+        self._rows += rows
 
     def _remember(self, item: str) -> bool:
         is_new = item not in self._known and (len(self._known) < _MAX_REMEMBERED or not item.startswith("shape "))
@@ -77,11 +86,11 @@ class AgentHistory:
         """Saves what was learnt. True when the volume has just become unusual."""
         now, was_unusual = time.time(), self.unusual_volume
         if int(now // 60) != self._minute:
-            if self.rows > self._busiest_minute:
-                self._busiest_minute = 1 << self.rows.bit_length()
+            if self._rows > self._busiest_minute:
+                self._busiest_minute = 1 << self._rows.bit_length()
                 self._remember(f"volume {self._busiest_minute}")
-            self._minute, self.rows = int(now // 60), 0
-        self.unusual_volume = self._shapes >= WARM_UP_SHAPES and self.rows > _VOLUME_FACTOR * self._busiest_minute
+            self._minute, self._rows = int(now // 60), 0
+        self.unusual_volume = self._shapes >= WARM_UP_SHAPES and self._rows > _VOLUME_FACTOR * self._busiest_minute
         self.refusals = self._store.spent(self._agent, "refusals", RECENT_SECONDS, now)
         if self._unsaved:
             self._store.add_history(self._agent, self._unsaved)

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final
 
+from sqlgate.admission.permit import Statement
 from sqlgate.admission.risk import NO_RISK, Risk
-from sqlgate.errors import Refusal
-from sqlgate.integrity.verdicts import HELD, OVER_LIMIT
-from sqlgate.policy.model import Agent
+from sqlgate.errors import HELD, OVER_LIMIT, Refusal
 from sqlgate.sql.shape import without_comments
 from sqlgate.store.grants import Allowance, Grant
 from sqlgate.store.store import Store
@@ -32,12 +31,20 @@ class Proposal:
     risk: Risk = NO_RISK
     critical: bool = False
 
+    @property
+    def fingerprint(self) -> str:
+        return str(self.digest.hexdigest())
+
+    def add_copy_data(self, data: bytes) -> None:
+        self.digest.update(data)
+
     def copy(self) -> "Proposal":
         return Proposal(self.digest.copy(), list(self.first), self.count, self.risk, self.critical)
 
-    def add(self, sql: bytes, types: bytes, bound: bytes, risk: Risk, tables: Sequence[str]) -> None:
+    def add(self, statement: Statement, named: Statement | None, risk: Risk, tables: Sequence[str]) -> None:
+        types, bound = statement.described_types or statement.types, statement.bound
         # Comments are left out, since a retry's trace id differs, and they could push the rest out of sight.
-        sql = without_comments(sql)
+        sql = without_comments(b"%b; %b" % (named.sql, statement.sql) if named else statement.sql)
         # Under another search path, the same text names other tables.
         for part in (sql, types, bound, "\0".join(tables).encode()):
             self.digest.update(b"%d:%b" % (len(part), part))
@@ -70,14 +77,11 @@ def _cut(text: str, most: int) -> str:
 
 
 class Held(Refusal):
-    request: Grant
-    is_new: bool = False
-
-
-def too_risky(risk: Risk, agent: Agent) -> Refusal | None:
-    if agent.review.risk is None or risk.score <= agent.review.risk:
-        return None
-    return Refusal("risk", f"its risk of {risk} is over {agent.review.risk:g}", sqlstate=HELD)
+    def __init__(self, why: Refusal, request: Grant, *, is_new: bool, has_grown: bool) -> None:
+        message = f"held for review as request {request.id}: {why.message}"
+        hint = "Nothing was changed. Tell the user; once a person approves it, send exactly the same again."
+        super().__init__(why.rule, message + "; it has grown since it was last held" * has_grown, hint, HELD)
+        self.request, self.is_new = request, is_new
 
 
 def covers(allowance: Allowance, delta: Allowance) -> bool:
@@ -94,7 +98,7 @@ def approval_for(
     lasts: float,
 ) -> Grant:
     """An unspent approval of exactly this. Otherwise raises, after asking for one if nobody has."""
-    grants, now, fingerprint = store.grants, time.time(), proposal.digest.hexdigest()
+    grants, now, fingerprint = store.grants, time.time(), proposal.fingerprint
     with store.exclusively(f"requests {agent}"):
         request, grown = grants.standing(agent, fingerprint, now), False
         if request and request.status != "rejected" and not covers(request.allowance, delta):
@@ -111,14 +115,7 @@ def approval_for(
         return request
     if request.status == "rejected":
         raise rejected(request)
-    held = Held(
-        why.rule,
-        f"held for review as request {request.id}: {why.message}" + "; it has grown since it was last held" * grown,
-        "Nothing was changed. Tell the user; once a person approves it, send exactly the same again.",
-        HELD,
-    )
-    held.request, held.is_new = request, is_new
-    raise held
+    raise Held(why, request, is_new=is_new, has_grown=grown)
 
 
 def rejected(request: Grant) -> Refusal:

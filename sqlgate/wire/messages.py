@@ -28,19 +28,34 @@ def message(kind: int, body: bytes = b"") -> bytes:
 
 SYNC_MESSAGE: Final = message(SYNC)
 FLUSH_MESSAGE: Final = message(FLUSH)
+STATEMENT, PORTAL = b"S", b"P"  # the subject of a Describe or a Close
+ALL_ROWS: Final = bytes(4)
 DESCRIBE_UNNAMED: Final = message(DESCRIBE, b"P\0")
 
 
 def query(sql: bytes) -> bytes:
-    return message(QUERY, sql + b"\0")
+    return HEADER.pack(QUERY, len(sql) + 5) + sql + b"\0"
 
 
 def parse(name: bytes, sql: bytes, parameter_types: bytes = b"\0\0") -> bytes:
     return message(PARSE, b"%b\0%b\0%b" % (name, sql, parameter_types))
 
 
-def close_statement(name: bytes) -> bytes:
-    return message(CLOSE, b"S%b\0" % name)
+def bind(portal: bytes, statement: bytes, bound: bytes) -> bytes:
+    """`bound` is all that follows the two names: formats, values and result formats."""
+    return message(BIND, b"%b\0%b\0%b" % (portal, statement, bound))
+
+
+def execute(portal: bytes, row_limit: bytes = ALL_ROWS) -> bytes:
+    return message(EXECUTE, b"%b\0%b" % (portal, row_limit))
+
+
+def describe(subject: bytes, name: bytes) -> bytes:
+    return message(DESCRIBE, b"%b%b\0" % (subject, name))
+
+
+def close(subject: bytes, name: bytes) -> bytes:
+    return message(CLOSE, b"%b%b\0" % (subject, name))
 
 
 def ready(status: bytes) -> bytes:
@@ -63,11 +78,12 @@ def error(
     detail: str = "",
     hint: str = "",
     position: int | None = None,
+    routine: str = "",
     severity: str = "ERROR",
     codec: str = "utf-8",
 ) -> bytes:
     fields = {b"S": severity, b"V": severity, b"C": sqlstate, b"M": text, b"D": detail, b"H": hint}
-    fields[b"P"] = str(position or "")
+    fields |= {b"P": str(position or ""), b"R": routine}
     return report(
         ERROR if severity in ("ERROR", "FATAL") else NOTICE,
         {code: value.replace("\0", "").encode(codec, "replace") for code, value in fields.items()},
@@ -89,6 +105,16 @@ def values(whole: bytes, at: int = 5) -> tuple[list[bytes | None], int]:
         found.append(whole[at : at + size] if size >= 0 else None)
         at += max(size, 0)
     return found, at
+
+
+def column_types(row_description: bytes) -> list[tuple[bytes, int]]:
+    """The name and the type's OID of each column."""
+    columns, rest = [], row_description[7:]
+    while rest:
+        name, _, rest = rest.partition(b"\0")
+        columns.append((name, int.from_bytes(rest[6:10])))
+        rest = rest[18:]
+    return columns
 
 
 def data_row(columns: Sequence[bytes | None]) -> bytes:

@@ -15,7 +15,7 @@ from psycopg.conninfo import make_conninfo
 from support import raw
 from support.waiting import eventually
 
-from sqlgate.proxy import floods
+from sqlgate.server import floods
 from sqlgate.wire import startup
 
 POLICY = """

@@ -19,7 +19,7 @@ from sqlgate.ledger.operator import record_action
 from sqlgate.ledger.records import Event
 from sqlgate.ledger.verify import verify
 from sqlgate.ledger.writer import Ledger
-from sqlgate.proxy import collecting
+from sqlgate.server import collecting
 from sqlgate.store.ledgers import Ledgers
 from sqlgate.store.shared import SharedDatabase
 

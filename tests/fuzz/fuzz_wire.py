@@ -2,20 +2,25 @@
 
 import contextlib
 import itertools
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 from support import raw
 
+from sqlgate.admission.permit import Statement
 from sqlgate.admission.verdict import Admission, Effects, Limit
-from sqlgate.proxy.replies import Replies
-from sqlgate.proxy.statement import QUERIED, Execution, Expected, Statement
+from sqlgate.session.content_filter import ContentFilter
+from sqlgate.session.downstream import Downstream
+from sqlgate.session.execution import Execution
+from sqlgate.session.portal import Portal
+from sqlgate.session.replies import QUERIED, Expected, Replies
+from sqlgate.session.transaction import Transaction
 from sqlgate.sql.facts import Kind
 from sqlgate.wire import framing, messages, parameters
 from sqlgate.wire.messages import COPY_DATA, HEADER, ProtocolViolation
 
 LONGEST, MAX_ROWS = 200, 5
-REFUSAL = messages.error("54000", "too many rows")
-JOURNAL = SimpleNamespace(started=lambda *_: None, finished=lambda *_: None, error=lambda *_: REFUSAL)
+JOURNAL = Mock(agent="a", reference=str)
+CONTEXT = Mock(scanner=None, codec="utf-8", settings=Mock(token=""))
 
 
 class Target:
@@ -91,14 +96,19 @@ def check_replies(stream, sizes):
         if piece[:1] != b"S" or b"\0" not in piece
     ]
     rows = sum(whole[0] == messages.DATA_ROW for whole in sent)
+    notices = [whole for whole in sent if whole[0] == messages.NOTICE]
+    sent = [whole for whole in sent if not any(whole is late for late in notices[MAX_ROWS:])]
     sent.append(raw.message("C", b"SELECT %d\0" % rows))
     effects = Effects(rows=Limit("select", MAX_ROWS))
     statement = Statement(b"", Admission(Kind.QUERY, effects=effects), None)
-    replies = Replies(JOURNAL, None, bytes)
-    replies.expect(Expected(QUERIED, True, execution=Execution(statement, effects, statement, 0.0)))
+    downstream = Downstream(Mock(), CONTEXT, Transaction(), JOURNAL, ContentFilter(CONTEXT), float)
+    replies = Replies(CONTEXT, downstream, JOURNAL, float)
+    replies.expect(Expected(QUERIED, True, Execution(statement, effects, Portal(statement), 0.0)))
     for chunk in cut(b"".join(sent) + messages.ready(b"I"), sizes):
         replies.receive(chunk)
-    passed = split(b"".join(replies.out))
-    assert not replies.expected
-    assert passed == (sent if rows <= MAX_ROWS else [*sent[: len(passed) - 1], REFUSAL])
+    *passed, last = split(downstream.take())
+    JOURNAL.reset_mock()
+    assert not replies.owed
+    assert passed == sent[: len(passed)]
+    assert [*passed, last] == sent if rows <= MAX_ROWS else messages.report_fields(last)[b"C"] == b"54000"
     assert sum(whole[0] == messages.DATA_ROW for whole in passed) <= MAX_ROWS

@@ -13,7 +13,8 @@ from support.stores import Site, store_database
 from support.waiting import eventually
 
 from sqlgate.store import local
-from sqlgate.store.store import BUCKETS_PER_WINDOW, Store, StoreError
+from sqlgate.store.model import BUCKETS_PER_WINDOW
+from sqlgate.store.store import Store, StoreError
 
 NOW = 1_800_000_000.0
 

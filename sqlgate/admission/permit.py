@@ -1,0 +1,96 @@
+"""A judged statement, the stamp of what its verdict depends on, and the permit to run it."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sqlgate.admission.judge import Judge
+from sqlgate.admission.risk import Risk
+from sqlgate.admission.verdict import Admission, Effects
+from sqlgate.errors import Refusal
+from sqlgate.sql.plannable import prepared_query
+
+
+class Stamp(Struct, frozen=True, eq=False, gc=False):
+    """All that gives text its meaning. A session makes a new one whenever any of it changes."""
+
+    judge: Judge
+    """The policy as the credential narrows it, the catalog and the search path."""
+    codec: str = "utf-8"
+    """The client encoding."""
+
+    def to_utf8(self, text: bytes, errors: str = "strict") -> bytes:
+        if self.codec == "utf-8" or text.isascii():
+            return text
+        try:
+            return text.decode(self.codec, errors).encode()
+        except UnicodeDecodeError:
+            raise Refusal("syntax", "invalid byte sequence for the client encoding", sqlstate="22021") from None
+
+    def encode(self, sql: bytes) -> bytes:
+        if self.codec == "utf-8" or sql.isascii():
+            return sql
+        try:
+            return sql.decode().encode(self.codec)
+        except UnicodeError:
+            message = "the statement needs a character that the client encoding lacks"
+            raise Refusal("syntax", message, "Use UTF8.", "22P05") from None
+
+
+class Statement(Struct, frozen=True, eq=False, gc=False):
+    """Judged text: a Query's, a prepared statement's or, with `bound`, a portal's."""
+
+    sql: bytes  # UTF-8
+    admission: Admission
+    stamp: Stamp
+    admitted: float = 0.0
+    """Seconds that the verdict took."""
+    types: bytes = b""
+    """The parameter types that Parse declared."""
+    bound: bytes = b""
+    """A Bind message after its two names."""
+    described_types: bytes = b""
+    """The parameter types as the server took them, if the agent asked."""
+    is_stored: bool = False
+    """It stands for the query that a PREPARE or a DECLARE stored, not for that command."""
+    offset: int = 0
+    """Characters before it in the agent's text, for error positions."""
+
+    @property
+    def weight(self) -> int:
+        """The bytes of the agent's that it keeps in memory."""
+        return len(self.sql) + len(self.types) + len(self.bound)
+
+    def sent(self) -> bytes:
+        """The text for the server, with its names pinned and its guards in place."""
+        rewrite = self.admission.rewrite
+        return rewrite.apply(self.sql) if rewrite else self.sql
+
+    def query(self) -> bytes:
+        """The text for the server, without the PREPARE that stored it."""
+        return prepared_query(self.sent()) if self.is_stored else self.sent()
+
+    def stored(self) -> "Statement":
+        return Statement(self.sql, self.admission.stored_query(), self.stamp, is_stored=True)
+
+    def with_verdict_of(self, fresh: "Statement") -> "Statement":
+        """`fresh` is the same text, judged again."""
+        admission = fresh.admission.stored_query() if self.is_stored else fresh.admission
+        return replace(self, admission=admission, stamp=fresh.stamp)
+
+
+def unknown_cursor(stamp: Stamp) -> Statement:
+    """What stands for a cursor that a function opened, whose text the gate never saw."""
+    return Statement(b"", stamp.judge.unknown_cursor(), stamp)
+
+
+class Permit(Struct, frozen=True, eq=False, gc=False):
+    """Leave to run a statement now, while its stamp is current. Only `authorize` makes one."""
+
+    statement: Statement
+    effects: Effects
+    """With those of what it names."""
+    risk: Risk
+    issued: float
+    named: Statement | None
+    """The prepared statement of an EXECUTE, or the cursor of a FETCH."""
+    counts_for_rate: bool

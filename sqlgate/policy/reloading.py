@@ -1,0 +1,44 @@
+"""Notices when the policy file changes."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Final
+
+from sqlgate.catalog.model import Catalog
+from sqlgate.policy import file
+from sqlgate.policy.file import LoadedPolicy
+from sqlgate.policy.model import Policy
+
+log: Final = logging.getLogger(__name__)
+READ_AT_START: Final = ("listen", "upstream", "password_command", "state_dir", "store", "tls", "allow_plaintext")
+_QUIET_NANOSECONDS: Final = 50_000_000
+
+
+class PolicyWatcher:
+    def __init__(self, policy: LoadedPolicy, check_rules: Callable[[Policy, Catalog], None]) -> None:
+        """`check_rules` raises SqlgateError for a policy that does not fit the schema."""
+        self._first = self._current = policy
+        self._check_rules = check_rules
+        self._seen: tuple[int, ...] | None = None
+
+    def changed(self, catalog: Catalog) -> LoadedPolicy | None:
+        """The new policy, if there is one. A broken file raises SqlgateError, once."""
+        try:
+            status = self._current.path.stat()
+            seen: tuple[int, ...] = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        except OSError:
+            seen = ()
+        # An editor may be halfway through writing it, and half a policy can lack its limits.
+        if seen == self._seen or (seen and 0 <= time.time_ns() - seen[3] < _QUIET_NANOSECONDS):
+            return None
+        self._seen = seen
+        loaded = file.load(self._current.path)
+        if loaded.digest == self._current.digest:
+            return None
+        self._check_rules(loaded.policy, catalog)
+        for key in READ_AT_START:
+            if getattr(loaded.policy, key) != getattr(self._first.policy, key):
+                log.warning("`%s` has changed, which takes effect when the gate is restarted", key)
+        self._current = loaded
+        return loaded

@@ -1,1 +1,0 @@
-"""The session between an agent and Postgres, and the server round it."""

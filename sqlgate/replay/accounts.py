@@ -1,0 +1,72 @@
+"""Budgets and rates for traffic that has already happened, counted in memory.
+
+A statement's spending is booked at its start and checked at its end, so these accounts never hold more than
+the gate's did. Where the gate's held more, as with other workers' slices, its refusal says how much.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sqlgate.admission.verdict import Limit
+from sqlgate.errors import Refusal
+from sqlgate.integrity.budgets import over_budget, window_of
+from sqlgate.policy.model import Agent
+from sqlgate.store.model import bucket_end, budget_key, horizon
+
+
+class _Window:
+    def __init__(self) -> None:
+        self._amounts: dict[int, int] = {}
+        self._buckets: list[int] = []
+        self._total = 0
+
+    def spent_after(self, expired: int) -> int:
+        while self._buckets and self._buckets[0] <= expired:
+            self._total -= self._amounts.pop(heapq.heappop(self._buckets))
+        return self._total
+
+    def book(self, bucket: int, amount: int) -> None:
+        if bucket not in self._amounts:
+            heapq.heappush(self._buckets, bucket)
+        self._amounts[bucket] = self._amounts.get(bucket, 0) + amount
+        self._total += amount
+
+
+Spending = defaultdict[tuple[str, str | None], _Window]
+
+
+def no_spending() -> Spending:
+    return defaultdict(_Window)
+
+
+class RecordedAccounts:
+    """One agent's spending, as one statement or commit sees it."""
+
+    def __init__(self, spending: Spending, agent: Agent, started: float, recorded: Mapping[str, Any] | None) -> None:
+        """`recorded` holds the facts of the gate's refusal, if its balance can be taken over."""
+        self._spending, self._agent, self._started, self._recorded = spending, agent, started, recorded or {}
+
+    def check(self, amounts: Mapping[Limit, int], now: float) -> Refusal | None:
+        for limit, amount in amounts.items():
+            window = window_of(limit, self._agent)
+            spent = self._spending[limit.quantity, limit.table].spent_after(expired := horizon(window, now))
+            if (self._recorded.get("budget"), self._recorded.get("window")) == (budget_key(*limit[::2]), window):
+                spent = max(spent, self._recorded["spent"])
+            elif bucket_end(window, self._started) <= expired:
+                continue
+            if amount and spent + amount > limit.amount:
+                return over_budget(limit, amount, spent, window)
+        return None
+
+    def book(self, amounts: Mapping[Limit, int]) -> None:
+        for limit, amount in amounts.items():
+            bucket = bucket_end(window_of(limit, self._agent), self._started)
+            self._spending[limit.quantity, limit.table].book(bucket, amount)
+
+    def spend_on_read(self, limits: Sequence[Limit], rows: int, size: int, now: float) -> Refusal | None:
+        amounts = {limit: rows if limit.quantity == "select" else size for limit in limits}
+        if (refusal := self.check(amounts, now)) is None:
+            self.book(amounts)
+        return refusal

@@ -1,0 +1,115 @@
+"""Puts what has happened to the gate's own decisions again, under another policy. Replay and the shadow share it."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, Final, NamedTuple
+
+from sqlgate.admission.authorize import Exposure, authorize, rate_usage
+from sqlgate.admission.permit import Permit, Statement
+from sqlgate.admission.risk import Risk
+from sqlgate.admission.verdict import Admission, Effects
+from sqlgate.errors import Refusal
+from sqlgate.integrity.commit import Circumstances, judge_transaction
+from sqlgate.integrity.delta import Delta
+from sqlgate.integrity.results import pay_for_result
+from sqlgate.policy.model import Agent
+from sqlgate.replay.accounts import RecordedAccounts, Spending, no_spending
+
+_OF_THE_STATEMENT: Final = ("mutating", "critical", "missing_where", "sensitive_table")
+
+
+class Run(NamedTuple):
+    """What is known of one run of a statement."""
+
+    started: float
+    ended: float
+    risk: Mapping[str, float]
+    rows: int
+    size: int
+    rows_before: int = 0
+    size_before: int = 0
+    """What its cursor or portal had already returned."""
+    reports: tuple[int, int] | None = None
+    granted_rows: int = 0
+    rule: str = "allowed"
+    facts: Mapping[str, Any] | None = None
+    """Of its refusal."""
+    ran: bool = True
+    """False if it ended before the gate looked at the clock or spent its rate."""
+
+    def was_approved(self, agent: Agent) -> bool:
+        """A read that ran though its risk was over that policy's limit had a person's approval."""
+        is_over = agent.review.risk is not None and Risk(0.0, dict(self.risk)).plus().score > agent.review.risk
+        return is_over and self.rule != "risk" and not self.rule.startswith("review.")
+
+
+class RecordedHistory(NamedTuple):
+    factors: Mapping[str, float]
+
+    def assess(self, admission: Admission, effects: Effects, injection: bool) -> Risk:
+        """The statement's own factors under this policy, and those of the agent's history as recorded."""
+        past = {name: weight for name, weight in self.factors.items() if name not in _OF_THE_STATEMENT}
+        return Risk(0.0, effects.risk.factors | past).plus() if past else effects.risk
+
+
+class OtherPolicy:
+    def __init__(self) -> None:
+        self._spending = defaultdict[str, Spending](no_spending)
+        self._differs_until = defaultdict[str, float](float)
+        """By agent: until when the gate's balance includes something that this policy would have refused."""
+
+    def permit(
+        self, name: str, statement: Statement, named: Statement | None, run: Run, then: Agent
+    ) -> Permit | Refusal:
+        agent = statement.stamp.judge.agent
+        accounts = self._accounts(name, agent, run.started, run.facts)
+        is_read_only = run.rule == "injection" and agent.scan.injection == "read_only"
+        exposure, history = Exposure.READ_ONLY if is_read_only else Exposure.NONE, RecordedHistory(run.risk)
+        verdict = authorize(statement, run.started, history, accounts, exposure, named, run.was_approved(then))
+        if isinstance(verdict, Permit) and verdict.counts_for_rate:
+            accounts.book(rate_usage(agent))
+        return verdict
+
+    def result(self, name: str, permit: Permit, run: Run) -> Refusal | None:
+        """Its notices, the rows that were sent, and then those that a limit kept back."""
+        effects = permit.effects.with_rows(run.granted_rows)
+        accounts = self._accounts(name, permit.statement.stamp.judge.agent, run.started, None)
+        if run.reports:  # those past a limit would only be withheld
+            accounts.spend_on_read(effects.budgets, *run.reports, run.ended)
+        if run.rows or run.size:
+            sent = run.rows_before, run.size_before, run.rows, run.size
+            if refusal := pay_for_result(effects, *sent, accounts, run.ended):
+                return refusal
+        if not (run.facts and "kept_back" in run.facts):
+            return None
+        rows_before, size_before, rows, size = run.facts["kept_back"]
+        accounts = self._accounts(name, permit.statement.stamp.judge.agent, run.started, run.facts)
+        return pay_for_result(effects, rows_before, size_before, rows, size, accounts, run.ended)
+
+    def transaction(
+        self,
+        name: str,
+        agent: Agent,
+        delta: Delta,
+        now: float,
+        circumstances: Circumstances,
+        facts: Mapping[str, Any] | None,
+        *,
+        commits: bool,
+    ) -> Refusal | None:
+        """`commits`: nothing stands in its way but what is judged here."""
+        accounts = self._accounts(name, agent, now, facts)
+        verdict = judge_transaction(delta, agent, now, accounts, circumstances)
+        if isinstance(verdict, Refusal):
+            return verdict
+        if commits:
+            accounts.book(verdict.charges)
+        return None
+
+    def differed(self, name: str, agent: Agent, now: float) -> None:
+        """This policy refuses what the gate allowed."""
+        self._differs_until[name] = now + 2 * max(agent.budgets.window, agent.rate.window if agent.rate else 0)
+
+    def _accounts(self, name: str, agent: Agent, started: float, facts: Mapping[str, Any] | None) -> RecordedAccounts:
+        recorded = facts if facts and started >= self._differs_until[name] else None
+        return RecordedAccounts(self._spending[name], agent, started, recorded)

@@ -1,0 +1,1 @@
+"""Sockets, logins, workers, timers and catalog refresh: all that a session needs done for it."""

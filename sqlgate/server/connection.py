@@ -1,0 +1,256 @@
+"""The two sockets of a session. All of its I/O, and its back-pressure, is here."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, Final
+
+from sqlgate.errors import SqlgateError
+from sqlgate.policy.scope import Principal
+from sqlgate.server.gate import Gate
+from sqlgate.server.peer import Peer
+from sqlgate.session import commands
+from sqlgate.session.commands import Command
+from sqlgate.session.exceptions import Failed, Fatal, Goodbye
+from sqlgate.session.session import ANSWERED, SENT_WHOLE, WAITING, Outcome, Session
+from sqlgate.wire import messages
+from sqlgate.wire.channel import Channel
+from sqlgate.wire.link import ServerLink
+from sqlgate.wire.messages import ProtocolViolation
+
+log: Final = logging.getLogger(__name__)
+_MAX_UNREAD: Final = 4 << 20
+_MAX_UNDELIVERABLE: Final = 1 << 16
+_ONE_TURN: Final = 1 << 16  # bytes
+_BACK_TO_BACK_SECONDS: Final = 0.002
+
+
+class Connection:
+    def __init__(
+        self, gate: Gate, principal: Principal, name: str, link: ServerLink, on_close: Callable[[], object]
+    ) -> None:
+        self._gate, self._link, self._on_close = gate, link, on_close
+        self._session = Session(gate, principal, name, link.parameters, time.time)
+        self._agent = Peer(self._from_agent, self._agent_lost, self._throttle, self._agent_finished)
+        self._server = Peer(self._from_server, self._server_lost, self._throttle)
+        self._outbox, self._ledger, self._sender = gate.outbox, gate.ledger, self._send
+        self._unread = self._undeliverable = 0
+        self._last_read, self._last_tick = 0.0, time.monotonic()
+        self._is_closed = self._recorded_ahead = False
+
+    def start(self, agent: Channel, greeting: bytes) -> None:
+        from_server = self._server.take_over(self._link.channel)
+        from_agent = self._agent.take_over(agent)
+        self._outbox.join()
+        self._agent.write(greeting)
+        self._handle(self._session.server_sent, from_server)
+        self._from_agent(from_agent)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._session.is_busy
+
+    def interrupt(self) -> "asyncio.Future[None]":
+        """The agent's own CancelRequest."""
+        self._session.interrupted()
+        return self._cancel()
+
+    def check_stalls(self, now: float) -> None:
+        seconds, self._last_tick = now - self._last_tick, now
+        try:
+            if self._session.must_cancel(seconds, agent_is_stuck=self._agent.is_full):
+                self._cancel()
+        except Exception as error:
+            self._stop_for(error)
+        self._send()
+
+    def _from_agent(self, data: bytes) -> None:
+        try:
+            if (now := time.monotonic()) > self._gate.next_poll:
+                self._gate.poll()
+            if self._is_closed:
+                return
+            if (outcome := self._session.agent_sent(data)) is SENT_WHOLE:
+                if self._outbox.add(self._sender):
+                    self._record_ahead(now)
+                return
+            self._carry_out(outcome)
+        except Exception as error:
+            self._stop_for(error)
+            return
+        if len(data) > _ONE_TURN:
+            self._give_others_a_turn(self._agent)
+        if self._session.has_unread:
+            self._unread += len(data)
+            self._throttle()
+
+    def _record_ahead(self, now: float) -> None:
+        """With one busy connection, write the record while the server runs the query."""
+        previous, self._last_read = self._last_read, now
+        if now - previous < _BACK_TO_BACK_SECONDS and not self._is_closed:
+            self._recorded_ahead = True
+            self._session.record_ahead()
+            self._ledger.flush()
+
+    def _from_server(self, data: bytes) -> None:
+        if self._is_closed:
+            return
+        try:
+            outcome = self._session.server_sent(data)
+            if outcome is ANSWERED and not self._agent.is_lost:
+                self._outbox.add(self._sender)
+                if self._recorded_ahead and not self._is_closed:
+                    self._recorded_ahead = False
+                    self._session.record_behind()
+                    self._ledger.flush()
+            elif outcome is not WAITING:
+                self._carry_out(outcome)
+            elif self._outbox.is_alone:
+                self._ledger.flush()  # while the server is still at work
+        except Exception as error:
+            self._stop_for(error)
+        if len(data) > _ONE_TURN:
+            self._give_others_a_turn(self._server)
+
+    def _handle(self, event: Callable[..., Outcome], *arguments: Any) -> None:
+        try:
+            if time.monotonic() > self._gate.next_poll:
+                self._gate.poll()
+            if not self._is_closed:
+                self._carry_out(event(*arguments))
+        except Exception as error:
+            self._stop_for(error)
+
+    def _carry_out(self, outcome: Outcome) -> None:
+        session = self._session
+        while isinstance(outcome, Command):
+            result = self._perform(outcome)
+            if self._is_closed:
+                return
+            if isinstance(result, asyncio.Future):
+                result.add_done_callback(self._command_done)
+                break
+            outcome = session.command_done(result)
+        if self._agent.is_lost:
+            self._run_without_agent()
+        elif session.has_output:
+            self._outbox.add(self._sender)
+        if self._unread and not session.has_unread:
+            self._unread = 0
+            self._throttle()
+
+    def _perform(self, command: Command[Any]) -> Any:
+        """The command's result, or a future of it."""
+        gate = self._gate
+        match command:
+            case commands.CheckAccess():
+                return gate.poll()
+            case commands.SyncLedger():
+                return (self._outbox.is_alone and self._ledger.commit_now()) or self._ledger.commit()
+            case commands.RefreshCatalog():
+                return gate.refresh_catalog()
+            case commands.CancelQuery():
+                return self._cancel()
+            case commands.AdmitElsewhere(judge, sql):
+                return gate.admission_pool.admit(judge, sql)
+            case commands.Sleep(seconds):
+                return gate.spawn(asyncio.sleep(seconds))
+            case commands.GiveWay():
+                (turn := asyncio.get_running_loop().create_future()).set_result(None)
+                return turn
+        raise TypeError(f"unknown command {command!r}")
+
+    def _command_done(self, future: "asyncio.Future[Any]") -> None:
+        if future.cancelled():
+            self.close("terminating connection because sqlgate is shutting down", "57P01")
+        elif isinstance(error := future.exception(), Exception):
+            self._stop_for(error)
+        else:
+            self._handle(self._session.command_done, future.result())
+
+    def _run_without_agent(self) -> None:
+        """As in Postgres, what the agent sent before it left still runs."""
+        session = self._session
+        self._undeliverable += len(session.take_for_agent())
+        self._send()
+        is_done = not (session.has_unread or (session.is_busy and not session.is_copying))
+        if is_done or self._undeliverable > _MAX_UNDELIVERABLE:
+            self.close("the agent left")
+
+    def _send(self) -> None:
+        if self._is_closed:
+            return
+        session = self._session
+        if requests := session.take_for_server():
+            self._server.write(requests)
+        replies = session.take_for_agent()
+        if replies or len(requests) > _ONE_TURN:  # a COPY's input has no reply that would empty the buffer
+            try:
+                self._ledger.flush()  # no row reaches the agent before its record reaches the OS
+            except SqlgateError as error:
+                self._stop_for(error)
+            else:
+                self._agent.write(replies)
+
+    def _cancel(self) -> "asyncio.Future[None]":
+        return self._gate.spawn(self._link.cancel())
+
+    def _stop_for(self, error: Exception) -> None:
+        if isinstance(error, Goodbye):
+            self.close("the agent said goodbye")
+        elif isinstance(error, Fatal):
+            self.close(str(error), error.sqlstate)
+        elif isinstance(error, Failed):
+            self.close("the server did not take the gate's settings; a pooler may have dropped them", "08004")
+        elif isinstance(error, ProtocolViolation):
+            self.close(str(error), "08P01")
+        elif isinstance(error, SqlgateError):
+            log.error("%s", error)
+            self.close("sqlgate cannot reach its ledger, its store or the catalog, and so refuses", "58030")
+        else:
+            log.error("a session failed", exc_info=error)
+            self.close("internal error in sqlgate; the transaction is rolled back", "XX000")
+
+    def _throttle(self) -> None:
+        if not self._is_closed:
+            self._server.set_paused(self._agent.is_full)
+            self._agent.set_paused(self._server.is_full or self._unread > _MAX_UNREAD)
+
+    def _give_others_a_turn(self, peer: Peer) -> None:
+        """The loop would go on reading megabytes from a socket that stays full."""
+        if self._outbox.connections > 1:
+            peer.set_paused(True)
+            asyncio.get_running_loop().call_soon(self._throttle)
+
+    def _agent_finished(self) -> None:
+        self._handle(self._session.agent_finished)
+
+    def _agent_lost(self) -> None:
+        self._session.interrupted()
+        self._throttle()
+        self._handle(self._session.advance)
+
+    def _server_lost(self) -> None:
+        self.close("the connection to the database was lost", "08006")
+
+    def close(self, reason: str, sqlstate: str = "") -> None:
+        """With a SQLSTATE, the agent is told."""
+        if self._is_closed:
+            return
+        self._is_closed, session = True, self._session
+        self._outbox.leave()
+        if session.awaits_server and not self._server.is_lost:
+            self._cancel()
+        try:
+            session.close(reason, sqlstate)
+            self._ledger.flush()
+        except SqlgateError as error:
+            log.error("%s", error)
+            session.take_for_agent()  # replies that have no record
+        self._agent.write(session.last_words(reason, sqlstate))
+        if not (session.awaits_server or session.take_for_server()):
+            self._server.write(messages.message(messages.TERMINATE))
+        self._agent.close()
+        self._server.close()
+        self._on_close()

@@ -1,0 +1,253 @@
+"""What all sessions share: the current policy and catalog, the ledger, the store and the budgets."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Coroutine
+from typing import Any, Final, TypeVar
+
+from sqlgate.admission.judge import Judge
+from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.privacy.rules import check_rules
+from sqlgate.catalog.diff import differences
+from sqlgate.catalog.model import Catalog
+from sqlgate.catalog.reader import CatalogReader
+from sqlgate.errors import SqlgateError
+from sqlgate.integrity.budgets import Accounts
+from sqlgate.ledger.records import Details, Event, Statement, Verdict
+from sqlgate.ledger.writer import Ledger
+from sqlgate.policy import file
+from sqlgate.policy.file import LoadedPolicy
+from sqlgate.policy.model import Agent
+from sqlgate.policy.reloading import PolicyWatcher
+from sqlgate.policy.scope import Principal
+from sqlgate.replay.shadow import Shadow
+from sqlgate.server.access import Access
+from sqlgate.server.admission_pool import AdmissionPool
+from sqlgate.server.floods import Refusals
+from sqlgate.server.measurement_strategy import MeasurementStrategy
+from sqlgate.server.outbox import Outbox
+from sqlgate.session.exceptions import Fatal
+from sqlgate.store.store import Store
+from sqlgate.trust import webhook
+from sqlgate.trust.agent_grants import AgentGrants
+from sqlgate.trust.history import AgentHistory
+
+T = TypeVar("T")
+log: Final = logging.getLogger(__name__)
+_POLL_SECONDS: Final = 0.005
+_CATALOG_SHARE: Final = 20  # checking the catalog unasked takes at most one part in this many of the time
+_EXPECTED_SECONDS: Final = 10.0
+_ANOMALY_SECONDS: Final = 60.0
+_MAX_JUDGES: Final = 64
+
+
+class Gate:
+    def __init__(self, policy: LoadedPolicy, ledger: Ledger, store: Store, reader: CatalogReader) -> None:
+        self.policy, self.ledger, self.store, self.reader = policy, ledger, store, reader
+        self.catalog = reader.catalog
+        self.access = Access(store)
+        self.admission_pool, self.outbox = AdmissionPool(), Outbox()
+        self.measurement_strategy = MeasurementStrategy(self.catalog)
+        self._refusals = defaultdict[str, Refusals](Refusals)
+        self.epoch = 0
+        """Moves whenever the policy or the catalog does."""
+        self.next_poll = 0.0
+        self.unsettled: list[Verdict] = ledger.unsettled()
+        """Commits whose outcome the gate did not hear."""
+        self._watcher = PolicyWatcher(policy, check_rules)
+        self._judges: dict[tuple[Principal, str], Judge] = {}
+        self._agents: dict[Principal, Agent] = {}
+        self._histories: dict[str, AgentHistory] = {}
+        self._quiet_until: dict[str, float] = {}
+        self._announcer = webhook.Announcer()
+        self.shadow: Shadow | None = None
+        self._accounts: dict[str, Accounts] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._next_catalog_check = 0.0
+        self._segment = ledger.segment
+        self._record_policy()
+        self._follow_shadow()
+        self._record_catalog(None)
+
+    @property
+    def server_started(self) -> str:
+        return self.reader.server_started
+
+    def agent(self, principal: Principal) -> Agent:
+        if principal not in self._agents:
+            if (agent := self.policy.policy.agents.get(principal.agent)) is None:
+                raise Fatal("28000", f'agent "{principal.agent}" is no longer in the policy')
+            self._agents[principal] = principal.narrow(agent)
+        return self._agents[principal]
+
+    def judge(self, principal: Principal, search_path: str) -> Judge:
+        if (key := (principal, search_path)) not in self._judges:
+            if len(self._judges) >= _MAX_JUDGES + len(self.policy.policy.agents):
+                del self._judges[next(iter(self._judges))]
+            self._judges[key] = Judge(Permissions(self.agent(principal), self.catalog), search_path)
+        return self._judges[key]
+
+    def _rules(self, agent: str) -> Agent:
+        return self.policy.policy.agents.get(agent) or Agent()
+
+    def accounts(self, agent: str) -> Accounts:
+        if agent not in self._accounts:
+            self._accounts[agent] = Accounts(self.store, agent, self._rules(agent))
+        return self._accounts[agent]
+
+    def grants(self, agent: str) -> AgentGrants:
+        return AgentGrants(self.store, agent, self.announce)
+
+    def history(self, agent: str) -> AgentHistory:
+        if agent not in self._histories:
+            self._histories[agent] = AgentHistory(self.store, agent)
+        return self._histories[agent]
+
+    def save(self) -> None:
+        """Brings the store up to date with what is counted in memory."""
+        if self.ledger.segment != self._segment:
+            # Old segments can be pruned, so each holds what it takes to judge its statements again.
+            self._segment = self.ledger.segment
+            self._record_policy()
+            self._record_catalog(None)
+        self.access.keep_seats()
+        for accounts in self._accounts.values():
+            accounts.settle()
+        for agent, history in self._histories.items():
+            if history.tick():
+                self.anomaly(agent, "it is reading or changing far more rows than it ever has")
+
+    def refused(self, agent: str) -> None:
+        breaker = self._rules(agent).breaker
+        if self.history(agent).refused(breaker) and agent not in self.store.frozen():
+            self.store.set_frozen(agent, True)
+            self.ledger.append(Event(event="freeze", agent=agent, facts={"by": "breaker"}))
+            self.announce("freeze", agent, "frozen by the breaker, after too many refusals")
+            self.access.look_again()
+
+    def refusal_delay(self, agent: str) -> float:
+        return self._refusals[agent].delay()
+
+    def shorten_refusal(self, record: Statement, details: Details) -> None:
+        self._refusals[record.agent].shorten(record, details)
+
+    def measures_by_scan(self) -> bool:
+        return self.measurement_strategy.favours_scan()
+
+    def settle_later(self, verdict: Verdict) -> None:
+        self.unsettled.append(verdict)
+
+    def anomaly(self, agent: str, text: str) -> None:
+        """Announced and recorded, at most once in a while for each agent."""
+        if time.monotonic() > self._quiet_until.get(agent, 0):
+            self._quiet_until[agent] = time.monotonic() + _ANOMALY_SECONDS
+            self.ledger.append(Event(event="anomaly", agent=agent, facts={"what": text}))
+            self.announce("anomaly", agent, text)
+
+    def announce(self, event: str, agent: str, text: str, **facts: Any) -> None:
+        if hook := self.policy.policy.webhook:
+            self._announcer.announce(
+                hook.url, webhook.secret(hook, self.store), webhook.payload(event, agent, text, **facts)
+            )
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)  # the loop holds tasks only weakly
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: "asyncio.Task[Any]") -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # whoever still waits for it is told; the others are gone
+
+    async def finish_tasks(self) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=2)
+
+    def poll(self) -> None:
+        """Takes up a changed policy file, revoked or expired credentials, and freezes."""
+        try:
+            if changed := self._watcher.changed(self.catalog):
+                self._adopt(changed)
+            if changed or self.shadow:
+                self._follow_shadow()
+        except SqlgateError as error:
+            log.error("the old policy stays in force: %s", error)
+            self.ledger.append(Event(event="policy_rejected"), Details(content=str(error)))
+        self.access.enforce(self.policy.policy.agents)
+        self.next_poll = time.monotonic() + _POLL_SECONDS  # not before: if the store has failed, all must hear
+
+    def _adopt(self, policy: LoadedPolicy) -> None:
+        self.policy = policy
+        self._outdate()
+        self._agents.clear()
+        for agent, accounts in self._accounts.items():
+            accounts.follow(self._rules(agent))
+        self._record_policy()
+        log.info("loaded policy %s", policy.digest[:12])
+
+    def _follow_shadow(self) -> None:
+        path = self.policy.policy.shadow_policy
+        if self.shadow and path and self.shadow.policy.path == path.absolute():
+            loaded = self.shadow.watcher.changed(self.catalog)
+        else:
+            self.shadow = None
+            loaded = file.load(path) if path else None
+        if loaded:
+            self.shadow = Shadow(loaded)
+            self.ledger.append(
+                Event(event="shadow_policy", facts={"policy": loaded.digest}), Details(content=loaded.text)
+            )
+
+    def _outdate(self) -> None:
+        self.epoch += 1
+        self._judges.clear()
+
+    def _record_policy(self) -> None:
+        event = Event(event="policy", facts={"policy": self.policy.digest})
+        self.ledger.append(event, Details(content=self.policy.text))
+
+    def catalog_check_is_due(self) -> bool:
+        return time.monotonic() > self._next_catalog_check
+
+    def refresh_catalog(self) -> "asyncio.Task[Catalog]":
+        return self.spawn(self._refresh_catalog())
+
+    async def _refresh_catalog(self) -> Catalog:
+        started = time.monotonic()
+        self._next_catalog_check = max(self._next_catalog_check, started + _POLL_SECONDS)
+        catalog = await self.reader.refresh()
+        now = time.monotonic()
+        self._next_catalog_check = now + min(max((now - started) * _CATALOG_SHARE, 0.02), 0.5)
+        if catalog is not self.catalog:
+            earlier, self.catalog = self.catalog, catalog
+            self._outdate()
+            self.measurement_strategy.follow(catalog)
+            self._record_catalog(earlier)
+        return catalog
+
+    def expect_catalog(self, catalog: Catalog) -> None:
+        """An agent's schema change is about to commit, so no worker should take this catalog for drift."""
+        self.store.expiring_keys.post(
+            "schema", catalog.schema_digest + catalog.permission_digest, time.time(), _EXPECTED_SECONDS
+        )
+
+    def _record_catalog(self, earlier: Catalog | None) -> None:
+        digests = self.catalog.schema_digest, self.catalog.permission_digest
+        facts: dict[str, Any] = {"schema": digests[0], "permissions": digests[1], "database": self.reader.identity}
+        content = {"defined": self.catalog.defined.for_judging()}
+        if earlier is None or earlier.built_in is not self.catalog.built_in:
+            content["built_in"] = self.catalog.built_in
+        if earlier:
+            if digests == (earlier.schema_digest, earlier.permission_digest) and len(content) == 1:
+                return
+            expected = {
+                earlier.schema_digest + earlier.permission_digest,
+                *self.store.expiring_keys.notes("schema", time.time()),
+            }
+            facts["drift"] = "".join(digests) not in expected
+            facts["changes"] = [difference.text for difference in differences(earlier, self.catalog)[:200]]
+        self.ledger.append(Event(event="schema", facts=facts), Details(content=content))

@@ -1,0 +1,207 @@
+"""From an accepted socket to a running session."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import socket
+import time
+from typing import Any, Final
+
+from sqlgate.admission import settings
+from sqlgate.admission.privacy.rules import MASK_KEY
+from sqlgate.errors import Refusal, SqlgateError
+from sqlgate.ledger.records import Details, Event
+from sqlgate.policy.model import Agent
+from sqlgate.policy.scope import Principal
+from sqlgate.server import cancelling, floods
+from sqlgate.server.access import Holder
+from sqlgate.server.connection import Connection
+from sqlgate.server.gate import Gate
+from sqlgate.session.context import PINNED
+from sqlgate.sql.facts import Setting
+from sqlgate.store.model import Credential
+from sqlgate.wire import messages, startup
+from sqlgate.wire.greeting import CancelRequest, Hello, LoginFailed, greet
+from sqlgate.wire.link import ServerLink, UpstreamError
+from sqlgate.wire.listener import allow_all_descriptors
+from sqlgate.wire.tls import ServerTls
+from sqlgate.wire.upstream import connect
+
+log: Final = logging.getLogger(__name__)
+LOGIN_SECONDS: Final = 30.0
+
+
+class LoginHandler:
+    def __init__(self, gate: Gate, tls: ServerTls | None, require_tls: bool) -> None:
+        self._gate, self._tls, self._require_tls = gate, tls, require_tls
+        self.cancel_router = cancelling.CancelRouter(gate.store)
+        allow_all_descriptors()
+        self._lobby = floods.PendingLogins()
+        self._wrong_passwords = floods.Bucket(floods.FAILURES_AT_ONCE, 1 / floods.SUMMARY_SECONDS)
+        self._recorded = floods.Sampler(lambda agent, count: self._record_failure(agent, more=count))
+        self._logged = floods.Sampler(lambda kind, count: log.warning("%s: %d more", kind, count))
+
+    def close(self) -> None:
+        """Tells of the failures that have only been counted so far."""
+        self._recorded.sum_up()
+        self._logged.sum_up()
+
+    async def welcome(self, sock: socket.socket) -> None:
+        hello = None
+        try:
+            async with asyncio.timeout(LOGIN_SECONDS) as deadline:
+                with self._lobby.waiting(_address(sock), deadline):
+                    greeting = await greet(sock, self._tls, self._require_tls)
+                    if isinstance(greeting, CancelRequest):
+                        await self._cancel(greeting)
+                        return
+                    hello = greeting
+                    credential = await self._authenticate(hello)
+                await self._log_in(hello, credential)
+        except LoginFailed as failure:
+            self._turn_away(hello, failure.sqlstate, failure.message)
+        except SqlgateError as error:
+            self._log_error(error)
+            self._turn_away(hello, "58030", "sqlgate cannot reach its ledger or its store, and so refuses")
+        except TimeoutError:
+            self._turn_away(hello, "57014", "the login took too long")
+        except ConnectionError:
+            pass  # a port probe, or psql going off to ask for the password
+
+    async def _cancel(self, request: CancelRequest) -> None:
+        try:
+            await self.cancel_router.cancel(request.key)
+        finally:
+            request.channel.close()
+
+    def _turn_away(self, hello: Hello | None, sqlstate: str, message: str) -> None:
+        if hello is None:
+            if self._logged.admits("connections turned away"):
+                log.info("turned a connection away: %r", message[: floods.KEPT_CHARACTERS])
+            return
+        hello.channel.write(messages.error(sqlstate, message, severity="FATAL"))
+        hello.channel.close()
+        # A name that is no agent's may be a mistyped password, so it stays out of the chain.
+        agent = hello.user if hello.user in self._gate.policy.policy.agents else ""
+        reason = startup.encode(message).decode(errors="replace") if agent else "no such agent"
+        if self._recorded.admits(agent):
+            self._record_failure(agent, peer=hello.peer, sqlstate=sqlstate, reason=reason[: floods.KEPT_CHARACTERS])
+
+    def _record_failure(self, agent: str, **facts: Any) -> None:
+        try:
+            self._gate.ledger.append(Event(event="login_failed", agent=agent, facts=facts))
+        except SqlgateError as error:
+            self._log_error(error)
+
+    def _log_error(self, error: SqlgateError) -> None:
+        if self._logged.admits("errors at login"):
+            log.error("%s", error)
+
+    async def _log_in(self, hello: Hello, credential: Credential) -> None:
+        gate = self._gate
+        gate.poll()
+        agent = gate.policy.policy.agents.get(hello.user)
+        if agent is None:
+            raise LoginFailed("28000", f'agent "{hello.user}" is not in the policy')
+        if hello.user in gate.store.frozen():
+            raise LoginFailed("28000", f'agent "{hello.user}" is frozen')
+        if hello.database != gate.reader.upstream.dbname:
+            raise LoginFailed("3D000", f'this gate guards database "{gate.reader.upstream.dbname}" only')
+        wanted = startup_settings(agent, hello.settings) | {MASK_KEY: gate.store.secret("mask").hex()}
+        name = secrets.token_hex(6)
+        # The seat comes first, or a burst of logins could fill the server before any of them was counted.
+        if agent.max_connections is not None:
+            gate.access.take_seat(name, hello.user, agent.max_connections)
+        elif len(gate.policy.policy.agents) > 1:
+            gate.access.keep_room_for_others(hello.user, gate.reader.slots)
+        with contextlib.ExitStack() as undo:
+            undo.callback(gate.access.leave, name)
+            gate.access.admit(name, Holder(credential, lambda *_: None))  # there is no session to end yet
+            link = await self._connect(wanted)
+            undo.callback(link.channel.close)
+            self._start(name, hello, credential, link)
+            undo.pop_all()
+
+    async def _authenticate(self, hello: Hello) -> Credential:
+        store, now = self._gate.store, time.time()
+        name = startup.encode(hello.user).decode(errors="replace")
+        credentials = [credential for credential in store.credentials(name) if credential.valid_at(now)]
+        verifiers = [(credential.stored_key, credential.server_key) for credential in credentials]
+        return credentials[await hello.authenticate(store.salt(name), verifiers, self._penalty)]
+
+    def _penalty(self) -> float:
+        """The same for every name, so that it does not show which are agents."""
+        return 0.0 if self._wrong_passwords.take() else floods.FAILURE_DELAY_SECONDS
+
+    async def _connect(self, wanted: dict[str, str]) -> ServerLink:
+        try:
+            return await connect(self._gate.reader.upstream, wanted)
+        except UpstreamError as error:
+            self._log_error(error)
+            # The server's word on a setting or on its own state helps the agent; its address and role do not.
+            passes = error.server_message and error.sqlstate[:2] in ("22", "42", "0A", "53", "57")
+            if passes:
+                raise LoginFailed(error.sqlstate, error.server_message) from None
+            raise LoginFailed("08006", "sqlgate cannot connect to the database") from None
+
+    def _start(self, name: str, hello: Hello, credential: Credential, link: ServerLink) -> None:
+        gate, router = self._gate, self.cancel_router
+        key, principal = router.new_key(link.process_id), Principal(hello.user, credential.read_only, credential.tables)
+        asked = {
+            setting: startup.encode(value).decode(errors="replace")
+            for setting, value in hello.settings.items()
+            if setting != settings.TOKEN
+        }
+        facts = {
+            "peer": hello.peer,
+            "credential": credential.id,
+            "tls": hello.encrypted,
+            "read_only": principal.read_only,
+            "tables": principal.tables,
+        }
+        login = Event(event="login", agent=hello.user, connection=name, facts=facts)
+        gate.ledger.append(login, Details(content=asked) if asked else None)
+        gate.ledger.flush()
+
+        def on_close() -> None:
+            router.remove(key)
+            gate.access.leave(name)
+
+        reported = link.parameters | {settings.READ_ONLY_DEFAULT.encode(): b"off"}
+        greeting = [
+            startup.authentication(startup.AUTH_OK, b""),
+            *link.notices,
+            *(messages.parameter_status(*item) for item in reported.items()),
+            messages.message(startup.BACKEND_KEY, key),
+        ]
+        connection = Connection(gate, principal, name, link, on_close)
+        router.add(key, connection)
+        gate.access.admit(name, Holder(credential, connection.close))
+        try:
+            connection.start(hello.channel, b"".join(greeting))
+        except ConnectionError:
+            on_close()
+            hello.channel.close()
+            raise
+
+
+def _address(sock: socket.socket) -> str:
+    try:
+        return str(sock.getpeername()[0])
+    except OSError:
+        return ""  # it has hung up already, as the greeting will find
+
+
+def startup_settings(agent: Agent, asked: dict[str, str]) -> dict[str, str]:
+    """The gate's own go in the startup packet, so that RESET ALL and DISCARD ALL return to them."""
+    wanted = dict(asked)
+    wish = settings.boolean(wanted.pop(settings.READ_ONLY_DEFAULT, None))
+    try:
+        for name, value in wanted.items():
+            settings.check_change(agent, Setting(name, value))
+    except Refusal as refusal:
+        raise LoginFailed(refusal.sqlstate, refusal.message) from None
+    for name, key in settings.TIMEOUTS.items():
+        wanted[name] = str(settings.clamped_timeout(wanted.get(name), getattr(agent.timeouts, key)))
+    return settings.FOR_THE_GATE | wanted | PINNED | {settings.WISHED_READ_ONLY: "on" if wish else "off"}

@@ -1,0 +1,46 @@
+"""Gathers the writes of two turns of the event loop.
+
+Each write wakes another process, which may take this one's core. Doing them together, after all of the
+judging, keeps the caches warm and lets one write of the ledger serve every reply.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Final
+
+_ALONE_AFTER: Final = 16
+"""After a longer streak the other connections count as idle, so there is nobody to gather with or keep waiting."""
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self.connections = 0
+        self.is_alone = False
+        """Whether the latest writes have all come from one connection."""
+        self._streak = 0
+        self._latest: Callable[[], None] | None = None
+        self._senders: list[Callable[[], None]] = []
+        self._call_soon = asyncio.get_running_loop().call_soon
+
+    def join(self) -> None:
+        self.connections += 1
+
+    def leave(self) -> None:
+        self.connections -= 1
+
+    def add(self, send: Callable[[], None]) -> bool:
+        """True if it was sent at once. A connection is known by its `send`, so it must pass the same object."""
+        self._streak = self._streak + 1 if send is self._latest else 1
+        self._latest, self.is_alone = send, self._streak > _ALONE_AFTER
+        if self.is_alone:
+            send()
+            return True
+        if not self._senders:
+            self._call_soon(self._call_soon, self._send_all)  # after one more look at the sockets
+        self._senders.append(send)
+        return False
+
+    def _send_all(self) -> None:
+        senders, self._senders = self._senders, []
+        for send in senders:
+            send()

@@ -1,0 +1,50 @@
+"""What the session remembers from one ReadyForQuery to the next."""
+
+from sqlgate.admission.permit import Statement
+from sqlgate.sql.facts import Kind
+from sqlgate.wire.framing import fields
+from sqlgate.wire.messages import EXECUTE, QUERY
+
+
+class Batch:
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._message = self._bind = b""
+        self.statement: Statement | None = None
+        """The one that the current message is about, to which a refusal is recorded."""
+        self.named: Statement | None = None
+        """What that statement names, if it is an EXECUTE or a FETCH."""
+        self.has_portal = False
+        """A portal has been bound or run, so ending the transaction early would lose something."""
+        self.is_implicit_block = False
+        """As Postgres has for the statements of one Query and, from 18, for a pipeline."""
+        self.is_repeated = False
+        """Its statement is being sent again, after a review."""
+
+    def begin_message(self, whole: bytes) -> None:
+        self._message, self.statement, self.named = whole, None, None
+
+    def is_about(self, statement: Statement | None, named: Statement | None = None) -> None:
+        self.statement, self.named = statement, named
+
+    def bound(self) -> None:
+        self.has_portal, self._bind = True, self._message
+
+    def executed(self) -> None:
+        self.has_portal = True
+
+    def begin_implicit_block(self) -> None:
+        self.is_implicit_block = True
+
+    def requests_to_repeat(self) -> list[bytes]:
+        """The messages that would run the latest statement again, if the latest message ran just one."""
+        if self.statement is None or self.statement.admission.kind not in (Kind.QUERY, Kind.DDL):
+            return []
+        if self._message[0] == EXECUTE and self._bind and fields(self._message, 1)[0] == fields(self._bind, 1)[0]:
+            return [self._bind, self._message]
+        return [self._message] if self._message[0] == QUERY else []
+
+    def repeat(self) -> None:
+        self.is_repeated = True

@@ -1,0 +1,136 @@
+"""What the gate knows of one transaction block."""
+
+from dataclasses import dataclass, field
+from typing import Final, NamedTuple
+
+from sqlgate.admission.risk import Risk
+from sqlgate.admission.verdict import Effects
+from sqlgate.integrity.tally import Mark, Tally
+from sqlgate.ledger.records import MAX_REPEATS, Verdict
+from sqlgate.policy.model import Agent
+from sqlgate.session.execution import Execution
+from sqlgate.trust.requests import Proposal
+
+MAX_UNJUDGED: Final = MAX_REPEATS
+_MAX_UNJUDGED_WEIGHT: Final = 32 << 20
+
+
+class Savepoint(NamedTuple):
+    name: str
+    mark: Mark
+    risk: Risk | None
+    proposal: Proposal | None
+    record: int
+    portal: int
+    """The serial number of the latest portal."""
+
+
+@dataclass(slots=True)
+class Block:
+    number: int
+    agent: Agent
+    """The policy when it began."""
+    tally: Tally
+    writable: bool
+    """It may have been read-write at some point."""
+    read_only: bool = False
+    """The mode that the agent last asked for."""
+    chained_read_only: bool | None = None
+    """The mode that AND CHAIN gave it, which a failure does not undo."""
+    by_agent: bool = False
+    savepoints: list[Savepoint] = field(default_factory=list)
+    unjudged: list[Execution] = field(default_factory=list)
+    """Writes that gate 2 has not judged yet, and whose replies the agent has not seen."""
+    executions: int = 0
+    risk: Risk | None = None
+    """That of its riskiest write."""
+    proposal: Proposal | None = None
+    """Its writes, if the policy has review."""
+    is_dry_run: bool = False
+    has_pending: bool = False
+    asked_to_write: bool = False
+    has_traces: bool = False
+    is_sealed: bool = False
+    commit: Execution | None = None
+    """The agent's COMMIT, if it has come and waits for the Sync."""
+    verdict: Verdict | None = None
+    """Once it allows the commit."""
+    _unjudged_weight: int = 0
+
+    @property
+    def needs_verdict(self) -> bool:
+        delta = self.tally.delta
+        return self.tally.started and bool(delta.rows or delta.schema_changes or self.asked_to_write)
+
+    @property
+    def needs_durable_verdict(self) -> bool:
+        return self.needs_verdict and bool(self.tally.xid or self.has_traces)
+
+    def claim(self) -> None:
+        self.by_agent = True
+
+    def set_mode(self, *, read_only: bool, writable: bool) -> None:
+        self.read_only = read_only
+        self.writable |= writable
+
+    def enrol_read(self, execution: Execution) -> None:
+        self.executions += 1
+        execution.enrol(self.number)
+
+    def enrol_write(self, execution: Execution, agent: Agent, *, is_measured: bool, dry_run: bool) -> None:
+        effects, statement = execution.effects, execution.statement
+        self.executions += 1
+        execution.enrol(self.number, is_pending=True, is_measured=is_measured)
+        self.has_pending = True
+        self.asked_to_write |= bool(effects.writes) or effects.leaves_traces
+        self.has_traces |= effects.leaves_traces
+        if is_measured:
+            self.unjudged.append(execution)
+            self._unjudged_weight += statement.weight
+            self.is_dry_run |= dry_run
+            if self.risk is None or execution.risk.score > self.risk.score:
+                self.risk = execution.risk
+            if agent.review.is_on:
+                self.proposal = self.proposal or Proposal()
+                self.proposal.add(statement, execution.named, execution.risk, effects.tables)
+
+    def enrol_ending(self, execution: Execution) -> None:
+        """The agent's COMMIT or ROLLBACK of a transaction that wrote has that transaction's outcome."""
+        self.has_pending = True
+        execution.enrol(self.number, is_pending=True)
+
+    def can_measure_together(self, effects: Effects) -> bool:
+        """Whether one measurement can serve the unjudged statements and the next."""
+        last = self.unjudged[-1].effects
+        alike = last is effects or not (last.overcounts or effects.overcounts)
+        has_room = len(self.unjudged) < MAX_UNJUDGED and self._unjudged_weight < _MAX_UNJUDGED_WEIGHT
+        return effects.needs_measurement and alike and has_room
+
+    def forget_unjudged(self) -> None:
+        """They have been judged, or have failed."""
+        self.unjudged, self._unjudged_weight = [], 0
+        self.tally.forget_precounted()
+
+    def ask_to_commit(self, execution: Execution) -> None:
+        self.commit = execution
+
+    def seal(self) -> None:
+        self.is_sealed = True
+
+    def allow(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+
+    def save(self, name: str, record: int, portal: int) -> None:
+        proposal = self.proposal and self.proposal.copy()
+        self.savepoints.append(Savepoint(name, self.tally.mark(), self.risk, proposal, record, portal))
+
+    def release(self, name: str) -> Savepoint:
+        while (savepoint := self.savepoints.pop()).name != name:
+            pass
+        return savepoint
+
+    def go_back(self, name: str) -> Savepoint:
+        self.savepoints.append(savepoint := self.release(name))
+        self.risk, self.proposal = savepoint.risk, savepoint.proposal and savepoint.proposal.copy()
+        self.tally.go_back(savepoint.mark)
+        return savepoint

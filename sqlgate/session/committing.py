@@ -1,0 +1,185 @@
+"""Judges a transaction, and commits it if it passes: settle, measure, seal, decide, record, fsync, COMMIT."""
+
+from typing import Final, NoReturn
+
+from sqlgate.admission import settings
+from sqlgate.errors import HELD, Refusal
+from sqlgate.integrity.commit import Clearance
+from sqlgate.integrity.verdicts import dry_run_notice, is_about_size, unmeasurable
+from sqlgate.ledger.records import Durable, Outcome
+from sqlgate.session.block import Block
+from sqlgate.session.commands import CheckAccess, RefreshCatalog, SyncLedger
+from sqlgate.session.context import Context
+from sqlgate.session.deciding import Decider, Decision
+from sqlgate.session.downstream import Downstream
+from sqlgate.session.exceptions import Failed
+from sqlgate.session.execution import Execution
+from sqlgate.session.host import Host
+from sqlgate.session.internal import InternalStatement
+from sqlgate.session.journal import Journal
+from sqlgate.session.measuring import Measurer
+from sqlgate.session.refreshing import Refresher
+from sqlgate.session.states import Event
+from sqlgate.session.upstream import Upstream
+from sqlgate.sql.grammar import quote_name
+from sqlgate.trust.requests import Held
+
+_SETTLE: Final = InternalStatement("SET CONSTRAINTS ALL IMMEDIATE")
+_MAX_SETTLING_ROUNDS: Final = 16
+
+
+class AwaitsReview(Failed):
+    """A hold that the agent has not been told of, since its statement will wait and be sent again."""
+
+    def __init__(self, held: Held) -> None:
+        self.held = held
+
+
+class Committer:
+    def __init__(
+        self,
+        host: Host,
+        context: Context,
+        upstream: Upstream,
+        downstream: Downstream,
+        journal: Journal,
+        refresher: Refresher,
+        measurer: Measurer,
+        decider: Decider,
+    ) -> None:
+        self._host, self._context, self._upstream, self._downstream = host, context, upstream, downstream
+        self._journal, self._refresher, self._measurer, self._decider = journal, refresher, measurer, decider
+        self._history = host.history(journal.agent)
+
+    async def check(self, block: Block) -> None:
+        """Judges the transaction so far, and releases the buffered replies if it may go on."""
+        rows = self._measurer.request(block.tally)
+        await self._upstream.succeed()
+        if refusal := await self._measurer.add(block.tally, rows, block.unjudged):
+            decision = self._decider.refused(refusal, is_final=False)
+        else:
+            decision = self._decider.judge(block, is_final=False)
+        if (refusal := decision.refusal) and not (block.is_dry_run and is_about_size(refusal)):
+            self._refuse(block, decision, refusal, whole=not block.by_agent)
+        if block.is_dry_run and block.by_agent:
+            self._report_dry_run(block, "will be rolled back")
+        block.forget_unjudged()
+        self._downstream.release()
+
+    async def commit(self, block: Block, execution: Execution | None, *, chain: bool, can_wait: bool) -> None:
+        """The execution is the agent's COMMIT, if it sent one. Raises Failed, with the block open, if refused."""
+        upstream, context = self._upstream, self._context
+        upstream.advance(Event.SETTLE)
+        if not block.tally.started or context.settings_are_stale:
+            await upstream.succeed()
+        if block.tally.started:
+            if context.settings_are_stale:
+                await self._refresher.refresh()  # the last statement may have turned a dry run on
+            if refusal := await self._settle_and_seal(block):
+                self._refuse(block, self._decider.refused(refusal, is_final=True), refusal, execution=execution)
+        if not block.needs_verdict:
+            await upstream.commit(None, execution, chain=chain)
+        elif block.is_dry_run or context.settings.dry_run:
+            await self._end_dry_run(block, execution, chain)
+            return
+        else:
+            await self._decide_and_commit(block, execution, chain, can_wait)
+        if block.has_pending or block.verdict:
+            self._journal.ended(block.number, "committed" if block.verdict else "read")
+        if block.verdict and block.verdict.changes:
+            await RefreshCatalog()
+
+    async def _decide_and_commit(self, block: Block, execution: Execution | None, chain: bool, can_wait: bool) -> None:
+        context, tally = self._context, block.tally
+        await CheckAccess()
+        context.follow_policy()
+        if context.agent is not block.agent and context.agent.tables != block.agent.tables:
+            tally.withdraw_asked()
+        decision = self._decider.at_commit(block)
+        if not isinstance(decision.verdict, Clearance):
+            self._refuse(block, decision, decision.verdict, execution=execution, can_wait=can_wait)
+        block.allow(self._journal.verdict(block, decision.now, decision.circumstances, None, decision.grant))
+        if execution:
+            block.enrol_ending(execution)
+        if tally.delta.schema_changes:
+            self._host.expect_catalog(context.catalog)
+        durable: Durable | None = await SyncLedger() if block.needs_durable_verdict else None
+        try:
+            await self._upstream.commit(durable, execution, chain=chain)
+        except Failed:
+            self._decider.give_back(decision.verdict.charges)
+            raise
+        self._history.count_rows(tally.delta.total)
+
+    def _report_dry_run(self, block: Block, fate: str) -> Decision:
+        decision = self._decider.judge(block, is_final=True)
+        if (refusal := decision.refusal) and refusal.rule == "side_effect":
+            self._refuse(block, decision, refusal)
+        self._downstream.inform(dry_run_notice(block.tally.delta, refusal, fate))
+        return decision
+
+    async def _end_dry_run(self, block: Block, execution: Execution | None, chain: bool) -> None:
+        context, upstream = self._context, self._upstream
+        decision = self._report_dry_run(block, "rolled back")
+        refusal = Refusal("dry_run", "rolled back: sqlgate.dry_run is on")
+        self._journal.verdict(block, decision.now, decision.circumstances, refusal)
+        if execution:
+            block.enrol_ending(execution)
+        upstream.roll_back(execution, chain=chain)
+        if context.settings.dry_run and not context.dry_run_is_local:
+            # The rollback would undo a SET made in this transaction, and the next write would be real.
+            upstream.run_once(f"SET {settings.DRY_RUN} = on".encode())
+        await upstream.succeed()
+        upstream.advance(Event.ROLLBACK)
+        if block.has_pending:
+            self._journal.ended(block.number, "rolled_back", refusal=refusal)
+
+    async def _settle_and_seal(self, block: Block) -> Refusal | None:
+        upstream, tally, defined = self._upstream, block.tally, self._context.catalog.defined
+        # Leaving a savepoint restores the access mode, which would undo the seal.
+        while block.savepoints:
+            name = block.release(block.savepoints[0].name).name
+            upstream.run_once(self._context.latest_stamp.encode(f"RELEASE {quote_name(name)}".encode()))
+        if not (tally.unmeasured or tally.needs_baseline or defined.defers_anything):
+            upstream.seal(block)  # it travels with the COMMIT, which it stops if it fails
+            return None
+        # A deferred trigger can defer itself again; what is left after the seal could only fail.
+        repeats = defined.defers_triggers
+        for done in range(_MAX_SETTLING_ROUNDS):
+            upstream.touch(is_measured=True)
+            upstream.run_internal(_SETTLE)
+            rows = self._measurer.request(tally)
+            if not repeats:
+                upstream.seal(block)
+            await upstream.succeed()
+            earlier = tally.delta.rows
+            refusal = await self._measurer.add(tally, rows, [] if done else block.unjudged)
+            if refusal or not repeats:
+                return refusal
+            repeats = tally.delta.rows != earlier
+        return unmeasurable("its deferred triggers keep deferring more")
+
+    def _refuse(
+        self,
+        block: Block,
+        decision: Decision,
+        refusal: Refusal,
+        *,
+        whole: bool = True,
+        execution: Execution | None = None,
+        can_wait: bool = False,
+    ) -> NoReturn:
+        """Unless `whole`, only the unjudged statements are refused, and the agent may go back to a savepoint."""
+        journal, unjudged = self._journal, block.unjudged
+        record = journal.verdict(block, decision.now, decision.circumstances, refusal).seq
+        if execution:
+            execution.refuse(refusal)
+            journal.finished(execution)
+        if whole or unjudged:
+            outcome: Outcome = "held" if refusal.sqlstate == HELD else "rolled_back"
+            journal.ended(block.number, outcome, 0 if whole else unjudged[0].record - 1, refusal)
+        self._downstream.discard_buffered(unjudged[0] if unjudged else None)
+        if isinstance(refusal, Held) and can_wait and not block.by_agent and block.executions == len(unjudged) == 1:
+            raise AwaitsReview(refusal)
+        self._downstream.refuse(refusal, record)
+        raise Failed

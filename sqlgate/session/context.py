@@ -1,0 +1,173 @@
+"""What a session's text means: its policy, catalog, search path and encoding, and the stamp that stands for them."""
+
+from dataclasses import dataclass, field
+from typing import Final
+
+from sqlgate.admission import settings
+from sqlgate.admission.judge import LARGE, Judge
+from sqlgate.admission.permissions import Permissions, may_write
+from sqlgate.admission.permit import Stamp
+from sqlgate.catalog.model import Catalog
+from sqlgate.policy.scope import Principal
+from sqlgate.scanning.scanner import Scanner, scanner_for
+from sqlgate.session.exceptions import Fatal
+from sqlgate.session.host import Host
+from sqlgate.wire.encodings import codec_of
+
+PINNED: Final = {settings.READ_ONLY_DEFAULT: "on", "standard_conforming_strings": "on"}
+REQUIRED: Final = {**PINNED, "track_counts": "on"}
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """The session's settings that matter to the gate, as last read from the server."""
+
+    search_path: str = ""
+    token: str = ""
+    dry_run: bool = False
+    wishes_read_only: bool = False
+    notes: dict[str, str] = field(default_factory=dict)
+    """What the agent says that it is doing. Recorded, and never trusted."""
+    timeouts: dict[str, float] = field(default_factory=lambda: dict.fromkeys(settings.TIMEOUTS.values(), 0.0))
+    """In seconds; 0 is none."""
+
+
+class Context:
+    def __init__(self, host: Host, principal: Principal, parameters: dict[bytes, bytes]) -> None:
+        self._host, self.principal = host, principal
+        self._server_encoding = parameters.get(b"server_encoding", b"UTF8").decode()
+        self._is_standby = parameters.get(b"in_hot_standby") == b"on"
+        self.pipelines_are_blocks = parameters.get(b"server_version", b"")[:2] >= b"18"
+        self.policy, self.agent = host.policy, host.agent(principal)
+        self.judge = host.judge(principal, "")
+        self.settings, self.codec = Settings(), "utf-8"
+        self.may_write = False
+        self.scanner: Scanner | None = None
+        """Set if the policy has results scanned."""
+        self.largest_routine = 0
+        """The bytes that a request may have for a decoder to take it."""
+        self.stamp: Stamp | None = None
+        """None from anything that may have changed the meaning of text, until that has been read again."""
+        self.latest_stamp = Stamp(self.judge)
+        self.epoch = -1
+        """The host's when this was last current."""
+        self.settings_are_stale = True
+        self.dry_run_is_local = False
+        self._settings_are_provisional = False
+        # Uncommitted schema changes and temporary tables are visible to this session alone.
+        self._own: Permissions | None = None
+        self._own_read_beside: Catalog | None = None
+        self._has_temporary = self._has_uncommitted = False
+
+    @property
+    def catalog(self) -> Catalog:
+        return self.judge.catalog
+
+    @property
+    def is_current(self) -> bool:
+        return self.epoch == self._host.epoch
+
+    @property
+    def has_plain_names(self) -> bool:
+        """Whether the server stores a name's bytes as they are sent."""
+        return self.codec == "utf-8" and self._server_encoding == "UTF8"
+
+    @property
+    def own_catalog(self) -> Catalog | None:
+        return self._own.catalog if self._own else None
+
+    @property
+    def own_catalog_is_stale(self) -> bool:
+        return self._own is not None and self._own_read_beside is not self._host.catalog
+
+    @property
+    def needs_own_catalog(self) -> bool:
+        return self._has_temporary or self._has_uncommitted
+
+    def settings_may_have_changed(self) -> None:
+        self.settings_are_stale = self._settings_are_provisional = True
+        self._outdate()
+
+    def own_catalog_may_have_changed(self) -> None:
+        self._own_read_beside, self._has_uncommitted = None, True
+        self._outdate()
+
+    def transaction_ended(self, *, whole: bool) -> None:
+        """Or it went back to a savepoint. Either may have restored anything that it had changed."""
+        self.dry_run_is_local &= not whole
+        if self._settings_are_provisional:
+            self.settings_are_stale, self._settings_are_provisional = True, not whole
+        if self._has_uncommitted:
+            self._own_read_beside, self._has_uncommitted = None, not whole
+        if self.settings_are_stale or self.own_catalog_is_stale:
+            self._outdate()
+
+    def dry_run_was_set(self, *, locally: bool) -> None:
+        self.dry_run_is_local = locally and (self.dry_run_is_local or not self.settings.dry_run)
+
+    def saw_setting(self, name: str, value: str) -> None:
+        if REQUIRED.get(name, value) != value:
+            raise Fatal("42501", f"{name} must be {REQUIRED[name]} for sqlgate to guard this session")
+        if name == "in_hot_standby":
+            self._is_standby = value == "on"
+            self._outdate()
+        elif name == "search_path" and value != self.settings.search_path and not self.settings_are_stale:
+            self.settings_may_have_changed()
+        elif name == "client_encoding":
+            codec = codec_of(self._server_encoding if value == "SQL_ASCII" else value)
+            if codec is None:
+                raise Fatal("0A000", f'client encoding "{value}" is not supported by sqlgate: use UTF8')
+            if codec != self.codec:
+                self.codec = codec
+                self._outdate()
+
+    def adopt_settings(self, read: Settings, *, provisional: bool) -> None:
+        """`provisional`: the gate has just set some, and the end of the transaction may undo that."""
+        self.settings, self.settings_are_stale = read, False
+        self._settings_are_provisional |= provisional
+
+    def adopt_own_catalog(self, catalog: Catalog, beside: Catalog) -> None:
+        self._own, self._own_read_beside = Permissions(self.agent, catalog), beside
+        self._has_temporary = catalog.has_temporary or (self._has_temporary and self._has_uncommitted)
+
+    def drop_own_catalog(self) -> None:
+        self._own = None
+
+    def follow_policy(self) -> None:
+        if self._host.policy is not self.policy:
+            agent = self._host.agent(self.principal)
+            self.settings_are_stale |= agent.timeouts != self.agent.timeouts
+            self.policy, self.agent = self._host.policy, agent
+            self._outdate()
+
+    def renew(self, *, in_failed_block: bool = False) -> None:
+        """Issues the stamp, unless something is still to be read.
+
+        A failed block answers nothing, but neither does it run anything but its own end.
+        """
+        self.follow_policy()
+        agent = self.agent
+        self.judge, self.may_write = (
+            self.judge_for(self.settings.search_path),
+            may_write(agent) and not self._is_standby,
+        )
+        scanner = scanner_for(agent.scan) if agent.scan.is_on else None
+        self.scanner = scanner if scanner and scanner.reads_results else None
+        self.largest_routine = 0 if agent.max_cost else min(LARGE, self.policy.policy.max_statement_size)
+        if self.latest_stamp.judge is not self.judge or self.latest_stamp.codec != self.codec:
+            self.latest_stamp = Stamp(self.judge, self.codec)
+        is_stale = self.settings_are_stale or self.own_catalog_is_stale
+        self.stamp = None if is_stale and not in_failed_block else self.latest_stamp
+        self.epoch = -1 if is_stale else self._host.epoch
+
+    def judge_for(self, search_path: str) -> Judge:
+        if self._own is None:
+            return self._host.judge(self.principal, search_path)
+        if self._own.agent is not self.agent:
+            self._own = Permissions(self.agent, self._own.catalog)
+        if self.judge.permissions is self._own and self.judge.search_path == search_path:
+            return self.judge
+        return Judge(self._own, search_path)
+
+    def _outdate(self) -> None:
+        self.stamp, self.epoch = None, -1

@@ -1,0 +1,275 @@
+"""Takes the agent's messages one at a time, in order.
+
+Plain statements are sent on without waiting, up to the next Sync. Anything else waits for the replies
+ahead of it, so the session never has to guess what state the server will be in.
+"""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Final
+
+from msgspec.structs import replace
+
+from sqlgate.admission.authorize import Denial
+from sqlgate.admission.permit import Statement
+from sqlgate.admission.verdict import Admission
+from sqlgate.errors import OVER_LIMIT, Refusal
+from sqlgate.session import reports
+from sqlgate.session.batch import Batch
+from sqlgate.session.commands import MORE_INPUT, GiveWay, Sleep
+from sqlgate.session.context import Context
+from sqlgate.session.downstream import Downstream
+from sqlgate.session.endings import Endings
+from sqlgate.session.exceptions import Failed, Outdated
+from sqlgate.session.execution import Execution
+from sqlgate.session.extended import Extended
+from sqlgate.session.host import Host
+from sqlgate.session.journal import Journal
+from sqlgate.session.portal import Portal
+from sqlgate.session.preflight import Preflight
+from sqlgate.session.refreshing import Refresher
+from sqlgate.session.reviewing import Reviews
+from sqlgate.session.runner import Runner
+from sqlgate.session.transaction import Transaction
+from sqlgate.session.upstream import Upstream
+from sqlgate.sql.facts import Kind
+from sqlgate.sql.grammar import Unparsable
+from sqlgate.trust.requests import Held
+from sqlgate.wire.framing import MALFORMED, OVERSIZED, Inbox
+from sqlgate.wire.messages import (
+    BIND,
+    CLOSE,
+    DESCRIBE,
+    EXECUTE,
+    FLUSH,
+    FUNCTION_CALL,
+    PARSE,
+    QUERY,
+    SYNC,
+    TERMINATE,
+    ProtocolViolation,
+)
+
+_SECOND_STATEMENT: Final = b"SELECT;"
+
+
+class Conversation:
+    def __init__(
+        self,
+        host: Host,
+        inbox: Inbox,
+        batch: Batch,
+        context: Context,
+        transaction: Transaction,
+        upstream: Upstream,
+        downstream: Downstream,
+        journal: Journal,
+        refresher: Refresher,
+        endings: Endings,
+        reviews: Reviews,
+        preflight: Preflight,
+        runner: Runner,
+        extended: Extended,
+        clock: Callable[[], float],
+    ) -> None:
+        self._host, self._inbox, self._batch, self._context, self._clock = host, inbox, batch, context, clock
+        self._transaction, self._upstream, self._downstream, self._journal = transaction, upstream, downstream, journal
+        self._refresher, self._endings, self._reviews = refresher, endings, reviews
+        self._preflight, self._runner = preflight, runner
+        self.is_at_rest = False
+        """ReadyForQuery has been sent, and no message has been taken since."""
+        self._handlers = {
+            QUERY: self._query,
+            PARSE: extended.parse,
+            BIND: extended.bind,
+            DESCRIBE: extended.describe,
+            EXECUTE: extended.execute,
+            CLOSE: extended.close,
+            FLUSH: self._flush,
+            FUNCTION_CALL: self._function_call,
+            OVERSIZED: self._oversized,
+        }
+
+    async def run(self) -> None:
+        """Returns when the agent says goodbye."""
+        inbox, downstream = self._inbox, self._downstream
+        await self._refresher.refresh()
+        await self._ready()
+        while True:
+            while not inbox:
+                await MORE_INPUT
+            whole, self.is_at_rest = inbox.popleft(), False
+            if self._upstream.is_full:
+                await GiveWay()
+            kind = whole[0]
+            if kind == SYNC:
+                await self._ready()
+            elif kind == TERMINATE:
+                return
+            elif kind == MALFORMED:
+                raise ProtocolViolation(whole[5:].decode())
+            # COPY data outside a COPY is dropped, as Postgres drops it.
+            elif kind in self._handlers and not downstream.failed:
+                is_simple = (whole[5] if kind == OVERSIZED else kind) in (QUERY, FUNCTION_CALL)
+                if is_simple and not await self._finish_pipeline():
+                    continue
+                await self._handle(whole)
+                if is_simple:
+                    await self._ready()
+
+    async def _finish_pipeline(self) -> bool:
+        """For a Query with no Sync before it. False if an error ahead of it makes the server skip it."""
+        if self._batch.has_portal or self._transaction.is_implicit or self._upstream.owed:
+            await self._flush(b"")
+            if self._batch.is_implicit_block and not (self._transaction.block or self._downstream.failed):
+                self._upstream.wrap()  # 18 would leave the pipeline's transaction open
+        return not self._downstream.failed
+
+    async def _handle(self, whole: bytes) -> None:
+        self._batch.begin_message(whole)
+        try:
+            await self._under_current_stamp(partial(self._handlers[whole[0]], whole))
+        except Refusal as refusal:
+            await self._refuse(refusal)
+        except Failed:
+            pass
+
+    async def _under_current_stamp(self, step: Callable[[], Awaitable[None]]) -> None:
+        """Waiting for the server or for a person can outdate a verdict before it is used."""
+        while True:
+            if not self._context.is_current:
+                await self._endings.catch_up()
+                await self._refresher.refresh()
+            try:
+                return await step()
+            except Outdated:
+                pass
+
+    async def _ready(self) -> None:
+        upstream, downstream, batch = self._upstream, self._downstream, self._batch
+        requests = batch.requests_to_repeat() if self._context.agent.review.wait else []
+        if held := await self._endings.conclude(can_wait=bool(requests)):
+            await self._repeat_when_approved(held, requests)
+        if downstream.refused and (seconds := self._host.refusal_delay(self._journal.agent)):
+            await Sleep(seconds)
+        if downstream.failed:
+            # The agent takes a later Parse for skipped, though the server ran it.
+            if downstream.stopped and downstream.stopped.unnamed is not upstream.find_prepared(b""):
+                upstream.forget_prepared(b"")
+            downstream.recover()
+        downstream.release()
+        batch.clear()
+        self._preflight.end_request()
+        if self._context.settings_are_stale and not self._transaction.has_failed:
+            # Now, so that the agent hears of a change, and a loosened timeout is clamped before it idles.
+            try:
+                await self._refresher.refresh()
+            except Failed:
+                await self._endings.conclude()
+                downstream.recover()
+        downstream.ready(upstream.status)
+        self.is_at_rest = True
+
+    async def _repeat_when_approved(self, held: Held, requests: list[bytes]) -> None:
+        """The statement was rolled back, and the agent has heard nothing since it was bound."""
+        self._downstream.recover()
+        try:
+            await self._reviews.wait_for(held)
+        except Refusal as refusal:
+            self._downstream.refuse(refusal, self._journal.latest)
+            return
+        self._batch.repeat()
+        for request in requests:
+            if not self._downstream.failed:
+                await self._handle(request)
+        await self._endings.conclude()
+
+    async def _refuse(self, refusal: Refusal) -> None:
+        statement = self._batch.statement or Statement(b"", Admission(Kind.QUERY), self._context.latest_stamp)
+        try:
+            await self._endings.catch_up()
+            if isinstance(refusal, Unparsable):
+                # The server words its own syntax errors. As a second statement the text is parsed and no more.
+                shifted = replace(statement, offset=statement.offset - len(_SECOND_STATEMENT))
+                self._upstream.parse_once(_SECOND_STATEMENT + statement.stamp.encode(statement.sql), shifted)
+                await self._upstream.succeed()
+        except Failed:
+            return
+        if self._transaction.has_failed and refusal.rule.endswith(".unknown") and statement.sql:
+            message = "current transaction is aborted, commands ignored until end of transaction block"
+            refusal = Refusal(refusal.rule, message, sqlstate="25P02")
+        execution = self._refused_execution(statement, refusal)
+        self._journal.finished(execution, "failed" if refusal.is_mistake else "denied")
+        position = None
+        if refusal.position is not None and refusal is statement.admission.refusal:
+            position = statement.offset + reports.characters(statement.sql, refusal.position) + 1
+        self._downstream.refuse(refusal, execution.record, position)
+
+    def _refused_execution(self, statement: Statement, refusal: Refusal) -> Execution:
+        block, now = self._transaction.block, self._clock()
+        execution = Execution(statement, statement.admission.effects, Portal(statement), now, named=self._batch.named)
+        if isinstance(refusal, Denial):
+            execution = replace(execution, started=refusal.at, risk=refusal.risk)
+        elif refusal is not statement.admission.refusal:
+            execution = replace(execution, ran=False)
+        return replace(execution, refusal=refusal, transaction=block.number if block else 0)
+
+    async def _query(self, whole: bytes) -> None:
+        text = whole[5:-1]
+        if whole[-1] or 0 in text:
+            raise ProtocolViolation("invalid string in message")
+        self._upstream.forget_unnamed()
+        statement = await self._judged(self._context.latest_stamp.to_utf8(text), 0)
+        if statement.admission.kind is Kind.SCRIPT:
+            await self._script(statement)
+        else:
+            await self._run(statement, is_last=True)
+
+    async def _judged(self, sql: bytes, offset: int) -> Statement:
+        self._batch.is_about(None)
+        statement = await self._refresher.judged(sql)
+        statement = replace(statement, offset=offset) if offset else statement
+        self._batch.is_about(statement)
+        self._upstream.check_statement(statement)
+        if statement.admission.bound_settings:
+            raise Refusal("syntax", "there is no parameter $1", sqlstate="42P02")
+        return statement
+
+    async def _run(self, statement: Statement, *, is_last: bool) -> None:
+        await self._runner.run(Portal(statement, search_path=self._context.settings.search_path), ends_query=is_last)
+
+    async def _script(self, script: Statement) -> None:
+        """A statement at a time, in the one transaction that Postgres would give them."""
+        offset, at, spans = 0, 0, script.admission.statements
+        self._batch.begin_implicit_block()
+        for start, end in spans:
+            offset, at = offset + len(script.sql[at:start].decode()), start
+            await self._endings.catch_up()
+            step = partial(self._script_statement, script.sql[start:end], offset, is_last=end == spans[-1].end)
+            await self._under_current_stamp(step)
+
+    async def _script_statement(self, sql: bytes, offset: int, *, is_last: bool) -> None:
+        statement = await self._judged(sql, offset)
+        if statement.admission.kind not in (Kind.BEGIN, Kind.COMMIT) and not self._transaction.block:
+            self._upstream.wrap()
+        await self._run(statement, is_last=is_last)
+
+    async def _flush(self, whole: bytes) -> None:
+        try:
+            if self._batch.has_portal:
+                await self._endings.catch_up()
+            else:
+                # Nothing has run, so nothing is lost by ending the transaction; asyncpg may now idle for hours.
+                await self._endings.conclude()
+        except Failed:
+            pass
+
+    async def _function_call(self, whole: bytes) -> None:
+        raise Refusal("statement", "the FunctionCall message is not allowed", "Call the function from SQL.")
+
+    async def _oversized(self, whole: bytes) -> None:
+        if whole[5] in (PARSE, QUERY):
+            await self._endings.catch_up()
+            self._upstream.forget_prepared(b"")
+        message = f"the message is over the limit of {self._context.policy.policy.max_statement_size} bytes"
+        raise Refusal("limit.size", message, "Split it, or send the data with COPY.", OVER_LIMIT)

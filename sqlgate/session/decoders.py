@@ -1,0 +1,160 @@
+"""The fast paths. Each recognises a common request in one step, and leaves anything else to the session.
+
+They skip only the parsing of messages one by one: each statement gets its permit from `authorize`, and goes
+through `Upstream`.
+"""
+
+from itertools import islice
+from typing import Final
+
+from sqlgate.admission.permit import Permit, Stamp, Statement
+from sqlgate.admission.verdict import Routine
+from sqlgate.session.block import MAX_UNJUDGED
+from sqlgate.session.context import Context
+from sqlgate.session.host import Host
+from sqlgate.session.permits import Permits
+from sqlgate.session.portal import Portal, Prepared
+from sqlgate.session.runner import Runner
+from sqlgate.session.states import EXPLICIT, IDLE
+from sqlgate.session.transaction import Transaction
+from sqlgate.session.upstream import WHOLE_ENDINGS, Upstream
+from sqlgate.wire.framing import Inbox, fields
+from sqlgate.wire.messages import ALL_ROWS, BIND, DESCRIBE_UNNAMED, HEADER, PARSE, PORTAL, QUERY
+
+_header: Final = HEADER.unpack_from
+_LONGEST_ENDING: Final = max(map(len, WHOLE_ENDINGS))
+_MAX_ROWS_AT_ONCE: Final = 200  # then the server starts on them, and other sessions get a turn
+_READ, _WRITE, _BEGIN, _COMMIT = Routine
+
+
+class Decoders:
+    def __init__(
+        self,
+        host: Host,
+        inbox: Inbox,
+        context: Context,
+        transaction: Transaction,
+        upstream: Upstream,
+        permits: Permits,
+        runner: Runner,
+    ) -> None:
+        self._host, self._inbox, self._context, self._transaction = host, inbox, context, transaction
+        self._upstream, self._permits, self._runner = upstream, permits, runner
+
+    def whole_request(self, data: bytes) -> Routine | None:
+        """Starts a request that finds the session at rest, if it is a known read or write, a BEGIN or a COMMIT.
+
+        A read or a BEGIN then needs only its replies. For the others, the session must go on from their Sync.
+        """
+        context, transaction = self._context, self._transaction
+        stamp = context.stamp
+        if stamp is None or context.epoch != self._host.epoch or not 7 <= len(data) <= context.largest_routine:
+            return None
+        if (block := transaction.block) and (block.tally.needs_baseline or transaction.state is not EXPLICIT):
+            return None
+        kind, length = _header(data)
+        if kind != QUERY:
+            return self._extended(stamp, data, kind, length + 1)
+        sql = data[5:-1]
+        if length + 1 != len(data) or data[-1] or 0 in sql or not (stamp.codec == "utf-8" or sql.isascii()):
+            return None
+        admission = stamp.judge.known(sql)
+        if admission is None or (routine := admission.routine) is None:
+            return None
+        if routine is not _READ and not self._can_take(routine):
+            return None
+        if type(permit := self._permits.ask(Statement(sql, admission, stamp))) is not Permit:
+            return None
+        if routine is _READ:
+            self._upstream.run_whole_query(permit)
+        else:
+            self._query(routine, permit)
+        return routine
+
+    def _can_take(self, routine: Routine) -> bool:
+        if routine is _WRITE:
+            # A write that waits for a person is sent again, from messages that only the session keeps.
+            return not self._context.agent.review.wait
+        return self._transaction.state is (IDLE if routine is _BEGIN else EXPLICIT)
+
+    def _query(self, routine: Routine, permit: Permit) -> None:
+        upstream, block, portal = self._upstream, self._transaction.block, Portal(permit.statement)
+        upstream.forget_unnamed()
+        if routine is _BEGIN:
+            upstream.run_whole_begin(permit)
+        elif routine is _COMMIT and block:
+            block.ask_to_commit(upstream.stand_in(permit, portal))
+        else:
+            if not block:
+                upstream.wrap()
+            self._runner.send(permit, portal, ALL_ROWS, ends_query=True)
+
+    def _extended(self, stamp: Stamp, data: bytes, kind: int, end: int) -> Routine | None:
+        """Perhaps a Parse of the unnamed statement; then Bind, perhaps Describe, Execute and Sync."""
+        upstream, start, parsed = self._upstream, 0, None
+        if kind == PARSE and 6 < end <= len(data) - 5 and not data[5]:
+            sql, terminated, types = data[6:end].partition(b"\0")
+            admission = stamp.judge.known(sql) if terminated and (stamp.codec == "utf-8" or sql.isascii()) else None
+            if admission is None or not types:
+                return None
+            parsed = Prepared(Statement(sql, admission, stamp, 0.0, b"" if types == b"\0\0" else types))
+            start, (kind, length) = end, _header(data, end)
+            end += length + 1
+        if kind != BIND or not start + 6 < end < len(data) <= end + _LONGEST_ENDING:
+            return None
+        (name, terminated, bound), shape = data[start + 6 : end].partition(b"\0"), WHOLE_ENDINGS.get(data[end:])
+        if shape is None or data[start + 5] or not terminated or (parsed and name) or not name.isascii():
+            return None
+        prepared = parsed or upstream.find_prepared(name)
+        if prepared is None or prepared.statement.stamp is not stamp:
+            return None
+        routine, (describes, row_limit) = prepared.statement.admission.routine, shape
+        if not (routine is _READ or (routine is _WRITE and self._can_take(routine))):
+            return None
+        if self._context.scanner and not describes:  # scanning needs the columns
+            return None
+        if type(permit := self._permits.ask(prepared.bind(bound))) is not Permit:
+            return None
+        if routine is _READ:
+            upstream.run_whole_bind(permit, name, parsed, shape)
+            return routine
+        if not self._transaction.block:
+            upstream.wrap()
+        if parsed:
+            upstream.parse(b"", parsed.statement, describe=False)
+        portal = upstream.bind(b"", name, permit.statement)
+        if describes:
+            upstream.describe(PORTAL, b"")
+        self._runner.send(permit, portal, row_limit, ends_query=False)
+        return routine
+
+    def more_rows(self, portal: Portal, execute: bytes) -> None:
+        """After a write's Execute: takes the Binds and Executes that differ from its own only in their values."""
+        context, inbox, block, own = self._context, self._inbox, self._transaction.block, portal.statement
+        if own.admission.routine is not _WRITE or not (block and block.unjudged) or block.proposal:
+            return
+        if inbox[0][0] != BIND or context.scanner or context.agent.max_cost or not context.is_current:
+            return
+        portal_name, name, _ = fields(inbox[0], 2)
+        prepared = None if portal_name else self._upstream.find_prepared(name)
+        if prepared is None or prepared.statement.sql is not own.sql or prepared.statement.stamp is not context.stamp:
+            return
+        if prepared.statement.admission is not own.admission or not name.isascii():
+            return
+        # Each row is a Bind, perhaps a Describe, and an Execute, in the manner of the first.
+        describes, both_names = inbox[1] == DESCRIBE_UNNAMED, b"\0%b\0" % name
+        ending = [DESCRIBE_UNNAMED, execute] if describes else [execute]
+        size, values_at = len(ending) + 1, 5 + len(both_names)
+        coming = list(islice(inbox, min(_MAX_ROWS_AT_ONCE, MAX_UNJUDGED - len(block.unjudged)) * size))
+        permits, ask = [], self._permits.ask
+        for at in range(0, len(coming), size):
+            bind = coming[at]
+            if bind[0] != BIND or bind[5:values_at] != both_names or coming[at + 1 : at + size] != ending:
+                break
+            if type(permit := ask(prepared.bind(bind[values_at:]))) is not Permit:
+                break
+            permits.append(permit)
+        if permits:
+            self._upstream.run_rows(name, permits, describes=describes, row_limit=execute[6:])
+            for _ in range(len(permits) * size):
+                inbox.popleft()

@@ -1,0 +1,258 @@
+"""The bytes for the agent. Every row, notice, error and notification passes one meter and one scrubber here."""
+
+from collections.abc import Callable
+from typing import Final
+
+from sqlgate.admission.permit import Statement
+from sqlgate.admission.settings import WISHED_READ_ONLY
+from sqlgate.errors import OVER_LIMIT, Refusal
+from sqlgate.integrity.verdicts import rolled_back
+from sqlgate.scanning.scanner import WITHHELD
+from sqlgate.session import reports
+from sqlgate.session.content_filter import ContentFilter
+from sqlgate.session.context import Context
+from sqlgate.session.exceptions import BrokenInvariant
+from sqlgate.session.execution import Execution
+from sqlgate.session.host import Host
+from sqlgate.session.journal import Journal
+from sqlgate.session.meter import Meter
+from sqlgate.session.reports import TEXT_FIELDS, Fields
+from sqlgate.session.transaction import Transaction
+from sqlgate.sql.facts import Kind
+from sqlgate.wire import messages
+from sqlgate.wire.messages import COMMAND_COMPLETE, ERROR, NOTICE, ROW_DESCRIPTION
+
+MAX_BUFFERED: Final = 32 << 20
+WISH_COLUMN: Final = WISHED_READ_ONLY.encode() + b"\0"
+"""SHOW gives its column this name, where the agent asked for another."""
+_CARRY_NO_DATA: Final = frozenset(b"123ntsCIHc")
+_READY: Final = {status: messages.ready(status) for status in (b"I", b"T", b"E")}
+_COUNT_AS_REFUSALS: Final = ("42501", OVER_LIMIT)
+_RUN_DEFERRED_WORK: Final = (Kind.COMMIT, Kind.SET_CONSTRAINTS)
+_ROUTINES: Final = {"stale.columns": "RevalidateCachedQuery"}  # drivers prepare again when they see this
+
+
+class Downstream:
+    def __init__(
+        self,
+        host: Host,
+        context: Context,
+        transaction: Transaction,
+        journal: Journal,
+        content_filter: ContentFilter,
+        clock: Callable[[], float],
+    ) -> None:
+        self._host, self._context, self._transaction, self._journal = host, context, transaction, journal
+        self._filter, self._meter = content_filter, Meter(host, context, transaction, journal, clock)
+        self._out: list[bytes] = []
+        self._buffered: list[bytes] | None = None
+        """Kept from the agent until gate 2 has judged."""
+        self._buffered_bytes = 0
+        self._first_buffered: Execution | None = None
+        self._completes_on_commit: Execution | None = None
+        self._owed = 0
+        """Bytes yet to come of a row whose start has been passed on."""
+        self._has_withheld_notice = False
+        self.failed = False
+        """The agent has been sent an error since its last ReadyForQuery."""
+        self.refused = False
+        """That error was the gate's: the server knows nothing of it, and its replies are dropped."""
+        self.stopped: Execution | None = None
+        """The execution that was refused after it had been sent."""
+        self.dropped_bytes = 0
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self._out)
+
+    @property
+    def is_buffering(self) -> bool:
+        return self._buffered is not None
+
+    def take(self) -> bytes:
+        data = b"".join(self._out)
+        self._out.clear()
+        return data
+
+    # What the server sent.
+
+    def forward(self, data: bytes) -> None:
+        """Replies that carry none of the database's data, such as BindComplete."""
+        if data[0] not in _CARRY_NO_DATA:
+            raise BrokenInvariant(f"a message of kind {data[:1]!r} cannot pass unmetered")
+        if not self.refused:
+            self._emit(data)
+
+    def complete(self, execution: Execution, whole: bytes) -> None:
+        if not self.refused:
+            execution.complete(whole[5:-1])
+            if execution is self._completes_on_commit and self._buffered is None:
+                self._buffered = []
+            self._emit(whole)
+
+    def describe(self, whole: bytes, *, to_agent: bool) -> None:
+        if self._context.scanner:
+            self._filter.describe(whole)
+        if to_agent and not self.refused:
+            if whole.startswith(WISH_COLUMN, 7):
+                whole = messages.message(ROW_DESCRIPTION, whole[5:7] + whole[7:].removeprefix(b"sqlgate."))
+            self._emit(whole)
+
+    def rows(self, execution: Execution, data: bytes, rows: int, size: int) -> None:
+        """A run of rows, of which `data` may lack the end."""
+        if not self.refused and (refusal := self._room_to_buffer(size) or self._meter.rows(execution, rows, size)):
+            self._stop(execution, refusal)
+        if self.refused:
+            self.dropped_bytes += size
+            return
+        scanner, self._owed = self._context.scanner, size - len(data)
+        self._emit(self._filter.rows(scanner, execution, data) if scanner else data)
+
+    def rest_of_row(self, data: bytes) -> None:
+        if self._owed:
+            self._owed -= len(data)
+            self._emit(data)
+
+    def whole_reply(self, execution: Execution, data: bytes, rows: int, size: int) -> bool:
+        """All of a read's reply, with `size` bytes of rows. False, with nothing sent, if it needs a closer look."""
+        if self._context.scanner or (rows and self._meter.rows(execution, rows, size)):
+            return False
+        self._out.append(data)
+        return True
+
+    def notice(self, fields: Fields, execution: Execution | None, statement: Statement | None) -> None:
+        if self.refused or (execution and fields.get(b"C") == execution.quiet):
+            return
+        fields, over = self._scrubbed(fields, execution, statement, is_error=False)
+        if not over:
+            self._emit(messages.report(NOTICE, fields))
+        elif not self._has_withheld_notice:
+            self._has_withheld_notice = True
+            self.warn("01000", f"notices are withheld, as they count as rows and {over.message}")
+
+    def error(self, fields: Fields, execution: Execution | None, statement: Statement | None) -> None:
+        """`execution` is None for an error at Parse or Bind, and for one of the gate's own statements."""
+        if self._buffered and self._completes_on_commit:
+            completion = messages.message(COMMAND_COMPLETE, self._completes_on_commit.tag + b"\0")
+            self._buffered = [b"".join(self._buffered).removesuffix(completion)]
+        fields, over = self._scrubbed(fields, execution, statement, is_error=True)
+        if over:
+            why = f"the text of this error is withheld, as it counts as data read and {over.message}"
+            fields = reports.with_only(fields, why.encode(self._context.codec, "replace"))
+        self._emit(messages.report(ERROR, fields))
+        self.failed = True
+        self.release()
+
+    def notification(self, whole: bytes) -> None:
+        channel, payload, _ = whole[9:].split(b"\0")
+        payload = WITHHELD if payload and self._meter.notification(len(payload)) else self._filter.text(None, payload)
+        self._out.append(messages.message(whole[0], b"%b%b\0%b\0" % (whole[5:9], channel, payload)))
+
+    def start_copy_in(self, whole: bytes) -> None:
+        """The agent must answer CopyInResponse before there is anything to judge."""
+        self._out += [*(self._buffered or ()), whole]
+        self._buffered = []
+
+    # What the gate says.
+
+    def parameter_status(self, name: bytes, value: bytes) -> None:
+        self._out.append(messages.parameter_status(name, value))
+
+    def warn(self, sqlstate: str, text: str) -> None:
+        self._emit(messages.error(sqlstate, text, severity="WARNING", codec=self._context.codec))
+
+    def inform(self, text: str) -> None:
+        """Ahead of whatever is buffered."""
+        self._out.append(messages.error("00000", text, severity="NOTICE", codec=self._context.codec))
+
+    def refuse(self, refusal: Refusal, record: int, position: int | None = None, *, by_server: bool = False) -> None:
+        """With `by_server`, it words an error that the server raised, and that has failed the transaction."""
+        if refusal.sqlstate in _COUNT_AS_REFUSALS and refusal.rule != "rate":
+            self._host.refused(self._journal.agent)
+        error = messages.error(
+            refusal.sqlstate,
+            refusal.message,
+            detail=f"sqlgate rule {refusal.rule}; ledger record {self._journal.reference(record)}.",
+            hint=refusal.hint,
+            position=position,
+            routine=_ROUTINES.get(refusal.rule, ""),
+            codec=self._context.codec,
+        )
+        self._emit(error)
+        self.release()
+        self.failed, self.refused = True, not by_server
+
+    def discard_buffered(self, stopped: Execution | None) -> None:
+        """The statements from this one on are refused: the agent never sees their replies."""
+        self._buffered, self.stopped = None, stopped
+        self.failed = self.refused = True
+
+    def fatal(self, sqlstate: str, text: str) -> None:
+        if not self._owed:
+            self._out.append(messages.error(sqlstate, text, severity="FATAL", codec=self._context.codec))
+
+    def ready(self, status: bytes) -> None:
+        self.release()
+        self._out.append(_READY[status])
+        self._completes_on_commit, self._has_withheld_notice = None, False
+        self._meter.end_request()
+
+    # Buffering.
+
+    def buffer_from(self, execution: Execution) -> None:
+        if self._buffered is None and not self.failed:
+            self._buffered, self._buffered_bytes, self._first_buffered = [], 0, execution
+
+    def complete_on_commit(self, execution: Execution) -> None:
+        """Postgres reports a Query's last statement complete only if the commit succeeds."""
+        self._completes_on_commit = execution
+
+    def release(self) -> None:
+        if self._buffered is not None:
+            self._out += self._buffered
+            self._buffered = None
+
+    def recover(self) -> None:
+        self.failed = self.refused = False
+        self.stopped, self.dropped_bytes = None, 0
+
+    def _emit(self, data: bytes) -> None:
+        if self._buffered is None:
+            self._out.append(data)
+        else:
+            self._buffered.append(data)
+            self._buffered_bytes += len(data)
+
+    def _room_to_buffer(self, size: int) -> Refusal | None:
+        if self._buffered is None or self._buffered_bytes + size <= MAX_BUFFERED:
+            return None
+        message = f"a writing statement may return at most {MAX_BUFFERED >> 20}MB, as it is held until judged"
+        return rolled_back("limit.held", message, "Return fewer rows or columns.")
+
+    def _stop(self, execution: Execution, refusal: Refusal) -> None:
+        execution.refuse(refusal)
+        self._journal.finished(execution)
+        self.discard_buffered(execution if self._buffered is None else self._first_buffered)
+        self.refuse(refusal, execution.record)
+
+    def _scrubbed(
+        self, fields: Fields, execution: Execution | None, statement: Statement | None, *, is_error: bool
+    ) -> tuple[Fields, Refusal | None]:
+        """With the limit that it would exceed, if there is one."""
+        statement = execution.statement if execution else statement
+        fields = reports.located(fields, statement)
+        if self._may_quote_secrets(fields, execution):
+            fields = reports.without_values(fields)
+        fields = fields | {code: self._filter.text(execution, fields[code]) for code in TEXT_FIELDS if code in fields}
+        size = sum(len(fields.get(code, b"")) for code in TEXT_FIELDS)
+        limits = execution.effects if execution else statement.admission.effects if statement else None
+        over = None if is_error else self._room_to_buffer(size)
+        return fields, over or self._meter.report(execution, limits, size, is_error=is_error)
+
+    def _may_quote_secrets(self, fields: Fields, execution: Execution | None) -> bool:
+        context, deferred = self._context, self._transaction.deferred
+        if reports.is_about_unreadable_table(fields, context.judge.permissions, context.codec):
+            return True
+        if execution and execution.statement.admission.kind not in _RUN_DEFERRED_WORK:
+            return execution.effects.may_quote_secrets
+        return bool(context.agent.masks or context.agent.row_filters or (deferred and deferred.may_quote_secrets))

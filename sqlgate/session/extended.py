@@ -1,0 +1,173 @@
+"""The messages of the extended query protocol."""
+
+from itertools import islice
+from typing import Final
+
+from msgspec.structs import replace
+
+from sqlgate.admission.authorize import check_input
+from sqlgate.admission.permit import Statement
+from sqlgate.errors import Refusal
+from sqlgate.session.batch import Batch
+from sqlgate.session.context import Context
+from sqlgate.session.decoders import Decoders
+from sqlgate.session.endings import Endings
+from sqlgate.session.portal import Prepared
+from sqlgate.session.preflight import Preflight
+from sqlgate.session.refreshing import Refresher
+from sqlgate.session.rejudging import Rejudger
+from sqlgate.session.runner import Runner
+from sqlgate.session.states import IDLE, IMPLICIT
+from sqlgate.session.transaction import Transaction
+from sqlgate.session.upstream import Upstream, takes_snapshot
+from sqlgate.sql.facts import Kind
+from sqlgate.wire.framing import Inbox, fields
+from sqlgate.wire.messages import (
+    BIND,
+    CLOSE,
+    DESCRIBE,
+    EXECUTE,
+    FLUSH,
+    PARSE,
+    PORTAL,
+    STATEMENT,
+    SYNC,
+    ProtocolViolation,
+)
+
+_NO_TYPES: Final = b"\0\0"
+_MAX_LOOK_AHEAD: Final = 256
+
+
+class Extended:
+    def __init__(
+        self,
+        inbox: Inbox,
+        batch: Batch,
+        context: Context,
+        transaction: Transaction,
+        upstream: Upstream,
+        refresher: Refresher,
+        endings: Endings,
+        rejudger: Rejudger,
+        preflight: Preflight,
+        runner: Runner,
+        decoders: Decoders,
+    ) -> None:
+        self._inbox, self._batch, self._context, self._transaction = inbox, batch, context, transaction
+        self._upstream, self._refresher, self._endings, self._rejudger = upstream, refresher, endings, rejudger
+        self._preflight, self._runner, self._decoders = preflight, runner, decoders
+
+    async def parse(self, whole: bytes) -> None:
+        name, text, types = fields(whole, 2)
+        if not types:
+            raise ProtocolViolation("insufficient data left in message")
+        upstream = self._upstream
+        key = upstream.key(name)
+        if key and upstream.may_yet_refuse:  # the agent would take this Parse for skipped
+            await self._endings.catch_up()
+        try:
+            statement = await self._refresher.judged(self._context.latest_stamp.to_utf8(text))
+            statement = statement if types == _NO_TYPES else replace(statement, types=types)
+            self._batch.is_about(statement)
+            upstream.check_statement(statement)
+            if statement.admission.kind is Kind.SCRIPT:
+                raise Refusal("syntax", "cannot insert multiple commands into a prepared statement", sqlstate="42601")
+            await self._look_ahead(statement, key, binds=False)
+            upstream.parse(name, statement)
+        except Refusal:
+            # A failed Parse destroys the unnamed statement, or the next Bind would run the old one.
+            await self._endings.catch_up()
+            if not key:
+                upstream.forget_prepared(b"")
+            raise
+
+    async def bind(self, whole: bytes) -> None:
+        portal_name, name, bound = fields(whole, 2)
+        key = self._upstream.key(name) if name else b""
+        statement = (await self._prepared(key)).bind(bound)
+        self._batch.is_about(statement)
+        check_input(statement)
+        await self._look_ahead(statement, key, binds=True)
+        self._upstream.bind(portal_name, name, statement, for_agent=not self._batch.is_repeated)
+        self._batch.bound()
+
+    async def describe(self, whole: bytes) -> None:
+        subject, name = _subject(whole)
+        if subject == STATEMENT:
+            key = self._upstream.key(name)
+            self._wrap_for((await self._prepared(key)).statement, key, binds=False)
+        self._upstream.describe(subject, name)
+
+    async def execute(self, whole: bytes) -> None:
+        name, row_limit = fields(whole, 1)
+        portal = self._upstream.portal(self._upstream.key(name) if name else b"")
+        self._batch.is_about(portal.statement)
+        await self._rejudger.portal(portal)
+        self._batch.executed()
+        await self._runner.run(portal, row_limit)
+        if self._context.pipelines_are_blocks:
+            self._batch.begin_implicit_block()
+        if len(self._inbox) > 2 and not name:
+            self._decoders.more_rows(portal, whole)
+
+    async def close(self, whole: bytes) -> None:
+        subject, name = _subject(whole)
+        self._upstream.key(name)
+        if self._upstream.may_yet_refuse:
+            await self._endings.catch_up()
+        self._upstream.close(subject, name)
+
+    async def _prepared(self, key: bytes) -> Prepared:
+        self._batch.is_about(self._upstream.prepared(key).statement)
+        return await self._rejudger.prepared(key)
+
+    async def _look_ahead(self, statement: Statement, key: bytes, *, binds: bool) -> None:
+        self._wrap_for(statement, key, binds=binds)
+        if (sweep := statement.admission.effects.sweeps) and any(m[0] == EXECUTE for m in islice(self._inbox, 4)):
+            self._upstream.touch()
+            await self._preflight.before_binding(sweep)
+
+    def _wrap_for(self, statement: Statement, key: bytes, *, binds: bool) -> None:
+        """BEGIN READ WRITE fails once a snapshot exists, and even Parse takes one. So look at what is to come."""
+        if self._transaction.state not in (IDLE, IMPLICIT) or not self._context.may_write:
+            return
+        is_in_time = not (takes_snapshot(statement) or statement.admission.effects.needs_write)
+        if not (is_in_time or self._rest_only_reads(statement, key, binds)):
+            self._upstream.wrap()
+
+    def _rest_only_reads(self, statement: Statement, key: bytes, binds: bool) -> bool:
+        if binds and not _only_reads(statement):
+            return False
+        parses = False
+        for whole in islice(self._inbox, _MAX_LOOK_AHEAD):
+            kind = whole[0]
+            if kind == SYNC:
+                return True
+            if kind == FLUSH:
+                return not (binds or self._batch.has_portal)
+            if kind == BIND:
+                name = fields(whole, 2)[1]
+                prepared = self._upstream.find_prepared(name)
+                other = statement if name == key else prepared and prepared.statement
+                if parses or not (other and other.stamp is statement.stamp and _only_reads(other)):
+                    return False
+                binds = True
+            elif kind == PARSE:
+                parses = True
+            elif kind not in (DESCRIBE, EXECUTE, CLOSE):
+                return False
+        return False
+
+
+def _only_reads(statement: Statement) -> bool:
+    admission = statement.admission
+    harmless = admission.kind in (Kind.QUERY, Kind.COPY_OUT, Kind.DECLARE, Kind.PREPARE)
+    return harmless and not (admission.executes or admission.effects.needs_write)
+
+
+def _subject(whole: bytes) -> tuple[bytes, bytes]:
+    """Of a Describe or a Close: whether it is about a statement or a portal, and the name."""
+    if whole[5:6] not in (STATEMENT, PORTAL):
+        raise Refusal("syntax", "invalid subtype of a Describe or Close message", sqlstate="08P01")
+    return whole[5:6], fields(whole, 1, at=6)[0]

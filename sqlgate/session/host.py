@@ -1,0 +1,59 @@
+"""What sessions share, and are given by the server. Nothing here waits: what does is a command."""
+
+from typing import Protocol
+
+from sqlgate.admission.judge import Judge
+from sqlgate.catalog.model import Catalog
+from sqlgate.integrity.budgets import Accounts
+from sqlgate.ledger.records import Details, Record, Statement, Verdict
+from sqlgate.policy.file import LoadedPolicy
+from sqlgate.policy.model import Agent
+from sqlgate.policy.scope import Principal
+from sqlgate.replay.shadow import Shadow
+from sqlgate.trust.agent_grants import AgentGrants
+from sqlgate.trust.history import AgentHistory
+
+
+class LedgerBuffer(Protocol):
+    chain: str
+
+    def append(self, record: Record, details: Details | None = None, at: int = 0) -> int: ...
+
+
+class Host(Protocol):
+    policy: LoadedPolicy
+    catalog: Catalog
+    epoch: int
+    """Moves whenever the policy or the catalog does."""
+    shadow: Shadow | None
+
+    @property
+    def ledger(self) -> LedgerBuffer: ...
+    @property
+    def server_started(self) -> str: ...
+
+    def agent(self, principal: Principal) -> Agent: ...
+    def judge(self, principal: Principal, search_path: str) -> Judge: ...
+    def accounts(self, agent: str) -> Accounts: ...
+    def history(self, agent: str) -> AgentHistory: ...
+    def grants(self, agent: str) -> AgentGrants: ...
+
+    def catalog_check_is_due(self) -> bool: ...
+
+    def measures_by_scan(self) -> bool:
+        """Whether reading every table's counters is now cheaper than reading the locks."""
+
+    def expect_catalog(self, catalog: Catalog) -> None:
+        """An agent's schema change is about to commit, and is no drift."""
+
+    def settle_later(self, verdict: Verdict) -> None:
+        """A COMMIT may have been sent, and its answer will not come."""
+
+    def refused(self, agent: str) -> None:
+        """Counts a refusal towards the agent's risk and its breaker."""
+
+    def refusal_delay(self, agent: str) -> float:
+        """The seconds that a refused connection must wait, in a flood of refusals."""
+
+    def shorten_refusal(self, record: Statement, details: Details) -> None: ...
+    def anomaly(self, agent: str, text: str) -> None: ...

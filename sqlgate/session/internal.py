@@ -1,0 +1,29 @@
+"""The gate's own statements, as bytes.
+
+They are named extended-protocol messages, because a simple Query would destroy the agent's unnamed
+statement. Their results are binary.
+"""
+
+from typing import Final
+from zlib import crc32
+
+from sqlgate.admission.verdict import RESERVED_PREFIX
+from sqlgate.wire import messages
+
+ONCE: Final = RESERVED_PREFIX.encode() + b"once"
+"""The name of any that is not kept."""
+
+
+def run(name: bytes, parameters: bytes = b"") -> bytes:
+    """A portal for each statement: one that failed stays until its transaction ends."""
+    bind = messages.bind(name, name, (parameters or bytes(4)) + b"\0\1\0\1")
+    return bind + messages.execute(name) + messages.close(messages.PORTAL, name)
+
+
+class InternalStatement:
+    """One that is prepared on first use."""
+
+    def __init__(self, sql: str) -> None:
+        self.name = b"%b%08x" % (RESERVED_PREFIX.encode(), crc32(sql.encode()))
+        self.parse = messages.parse(self.name, sql.encode())
+        self.run = run(self.name)

@@ -1,0 +1,248 @@
+"""What one session writes to the ledger."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, Final
+
+from msgspec import Raw, json
+
+from sqlgate.errors import HELD, Refusal
+from sqlgate.integrity.commit import Circumstances
+from sqlgate.integrity.delta import NO_CHANGE, Delta, snapshot_hash
+from sqlgate.ledger import records
+from sqlgate.ledger.records import Details, Outcome
+from sqlgate.replay.other_policy import Run
+from sqlgate.session.block import Block
+from sqlgate.session.context import Context
+from sqlgate.session.execution import Execution
+from sqlgate.session.host import Host
+
+_COPY_PIECE: Final = 1 << 20
+_LONGEST_REASON: Final = 1000
+
+
+@lru_cache(maxsize=1024)
+def _details_of(delta: Delta) -> Details:
+    """Judging it again takes the partitions and parents of each table, and what was asked for."""
+    content = {"rows": list(delta.rows.items()), "asked": sorted(delta.asked), "lower_bound": delta.is_lower_bound}
+    return Details(content=Raw(json.encode(content)))
+
+
+class Journal:
+    def __init__(self, host: Host, context: Context, connection: str, clock: Callable[[], float]) -> None:
+        self._host, self._context, self._ledger, self._clock = host, context, host.ledger, clock
+        self.agent, self.connection = context.principal.agent, connection
+        self._history = host.history(self.agent)
+        self.latest = 0
+        self.ahead: Execution | None = None
+        """A read whose record is written, so that its result's can wait until the reply has gone."""
+        self._ahead_has_ended = False
+        self._copied = bytearray()
+
+    def event(self, event: str, content: Any = None, **facts: Any) -> None:
+        record = records.Event(event=event, agent=self.agent, connection=self.connection, facts=facts)
+        self._ledger.append(record, Details(content=content) if content else None)
+
+    def started(self, execution: Execution) -> None:
+        """For a statement whose rows must go out, or whose input must be kept, before it ends."""
+        if not execution.record:
+            self._write(execution, None)
+
+    def record_ahead(self, execution: Execution) -> None:
+        self.started(execution)
+        self.ahead, self._ahead_has_ended = execution, False
+
+    def record_behind(self) -> None:
+        """Ends `record_ahead`. A read that is still running will be recorded when it ends, as any is."""
+        execution, self.ahead = self.ahead, None
+        if execution and self._ahead_has_ended:
+            self.finished(execution)
+
+    def finished(self, execution: Execution, refused_as: Outcome = "rolled_back") -> None:
+        if execution.is_finished:
+            return
+        if refusal := execution.refusal:
+            self._write(execution, "held" if refusal.sqlstate == HELD else refused_as)
+        elif execution is self.ahead:
+            self._ahead_has_ended = True
+            return
+        else:
+            self._write(execution, "failed" if execution.sqlstate else "pending" if execution.is_pending else "read")
+        if execution.rows and execution.effects.tables:
+            self._history.count_rows(execution.rows)
+
+    def finished_alike(self, executions: list[Execution]) -> None:
+        """For writes that differ only in their values, and ended together with one tag and no rows."""
+        if executions[0].record:  # it was recorded while it ran
+            self.finished(executions.pop(0))
+        if executions:
+            self._write(executions[0], "pending", [each.statement.bound for each in executions[1:]])
+
+    def _write(self, execution: Execution, outcome: Any, repeats: Sequence[bytes] = ()) -> None:
+        statement, effects, refusal = execution.statement, execution.effects, execution.refusal
+        now, details = int(self._clock() * 1e6), None
+        # Replay takes the time of the verdict from these two, so they come from one reading of the clock.
+        micros = max(now - int(execution.started * 1e6), 0)
+        rule, reason, sqlstate, facts = "", "", execution.sqlstate, None
+        if refusal:
+            # A mistake's message can quote a value, and the chain holds none.
+            reason = "" if refusal.is_mistake else refusal.message[:_LONGEST_REASON]
+            rule, sqlstate, facts = refusal.rule, refusal.sqlstate, refusal.facts
+        shadow = self._shadow_rule(execution, len(repeats)) if self._host.shadow and outcome else ""
+        found = self._findings(execution) if execution.found else None
+        record: records.Statement | records.Result
+        if execution.record:
+            self._keep_copied(execution)
+            record = records.Result(
+                statement=execution.record,
+                outcome=outcome,
+                rule=rule,
+                shadow=shadow,
+                reason=reason,
+                sqlstate=sqlstate,
+                rows=execution.rows,
+                size=execution.size,
+                tag=execution.tag.decode(),
+                micros=micros,
+                found=found,
+                reports=execution.reports,
+                facts=facts,
+            )
+        else:
+            record = records.Statement(
+                agent=self.agent,
+                connection=self.connection,
+                policy=self._context.policy.digest,
+                sql=statement.admission.normalized,
+                rule=rule or "allowed",
+                tables=effects.tables,
+                columns_read=effects.columns_read,
+                columns_written=effects.columns_written,
+                admitted=int(statement.admitted * 1e6),
+                risk=execution.risk.factors or None,
+                shadow=shadow,
+                transaction=execution.transaction,
+                outcome=outcome,
+                reason=reason,
+                sqlstate=sqlstate,
+                rows=execution.rows,
+                size=execution.size,
+                tag=execution.tag.decode(),
+                micros=micros,
+                found=found,
+                reports=execution.reports,
+                facts=facts,
+                repeats=len(repeats),
+            )
+            is_usual = execution.ran and not (execution.named or statement.is_stored or self._context.settings.notes)
+            details = Details(
+                statement.sql.decode("utf-8", "backslashreplace"),
+                statement.bound,
+                statement.described_types or statement.types,
+                content=None if is_usual and not statement.described_types else self._annotations(execution),
+                repeats=repeats,
+            )
+            if refusal:
+                self._host.shorten_refusal(record, details)
+        self.latest = self._ledger.append(record, details, now)
+        execution.recorded(self.latest, outcome is not None)
+
+    def _annotations(self, execution: Execution) -> dict[str, Any] | None:
+        """The agent's notes, and what replay could not tell from the text."""
+        statement, context = execution.statement, self._context
+        content: dict[str, Any] = dict(context.settings.notes)
+        if execution.named:
+            content["runs"] = execution.named.sql.decode("utf-8", "backslashreplace")
+        if not execution.ran:
+            content["ran"] = False
+        replay: dict[str, Any] = {"stored": True} if statement.is_stored else {}
+        if statement.described_types and not context.judge.has_only_built_in(statement.described_types):
+            replay["declared_types"] = statement.types.hex()
+        if execution.result.search_path not in ("", context.settings.search_path):
+            replay["search_path"] = execution.result.search_path
+        return content | ({"replay": replay} if replay else {}) or None
+
+    def _findings(self, execution: Execution) -> dict[str, int]:
+        found = dict(execution.found or {})
+        if any(name.startswith("injection") for name in found):
+            self._host.anomaly(self.agent, "it has read text that looks like an injected instruction")
+        return found
+
+    def _shadow_rule(self, execution: Execution, repeats: int) -> str:
+        result, refusal = execution.result, execution.refusal
+        run = Run(
+            execution.started,
+            self._clock(),
+            execution.risk.factors,
+            execution.rows,
+            execution.size,
+            rows_before=result.rows - execution.rows,
+            size_before=result.size - execution.size,
+            reports=execution.reports,
+            granted_rows=result.granted_rows,
+            rule=refusal.rule if refusal else "allowed",
+            facts=refusal.facts if refusal else None,
+            ran=execution.ran,
+        )
+        shadow = self._host.shadow
+        path = result.search_path or self._context.settings.search_path
+        principal = self._context.principal
+        return (
+            shadow.on_statement(principal, execution.statement, execution.named, path, run, repeats) if shadow else ""
+        )
+
+    def copied(self, execution: Execution, data: bytes) -> None:
+        self.started(execution)
+        self._copied += data
+        if len(self._copied) >= _COPY_PIECE:
+            self._keep_copied(execution)
+
+    def _keep_copied(self, execution: Execution) -> None:
+        if self._copied:
+            self._ledger.append(records.CopyData(statement=execution.record), Details(data=bytes(self._copied)))
+            self._copied.clear()
+
+    def verdict(
+        self, block: Block, now: float, circumstances: Circumstances, refusal: Refusal | None, grant: str = ""
+    ) -> records.Verdict:
+        host, tally, catalog = self._host, block.tally, self._context.catalog
+        delta, before, rule = tally.delta, tally.before, refusal.rule if refusal else "allowed"
+        shadow, principal, agent = host.shadow, self._context.principal, self._context.agent
+        verdict = records.Verdict(
+            agent=self.agent,
+            connection=self.connection,
+            transaction=block.number,
+            policy=host.policy.digest,
+            allowed=refusal is None,
+            rule=rule,
+            reason=refusal.message if refusal else "",
+            facts=refusal.facts if refusal else None,
+            delta=delta.by_name,
+            pre=snapshot_hash(NO_CHANGE, before.schema_digest, before.permission_digest),
+            post=snapshot_hash(delta, catalog.schema_digest, catalog.permission_digest),
+            schema=catalog.schema_digest,
+            permissions=catalog.permission_digest,
+            changes=delta.schema_changes,
+            grant=grant,
+            shadow=shadow.on_transaction(principal, agent, delta, now, circumstances, refusal) if shadow else "",
+            xid=tally.xid,
+            server_started=host.server_started,
+        )
+        self.latest = self._ledger.append(verdict, _details_of(delta), int(now * 1e6))
+        return verdict
+
+    def ended(self, transaction: int, outcome: Outcome, after: int = 0, refusal: Refusal | None = None) -> None:
+        rule, reason = (refusal.rule, refusal.message) if refusal else ("", "")
+        self._ledger.append(
+            records.End(
+                connection=self.connection,
+                transaction=transaction,
+                outcome=outcome,
+                after=after,
+                rule=rule,
+                reason=reason,
+            )
+        )
+
+    def reference(self, record: int) -> str:
+        return f"{self._ledger.chain}:{record}"

@@ -1,0 +1,86 @@
+"""Reads a transaction's counters, and adds them to its tally."""
+
+from collections import Counter
+from functools import lru_cache
+from operator import attrgetter
+from typing import Final
+
+from sqlgate.admission.verdict import Effects
+from sqlgate.catalog.diff import differences
+from sqlgate.catalog.model import Catalog
+from sqlgate.errors import Refusal
+from sqlgate.integrity import snapshot
+from sqlgate.integrity.schema import judge_race, judge_schema
+from sqlgate.integrity.snapshot import Row
+from sqlgate.integrity.tally import DeltaCache, Step, Tally, ran_of
+from sqlgate.session.commands import RefreshCatalog
+from sqlgate.session.context import Context
+from sqlgate.session.execution import Execution
+from sqlgate.session.host import Host
+from sqlgate.session.internal import InternalStatement
+from sqlgate.session.refreshing import Refresher
+from sqlgate.session.transaction import Transaction
+from sqlgate.session.upstream import Upstream
+from sqlgate.sql.facts import Kind
+
+_effects_and_tag: Final = attrgetter("effects", "tag")
+
+
+@lru_cache(maxsize=2)
+def _counters_query(catalog: Catalog, by_scan: bool) -> InternalStatement:
+    return InternalStatement(snapshot.post_query(catalog, by_scan=by_scan))
+
+
+class Measurer:
+    def __init__(
+        self, host: Host, context: Context, transaction: Transaction, upstream: Upstream, refresher: Refresher
+    ) -> None:
+        self._host, self._context, self._transaction = host, context, transaction
+        self._upstream, self._refresher = upstream, refresher
+        self._cache: DeltaCache | None = None
+        self._scanned = False
+        self._sees_new_tables = True
+        """At the latest reading; a session seldom changes its isolation level."""
+
+    def request(self, tally: Tally) -> list[Row]:
+        """The rows are there once the server has answered."""
+        self._scanned = self._host.measures_by_scan() and tally.is_ordinary and self._sees_new_tables
+        return self._upstream.run_internal(_counters_query(self._host.catalog, self._scanned))
+
+    async def add(self, tally: Tally, rows: list[Row], executions: list[Execution]) -> Refusal | None:
+        """Adds a reading, taken after these executions. Refuses what cannot be measured, or changed the schema."""
+        context, reading = self._context, snapshot.reading_of(rows)
+        self._transaction.counters_were_read()
+        self._sees_new_tables = reading.sees_new_tables
+        context.saw_setting("search_path", reading.search_path.decode(context.codec, "replace"))
+        ran = map(_effects_and_tag, executions)
+        tags = ((next(ran), 1),) if len(executions) == 1 else tuple(Counter(ran).items())
+        if self._cache is None or self._cache.permissions is not context.judge.permissions:
+            self._cache = DeltaCache(context.judge.permissions)
+        if (reading.sees_new_tables or not self._scanned) and tally.advance_by_cache(self._cache, reading, tags):
+            return None
+        if self._scanned:  # only the locks show all that may have happened
+            rows = self._upstream.run_internal(_counters_query(self._host.catalog, False))
+            await self._upstream.succeed()
+            reading = snapshot.reading_of(rows)
+        judged, measured, refusal = context.catalog, tally.last_measured, None
+        step = tally.advance(reading, judged)
+        if step.outdates(judged):
+            await self._refresher.adopt_own_catalog()
+        if step.catalogs:
+            asked = next((e.effects for e in executions if e.statement.admission.kind is Kind.DDL), None)
+            refusal = await self._judge_schema(tally, step, judged, measured or judged, asked)
+        unmeasurable = tally.add(step, ran_of(tags), judged, context.judge.permissions)
+        return refusal or unmeasurable
+
+    async def _judge_schema(
+        self, tally: Tally, step: Step, judged: Catalog, before: Catalog, asked: Effects | None
+    ) -> Refusal | None:
+        after, locked = self._context.catalog, step.tables.keys() - tally.changed_objects
+        found = differences(before, after)
+        committed = await RefreshCatalog() if found or locked else judged
+        if found:
+            # What others committed in the meantime is not this transaction's doing.
+            found = tally.add_schema_changes(found, {each.subject for each in differences(committed, after)})
+        refusal = judge_schema(self._context.agent, before, after, found, step.catalogs, asked)
+        return refusal or judge_race(judged, committed, locked)

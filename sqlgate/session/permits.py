@@ -1,0 +1,77 @@
+"""Asks `authorize` with the facts of this moment, and books what a permit takes."""
+
+from collections.abc import Callable
+
+from sqlgate.admission.authorize import Denial, authorize, rate_usage, too_risky
+from sqlgate.admission.permit import Permit, Statement
+from sqlgate.errors import Refusal
+from sqlgate.session.content_filter import ContentFilter
+from sqlgate.session.deciding import Decider
+from sqlgate.session.endings import Endings
+from sqlgate.session.host import Host
+from sqlgate.session.journal import Journal
+from sqlgate.session.reviewing import Reviews
+from sqlgate.session.states import IDLE
+from sqlgate.session.transaction import Transaction
+from sqlgate.trust.requests import Held, Proposal
+
+
+class Permits:
+    def __init__(
+        self,
+        host: Host,
+        transaction: Transaction,
+        journal: Journal,
+        content_filter: ContentFilter,
+        endings: Endings,
+        decider: Decider,
+        reviews: Reviews,
+        clock: Callable[[], float],
+    ) -> None:
+        self._transaction, self._journal, self._filter, self._clock = transaction, journal, content_filter, clock
+        self._endings, self._decider, self._reviews = endings, decider, reviews
+        self._history, self._accounts = host.history(journal.agent), host.accounts(journal.agent)
+        self._approved = ""
+        """The fingerprint of a read whose approval is spent, until it has been sent."""
+
+    def ask(self, statement: Statement, named: Statement | None = None, approved: bool = False) -> Permit | Refusal:
+        history = self._history
+        permit = authorize(statement, self._clock(), history, self._accounts, self._filter.exposure, named, approved)
+        if type(permit) is Permit:
+            if permit.counts_for_rate:
+                self._accounts.spend(rate_usage(statement.stamp.judge.agent), permit.issued)
+            if permit.effects not in history.familiar and not too_risky(permit.risk, statement.stamp.judge.agent):
+                history.learn(statement.admission, permit.effects)
+        return permit
+
+    async def obtain(self, statement: Statement, named: Statement | None) -> Permit:
+        """Raises the refusal. A read that is held for its risk runs if a person has approved it."""
+        verdict = self.ask(statement, named)
+        if isinstance(verdict, Denial) and verdict.rule == "risk":
+            await self._endings.catch_up()
+            try:
+                await self._spend_approval(statement, named, verdict)
+            except Refusal as refusal:
+                raise Denial(refusal, verdict.at, verdict.risk) from None
+            verdict = self.ask(statement, named, approved=True)
+        if isinstance(verdict, Refusal):
+            raise verdict
+        return verdict
+
+    def used(self) -> None:
+        self._approved = ""
+
+    async def _spend_approval(self, statement: Statement, named: Statement | None, why: Denial) -> None:
+        proposal = Proposal()
+        proposal.add(statement, named, why.risk, (named or statement).admission.effects.tables)
+        if proposal.fingerprint == self._approved:
+            return
+        try:
+            grant = self._decider.spend_approval(proposal, {}, why)
+        except Held as held:
+            if self._transaction.state is not IDLE:  # it may hold locks
+                raise
+            await self._reviews.wait_for(held)
+            grant = self._decider.spend_approval(proposal, {}, why)
+        self._approved = proposal.fingerprint
+        self._journal.event("grant_spent", grant=grant)

@@ -1,0 +1,137 @@
+"""The send buffer, and waiting for the server's replies. It is part of `Upstream`, and checks nothing."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Final
+
+from sqlgate.admission.permit import Statement
+from sqlgate.integrity.snapshot import Row
+from sqlgate.session import internal
+from sqlgate.session.commands import MORE_INPUT, CancelQuery
+from sqlgate.session.downstream import Downstream
+from sqlgate.session.exceptions import Failed
+from sqlgate.session.execution import Execution
+from sqlgate.session.internal import ONCE, InternalStatement
+from sqlgate.session.portal import Prepared
+from sqlgate.session.replies import BOUND, CLOSED, DESCRIBED, EXECUTED, PARSED, QUERIED, Expected, Replies
+from sqlgate.session.transaction import Transaction
+from sqlgate.wire import messages
+from sqlgate.wire.messages import FLUSH_MESSAGE, STATEMENT, SYNC_MESSAGE
+
+_MAX_UNSENT: Final = 64  # requests; then the server starts on them, and other sessions get a turn
+_CANCEL_AFTER: Final = 1 << 20  # bytes of a refused result; a shorter one ends sooner than a cancel arrives
+_LARGE_REQUEST: Final = 1 << 16
+_BOUND, _CLOSED = Expected(BOUND), Expected(CLOSED)
+
+
+class Pipeline:
+    def __init__(self, replies: Replies, transaction: Transaction, downstream: Downstream) -> None:
+        self._replies, self._transaction, self._downstream = replies, transaction, downstream
+        self._out: list[bytes] = []
+        self._prepared: set[bytes] = set()
+        self.is_unsynced = False
+        self.is_waiting = False
+        """The session can do nothing until the last reply is in."""
+        self.in_flight = False
+        """A statement has been sent and not waited for."""
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self._out)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._out) > _MAX_UNSENT
+
+    def take(self) -> bytes:
+        data = b"".join(self._out)
+        self._out.clear()
+        return data
+
+    def send(self, data: bytes, expected: Expected) -> None:
+        if self._replies.is_skipping:
+            if expected.undo:
+                expected.undo()
+            return
+        self._out.append(data)
+        self._replies.expect(expected)
+        # A Query ends as a Sync does, unless an error ahead of it makes the server skip it.
+        if expected.ends is not QUERIED:
+            self.is_unsynced = True
+            if len(data) > _LARGE_REQUEST:
+                # A request is kept until it is answered, and the server sits on hundreds of short answers.
+                self._out.append(FLUSH_MESSAGE)
+
+    def send_run(self, data: bytes, expected: Expected) -> None:
+        self.in_flight = True
+        self.send(data, expected)
+
+    def send_unanswered(self, data: bytes) -> None:
+        """A Flush, or the data of a COPY."""
+        self._out.append(data)
+
+    def run(
+        self,
+        statement: InternalStatement,
+        execution: Execution | None = None,
+        if_not_run: Callable[[], object] | None = None,
+    ) -> list[Row]:
+        """The rows are there after `wait`. With an execution, it stands in for a statement of the agent's."""
+        if statement.name not in self._prepared:
+            self._prepared.add(statement.name)
+            self.send(statement.parse, Expected(PARSED, undo=partial(self._prepared.discard, statement.name)))
+        if not (execution or if_not_run):
+            return self._collect(statement.run)
+        self.send(statement.run, _BOUND)
+        self.send(b"", Expected(EXECUTED, for_agent=bool(execution), execution=execution, undo=if_not_run))
+        self.send(b"", _CLOSED)
+        return []
+
+    def run_once(self, sql: bytes, like: Statement | None = None) -> list[Row]:
+        """With `like`, it takes that statement's parameters, and its errors count as that statement's would."""
+        self.parse_once(sql, types=(like.described_types or like.types) if like else b"")
+        return self._collect(internal.run(ONCE, messages.without_result_formats(like.bound) if like else b""))
+
+    def parse_once(self, sql: bytes, about: Statement | None = None, types: bytes = b"") -> None:
+        self.send(messages.close(STATEMENT, ONCE), _CLOSED)
+        self.send(messages.parse(ONCE, sql, types or b"\0\0"), Expected(PARSED, statement=about))
+
+    def describe(self, name: bytes, prepared: Prepared) -> None:
+        self.send(messages.describe(STATEMENT, name), Expected(DESCRIBED, described=prepared))
+
+    def _collect(self, request: bytes) -> list[Row]:
+        rows: list[Row] = []
+        self.send(request, Expected(CLOSED, collected=rows))
+        return rows
+
+    def forget_prepared(self) -> None:
+        self._prepared.clear()
+
+    def sync(self) -> None:
+        if self.is_unsynced:
+            self._out.append(SYNC_MESSAGE)
+            self._replies.expect_sync()
+            self.is_unsynced = False
+
+    async def wait(self) -> None:
+        """Until every reply is in. A Sync would end the agent's implicit transaction, so that gets a Flush."""
+        replies, has_cancelled = self._replies, False
+        if not self._transaction.is_implicit:
+            self.sync()
+        elif self.is_unsynced and replies.owed:
+            self._out.append(FLUSH_MESSAGE)
+        while replies.owed:
+            self.is_waiting = True
+            await MORE_INPUT
+            self.is_waiting = False
+            if self._downstream.dropped_bytes > _CANCEL_AFTER and replies.owed and not has_cancelled:
+                has_cancelled = True
+                await CancelQuery()  # waiting for it keeps the cancel from landing on a later request
+        self.in_flight = False
+        if replies.status == b"I" and not self.is_unsynced:
+            self._transaction.server_is_idle()
+
+    async def succeed(self) -> None:
+        await self.wait()
+        if self._downstream.failed:
+            raise Failed

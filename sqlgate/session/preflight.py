@@ -1,0 +1,108 @@
+"""The questions to the server that a permitted statement may need before it runs."""
+
+from typing import Final
+
+import msgspec
+
+from sqlgate.admission.permissions import table_limits
+from sqlgate.admission.permit import Permit, Statement
+from sqlgate.admission.verdict import UNLIMITED, Destruction
+from sqlgate.errors import OVER_LIMIT, Refusal
+from sqlgate.integrity import snapshot
+from sqlgate.integrity.delta import Table
+from sqlgate.integrity.snapshot import Row
+from sqlgate.integrity.tally import Tally
+from sqlgate.integrity.verdicts import sure_to_exceed, unmeasurable
+from sqlgate.session.context import Context
+from sqlgate.session.deciding import Decider
+from sqlgate.session.endings import Endings
+from sqlgate.session.portal import Portal
+from sqlgate.session.transaction import Transaction
+from sqlgate.session.upstream import INERT, Upstream
+from sqlgate.sql.plannable import plannable
+
+_FAR_OVER: Final = 10
+_WORTH_STOPPING: Final = 10_000  # rows; a smaller write is run, so that its true delta is recorded
+
+
+class Preflight:
+    def __init__(
+        self, context: Context, transaction: Transaction, upstream: Upstream, endings: Endings, decider: Decider
+    ) -> None:
+        self._context, self._transaction, self._upstream = context, transaction, upstream
+        self._endings, self._decider = endings, decider
+        self._probed: tuple[int, str] | None = None
+        """The sweep that was found small enough to run."""
+
+    def end_request(self) -> None:
+        self._probed = None
+
+    async def before_binding(self, sweep: tuple[int, str]) -> None:
+        """Parse and Bind already lock the table, so a sweep that is about to run is probed before them."""
+        if sweep != self._probed and not self._transaction.has_failed:
+            await self._endings.catch_up()
+            await self._check_sweep(*sweep)
+            self._probed = sweep
+
+    async def before_running(self, permit: Permit, portal: Portal) -> None:
+        admission, effects, max_cost = permit.statement.admission, permit.effects, self._context.agent.max_cost
+        plans = max_cost and not (admission.only_plans or portal.rows or admission.kind in INERT or portal.is_cursor)
+        if self._transaction.has_failed or not (plans or effects.sweeps or effects.destroys):
+            return
+        await self._endings.catch_up()
+        self._upstream.touch(is_measured=effects.needs_measurement)
+        if max_cost and plans:
+            await self._check_cost(permit.statement, max_cost)
+        if effects.sweeps and effects.sweeps != self._probed:
+            await self._check_sweep(*effects.sweeps)
+        self._probed = None
+        if block := self._transaction.block:
+            block.tally.forget_precounted()
+            for destruction in effects.destroys:
+                await self._precount(block.tally, destruction)
+
+    async def _check_sweep(self, oid: int, operation: str) -> None:
+        """A write to every row of a table is sure to change as many rows as the table has."""
+        context = self._context
+        if (relation := context.catalog.relations.get(oid)) is None:
+            return  # the catalog has moved, so the statement will be judged again
+        limits = table_limits(context.agent.thresholds, operation, Table.of(relation, context.catalog).lineage)
+        if (headroom := self._decider.headroom(operation, limits)) is None:
+            return
+        most = min(max(headroom * _FAR_OVER, _WORTH_STOPPING), UNLIMITED)
+        ((count,),) = await self._ask(snapshot.size_query(relation, most))
+        if int.from_bytes(count or b"") == most:
+            raise sure_to_exceed(relation.full_name, most, min(limits, key=lambda limit: limit.amount))
+
+    async def _check_cost(self, statement: Statement, max_cost: float) -> None:
+        effects = statement.admission.effects
+        if effects.reads_catalog and not (effects.tables or effects.needs_write):
+            return  # a driver's own queries can be costly on paper, and must always work
+        if (query := plannable(statement.query())) is None:
+            return
+        rows = self._upstream.run_once(statement.stamp.encode(b"EXPLAIN (FORMAT JSON) " + query), like=statement)
+        await self._upstream.succeed()
+        plans = msgspec.json.decode((rows[0][0] or b"").decode(self._context.codec, "replace"))
+        if sum(plan["Plan"]["Total Cost"] for plan in plans if isinstance(plan, dict)) > max_cost:
+            message = f"the planner's estimate of this statement's cost is over the limit of {max_cost:g}"
+            raise Refusal("max_cost", message, "Filter on indexed columns, or ask for less.", OVER_LIMIT)
+
+    async def _precount(self, tally: Tally, destruction: Destruction) -> None:
+        """DROP, TRUNCATE and rewrites move no counter, so their rows are counted first."""
+        agent, catalog, operation = self._context.agent, self._context.catalog, destruction.operation
+        relation = catalog.relations[destruction.oid]
+        lineage = Table.of(relation, catalog).lineage
+        headroom = self._decider.headroom(operation, table_limits(agent.thresholds, operation, lineage))
+        bounds = [headroom, *(limit.amount for limit in table_limits(agent.budgets, operation, lineage))]
+        most = min((bound + 1 for bound in bounds if bound is not None), default=None)
+        ((count, believable),) = await self._ask(*snapshot.count_queries(relation, destruction, most))
+        if believable != b"\1" and destruction.oid in tally.before.relations:
+            raise unmeasurable(f"row security or the isolation level may hide rows of {relation.full_name}")
+        rows = int.from_bytes(count or b"")
+        tally.precount(destruction, rows, is_lower_bound=rows == most)
+
+    async def _ask(self, *queries: str) -> list[Row]:
+        """The rows of the last."""
+        *_, rows = [self._upstream.run_once(self._context.latest_stamp.encode(sql.encode())) for sql in queries]
+        await self._upstream.succeed()
+        return rows

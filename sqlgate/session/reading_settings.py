@@ -1,0 +1,86 @@
+"""Reads the session's settings from the server, and keeps its timeouts and its role within the policy.
+
+The server reports few settings, and only with ReadyForQuery. So after anything that may have changed
+one, they are read with SHOW, which takes no snapshot.
+"""
+
+from typing import Final
+
+from sqlgate.admission import settings
+from sqlgate.session.context import REQUIRED, Context, Settings
+from sqlgate.session.downstream import Downstream
+from sqlgate.session.internal import InternalStatement
+from sqlgate.session.journal import Journal
+from sqlgate.session.states import IDLE
+from sqlgate.session.transaction import Transaction
+from sqlgate.session.upstream import Upstream
+
+_MEANING: Final = ("search_path", "client_encoding")
+_SHOW: Final = {
+    name: InternalStatement(f"SHOW {name}")
+    for name in (
+        *_MEANING[::-1],
+        "role",
+        settings.WISHED_READ_ONLY,
+        *settings.TIMEOUTS,
+        *REQUIRED,
+        *settings.FOR_THE_GATE,
+    )
+}
+_LONGEST_NOTE: Final = 2000
+
+
+class SettingsReader:
+    def __init__(
+        self, context: Context, transaction: Transaction, upstream: Upstream, downstream: Downstream, journal: Journal
+    ) -> None:
+        self._context, self._transaction, self._journal = context, transaction, journal
+        self._upstream, self._downstream = upstream, downstream
+        self._recorded: dict[str, str] = {}
+        self._imposed: dict[str, int] = {}
+        self._login_role = ""
+
+    async def read(self) -> None:
+        context, upstream = self._context, self._upstream
+        answers = {name: upstream.run_internal(show) for name, show in _SHOW.items()}
+        await upstream.succeed()
+        values = {}
+        for name, rows in answers.items():
+            values[name] = (rows[0][0] or b"").decode(context.codec, "replace")
+            context.saw_setting(name, values[name])
+        if (meaning := {name: values[name] for name in _MEANING}) != self._recorded:
+            self._recorded = meaning
+            self._journal.event("settings", meaning)
+        timeouts = {name: self._allowed_timeout(name, values[name]) for name in settings.TIMEOUTS}
+        corrections = {
+            name: str(allowed)
+            for name, allowed in timeouts.items()
+            if allowed != settings.clamped_timeout(values[name], None)
+        }
+        # The owner's role can hold row security in force, and some servers drop it at DISCARD ALL.
+        self._login_role = self._login_role or values["role"]
+        if values["role"] == "none" != self._login_role:
+            corrections["role"] = "DEFAULT"
+        for name, value in corrections.items():
+            upstream.run_once(f"SET {'LOCAL' * bool(self._transaction.block)} {name} = {value}".encode())
+        await upstream.succeed()
+        notes = {name.removeprefix("sqlgate."): values[name] for name in (settings.REASON, settings.CONTEXT)}
+        read = Settings(
+            search_path=values["search_path"],
+            token=values[settings.TOKEN],
+            dry_run=settings.boolean(values[settings.DRY_RUN]) is not False,
+            wishes_read_only=bool(settings.boolean(values[settings.WISHED_READ_ONLY])),
+            notes={name: value[:_LONGEST_NOTE] for name, value in notes.items() if value},
+            timeouts={settings.TIMEOUTS[name]: allowed / 1000 for name, allowed in timeouts.items()},
+        )
+        if read.wishes_read_only != context.settings.wishes_read_only:
+            wish = b"on" if read.wishes_read_only else b"off"
+            self._downstream.parameter_status(settings.READ_ONLY_DEFAULT.encode(), wish)
+        context.adopt_settings(read, provisional=bool(corrections) and self._transaction.state is not IDLE)
+
+    def _allowed_timeout(self, name: str, value: str) -> int:
+        """A value that the policy once imposed follows the policy; the agent's own choice stands."""
+        limit = getattr(self._context.agent.timeouts, settings.TIMEOUTS[name])
+        was_imposed = settings.clamped_timeout(value, None) == self._imposed.get(name)
+        self._imposed[name] = settings.clamped_timeout(None, limit)
+        return settings.clamped_timeout(None if was_imposed else value, limit)

@@ -1,0 +1,117 @@
+"""Brings the context up to date, and judges text under it."""
+
+from time import perf_counter
+from typing import Final
+
+from sqlgate.admission.judge import LARGE, Judge
+from sqlgate.admission.permit import Statement
+from sqlgate.admission.verdict import Admission
+from sqlgate.catalog import queries
+from sqlgate.catalog.model import Catalog, Document
+from sqlgate.session.commands import AdmitElsewhere, RefreshCatalog
+from sqlgate.session.context import Context
+from sqlgate.session.host import Host
+from sqlgate.session.internal import InternalStatement
+from sqlgate.session.journal import Journal
+from sqlgate.session.reading_settings import SettingsReader
+from sqlgate.session.transaction import Transaction
+from sqlgate.session.upstream import Upstream
+from sqlgate.sql.facts import Kind
+from sqlgate.sql.grammar import quote_text
+
+_READ_CATALOG: Final = InternalStatement(queries.DEFINED)
+_CATALOG_SETTINGS: Final = {**queries.SETTINGS, "quote_all_identifiers": "off", "bytea_output": "hex"}
+
+
+def _is_about_the_schema(admission: Admission) -> bool:
+    return admission.effects.reads_catalog or admission.kind is Kind.DDL
+
+
+class Refresher:
+    def __init__(
+        self,
+        host: Host,
+        context: Context,
+        transaction: Transaction,
+        upstream: Upstream,
+        journal: Journal,
+        settings: SettingsReader,
+    ) -> None:
+        self._host, self._context, self._transaction = host, context, transaction
+        self._upstream, self._journal, self._settings = upstream, journal, settings
+
+    async def refresh(self) -> None:
+        """Returns with a current stamp."""
+        context = self._context
+        context.renew(in_failed_block=self._transaction.has_failed)
+        while context.stamp is None:
+            if context.settings_are_stale:
+                earlier_path = context.settings.search_path
+                await self._settings.read()
+                if earlier_path not in ("", context.settings.search_path):  # it may name a schema that was just made
+                    await RefreshCatalog()
+            if context.own_catalog_is_stale and context.needs_own_catalog:
+                await self._read_own_catalog()
+            elif context.own_catalog_is_stale:
+                context.drop_own_catalog()
+                self._journal.event("own_schema")
+                await RefreshCatalog()
+            context.renew()
+
+    async def adopt_own_catalog(self) -> None:
+        """After the transaction changed the catalog, or wrote to a table that the gate has not seen."""
+        self._context.own_catalog_may_have_changed()
+        await self._read_own_catalog()
+        self._context.renew()
+
+    async def _read_own_catalog(self) -> None:
+        context, upstream, transaction = self._context, self._upstream, self._transaction
+        if transaction.is_implicit:
+            upstream.wrap()  # there is no other way to take back the settings below
+        block, known = transaction.block, context.own_catalog
+        if block and known:
+            block.tally.keep_for_comparison(known)
+        upstream.run_once(b"SAVEPOINT sqlgate" if block else b"BEGIN")
+        for name, value in _CATALOG_SETTINGS.items():
+            listed = ", ".join(map(quote_text, value.split(", ")))
+            upstream.run_once(f"SET LOCAL {name} = {listed}".encode())
+        rows = upstream.run_internal(_READ_CATALOG)
+        for ending in (b"ROLLBACK TO sqlgate", b"RELEASE sqlgate") if block else (b"ROLLBACK",):
+            upstream.run_once(ending)
+        shared = self._host.catalog
+        await upstream.succeed()
+        catalog = Catalog(shared.built_in, Document.decode(rows[0][0] or b""))
+        if catalog.defined != (known or shared).defined:
+            self._journal.event("own_schema", {"defined": catalog.defined.for_judging()})
+        context.adopt_own_catalog(catalog, shared)
+
+    async def judged(self, sql: bytes, search_path: str | None = None) -> Statement:
+        """Judges UTF-8 text. A refusal stands only against a catalog that is known to be current."""
+        started, context = perf_counter(), self._context
+        if context.stamp is None:
+            await self.refresh()
+        admission = self._judge(search_path).known(sql)
+        if admission is None or _is_about_the_schema(admission):
+            if was_checked := self._host.catalog_check_is_due():
+                await self._check_catalog()
+            admission = await self._admit(sql, search_path)
+            if not was_checked and (admission.refusal or _is_about_the_schema(admission)):
+                stamp = context.stamp
+                await self._check_catalog()
+                if context.stamp is not stamp:
+                    admission = await self._admit(sql, search_path)
+        return Statement(sql, admission, context.latest_stamp, perf_counter() - started)
+
+    def _judge(self, search_path: str | None) -> Judge:
+        return self._context.judge if search_path is None else self._context.judge_for(search_path)
+
+    async def _admit(self, sql: bytes, search_path: str | None) -> Admission:
+        judge = self._judge(search_path)
+        if len(sql) > LARGE:
+            return await AdmitElsewhere(judge, sql)
+        return judge.known(sql) or judge.admit(sql)
+
+    async def _check_catalog(self) -> None:
+        await RefreshCatalog()
+        if not self._context.is_current:
+            await self.refresh()

@@ -1,0 +1,78 @@
+"""Judges again what the server already holds, after a change of policy, catalog, search path or encoding."""
+
+from typing import Final
+
+from sqlgate.admission.authorize import check_input
+from sqlgate.admission.permit import Statement, unknown_cursor
+from sqlgate.errors import Refusal
+from sqlgate.session.context import Context
+from sqlgate.session.endings import Endings
+from sqlgate.session.portal import Portal, Prepared
+from sqlgate.session.refreshing import Refresher
+from sqlgate.session.states import IDLE, IMPLICIT
+from sqlgate.session.transaction import Transaction
+from sqlgate.session.upstream import INERT, Upstream
+from sqlgate.sql.facts import Kind
+
+_NAMELESS: Final = INERT - {Kind.LOCK, Kind.SET_CONSTRAINTS}
+
+
+class Rejudger:
+    def __init__(
+        self, context: Context, transaction: Transaction, upstream: Upstream, refresher: Refresher, endings: Endings
+    ) -> None:
+        self._context, self._transaction, self._upstream = context, transaction, upstream
+        self._refresher, self._endings = refresher, endings
+
+    async def prepared(self, key: bytes) -> Prepared:
+        """Postgres reads a prepared statement's text again after a change, so the gate does too."""
+        prepared = self._upstream.prepared(key)
+        old = prepared.statement
+        if old.stamp is self._context.stamp and not old.admission.effects.reads_catalog:
+            return prepared
+        current = await self._judged_again(old, None)
+        if current.sent() == old.sent():
+            prepared.renew(current)
+            return prepared
+        await self._endings.catch_up()
+        if self._transaction.state in (IDLE, IMPLICIT) and self._context.may_write:
+            self._upstream.wrap()  # the trial takes a snapshot, and a write may follow
+        trial = self._upstream.try_prepare(prepared, current)
+        await self._upstream.succeed()
+        if current.admission.kind is Kind.QUERY and not prepared.has_columns_of(trial):
+            # Postgres's own words, by which drivers know to prepare it again.
+            raise Refusal("stale.columns", "cached plan must not change result type", sqlstate="0A000")
+        self._upstream.prepare_again(key, trial)
+        await self._upstream.succeed()
+        return trial
+
+    async def portal(self, portal: Portal) -> None:
+        """Its text cannot be changed now, so it is judged under the path that its names were pinned by."""
+        old, context = portal.statement, self._context
+        if old.stamp is context.stamp:
+            return
+        # A query's names are resolved at Bind. Postgres resolves those of other statements when they run.
+        is_resolved = old.admission.plain or old.is_stored or portal.has_run or old.admission.kind in _NAMELESS
+        if not is_resolved and portal.search_path != context.settings.search_path:
+            raise Refusal("stale", "the search path has changed since this portal was bound", "Bind it again.", "0A000")
+        if old.sql or old.admission.kind is not Kind.QUERY:
+            current = await self._judged_again(old, portal.search_path)
+        else:
+            current = unknown_cursor(context.latest_stamp)
+        if not portal.can_take(current):
+            message = "the policy or the schema has changed since this portal or cursor was opened"
+            raise Refusal("stale", message, "Open it again.", "0A000")
+        portal.renew(current)
+
+    async def named_by(self, portal: Portal) -> Statement | None:
+        """The prepared statement that an EXECUTE runs, or the cursor that a FETCH reads."""
+        if (executes := portal.statement.admission.executes) is not None and not portal.has_run:
+            return (await self.prepared(executes.encode())).statement
+        if named := self._upstream.named_by(portal):
+            await self.portal(named)
+        return self._upstream.named_statement(portal)
+
+    async def _judged_again(self, old: Statement, search_path: str | None) -> Statement:
+        current = old.with_verdict_of(await self._refresher.judged(old.sql, search_path))
+        check_input(current)
+        return current

@@ -1,0 +1,300 @@
+"""The queue of replies that the server owes, and the matching of what it sends against that.
+
+Rows are passed on in whole chunks, and counted by their headers. Between an error and the next Sync the
+server skips extended-protocol messages, and so does the queue.
+"""
+
+import re
+import struct
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Final
+
+from msgspec import Struct
+
+from sqlgate.admission.permit import Statement
+from sqlgate.integrity.snapshot import Row
+from sqlgate.session import reports
+from sqlgate.session.context import Context
+from sqlgate.session.downstream import WISH_COLUMN, Downstream
+from sqlgate.session.exceptions import Fatal
+from sqlgate.session.execution import Execution
+from sqlgate.session.journal import Journal
+from sqlgate.session.portal import Prepared
+from sqlgate.wire import messages
+from sqlgate.wire.framing import count_run
+from sqlgate.wire.messages import (
+    COMMAND_COMPLETE,
+    COPY_DATA,
+    COPY_IN,
+    DATA_ROW,
+    ERROR,
+    HEADER,
+    NOTICE,
+    NOTIFICATION,
+    PARAMETER_DESCRIPTION,
+    PARAMETER_STATUS,
+    PARSE_COMPLETE,
+    READY,
+    ROW_DESCRIPTION,
+)
+
+# The kinds of message that end the reply to a request.
+PARSED: Final = b"1"
+BOUND: Final = b"2"
+CLOSED: Final = b"3"
+DESCRIBED: Final = b"Tn"
+EXECUTED: Final = b"CIs"
+QUERIED: Final = b"Z"
+SYNCED: Final = b"ZZ"
+
+LONGEST_REPORT: Final = 1 << 20
+_ROWS: Final = frozenset({DATA_ROW, COPY_DATA})
+_AT_ANY_TIME: Final = frozenset({ERROR, NOTICE, NOTIFICATION, PARAMETER_STATUS, COPY_IN})
+_BINARY_COPY_TRAILER: Final = b"d\0\0\0\6\xff\xff"
+_NO_DATA: Final = messages.message(messages.NO_DATA)
+# The commonest replies, to be taken whole. Their messages go by their first bytes, such as 2 for BindComplete.
+_TAG: Final = rb"C\0\0\0.([^\0]*)\x00"
+_BARE_COMPLETION: Final = re.compile(rb"2\0\0\0\x04(?:n\0\0\0\x04)?" + _TAG, re.DOTALL).match
+_INTERNAL: Final = re.compile(rb"2\0\0\0\x04(?:D\0\0..\0\x01\0\0..([^\0]*))?%b3\0\0\0\x04" % _TAG, re.DOTALL).match
+_COMPLETE_AND_READY: Final = re.compile(_TAG + rb"Z\0\0\0\x05(.)", re.DOTALL).fullmatch
+_BEFORE_ROWS: Final = frozenset(b"12Tn")
+_header: Final = HEADER.unpack_from
+
+
+class Expected(Struct, eq=False, gc=False):
+    """The reply to one request. The agent sees it if the request was its own, and errors in any case."""
+
+    ends: bytes
+    for_agent: bool = False
+    execution: Execution | None = None
+    statement: Statement | None = None
+    """What an error is about, if nothing runs."""
+    undo: Callable[[], object] | None = None
+    """Takes back what the names were told, if the server fails or skips the request."""
+    undo_once_parsed: Callable[[], object] | None = None
+    """For a request that begins with a Parse: what `undo` becomes at ParseComplete."""
+    collected: list[Row] | None = None
+    described: Prepared | None = None
+    hides_rows: bool = False
+    repeats: bool = False
+    """Its execution differs from the one before only in its values."""
+
+    def parsed(self) -> None:
+        self.undo = self.undo_once_parsed
+
+
+_UNASKED: Final = Expected(b"")
+
+
+class Replies:
+    def __init__(self, context: Context, downstream: Downstream, journal: Journal, clock: Callable[[], float]) -> None:
+        self._context, self._downstream, self._journal, self._clock = context, downstream, journal, clock
+        self._queue: deque[Expected] = deque()
+        self.owed: Sequence[Expected] = self._queue
+        self.status = b"I"
+        self.is_skipping = False
+        self.is_copying = False
+        self._unfinished = 0
+        """Bytes yet to come of a message whose start has been dealt with."""
+        self._partial = bytearray()
+        self._needed = 0
+
+    def expect(self, expected: Expected) -> None:
+        if not self._queue and (execution := expected.execution) and execution.is_measured:
+            self._downstream.buffer_from(execution)
+        self._queue.append(expected)
+
+    def expect_sync(self) -> None:
+        self.is_skipping = False
+        self._queue.append(Expected(SYNCED))
+
+    def end_copy(self) -> None:
+        self.is_copying = False
+
+    def receive(self, data: bytes) -> None:
+        if self._partial:
+            self._partial += data
+            if len(self._partial) < self._needed:
+                return
+            data, self._partial = bytes(self._partial), bytearray()
+        queue, downstream, end = self._queue, self._downstream, len(data)
+        at = after = self._finish(data) if self._unfinished else 0
+        while at + 5 <= end:
+            head = queue[0] if queue else _UNASKED
+            if head.repeats and (reply := _BARE_COMPLETION(data, at)) and downstream.is_buffering:
+                at = self._complete_alike(data, at, reply[0], reply[1])
+                continue
+            if head.collected is not None and (reply := _INTERNAL(data, at)):
+                if reply[1] is not None:
+                    head.collected.append([reply[1]])
+                at = reply.end()
+                self._next()
+                continue
+            kind, length = _header(data, at)
+            after = at + length + 1
+            execution = head.execution
+            if kind in _ROWS and execution and not head.hides_rows:
+                scans = self._context.scanner is not None and not downstream.refused
+                if after > end and scans and length <= execution.effects.size.amount:
+                    break
+                at = self._rows(execution, data, at, whole=scans)
+                continue
+            if kind in _AT_ANY_TIME:
+                if (wanted := min(after, at + LONGEST_REPORT)) > end:
+                    after = wanted
+                    break
+                self._unasked(kind, head, data[at:wanted])
+                self._unfinished, at = max(after - end, 0), after
+                continue
+            if after > end:
+                break
+            self._reply(kind, head, data[at:after])
+            if kind in head.ends:
+                if execution:
+                    self._end(execution)
+                self._next()
+            elif head is _UNASKED or kind == READY:
+                raise Fatal("08P01", "the server sent a reply that nothing asked for")
+            at = after
+        if at < end:
+            self._partial += data[at:]
+            self._needed = after - at if at + 5 <= end else 5
+        if queue and (execution := queue[0].execution) and (execution.size or execution.reports):
+            self._journal.started(execution)
+
+    def receive_whole(self, data: bytes) -> bool:
+        """Takes the usual reply to a lone read in one step: all here, only rows, and within its limits."""
+        execution, at = self._queue[0].execution, 0
+        if not execution or self._partial or self._unfinished:
+            return False
+        try:
+            while data[at] in _BEFORE_ROWS and not data.startswith(WISH_COLUMN, at + 7):
+                at += _header(data, at)[1] + 1
+            rows, after = count_run(data, at) if data[at] == DATA_ROW else (0, at)
+        except (IndexError, struct.error):
+            return False
+        ending = _COMPLETE_AND_READY(data, after)
+        if not (ending and self._downstream.whole_reply(execution, data, rows, after - at)):
+            return False
+        tag, self.status = ending.groups()
+        execution.complete(tag)
+        self._queue.clear()
+        self._journal.finished(execution)
+        return True
+
+    def _next(self) -> None:
+        queue = self._queue
+        queue.popleft()
+        if queue and (execution := queue[0].execution) and execution.is_measured:
+            self._downstream.buffer_from(execution)
+
+    def _complete_alike(self, data: bytes, start: int, reply: bytes, tag: bytes) -> int:
+        """Takes a run of repeated executions that all got this reply. Returns where it ends."""
+        queue, at, done = self._queue, start, []
+        while queue and (head := queue[0]).repeats and head.execution and data.startswith(reply, at):
+            head.execution.complete(tag)
+            done.append(head.execution)
+            queue.popleft()
+            at += len(reply)
+        self._downstream.forward(data[start:at])
+        self._journal.finished_alike(done)
+        return at
+
+    def _finish(self, data: bytes) -> int:
+        rest = data[: self._unfinished]
+        self._unfinished -= len(rest)
+        self._downstream.rest_of_row(rest)
+        return len(rest)
+
+    def _rows(self, execution: Execution, data: bytes, at: int, *, whole: bool) -> int:
+        """Takes a run of rows as one piece. Unless they must be whole, the last may be incomplete."""
+        rows, after = count_run(data, at, whole=whole)
+        if data[at] == COPY_DATA:
+            rows -= _framing_rows(execution, data, after)
+        self._downstream.rows(execution, data[at:after], rows, after - at)
+        self._unfinished = max(after - len(data), 0)
+        return after
+
+    def _reply(self, kind: int, head: Expected, whole: bytes) -> None:
+        downstream = self._downstream
+        if kind == READY:
+            self.status = whole[5:]
+        elif kind == DATA_ROW:
+            if head.collected is not None:
+                head.collected.append(messages.values(whole)[0])
+        elif kind == ROW_DESCRIPTION:
+            if head.described:
+                head.described.note_columns(whole)
+            downstream.describe(whole, to_agent=head.for_agent and not head.hides_rows)
+            if head.for_agent and head.hides_rows and not head.execution:
+                downstream.forward(_NO_DATA)
+        elif kind == COMMAND_COMPLETE and head.execution:
+            downstream.complete(head.execution, whole)
+        else:
+            if kind == PARSE_COMPLETE:
+                head.parsed()
+            elif kind == PARAMETER_DESCRIPTION and head.described:
+                head.described.note_parameter_types(whole[5:], agent_knows=head.for_agent)
+            if head.for_agent:
+                downstream.forward(whole)
+
+    def _end(self, execution: Execution) -> None:
+        self.is_copying = False
+        if self._downstream.refused and not execution.refusal:
+            execution.fail("25P02")  # it ran behind a refusal, and the agent never hears of it
+        self._journal.finished(execution)
+
+    def _unasked(self, kind: int, head: Expected, whole: bytes) -> None:
+        if kind == ERROR:
+            self._error(head, messages.report_fields(whole))
+        elif kind == NOTICE:
+            self._downstream.notice(messages.report_fields(whole), head.execution, head.statement)
+        elif kind == NOTIFICATION:
+            self._downstream.notification(whole)
+        elif kind == COPY_IN:
+            self.is_copying = True
+            self._downstream.start_copy_in(whole)
+        else:
+            name, value, _ = whole[5:].split(b"\0")
+            self._context.saw_setting(name.decode(), value.decode(self._context.codec, "replace"))
+            self._downstream.parameter_status(name, value)
+
+    def _error(self, head: Expected, fields: reports.Fields) -> None:
+        downstream, sqlstate = self._downstream, fields.get(b"C", b"").decode()
+        if fields.get(b"V") != b"ERROR":
+            raise Fatal(sqlstate, fields.get(b"M", b"").decode(self._context.codec, "replace"))
+        self.is_copying = False
+        execution = head.execution or (head.statement and Execution.never_ran(head.statement, self._clock(), ran=False))
+        if execution:
+            execution.fail(sqlstate)
+        if not downstream.failed:
+            if execution and (refusal := reports.as_refusal(execution, fields)):
+                execution.refuse(refusal)
+                self._journal.finished(execution, "failed" if execution.timed_out else "denied")
+                downstream.refuse(refusal, execution.record, by_server=True)
+            else:
+                downstream.error(fields, head.execution, head.statement)
+        if execution:
+            self._journal.finished(execution)
+        if head.ends is not QUERIED and head is not _UNASKED:
+            self._skip_to_sync()
+        elif head.undo:
+            head.undo()
+
+    def _skip_to_sync(self) -> None:
+        skipped = []
+        while self._queue and self._queue[0].ends is not SYNCED:
+            skipped.append(self._queue.popleft())
+        for expected in reversed(skipped):
+            if expected.undo:
+                expected.undo()
+        self.is_skipping = not self._queue
+
+
+def _framing_rows(execution: Execution, data: bytes, after: int) -> int:
+    """COPY sends one message per row, and one each for a CSV header and a binary trailer."""
+    options = execution.statement.admission.options
+    if "binary" in options:
+        return data.endswith(_BINARY_COPY_TRAILER, 0, after) and after <= len(data)
+    return "header" in options and not execution.size

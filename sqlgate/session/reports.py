@@ -1,0 +1,80 @@
+"""The server's errors and notices, as the agent should see them. Each is a dict of its fields by their codes."""
+
+import re
+from typing import Final
+
+from sqlgate.admission import calls
+from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.permit import Statement
+from sqlgate.admission.privacy.writes import OUTSIDE_FILTER
+from sqlgate.errors import Refusal
+from sqlgate.session.execution import Execution
+from sqlgate.sql.facts import Name
+
+Fields = dict[bytes, bytes]
+TEXT_FIELDS: Final = (b"M", b"D", b"H", b"W", b"q")
+"""Message, detail, hint, context and internal query: those that can quote data."""
+_UNDEFINED_FUNCTION: Final = b"42883"
+
+
+def characters(sql: bytes, position: int) -> int:
+    return len(sql[:position].decode("utf-8", "replace"))
+
+
+def as_refusal(execution: Execution, fields: Fields) -> Refusal | None:
+    """An error that the gate itself caused, in order to refuse."""
+    message = fields.get(b"M", b"")
+    if execution.timed_out and fields.get(b"C") == b"57014":
+        text = f"canceling statement due to statement timeout, which its risk of {execution.risk} has shortened"
+        return Refusal("timeout", text, "Narrow the statement.", "57014")
+    if execution.effects.checked and OUTSIDE_FILTER.encode() in message:
+        hint = "Write only rows that you could also read."
+        return Refusal("row_filter", "permission denied: the new row does not satisfy the row filter", hint)
+    if fields.get(b"C") == _UNDEFINED_FUNCTION:
+        # A call that was kept from a denied overload, and fits no other, was a call of that one.
+        for qualified, function in execution.statement.admission.shadowed.items():
+            if f"{qualified}(".encode() in message:
+                return calls.denied(function, ", and no other of that name fits these arguments")
+    return None
+
+
+def is_about_unreadable_table(fields: Fields, permissions: Permissions, codec: str) -> bool:
+    """A constraint's error names its table, however the statement came to it."""
+    if b"t" not in fields or b"s" not in fields:
+        return False
+    relation = permissions.catalog.relation(Name(*(fields[code].decode(codec, "replace") for code in (b"s", b"t"))))
+    if relation is None:
+        return True
+    agent = permissions.agent
+    is_guarded = bool(agent.masks or agent.row_filters) and relation.oid in permissions.guards
+    return is_guarded or "select" not in permissions.on(relation)
+
+
+def without_values(fields: Fields) -> Fields:
+    """A constraint quotes the row in DETAIL. A trigger, which leaves a CONTEXT, can quote it anywhere."""
+    if not fields.get(b"W", b"COPY").startswith(b"COPY"):
+        why = b"a trigger or a function reported something that sqlgate withholds, as it may quote private values"
+        return with_only(fields, why)
+    if fields.get(b"C", b"")[:2] in (b"23", b"44"):
+        return {code: value for code, value in fields.items() if code != b"D"}
+    if fields.get(b"C", b"")[:2] == b"22" and b"P" not in fields:  # from a CHECK or a generated column
+        kept = {code: value for code, value in fields.items() if code not in (b"D", b"H")}
+        return kept | {b"M": re.sub(rb'(?s)".*"', b'"..."', fields.get(b"M", b""))}
+    return fields
+
+
+def with_only(fields: Fields, message: bytes) -> Fields:
+    """Keeps the SQLSTATE and the names that a driver acts on, and none of the text."""
+    return {code: value for code, value in fields.items() if code not in (*TEXT_FIELDS[1:], b"p")} | {b"M": message}
+
+
+def located(fields: Fields, statement: Statement | None) -> Fields:
+    """With the position in the agent's own text, or none."""
+    if not (position := int(fields.get(b"P", 0))):
+        return fields
+    if statement is None or statement.is_stored:
+        return {code: value for code, value in fields.items() if code != b"P"}
+    if rewrite := statement.admission.rewrite:
+        offset = len(statement.sent().decode("utf-8", "replace")[: position - 1].encode())
+        position = characters(statement.sql, rewrite.original_position(statement.sql, offset)) + 1
+    return fields | {b"P": b"%d" % max(position + statement.offset, 1)}

@@ -1,0 +1,100 @@
+"""Runs one portal, whichever protocol brought it: judge again, get a permit, look first, send."""
+
+from sqlgate.admission import settings
+from sqlgate.admission.permit import Permit
+from sqlgate.session.batch import Batch
+from sqlgate.session.context import Context
+from sqlgate.session.control import CONTROLS, Control
+from sqlgate.session.copying import copy_in
+from sqlgate.session.downstream import Downstream
+from sqlgate.session.endings import Endings
+from sqlgate.session.execution import Execution
+from sqlgate.session.journal import Journal
+from sqlgate.session.permits import Permits
+from sqlgate.session.portal import Portal
+from sqlgate.session.preflight import Preflight
+from sqlgate.session.rejudging import Rejudger
+from sqlgate.session.transaction import Transaction
+from sqlgate.session.upstream import Upstream
+from sqlgate.sql.facts import Kind
+from sqlgate.trust.agent_grants import AgentGrants
+from sqlgate.wire.framing import Inbox
+from sqlgate.wire.messages import ALL_ROWS
+
+
+class Runner:
+    def __init__(
+        self,
+        inbox: Inbox,
+        batch: Batch,
+        context: Context,
+        transaction: Transaction,
+        upstream: Upstream,
+        downstream: Downstream,
+        journal: Journal,
+        grants: AgentGrants,
+        endings: Endings,
+        rejudger: Rejudger,
+        permits: Permits,
+        preflight: Preflight,
+    ) -> None:
+        self._inbox, self._batch, self._context, self._transaction = inbox, batch, context, transaction
+        self._upstream, self._downstream, self._journal, self._grants = upstream, downstream, journal, grants
+        self._endings, self._rejudger, self._permits, self._preflight = endings, rejudger, permits, preflight
+        self._control = Control(context, transaction, upstream, downstream, journal, endings)
+
+    async def run(self, portal: Portal, row_limit: bytes = ALL_ROWS, *, ends_query: bool = False) -> None:
+        admission, named = portal.statement.admission, None
+        if not admission.plain:
+            await self._endings.catch_up(exactly=admission.kind is Kind.SAVEPOINT)
+            self._batch.is_about(portal.statement, self._upstream.named_statement(portal))
+            named = await self._rejudger.named_by(portal)
+        permit = await self._permits.obtain(portal.statement, named)
+        effects, block = permit.effects, self._transaction.block
+        if block is None:
+            self.wrap_for(permit)
+        elif block.unjudged and not block.can_measure_together(effects):
+            await self._endings.catch_up()
+        if effects.sweeps or effects.destroys or self._context.agent.max_cost:
+            await self._preflight.before_running(permit, portal)
+        if admission.plain:
+            self.send(permit, portal, row_limit, ends_query=ends_query)
+        elif admission.kind in CONTROLS:
+            await self._control.run(permit, portal)
+        else:
+            await self._run_alone(permit, portal, row_limit, ends_query)
+
+    def wrap_for(self, permit: Permit) -> None:
+        """Outside a block: opens one if the statement may write."""
+        may_write = self._context.may_write or permit.statement.admission.read_only is False
+        if self._transaction.must_measure(permit) or (permit.effects.needs_write and may_write):
+            self._upstream.wrap()
+
+    def send(self, permit: Permit, portal: Portal, row_limit: bytes, *, ends_query: bool) -> Execution:
+        execution = self._upstream.run(permit, portal, row_limit)
+        self._permits.used()
+        if ends_query and (block := self._transaction.block) and not block.by_agent:
+            self._downstream.complete_on_commit(execution)
+        return execution
+
+    async def _run_alone(self, permit: Permit, portal: Portal, row_limit: bytes, ends_query: bool) -> None:
+        """For a statement that changes the session: nothing goes behind it until its reply is in."""
+        admission, block = permit.statement.admission, self._transaction.block
+        seems_outside_block = block and not (block.by_agent or self._batch.is_implicit_block)
+        if seems_outside_block:
+            self._control.refuse_outside_block(admission)
+        for name, value, _ in admission.settings:
+            if name == settings.TOKEN and value:
+                self._grants.token(value)
+            elif name == settings.DRY_RUN:
+                self._context.dry_run_was_set(locally="local" in admission.options)
+        execution = self.send(permit, portal, row_limit, ends_query=ends_query)
+        if seems_outside_block:
+            self._control.warn_outside_block(admission)
+        if admission.kind is Kind.COPY_IN:
+            proposal = block.proposal if block else None
+            await copy_in(execution, proposal, self._inbox, self._upstream, self._downstream, self._journal)
+        if execution.is_measured and portal.name is None and admission.kind is not Kind.DECLARE:
+            return  # its measurement can share a trip with the commit
+        await self._endings.catch_up()
+        self._upstream.follow(portal)

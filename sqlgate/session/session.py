@@ -1,0 +1,192 @@
+"""One agent's connection. Events go in; bytes for either side, and commands for the server, come out."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any, Final
+
+from sqlgate.admission.verdict import Routine
+from sqlgate.policy.scope import Principal
+from sqlgate.session.batch import Batch
+from sqlgate.session.commands import MORE_INPUT, Command
+from sqlgate.session.committing import Committer
+from sqlgate.session.content_filter import ContentFilter
+from sqlgate.session.context import Context
+from sqlgate.session.conversation import Conversation
+from sqlgate.session.deciding import Decider
+from sqlgate.session.decoders import Decoders
+from sqlgate.session.downstream import Downstream
+from sqlgate.session.endings import Endings
+from sqlgate.session.exceptions import Goodbye
+from sqlgate.session.extended import Extended
+from sqlgate.session.host import Host
+from sqlgate.session.journal import Journal
+from sqlgate.session.measuring import Measurer
+from sqlgate.session.permits import Permits
+from sqlgate.session.preflight import Preflight
+from sqlgate.session.reading_settings import SettingsReader
+from sqlgate.session.refreshing import Refresher
+from sqlgate.session.rejudging import Rejudger
+from sqlgate.session.reviewing import Reviews
+from sqlgate.session.runner import Runner
+from sqlgate.session.transaction import Transaction
+from sqlgate.session.upstream import Upstream
+from sqlgate.session.watchdog import Watchdog
+from sqlgate.wire import messages
+from sqlgate.wire.framing import Inbox
+
+
+class Progress(Enum):
+    """What an event came to, if not to a command."""
+
+    SENT_WHOLE = auto()  # a request is ready for the server, and needs only its reply
+    ANSWERED = auto()  # that reply is ready for the agent
+    WAITING = auto()  # there is nothing to send
+    ADVANCED = auto()  # there may be bytes for either side
+
+
+SENT_WHOLE, ANSWERED, WAITING, ADVANCED = Progress
+Outcome = Progress | Command[Any]
+_NEED_ONLY_REPLIES: Final = (Routine.READ, Routine.BEGIN)
+_PROTOCOL_OVERHEAD: Final = 1024
+
+
+class Session:
+    """An event raises Goodbye, Fatal or ProtocolViolation to end the session, which must then be closed."""
+
+    def __init__(
+        self, host: Host, principal: Principal, name: str, parameters: dict[bytes, bytes], clock: Callable[[], float]
+    ) -> None:
+        self._clock, grants, batch = clock, host.grants(principal.agent), Batch()
+        self._inbox = inbox = Inbox(host.policy.policy.max_statement_size + _PROTOCOL_OVERHEAD)
+        context = Context(host, principal, parameters)
+        self._transaction = transaction = Transaction()
+        self._journal = journal = Journal(host, context, name, clock)
+        content_filter = ContentFilter(context)
+        self._downstream = downstream = Downstream(host, context, transaction, journal, content_filter, clock)
+        self._upstream = upstream = Upstream(host, context, transaction, downstream, journal, clock)
+        settings = SettingsReader(context, transaction, upstream, downstream, journal)
+        refresher = Refresher(host, context, transaction, upstream, journal, settings)
+        measurer = Measurer(host, context, transaction, upstream, refresher)
+        decider = Decider(host, context, journal, content_filter, clock)
+        committer = Committer(host, context, upstream, downstream, journal, refresher, measurer, decider)
+        self._endings = endings = Endings(host, transaction, upstream, downstream, journal, committer)
+        self._reviews = reviews = Reviews(context, grants, clock)
+        rejudger = Rejudger(context, transaction, upstream, refresher, endings)
+        permits = Permits(host, transaction, journal, content_filter, endings, decider, reviews, clock)
+        preflight = Preflight(context, transaction, upstream, endings, decider)
+        common = inbox, batch, context, transaction, upstream
+        runner = Runner(*common, downstream, journal, grants, endings, rejudger, permits, preflight)
+        self._decoders = Decoders(host, inbox, context, transaction, upstream, permits, runner)
+        extended = Extended(*common, refresher, endings, rejudger, preflight, runner, self._decoders)
+        self._conversation = Conversation(
+            host, *common, downstream, journal, refresher, endings, reviews, preflight, runner, extended, clock
+        )
+        self._watchdog = Watchdog(context, transaction, upstream, journal)
+        self._coroutine = self._conversation.run()
+        self._is_decoded = self._awaits_command = False
+        self._was_active = True
+        self.take_for_server, self.take_for_agent = upstream.take, downstream.take
+
+    @property
+    def has_output(self) -> bool:
+        return self._upstream.has_output or self._downstream.has_output
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._inbox)
+
+    @property
+    def awaits_server(self) -> bool:
+        return bool(self._upstream.owed)
+
+    @property
+    def is_copying(self) -> bool:
+        return self._upstream.is_copying
+
+    @property
+    def is_busy(self) -> bool:
+        block = self._transaction.block  # with a verdict, its COMMIT is about to be sent
+        return bool(self._upstream.owed or self._awaits_command or (block and block.verdict))
+
+    def agent_sent(self, data: bytes) -> Outcome:
+        is_at_rest = self._conversation.is_at_rest and not self._is_decoded and self._inbox.is_clear
+        if is_at_rest and (routine := self._decoders.whole_request(data)):
+            self._is_decoded = self._was_active = True
+            return SENT_WHOLE if routine in _NEED_ONLY_REPLIES else self.advance()
+        self._inbox.feed(data)
+        return self.advance()
+
+    def server_sent(self, data: bytes) -> Outcome:
+        upstream, downstream, self._was_active = self._upstream, self._downstream, True
+        if self._is_decoded and upstream.receive_whole(data):
+            self._is_decoded = False
+            return ANSWERED
+        upstream.receive(data)
+        if self._is_decoded and not (upstream.owed or downstream.failed):
+            downstream.ready(upstream.status)
+            self._is_decoded = False
+            return ANSWERED
+        if upstream.owed and upstream.is_waiting and not (downstream.has_output or downstream.dropped_bytes):
+            return WAITING
+        return self.advance()
+
+    def command_done(self, result: Any) -> Outcome:
+        self._awaits_command = False
+        return self.advance(result)
+
+    def agent_finished(self) -> Outcome:
+        """It will send no more, and is still owed its replies."""
+        self._reviews.interrupt()
+        self._inbox.append(messages.message(messages.TERMINATE))
+        return self.advance()
+
+    def interrupted(self) -> None:
+        """The agent has asked to cancel, or has left."""
+        self._reviews.interrupt()
+
+    def must_cancel(self, seconds: float, *, agent_is_stuck: bool) -> bool:
+        """A tick of the server's timer, that many seconds after the last."""
+        was_active, self._was_active = self._was_active, False
+        return self._watchdog.must_cancel(seconds, self._clock(), was_active=was_active, agent_is_stuck=agent_is_stuck)
+
+    def advance(self, result: Any = None) -> Outcome:
+        self._was_active = True
+        if self._is_decoded:
+            # The conversation takes over, as if it had sent the request itself and now reached its Sync.
+            self._is_decoded = False
+            self._inbox.appendleft(messages.SYNC_MESSAGE)
+            self._journal.record_behind()
+        if self._awaits_command:
+            return ADVANCED
+        try:
+            command: Command[Any] = self._coroutine.send(result)
+        except StopIteration:
+            raise Goodbye from None
+        self._awaits_command = command is not MORE_INPUT
+        return command if self._awaits_command else ADVANCED
+
+    def record_ahead(self) -> None:
+        """After SENT_WHOLE: writes the statement's record while the server runs it."""
+        if execution := self._upstream.owed[0].execution:
+            self._journal.record_ahead(execution)
+
+    def record_behind(self) -> None:
+        """After ANSWERED, and after the reply has gone: writes the record of the result."""
+        self._journal.record_behind()
+
+    def close(self, reason: str, sqlstate: str) -> None:
+        """Records how everything under way ended."""
+        self._coroutine.close()
+        self._journal.record_behind()
+        for expected in self._upstream.owed:
+            if expected.execution:
+                expected.execution.fail(sqlstate or "08006")
+                self._journal.finished(expected.execution)
+        self._endings.abandon()
+        self._journal.event("logout", reason=reason)
+
+    def last_words(self, reason: str, sqlstate: str) -> bytes:
+        """What is left for the agent. With a SQLSTATE, it is told why the session ends."""
+        if sqlstate:
+            self._downstream.fatal(sqlstate, reason)
+        return self._downstream.take()

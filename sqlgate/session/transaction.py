@@ -1,0 +1,66 @@
+"""Where the server's transaction stands. Only `Upstream` moves it."""
+
+from sqlgate.admission.permit import Permit
+from sqlgate.admission.verdict import Effects
+from sqlgate.catalog.model import Catalog
+from sqlgate.integrity.tally import Tally
+from sqlgate.policy.model import Agent
+from sqlgate.session.block import Block
+from sqlgate.session.exceptions import BrokenInvariant
+from sqlgate.session.states import FAILED, IDLE, IMPLICIT, READING, TRANSITIONS, Ending, Event, State
+from sqlgate.sql.facts import Kind
+
+
+class Transaction:
+    def __init__(self) -> None:
+        self.state: State = IDLE
+        self.block: Block | None = None
+        self.deferred: Effects | None = None
+        """The read limits of the statements whose triggers or cursors may run at commit, and report data then."""
+        self._blocks = 0
+        self._counters_are_zero = True
+        self._flush_is_due = False
+
+    @property
+    def has_failed(self) -> bool:
+        return self.state is FAILED
+
+    @property
+    def is_implicit(self) -> bool:
+        return self.state is IMPLICIT or self.state is READING
+
+    def advance(self, event: Event) -> Ending:
+        if (row := TRANSITIONS[self.state].get(event)) is None:
+            raise BrokenInvariant(f"{event.name} cannot happen to a transaction that is {self.state.name}")
+        self.state, ending = row
+        if self.state is IDLE:
+            self.block, self.deferred = None, None
+        return ending
+
+    def open(self, agent: Agent, catalog: Catalog, writable: bool, read_only: bool, chained: bool | None) -> Block:
+        self.advance(Event.OPEN)
+        self._blocks += 1
+        tally = Tally(catalog, needs_baseline=not self._counters_are_zero)
+        self.block = Block(self._blocks, agent, tally, writable, read_only, chained)
+        return self.block
+
+    def must_measure(self, permit: Permit) -> bool:
+        if permit.statement.admission.kind is Kind.SET_CONSTRAINTS:
+            # Before any other statement no trigger can be waiting, and measuring would take a snapshot.
+            return bool(self.block and self.block.tally.started)
+        return permit.effects.needs_measurement
+
+    def defer(self, effects: Effects) -> None:
+        if self.deferred is not effects:
+            self.deferred = effects if self.deferred is None else self.deferred.also_limited_by(effects)
+
+    def counters_may_have_moved(self) -> None:
+        self._counters_are_zero = False
+
+    def counters_were_read(self) -> None:
+        """The reading also has the server reset them when it is next idle."""
+        self._flush_is_due = True
+
+    def server_is_idle(self) -> None:
+        self._counters_are_zero |= self._flush_is_due
+        self._flush_is_due = False

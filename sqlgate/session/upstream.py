@@ -1,0 +1,483 @@
+"""The one door to the server. It owns the send buffer, the replies that are owed, and the agent's names.
+
+The agent's text reaches the server only as a judged statement, and runs only under a permit. Each method
+raises `Outdated` unless the verdict's stamp is current, and `BrokenInvariant` unless the verdict is the one on
+that very statement or portal, a write has a measured transaction, and a COMMIT has its record on disk.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Final
+
+from sqlgate.admission import settings
+from sqlgate.admission.authorize import check_input
+from sqlgate.admission.permit import Permit, Statement
+from sqlgate.admission.verdict import Routine
+from sqlgate.integrity import snapshot
+from sqlgate.ledger.records import Durable
+from sqlgate.session.block import Block
+from sqlgate.session.context import Context
+from sqlgate.session.downstream import Downstream
+from sqlgate.session.exceptions import BrokenInvariant, Failed, Outdated
+from sqlgate.session.execution import Execution
+from sqlgate.session.host import Host
+from sqlgate.session.internal import ONCE, InternalStatement
+from sqlgate.session.journal import Journal
+from sqlgate.session.names import Names
+from sqlgate.session.pipeline import Pipeline
+from sqlgate.session.portal import Portal, Prepared
+from sqlgate.session.replies import BOUND, CLOSED, DESCRIBED, EXECUTED, PARSED, QUERIED, Expected, Replies
+from sqlgate.session.states import COMMITTING, FAILED, IDLE, READING, Ending, Event
+from sqlgate.session.transaction import Transaction
+from sqlgate.sql.facts import Kind
+from sqlgate.wire import messages
+from sqlgate.wire.messages import ALL_ROWS, FLUSH_MESSAGE, PORTAL, STATEMENT
+
+# These run none of the database's code and take no snapshot, so SET TRANSACTION may still follow.
+INERT: Final = frozenset(
+    {Kind.BEGIN, Kind.COMMIT, Kind.ROLLBACK, Kind.SAVEPOINT, Kind.RELEASE, Kind.ROLLBACK_TO, Kind.EMPTY}
+    | {Kind.SET, Kind.SHOW, Kind.LOCK, Kind.UNLISTEN, Kind.DISCARD_ALL, Kind.SET_CONSTRAINTS}
+)
+_BEGIN: Final = {True: InternalStatement("BEGIN READ WRITE"), False: InternalStatement("BEGIN READ ONLY")}
+_MODE: Final = {
+    True: InternalStatement("SET TRANSACTION READ WRITE"),
+    False: InternalStatement("SET TRANSACTION READ ONLY"),
+}
+_COMMIT: Final = {False: InternalStatement("COMMIT"), True: InternalStatement("COMMIT AND CHAIN")}
+_ROLLBACK: Final = {False: InternalStatement("ROLLBACK"), True: InternalStatement("ROLLBACK AND CHAIN")}
+_BASELINE: Final = InternalStatement(snapshot.BASELINE)
+_BARE_BEGIN: Final = {True: messages.query(b"BEGIN READ WRITE"), False: messages.query(b"BEGIN")}
+_SEND, _SNAPSHOT, _READ = Event.SEND, Event.SNAPSHOT, Routine.READ
+
+
+def takes_snapshot(statement: Statement) -> bool:
+    """Even to parse, describe or bind it."""
+    return statement.admission.kind not in INERT or bool(statement.types)
+
+
+def _unnamed_ending(describes: bool, row_limit: bytes) -> bytes:
+    return messages.DESCRIBE_UNNAMED * describes + messages.execute(b"", row_limit)
+
+
+_WITH_SYNC: Final = {
+    (describes, limit): _unnamed_ending(describes, limit) + messages.SYNC_MESSAGE
+    for describes in (False, True)
+    for limit in (ALL_ROWS, b"\0\0\0\1")
+}
+WHOLE_ENDINGS: Final = {ending: shape for shape, ending in _WITH_SYNC.items()}
+"""What may follow the Bind in a request that is sent whole: whether it has a Describe, and its row limit."""
+
+
+class Upstream:
+    def __init__(
+        self,
+        host: Host,
+        context: Context,
+        transaction: Transaction,
+        downstream: Downstream,
+        journal: Journal,
+        clock: Callable[[], float],
+    ) -> None:
+        self._host, self._context, self._transaction, self._downstream = host, context, transaction, downstream
+        self._names = names = Names(context)
+        self._replies = replies = Replies(context, downstream, journal, clock)
+        self._pipeline = pipeline = Pipeline(replies, transaction, downstream)
+        self.owed = replies.owed
+        self.receive, self.receive_whole, self.take = replies.receive, replies.receive_whole, pipeline.take
+        self.key, self.forget_unnamed = names.key, names.forget_unnamed
+        self.prepared, self.find_prepared, self.named_by = names.prepared, names.find_prepared, names.named_by
+        self.portal, self.find_portal = names.portal, names.find_portal
+        # The gate's own statements, whose text is none of the agent's or is only parsed or planned.
+        self.run_internal, self.run_once, self.parse_once = pipeline.run, pipeline.run_once, pipeline.parse_once
+        self.sync, self.wait, self.succeed = pipeline.sync, pipeline.wait, pipeline.succeed
+
+    @property
+    def status(self) -> bytes:
+        """As of the server's latest ReadyForQuery."""
+        return self._replies.status
+
+    @property
+    def has_output(self) -> bool:
+        return self._pipeline.has_output
+
+    @property
+    def is_full(self) -> bool:
+        return self._pipeline.is_full
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._pipeline.is_waiting
+
+    @property
+    def is_unsynced(self) -> bool:
+        return self._pipeline.is_unsynced
+
+    @property
+    def is_copying(self) -> bool:
+        return self._replies.is_copying
+
+    @property
+    def may_yet_refuse(self) -> bool:
+        """Whether a statement that the server has been sent could still be refused."""
+        block = self._transaction.block
+        return self._pipeline.in_flight or bool(block and block.unjudged)
+
+    @property
+    def latest_portal(self) -> int:
+        return self._names.latest_portal
+
+    # The agent's messages.
+
+    def check_statement(self, statement: Statement) -> None:
+        """Raises the refusal of text that the server must not even parse."""
+        check_input(statement)
+        if name := statement.admission.target or statement.admission.executes:
+            self._names.check_sql_name(name)
+
+    def parse(self, name: bytes, statement: Statement, *, describe: bool = True) -> Prepared:
+        key, prepared = self.key(name), Prepared(statement)
+        self.check_statement(statement)
+        if key:
+            self._names.check_room(statement, as_portal=False)
+        request = messages.parse(name, statement.stamp.encode(statement.sent()), statement.types or b"\0\0")
+        self._before_naming(statement)
+        undo = self._names.set_prepared(key, prepared)
+        self._pipeline.send(request, Expected(PARSED, for_agent=True, statement=statement, undo=undo))
+        if describe and statement.admission.kind is Kind.QUERY:
+            self._pipeline.describe(name, prepared)  # if it must be prepared again, its columns must stay the same
+        return prepared
+
+    def try_prepare(self, prepared: Prepared, statement: Statement) -> Prepared:
+        """Has the server describe new text for a prepared statement, and leaves that statement as it is."""
+        trial = Prepared(statement)
+        self._before_naming(statement)
+        self._pipeline.parse_once(
+            statement.stamp.encode(statement.query()), statement, prepared.parameter_types or statement.types
+        )
+        self._pipeline.describe(ONCE, trial)
+        return trial
+
+    def prepare_again(self, key: bytes, trial: Prepared) -> None:
+        statement = trial.statement
+        self._before_naming(statement)
+        self._pipeline.send(messages.close(STATEMENT, key), Expected(CLOSED, undo=self._names.set_prepared(key, None)))
+        undo = self._names.set_prepared(key, trial)
+        request = messages.parse(key, statement.stamp.encode(statement.query()), trial.parameter_types)
+        self._pipeline.send(request, Expected(PARSED, statement=statement, undo=undo))
+
+    def bind(self, portal_name: bytes, name: bytes, statement: Statement, *, for_agent: bool = True) -> Portal:
+        key = self.key(portal_name) if portal_name else b""
+        self._require_prepared(name, statement)
+        check_input(statement)
+        if key:
+            self._names.check_room(statement, as_portal=True)
+        self._before_naming(statement)
+        portal, undo = self._names.open_portal(key, portal_name, statement)
+        request = messages.bind(portal_name, name, statement.bound)
+        self._pipeline.send(request, Expected(BOUND, for_agent, statement=statement, undo=undo))
+        return portal
+
+    def describe(self, subject: bytes, name: bytes) -> None:
+        key, prepared = self.key(name), None
+        if subject == STATEMENT:
+            prepared = self.prepared(key)
+            statement: Statement | None = prepared.statement
+            self._before_naming(prepared.statement)
+        else:
+            portal = self.find_portal(key) if key else self.portal(key)
+            statement = portal.statement if portal else None
+            self._transaction.advance(_SEND)
+        source = statement
+        if statement and (executes := statement.admission.executes) and not statement.admission.explains:
+            named = self.find_prepared(executes.encode())
+            source = named.statement if named else None
+        hides_rows = bool(source and source.admission.effects.hides_rows)
+        expected = Expected(DESCRIBED, for_agent=True, statement=statement, described=prepared, hides_rows=hides_rows)
+        self._pipeline.send(messages.describe(subject, name), expected)
+
+    def close(self, subject: bytes, name: bytes) -> None:
+        key = self.key(name)
+        self._transaction.advance(_SEND)
+        undo = self._names.set_prepared(key, None) if subject == STATEMENT else self._names.close_portal(key)
+        self._pipeline.send(messages.close(subject, name), Expected(CLOSED, for_agent=True, undo=undo))
+
+    def run(self, permit: Permit, portal: Portal, row_limit: bytes = ALL_ROWS) -> Execution:
+        """Sends the Execute or, for a portal with no name, the Query."""
+        statement, effects, context = permit.statement, permit.effects, self._context
+        if portal.name is None:
+            request, ends = messages.query(statement.stamp.encode(statement.sent())), QUERIED
+        else:
+            # A row limit would suspend the portal on rows that nobody sees.
+            request, ends = messages.execute(portal.name, ALL_ROWS if effects.hides_rows else row_limit), EXECUTED
+            if permit.risk.score and context.agent.timeout_at(permit.risk.score):
+                request = FLUSH_MESSAGE + request + FLUSH_MESSAGE  # so that it can be timed
+        is_new_block = self._transaction.block is None
+        execution = self.stand_in(permit, portal)
+        if context.scanner and portal.name is not None:
+            # The agent need not ask for a portal's column types, but scanning needs them.
+            self._pipeline.send(messages.describe(PORTAL, portal.name), Expected(DESCRIBED))
+        self._pipeline.send_run(request, Expected(ends, True, execution, hides_rows=effects.hides_rows))
+        if not statement.admission.plain:
+            self._follow_mode(statement, is_new_block)
+            if effects.changes_settings:
+                context.settings_may_have_changed()
+        return execution
+
+    def stand_in(self, permit: Permit, portal: Portal) -> Execution:
+        """Takes the permit and sends nothing, for a COMMIT, which the gate's own will stand in for."""
+        statement, transaction = permit.statement, self._transaction
+        admission, result = statement.admission, portal
+        self._require_current(statement)
+        if portal.statement is not statement or not self._names.holds(portal):
+            raise BrokenInvariant("a permit was offered for another portal")
+        is_measured, block = transaction.must_measure(permit), transaction.block
+        if is_measured and not block:
+            raise BrokenInvariant("a write has no transaction to be measured in")
+        if not admission.plain:
+            result = self._start_alone(permit, portal)
+            block = transaction.block
+        if admission.kind in INERT and not is_measured:
+            transaction.advance(_SEND)
+        else:
+            self.touch(is_measured=is_measured)
+        unnamed = self.find_prepared(b"")
+        execution = Execution(statement, permit.effects, result, permit.issued, permit.risk, permit.named, unnamed)
+        if is_measured or "hold" in admission.options:
+            transaction.defer(permit.effects)
+        if block and permit.effects.needs_write and transaction.state is not FAILED:
+            context = self._context
+            if is_measured or not permit.effects.needs_measurement:
+                block.enrol_write(execution, context.agent, is_measured=is_measured, dry_run=context.settings.dry_run)
+                return execution
+        if block:
+            block.enrol_read(execution)
+        return execution
+
+    def _start_alone(self, permit: Permit, portal: Portal) -> Portal:
+        """For a statement that is not plain. Returns the portal whose totals its rows add to."""
+        admission, named = permit.statement.admission, self._names.named_by(portal)
+        if (named.statement if named else None) is not permit.named:
+            raise BrokenInvariant("a permit was offered for another prepared statement or cursor")
+        if named:
+            self._require_current(named.statement)
+        if admission.kind in (Kind.PREPARE, Kind.DECLARE):
+            self._names.check_room(permit.statement, as_portal=admission.kind is Kind.DECLARE)
+        if self._transaction.block is None:
+            if admission.kind is Kind.BEGIN:
+                self._open(writable=False)
+            elif admission.read_only is False and "session" not in admission.options:
+                raise BrokenInvariant("an implicit transaction was to be made read-write")
+        portal.start(named)
+        return named if named and admission.kind is Kind.FETCH else portal
+
+    def named_statement(self, portal: Portal) -> Statement | None:
+        named = self._names.named_by(portal)
+        return named.statement if named else None
+
+    def follow(self, portal: Portal) -> None:
+        """Takes up what a statement that succeeded did to the session."""
+        admission = portal.statement.admission
+        kind = admission.kind
+        if stored := self._names.follow(portal):
+            self._pipeline.describe(portal.statement.stamp.encode((admission.target or "").encode()), stored)
+        if kind is Kind.DISCARD_ALL or (kind is Kind.DEALLOCATE and admission.target is None):
+            self._pipeline.forget_prepared()
+        if kind in (Kind.DISCARD, Kind.DISCARD_ALL) and self._context.catalog.has_temporary:
+            self._context.own_catalog_may_have_changed()
+            self._transaction.counters_may_have_moved()
+        if kind is Kind.DISCARD_ALL:
+            self.advance(Event.DISCARD_ALL)
+
+    def forget_prepared(self, key: bytes) -> None:
+        self._names.set_prepared(key, None)
+
+    def copy_data(self, whole: bytes) -> None:
+        if not self._replies.is_copying or whole[0] not in b"dcf":
+            raise BrokenInvariant("data was to be sent outside a COPY")
+        self._pipeline.send_unanswered(whole)
+        if whole[0] != messages.COPY_DATA:
+            self._replies.end_copy()
+
+    def flush(self) -> None:
+        self._pipeline.send_unanswered(FLUSH_MESSAGE)
+
+    # Whole requests, which a decoder has recognised. Each has one entry in the queue of replies.
+
+    def run_whole_query(self, permit: Permit) -> None:
+        statement = permit.statement
+        request = messages.query(statement.stamp.encode(statement.sent()))
+        self._names.forget_unnamed()
+        self._pipeline.send(request, Expected(QUERIED, True, self._start_read(permit, Portal(statement))))
+
+    def run_whole_bind(self, permit: Permit, name: bytes, parsed: Prepared | None, shape: tuple[bool, bytes]) -> None:
+        """With `parsed`, it begins with a Parse of the unnamed statement."""
+        statement, names = permit.statement, self._names
+        request, undo = messages.bind(b"", name, statement.bound) + _WITH_SYNC[shape], names.forget_unnamed_portal
+        if parsed:
+            text = statement.stamp.encode(statement.sent())
+            request, undo = messages.parse(b"", text, statement.types or b"\0\0") + request, names.forget_unnamed
+            names.set_prepared(b"", parsed)
+        self._require_prepared(name, statement)
+        # Outside a block the portal ends with the request.
+        portal = names.open_portal(b"", b"", statement)[0] if self._transaction.block else Portal(statement)
+        execution = self._start_read(permit, portal)
+        self._pipeline.send(request, Expected(QUERIED, True, execution, None, undo, names.forget_unnamed_portal))
+
+    def _start_read(self, permit: Permit, portal: Portal) -> Execution:
+        statement, transaction = permit.statement, self._transaction
+        self._require_current(statement)
+        if statement.admission.routine is not _READ or self.owed:
+            raise BrokenInvariant("only a lone read can be sent whole")
+        unnamed = self.find_prepared(b"")
+        execution = Execution(statement, permit.effects, portal, permit.issued, permit.risk, None, unnamed)
+        if block := transaction.block:
+            self.touch()
+            block.enrol_read(execution)
+        return execution
+
+    def run_whole_begin(self, permit: Permit) -> None:
+        """BEGIN in the session's default mode, as one Query."""
+        statement, context = permit.statement, self._context
+        self._require_current(statement)
+        if statement.admission.routine is not Routine.BEGIN or self._transaction.state is not IDLE:
+            raise BrokenInvariant("only a bare BEGIN can be sent whole")
+        self._names.forget_unnamed()
+        read_only = context.settings.wishes_read_only
+        block = self._open(writable=context.may_write and not read_only, read_only=read_only)
+        self.advance(Event.BEGIN)
+        execution = Execution(statement, permit.effects, Portal(statement), permit.issued, permit.risk)
+        block.enrol_read(execution)
+        self._pipeline.send(_BARE_BEGIN[block.writable], Expected(QUERIED, True, execution))
+
+    def run_rows(self, name: bytes, permits: Sequence[Permit], *, describes: bool, row_limit: bytes) -> None:
+        """A Bind of the unnamed portal, perhaps a Describe, and an Execute for each of one write's permits."""
+        first, context, block = permits[0], self._context, self._transaction.block
+        own, effects, risk = first.statement, first.effects, first.risk
+        self._require_prepared(name, own)
+        self._require_current(own)
+        if not block or own.admission.routine is not Routine.WRITE or context.scanner:
+            raise BrokenInvariant("only the rows of a routine write in a block can be sent together")
+        self.touch(is_measured=True)
+        self._transaction.defer(effects)
+        ending = _unnamed_ending(describes, row_limit) + FLUSH_MESSAGE * bool(context.agent.timeout_at(risk.score))
+        unnamed = self.find_prepared(b"")
+        for permit in permits:
+            statement = permit.statement
+            if statement.admission is not own.admission or statement.sql is not own.sql:
+                raise BrokenInvariant("a permit for another statement was among the rows")
+            is_last = permit is permits[-1]
+            portal = self._names.open_portal(b"", b"", statement)[0] if is_last else Portal(statement)
+            execution = Execution(statement, effects, portal, permit.issued, permit.risk, None, unnamed)
+            expected = Expected(EXECUTED, True, execution, repeats=True)
+            block.enrol_write(execution, context.agent, is_measured=True, dry_run=context.settings.dry_run)
+            self._pipeline.send_run(messages.bind(b"", name, statement.bound) + ending, expected)
+
+    # The transaction.
+
+    def advance(self, event: Event, to_portal: int = 0) -> None:
+        """Moves the transaction along a row of the table, and takes up what its end means for names and settings."""
+        ending = self._transaction.advance(event)
+        if ending is Ending.UNDONE_TO_SAVEPOINT:
+            self._names.go_back(to_portal)
+            self._context.transaction_ended(whole=False)
+        elif ending:
+            self._names.end_transaction(committed=ending is Ending.KEPT)
+            self._context.transaction_ended(whole=True)
+        elif event is Event.BEGIN and (block := self._transaction.block):
+            block.claim()
+
+    def wrap(self) -> Block:
+        """Opens the gate's own block, round what would have been an implicit transaction."""
+        context, read_only = self._context, self._context.settings.wishes_read_only
+        writable = context.may_write and not read_only and self._transaction.state is not READING
+        block = self._open(writable=writable, read_only=read_only)
+        self._pipeline.run(_BEGIN[writable])
+        return block
+
+    def chain(self, ended: Block, read_only: bool) -> None:
+        """After AND CHAIN. The new transaction inherits the old one's seal, or the mode that it began in."""
+        self._open(writable=ended.writable, chained=read_only)
+        self.advance(Event.BEGIN)
+        self._set_mode(read_only, as_asked=False)
+
+    def touch(self, *, is_measured: bool = False) -> None:
+        """Comes before any message that could run the database's code, so that gate 2 counts what it does."""
+        transaction = self._transaction
+        if transaction.state is not COMMITTING:
+            transaction.advance(_SNAPSHOT)
+        block = transaction.block
+        if block and (block.writable or is_measured) and transaction.state is not FAILED:
+            if block.tally.needs_baseline:
+                block.tally.start_from(self._pipeline.run(_BASELINE))
+            block.tally.touch()
+            transaction.counters_may_have_moved()
+
+    def seal(self, block: Block) -> None:
+        """Anything that writes after this fails."""
+        self._pipeline.run(_MODE[False])
+        block.seal()
+
+    async def commit(self, durable: Durable | None, execution: Execution | None, *, chain: bool) -> None:
+        """The only COMMIT that the server is ever sent. The execution is the agent's COMMIT, if it sent one."""
+        if block := self._transaction.block:
+            tally, verdict = block.tally, block.verdict
+            if self._transaction.state is not COMMITTING or tally.unmeasured or (tally.started and not block.is_sealed):
+                raise BrokenInvariant("a transaction was to commit unmeasured")
+            if block.needs_verdict and not (verdict and verdict.allowed):
+                raise BrokenInvariant("a transaction was to commit unjudged")
+            if block.needs_durable_verdict and not (verdict and durable and durable.seq >= verdict.seq):
+                raise BrokenInvariant("a transaction was to commit before its record was on disk")
+        not_run: list[bool] = []
+        self._pipeline.run(_COMMIT[chain], execution, if_not_run=lambda: not_run.append(True))
+        await self.wait()
+        if not_run:
+            raise Failed
+        self.advance(Event.COMMIT)
+
+    def roll_back(self, execution: Execution | None = None, *, chain: bool = False) -> None:
+        self._pipeline.run(_ROLLBACK[chain], execution)
+
+    def abort(self) -> None:
+        """Fails the server's transaction as any error would. A syntax error works in every state."""
+        self._pipeline.parse_once(b"sqlgate refused a statement")
+
+    def _open(self, *, writable: bool, read_only: bool = False, chained: bool | None = None) -> Block:
+        return self._transaction.open(self._context.agent, self._context.catalog, writable, read_only, chained)
+
+    def _follow_mode(self, statement: Statement, is_new_block: bool) -> None:
+        """Follows the agent's BEGIN or SET TRANSACTION with the mode that the policy allows."""
+        admission = statement.admission
+        if admission.read_only is not None and "session" in admission.options:
+            wish = "on" if admission.read_only else "off"
+            self._pipeline.run_once(f"SET {settings.WISHED_READ_ONLY} = {wish}".encode())
+        elif admission.read_only is not None or (is_new_block and admission.kind is Kind.BEGIN):
+            self._set_mode(admission.read_only)
+
+    def _set_mode(self, read_only: bool | None, *, as_asked: bool = True) -> None:
+        if block := self._transaction.block:
+            wanted = self._context.settings.wishes_read_only if read_only is None else read_only
+            writable = self._context.may_write and not wanted
+            block.set_mode(read_only=wanted, writable=writable)
+            if not as_asked or writable != (read_only is False):
+                self._pipeline.run(_MODE[writable])
+
+    # The checks.
+
+    def _require_current(self, statement: Statement) -> None:
+        context = self._context
+        if statement.stamp is not context.stamp or context.policy is not self._host.policy:
+            raise Outdated
+
+    def _require_prepared(self, name: bytes, statement: Statement) -> None:
+        held = self.prepared(self.key(name) if name else b"").statement
+        if held.sql is not statement.sql or held.admission is not statement.admission:
+            raise BrokenInvariant("a Bind was to carry the verdict on another statement")
+
+    def _before_naming(self, statement: Statement) -> None:
+        """Before the server parses, describes or binds a statement."""
+        self._require_current(statement)
+        if statement.admission.refusal:
+            raise BrokenInvariant("a refused statement was to be sent")
+        if takes_snapshot(statement):
+            self.touch()
+        else:
+            self._transaction.advance(_SEND)

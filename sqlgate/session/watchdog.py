@@ -1,0 +1,65 @@
+"""The timeouts that Postgres cannot keep: a risky statement's, work done at commit, a stalled batch,
+and a transaction that keeps its locks by staying busy."""
+
+from typing import Final
+
+from sqlgate.session.context import Context
+from sqlgate.session.exceptions import Fatal
+from sqlgate.session.execution import Execution
+from sqlgate.session.journal import Journal
+from sqlgate.session.states import IDLE
+from sqlgate.session.transaction import Transaction
+from sqlgate.session.upstream import Upstream
+
+_MARGIN: Final = 0.25  # the server's own timeout gets the first chance
+
+
+class Watchdog:
+    """It counts the seconds between ticks, so that setting the clock ends no session."""
+
+    def __init__(self, context: Context, transaction: Transaction, upstream: Upstream, journal: Journal) -> None:
+        self._context, self._transaction, self._upstream, self._journal = context, transaction, upstream, journal
+        self._quiet = self._writing = self._running = 0.0
+        self._block = 0
+        self._first: Execution | None = None
+
+    def must_cancel(self, seconds: float, now: float, *, was_active: bool, agent_is_stuck: bool) -> bool:
+        """For a tick that many seconds after the last. Raises Fatal if the session must end."""
+        upstream, timeouts = self._upstream, self._context.settings.timeouts
+        self._quiet = 0.0 if was_active else self._quiet + seconds
+        if not upstream.owed and self._transaction.state is IDLE:
+            self._first = None
+            return False
+        self._time_transaction(seconds)
+        queued = [expected.execution for expected in upstream.owed if expected.execution]
+        if queued and self._has_timed_out(queued[0], seconds, now):
+            return True
+        if not upstream.owed or agent_is_stuck or upstream.is_copying:
+            if 0 < timeouts["idle_in_transaction"] < self._quiet:
+                raise Fatal("25P03", "terminating connection due to idle-in-transaction timeout")
+            return False
+        if self._quiet and queued:
+            self._journal.started(queued[0])
+        # The server holds back a pipeline's replies, so there is no telling which statement is running.
+        if 0 < timeouts["statement"] * max(len(queued), 1) < self._quiet - _MARGIN:
+            self._quiet = -seconds
+            return True
+        if self._quiet > 0 and upstream.is_unsynced:
+            upstream.flush()
+        return False
+
+    def _time_transaction(self, seconds: float) -> None:
+        block, longest = self._transaction.block, self._context.agent.timeouts.transaction
+        if block and block.by_agent and block.has_pending and longest and not block.verdict:
+            self._writing = seconds + (self._writing if block.number == self._block else 0)
+            self._block = block.number
+            if self._writing > longest:
+                raise Fatal("25P04", "terminating connection due to transaction timeout")
+
+    def _has_timed_out(self, first: Execution, seconds: float, now: float) -> bool:
+        self._running = self._running + seconds if first is self._first else min(seconds, now - first.started)
+        self._first, limit = first, self._context.agent.timeout_at(first.risk.score)
+        if limit and self._running > limit and not first.timed_out:
+            first.time_out()
+            return True
+        return False
