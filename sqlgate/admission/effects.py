@@ -5,6 +5,7 @@ from dataclasses import replace
 from sqlgate.admission import settings, tables
 from sqlgate.admission.calls import Calls, Resolved
 from sqlgate.admission.permissions import ROW_CHANGES, Permissions, table_limits
+from sqlgate.admission.privacy import quoting
 from sqlgate.admission.privacy.rewriter import Rewriter
 from sqlgate.admission.risk import NO_RISK, Risk
 from sqlgate.admission.schema_changes import SchemaJudge
@@ -51,12 +52,20 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects
         in_with=rewriter.in_with,
         hides_rows=rewriter.hides_rows,
         fenced=rewriter.fenced,
-        may_quote_secrets=rewriter.may_quote_secrets([relation for relation, _ in targets]),
+        may_quote_secrets=_may_quote_secrets(permissions, facts, relations, targets),
         alters=frozenset(schema.alters),
         destroys=tuple(schema.destroys),
     )
     effects = with_read_limits(permissions, effects, facts, [r for _, r in relations], bool(names or calls.named))
     return planned_only(effects) if facts.only_plans else effects
+
+
+def _may_quote_secrets(
+    permissions: Permissions, facts: Facts, relations: Resolved, targets: list[tuple[Relation, str]]
+) -> bool:
+    if facts.kind is Kind.SET_CONSTRAINTS:
+        return quoting.deferred_may_quote_secrets(permissions)
+    return quoting.may_quote_secrets(permissions, [r for _, r in relations if not r.is_system], targets)
 
 
 def _risk(permissions: Permissions, facts: Facts, relations: Resolved, operations: set[str], measured: bool) -> Risk:

@@ -10,11 +10,11 @@ from sqlgate.admission.columns import columns_used
 from sqlgate.admission.effects import effects_of, with_read_limits
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.pins import Pins
-from sqlgate.admission.privacy.guard import unsafe
 from sqlgate.admission.privacy.lookups import Lookups, relation_named
 from sqlgate.admission.privacy.rewriter import Rewriter
 from sqlgate.admission.schema_changes import SchemaJudge
 from sqlgate.admission.setting_calls import check_bound_setting
+from sqlgate.admission.unknown_columns import check_fields
 from sqlgate.admission.utility import judge_utility
 from sqlgate.admission.verdict import RESERVED_PREFIX, Admission, Effects
 from sqlgate.catalog.model import FIRST_USER_OID
@@ -118,15 +118,9 @@ class Judge:
         calls.judge()
         lookups = Lookups(self.permissions, self.path, facts, pins)
         lookups.judge()
-        rewriter = Rewriter(self.permissions, sql, tree, facts, reads)
+        rewriter = Rewriter(self.permissions, self.path, tree, facts, reads, pins)
         rewriter.guard(relations)
-        # A filter's operators cannot be qualified without knowing its types.
-        if (
-            rewriter.fenced
-            and "public" not in self.path
-            and any(o.schema == "public" for o in self.catalog.defined.operators)
-        ):
-            raise unsafe("this search path", "Keep public on it.")
+        check_fields(self.catalog, tree, facts, relations)
         for use, relation in relations:
             if use.node["location"] not in rewriter.replaced:
                 pins.name(use.name, use.node["location"], relation.schema)

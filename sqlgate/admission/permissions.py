@@ -9,6 +9,8 @@ from sqlgate.admission.privacy.guard import Guard
 from sqlgate.admission.privacy.rules import guards_for
 from sqlgate.admission.verdict import Limit
 from sqlgate.catalog.model import Catalog, Function, Relation
+from sqlgate.catalog.reach import Reach, Use
+from sqlgate.catalog.routines import Routine
 from sqlgate.policy.model import Agent, Operation, Quantity, Thresholds
 from sqlgate.policy.names import NamePattern
 
@@ -39,6 +41,23 @@ class Permissions:
         relations = [r for r in self.catalog.defined.relations if r.kind != "c" and not self.on(r)]
         types = [self.catalog.types[relation.row_type] for relation in relations if relation.row_type]
         return frozenset([*(r.oid for r in relations), *(t.oid for t in types), *(t.array for t in types)]) - {0}
+
+    @cached_property
+    def reach(self) -> Reach:
+        return Reach(self.catalog)
+
+    @cached_property
+    def writes(self) -> list[Use]:
+        """Every change that the agent may ask for."""
+        tables = (relation for relation in self.catalog.defined.relations if relation.kind in "rpvf")
+        return [(table, operation) for table in tables for operation in self.on(table) & {*ROW_CHANGES, "truncate"}]
+
+    @cached_property
+    def routines(self) -> list[Routine]:
+        """The owner's code that may run in this agent's session."""
+        functions = self.catalog.functions
+        calls = (r for r in self.catalog.defined.routines if r.is_attached or self.may_call(functions[r.oid]))
+        return self.reach.of(self.writes, calls)[1]
 
     def on_name(self, schema: str, name: str) -> set[str]:
         if schema in ("pg_catalog", "information_schema", "pg_toast"):

@@ -6,7 +6,7 @@ judged, a wrong copy can only pick another object that is allowed too.
 
 from functools import cached_property
 
-from sqlgate.catalog.model import Catalog
+from sqlgate.catalog.model import Catalog, Relation
 from sqlgate.sql.facts import Name
 from sqlgate.sql.grammar import Node, quote_name, quote_text
 from sqlgate.sql.rewrite import Edit
@@ -18,6 +18,10 @@ def in_ascii(quoted: str, catalog: Catalog) -> str:
     if quoted.isascii() or catalog.built_in.encoding == "SQL_ASCII":  # which converts nothing, and has no escapes
         return quoted
     return "U&" + "".join(c if c.isascii() and c != "\\" else f"\\+{ord(c):06X}" for c in quoted)
+
+
+def full_name(relation: Relation, catalog: Catalog) -> str:
+    return ".".join(in_ascii(quote_name(part), catalog) for part in (relation.schema, relation.name))
 
 
 class Pins:
@@ -32,6 +36,9 @@ class Pins:
     @property
     def edits(self) -> list[Edit]:
         return list(self._edits.values())
+
+    def full_name(self, relation: Relation) -> str:
+        return full_name(relation, self._catalog)
 
     def name(self, name: Name, position: int, schema: str) -> None:
         if name.schema is None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sqlgate.admission import tables
+from sqlgate.admission import capture, tables
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.pins import Pins
 from sqlgate.admission.verdict import Destruction
@@ -66,11 +66,13 @@ class SchemaJudge:
                 return schema
         return "pg_catalog"
 
-    def _may_create(self, schema: str, name: str) -> None:
+    def _may_create(self, schema: str, name: str, renamed: int = 0) -> None:
         schema = self._catalog.canonical(schema)
         held = self._permissions.on_name(schema, name)
         if "create" not in held:
             raise tables.denied(f"{schema}.{name}", "create", held)
+        if not self._catalog.relation(Name(schema, name)):  # or else nothing is created
+            capture.check_name(self._permissions, schema, name, renamed=renamed)
         self.tables.append(f"{schema}.{name}")
         self.operations.add("create")
 
@@ -95,7 +97,7 @@ class SchemaJudge:
     def _may_move(self, relation: Relation, schema: str, name: str) -> None:
         if self._permissions.owner(relation):
             return
-        self._may_create(schema, name)
+        self._may_create(schema, name, relation.oid)
         self._gains_nothing(relation, self._permissions.on_name(schema, name))
         agent = self._permissions.agent
         for pattern in (*agent.thresholds.tables, *agent.budgets.tables):

@@ -9,6 +9,7 @@ from typing import Final, NamedTuple
 import msgspec
 from msgspec import Struct
 
+from sqlgate.catalog.routines import Routine
 from sqlgate.sql.facts import Name
 from sqlgate.sql.identifiers import split_identifiers
 from sqlgate.sql.versions import GRAMMAR_VERSION
@@ -95,6 +96,9 @@ class Document(Struct):
     functions: list[Function]
     types: list[Type]
     operator_names: list[str] = []
+    output_names: list[str] | None = None
+    """Of the functions' OUT parameters. None in a record from before they were kept."""
+    routines: list[Routine] = []
     version: int = GRAMMAR_VERSION
     encoding: str = "UTF8"
     role: str = ""
@@ -122,6 +126,9 @@ class Document(Struct):
         for relation in document.relations:
             if relation.temporary:
                 relation.schema = TEMP
+        names = {relation.name for relation in document.relations}
+        for routine in document.routines:
+            routine.scan(names)
         return document
 
 
@@ -209,8 +216,8 @@ class Catalog:
         return [function for function in self._overloads.get(name.name, ()) if function.schema in schemas]
 
     def linked(self, kind: str, relation: Relation) -> list[Relation]:
-        """`parent`, `child`, `table` (of an index or sequence), `owned`, `referenced_by`,
-        `sequence` (that a default draws from) or `source` (of a view)."""
+        """`parent`, `child`, `table` (of an index or sequence), `owned`, `referenced_by`, `cascades_update`,
+        `cascades_delete`, `sequence` (that a default draws from) or `source` (of a view)."""
         oids = dict.fromkeys(oid for oid, _ in self._links.get((kind, relation.oid), ()))
         return [self.relations[oid] for oid in oids if oid in self.relations]
 
@@ -248,6 +255,19 @@ class Catalog:
             lineage = tuple((other.schema, other.name) for other in self.reachable(relation, "parent"))
             self._ancestry[relation.oid] = lineage, top.full_name
         return self._ancestry[relation.oid]
+
+    def may_be_field(self, name: str) -> bool:
+        """Whether any relation, composite type or function's result has a column of this name."""
+        return self.defined.output_names is None or name in self._field_names
+
+    @cached_property
+    def _field_names(self) -> set[str]:
+        outputs = (*(self.built_in.output_names or ()), *(self.defined.output_names or ()))
+        return {*outputs, *(column.name for relation in self.relations.values() for column in relation.columns)}
+
+    def bound_to(self, oid: int) -> list[int]:
+        """The functions and relations behind a relation's triggers and rules, a view's calls or a parsed body."""
+        return [other for other, _ in self._links.get(("runs", oid), ())]
 
     def triggers_may_skip(self, relation: Relation) -> bool:
         return any(("may_skip", other.oid) in self._links for other in self.reachable(relation, "child"))

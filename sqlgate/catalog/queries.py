@@ -52,6 +52,9 @@ def _names(mine: str) -> str:
         LEFT JOIN pg_depend d ON d.classid = 'pg_proc'::regclass AND d.objid = p.oid AND d.deptype = 'e'
         LEFT JOIN pg_extension x ON x.oid = d.refobjid
         WHERE p.oid {mine} AND n.nspname !~ '^pg_temp'),
+    'output_names', (SELECT coalesce(json_agg(DISTINCT name), '[]')
+        FROM pg_proc, unnest(proargnames, proargmodes) AS arguments (name, mode)
+        WHERE oid {mine} AND mode IN ('o', 'b', 't') AND name <> ''),
     'types', (SELECT coalesce(json_agg(json_build_array(t.oid::int8, n.nspname, t.typname, t.typcategory,
             t.typbasetype::int8, t.typarray::int8) ORDER BY t.oid), '[]')
         FROM pg_type t JOIN pg_namespace n ON n.oid = t.typnamespace
@@ -89,6 +92,15 @@ _LINKS: Final = f"""
     UNION ALL SELECT 'table', objid, refobjid, 0 FROM pg_depend JOIN pg_sequence ON seqrelid = objid
         WHERE classid = 'pg_class'::regclass AND refclassid = classid AND deptype IN ('a', 'i')
     UNION ALL SELECT 'referenced_by', confrelid, conrelid, 0 FROM pg_constraint WHERE contype = 'f'
+    UNION ALL SELECT 'cascades_' || operation, confrelid, conrelid, 0 FROM pg_constraint,
+        LATERAL (VALUES ('update', confupdtype), ('delete', confdeltype)) AS actions (operation, action)
+        WHERE action IN ('c', 'n', 'd')
+    UNION ALL SELECT 'runs', tgrelid, tgfoid, 0 FROM pg_trigger WHERE NOT tgisinternal
+    UNION ALL SELECT DISTINCT 'runs', coalesce(ev_class, objid), refobjid, 0 FROM pg_depend
+        LEFT JOIN pg_rewrite r ON classid = 'pg_rewrite'::regclass AND r.oid = objid
+        WHERE refobjid {_USER} AND refclassid IN ('pg_class'::regclass, 'pg_proc'::regclass)
+            AND (classid = 'pg_proc'::regclass OR ev_type <> '1'
+                OR (ev_type = '1' AND refclassid = 'pg_proc'::regclass))
     UNION ALL SELECT 'key', conrelid, conrelid, unnest(conkey) FROM pg_constraint
         WHERE contype = 'p' AND NOT condeferrable
     UNION ALL SELECT 'sequence', adrelid, refobjid, 0 FROM pg_depend JOIN pg_attrdef a ON a.oid = objid
@@ -108,6 +120,31 @@ _LINKS: Final = f"""
             OR prosrc ~* '\\mreturn\\s+(?!(new|old)\\s*;)')
     UNION ALL SELECT 'may_skip', ev_class, ev_class, 0 FROM pg_rewrite WHERE ev_type <> '1'
     UNION ALL SELECT 'may_write', ev_class, ev_class, 0 FROM pg_rewrite WHERE ev_type <> '1'"""
+
+# A stored expression names relations by OID, unless it calls regclass(text), pg_get_serial_sequence or to_regclass.
+_LATE_BOUND: Final = f"""
+    SELECT relation, string_agg('$$' || (SELECT string_agg(chr(byte::int), '' ORDER BY place)
+        FROM string_to_table(bytes[1], ' ') WITH ORDINALITY AS each (byte, place)
+        WHERE place > 4 AND byte::int > 0) || '$$', ' ' ORDER BY bytes) AS source
+    FROM (SELECT adrelid, adbin::text FROM pg_attrdef UNION ALL SELECT conrelid, conbin::text FROM pg_constraint
+        UNION ALL SELECT ev_class, ev_action::text FROM pg_rewrite WHERE ev_class {_USER}
+        UNION ALL SELECT polrelid, concat(polqual, polwithcheck) FROM pg_policy) AS stored (relation, tree),
+        regexp_matches(tree, ':consttype (?:25|1043) [^}}]*\\[ ([-\\d ]+) \\]', 'g') AS bytes
+    WHERE tree ~ ':funcid (1079|1665|3495) ' GROUP BY relation"""
+
+# An extension's functions are many, and count only as triggers.
+_ROUTINES: Final = f"""
+    SELECT p.oid, proname,
+        (SELECT substr(setting, 13) FROM unnest(proconfig) AS setting WHERE setting ^@ 'search_path='),
+        CASE WHEN prosecdef THEN pg_get_userbyid(proowner) ELSE current_user END,
+        EXISTS (SELECT FROM pg_depend WHERE refclassid = 'pg_proc'::regclass AND refobjid = p.oid
+            AND classid <> 'pg_proc'::regclass AND prorettype <> 'trigger'::regtype),
+        lanname NOT IN ('sql', 'plpgsql'), CASE WHEN lanname IN ('sql', 'plpgsql') THEN prosrc ELSE '' END
+    FROM pg_proc p JOIN pg_language l ON l.oid = prolang
+    WHERE p.oid {_USER} AND lanname NOT IN ('c', 'internal') AND pronamespace::regnamespace::text !~ '^pg_temp'
+        AND (p.oid IN (SELECT tgfoid FROM pg_trigger) OR NOT EXISTS (
+            SELECT FROM pg_depend WHERE classid = 'pg_proc'::regclass AND objid = p.oid AND deptype = 'e'))
+    UNION ALL SELECT relation, '', NULL, '', true, false, coalesce(source, '') FROM ({_LATE_BOUND}) AS late"""
 
 _OBJECTS: Final = f"""
     SELECT 'function ' || oid::regprocedure, concat_ws(' ', prosrc, {_portable("prosqlbody")}, provolatile,
@@ -161,6 +198,9 @@ DEFINED: Final = f"""SELECT convert_to(json_build_object({_names(_USER)},
         FROM pg_operator o JOIN pg_namespace n ON n.oid = oprnamespace WHERE o.oid {_USER} AND oprcode <> 0),
     'casts', (SELECT coalesce(json_agg(json_build_array(castsource::int8, casttarget::int8, castfunc::int8)
             ORDER BY oid), '[]') FROM pg_cast WHERE oid {_USER} AND castfunc <> 0),
+    'routines', (SELECT coalesce(json_agg(json_build_object('oid', oid::int8, 'name', name, 'path', path,
+            'user', runs_as, 'is_attached', attached, 'is_dynamic', dynamic, 'source', source) ORDER BY oid), '[]')
+        FROM ({_ROUTINES}) AS routines (oid, name, path, runs_as, attached, dynamic, source)),
     'configured', (SELECT coalesce(json_agg(DISTINCT lower(split_part(setting, '=', 1))), '[]')
         FROM pg_db_role_setting, unnest(setconfig) AS setting),
     'catches_errors', EXISTS (SELECT FROM pg_proc p JOIN pg_language l ON l.oid = prolang

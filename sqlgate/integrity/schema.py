@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Final
 
+from sqlgate.admission import capture
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.verdict import Effects
 from sqlgate.catalog.diff import Difference, differences
@@ -37,12 +38,24 @@ def judge_schema(
     asked: Effects | None,
 ) -> Refusal | None:
     """`asked` is the schema change that gate 1 admitted, if the statement was one."""
+    earlier, later, changed = Permissions(agent, before), Permissions(agent, after), set()
     for difference in found:
-        if not (asked and _is_allowed(difference, Permissions(agent, before), Permissions(agent, after), asked)):
+        changed.add(difference.subject)
+        if not (asked and _is_allowed(difference, earlier, later, asked)):
             rule = "permission_change" if difference.action == "permissions changed" else "schema_change"
             return _refusal(rule, difference.text)
     if others := sorted(set(moved_catalogs) - (_SCHEMA_CHANGES_MOVE if asked else _TEMPORARY_TABLES_MOVE)):
         return _refusal("schema_change", f"it changed {', '.join(others)}")
+    return _judge_new_names(before, later, changed) if asked else None
+
+
+def _judge_new_names(before: Catalog, after: Permissions, changed: Collection[int | str]) -> Refusal | None:
+    """Gate 1 has judged the names that were written, but not those that Postgres chose: a sequence's, an index's."""
+    for relation in after.catalog.defined.relations:
+        old = before.relations.get(relation.oid)
+        is_new = (relation.temporary or relation.oid in changed) and (not old or old.full_name != relation.full_name)
+        if is_new and capture.captures(after, relation.schema, relation.name, relation.oid):
+            return rolled_back("name.capture", capture.taken(relation.name), capture.HINT)
     return None
 
 

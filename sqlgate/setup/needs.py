@@ -6,7 +6,7 @@ from typing import Final
 
 from sqlgate.admission import builtins
 from sqlgate.admission.permissions import Permissions, side_effects
-from sqlgate.admission.privacy.rules import FILTER_PATH
+from sqlgate.admission.privacy.filters import FILTER_PATH
 from sqlgate.catalog.model import FIRST_USER_OID, TEMP, Catalog, Relation
 from sqlgate.policy.model import Agent, Policy
 from sqlgate.setup.survey import Survey, tables_of

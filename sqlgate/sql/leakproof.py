@@ -15,7 +15,7 @@ Pieces = list[str | Span]
 ColumnFinder = Callable[[list[str]], str | None]
 """From a column reference to the SQL for it, if it is one whose comparisons cannot fail."""
 
-_COMPARISONS: Final = frozenset({"=", "<", ">", "<=", ">="})
+COMPARISONS: Final = frozenset({"=", "<", ">", "<=", ">="})
 _CONSTANTS: Final = frozenset({"SCONST", "ICONST", "FCONST", "PARAM", "TRUE_P", "FALSE_P"})
 _CASTS: Final = frozenset(
     {"int2", "int4", "int8", "text", "varchar", "uuid", "date", "timestamp", "timestamptz", "bool"}
@@ -44,7 +44,7 @@ def safe_copies(condition: Node | None, source: Source, own: ColumnFinder, other
         kind, name = test["kind"], ".".join(strings(test["name"]))
         left, right = test.get("lexpr", {}), test.get("rexpr", {})
         column = own(strings(left["ColumnRef"]["fields"])) if "ColumnRef" in left else None
-        if kind == "AEXPR_OP" and name in _COMPARISONS and not column and "ColumnRef" in right:
+        if kind == "AEXPR_OP" and name in COMPARISONS and not column and "ColumnRef" in right:
             if (column := own(strings(right["ColumnRef"]["fields"]))) and (value := operand(left)):
                 pieces += [" AND ", *value, f" {name} {column}"]
             continue
@@ -52,7 +52,7 @@ def safe_copies(condition: Node | None, source: Source, own: ColumnFinder, other
         values = [value for value in operands if value]
         if not column or len(values) < len(operands):
             continue
-        if kind == "AEXPR_OP" and name in _COMPARISONS:
+        if kind == "AEXPR_OP" and name in COMPARISONS:
             pieces += [f" AND {column} {name} ", *values[0]]
         elif kind == "AEXPR_OP_ANY" and name == "=":
             pieces += [f" AND {column} = ANY (", *values[0], ")"]

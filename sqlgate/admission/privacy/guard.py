@@ -1,10 +1,12 @@
 """What stands between an agent and one relation."""
 
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
-from sqlgate.catalog.model import Relation
+from sqlgate.admission.pins import in_ascii
+from sqlgate.catalog.model import Catalog, Relation, SearchPath
 from sqlgate.errors import Refusal
-from sqlgate.sql.grammar import quote_name
+from sqlgate.sql.grammar import quote_name, quote_text
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +19,33 @@ class Condition:
         return f"({quote_name(alias).join(self.pieces)}\n)"
 
 
+def fails_with(message: str) -> str:
+    """A condition that raises an error. It is no constant, or the planner would fail on it before any row is seen."""
+    return f"pg_catalog.concat('{message}')::pg_catalog.int4 IS NULL"
+
+
+class PathRule(NamedTuple):
+    """Where a schema must be on the search path, for the names in a row filter that cannot be qualified."""
+
+    schema: str
+    place: Literal["anywhere", "after pg_catalog", "nowhere"]
+
+    def holds(self, path: SearchPath) -> bool:
+        searched = path[path.index("pg_catalog") :] if self.place == "after pg_catalog" else path
+        return (self.schema in searched) != (self.place == "nowhere")
+
+    def checked_by_the_server(self, catalog: Catalog) -> Condition:
+        own, built_in = (
+            f"pg_catalog.array_position(pg_catalog.current_schemas(true), {in_ascii(quote_text(name), catalog)})"
+            for name in (self.schema, "pg_catalog")
+        )
+        test = {"anywhere": f"{own} IS NOT NULL", "nowhere": f"{own} IS NULL"}.get(
+            self.place, f"pg_catalog.int4gt({own}, {built_in})"
+        )
+        failure = fails_with("sqlgate: a row filter cannot be applied under this search path")
+        return Condition((f"CASE WHEN {test} THEN true ELSE {failure} END",))
+
+
 @dataclass(slots=True)
 class Guard:
     relation: Relation
@@ -24,6 +53,7 @@ class Guard:
     """Column to the SQL that stands in for it."""
     denied: set[str] = field(default_factory=set)
     conditions: list[Condition] = field(default_factory=list)
+    path_rules: list[PathRule] = field(default_factory=list)
     fenced: bool = False
     """The rows that fail the conditions are secret, not merely left out."""
 

@@ -30,6 +30,8 @@ _NAME_COLUMNS: Final = (
 _BLANKED: Final = {"pg_stat_activity": "query", "pg_roles": "rolconfig", "pg_user": "useconfig"}
 _STATISTICS: Final = ("pg_stats", "pg_stats_ext", "pg_stats_ext_exprs")
 _SETTING_VALUES: Final = ("setting", "boot_val", "reset_val")
+# Qualified, since the agent's search path can put other operators before the built-in ones.
+_EQUALS, _DIFFERS = "OPERATOR(pg_catalog.=)", "OPERATOR(pg_catalog.<>)"
 
 
 def _listed(oids: Collection[int]) -> str:
@@ -37,7 +39,7 @@ def _listed(oids: Collection[int]) -> str:
 
 
 def _not_among(schema: str, name: str, query: str) -> Condition:
-    return Condition(("((", f".{schema}, ", f".{name}) IN ({query})) IS NOT TRUE"))
+    return Condition(("((", f".{schema}, ", f".{name}) {_EQUALS} ANY ({query})) IS NOT TRUE"))
 
 
 def catalog_guard(relation: Relation, hidden: Collection[int], guarded: Callable[[], Collection[int]]) -> Guard:
@@ -50,7 +52,9 @@ def catalog_guard(relation: Relation, hidden: Collection[int], guarded: Callable
         guard.masks[column] = f"CASE WHEN false THEN {column} END"
     elif relation.name == "pg_settings":
         secret = quote_text(SECRET_SETTINGS)
-        guard.masks = {name: f"CASE WHEN name !~ {secret} THEN {name} END" for name in _SETTING_VALUES}
+        guard.masks = {
+            name: f"CASE WHEN name OPERATOR(pg_catalog.!~) {secret} THEN {name} END" for name in _SETTING_VALUES
+        }
     elif relation.name in ("pg_prepared_statements", "pg_cursors"):
         guard.conditions.append(Condition(("NOT pg_catalog.starts_with(", f".name, '{RESERVED_PREFIX}')")))
     # Even a count of distinct values, or of the rows that an index returned, says something about
@@ -61,10 +65,10 @@ def catalog_guard(relation: Relation, hidden: Collection[int], guarded: Callable
     oids = _listed(unseen)
     for column in columns:
         if column in _OID_COLUMNS or column in _OWN_OID_COLUMNS.get(relation.name, ()):
-            guard.conditions.append(Condition(("(", f".{column} <> ALL ({oids})) IS NOT FALSE")))
+            guard.conditions.append(Condition(("(", f".{column} {_DIFFERS} ALL ({oids})) IS NOT FALSE")))
     names = (
         "SELECT n.nspname, c.relname FROM pg_catalog.pg_class c"
-        f" JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = ANY ({oids})"
+        f" JOIN pg_catalog.pg_namespace n ON n.oid {_EQUALS} c.relnamespace WHERE c.oid {_EQUALS} ANY ({oids})"
     )
     guard.conditions += [_not_among(*pair, names) for pair in _NAME_COLUMNS if {*pair} <= {*columns}]
     if relation.name.endswith(("udt_privileges", "udt_grants")):
@@ -73,8 +77,8 @@ def catalog_guard(relation: Relation, hidden: Collection[int], guarded: Callable
         # A name stays if a constraint that the agent may see has it too.
         constraints = (
             "SELECT n.nspname, k.conname FROM pg_catalog.pg_constraint k"
-            " JOIN pg_catalog.pg_namespace n ON n.oid = k.connamespace GROUP BY 1, 2"
-            f" HAVING pg_catalog.bool_and(k.conrelid = ANY ({oids}) OR k.confrelid = ANY ({oids}))"
+            f" JOIN pg_catalog.pg_namespace n ON n.oid {_EQUALS} k.connamespace GROUP BY 1, 2"
+            f" HAVING pg_catalog.bool_and(k.conrelid {_EQUALS} ANY ({oids}) OR k.confrelid {_EQUALS} ANY ({oids}))"
         )
         guard.conditions.append(_not_among("constraint_schema", "constraint_name", constraints))
     return guard

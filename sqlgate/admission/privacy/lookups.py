@@ -109,7 +109,8 @@ class Lookups:
         )
         if not facts.schema_change:
             before, after = ("COALESCE(", ")") if in_from else ("", "")  # FROM takes a call, not a value
+            shown = f"{function}::pg_catalog.oid OPERATOR(pg_catalog.<>) ALL ('{{{hidden}}}')"
             self.edits += [
                 Edit(start, start, [f"{before}(SELECT {function} FROM (SELECT "]),
-                Edit(end - 1, end, [f")) AS found WHERE {function}::pg_catalog.oid <> ALL ('{{{hidden}}}')){after}"]),
+                Edit(end - 1, end, [f")) AS found WHERE {shown}){after}"]),
             ]

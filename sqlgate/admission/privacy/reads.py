@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Final
 
-from sqlgate.admission.pins import in_ascii
+from sqlgate.admission.pins import full_name
 from sqlgate.admission.privacy.guard import Guard, unsafe
-from sqlgate.catalog.model import Catalog, Column
+from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Column
 from sqlgate.errors import Refusal
 from sqlgate.sql.columns import SYSTEM_COLUMNS, columns_named, mentions_in
 from sqlgate.sql.facts import Facts, RelationUse
 from sqlgate.sql.grammar import Node, quote_name, strings
-from sqlgate.sql.leakproof import ColumnFinder, Pieces, safe_copies
+from sqlgate.sql.leakproof import COMPARISONS, ColumnFinder, Pieces, safe_copies
 from sqlgate.sql.rewrite import Edit
 from sqlgate.sql.source import CLOSE, COMMA, OPEN, Source
 from sqlgate.sql.walk import from_items
@@ -39,12 +39,18 @@ def select_list(guard: Guard, catalog: Catalog, names: list[str] | None = None) 
 
 def safe_columns(use: RelationUse, guard: Guard, catalog: Catalog, *, alone: bool) -> ColumnFinder:
     """`alone`: no other FROM item could have a column of the same name."""
+    # Under some search path, a comparison could be one of the owner's, which may fail.
+    operands = (operator.operands for operator in catalog.defined.operators if operator.name in COMPARISONS)
+    overloaded = {
+        catalog.base_type(oid).category for pair in operands if max(pair) < FIRST_USER_OID for oid in pair if oid
+    }
     safe = {
         column.name
         for column in guard.relation.columns
         if column.name not in guard.masks
         and (kind := catalog.base_type(column.type)).schema == "pg_catalog"
         and kind.name in _COMPARE_SAFELY
+        and overloaded.isdisjoint((kind.category, "P"))
     }
 
     def find(parts: list[str]) -> str | None:
@@ -86,7 +92,7 @@ class Substitution:
 
     def _subquery(self, columns: list[str], only: bool, sample: Pieces) -> Pieces:
         guard, alias = self._guard, self._use.alias
-        table = f"{in_ascii(quote_name(guard.relation.schema), self._catalog)}.{quote_name(guard.relation.name)}"
+        table = full_name(guard.relation, self._catalog)
         listed = select_list(guard, self._catalog, columns)
         pieces: Pieces = [f"(SELECT {listed} FROM {'ONLY ' * only}{table} AS {quote_name(alias)}", *sample]
         if guard.conditions:

@@ -4,12 +4,14 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.pins import Pins
 from sqlgate.admission.privacy.guard import Guard, unsafe
 from sqlgate.admission.privacy.hiding import catalog_guard
 from sqlgate.admission.privacy.reads import Substitution, safe_columns
 from sqlgate.admission.privacy.writes import Target
 from sqlgate.admission.tables import column_denied
-from sqlgate.catalog.model import Relation
+from sqlgate.admission.unknown_columns import bare_names, guard_target
+from sqlgate.catalog.model import Relation, SearchPath
 from sqlgate.errors import Refusal, SqlgateError
 from sqlgate.sql.columns import ColumnReads
 from sqlgate.sql.facts import Facts, Kind, RelationUse
@@ -19,9 +21,11 @@ from sqlgate.sql.source import OPEN, Source, nodes
 
 
 class Rewriter:
-    def __init__(self, permissions: Permissions, sql: bytes, tree: Node, facts: Facts, reads: ColumnReads) -> None:
+    def __init__(
+        self, permissions: Permissions, path: SearchPath, tree: Node, facts: Facts, reads: ColumnReads, pins: Pins
+    ) -> None:
         self._permissions, self._catalog = permissions, permissions.catalog
-        self._sql, self._tree, self._facts, self._reads = sql, tree, facts, reads
+        self._path, self._tree, self._facts, self._reads, self._pins = path, tree, facts, reads, pins
         self._renamed: set[str] = set()
         self.fenced = False
         self.edits: list[Edit] = []
@@ -31,9 +35,13 @@ class Rewriter:
         self.replaced: set[int] = set()
         """The positions of the relations in whose place a subquery stands."""
 
-    @cached_property
+    @property
     def _source(self) -> Source:
-        return Source(self._sql)
+        return self._pins.source
+
+    @cached_property
+    def _bare_names(self) -> set[str]:
+        return bare_names(self._facts)
 
     @cached_property
     def _guards(self) -> dict[int, Guard]:
@@ -47,16 +55,6 @@ class Rewriter:
         guarded = (guard.relation for guard in self._guards.values())
         return [other.oid for relation in guarded for other in self._catalog.reachable(relation, "owned")]
 
-    def may_quote_secrets(self, targets: list[Relation]) -> bool:
-        """A constraint's error quotes the whole row, and a trigger can say anything about it."""
-        if self._facts.kind is Kind.SET_CONSTRAINTS:
-            return bool(self._guards)
-        reached = [r for t in targets for r in self._catalog.reachable(t, "referenced_by", "child", "source")]
-        unreadable = any("select" not in self._permissions.on(relation) for relation in targets)
-        return unreadable or any(
-            r.oid in self._guards or (self._guards and self._catalog.triggers_may_write(r)) for r in reached
-        )
-
     def guard_schema_change(self, oids: Iterable[int]) -> None:
         """A new index, constraint, default or name could all reveal what is guarded."""
         for oid in oids:
@@ -66,6 +64,8 @@ class Rewriter:
 
     def guard(self, relations: list[tuple[RelationUse, Relation]]) -> None:
         for use, relation in relations:
+            if use.is_target:
+                self._guard_new_names(use, relation)
             if relation.is_system:
                 guard = catalog_guard(relation, self._permissions.hidden, self._guarded_with_indexes)
             elif self._guards:
@@ -80,8 +80,16 @@ class Rewriter:
         if self.fenced and self._facts.explains:
             self._hide_estimates()
 
+    def _guard_new_names(self, use: RelationUse, relation: Relation) -> None:
+        guard = self._guards.get(relation.oid) or Guard(relation)
+        private = guard.masks if "select" in self._permissions.on(relation) else relation.column_names
+        self.edits += guard_target(use, relation, private, self._tree, self._facts, self._pins)
+
     def _guard(self, use: RelationUse, guard: Guard, relations: list[tuple[RelationUse, Relation]]) -> None:
         self.fenced |= guard.fenced
+        if use.statement and not all(rule.holds(self._path) for rule in guard.path_rules):
+            hint = "Its row filter needs the schemas of its operators on the path, and no others that have them too."
+            raise unsafe(f"{use.name} under this search path", f"{hint} Try RESET search_path.")
         if use.statement is None:  # LOCK, ANALYZE, or a reference in a schema change
             if self._facts.schema_change and not guard.relation.is_system:
                 raise unsafe(f"a schema change that refers to {use.name}", "Ask the owner to make it.")
@@ -96,7 +104,9 @@ class Rewriter:
                 if denied := self._reads.in_scope(use, columns, guard.denied):
                     raise column_denied(use, denied)
                 self._facts.constants.note_read()  # sqlglot may read a number where it cannot read a string
-            if guard.conditions or self._reads.possibly(use, columns, guard.masks):
+            # A name that the table is not known to have may be a masked column's new one.
+            may_be_renamed = not (guard.relation.is_system or self._bare_names.issubset(columns))
+            if guard.conditions or may_be_renamed or self._reads.possibly(use, columns, guard.masks):
                 self.edits += Substitution(use, guard, self._catalog, self._source, self._facts).edits()
                 self._renamed.add(guard.relation.name)
                 self.replaced.add(use.node["location"])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sqlgate.admission.privacy.guard import Guard, unsafe
+from sqlgate.admission.privacy.guard import Guard, fails_with, unsafe
 from sqlgate.admission.privacy.reads import safe_columns, select_list
 from sqlgate.catalog.model import Catalog
 from sqlgate.sql.columns import SYSTEM_COLUMNS, columns_named, mentions_in, target_names
@@ -82,8 +82,7 @@ class Target:
         source, alias = self._source, quote_name(self._use.alias)
         check = ""
         if self._checks_rows:
-            # Not a constant, or the planner would fail on it before any row is seen.
-            failure = f"pg_catalog.concat('{OUTSIDE_FILTER}')::pg_catalog.int4 IS NULL"
+            failure = fails_with(OUTSIDE_FILTER)
             check = f"CASE WHEN {self._guard.condition(self._use.alias)} THEN true ELSE {failure} END"
         if self.adds_returning:
             end = source.end_of(self._returning)

@@ -1,0 +1,97 @@
+"""The names in the owner's code, which Postgres looks up only when that code runs, in the agent's session.
+
+Bodies are scanned for words and not parsed, so a column that is called like a table counts as that table.
+"""
+
+import re
+from functools import lru_cache
+from typing import Final, NamedTuple
+
+from msgspec import Struct
+
+_TOKEN: Final = re.compile(
+    r"""\s+|--[^\n\r]*|/\*(?:(?!/\*).)*?\*/
+    |(?P<string>[eE]'(?:[^'\\]|\\.|'')*+'|'(?:[^']|'')*+'|(?P<tag>\$(?:[^\W\d]\w*)?\$).*?(?P=tag))
+    |(?P<word>"(?:[^"]|"")++"|[A-Za-z_\x80-\U0010ffff][A-Za-z0-9_$\x80-\U0010ffff]*)
+    |(?P<mark>::|/\*|.)""",
+    re.VERBOSE | re.DOTALL,
+)
+_QUOTES: Final = re.compile(r"^(?:[eE]?'|\$\w*\$)\s*|\s*(?:'|\$\w*\$)$")
+_LOOK_UP_TEXT: Final = re.compile(r"nextval|setval|currval|to_regclass|to_regtype|pg_get_serial_sequence")
+_RUN_TEXT: Final = re.compile(r"execute|(query|table)_to_xml\w*|ts_stat|ts_rewrite|crosstab\d?|connectby")
+
+
+class Routine(Struct):
+    """A function of the owner's, or the stored expressions of a relation that look a name up from text."""
+
+    oid: int
+    name: str
+    path: str | None
+    """The search path that it sets for itself."""
+    user: str
+    """What `$user` means there."""
+    is_attached: bool
+    """It runs without being named, other than as a table's trigger: for a default, a view, a policy or an operator."""
+    is_dynamic: bool
+    """It builds SQL or names as it runs, and so may use any."""
+    source: str = ""
+    """Emptied once it has been scanned, since the ledger keeps the catalog."""
+    bare: list[str] = []
+    qualified: list[str] = []
+    """The names that follow a dot."""
+    temporary: list[str] = []
+    """The temporary tables that it creates."""
+
+    def scan(self, relations: set[str]) -> None:
+        """Only strings that name one of these relations are kept: another could be a secret."""
+        if self.source:
+            found = _scan(self.source)
+            self.bare = sorted(found.bare | (found.bare_in_strings & relations))
+            self.qualified, self.temporary = sorted(found.qualified), sorted(found.temporary)
+            self.is_dynamic, self.source = self.is_dynamic or found.is_dynamic, ""
+
+
+class _Names(NamedTuple):
+    bare: set[str]
+    bare_in_strings: set[str]
+    qualified: set[str]
+    temporary: set[str]
+    is_dynamic: bool
+
+
+def _name(word: str) -> str:
+    name = word[1:-1].replace('""', '"').encode() if word.startswith('"') else word.encode().lower()
+    return name[:63].decode(errors="ignore")
+
+
+@lru_cache(maxsize=4096)
+def _scan(source: str) -> _Names:
+    found = [(match.lastgroup, match[0]) for match in _TOKEN.finditer(source) if match.lastgroup]
+    kinds = [kind for kind, _ in found] + [""] * 3
+    texts = [_name(text) if kind == "word" else text for kind, text in found] + [""] * 3
+    names = _Names(set(), set(), set(), set(), False)
+    is_dynamic = "/*" in texts  # a nested comment, after which a quote may not be what it seems
+    for index, (kind, _) in enumerate(found):
+        before, text, after = texts[index - 1], texts[index], texts[index + 1]
+        if kind == "string":
+            names.bare_in_strings.add(_name(_QUOTES.sub("", text)))
+        if kind != "word":
+            continue
+        if before == ".":
+            if texts[index - 2] not in ("new", "old"):
+                names.qualified.add(text)
+        elif after != "." or texts[index + 3] == "%":  # t.c%TYPE
+            names.bare.add(text)
+        is_dynamic |= _builds_a_name(kinds, texts, index)
+        if text in ("temp", "temporary") and after == "table":
+            names.temporary.update(texts[index + (5 if texts[index + 2] == "if" else 2) :][:1])
+    return names._replace(is_dynamic=is_dynamic)
+
+
+def _builds_a_name(kinds: list[str], texts: list[str], index: int) -> bool:
+    text = texts[index]
+    if text == "regclass" and texts[index - 1] in ("::", "as"):
+        return kinds[index - 2] != "string" and texts[index - 2] != "tg_relid"
+    if _LOOK_UP_TEXT.fullmatch(text):
+        return kinds[index + 2] != "string" or texts[index + 3] not in (")", ",", "::")
+    return bool(_RUN_TEXT.fullmatch(text))
