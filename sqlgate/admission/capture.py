@@ -32,10 +32,24 @@ def captures(permissions: Permissions, schema: str, name: str, itself: int = 0) 
     others = {r.schema for r in catalog.relations.values() if r.name == name and r.oid != itself and r.kind not in "iI"}
     others |= {catalog.canonical(kind.schema) for kind in catalog.types_named.get(name, ()) if kind.oid != own_type}
     others -= {schema, TEMP}
-    return bool(others) and any(
-        (routine.is_dynamic or name in routine.bare) and _may_prefer(catalog, routine, schema, others)
-        for routine in permissions.routines
-    )
+    for routine in permissions.routines if others else ():
+        if name in routine.bare or (routine.is_dynamic and schema == TEMP):
+            meant = others
+        elif routine.is_dynamic:
+            meant = others & _home_schemas(permissions, routine)
+        else:
+            continue
+        if meant and _may_prefer(catalog, routine, schema, meant):
+            return True
+    return False
+
+
+def _home_schemas(permissions: Permissions, routine: Routine) -> set[str]:
+    """Where a bare name in dynamic SQL may be meant to be found. A table `auth.users` does not bar `public.users`."""
+    catalog = permissions.catalog
+    own = [catalog.functions[routine.oid].schema] if routine.oid in catalog.functions else []
+    fixed = split_identifiers(routine.path or "", ",", catalog.version)
+    return {"pg_catalog", "public", *own, *fixed, *(table.schema for table, _ in permissions.writes)}
 
 
 def _may_prefer(catalog: Catalog, routine: Routine, schema: str, others: set[str]) -> bool:

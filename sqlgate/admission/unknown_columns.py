@@ -55,6 +55,8 @@ def guard_target(
 
 def check_fields(catalog: Catalog, tree: Node, facts: Facts, relations: list[tuple[RelationUse, Relation]]) -> None:
     """`t.f` and `(x).f` call `f` if there is no such column, and it may have been created only just now."""
+    if any(relation.is_system for _, relation in relations):
+        return  # a catalog query is judged anew each time, against a catalog that is known to be current
     tables: dict[str, set[str]] = {}
     for use, relation in relations:
         renamed = strings(use.node.get("alias", {}).get("colnames", []))

@@ -146,6 +146,8 @@ class Facts:
     types: list[tuple[Name, int]] = field(default_factory=list)
     """Each with its position."""
     mentions: list[Mention] = field(default_factory=list)
+    long_references: list[Node] = field(default_factory=list)
+    """The column references that name a schema too."""
     sort_labels: list[str] = field(default_factory=list)
     """The mentions in ORDER BY that mean an output column, whatever columns the tables have."""
     fields: set[str] = field(default_factory=set)

@@ -139,10 +139,13 @@ class Walker:
         arguments = node.get("args", []) + (node["agg_order"] if node.get("agg_within_group") else [])
         name = Name.of(strings(node["funcname"]))
         self.facts.calls.append(Call(name, arguments, node.get("location", 0)))
-        self._visit_except(node, ctes, "funcname")
+        for key, child in node.items():
+            if key != "funcname" and type(child) in (dict, list):
+                self.visit(child, ctes)
 
     def _column(self, node: Node, ctes: Ctes) -> None:
-        fields = node["fields"]
+        if len(fields := node["fields"]) > 2:
+            self.facts.long_references.append(node)
         qualifier = fields[-2]["String"]["sval"] if len(fields) > 1 else None
         self.facts.mentions.append(Mention(qualifier, fields[-1]["String"]["sval"] if "String" in fields[-1] else "*"))
 

@@ -5,6 +5,7 @@ from gate_talk import DENIED, OVER_LIMIT, borrowed, errors, lines, play, see_cat
 
 OBJECTS = """
 CREATE SCHEMA own; CREATE TABLE own.spare (id int); CREATE TABLE log (what text); CREATE TABLE notes (id int);
+CREATE SCHEMA auth; CREATE TABLE auth.users (id int);
 CREATE TABLE limits (most int); CREATE TABLE "Odd one" (id int); CREATE TABLE history (id int);
 CREATE TABLE pinned (id int); CREATE TABLE half_pinned (id int); CREATE TABLE named_fully (id int);
 CREATE TYPE verdict AS (ok bool); CREATE SEQUENCE tally_id_seq; CREATE SEQUENCE late;
@@ -110,3 +111,5 @@ def test_other_names_are_free(clients, case):
 def test_dynamic_sql_keeps_only_the_names_that_are_in_use(clients):
     assert last_errors(clients["counter"], "CREATE TEMP TABLE anything (id serial PRIMARY KEY)") == []
     assert [code for code, _ in last_errors(clients["counter"], "CREATE TEMP TABLE notes ()")] == [DENIED]
+    assert [code for code, _ in last_errors(clients["counter"], "CREATE TABLE own.notes ()")] == [DENIED]
+    assert last_errors(clients["counter"], "CREATE TABLE own.users ()") == []

@@ -37,6 +37,12 @@ def test_the_session_keeps_its_role(module_shop, judge, options, role, sql, para
         assert connection.execute("SELECT current_user").fetchone() == (role,)
 
 
+def test_discard_all_returns_to_the_role(module_shop, judge):
+    with module_shop.connect(admin=True, options="-c role=shop") as connection:
+        connection.execute(sent(judge, "DISCARD ALL"))
+        assert connection.execute("SELECT current_user").fetchone() == ("shop",)
+
+
 def test_other_settings_are_still_set_through_parameters(module_shop, judge):
     with module_shop.connect() as connection:
         cursor = psycopg.RawCursor(connection).execute(sent(judge, "SELECT set_config($1, $2, false)"), ["jit", "off"])

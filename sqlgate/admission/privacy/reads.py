@@ -72,9 +72,9 @@ class Substitution:
         if self._select.get("relation") is use.node:
             yield self._copy(first, after)
             return
-        read = columns_named(self._facts.mentions, {use.alias}, self._guard.relation.column_names)
-        nearby = columns_named(mentions_in(self._select), {use.alias}, ())
-        system = sorted(nearby & SYSTEM_COLUMNS) if self._guard.relation.kind != "v" else []
+        system: list[str] = []
+        if self._guard.relation.kind != "v" and any(name in SYSTEM_COLUMNS for _, name in self._facts.mentions):
+            system = sorted(columns_named(mentions_in(self._select), {use.alias}, ()) & SYSTEM_COLUMNS)
         sample: Pieces = []
         if edit := self._sample(after):
             yield edit
@@ -88,7 +88,9 @@ class Substitution:
         yield Edit(*source.span(first, after), subquery)
         if system:
             yield from self._expand_stars()
-        yield from self._complete_grouping(read - SYSTEM_COLUMNS, system)
+        if "groupClause" in self._select:
+            read = columns_named(self._facts.mentions, {use.alias}, self._guard.relation.column_names)
+            yield from self._complete_grouping(read - SYSTEM_COLUMNS, system)
 
     def _subquery(self, columns: list[str], only: bool, sample: Pieces) -> Pieces:
         guard, alias = self._guard, self._use.alias

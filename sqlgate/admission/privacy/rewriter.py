@@ -155,9 +155,9 @@ class Rewriter:
     def _drop_schemas(self) -> None:
         """`schema.table.column` can mean only the table itself, never what now stands in its place."""
         source = self._source
-        for reference in nodes(self._tree, "ColumnRef"):
+        for reference in self._facts.long_references:
             parts = strings(reference["fields"])
-            if len(parts) > 2 and parts[-2] in self._renamed:
+            if parts[-2] in self._renamed:
                 first = after = source.at(reference["location"])
                 for _ in parts[:-2]:
                     after = source.after_word(after) + 1
