@@ -22,7 +22,7 @@ from sqlgate.sql.sqlglot_tree import Unresolved, parsed
 MAX_FROM_ITEMS: Final = 300
 MAX_JOINED: Final = 64
 """In one FROM list, where each join's scope repeats the items before it."""
-_QUERIES: Final = (exp.Select, exp.SetOperation)
+_QUERIES: Final = (exp.Subquery, exp.Select, exp.SetOperation)
 _WRITES: Final = (exp.Insert, exp.Update, exp.Delete, exp.Merge)
 _AROUND_QUERY: Final = frozenset({"this", "alias", "with_", "order", "limit", "offset", "locks"})
 _NOT_EXPRESSIONS: Final = _AROUND_QUERY | {"expressions", "from_", "joins", "into"}
@@ -262,7 +262,7 @@ class _Builder:
     def _expressions(self, nodes: object, scope: Scope, ctes: Ctes, assigned: frozenset[int] = frozenset()) -> None:
         """`assigned` has the ids of column nodes that only name what is written."""
         for root in nodes if type(nodes) is list else (nodes,):
-            if isinstance(root, (exp.Subquery, *_QUERIES)):
+            if isinstance(root, _QUERIES):
                 self.query(root, scope, ctes)
             elif isinstance(root, exp.Expr):
                 for node in find_all_in_scope(root, exp.Column, exp.Query):

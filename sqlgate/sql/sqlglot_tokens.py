@@ -70,14 +70,15 @@ _PHRASES: Final[dict[bytes, tuple[Token, ...]]] = {
     _LONG_TYPE + rb"\s*+\0": (_CONSTANT,),
     _LONG_TYPE: (Token(TokenType.VAR, NAME),),
 }
+_PHRASE_START: Final = rb"[a-dgiopstv][aehinoprt]"  # spares most words a try of each
 _WHOLE: Final = {**_PHRASES, _ROW: (_OPEN, _CONSTANT, _CLOSE), _VALUE + _TAIL: (_CONSTANT,), _CAST: _TO_TEXT}
 _WHICH_WHOLE: Final = re.compile(b"|".join(b"(%s)" % pattern for pattern in _WHOLE))
 _WHOLE_TOKENS: Final = list(_WHOLE.values())
 _NAMED: Final = rb"(?:\.\s*+)?%s(?:\s*+\0)?" % _DOTTED
 # Each match is a lexeme: one of Postgres's tokens, or a few that are translated together.
 _LEXEME: Final = re.compile(
-    rb"\s*+([),]|%s|\(|(?=[a-dgiopstv])(?:%s)|(?:%s|%s)%s|%s|:=|%s|\S)"
-    % (_ROW, b"|".join(_PHRASES), _NAMED, _VALUE, _TAIL, _CAST, _SYMBOLS),
+    rb"\s*+([),]|%s|\(|(?=%s)(?:%s)|(?:%s|%s)%s|%s|:=|%s|\S)"
+    % (_ROW, _PHRASE_START, b"|".join(_PHRASES), _NAMED, _VALUE, _TAIL, _CAST, _SYMBOLS),
     re.IGNORECASE,
 )
 _NAME_AT_START: Final = re.compile(rb"(\.\s*+)?(%s)\s*+(\0)?" % _DOTTED, re.IGNORECASE)

@@ -71,10 +71,12 @@ def test_a_gate_records_who_read_a_column(start_gate):
         client.execute(sql)
     client.execute("PREPARE p AS SELECT ssn FROM customers")
     client.execute("EXECUTE p")
+    for sql in ("BEGIN", "DECLARE k CURSOR FOR SELECT ssn FROM customers", "FETCH k", "COMMIT"):
+        client.execute(sql)
     client.close()
     gate.stop()
     found = [row["sql"] for row in gate.ledger("--column", "customers.ssn") if not row["sql"].startswith("PREPARE")]
-    assert found == [*touching, "EXECUTE p"]
+    assert found == [*touching, "EXECUTE p", "DECLARE k CURSOR FOR SELECT ssn FROM customers", "FETCH k"]
     timeline = gate.output("replay", "--column", "customers.ssn")
     assert "tax_forms" in timeline
     assert timeline.count("count(*)") == 0
