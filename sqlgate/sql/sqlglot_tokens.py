@@ -93,13 +93,14 @@ _SYNTAX_WORDS: Final = """
     no not nothing notnull nowait null nulls of offset on only or ordinality others outer over overlaps overlay
     placing position preceding range recursive repeatable returning right rollup row rows select set share skip
     some source substring symmetric table tablesample target temp temporary then ties trailing trim true unbounded
-    union unknown unlogged update using values variadic when where window with within
+    union unlogged update using values variadic when where window with within
 """
 _VALUE_WORDS: Final = "current_catalog current_date current_role current_user default session_user system_user user"
 _KEYWORDS: Final = {
     **{word: _keyword(word) for word in _SYNTAX_WORDS.split()},
     **dict.fromkeys(_VALUE_WORDS.split(), _CONSTANT),
     "escape": _OPERATOR,
+    "unknown": Token(TokenType.TRUE, "unknown"),  # to sqlglot it is a type, and a call of one is parsed twice
 }
 _PUNCTUATION: Final[dict[bytes, tuple[Token, ...]]] = {
     b"\0": (_CONSTANT,),

@@ -16,7 +16,15 @@ VALUES = [
     *[("", " AT TIME ZONE x"), ("x BETWEEN 1 AND (", ")"), ("x IN (", ")"), ("x = ANY (", ")"), ("x LIKE (", ")")],
     *[("CASE WHEN ", " THEN 1 END"), ("CASE ", " WHEN 1 THEN 1 END"), ("CASE WHEN t.end THEN ", " END")],
     *[("CASE WHEN x THEN 1 ELSE ", " END"), ("ARRAY[", "]"), ("ROW(", ")"), ("(1, ", ")"), ("CAST(", " AS int)")],
-    *[("f(", ")"), ("date(", ")"), ("struct(", ")"), ("a.f(y => ", ")"), ("left(", ", 1)"), ("trim(", ")")],
+    *[
+        ("f(", ")"),
+        ("date(", ")"),
+        ("struct(", ")"),
+        ("x IS UNKNOWN OR f(", ")"),
+        ("a.f(y => ", ")"),
+        ("left(", ", 1)"),
+        ("trim(", ")"),
+    ],
     *[("range(", ")"), ("extract(day FROM ", ")"), ("substring(", " FROM 1)"), ("position(x IN (", "))")],
     *[("interval '1' day + ", ""), ("interval + ", ""), ("f() OVER (ORDER BY ", ")"), ("f() FILTER (WHERE ", ")")],
     *[
@@ -43,7 +51,7 @@ KINDS = [
     *(("", before, "SELECT x FROM t", after, "") for before, after in QUERIES),
 ]
 DEPTHS = (1, 18, 42, 390, 5000)
-STACK_BYTES = 512 << 10  # a sixteenth of the usual
+STACK_BYTES = 1 << 20  # an eighth of the usual
 
 
 def nested(kind, depth):

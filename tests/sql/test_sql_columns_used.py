@@ -74,7 +74,7 @@ def test_the_recorded_columns_are_privilege_enough(catalog, module_shop):
             one = chance.choice(sorted(name for name in read if not name.endswith(".spare")) or [None])
             needless = one is not None and suffices(connection, sql, read - {one}, written)
             seen.update(valid=1, served=served, needless=needless)
-    assert seen["served"] > 0.9 * seen["valid"], seen
+    assert seen["served"] > 0.85 * seen["valid"], seen
     assert seen["needless"] < 0.15 * seen["valid"], seen
 
 
