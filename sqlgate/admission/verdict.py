@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from sqlgate.admission.risk import NO_RISK, Risk
@@ -14,6 +15,9 @@ UNLIMITED = sys.maxsize
 RESERVED_PREFIX = "sqlgate."
 """Of the gate's own prepared statements and portals."""
 ColumnsByTable = dict[str, tuple[str, ...]]
+
+
+_reporting = attrgetter("rows", "size", "budgets", "may_quote_secrets", "operations")
 
 
 class Routine(IntEnum):
@@ -103,12 +107,7 @@ class Effects:
 
     def also_limited_by(self, other: "Effects") -> "Effects":
         """For an error or a notice that could carry the data of either statement."""
-        if (self.rows, self.size, self.budgets, self.may_quote_secrets) == (
-            other.rows,
-            other.size,
-            other.budgets,
-            other.may_quote_secrets,
-        ):
+        if _reporting(self) == _reporting(other):
             return self
         return Effects(
             operations=self.operations | other.operations,

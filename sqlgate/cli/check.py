@@ -17,10 +17,12 @@ from sqlgate.cli.common import config_option, json_option, print_rows, printable
 from sqlgate.errors import SqlgateError
 from sqlgate.policy import units
 from sqlgate.policy.file import load
+from sqlgate.policy.scope import Principal
 from sqlgate.setup.preview import Preview, previews
 from sqlgate.setup.survey import read_search_path
 from sqlgate.store.store import Store
 from sqlgate.trust.history import AgentHistory
+from sqlgate.trust.minting import narrowed_tables
 from sqlgate.wire.conninfo import Upstream
 
 _SHOWN_SQL = 200  # characters
@@ -31,15 +33,18 @@ _COLOURS = {"allowed": "green", "held": "yellow", "denied": "red"}
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("agent")
 @click.argument("sql")
+@click.option("--read-only", is_flag=True, help="As for a credential that was minted with this option.")
+@click.option("--table", "tables", metavar="TABLE", multiple=True, help="Likewise. Repeatable.")
 @json_option
 @config_option
-def check(agent: str, sql: str, as_json: bool, config: Path) -> None:
+def check(agent: str, sql: str, read_only: bool, tables: tuple[str, ...], as_json: bool, config: Path) -> None:
     """Judge SQL as the gate would for AGENT, without running it. Give - to read stdin.
 
     Exits 1 if any statement would be denied or held.
     """
     policy = load(config).policy
-    rules = policy.agent(agent)
+    whole = policy.agent(agent)
+    rules = Principal(agent, read_only, tuple(narrowed_tables(policy, agent, tables))).narrow(whole)
     if sql.startswith("-") and sql != "-" and "\n" not in sql:
         raise click.NoSuchOption(sql)
     script = sys.stdin.buffer.read(policy.max_statement_size + 1) if sql == "-" else os.fsencode(sql)

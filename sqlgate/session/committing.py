@@ -9,22 +9,16 @@ from sqlgate.integrity.verdicts import dry_run_notice, is_about_size, unmeasurab
 from sqlgate.ledger.records import Durable, Outcome
 from sqlgate.session.block import Block
 from sqlgate.session.commands import CheckAccess, RefreshCatalog, SyncLedger
-from sqlgate.session.context import Context
 from sqlgate.session.deciding import Decider, Decision
-from sqlgate.session.downstream import Downstream
 from sqlgate.session.exceptions import Failed
 from sqlgate.session.execution import Execution
-from sqlgate.session.host import Host
-from sqlgate.session.internal import InternalStatement
-from sqlgate.session.journal import Journal
 from sqlgate.session.measuring import Measurer
+from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.refreshing import Refresher
 from sqlgate.session.states import Event
-from sqlgate.session.upstream import Upstream
 from sqlgate.sql.grammar import quote_name
 from sqlgate.trust.requests import Held
 
-_SETTLE: Final = InternalStatement("SET CONSTRAINTS ALL IMMEDIATE")
 _MAX_SETTLING_ROUNDS: Final = 16
 
 
@@ -35,21 +29,11 @@ class AwaitsReview(Failed):
         self.held = held
 
 
-class Committer:
-    def __init__(
-        self,
-        host: Host,
-        context: Context,
-        upstream: Upstream,
-        downstream: Downstream,
-        journal: Journal,
-        refresher: Refresher,
-        measurer: Measurer,
-        decider: Decider,
-    ) -> None:
-        self._host, self._context, self._upstream, self._downstream = host, context, upstream, downstream
-        self._journal, self._refresher, self._measurer, self._decider = journal, refresher, measurer, decider
-        self._history = host.history(journal.agent)
+class Committer(Stage):
+    def __init__(self, parts: Parts, refresher: Refresher, decider: Decider) -> None:
+        super().__init__(parts)
+        self._refresher, self._decider = refresher, decider
+        self._measurer, self._history = Measurer(parts, refresher), self._host.history(self._journal.agent)
 
     async def check(self, block: Block) -> None:
         """Judges the transaction so far, and releases the buffered replies if it may go on."""
@@ -146,8 +130,7 @@ class Committer:
         # A deferred trigger can defer itself again; what is left after the seal could only fail.
         repeats = defined.defers_triggers
         for done in range(_MAX_SETTLING_ROUNDS):
-            upstream.touch(is_measured=True)
-            upstream.run_internal(_SETTLE)
+            upstream.settle(block)
             rows = self._measurer.request(tally)
             if not repeats:
                 upstream.seal(block)

@@ -6,15 +6,11 @@ from sqlgate.admission.permit import Permit
 from sqlgate.admission.verdict import Admission
 from sqlgate.errors import Refusal
 from sqlgate.session.block import Block
-from sqlgate.session.context import Context
-from sqlgate.session.downstream import Downstream
 from sqlgate.session.endings import Endings
 from sqlgate.session.exceptions import BrokenInvariant
-from sqlgate.session.journal import Journal
+from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.portal import Portal
 from sqlgate.session.states import WRAPPED, Event
-from sqlgate.session.transaction import Transaction
-from sqlgate.session.upstream import Upstream
 from sqlgate.sql.facts import Kind
 
 _SAVEPOINTS: Final = {
@@ -27,18 +23,10 @@ _ALREADY_IN_TRANSACTION: Final = b"25001"
 _NO_TRANSACTION: Final = "25P01"
 
 
-class Control:
-    def __init__(
-        self,
-        context: Context,
-        transaction: Transaction,
-        upstream: Upstream,
-        downstream: Downstream,
-        journal: Journal,
-        endings: Endings,
-    ) -> None:
-        self._context, self._transaction, self._upstream, self._downstream = context, transaction, upstream, downstream
-        self._journal, self._endings = journal, endings
+class Control(Stage):
+    def __init__(self, parts: Parts, endings: Endings) -> None:
+        super().__init__(parts)
+        self._endings = endings
 
     async def run(self, permit: Permit, portal: Portal) -> None:
         block, kind = self._transaction.block, permit.statement.admission.kind

@@ -15,27 +15,26 @@ from sqlgate.admission.permit import Statement
 from sqlgate.admission.verdict import Admission
 from sqlgate.errors import OVER_LIMIT, Refusal
 from sqlgate.session import reports
-from sqlgate.session.batch import Batch
 from sqlgate.session.commands import MORE_INPUT, GiveWay, Sleep
-from sqlgate.session.context import Context
-from sqlgate.session.downstream import Downstream
+from sqlgate.session.committing import Committer
+from sqlgate.session.deciding import Decider
+from sqlgate.session.decoders import Decoders
 from sqlgate.session.endings import Endings
 from sqlgate.session.exceptions import Failed, Outdated
 from sqlgate.session.execution import Execution
 from sqlgate.session.extended import Extended
-from sqlgate.session.host import Host
-from sqlgate.session.journal import Journal
+from sqlgate.session.parts import Parts, Stage
+from sqlgate.session.permits import Permits
 from sqlgate.session.portal import Portal
 from sqlgate.session.preflight import Preflight
 from sqlgate.session.refreshing import Refresher
+from sqlgate.session.rejudging import Rejudger
 from sqlgate.session.reviewing import Reviews
 from sqlgate.session.runner import Runner
-from sqlgate.session.transaction import Transaction
-from sqlgate.session.upstream import Upstream
 from sqlgate.sql.facts import Kind
 from sqlgate.sql.grammar import Unparsable
 from sqlgate.trust.requests import Held
-from sqlgate.wire.framing import MALFORMED, OVERSIZED, Inbox
+from sqlgate.wire.framing import MALFORMED, OVERSIZED
 from sqlgate.wire.messages import (
     BIND,
     CLOSE,
@@ -53,29 +52,18 @@ from sqlgate.wire.messages import (
 _SECOND_STATEMENT: Final = b"SELECT;"
 
 
-class Conversation:
-    def __init__(
-        self,
-        host: Host,
-        inbox: Inbox,
-        batch: Batch,
-        context: Context,
-        transaction: Transaction,
-        upstream: Upstream,
-        downstream: Downstream,
-        journal: Journal,
-        refresher: Refresher,
-        endings: Endings,
-        reviews: Reviews,
-        preflight: Preflight,
-        runner: Runner,
-        extended: Extended,
-        clock: Callable[[], float],
-    ) -> None:
-        self._host, self._inbox, self._batch, self._context, self._clock = host, inbox, batch, context, clock
-        self._transaction, self._upstream, self._downstream, self._journal = transaction, upstream, downstream, journal
-        self._refresher, self._endings, self._reviews = refresher, endings, reviews
-        self._preflight, self._runner = preflight, runner
+class Conversation(Stage):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        refresher, decider, self.reviews = Refresher(parts), Decider(parts), Reviews(parts)
+        endings = Endings(parts, Committer(parts, refresher, decider))
+        rejudger, preflight = Rejudger(parts, refresher, endings), Preflight(parts, endings, decider)
+        permits = Permits(parts, endings, decider, self.reviews)
+        runner = Runner(parts, endings, rejudger, permits, preflight)
+        self.decoders = Decoders(parts, permits, runner)
+        extended = Extended(parts, refresher, endings, rejudger, preflight, runner, self.decoders)
+        self._refresher, self._endings, self._preflight, self._runner = refresher, endings, preflight, runner
+        self.abandon = endings.abandon
         self.is_at_rest = False
         """ReadyForQuery has been sent, and no message has been taken since."""
         self._handlers = {
@@ -174,7 +162,7 @@ class Conversation:
         """The statement was rolled back, and the agent has heard nothing since it was bound."""
         self._downstream.recover()
         try:
-            await self._reviews.wait_for(held)
+            await self.reviews.wait_for(held)
         except Refusal as refusal:
             self._downstream.refuse(refusal, self._journal.latest)
             return
@@ -206,13 +194,12 @@ class Conversation:
         self._downstream.refuse(refusal, execution.record, position)
 
     def _refused_execution(self, statement: Statement, refusal: Refusal) -> Execution:
-        block, now = self._transaction.block, self._clock()
-        execution = Execution(statement, statement.admission.effects, Portal(statement), now, named=self._batch.named)
+        execution = Execution.never_ran(statement, self._clock(), self._transaction.number)
         if isinstance(refusal, Denial):
             execution = replace(execution, started=refusal.at, risk=refusal.risk)
-        elif refusal is not statement.admission.refusal:
-            execution = replace(execution, ran=False)
-        return replace(execution, refusal=refusal, transaction=block.number if block else 0)
+        # Another policy would take it on to `authorize` only if that, or gate 1, is what refused it.
+        ran = isinstance(refusal, Denial) or refusal is statement.admission.refusal
+        return replace(execution, refusal=refusal, named=self._batch.named, ran=ran)
 
     async def _query(self, whole: bytes) -> None:
         text = whole[5:-1]

@@ -1,36 +1,26 @@
 """COPY FROM STDIN: the agent's data goes on to the server, and into the ledger, as it comes."""
 
 from sqlgate.session.commands import MORE_INPUT
-from sqlgate.session.downstream import Downstream
 from sqlgate.session.exceptions import Failed
 from sqlgate.session.execution import Execution
-from sqlgate.session.journal import Journal
-from sqlgate.session.upstream import Upstream
-from sqlgate.trust.requests import Proposal
-from sqlgate.wire.framing import Inbox
+from sqlgate.session.parts import Parts
 from sqlgate.wire.messages import COPY_DATA, COPY_DONE, COPY_FAIL, FLUSH, SYNC, ProtocolViolation
 
 
-async def copy_in(
-    execution: Execution,
-    proposal: Proposal | None,
-    inbox: Inbox,
-    upstream: Upstream,
-    downstream: Downstream,
-    journal: Journal,
-) -> None:
+async def copy_in(parts: Parts, execution: Execution) -> None:
     """While it copies, the server ignores Sync and Flush and takes nothing else, so nothing is injected."""
+    inbox, upstream, block = parts.inbox, parts.upstream, parts.transaction.block
     if upstream.is_unsynced:
         upstream.flush()
-    while not downstream.failed:
+    while not parts.downstream.failed:
         if not (inbox and upstream.is_copying):
             await MORE_INPUT
             continue
         whole = inbox.popleft()
         if whole[0] == COPY_DATA:
-            journal.copied(execution, whole[5:])
-            if proposal:
-                proposal.add_copy_data(whole[5:])
+            parts.journal.copied(execution, whole[5:])
+            if block and block.proposal:
+                block.proposal.add_copy_data(whole[5:])
             upstream.copy_data(whole)
         elif whole[0] in (COPY_DONE, COPY_FAIL):
             upstream.copy_data(whole)

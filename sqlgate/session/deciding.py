@@ -1,6 +1,6 @@
 """Gathers the facts for gate 2's decision on a transaction, and spends what a commit takes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -10,10 +10,7 @@ from sqlgate.errors import HELD, Refusal
 from sqlgate.integrity.commit import Circumstances, Clearance, judge_transaction
 from sqlgate.integrity.verdicts import needs_no_excuse
 from sqlgate.session.block import Block
-from sqlgate.session.content_filter import ContentFilter
-from sqlgate.session.context import Context
-from sqlgate.session.host import Host
-from sqlgate.session.journal import Journal
+from sqlgate.session.parts import Parts, Stage
 from sqlgate.store.grants import Allowance, Grant
 from sqlgate.trust.requests import Proposal
 
@@ -31,12 +28,10 @@ class Decision(NamedTuple):
         return self.verdict if isinstance(self.verdict, Refusal) else None
 
 
-class Decider:
-    def __init__(
-        self, host: Host, context: Context, journal: Journal, content_filter: ContentFilter, clock: Callable[[], float]
-    ) -> None:
-        self._context, self._journal, self._filter, self._clock = context, journal, content_filter, clock
-        self._accounts, self._grants = host.accounts(journal.agent), host.grants(journal.agent)
+class Decider(Stage):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self._accounts, self._grants = self._host.accounts(self._journal.agent), self._host.grants(self._journal.agent)
 
     def judge(self, block: Block, *, is_final: bool) -> Decision:
         """Spends nothing."""

@@ -10,15 +10,13 @@ from typing import Final
 from sqlgate.admission.permit import Permit, Stamp, Statement
 from sqlgate.admission.verdict import Routine
 from sqlgate.session.block import MAX_UNJUDGED
-from sqlgate.session.context import Context
-from sqlgate.session.host import Host
+from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.permits import Permits
 from sqlgate.session.portal import Portal, Prepared
 from sqlgate.session.runner import Runner
 from sqlgate.session.states import EXPLICIT, IDLE
-from sqlgate.session.transaction import Transaction
-from sqlgate.session.upstream import WHOLE_ENDINGS, Upstream
-from sqlgate.wire.framing import Inbox, fields
+from sqlgate.session.upstream import WHOLE_ENDINGS
+from sqlgate.wire.framing import fields
 from sqlgate.wire.messages import ALL_ROWS, BIND, DESCRIBE_UNNAMED, HEADER, PARSE, PORTAL, QUERY
 
 _header: Final = HEADER.unpack_from
@@ -27,19 +25,10 @@ _MAX_ROWS_AT_ONCE: Final = 200  # then the server starts on them, and other sess
 _READ, _WRITE, _BEGIN, _COMMIT = Routine
 
 
-class Decoders:
-    def __init__(
-        self,
-        host: Host,
-        inbox: Inbox,
-        context: Context,
-        transaction: Transaction,
-        upstream: Upstream,
-        permits: Permits,
-        runner: Runner,
-    ) -> None:
-        self._host, self._inbox, self._context, self._transaction = host, inbox, context, transaction
-        self._upstream, self._permits, self._runner = upstream, permits, runner
+class Decoders(Stage):
+    def __init__(self, parts: Parts, permits: Permits, runner: Runner) -> None:
+        super().__init__(parts)
+        self._permits, self._runner = permits, runner
 
     def whole_request(self, data: bytes) -> Routine | None:
         """Starts a request that finds the session at rest, if it is a known read or write, a BEGIN or a COMMIT.

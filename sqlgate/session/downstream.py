@@ -5,6 +5,7 @@ from typing import Final
 
 from sqlgate.admission.permit import Statement
 from sqlgate.admission.settings import WISHED_READ_ONLY
+from sqlgate.admission.verdict import Effects
 from sqlgate.errors import OVER_LIMIT, Refusal
 from sqlgate.integrity.verdicts import rolled_back
 from sqlgate.scanning.scanner import WITHHELD
@@ -28,7 +29,7 @@ WISH_COLUMN: Final = WISHED_READ_ONLY.encode() + b"\0"
 _CARRY_NO_DATA: Final = frozenset(b"123ntsCIHc")
 _READY: Final = {status: messages.ready(status) for status in (b"I", b"T", b"E")}
 _COUNT_AS_REFUSALS: Final = ("42501", OVER_LIMIT)
-_RUN_DEFERRED_WORK: Final = (Kind.COMMIT, Kind.SET_CONSTRAINTS)
+_RUN_DEFERRED: Final = (Kind.COMMIT, Kind.SET_CONSTRAINTS)
 _ROUTINES: Final = {"stale.columns": "RevalidateCachedQuery"}  # drivers prepare again when they see this
 
 
@@ -240,19 +241,20 @@ class Downstream:
     ) -> tuple[Fields, Refusal | None]:
         """With the limit that it would exceed, if there is one."""
         statement = execution.statement if execution else statement
+        limits = execution.effects if execution else statement.admission.effects if statement else None
         fields = reports.located(fields, statement)
-        if self._may_quote_secrets(fields, execution):
+        if self._may_quote_secrets(fields, None if statement and statement.admission.kind in _RUN_DEFERRED else limits):
             fields = reports.without_values(fields)
         fields = fields | {code: self._filter.text(execution, fields[code]) for code in TEXT_FIELDS if code in fields}
         size = sum(len(fields.get(code, b"")) for code in TEXT_FIELDS)
-        limits = execution.effects if execution else statement.admission.effects if statement else None
         over = None if is_error else self._room_to_buffer(size)
         return fields, over or self._meter.report(execution, limits, size, is_error=is_error)
 
-    def _may_quote_secrets(self, fields: Fields, execution: Execution | None) -> bool:
+    def _may_quote_secrets(self, fields: Fields, effects: Effects | None) -> bool:
+        """With no effects, it may come from any statement whose work was deferred."""
         context, deferred = self._context, self._transaction.deferred
         if reports.is_about_unreadable_table(fields, context.judge.permissions, context.codec):
             return True
-        if execution and execution.statement.admission.kind not in _RUN_DEFERRED_WORK:
-            return execution.effects.may_quote_secrets
+        if effects:
+            return effects.may_quote_secrets
         return bool(context.agent.masks or context.agent.row_filters or (deferred and deferred.may_quote_secrets))

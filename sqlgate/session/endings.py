@@ -3,29 +3,17 @@
 from sqlgate.ledger.records import Outcome
 from sqlgate.session.block import Block
 from sqlgate.session.committing import AwaitsReview, Committer
-from sqlgate.session.downstream import Downstream
 from sqlgate.session.exceptions import BrokenInvariant, Failed
 from sqlgate.session.execution import Execution
-from sqlgate.session.host import Host
-from sqlgate.session.journal import Journal
+from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.states import EXPLICIT, FAILED, STATUS_AT_REST, Event
-from sqlgate.session.transaction import Transaction
-from sqlgate.session.upstream import Upstream
 from sqlgate.trust.requests import Held
 
 
-class Endings:
-    def __init__(
-        self,
-        host: Host,
-        transaction: Transaction,
-        upstream: Upstream,
-        downstream: Downstream,
-        journal: Journal,
-        committer: Committer,
-    ) -> None:
-        self._host, self._transaction, self._upstream, self._downstream = host, transaction, upstream, downstream
-        self._journal, self._committer = journal, committer
+class Endings(Stage):
+    def __init__(self, parts: Parts, committer: Committer) -> None:
+        super().__init__(parts)
+        self._committer = committer
 
     async def catch_up(self, *, exactly: bool = False) -> None:
         """Until all that was sent has been answered, judged and released. `exactly` measures reads too."""

@@ -45,8 +45,8 @@ class Execution(Struct, eq=False, gc=False):
     is_finished: bool = False
 
     @classmethod
-    def never_ran(cls, statement: Statement, now: float, *, ran: bool = True) -> "Execution":
-        return cls(statement, statement.admission.effects, Portal(statement), now, ran=ran)
+    def never_ran(cls, statement: Statement, now: float, transaction: int) -> "Execution":
+        return cls(statement, statement.admission.effects, Portal(statement), now, transaction=transaction, ran=False)
 
     def enrol(self, transaction: int, *, is_pending: bool = False, is_measured: bool = False) -> None:
         self.transaction, self.is_pending, self.is_measured = transaction, is_pending, is_measured

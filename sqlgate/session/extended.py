@@ -8,20 +8,18 @@ from msgspec.structs import replace
 from sqlgate.admission.authorize import check_input
 from sqlgate.admission.permit import Statement
 from sqlgate.errors import Refusal
-from sqlgate.session.batch import Batch
-from sqlgate.session.context import Context
 from sqlgate.session.decoders import Decoders
 from sqlgate.session.endings import Endings
+from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.portal import Prepared
 from sqlgate.session.preflight import Preflight
 from sqlgate.session.refreshing import Refresher
 from sqlgate.session.rejudging import Rejudger
 from sqlgate.session.runner import Runner
 from sqlgate.session.states import IDLE, IMPLICIT
-from sqlgate.session.transaction import Transaction
-from sqlgate.session.upstream import Upstream, takes_snapshot
+from sqlgate.session.upstream import takes_snapshot
 from sqlgate.sql.facts import Kind
-from sqlgate.wire.framing import Inbox, fields
+from sqlgate.wire.framing import fields
 from sqlgate.wire.messages import (
     BIND,
     CLOSE,
@@ -39,14 +37,10 @@ _NO_TYPES: Final = b"\0\0"
 _MAX_LOOK_AHEAD: Final = 256
 
 
-class Extended:
+class Extended(Stage):
     def __init__(
         self,
-        inbox: Inbox,
-        batch: Batch,
-        context: Context,
-        transaction: Transaction,
-        upstream: Upstream,
+        parts: Parts,
         refresher: Refresher,
         endings: Endings,
         rejudger: Rejudger,
@@ -54,8 +48,8 @@ class Extended:
         runner: Runner,
         decoders: Decoders,
     ) -> None:
-        self._inbox, self._batch, self._context, self._transaction = inbox, batch, context, transaction
-        self._upstream, self._refresher, self._endings, self._rejudger = upstream, refresher, endings, rejudger
+        super().__init__(parts)
+        self._refresher, self._endings, self._rejudger = refresher, endings, rejudger
         self._preflight, self._runner, self._decoders = preflight, runner, decoders
 
     async def parse(self, whole: bytes) -> None:

@@ -14,13 +14,10 @@ from sqlgate.integrity.schema import judge_race, judge_schema
 from sqlgate.integrity.snapshot import Row
 from sqlgate.integrity.tally import DeltaCache, Step, Tally, ran_of
 from sqlgate.session.commands import RefreshCatalog
-from sqlgate.session.context import Context
 from sqlgate.session.execution import Execution
-from sqlgate.session.host import Host
 from sqlgate.session.internal import InternalStatement
+from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.refreshing import Refresher
-from sqlgate.session.transaction import Transaction
-from sqlgate.session.upstream import Upstream
 from sqlgate.sql.facts import Kind
 
 _effects_and_tag: Final = attrgetter("effects", "tag")
@@ -31,12 +28,10 @@ def _counters_query(catalog: Catalog, by_scan: bool) -> InternalStatement:
     return InternalStatement(snapshot.post_query(catalog, by_scan=by_scan))
 
 
-class Measurer:
-    def __init__(
-        self, host: Host, context: Context, transaction: Transaction, upstream: Upstream, refresher: Refresher
-    ) -> None:
-        self._host, self._context, self._transaction = host, context, transaction
-        self._upstream, self._refresher = upstream, refresher
+class Measurer(Stage):
+    def __init__(self, parts: Parts, refresher: Refresher) -> None:
+        super().__init__(parts)
+        self._refresher = refresher
         self._cache: DeltaCache | None = None
         self._scanned = False
         self._sees_new_tables = True

@@ -32,7 +32,8 @@ class Meter:
     def report(
         self, execution: Execution | None, limits: Effects | None, size: int, *, is_error: bool
     ) -> Refusal | None:
-        """A notice counts as a row, apart from the result's own. So does an error, for the budgets of a read.
+        """A notice counts as a row, apart from the result's own. So does an error for the budgets, unless it is
+        that of a plain write.
 
         With no execution it came while a statement was parsed or bound, or from one of the gate's own.
         """
@@ -41,7 +42,8 @@ class Meter:
             effects = effects.also_limited_by(deferred)
         result = execution and execution.result
         notices, before = (result.notices, result.size) if result else (self._unowned_notices, self._unowned_size)
-        rows = int(not is_error or "select" in effects.operations)
+        only_writes = bool(effects.operations) and "select" not in effects.operations
+        rows = int(not (is_error and only_writes))
         if is_error:
             effects = effects.with_rows(notices + 1)
         if refusal := pay_for_result(effects, notices, before, rows, size, self._accounts, self._clock()):

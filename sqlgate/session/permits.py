@@ -1,36 +1,24 @@
 """Asks `authorize` with the facts of this moment, and books what a permit takes."""
 
-from collections.abc import Callable
-
 from sqlgate.admission.authorize import Denial, authorize, rate_usage, too_risky
 from sqlgate.admission.permit import Permit, Statement
 from sqlgate.errors import Refusal
-from sqlgate.session.content_filter import ContentFilter
 from sqlgate.session.deciding import Decider
 from sqlgate.session.endings import Endings
-from sqlgate.session.host import Host
-from sqlgate.session.journal import Journal
+from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.reviewing import Reviews
 from sqlgate.session.states import IDLE
-from sqlgate.session.transaction import Transaction
 from sqlgate.trust.requests import Held, Proposal
 
 
-class Permits:
-    def __init__(
-        self,
-        host: Host,
-        transaction: Transaction,
-        journal: Journal,
-        content_filter: ContentFilter,
-        endings: Endings,
-        decider: Decider,
-        reviews: Reviews,
-        clock: Callable[[], float],
-    ) -> None:
-        self._transaction, self._journal, self._filter, self._clock = transaction, journal, content_filter, clock
+class Permits(Stage):
+    def __init__(self, parts: Parts, endings: Endings, decider: Decider, reviews: Reviews) -> None:
+        super().__init__(parts)
         self._endings, self._decider, self._reviews = endings, decider, reviews
-        self._history, self._accounts = host.history(journal.agent), host.accounts(journal.agent)
+        self._history, self._accounts = (
+            self._host.history(self._journal.agent),
+            self._host.accounts(self._journal.agent),
+        )
         self._approved = ""
         """The fingerprint of a read whose approval is spent, until it has been sent."""
 

@@ -13,23 +13,20 @@ from sqlgate.integrity.delta import Table
 from sqlgate.integrity.snapshot import Row
 from sqlgate.integrity.tally import Tally
 from sqlgate.integrity.verdicts import sure_to_exceed, unmeasurable
-from sqlgate.session.context import Context
 from sqlgate.session.deciding import Decider
 from sqlgate.session.endings import Endings
+from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.portal import Portal
-from sqlgate.session.transaction import Transaction
-from sqlgate.session.upstream import INERT, Upstream
+from sqlgate.session.upstream import INERT
 from sqlgate.sql.plannable import plannable
 
 _FAR_OVER: Final = 10
 _WORTH_STOPPING: Final = 10_000  # rows; a smaller write is run, so that its true delta is recorded
 
 
-class Preflight:
-    def __init__(
-        self, context: Context, transaction: Transaction, upstream: Upstream, endings: Endings, decider: Decider
-    ) -> None:
-        self._context, self._transaction, self._upstream = context, transaction, upstream
+class Preflight(Stage):
+    def __init__(self, parts: Parts, endings: Endings, decider: Decider) -> None:
+        super().__init__(parts)
         self._endings, self._decider = endings, decider
         self._probed: tuple[int, str] | None = None
         """The sweep that was found small enough to run."""

@@ -7,13 +7,10 @@ one, they are read with SHOW, which takes no snapshot.
 from typing import Final
 
 from sqlgate.admission import settings
-from sqlgate.session.context import REQUIRED, Context, Settings
-from sqlgate.session.downstream import Downstream
+from sqlgate.session.context import REQUIRED, Settings
 from sqlgate.session.internal import InternalStatement
-from sqlgate.session.journal import Journal
+from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.states import IDLE
-from sqlgate.session.transaction import Transaction
-from sqlgate.session.upstream import Upstream
 
 _MEANING: Final = ("search_path", "client_encoding")
 _SHOW: Final = {
@@ -30,12 +27,9 @@ _SHOW: Final = {
 _LONGEST_NOTE: Final = 2000
 
 
-class SettingsReader:
-    def __init__(
-        self, context: Context, transaction: Transaction, upstream: Upstream, downstream: Downstream, journal: Journal
-    ) -> None:
-        self._context, self._transaction, self._journal = context, transaction, journal
-        self._upstream, self._downstream = upstream, downstream
+class SettingsReader(Stage):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
         self._recorded: dict[str, str] = {}
         self._imposed: dict[str, int] = {}
         self._login_role = ""

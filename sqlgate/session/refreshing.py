@@ -9,13 +9,9 @@ from sqlgate.admission.verdict import Admission
 from sqlgate.catalog import queries
 from sqlgate.catalog.model import Catalog, Document
 from sqlgate.session.commands import AdmitElsewhere, RefreshCatalog
-from sqlgate.session.context import Context
-from sqlgate.session.host import Host
 from sqlgate.session.internal import InternalStatement
-from sqlgate.session.journal import Journal
+from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.reading_settings import SettingsReader
-from sqlgate.session.transaction import Transaction
-from sqlgate.session.upstream import Upstream
 from sqlgate.sql.facts import Kind
 from sqlgate.sql.grammar import quote_text
 
@@ -27,18 +23,10 @@ def _is_about_the_schema(admission: Admission) -> bool:
     return admission.effects.reads_catalog or admission.kind is Kind.DDL
 
 
-class Refresher:
-    def __init__(
-        self,
-        host: Host,
-        context: Context,
-        transaction: Transaction,
-        upstream: Upstream,
-        journal: Journal,
-        settings: SettingsReader,
-    ) -> None:
-        self._host, self._context, self._transaction = host, context, transaction
-        self._upstream, self._journal, self._settings = upstream, journal, settings
+class Refresher(Stage):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self._settings = SettingsReader(parts)
 
     async def refresh(self) -> None:
         """Returns with a current stamp."""

@@ -5,23 +5,20 @@ from typing import Final
 from sqlgate.admission.authorize import check_input
 from sqlgate.admission.permit import Statement, unknown_cursor
 from sqlgate.errors import Refusal
-from sqlgate.session.context import Context
 from sqlgate.session.endings import Endings
+from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.portal import Portal, Prepared
 from sqlgate.session.refreshing import Refresher
 from sqlgate.session.states import IDLE, IMPLICIT
-from sqlgate.session.transaction import Transaction
-from sqlgate.session.upstream import INERT, Upstream
+from sqlgate.session.upstream import INERT
 from sqlgate.sql.facts import Kind
 
 _NAMELESS: Final = INERT - {Kind.LOCK, Kind.SET_CONSTRAINTS}
 
 
-class Rejudger:
-    def __init__(
-        self, context: Context, transaction: Transaction, upstream: Upstream, refresher: Refresher, endings: Endings
-    ) -> None:
-        self._context, self._transaction, self._upstream = context, transaction, upstream
+class Rejudger(Stage):
+    def __init__(self, parts: Parts, refresher: Refresher, endings: Endings) -> None:
+        super().__init__(parts)
         self._refresher, self._endings = refresher, endings
 
     async def prepared(self, key: bytes) -> Prepared:

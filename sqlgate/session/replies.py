@@ -21,6 +21,7 @@ from sqlgate.session.exceptions import Fatal
 from sqlgate.session.execution import Execution
 from sqlgate.session.journal import Journal
 from sqlgate.session.portal import Prepared
+from sqlgate.session.transaction import Transaction
 from sqlgate.wire import messages
 from sqlgate.wire.framing import count_run
 from sqlgate.wire.messages import (
@@ -80,6 +81,10 @@ class Expected(Struct, eq=False, gc=False):
     repeats: bool = False
     """Its execution differs from the one before only in its values."""
 
+    def collect(self, row: Row) -> None:
+        if self.collected is not None:
+            self.collected.append(row)
+
     def parsed(self) -> None:
         self.undo = self.undo_once_parsed
 
@@ -88,7 +93,15 @@ _UNASKED: Final = Expected(b"")
 
 
 class Replies:
-    def __init__(self, context: Context, downstream: Downstream, journal: Journal, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        transaction: Transaction,
+        downstream: Downstream,
+        journal: Journal,
+        clock: Callable[[], float],
+    ) -> None:
+        self._transaction = transaction
         self._context, self._downstream, self._journal, self._clock = context, downstream, journal, clock
         self._queue: deque[Expected] = deque()
         self.owed: Sequence[Expected] = self._queue
@@ -127,7 +140,7 @@ class Replies:
                 continue
             if head.collected is not None and (reply := _INTERNAL(data, at)):
                 if reply[1] is not None:
-                    head.collected.append([reply[1]])
+                    head.collect([reply[1]])
                 at = reply.end()
                 self._next()
                 continue
@@ -221,8 +234,7 @@ class Replies:
         if kind == READY:
             self.status = whole[5:]
         elif kind == DATA_ROW:
-            if head.collected is not None:
-                head.collected.append(messages.values(whole)[0])
+            head.collect(messages.values(whole)[0])
         elif kind == ROW_DESCRIPTION:
             if head.described:
                 head.described.note_columns(whole)
@@ -265,7 +277,9 @@ class Replies:
         if fields.get(b"V") != b"ERROR":
             raise Fatal(sqlstate, fields.get(b"M", b"").decode(self._context.codec, "replace"))
         self.is_copying = False
-        execution = head.execution or (head.statement and Execution.never_ran(head.statement, self._clock(), ran=False))
+        execution = head.execution
+        if execution is None and head.statement:
+            execution = Execution.never_ran(head.statement, self._clock(), self._transaction.number)
         if execution:
             execution.fail(sqlstate)
         if not downstream.failed:

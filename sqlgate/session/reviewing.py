@@ -1,20 +1,18 @@
 """Waiting for a person. No transaction is open meanwhile, so no lock is held."""
 
-from collections.abc import Callable
 from typing import Final
 
 from sqlgate.errors import Refusal
 from sqlgate.session.commands import Sleep
-from sqlgate.session.context import Context
-from sqlgate.trust.agent_grants import AgentGrants
+from sqlgate.session.parts import Parts, Stage
 from sqlgate.trust.requests import Held
 
 _POLL_SECONDS: Final = 0.1
 
 
-class Reviews:
-    def __init__(self, context: Context, grants: AgentGrants, clock: Callable[[], float]) -> None:
-        self._context, self._grants, self._clock = context, grants, clock
+class Reviews(Stage):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
         self._is_interrupted = False
 
     def interrupt(self) -> None:
@@ -28,6 +26,6 @@ class Reviews:
             await Sleep(_POLL_SECONDS)
             if self._is_interrupted:
                 raise Refusal("review.cancelled", "canceling statement due to user request", sqlstate="57014")
-            if self._grants.is_approved(held):
+            if self._host.grants(self._journal.agent).is_approved(held):
                 return
         raise held

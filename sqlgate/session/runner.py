@@ -2,46 +2,27 @@
 
 from sqlgate.admission import settings
 from sqlgate.admission.permit import Permit
-from sqlgate.session.batch import Batch
-from sqlgate.session.context import Context
 from sqlgate.session.control import CONTROLS, Control
 from sqlgate.session.copying import copy_in
-from sqlgate.session.downstream import Downstream
 from sqlgate.session.endings import Endings
 from sqlgate.session.execution import Execution
-from sqlgate.session.journal import Journal
+from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.permits import Permits
 from sqlgate.session.portal import Portal
 from sqlgate.session.preflight import Preflight
 from sqlgate.session.rejudging import Rejudger
-from sqlgate.session.transaction import Transaction
-from sqlgate.session.upstream import Upstream
 from sqlgate.sql.facts import Kind
-from sqlgate.trust.agent_grants import AgentGrants
-from sqlgate.wire.framing import Inbox
 from sqlgate.wire.messages import ALL_ROWS
 
 
-class Runner:
+class Runner(Stage):
     def __init__(
-        self,
-        inbox: Inbox,
-        batch: Batch,
-        context: Context,
-        transaction: Transaction,
-        upstream: Upstream,
-        downstream: Downstream,
-        journal: Journal,
-        grants: AgentGrants,
-        endings: Endings,
-        rejudger: Rejudger,
-        permits: Permits,
-        preflight: Preflight,
+        self, parts: Parts, endings: Endings, rejudger: Rejudger, permits: Permits, preflight: Preflight
     ) -> None:
-        self._inbox, self._batch, self._context, self._transaction = inbox, batch, context, transaction
-        self._upstream, self._downstream, self._journal, self._grants = upstream, downstream, journal, grants
-        self._endings, self._rejudger, self._permits, self._preflight = endings, rejudger, permits, preflight
-        self._control = Control(context, transaction, upstream, downstream, journal, endings)
+        super().__init__(parts)
+        self._endings, self._rejudger, self._permits = endings, rejudger, permits
+        self._preflight = preflight
+        self._parts, self._control = parts, Control(parts, endings)
 
     async def run(self, portal: Portal, row_limit: bytes = ALL_ROWS, *, ends_query: bool = False) -> None:
         admission, named = portal.statement.admission, None
@@ -85,15 +66,14 @@ class Runner:
             self._control.refuse_outside_block(admission)
         for name, value, _ in admission.settings:
             if name == settings.TOKEN and value:
-                self._grants.token(value)
+                self._host.grants(self._journal.agent).token(value)
             elif name == settings.DRY_RUN:
                 self._context.dry_run_was_set(locally="local" in admission.options)
         execution = self.send(permit, portal, row_limit, ends_query=ends_query)
         if seems_outside_block:
             self._control.warn_outside_block(admission)
         if admission.kind is Kind.COPY_IN:
-            proposal = block.proposal if block else None
-            await copy_in(execution, proposal, self._inbox, self._upstream, self._downstream, self._journal)
+            await copy_in(self._parts, execution)
         if execution.is_measured and portal.name is None and admission.kind is not Kind.DECLARE:
             return  # its measurement can share a trip with the commit
         await self._endings.catch_up()

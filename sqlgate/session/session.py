@@ -6,33 +6,13 @@ from typing import Any, Final
 
 from sqlgate.admission.verdict import Routine
 from sqlgate.policy.scope import Principal
-from sqlgate.session.batch import Batch
 from sqlgate.session.commands import MORE_INPUT, Command
-from sqlgate.session.committing import Committer
-from sqlgate.session.content_filter import ContentFilter
-from sqlgate.session.context import Context
 from sqlgate.session.conversation import Conversation
-from sqlgate.session.deciding import Decider
-from sqlgate.session.decoders import Decoders
-from sqlgate.session.downstream import Downstream
-from sqlgate.session.endings import Endings
 from sqlgate.session.exceptions import Goodbye
-from sqlgate.session.extended import Extended
 from sqlgate.session.host import Host
-from sqlgate.session.journal import Journal
-from sqlgate.session.measuring import Measurer
-from sqlgate.session.permits import Permits
-from sqlgate.session.preflight import Preflight
-from sqlgate.session.reading_settings import SettingsReader
-from sqlgate.session.refreshing import Refresher
-from sqlgate.session.rejudging import Rejudger
-from sqlgate.session.reviewing import Reviews
-from sqlgate.session.runner import Runner
-from sqlgate.session.transaction import Transaction
-from sqlgate.session.upstream import Upstream
+from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.watchdog import Watchdog
 from sqlgate.wire import messages
-from sqlgate.wire.framing import Inbox
 
 
 class Progress(Enum):
@@ -47,45 +27,21 @@ class Progress(Enum):
 SENT_WHOLE, ANSWERED, WAITING, ADVANCED = Progress
 Outcome = Progress | Command[Any]
 _NEED_ONLY_REPLIES: Final = (Routine.READ, Routine.BEGIN)
-_PROTOCOL_OVERHEAD: Final = 1024
 
 
-class Session:
+class Session(Stage):
     """An event raises Goodbye, Fatal or ProtocolViolation to end the session, which must then be closed."""
 
     def __init__(
         self, host: Host, principal: Principal, name: str, parameters: dict[bytes, bytes], clock: Callable[[], float]
     ) -> None:
-        self._clock, grants, batch = clock, host.grants(principal.agent), Batch()
-        self._inbox = inbox = Inbox(host.policy.policy.max_statement_size + _PROTOCOL_OVERHEAD)
-        context = Context(host, principal, parameters)
-        self._transaction = transaction = Transaction()
-        self._journal = journal = Journal(host, context, name, clock)
-        content_filter = ContentFilter(context)
-        self._downstream = downstream = Downstream(host, context, transaction, journal, content_filter, clock)
-        self._upstream = upstream = Upstream(host, context, transaction, downstream, journal, clock)
-        settings = SettingsReader(context, transaction, upstream, downstream, journal)
-        refresher = Refresher(host, context, transaction, upstream, journal, settings)
-        measurer = Measurer(host, context, transaction, upstream, refresher)
-        decider = Decider(host, context, journal, content_filter, clock)
-        committer = Committer(host, context, upstream, downstream, journal, refresher, measurer, decider)
-        self._endings = endings = Endings(host, transaction, upstream, downstream, journal, committer)
-        self._reviews = reviews = Reviews(context, grants, clock)
-        rejudger = Rejudger(context, transaction, upstream, refresher, endings)
-        permits = Permits(host, transaction, journal, content_filter, endings, decider, reviews, clock)
-        preflight = Preflight(context, transaction, upstream, endings, decider)
-        common = inbox, batch, context, transaction, upstream
-        runner = Runner(*common, downstream, journal, grants, endings, rejudger, permits, preflight)
-        self._decoders = Decoders(host, inbox, context, transaction, upstream, permits, runner)
-        extended = Extended(*common, refresher, endings, rejudger, preflight, runner, self._decoders)
-        self._conversation = Conversation(
-            host, *common, downstream, journal, refresher, endings, reviews, preflight, runner, extended, clock
-        )
-        self._watchdog = Watchdog(context, transaction, upstream, journal)
+        super().__init__(parts := Parts(host, principal, name, parameters, clock))
+        self._conversation, self._watchdog = Conversation(parts), Watchdog(parts)
+        self._decode = self._conversation.decoders.whole_request
         self._coroutine = self._conversation.run()
         self._is_decoded = self._awaits_command = False
         self._was_active = True
-        self.take_for_server, self.take_for_agent = upstream.take, downstream.take
+        self.take_for_server, self.take_for_agent = self._upstream.take, self._downstream.take
 
     @property
     def has_output(self) -> bool:
@@ -110,7 +66,7 @@ class Session:
 
     def agent_sent(self, data: bytes) -> Outcome:
         is_at_rest = self._conversation.is_at_rest and not self._is_decoded and self._inbox.is_clear
-        if is_at_rest and (routine := self._decoders.whole_request(data)):
+        if is_at_rest and (routine := self._decode(data)):
             self._is_decoded = self._was_active = True
             return SENT_WHOLE if routine in _NEED_ONLY_REPLIES else self.advance()
         self._inbox.feed(data)
@@ -136,18 +92,18 @@ class Session:
 
     def agent_finished(self) -> Outcome:
         """It will send no more, and is still owed its replies."""
-        self._reviews.interrupt()
+        self._conversation.reviews.interrupt()
         self._inbox.append(messages.message(messages.TERMINATE))
         return self.advance()
 
     def interrupted(self) -> None:
         """The agent has asked to cancel, or has left."""
-        self._reviews.interrupt()
+        self._conversation.reviews.interrupt()
 
     def must_cancel(self, seconds: float, *, agent_is_stuck: bool) -> bool:
         """A tick of the server's timer, that many seconds after the last."""
         was_active, self._was_active = self._was_active, False
-        return self._watchdog.must_cancel(seconds, self._clock(), was_active=was_active, agent_is_stuck=agent_is_stuck)
+        return self._watchdog.must_cancel(seconds, was_active=was_active, agent_is_stuck=agent_is_stuck)
 
     def advance(self, result: Any = None) -> Outcome:
         self._was_active = True
@@ -182,7 +138,7 @@ class Session:
             if expected.execution:
                 expected.execution.fail(sqlstate or "08006")
                 self._journal.finished(expected.execution)
-        self._endings.abandon()
+        self._conversation.abandon()
         self._journal.event("logout", reason=reason)
 
     def last_words(self, reason: str, sqlstate: str) -> bytes:

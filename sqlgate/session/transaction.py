@@ -26,6 +26,11 @@ class Transaction:
         return self.state is FAILED
 
     @property
+    def number(self) -> int:
+        """For the ledger: counted per connection, and 0 outside a block."""
+        return self.block.number if self.block else 0
+
+    @property
     def is_implicit(self) -> bool:
         return self.state is IMPLICIT or self.state is READING
 

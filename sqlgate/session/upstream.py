@@ -44,6 +44,7 @@ _MODE: Final = {
 }
 _COMMIT: Final = {False: InternalStatement("COMMIT"), True: InternalStatement("COMMIT AND CHAIN")}
 _ROLLBACK: Final = {False: InternalStatement("ROLLBACK"), True: InternalStatement("ROLLBACK AND CHAIN")}
+_SETTLE: Final = InternalStatement("SET CONSTRAINTS ALL IMMEDIATE")
 _BASELINE: Final = InternalStatement(snapshot.BASELINE)
 _BARE_BEGIN: Final = {True: messages.query(b"BEGIN READ WRITE"), False: messages.query(b"BEGIN")}
 _SEND, _SNAPSHOT, _READ = Event.SEND, Event.SNAPSHOT, Routine.READ
@@ -79,7 +80,7 @@ class Upstream:
     ) -> None:
         self._host, self._context, self._transaction, self._downstream = host, context, transaction, downstream
         self._names = names = Names(context)
-        self._replies = replies = Replies(context, downstream, journal, clock)
+        self._replies = replies = Replies(context, transaction, downstream, journal, clock)
         self._pipeline = pipeline = Pipeline(replies, transaction, downstream)
         self.owed = replies.owed
         self.receive, self.receive_whole, self.take = replies.receive, replies.receive_whole, pipeline.take
@@ -402,14 +403,20 @@ class Upstream:
     def touch(self, *, is_measured: bool = False) -> None:
         """Comes before any message that could run the database's code, so that gate 2 counts what it does."""
         transaction = self._transaction
-        if transaction.state is not COMMITTING:
-            transaction.advance(_SNAPSHOT)
-        block = transaction.block
-        if block and (block.writable or is_measured) and transaction.state is not FAILED:
-            if block.tally.needs_baseline:
-                block.tally.start_from(self._pipeline.run(_BASELINE))
-            block.tally.touch()
-            transaction.counters_may_have_moved()
+        transaction.advance(_SNAPSHOT)
+        if (block := transaction.block) and (block.writable or is_measured) and transaction.state is not FAILED:
+            self._start_counting(block)
+
+    def _start_counting(self, block: Block) -> None:
+        if block.tally.needs_baseline:
+            block.tally.start_from(self._pipeline.run(_BASELINE))
+        block.tally.touch()
+        self._transaction.counters_may_have_moved()
+
+    def settle(self, block: Block) -> None:
+        """Fires the deferred triggers, which would otherwise run after the measurement."""
+        self._start_counting(block)
+        self._pipeline.run(_SETTLE)
 
     def seal(self, block: Block) -> None:
         """Anything that writes after this fails."""

@@ -3,27 +3,24 @@ and a transaction that keeps its locks by staying busy."""
 
 from typing import Final
 
-from sqlgate.session.context import Context
 from sqlgate.session.exceptions import Fatal
 from sqlgate.session.execution import Execution
-from sqlgate.session.journal import Journal
+from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.states import IDLE
-from sqlgate.session.transaction import Transaction
-from sqlgate.session.upstream import Upstream
 
 _MARGIN: Final = 0.25  # the server's own timeout gets the first chance
 
 
-class Watchdog:
+class Watchdog(Stage):
     """It counts the seconds between ticks, so that setting the clock ends no session."""
 
-    def __init__(self, context: Context, transaction: Transaction, upstream: Upstream, journal: Journal) -> None:
-        self._context, self._transaction, self._upstream, self._journal = context, transaction, upstream, journal
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
         self._quiet = self._writing = self._running = 0.0
         self._block = 0
         self._first: Execution | None = None
 
-    def must_cancel(self, seconds: float, now: float, *, was_active: bool, agent_is_stuck: bool) -> bool:
+    def must_cancel(self, seconds: float, *, was_active: bool, agent_is_stuck: bool) -> bool:
         """For a tick that many seconds after the last. Raises Fatal if the session must end."""
         upstream, timeouts = self._upstream, self._context.settings.timeouts
         self._quiet = 0.0 if was_active else self._quiet + seconds
@@ -32,7 +29,7 @@ class Watchdog:
             return False
         self._time_transaction(seconds)
         queued = [expected.execution for expected in upstream.owed if expected.execution]
-        if queued and self._has_timed_out(queued[0], seconds, now):
+        if queued and self._has_timed_out(queued[0], seconds):
             return True
         if not upstream.owed or agent_is_stuck or upstream.is_copying:
             if 0 < timeouts["idle_in_transaction"] < self._quiet:
@@ -56,8 +53,8 @@ class Watchdog:
             if self._writing > longest:
                 raise Fatal("25P04", "terminating connection due to transaction timeout")
 
-    def _has_timed_out(self, first: Execution, seconds: float, now: float) -> bool:
-        self._running = self._running + seconds if first is self._first else min(seconds, now - first.started)
+    def _has_timed_out(self, first: Execution, seconds: float) -> bool:
+        self._running = self._running + seconds if first is self._first else min(seconds, self._clock() - first.started)
         self._first, limit = first, self._context.agent.timeout_at(first.risk.score)
         if limit and self._running > limit and not first.timed_out:
             first.time_out()

@@ -102,7 +102,7 @@ def check_replies(stream, sizes):
     effects = Effects(rows=Limit("select", MAX_ROWS))
     statement = Statement(b"", Admission(Kind.QUERY, effects=effects), None)
     downstream = Downstream(Mock(), CONTEXT, Transaction(), JOURNAL, ContentFilter(CONTEXT), float)
-    replies = Replies(CONTEXT, downstream, JOURNAL, float)
+    replies = Replies(CONTEXT, Transaction(), downstream, JOURNAL, float)
     replies.expect(Expected(QUERIED, True, Execution(statement, effects, Portal(statement), 0.0)))
     for chunk in cut(b"".join(sent) + messages.ready(b"I"), sizes):
         replies.receive(chunk)

@@ -1,0 +1,38 @@
+"""The parts of a session that hold its state. Each is changed only through its own methods."""
+
+from collections.abc import Callable
+from typing import Final
+
+from sqlgate.policy.scope import Principal
+from sqlgate.session.batch import Batch
+from sqlgate.session.content_filter import ContentFilter
+from sqlgate.session.context import Context
+from sqlgate.session.downstream import Downstream
+from sqlgate.session.host import Host
+from sqlgate.session.journal import Journal
+from sqlgate.session.transaction import Transaction
+from sqlgate.session.upstream import Upstream
+from sqlgate.wire.framing import Inbox
+
+_PROTOCOL_OVERHEAD: Final = 1024
+
+
+class Parts:
+    def __init__(
+        self, host: Host, principal: Principal, name: str, parameters: dict[bytes, bytes], clock: Callable[[], float]
+    ) -> None:
+        self.host, self.clock = host, clock
+        self.inbox, self.batch = Inbox(host.policy.policy.max_statement_size + _PROTOCOL_OVERHEAD), Batch()
+        self.context, self.transaction = Context(host, principal, parameters), Transaction()
+        self.journal, self.content_filter = Journal(host, self.context, name, clock), ContentFilter(self.context)
+        self.downstream = Downstream(host, self.context, self.transaction, self.journal, self.content_filter, clock)
+        self.upstream = Upstream(host, self.context, self.transaction, self.downstream, self.journal, clock)
+
+
+class Stage:
+    """A step on a statement's way, which works through the parts."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._host, self._clock, self._inbox, self._batch = parts.host, parts.clock, parts.inbox, parts.batch
+        self._context, self._transaction, self._journal = parts.context, parts.transaction, parts.journal
+        self._upstream, self._downstream, self._filter = parts.upstream, parts.downstream, parts.content_filter

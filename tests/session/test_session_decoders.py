@@ -1,0 +1,70 @@
+"""With the fast paths on and off, a conversation gets the same replies and leaves the same ledger and data."""
+
+import os
+import pprint
+
+import pytest
+from conversations import CONTENTS, RESET, SCHEMA, Author, Player
+from session_policies import CHATTY, wide
+from support import altered
+from support import gate as gates
+from support.raw import RawClient
+
+COUNT = int(os.environ.get("SQLGATE_TEST_CONVERSATIONS", "90")) // 2
+TIGHT = """
+[agents.tight]
+tables = { notes = ["select", "insert", "update", "delete"], links = ["select", "insert"] }
+functions = ["chatty"]
+thresholds = { select = 3, update = 3, insert = 4 }
+budgets = { select = 150, insert = 60 }
+hours = { delete = [] }
+masks = { "notes.body" = "partial" }
+scan = { deny_patterns = ["^99$"], redact = ["email"] }
+
+[agents.paced]
+tables = { "public.*" = ["select", "insert", "update", "delete"] }
+rate = { statements = 300, window = "1h" }
+"""
+# Identifiers, times, and the history of refusals, which the gate counts on a timer.
+VARYING = {"id", "time", "connection", "micros", "verdict", "xid", "risk", "risk_factors"}
+
+
+def comparable(reply):
+    if reply.kind in "EN":
+        return reply.kind, {code: text for code, text in reply.fields.items() if "ledger record" not in text}
+    return reply
+
+
+@pytest.fixture(scope="module")
+def on_and_off(module_shop, start_module_gate):
+    module_shop.run(SCHEMA + CHATTY)
+    started = []
+    for alteration in ("counting_decoders", "without_decoders"):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(gates, "COMMAND", altered.command(alteration))
+            started.append(start_module_gate(wide() + TIGHT))
+    return started
+
+
+def test_the_fast_paths_change_nothing(on_and_off, module_shop, pg_version):
+    with module_shop.connect() as owner:
+
+        def outcome(gate, agent, conversation):
+            owner.execute(RESET)
+            with RawClient.connect(gate.url(agent)) as client:
+                player = Player(client, None, pg_version)
+                player.play(conversation)
+            return [*map(comparable, player.replies), owner.execute(CONTENTS).fetchone()]
+
+        for seed in range(COUNT):
+            conversation = Author(seed).in_turns()
+            for agent in ("writer", "tight", "paced"):
+                on, off = (outcome(gate, agent, conversation) for gate in on_and_off)
+                assert on == off, f"{agent}, seed {seed}:\n{pprint.pformat(conversation)}"
+    for gate in on_and_off:
+        gate.stop()
+    on, off = ([{k: v for k, v in row.items() if k not in VARYING} for row in gate.ledger()] for gate in on_and_off)
+    for number, (one, other) in enumerate(zip(on, off, strict=True)):
+        assert one == other, number
+    assert {row["rule"] for row in on} >= {"allowed", "rate", "hours", "pattern", "threshold.select", "budget.select"}
+    assert "decoded: run_rows run_whole_begin run_whole_bind run_whole_query" in on_and_off[0].log
