@@ -43,8 +43,10 @@ class Shadow:
         for _ in range(repeats + 1 if run.ran and not refusal else 0):
             verdict = self._other.permit(principal.agent, statement, other_named, run, live.stamp.judge.agent)
             refusal = verdict if isinstance(verdict, Refusal) else self._other.result(principal.agent, verdict, run)
-        is_lifted = is_recomputed(run.rule, run.facts) or any(map(_refusal_of_input, filter(None, (live, named))))
-        return self._compare(principal, run.ended, refusal, run.rule, is_lifted)
+        # The server words a syntax error itself, so the run names no rule for it.
+        at_gate_1 = _refusal_of_input(live) or (named and _refusal_of_input(named))
+        rule = at_gate_1.rule if isinstance(at_gate_1, Refusal) else run.rule
+        return self._compare(principal, run.ended, refusal, rule, bool(at_gate_1) or is_recomputed(rule, run.facts))
 
     def on_transaction(
         self, principal: Principal, then: Agent, delta: Delta, now: float, known: Circumstances, live: Refusal | None
