@@ -46,6 +46,7 @@ STATEMENTS = lines(r"""
     SELECT 'mood'::regtype::oid, 't'::regclass::oid, regclass $$ T $$::oid, pg_relation_filenode(E'\x74')
     SELECT nextval('user'), currval(U&'!0075ser' UESCAPE '!')
     SELECT setval(pg_get_serial_sequence('t', 'id'), 7), currval('mine.t_id_seq')
+    SELECT * FROM to_regtype('int4')
     CALL run(NULL)
     INSERT INTO t (id, v) SELECT 9, v FROM t RETURNING t.v
     UPDATE t SET v = v || '!' RETURNING v

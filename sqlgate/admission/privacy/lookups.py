@@ -101,14 +101,17 @@ class Lookups:
         """These answer NULL for a missing name, whatever expression gives it."""
         start, end = source.span(first, source.after_group(source.after_name(first)))
         hidden = ",".join(map(str, sorted(self._permissions.hidden)))
-        in_from = any(
-            entry["List"]["items"][0].get("FuncCall", {}).get("location") == start
+        in_from = [
+            item["RangeFunction"]
             for items in facts.aliases.values()
             for item in items
             for entry in item.get("RangeFunction", {}).get("functions", ())
-        )
+            if entry["List"]["items"][0].get("FuncCall", {}).get("location") == start
+        ]
         if not facts.schema_change:
             before, after = ("COALESCE(", ")") if in_from else ("", "")  # FROM takes a call, not a value
+            if in_from and not in_from[0].keys() & {"alias", "ordinality", "is_rowsfrom"}:
+                after += f" AS {function}"
             shown = f"{function}::pg_catalog.oid OPERATOR(pg_catalog.<>) ALL ('{{{hidden}}}')"
             self.edits += [
                 Edit(start, start, [f"{before}(SELECT {function} FROM (SELECT "]),
