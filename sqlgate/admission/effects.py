@@ -5,11 +5,11 @@ from dataclasses import replace
 from sqlgate.admission import settings, tables
 from sqlgate.admission.calls import Calls, Resolved
 from sqlgate.admission.permissions import ROW_CHANGES, Permissions, table_limits
-from sqlgate.admission.privacy import quoting
+from sqlgate.admission.privacy.quoting import deferred_quoting, quoting
 from sqlgate.admission.privacy.rewriter import Rewriter
 from sqlgate.admission.risk import NO_RISK, Risk
 from sqlgate.admission.schema_changes import SchemaJudge
-from sqlgate.admission.verdict import UNLIMITED, Effects, Limit
+from sqlgate.admission.verdict import UNLIMITED, Effects, Limit, Quoting
 from sqlgate.catalog.model import Relation
 from sqlgate.policy.model import Quantity, Thresholds
 from sqlgate.sql.facts import Facts, Kind
@@ -52,7 +52,7 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects
         in_with=rewriter.in_with,
         hides_rows=rewriter.hides_rows,
         fenced=rewriter.fenced,
-        may_quote_secrets=_may_quote_secrets(permissions, facts, relations, targets),
+        quoting=_quoting(permissions, facts, relations, targets),
         alters=frozenset(schema.alters),
         destroys=tuple(schema.destroys),
     )
@@ -60,12 +60,12 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects
     return planned_only(effects) if facts.only_plans else effects
 
 
-def _may_quote_secrets(
+def _quoting(
     permissions: Permissions, facts: Facts, relations: Resolved, targets: list[tuple[Relation, str]]
-) -> bool:
+) -> Quoting:
     if facts.kind is Kind.SET_CONSTRAINTS:
-        return quoting.deferred_may_quote_secrets(permissions)
-    return quoting.may_quote_secrets(permissions, [r for _, r in relations if not r.is_system], targets)
+        return deferred_quoting(permissions)
+    return quoting(permissions, [r for _, r in relations if not r.is_system], targets)
 
 
 def _risk(permissions: Permissions, facts: Facts, relations: Resolved, operations: set[str], measured: bool) -> Risk:

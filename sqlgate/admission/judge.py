@@ -151,5 +151,5 @@ class Judge:
         )
         if facts.kind is Kind.PREPARE:
             admission.stored = replace(admission, kind=Kind.QUERY, target=None)
-            admission.effects = Effects(effects.tables)
+            admission.effects = Effects(effects.tables, columns_read={})
         return admission, shape if for_shape else sql

@@ -65,6 +65,12 @@ class Statement(Struct, frozen=True, eq=False, gc=False):
         rewrite = self.admission.rewrite
         return rewrite.apply(self.sql) if rewrite else self.sql
 
+    def encoded(self) -> bytes:
+        """The same, in the client's encoding."""
+        rewrite, stamp = self.admission.rewrite, self.stamp
+        sent = rewrite.apply(self.sql) if rewrite else self.sql
+        return sent if stamp.codec == "utf-8" else stamp.encode(sent)
+
     def query(self) -> bytes:
         """The text for the server, without the PREPARE that stored it."""
         return prepared_query(self.sent()) if self.is_stored else self.sent()

@@ -3,7 +3,6 @@
 import sys
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
-from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from sqlgate.admission.risk import NO_RISK, Risk
@@ -17,7 +16,12 @@ RESERVED_PREFIX = "sqlgate."
 ColumnsByTable = dict[str, tuple[str, ...]]
 
 
-_reporting = attrgetter("rows", "size", "budgets", "may_quote_secrets", "operations")
+class Quoting(IntEnum):
+    """Which of a statement's errors and notices can quote stored values that the agent may not read."""
+
+    NONE = 0
+    BY_POSTGRES = 1  # a constraint's or a data error, but not what the owner's code raises
+    ANY = 2
 
 
 class Routine(IntEnum):
@@ -84,8 +88,7 @@ class Effects:
     hides_rows: bool = False
     """The check comes back as rows, which the agent did not ask for."""
     fenced: bool = False
-    may_quote_secrets: bool = False
-    """Its errors and notices can quote stored values that the agent may not read."""
+    quoting: Quoting = Quoting.NONE
     rows: Limit = _ANY_ROWS
     size: Limit = _ANY_SIZE
     budgets: tuple[Limit, ...] = ()
@@ -101,17 +104,16 @@ class Effects:
             needs_measurement=self.needs_measurement or stored.needs_measurement,
             leaves_traces=self.leaves_traces or stored.leaves_traces,
             changes_settings=self.changes_settings or stored.changes_settings,
+            quoting=max(self.quoting, stored.quoting),
             overcounts=None if self.needs_measurement else stored.overcounts,
             budgets=tuple({*self.budgets, *stored.budgets}),
         )
 
     def also_limited_by(self, other: "Effects") -> "Effects":
         """For an error or a notice that could carry the data of either statement."""
-        if _reporting(self) == _reporting(other):
-            return self
         return Effects(
             operations=self.operations | other.operations,
-            may_quote_secrets=self.may_quote_secrets or other.may_quote_secrets,
+            quoting=max(self.quoting, other.quoting),
             rows=min(self.rows, other.rows, key=lambda limit: limit.amount),
             size=min(self.size, other.size, key=lambda limit: limit.amount),
             budgets=tuple(dict.fromkeys((*self.budgets, *other.budgets))),

@@ -15,12 +15,17 @@ from sqlgate.policy.units import format_duration
 from sqlgate.store.model import budget_key
 from sqlgate.store.store import Store
 
+_ROUNDING: Final = 1e-6
 _SLICES: Final = 100
 _SLICES_OF_THE_REST: Final = 20
 
 
 def window_of(limit: Limit, agent: Agent) -> float:
     return agent.rate.window if limit.quantity == "statements" and agent.rate else agent.budgets.window
+
+
+def read_usage(limits: Sequence[Limit], rows: int, size: int) -> dict[Limit, int]:
+    return {limit: rows if limit.quantity == "select" else size for limit in limits}
 
 
 def over_budget(limit: Limit, need: int, spent: int, window: float) -> Refusal:
@@ -58,10 +63,13 @@ class Accounts:
         in_hand = self._in_hand
         for limit in limits:
             amount = rows if limit[0] == "select" else size
-            if amount > in_hand.get(limit, -1) and (refusal := self.check({limit: amount}, now)):
-                self.give_back({paid: rows if paid[0] == "select" else size for paid in limits[: limits.index(limit)]})
+            if (rest := in_hand.get(limit, -1) - amount) >= 0:
+                in_hand[limit] = rest
+            elif refusal := self.check({limit: amount}, now):
+                self.give_back(read_usage(limits[: limits.index(limit)], rows, size))
                 return refusal
-            in_hand[limit] -= amount
+            else:
+                in_hand[limit] -= amount
         return None
 
     def spend(self, amounts: Mapping[Limit, int], now: float) -> None:
@@ -106,5 +114,5 @@ class Accounts:
         if not lease.amount:
             return over_budget(limit, need, lease.spent, window)
         self._in_hand[limit], self._buckets[limit] = lease.amount, lease.bucket
-        self._good_until = min(self._good_until, lease.bucket / 1000)
+        self._good_until = min(self._good_until, lease.bucket / 1000 - _ROUNDING)
         return None

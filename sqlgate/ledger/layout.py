@@ -11,6 +11,8 @@ from io import BufferedIOBase, BufferedReader, FileIO, RawIOBase
 from pathlib import Path
 from typing import Any
 
+from isal import igzip
+
 from sqlgate.ledger.files import Damage, replacing, sync_folder
 
 _READ_BYTES = 1 << 17
@@ -123,7 +125,7 @@ def compress(path: Path) -> None:
     with (
         path.open("rb") as source,
         replacing(compressed(path)) as file,
-        gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as target,
+        igzip.IGzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as target,  # type: ignore[no-untyped-call]
     ):
         shutil.copyfileobj(source, target, 1 << 20)
     path.unlink()

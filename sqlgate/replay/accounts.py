@@ -11,7 +11,7 @@ from typing import Any
 
 from sqlgate.admission.verdict import Limit
 from sqlgate.errors import Refusal
-from sqlgate.integrity.budgets import over_budget, window_of
+from sqlgate.integrity.budgets import over_budget, read_usage, window_of
 from sqlgate.policy.model import Agent
 from sqlgate.store.model import bucket_end, budget_key, horizon
 
@@ -66,7 +66,7 @@ class RecordedAccounts:
             self._spending[limit.quantity, limit.table].book(bucket, amount)
 
     def spend_on_read(self, limits: Sequence[Limit], rows: int, size: int, now: float) -> Refusal | None:
-        amounts = {limit: rows if limit.quantity == "select" else size for limit in limits}
+        amounts = read_usage(limits, rows, size)
         if (refusal := self.check(amounts, now)) is None:
             self.book(amounts)
         return refusal

@@ -25,7 +25,9 @@ class Moment(NamedTuple):
 
 
 def timeline(state_dir: Path, wanted: Selection, reads: int, on_segment: OnSegment) -> Iterator[Moment]:
-    picks = any((wanted.table, wanted.outcomes, wanted.rule, wanted.text, wanted.record, wanted.transaction))
+    picks = any(
+        (wanted.table, wanted.column, wanted.outcomes, wanted.rule, wanted.text, wanted.record, wanted.transaction)
+    )
     since = timestamp(wanted.since)
     latest: dict[str, deque[StatementRow]] = defaultdict(lambda: deque(maxlen=reads))
     window = Filter(max(wanted.since - _LOOK_BACK * picks, 0), wanted.until, events=True)

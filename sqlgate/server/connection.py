@@ -24,6 +24,7 @@ _MAX_UNREAD: Final = 4 << 20
 _MAX_UNDELIVERABLE: Final = 1 << 16
 _ONE_TURN: Final = 1 << 16  # bytes
 _BACK_TO_BACK_SECONDS: Final = 0.002
+_FLUSH_SECONDS: Final = 0.001
 
 
 class Connection:
@@ -34,10 +35,10 @@ class Connection:
         self._session = Session(gate, principal, name, link.parameters, time.time)
         self._agent = Peer(self._from_agent, self._agent_lost, self._throttle, self._agent_finished)
         self._server = Peer(self._from_server, self._server_lost, self._throttle)
-        self._outbox, self._ledger, self._sender = gate.outbox, gate.ledger, self._send
+        self._outbox, self._ledger = gate.outbox, gate.ledger
         self._unread = self._undeliverable = 0
         self._last_read, self._last_tick = 0.0, time.monotonic()
-        self._is_closed = self._recorded_ahead = False
+        self._is_closed = self._recorded_ahead = self._flush_is_due = False
 
     def start(self, agent: Channel, greeting: bytes) -> None:
         from_server = self._server.take_over(self._link.channel)
@@ -72,7 +73,7 @@ class Connection:
             if self._is_closed:
                 return
             if (outcome := self._session.agent_sent(data)) is SENT_WHOLE:
-                if self._outbox.add(self._sender):
+                if self._outbox.add(self, self._send_requests):
                     self._record_ahead(now)
                 return
             self._carry_out(outcome)
@@ -93,17 +94,28 @@ class Connection:
             self._session.record_ahead()
             self._ledger.flush()
 
+    def _record_behind(self) -> None:
+        """The next read's flush will most likely take the result's record along."""
+        self._recorded_ahead = False
+        self._session.record_behind()
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self._flush_late)
+
+    def _flush_late(self) -> None:
+        self._flush_is_due = False
+        if not self._is_closed:
+            self._flush()
+
     def _from_server(self, data: bytes) -> None:
         if self._is_closed:
             return
         try:
             outcome = self._session.server_sent(data)
             if outcome is ANSWERED and not self._agent.is_lost:
-                self._outbox.add(self._sender)
-                if self._recorded_ahead and not self._is_closed:
-                    self._recorded_ahead = False
-                    self._session.record_behind()
-                    self._ledger.flush()
+                self._outbox.add(self, self._send_replies)
+                if self._recorded_ahead:
+                    self._record_behind()
             elif outcome is not WAITING:
                 self._carry_out(outcome)
             elif self._outbox.is_alone:
@@ -135,7 +147,7 @@ class Connection:
         if self._agent.is_lost:
             self._run_without_agent()
         elif session.has_output:
-            self._outbox.add(self._sender)
+            self._outbox.add(self, self._send)
         if self._unread and not session.has_unread:
             self._unread = 0
             self._throttle()
@@ -179,19 +191,27 @@ class Connection:
             self.close("the agent left")
 
     def _send(self) -> None:
-        if self._is_closed:
-            return
-        session = self._session
-        if requests := session.take_for_server():
+        if self._session.is_copying:
+            self._flush()  # no reply is due that would empty the ledger's buffer
+        self._send_requests()
+        self._send_replies()
+
+    def _send_requests(self) -> None:
+        if requests := self._session.take_for_server():
             self._server.write(requests)
-        replies = session.take_for_agent()
-        if replies or len(requests) > _ONE_TURN:  # a COPY's input has no reply that would empty the buffer
-            try:
-                self._ledger.flush()  # no row reaches the agent before its record reaches the OS
-            except SqlgateError as error:
-                self._stop_for(error)
-            else:
-                self._agent.write(replies)
+
+    def _send_replies(self) -> None:
+        # No row reaches the agent before its record reaches the OS.
+        if (replies := self._session.take_for_agent()) and self._flush():
+            self._agent.write(replies)
+
+    def _flush(self) -> bool:
+        try:
+            self._ledger.flush()
+        except SqlgateError as error:
+            self._stop_for(error)
+            return False
+        return True
 
     def _cancel(self) -> "asyncio.Future[None]":
         return self._gate.spawn(self._link.cancel())
@@ -249,7 +269,7 @@ class Connection:
             log.error("%s", error)
             session.take_for_agent()  # replies that have no record
         self._agent.write(session.last_words(reason, sqlstate))
-        if not (session.awaits_server or session.take_for_server()):
+        if not (session.take_for_server() or session.awaits_server):
             self._server.write(messages.message(messages.TERMINATE))
         self._agent.close()
         self._server.close()

@@ -19,7 +19,6 @@ from sqlgate.server.access import Holder
 from sqlgate.server.connection import Connection
 from sqlgate.server.gate import Gate
 from sqlgate.session.context import PINNED
-from sqlgate.sql.facts import Setting
 from sqlgate.store.model import Credential
 from sqlgate.wire import messages, startup
 from sqlgate.wire.greeting import CancelRequest, Hello, LoginFailed, greet
@@ -198,8 +197,7 @@ def startup_settings(agent: Agent, asked: dict[str, str]) -> dict[str, str]:
     wanted = dict(asked)
     wish = settings.boolean(wanted.pop(settings.READ_ONLY_DEFAULT, None))
     try:
-        for name, value in wanted.items():
-            settings.check_change(agent, Setting(name, value))
+        wanted = settings.checked_at_startup(agent, wanted)
     except Refusal as refusal:
         raise LoginFailed(refusal.sqlstate, refusal.message) from None
     for name, key in settings.TIMEOUTS.items():

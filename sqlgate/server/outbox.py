@@ -18,7 +18,7 @@ class Outbox:
         self.is_alone = False
         """Whether the latest writes have all come from one connection."""
         self._streak = 0
-        self._latest: Callable[[], None] | None = None
+        self._latest: object = None
         self._senders: list[Callable[[], None]] = []
         self._call_soon = asyncio.get_running_loop().call_soon
 
@@ -28,10 +28,10 @@ class Outbox:
     def leave(self) -> None:
         self.connections -= 1
 
-    def add(self, send: Callable[[], None]) -> bool:
-        """True if it was sent at once. A connection is known by its `send`, so it must pass the same object."""
-        self._streak = self._streak + 1 if send is self._latest else 1
-        self._latest, self.is_alone = send, self._streak > _ALONE_AFTER
+    def add(self, connection: object, send: Callable[[], None]) -> bool:
+        """True if it was sent at once."""
+        self._streak = self._streak + 1 if connection is self._latest else 1
+        self._latest, self.is_alone = connection, self._streak > _ALONE_AFTER
         if self.is_alone:
             send()
             return True

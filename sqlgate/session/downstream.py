@@ -5,7 +5,7 @@ from typing import Final
 
 from sqlgate.admission.permit import Statement
 from sqlgate.admission.settings import WISHED_READ_ONLY
-from sqlgate.admission.verdict import Effects
+from sqlgate.admission.verdict import Quoting
 from sqlgate.errors import OVER_LIMIT, Refusal
 from sqlgate.integrity.verdicts import rolled_back
 from sqlgate.scanning.scanner import WITHHELD
@@ -24,12 +24,11 @@ from sqlgate.wire import messages
 from sqlgate.wire.messages import COMMAND_COMPLETE, ERROR, NOTICE, ROW_DESCRIPTION
 
 MAX_BUFFERED: Final = 32 << 20
-WISH_COLUMN: Final = WISHED_READ_ONLY.encode() + b"\0"
+_WISH_COLUMN: Final = WISHED_READ_ONLY.encode() + b"\0"
 """SHOW gives its column this name, where the agent asked for another."""
 _CARRY_NO_DATA: Final = frozenset(b"123ntsCIHc")
 _READY: Final = {status: messages.ready(status) for status in (b"I", b"T", b"E")}
 _COUNT_AS_REFUSALS: Final = ("42501", OVER_LIMIT)
-_RUN_DEFERRED: Final = (Kind.COMMIT, Kind.SET_CONSTRAINTS)
 _ROUTINES: Final = {"stale.columns": "RevalidateCachedQuery"}  # drivers prepare again when they see this
 
 
@@ -91,11 +90,11 @@ class Downstream:
                 self._buffered = []
             self._emit(whole)
 
-    def describe(self, whole: bytes, *, to_agent: bool) -> None:
+    def describe(self, whole: bytes, statement: Statement | None, *, to_agent: bool) -> None:
         if self._context.scanner:
             self._filter.describe(whole)
         if to_agent and not self.refused:
-            if whole.startswith(WISH_COLUMN, 7):
+            if statement and statement.admission.kind is Kind.SHOW and whole.startswith(_WISH_COLUMN, 7):
                 whole = messages.message(ROW_DESCRIPTION, whole[5:7] + whole[7:].removeprefix(b"sqlgate."))
             self._emit(whole)
 
@@ -242,19 +241,17 @@ class Downstream:
         """With the limit that it would exceed, if there is one."""
         statement = execution.statement if execution else statement
         limits = execution.effects if execution else statement.admission.effects if statement else None
-        fields = reports.located(fields, statement)
-        if self._may_quote_secrets(fields, None if statement and statement.admission.kind in _RUN_DEFERRED else limits):
+        context, quoting = self._context, limits.quoting if limits else Quoting.NONE
+        if statement is None or statement.admission.kind is Kind.COMMIT:
+            quoting = self._quoting_at_commit()
+        if reports.may_quote_secrets(fields, quoting, context.judge.permissions, context.codec):
             fields = reports.without_values(fields)
+        fields = reports.located(fields, statement)
         fields = fields | {code: self._filter.text(execution, fields[code]) for code in TEXT_FIELDS if code in fields}
         size = sum(len(fields.get(code, b"")) for code in TEXT_FIELDS)
         over = None if is_error else self._room_to_buffer(size)
         return fields, over or self._meter.report(execution, limits, size, is_error=is_error)
 
-    def _may_quote_secrets(self, fields: Fields, effects: Effects | None) -> bool:
-        """With no effects, it may come from any statement whose work was deferred."""
-        context, deferred = self._context, self._transaction.deferred
-        if reports.is_about_unreadable_table(fields, context.judge.permissions, context.codec):
-            return True
-        if effects:
-            return effects.may_quote_secrets
-        return bool(context.agent.masks or context.agent.row_filters or (deferred and deferred.may_quote_secrets))
+    def _quoting_at_commit(self) -> Quoting:
+        agent, deferred = self._context.agent, self._transaction.deferred_limits()
+        return Quoting.ANY if agent.masks or agent.row_filters else deferred.quoting if deferred else Quoting.NONE

@@ -9,6 +9,7 @@ from sqlgate.admission.permit import Statement
 from sqlgate.admission.risk import NO_RISK, Risk
 from sqlgate.admission.verdict import Effects
 from sqlgate.errors import Refusal
+from sqlgate.replay.other_policy import Run
 from sqlgate.session.portal import Portal, Prepared
 
 
@@ -47,6 +48,13 @@ class Execution(Struct, eq=False, gc=False):
     @classmethod
     def never_ran(cls, statement: Statement, now: float, transaction: int) -> "Execution":
         return cls(statement, statement.admission.effects, Portal(statement), now, transaction=transaction, ran=False)
+
+    def as_run(self, now: float) -> Run:
+        result, refusal = self.result, self.refusal
+        before = result.rows - self.rows, result.size - self.size
+        rule, facts = (refusal.rule, refusal.facts) if refusal else ("allowed", None)
+        amounts = self.rows, self.size, *before, self.reports, result.granted_rows
+        return Run(self.started, now, self.risk.factors, *amounts, rule, facts, self.ran)
 
     def enrol(self, transaction: int, *, is_pending: bool = False, is_measured: bool = False) -> None:
         self.transaction, self.is_pending, self.is_measured = transaction, is_pending, is_measured

@@ -5,13 +5,13 @@ from functools import lru_cache
 from typing import Any, Final
 
 from msgspec import Raw, json
+from msgspec.structs import replace
 
 from sqlgate.errors import HELD, Refusal
 from sqlgate.integrity.commit import Circumstances
 from sqlgate.integrity.delta import NO_CHANGE, Delta, snapshot_hash
 from sqlgate.ledger import records
 from sqlgate.ledger.records import Details, Outcome
-from sqlgate.replay.other_policy import Run
 from sqlgate.session.block import Block
 from sqlgate.session.context import Context
 from sqlgate.session.execution import Execution
@@ -79,73 +79,66 @@ class Journal:
             self._write(executions[0], "pending", [each.statement.bound for each in executions[1:]])
 
     def _write(self, execution: Execution, outcome: Any, repeats: Sequence[bytes] = ()) -> None:
-        statement, effects, refusal = execution.statement, execution.effects, execution.refusal
-        now, details = int(self._clock() * 1e6), None
+        statement, effects, context = execution.statement, execution.effects, self._context
         # Replay takes the time of the verdict from these two, so they come from one reading of the clock.
-        micros = max(now - int(execution.started * 1e6), 0)
-        rule, reason, sqlstate, facts = "", "", execution.sqlstate, None
-        if refusal:
-            # A mistake's message can quote a value, and the chain holds none.
-            reason = "" if refusal.is_mistake else refusal.message[:_LONGEST_REASON]
-            rule, sqlstate, facts = refusal.rule, refusal.sqlstate, refusal.facts
-        shadow = self._shadow_rule(execution, len(repeats)) if self._host.shadow and outcome else ""
-        found = self._findings(execution) if execution.found else None
+        now = round(self._clock() * 1e6)
+        started = round(execution.started * 1e6)
+        micros = now - started if now > started else 0
         record: records.Statement | records.Result
         if execution.record:
             self._keep_copied(execution)
-            record = records.Result(
-                statement=execution.record,
-                outcome=outcome,
-                rule=rule,
-                shadow=shadow,
-                reason=reason,
-                sqlstate=sqlstate,
-                rows=execution.rows,
-                size=execution.size,
-                tag=execution.tag.decode(),
-                micros=micros,
-                found=found,
-                reports=execution.reports,
-                facts=facts,
-            )
+            rows, size, tag, details = execution.rows, execution.size, execution.tag.decode(), None
+            record = records.Result(execution.record, outcome, rows=rows, size=size, tag=tag, micros=micros)
         else:
             record = records.Statement(
-                agent=self.agent,
-                connection=self.connection,
-                policy=self._context.policy.digest,
-                sql=statement.admission.normalized,
-                rule=rule or "allowed",
-                tables=effects.tables,
-                columns_read=effects.columns_read,
-                columns_written=effects.columns_written,
+                self.agent,
+                self.connection,
+                context.policy.digest,
+                statement.admission.normalized,
+                "allowed",
+                effects.tables,
+                effects.columns_read,
+                effects.columns_written,
                 admitted=int(statement.admitted * 1e6),
                 risk=execution.risk.factors or None,
-                shadow=shadow,
                 transaction=execution.transaction,
                 outcome=outcome,
-                reason=reason,
-                sqlstate=sqlstate,
                 rows=execution.rows,
                 size=execution.size,
                 tag=execution.tag.decode(),
                 micros=micros,
-                found=found,
-                reports=execution.reports,
-                facts=facts,
                 repeats=len(repeats),
             )
-            is_usual = execution.ran and not (execution.named or statement.is_stored or self._context.settings.notes)
-            details = Details(
-                statement.sql.decode("utf-8", "backslashreplace"),
-                statement.bound,
-                statement.described_types or statement.types,
-                content=None if is_usual and not statement.described_types else self._annotations(execution),
-                repeats=repeats,
-            )
-            if refusal:
+            sql, types = statement.sql.decode("utf-8", "backslashreplace"), statement.described_types
+            is_usual = execution.ran and not (types or execution.named or statement.is_stored or context.settings.notes)
+            content = None if is_usual else self._annotations(execution)
+            details = Details(sql, statement.bound, types or statement.types, b"", content, repeats)
+        if execution.sqlstate or execution.refusal or execution.reports or execution.found or self._host.shadow:
+            record = replace(record, **self._events(execution, outcome, len(repeats)))
+            if execution.refusal and details and isinstance(record, records.Statement):
                 self._host.shorten_refusal(record, details)
-        self.latest = self._ledger.append(record, details, now)
-        execution.recorded(self.latest, outcome is not None)
+        self.latest = seq = self._ledger.append(record, details, now)
+        execution.recorded(seq, outcome is not None)
+
+    def _events(self, execution: Execution, outcome: Outcome | None, repeats: int) -> dict[str, Any]:
+        """The fields that most records lack."""
+        fields: dict[str, Any] = {"sqlstate": execution.sqlstate, "reports": execution.reports}
+        if refusal := execution.refusal:
+            # A mistake's message can quote a value, and the chain holds none.
+            reason = "" if refusal.is_mistake else refusal.message[:_LONGEST_REASON]
+            fields |= {"rule": refusal.rule, "reason": reason, "sqlstate": refusal.sqlstate, "facts": refusal.facts}
+        if execution.found:
+            fields["found"] = dict(execution.found)
+            if any(name.startswith("injection") for name in execution.found):
+                self._host.anomaly(self.agent, "it has read text that looks like an injected instruction")
+        if outcome and (shadow := self._host.shadow):
+            path, principal = (
+                execution.result.search_path or self._context.settings.search_path,
+                self._context.principal,
+            )
+            run = execution.as_run(self._clock())
+            fields["shadow"] = shadow.on_statement(principal, execution.statement, execution.named, path, run, repeats)
+        return fields
 
     def _annotations(self, execution: Execution) -> dict[str, Any] | None:
         """The agent's notes, and what replay could not tell from the text."""
@@ -161,35 +154,6 @@ class Journal:
         if execution.result.search_path not in ("", context.settings.search_path):
             replay["search_path"] = execution.result.search_path
         return content | ({"replay": replay} if replay else {}) or None
-
-    def _findings(self, execution: Execution) -> dict[str, int]:
-        found = dict(execution.found or {})
-        if any(name.startswith("injection") for name in found):
-            self._host.anomaly(self.agent, "it has read text that looks like an injected instruction")
-        return found
-
-    def _shadow_rule(self, execution: Execution, repeats: int) -> str:
-        result, refusal = execution.result, execution.refusal
-        run = Run(
-            execution.started,
-            self._clock(),
-            execution.risk.factors,
-            execution.rows,
-            execution.size,
-            rows_before=result.rows - execution.rows,
-            size_before=result.size - execution.size,
-            reports=execution.reports,
-            granted_rows=result.granted_rows,
-            rule=refusal.rule if refusal else "allowed",
-            facts=refusal.facts if refusal else None,
-            ran=execution.ran,
-        )
-        shadow = self._host.shadow
-        path = result.search_path or self._context.settings.search_path
-        principal = self._context.principal
-        return (
-            shadow.on_statement(principal, execution.statement, execution.named, path, run, repeats) if shadow else ""
-        )
 
     def copied(self, execution: Execution, data: bytes) -> None:
         self.started(execution)
@@ -228,7 +192,7 @@ class Journal:
             xid=tally.xid,
             server_started=host.server_started,
         )
-        self.latest = self._ledger.append(verdict, _details_of(delta), int(now * 1e6))
+        self.latest = self._ledger.append(verdict, _details_of(delta), round(now * 1e6))
         return verdict
 
     def ended(self, transaction: int, outcome: Outcome, after: int = 0, refusal: Refusal | None = None) -> None:

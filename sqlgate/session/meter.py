@@ -38,7 +38,7 @@ class Meter:
         With no execution it came while a statement was parsed or bound, or from one of the gate's own.
         """
         effects = limits or self._context.judge.unknown_cursor().effects
-        if deferred := self._transaction.deferred:
+        if deferred := self._transaction.deferred_limits():
             effects = effects.also_limited_by(deferred)
         result = execution and execution.result
         notices, before = (result.notices, result.size) if result else (self._unowned_notices, self._unowned_size)

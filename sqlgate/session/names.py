@@ -84,6 +84,9 @@ class Names:
     def set_prepared(self, key: bytes, prepared: Prepared | None) -> Undo:
         return _assign(self._statements, key, prepared)
 
+    def replace_unnamed(self, prepared: Prepared) -> None:
+        self._statements[b""] = prepared
+
     def open_portal(self, key: bytes, name: bytes, statement: Statement) -> tuple[Portal, Undo]:
         self.latest_portal += 1
         portal = Portal(statement, name, self._context.settings.search_path, self.latest_portal)

@@ -62,6 +62,11 @@ class Pipeline:
                 # A request is kept until it is answered, and the server sits on hundreds of short answers.
                 self._out.append(FLUSH_MESSAGE)
 
+    def send_whole(self, data: bytes, expected: Expected) -> None:
+        """A read with its own Sync, while nothing else is owed."""
+        self._out.append(data)
+        self._replies.expect_whole(expected)
+
     def send_run(self, data: bytes, expected: Expected) -> None:
         self.in_flight = True
         self.send(data, expected)

@@ -16,7 +16,7 @@ from sqlgate.admission.permit import Statement
 from sqlgate.integrity.snapshot import Row
 from sqlgate.session import reports
 from sqlgate.session.context import Context
-from sqlgate.session.downstream import WISH_COLUMN, Downstream
+from sqlgate.session.downstream import Downstream
 from sqlgate.session.exceptions import Fatal
 from sqlgate.session.execution import Execution
 from sqlgate.session.journal import Journal
@@ -25,6 +25,7 @@ from sqlgate.session.transaction import Transaction
 from sqlgate.wire import messages
 from sqlgate.wire.framing import count_run
 from sqlgate.wire.messages import (
+    BIND_COMPLETE,
     COMMAND_COMPLETE,
     COPY_DATA,
     COPY_IN,
@@ -59,7 +60,7 @@ _TAG: Final = rb"C\0\0\0.([^\0]*)\x00"
 _BARE_COMPLETION: Final = re.compile(rb"2\0\0\0\x04(?:n\0\0\0\x04)?" + _TAG, re.DOTALL).match
 _INTERNAL: Final = re.compile(rb"2\0\0\0\x04(?:D\0\0..\0\x01\0\0..([^\0]*))?%b3\0\0\0\x04" % _TAG, re.DOTALL).match
 _COMPLETE_AND_READY: Final = re.compile(_TAG + rb"Z\0\0\0\x05(.)", re.DOTALL).fullmatch
-_BEFORE_ROWS: Final = frozenset(b"12Tn")
+_BEFORE_DESCRIPTION: Final = {PARSE_COMPLETE: 10, BIND_COMPLETE: 5}  # bytes, by the first message
 _header: Final = HEADER.unpack_from
 
 
@@ -105,6 +106,7 @@ class Replies:
         self._context, self._downstream, self._journal, self._clock = context, downstream, journal, clock
         self._queue: deque[Expected] = deque()
         self.owed: Sequence[Expected] = self._queue
+        self.expect_whole = self._queue.append
         self.status = b"I"
         self.is_skipping = False
         self.is_copying = False
@@ -178,13 +180,22 @@ class Replies:
 
     def receive_whole(self, data: bytes) -> bool:
         """Takes the usual reply to a lone read in one step: all here, only rows, and within its limits."""
-        execution, at = self._queue[0].execution, 0
+        execution = self._queue[0].execution
         if not execution or self._partial or self._unfinished:
             return False
         try:
-            while data[at] in _BEFORE_ROWS and not data.startswith(WISH_COLUMN, at + 7):
-                at += _header(data, at)[1] + 1
-            rows, after = count_run(data, at) if data[at] == DATA_ROW else (0, at)
+            at = _BEFORE_DESCRIPTION.get(data[0], 0)
+            if at == 10 and data[5] != BIND_COMPLETE:
+                return False
+            kind, length = _header(data, at)
+            if kind == ROW_DESCRIPTION:
+                at += length + 1
+                kind, length = _header(data, at)
+            rows, after = 0, at
+            if kind == DATA_ROW:
+                rows, after = 1, at + length + 1
+                if data[after] == DATA_ROW:
+                    rows, after = count_run(data, at)
         except (IndexError, struct.error):
             return False
         ending = _COMPLETE_AND_READY(data, after)
@@ -238,7 +249,8 @@ class Replies:
         elif kind == ROW_DESCRIPTION:
             if head.described:
                 head.described.note_columns(whole)
-            downstream.describe(whole, to_agent=head.for_agent and not head.hides_rows)
+            about = head.execution.statement if head.execution else head.statement
+            downstream.describe(whole, about, to_agent=head.for_agent and not head.hides_rows)
             if head.for_agent and head.hides_rows and not head.execution:
                 downstream.forward(_NO_DATA)
         elif kind == COMMAND_COMPLETE and head.execution:

@@ -7,6 +7,7 @@ from sqlgate.admission import calls
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.permit import Statement
 from sqlgate.admission.privacy.writes import OUTSIDE_FILTER
+from sqlgate.admission.verdict import Quoting
 from sqlgate.errors import Refusal
 from sqlgate.session.execution import Execution
 from sqlgate.sql.facts import Name
@@ -15,6 +16,7 @@ Fields = dict[bytes, bytes]
 TEXT_FIELDS: Final = (b"M", b"D", b"H", b"W", b"q")
 """Message, detail, hint, context and internal query: those that can quote data."""
 _UNDEFINED_FUNCTION: Final = b"42883"
+_ABOUT_A_PARAMETER: Final = re.compile(rb"(unnamed portal|portal \".*\") parameter \$\d+( = '\.\.\.')?")
 
 
 def characters(sql: bytes, position: int) -> int:
@@ -38,16 +40,18 @@ def as_refusal(execution: Execution, fields: Fields) -> Refusal | None:
     return None
 
 
-def is_about_unreadable_table(fields: Fields, permissions: Permissions, codec: str) -> bool:
-    """A constraint's error names its table, however the statement came to it."""
-    if b"t" not in fields or b"s" not in fields:
-        return False
-    relation = permissions.catalog.relation(Name(*(fields[code].decode(codec, "replace") for code in (b"s", b"t"))))
-    if relation is None:
-        return True
-    agent = permissions.agent
-    is_guarded = bool(agent.masks or agent.row_filters) and relation.oid in permissions.guards
-    return is_guarded or "select" not in permissions.on(relation)
+def may_quote_secrets(fields: Fields, quoting: Quoting, permissions: Permissions, codec: str) -> bool:
+    """`quoting` is what gate 1 foresaw. A constraint's error also names its table, however it was reached."""
+    context = fields.get(b"W", b"")
+    if (b"P" in fields and not context) or _ABOUT_A_PARAMETER.fullmatch(context):
+        return False  # it quotes what the agent sent
+    if b"s" in fields and b"t" in fields:
+        relation = permissions.catalog.relation(Name(*(fields[c].decode(codec, "replace") for c in (b"s", b"t"))))
+        if relation is None or "select" not in permissions.on(relation) or relation.oid in permissions.guards:
+            return True
+        if not context:
+            return quoting is Quoting.ANY
+    return quoting is Quoting.ANY or (quoting is Quoting.BY_POSTGRES and fields.get(b"R") != b"exec_stmt_raise")
 
 
 def without_values(fields: Fields) -> Fields:
@@ -57,7 +61,7 @@ def without_values(fields: Fields) -> Fields:
         return with_only(fields, why)
     if fields.get(b"C", b"")[:2] in (b"23", b"44"):
         return {code: value for code, value in fields.items() if code != b"D"}
-    if fields.get(b"C", b"")[:2] == b"22" and b"P" not in fields:  # from a CHECK or a generated column
+    if fields.get(b"C", b"")[:2] == b"22":  # from a CHECK or a generated column
         kept = {code: value for code, value in fields.items() if code not in (b"D", b"H")}
         return kept | {b"M": re.sub(rb'(?s)".*"', b'"..."', fields.get(b"M", b""))}
     return fields

@@ -1,5 +1,8 @@
 """Where the server's transaction stands. Only `Upstream` moves it."""
 
+from functools import reduce
+from typing import Final
+
 from sqlgate.admission.permit import Permit
 from sqlgate.admission.verdict import Effects
 from sqlgate.catalog.model import Catalog
@@ -10,13 +13,14 @@ from sqlgate.session.exceptions import BrokenInvariant
 from sqlgate.session.states import FAILED, IDLE, IMPLICIT, READING, TRANSITIONS, Ending, Event, State
 from sqlgate.sql.facts import Kind
 
+_MAX_DEFERRED: Final = 64
+
 
 class Transaction:
     def __init__(self) -> None:
         self.state: State = IDLE
         self.block: Block | None = None
-        self.deferred: Effects | None = None
-        """The read limits of the statements whose triggers or cursors may run at commit, and report data then."""
+        self._deferred: set[Effects] = set()
         self._blocks = 0
         self._counters_are_zero = True
         self._flush_is_due = False
@@ -39,7 +43,8 @@ class Transaction:
             raise BrokenInvariant(f"{event.name} cannot happen to a transaction that is {self.state.name}")
         self.state, ending = row
         if self.state is IDLE:
-            self.block, self.deferred = None, None
+            self.block = None
+            self._deferred.clear()
         return ending
 
     def open(self, agent: Agent, catalog: Catalog, writable: bool, read_only: bool, chained: bool | None) -> Block:
@@ -56,8 +61,15 @@ class Transaction:
         return permit.effects.needs_measurement
 
     def defer(self, effects: Effects) -> None:
-        if self.deferred is not effects:
-            self.deferred = effects if self.deferred is None else self.deferred.also_limited_by(effects)
+        """For a statement whose triggers or cursor may run at commit, and report data then."""
+        self._deferred.add(effects)
+        if len(self._deferred) > _MAX_DEFERRED:
+            self.deferred_limits()
+
+    def deferred_limits(self) -> Effects | None:
+        if len(self._deferred) > 1:
+            self._deferred = {reduce(Effects.also_limited_by, self._deferred)}
+        return next(iter(self._deferred), None)
 
     def counters_may_have_moved(self) -> None:
         self._counters_are_zero = False

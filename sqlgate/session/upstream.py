@@ -139,7 +139,7 @@ class Upstream:
         self.check_statement(statement)
         if key:
             self._names.check_room(statement, as_portal=False)
-        request = messages.parse(name, statement.stamp.encode(statement.sent()), statement.types or b"\0\0")
+        request = messages.parse(name, statement.encoded(), statement.types or b"\0\0")
         self._before_naming(statement)
         undo = self._names.set_prepared(key, prepared)
         self._pipeline.send(request, Expected(PARSED, for_agent=True, statement=statement, undo=undo))
@@ -205,7 +205,7 @@ class Upstream:
         """Sends the Execute or, for a portal with no name, the Query."""
         statement, effects, context = permit.statement, permit.effects, self._context
         if portal.name is None:
-            request, ends = messages.query(statement.stamp.encode(statement.sent())), QUERIED
+            request, ends = messages.query(statement.encoded()), QUERIED
         else:
             # A row limit would suspend the portal on rows that nobody sees.
             request, ends = messages.execute(portal.name, ALL_ROWS if effects.hides_rows else row_limit), EXECUTED
@@ -305,27 +305,27 @@ class Upstream:
 
     def run_whole_query(self, permit: Permit) -> None:
         statement = permit.statement
-        request = messages.query(statement.stamp.encode(statement.sent()))
+        self._require_current(statement)
+        request = messages.query(statement.encoded())
         self._names.forget_unnamed()
-        self._pipeline.send(request, Expected(QUERIED, True, self._start_read(permit, Portal(statement))))
+        self._pipeline.send_whole(request, Expected(QUERIED, True, self._start_read(permit, Portal(statement))))
 
     def run_whole_bind(self, permit: Permit, name: bytes, parsed: Prepared | None, shape: tuple[bool, bytes]) -> None:
         """With `parsed`, it begins with a Parse of the unnamed statement."""
         statement, names = permit.statement, self._names
         request, undo = messages.bind(b"", name, statement.bound) + _WITH_SYNC[shape], names.forget_unnamed_portal
         if parsed:
-            text = statement.stamp.encode(statement.sent())
+            text = statement.encoded()
             request, undo = messages.parse(b"", text, statement.types or b"\0\0") + request, names.forget_unnamed
-            names.set_prepared(b"", parsed)
+            names.replace_unnamed(parsed)
         self._require_prepared(name, statement)
         # Outside a block the portal ends with the request.
         portal = names.open_portal(b"", b"", statement)[0] if self._transaction.block else Portal(statement)
         execution = self._start_read(permit, portal)
-        self._pipeline.send(request, Expected(QUERIED, True, execution, None, undo, names.forget_unnamed_portal))
+        self._pipeline.send_whole(request, Expected(QUERIED, True, execution, None, undo, names.forget_unnamed_portal))
 
     def _start_read(self, permit: Permit, portal: Portal) -> Execution:
         statement, transaction = permit.statement, self._transaction
-        self._require_current(statement)
         if statement.admission.routine is not _READ or self.owed:
             raise BrokenInvariant("only a lone read can be sent whole")
         unnamed = self.find_prepared(b"")
@@ -354,7 +354,6 @@ class Upstream:
         first, context, block = permits[0], self._context, self._transaction.block
         own, effects, risk = first.statement, first.effects, first.risk
         self._require_prepared(name, own)
-        self._require_current(own)
         if not block or own.admission.routine is not Routine.WRITE or context.scanner:
             raise BrokenInvariant("only the rows of a routine write in a block can be sent together")
         self.touch(is_measured=True)
@@ -471,11 +470,14 @@ class Upstream:
 
     def _require_current(self, statement: Statement) -> None:
         context = self._context
+        if self._downstream.failed:  # an error came in while the session waited, so this message is skipped
+            raise Failed
         if statement.stamp is not context.stamp or context.policy is not self._host.policy:
             raise Outdated
 
     def _require_prepared(self, name: bytes, statement: Statement) -> None:
-        held = self.prepared(self.key(name) if name else b"").statement
+        self._require_current(statement)
+        held = (self.find_prepared(name) or self.prepared(self.key(name))).statement
         if held.sql is not statement.sql or held.admission is not statement.admission:
             raise BrokenInvariant("a Bind was to carry the verdict on another statement")
 

@@ -12,9 +12,17 @@ class Outputs:
     def __init__(self, aliases: dict[str, list[Node]], tables: dict[int, list[str]]) -> None:
         """`tables` has the columns of each RangeVar that is no CTE, by the node's id."""
         self._aliases, self._tables = aliases, tables
+        self._known: dict[int, list[str]] = {}
 
     def of(self, item: Node, depth: int = 0) -> list[str]:
+        """Each name once. Stars over stars would otherwise multiply both the work and the list."""
         ((kind, node),) = item.items()
+        if id(node) not in self._known:
+            self._known[id(node)] = []  # a recursive CTE adds nothing to itself
+            self._known[id(node)] = list(dict.fromkeys(self._of(kind, node, depth)))
+        return self._known[id(node)]
+
+    def _of(self, kind: str, node: Node, depth: int) -> list[str]:
         renamed = strings(node.get("alias", {}).get("colnames") or node.get("aliascolnames", []))
         if id(node) in self._tables:
             return renamed + self._tables[id(node)][len(renamed) :]
@@ -35,13 +43,14 @@ class Outputs:
     def _of_query(self, query: Node, depth: int) -> list[str]:
         while "larg" in query:
             query = query["larg"]
-        names = []
+        names, has_star = [], False
         for target in returned(query) or [item["ResTarget"] for item in query.get("targetList", ()) if "op" in query]:
             value = target["val"]
             while "TypeCast" in value:
                 value = value["TypeCast"]["arg"]
             parts = strings(value.get("ColumnRef", {}).get("fields") or value.get("FuncCall", {}).get("funcname", []))
-            if parts == ["*"]:
+            if parts == ["*"] and not has_star:
+                has_star = True
                 names += [name for item in query.get("fromClause", ()) for name in self.of(item, depth + 1)]
             elif parts[-1:] != ["*"] and "A_Indirection" not in value:
                 names += [target["name"]] if "name" in target else parts[-1:]

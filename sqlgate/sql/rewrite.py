@@ -1,5 +1,6 @@
 """Splices into the agent's own text, which is never regenerated from a tree."""
 
+import marshal
 import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -34,54 +35,57 @@ class Rewrite:
     def __init__(self, sql: bytes, edits: list[Edit], *, for_shape: bool) -> None:
         copied = (piece.end for edit in edits for piece in edit.pieces if isinstance(piece, Span))
         last = max([0, *copied, *(edit.end for edit in edits)])
-        cuts = takewhile(lambda cut: cut.start() < last, VARYING.finditer(sql) if for_shape else ())
-        self._cuts = [Span(*cut.span()) for cut in cuts]
+        found = takewhile(lambda cut: cut.start() < last, VARYING.finditer(sql) if for_shape else ())
+        cuts = [Span(*cut.span()) for cut in found]
         # Fixed text or the number of a cut, each with the position in `sql` that it stands for.
-        self._parts: list[tuple[bytes | int, int, bool]] = []
+        parts: list[tuple[bytes | int, int, bool]] = []
         at = 0
         for edit in sorted(edits, key=lambda edit: edit[:2]):
             if edit.start < at:
                 raise ValueError("edits overlap")
             for piece in (Span(at, edit.start), *edit.pieces):
                 if isinstance(piece, str):
-                    self._parts.append((piece.encode(), edit.start, False))
+                    parts.append((piece.encode(), edit.start, False))
                 else:
-                    self._parts += self._copy(sql, piece)
+                    parts += _copy(sql, cuts, piece)
             at = edit.end
-        self._parts += self._copy(sql, Span(at, last))
+        parts += _copy(sql, cuts, Span(at, last))
         self._last = last
-        self._tail = last - (self._cuts[-1].end if self._cuts else 0)
+        self._tail = last - (cuts[-1].end if cuts else 0)
         """Where the text that is left as it is begins, counted from the end of the last cut."""
-        self._order = [2 * part + 1 for part, _, _ in self._parts if isinstance(part, int)]
-        percent = b"%%" if self._cuts else b"%"
-        self._head = b"".join(
-            b"%b" if isinstance(part, int) else part.replace(b"%", percent) for part, _, _ in self._parts
-        )
-
-    def _copy(self, sql: bytes, span: Span) -> Iterator[tuple[bytes | int, int, bool]]:
-        at = span.start
-        first, last = (bisect_left(self._cuts, (position, 0)) for position in span)
-        for index in range(first, last):
-            yield sql[at : self._cuts[index].start], at, True
-            yield index, self._cuts[index].start, True
-            at = self._cuts[index].end
-        yield sql[at : span.end], at, True
+        self._order = [2 * part + 1 for part, _, _ in parts if isinstance(part, int)]
+        percent = b"%%" if cuts else b"%"
+        self._head = b"".join(b"%b" if isinstance(part, int) else part.replace(b"%", percent) for part, _, _ in parts)
+        self._cut_count = len(cuts)
+        # As bytes, since a tuple for each constant of each cached statement would keep the collector busy.
+        self._positions = marshal.dumps((list(map(tuple, cuts)), parts))
 
     def apply(self, sql: bytes) -> bytes:
-        if not self._cuts:
+        if not self._cut_count:
             return self._head + sql[self._tail :]
-        pieces = _AROUND_CUTS.split(sql, len(self._cuts))
+        pieces = _AROUND_CUTS.split(sql, self._cut_count)
         rest: bytes = pieces[-1]
         return self._head % tuple([pieces[index] for index in self._order]) + rest[self._tail :]
 
     def original_position(self, sql: bytes, position: int) -> int:
         """Where a byte offset in `apply(sql)` lies in `sql`."""
-        cuts = _AROUND_CUTS.split(sql, len(self._cuts))[1::2] if self._cuts else []
-        for part, origin, copied in (*self._parts, (sql, self._last, True)):
+        spans, parts = marshal.loads(self._positions)
+        cuts = _AROUND_CUTS.split(sql, len(spans))[1::2] if spans else []
+        for part, origin, copied in (*parts, (sql, self._last, True)):
             size = len(cuts[part] if isinstance(part, int) else part)
             if position < size:
-                earlier = zip(cuts, self._cuts[: bisect_left(self._cuts, (origin, 0))], strict=False)
+                earlier = zip(cuts, spans[: bisect_left(spans, (origin, 0))], strict=False)
                 growth = sum(len(text) - (end - start) for text, (start, end) in earlier)
                 return min(origin + growth + (position if copied else 0), len(sql))
             position -= size
         return len(sql)
+
+
+def _copy(sql: bytes, cuts: list[Span], span: Span) -> Iterator[tuple[bytes | int, int, bool]]:
+    at = span.start
+    first, last = (bisect_left(cuts, (position, 0)) for position in span)
+    for index in range(first, last):
+        yield sql[at : cuts[index].start], at, True
+        yield index, cuts[index].start, True
+        at = cuts[index].end
+    yield sql[at : span.end], at, True

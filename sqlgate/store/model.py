@@ -71,11 +71,12 @@ def bucket_end(window: float, now: float) -> int:
     """A bucket is named by its end, in epoch milliseconds.
 
     Spending thus expires up to a bucket late, never early, and keeps its meaning when the window changes.
+    Times are rounded to microseconds first, as the ledger keeps them, so that replay finds the same bucket.
     """
     width = math.ceil(window * 1000 / BUCKETS_PER_WINDOW)
-    return (math.floor(now * 1000) // width + 1) * width
+    return (round(now * 1e6) // 1000 // width + 1) * width
 
 
 def horizon(window: float, now: float) -> int:
     """Buckets that end by then have expired."""
-    return math.floor((now - window) * 1000)
+    return (round(now * 1e6) - round(window * 1e6)) // 1000

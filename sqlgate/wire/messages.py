@@ -38,12 +38,14 @@ def query(sql: bytes) -> bytes:
 
 
 def parse(name: bytes, sql: bytes, parameter_types: bytes = b"\0\0") -> bytes:
-    return message(PARSE, b"%b\0%b\0%b" % (name, sql, parameter_types))
+    body = b"\0".join((name, sql, parameter_types))
+    return HEADER.pack(PARSE, len(body) + 4) + body
 
 
 def bind(portal: bytes, statement: bytes, bound: bytes) -> bytes:
     """`bound` is all that follows the two names: formats, values and result formats."""
-    return message(BIND, b"%b\0%b\0%b" % (portal, statement, bound))
+    body = b"\0".join((portal, statement, bound))
+    return HEADER.pack(BIND, len(body) + 4) + body
 
 
 def execute(portal: bytes, row_limit: bytes = ALL_ROWS) -> bytes:

@@ -26,8 +26,16 @@ BEGIN RAISE 'only % bookings are allowed', (SELECT count(*) FROM bookings); END 
 CREATE TRIGGER t BEFORE INSERT ON bookings FOR EACH ROW EXECUTE FUNCTION on_booking();
 CREATE TABLE rooms (id int PRIMARY KEY); INSERT INTO rooms VALUES (1), (2);
 CREATE TABLE doors (room int REFERENCES rooms);
+CREATE TABLE stays (id int PRIMARY KEY); INSERT INTO stays VALUES (1);
+CREATE TABLE trail (id int CHECK (id < 50), who text DEFAULT 'CANARY');
+CREATE FUNCTION on_stay() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN IF NEW.id < 0 THEN RAISE 'no stay %', NEW.id; END IF; INSERT INTO trail VALUES (NEW.id); RETURN NEW; END $$;
+CREATE TRIGGER t BEFORE INSERT ON stays FOR EACH ROW EXECUTE FUNCTION on_stay();
+CREATE TABLE pins (id int, pin text); INSERT INTO pins VALUES (1, 'CANARY'); CREATE VIEW pin_ids AS SELECT id FROM pins;
+CREATE FUNCTION on_pin() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'fixed: %', OLD; END $$;
+CREATE TRIGGER t BEFORE UPDATE ON pins FOR EACH ROW EXECUTE FUNCTION on_pin();
 """
-TABLES = ("names", "computed", "numbers", "teams", "pets", "visits", "bookings", "ruled", "rooms")
+TABLES = ("names", "computed", "numbers", "teams", "pets", "visits", "bookings", "ruled", "rooms", "stays", "pin_ids")
 POLICY = "[agents.a.tables]\n" + "".join(f'{name} = ["select", "insert", "update", "delete"]\n' for name in TABLES)
 
 
@@ -47,6 +55,10 @@ def gate(module_shop, start_module_gate):
         ("UPDATE pets SET name = 'max' WHERE name = 'rex'", "22P02"),
         ("INSERT INTO visits VALUES (1)", "23502"),
         ("INSERT INTO ruled VALUES (1)", "23502"),
+        ("INSERT INTO stays VALUES (60)", "23514"),
+        ("UPDATE pin_ids SET id = 2 WHERE id = 1", "P0001"),
+        ("UPDATE teams SET id = 1 WHERE id = 1", "23502"),
+        ("BEGIN; UPDATE teams SET id = 1 WHERE id = 1; COMMIT", "23502"),
         ("BEGIN; UPDATE teams SET id = 1 WHERE id = 1; SET CONSTRAINTS ALL IMMEDIATE", "23502"),
     ],
 )
@@ -59,8 +71,19 @@ def test_the_error_keeps_its_code_and_loses_the_value(gate, module_shop, sql, co
 
 @pytest.mark.parametrize(
     ("sql", "said"),
-    [("INSERT INTO bookings VALUES (1)", b"only 0 bookings"), ("UPDATE rooms SET id = 2 WHERE id = 1", b"(id)=(2)")],
+    [
+        ("INSERT INTO bookings VALUES (1)", b"only 0 bookings"),
+        ("UPDATE rooms SET id = 2 WHERE id = 1", b"(id)=(2)"),
+        ("INSERT INTO stays VALUES (1)", b"(id)=(1)"),
+        ("INSERT INTO stays VALUES (-3)", b"no stay -3"),
+        ("UPDATE names SET id = 'eleven' WHERE id = 1", b"eleven"),
+    ],
 )
 def test_an_error_about_readable_tables_is_whole(gate, sql, said):
     with gate.raw("a") as client:
         assert any(said in reply.body for reply in client.query(sql))
+
+
+def test_an_error_about_the_agents_own_parameter_is_whole(gate):
+    replies = gate.raw("a").exchange(raw.extended("UPDATE names SET id = $1 WHERE id = 1", b"eleven"), raw.SYNC)
+    assert any(b"eleven" in reply.body for reply in replies)

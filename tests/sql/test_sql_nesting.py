@@ -9,6 +9,7 @@ import pytest
 from sqlglot.errors import ParseError
 
 from sqlgate.sql import grammar
+from sqlgate.sql.outputs import Outputs
 from sqlgate.sql.scopes import checked_scopes
 from sqlgate.sql.sqlglot_tree import Unresolved
 from sqlgate.sql.statements import facts_of
@@ -50,3 +51,11 @@ def test_sqlglot_is_fully_loaded_before_the_first_statement():
     )
     folder = nestings.__file__.removesuffix("nestings.py")
     assert subprocess.check_output([sys.executable, "-c", program], cwd=folder, text=True) == "set()\n"
+
+
+def test_stars_over_stars_list_each_column_once():
+    sql = "SELECT 1 AS length"
+    for _ in range(14):
+        sql = f"SELECT *, *, *, * FROM ({sql}) s"
+    facts = facts_of(grammar.parse(sql.encode())[0]["stmt"])
+    assert Outputs(facts.aliases, {}).of(facts.aliases["s"][0]) == ["length"]

@@ -4,29 +4,34 @@ A constraint's error quotes the whole row, a data error quotes a value, and a tr
 """
 
 from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.verdict import Quoting
 from sqlgate.catalog.model import Relation
 from sqlgate.catalog.reach import Use
 
 
-def may_quote_secrets(permissions: Permissions, read: list[Relation], written: list[Use]) -> bool:
+def quoting(permissions: Permissions, read: list[Relation], written: list[Use]) -> Quoting:
     catalog = permissions.catalog
     views = [(relation, "select") for relation in read if relation.kind == "v"]
     if views and any("select" not in permissions.on(relation) for relation in permissions.reach.of(views)[0]):
-        return True
+        return Quoting.ANY
+    found = Quoting.NONE
     for relation in permissions.reach.of(written)[0] if written else ():
-        if "select" not in permissions.on(relation) or relation.oid in permissions.guards:
-            return True
-        if permissions.guards and (
+        if (guards := permissions.guards) and (
             catalog.triggers_may_write(relation)
-            or any(other.oid in permissions.guards for other in catalog.linked("referenced_by", relation))
+            or any(other.oid in guards for other in (relation, *catalog.linked("referenced_by", relation)))
         ):
-            return True
-    return False
+            return Quoting.ANY
+        if "select" not in permissions.on(relation):
+            # Only code that belongs to this table is handed its rows. An audit table seldom has any.
+            if catalog.bound_to(relation.oid):
+                return Quoting.ANY
+            found = Quoting.BY_POSTGRES
+    return found
 
 
-def deferred_may_quote_secrets(permissions: Permissions) -> bool:
-    """Of SET CONSTRAINTS and COMMIT, which fire whatever the transaction has deferred."""
+def deferred_quoting(permissions: Permissions) -> Quoting:
+    """Of SET CONSTRAINTS, which fires whatever the transaction has deferred."""
     agent, defined = permissions.agent, permissions.catalog.defined
     if agent.masks or agent.row_filters:
-        return True
-    return defined.defers_anything and may_quote_secrets(permissions, [], permissions.writes)
+        return Quoting.ANY
+    return quoting(permissions, [], permissions.writes) if defined.defers_anything else Quoting.NONE
