@@ -147,6 +147,8 @@ class Admission:
     bound_settings: tuple[BoundSetting, ...] = ()
     bound_relations: tuple[int, ...] = ()
     """Parameters that name a relation."""
+    bound_writes: tuple[tuple[int, str], ...] = ()
+    """Parameters that a write stores, each with its column, which must not be given a mask or redacted text."""
     shadowed: dict[str, str] = field(default_factory=dict)
     """Calls that were qualified to keep them from a denied overload: as qualified, to the denied one."""
     checks_parameters: bool = field(init=False)
@@ -157,7 +159,7 @@ class Admission:
 
     def __post_init__(self) -> None:
         effects, self.routine = self.effects, None
-        self.checks_parameters = bool(self.bound_settings or self.bound_relations)
+        self.checks_parameters = bool(self.bound_settings or self.bound_relations or self.bound_writes)
         self.runs_another = self.executes is not None or self.kind is Kind.FETCH
         if self.plain and not (self.checks_parameters or effects.reads_catalog):
             if not effects.needs_write:

@@ -222,9 +222,16 @@ class Catalog:
         return [self.relations[oid] for oid in oids if oid in self.relations]
 
     def linked_columns(self, kind: str, relation: Relation, other: Relation) -> list[str]:
-        """The columns of `other` that are this relation's `key`, or a view's `source`."""
+        """The columns of `other` that are this relation's `key`, a view's `source`, or `indexed` by an index."""
         numbers = {number for oid, number in self._links.get((kind, relation.oid), ()) if oid == other.oid}
         return [column.name for column in other.columns if column.number in numbers]
+
+    def generated_from(self, relation: Relation, column: Column) -> list[str]:
+        """The columns that a generated column is computed from."""
+        numbers = {
+            source for own, source in self._links.get(("generated_from", relation.oid), ()) if own == column.number
+        }
+        return [other.name for other in relation.columns if other.number in numbers]
 
     def columns_read_by(self, view: Relation, table: Relation) -> list[str]:
         """Postgres records no dependency on the columns of a whole-row reference."""

@@ -108,6 +108,13 @@ _LINKS: Final = f"""
     UNION ALL SELECT 'source', ev_class, refobjid, refobjsubid FROM pg_rewrite r JOIN pg_depend ON objid = r.oid
         WHERE classid = 'pg_rewrite'::regclass AND refclassid = 'pg_class'::regclass AND ev_type = '1'
             AND refobjid <> ev_class AND ev_class {_USER}
+    UNION ALL SELECT 'generated_from', adrelid, adnum::int::oid, refobjsubid FROM pg_attrdef a
+        JOIN pg_depend ON classid = 'pg_attrdef'::regclass AND objid = a.oid AND refclassid = 'pg_class'::regclass
+        WHERE refobjid = adrelid AND refobjsubid NOT IN (0, adnum)
+    UNION ALL SELECT 'indexed', indexrelid, indrelid, unnest(indkey::int2[]) FROM pg_index WHERE indrelid {_USER}
+    UNION ALL SELECT 'indexed', indexrelid, indrelid, refobjsubid FROM pg_index
+        JOIN pg_depend ON classid = 'pg_class'::regclass AND objid = indexrelid AND refobjid = indrelid
+        WHERE indrelid {_USER} AND (indexprs IS NOT NULL OR indpred IS NOT NULL)
     UNION ALL SELECT 'whole_rows', ev_class, ev_class, 0 FROM pg_rewrite
         WHERE ev_class {_USER} AND ev_action::text LIKE '%:varattno 0 %'
     UNION ALL SELECT 'may_write', tgrelid, tgrelid, 0 FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid

@@ -3,14 +3,11 @@
 They are read inside the agent's session, so every name and operator here is qualified.
 """
 
-from collections.abc import Iterable
 from typing import Final, NamedTuple
 
 from msgspec import Struct
 
-from sqlgate.admission.verdict import Destruction
-from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Relation
-from sqlgate.sql.grammar import quote_name
+from sqlgate.catalog.model import FIRST_USER_OID, Catalog
 
 Row = list[bytes | None]
 
@@ -85,23 +82,3 @@ def reading_of(rows: list[Row]) -> Reading:
 def counters_of(text: bytes) -> dict[int, Counts]:
     numbers = map(int, text.translate(_NUMBERS_ONLY).split())
     return {oid: Counts(*counts) for oid, *counts in zip(numbers, numbers, numbers, numbers, strict=True)}
-
-
-def count_queries(relation: Relation, destruction: Destruction, most: int | None) -> Iterable[str]:
-    """Locks a table and counts, up to a bound, the rows that a schema change would destroy.
-
-    The second column says whether the count can be believed.
-    """
-    table = quote_name(relation.schema, relation.name)
-    column = destruction.column
-    filled = f"WHERE pg_catalog.num_nulls({quote_name(column)}) OPERATOR(pg_catalog.=) 0" if column else ""
-    yield f"LOCK TABLE ONLY {table} IN ACCESS EXCLUSIVE MODE"
-    yield f"""SELECT pg_catalog.count(*), NOT pg_catalog.row_security_active({relation.oid}::pg_catalog.oid)
-            AND pg_catalog.starts_with(pg_catalog.current_setting('transaction_isolation'), 'read ')
-        FROM (SELECT FROM ONLY {table} {filled} LIMIT {"ALL" if most is None else most}) AS destruction"""
-
-
-def size_query(relation: Relation, most: int) -> str:
-    """Counts a table's rows up to a bound; or none, if row security could keep a write from some."""
-    return f"""SELECT pg_catalog.count(*) FROM (SELECT FROM {quote_name(relation.schema, relation.name)}
-        WHERE NOT pg_catalog.row_security_active({relation.oid}::pg_catalog.oid) LIMIT {most}) AS swept"""

@@ -12,7 +12,7 @@ from sqlgate.admission.verdict import Effects
 from sqlgate.catalog import queries
 from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Document
 from sqlgate.errors import SqlgateError
-from sqlgate.integrity import snapshot
+from sqlgate.integrity import counting, snapshot
 from sqlgate.integrity.delta import Ran
 from sqlgate.integrity.snapshot import Row
 from sqlgate.integrity.tally import Tally
@@ -109,7 +109,7 @@ class Copy:
             tally.start_from(self.ask(snapshot.BASELINE))
         for destruction in effects.destroys:
             *_, ((count, _),) = map(
-                self.ask, snapshot.count_queries(self.catalog.relations[destruction.oid], destruction, None)
+                self.ask, counting.count_queries(self.catalog.relations[destruction.oid], destruction, None)
             )
             tally.precount(destruction, int.from_bytes(count or b""))
         self._measure([Ran.of(effects, self.send(request))])

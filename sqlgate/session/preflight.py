@@ -8,7 +8,7 @@ from sqlgate.admission.permissions import table_limits
 from sqlgate.admission.permit import Permit, Statement
 from sqlgate.admission.verdict import UNLIMITED, Destruction
 from sqlgate.errors import OVER_LIMIT, Refusal
-from sqlgate.integrity import snapshot
+from sqlgate.integrity import counting
 from sqlgate.integrity.delta import Table
 from sqlgate.integrity.snapshot import Row
 from sqlgate.integrity.tally import Tally
@@ -67,7 +67,7 @@ class Preflight(Stage):
         if (headroom := self._decider.headroom(operation, limits)) is None:
             return
         most = min(max(headroom * _FAR_OVER, _WORTH_STOPPING), UNLIMITED)
-        ((count,),) = await self._ask(snapshot.size_query(relation, most))
+        ((count,),) = await self._ask(counting.size_query(relation, most))
         if int.from_bytes(count or b"") == most:
             raise sure_to_exceed(relation.full_name, most, min(limits, key=lambda limit: limit.amount))
 
@@ -92,7 +92,7 @@ class Preflight(Stage):
         headroom = self._decider.headroom(operation, table_limits(agent.thresholds, operation, lineage))
         bounds = [headroom, *(limit.amount for limit in table_limits(agent.budgets, operation, lineage))]
         most = min((bound + 1 for bound in bounds if bound is not None), default=None)
-        ((count, believable),) = await self._ask(*snapshot.count_queries(relation, destruction, most))
+        ((count, believable),) = await self._ask(*counting.count_queries(relation, destruction, most))
         if believable != b"\1" and destruction.oid in tally.before.relations:
             raise unmeasurable(f"row security or the isolation level may hide rows of {relation.full_name}")
         rows = int.from_bytes(count or b"")
