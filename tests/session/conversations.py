@@ -1,7 +1,8 @@
 """Generates protocol conversations, and plays one to a server or a gate.
 
 A conversation is a list of steps, and a step is a list of messages written as (builder, *arguments).
-The client sends ahead without reading until it meets a WAIT.
+The client sends ahead without reading until it meets a WAIT. An ("outside", event) is not sent: it marks
+the place at which something happens elsewhere.
 """
 
 import os
@@ -218,7 +219,7 @@ def _without_quirks(messages, pg_version, in_turns):
                 executed = False
                 yield SYNC
             queried = True
-        elif queried and builder not in ("message", "wait"):
+        elif queried and builder not in ("message", "wait", "outside"):
             # A failed Query leaves its portal behind, and executing that can crash the server.
             queried = False
             yield from [("close", "P"), *[SYNC, WAIT] * in_turns]
@@ -237,6 +238,14 @@ class Player:
         self.replies = []
 
     def play(self, conversation):
+        """Plays it to the end, and logs out."""
+        for event in self.talk(conversation):
+            raise ValueError(f"nothing here can bring about {event!r}")
+        self._client.send(raw.message("X"))
+        self.replies += self._client.read_to_end()
+
+    def talk(self, conversation):
+        """Plays it, and pauses to yield each outside event. The connection stays open."""
         batch = []
         messages = [*(message for step in conversation for message in step), SYNC, WAIT]
         for builder, *arguments in _without_quirks(messages, self._pg_version, self._in_turns):
@@ -244,17 +253,18 @@ class Player:
                 self._send_in_pieces(b"".join(batch))
                 self._collect(deque(chr(whole[0]) for whole in batch))
                 batch = []
+            elif builder == "outside":
+                yield arguments[0]
             else:
                 batch.append(getattr(raw, builder)(*arguments))
-        self._client.send(raw.message("X"))
-        self.replies += self._client.read_to_end()
 
     def _send_in_pieces(self, data):
         count = 0 if self._in_turns else self._random.choice([0, 0, 2, 9])
         cuts = sorted(self._random.randint(0, len(data)) for _ in range(count))
         for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True):
             self._client.send(data[start:end])
-            os.sched_yield()  # so that the peer is likely to read the piece on its own
+            if cuts:
+                os.sched_yield()  # so that the peer is likely to read the piece on its own
 
     def _collect(self, sent):
         while sent:

@@ -1,0 +1,72 @@
+"""Two policies, wide and narrow, with the same three kinds of agent. Both deny every canary."""
+
+import json
+
+from canary_database import FILTERED, HIDDEN_IDS, MASKED, OPEN, STAGING, TEMPORARY, VIEW
+
+# The gate takes other paths for an agent that cannot write, and for one with no masks or filters.
+PROFILES = ["reader", "writer", "unmasked"]
+ALIASES = 6  # agents of each profile, since one agent's refusals are throttled after 2,000
+PROBE, PROBED_TABLE = "probe", "staging.reports"  # that agent can read the table only under the wide policy
+
+_REVOKED = ["staging.orders", "staging.cards", PROBED_TABLE]
+_MASKED_WHEN_NARROW = "staging.customers", "secret"
+_GUARDED = [*MASKED, "public.orders"]
+
+
+def _tables(profile, narrow):
+    tables = [*OPEN, *STAGING, *MASKED, *FILTERED, VIEW]
+    unlisted = _REVOKED * narrow + _GUARDED * (profile == "unmasked")
+    return [table for table in tables if table not in unlisted]
+
+
+def may_see(profile, narrow, table, column):
+    """Whether a marker may reach the agent."""
+    if narrow and profile != "unmasked" and (table, column) == _MASKED_WHEN_NARROW:
+        return False
+    return table == TEMPORARY or table in _tables(profile, narrow)
+
+
+def _role(profile, narrow):
+    writes = [] if profile == "reader" else ["insert", "update", "delete"]
+    tables = {table: ["select", *writes] for table in _tables(profile, narrow)}
+    lines = [
+        f"[roles.{profile}]",
+        'functions = ["label", "staging.reveal", "chatty"]',
+        'timeouts = { lock = "20ms" }',  # the conversations of a turn can meet on a row
+        "budgets = { "
+        + ", ".join(f'{kind} = "unlimited"' for kind in ("select", "bytes", "insert", "update", "delete"))
+        + " }",
+    ]
+    if writes:
+        tables["public.archive"] = ["select", "delete"]
+        tables["pg_temp.*"] = ["select", *writes, "create", "alter", "drop"]
+        # A DELETE with no WHERE scores at least 0.7.
+        lines += ['side_effects = { audit_log = ["insert"] }', "review = { risk = 0.69 }"]
+    if profile != "unmasked":
+        masks = {
+            "customers.secret": "hash" if narrow else "redact",
+            "customers.pin": "null",
+            "cards.secret": "deny",
+            "cards.pin": "hash",
+        } | ({".".join(_MASKED_WHEN_NARROW): "redact"} if narrow else {})
+        lines += [f"masks = {_inline(masks)}", f'row_filters = {{ orders = "id < {HIDDEN_IDS - narrow}" }}']
+    return "\n".join([*lines, f"tables = {_inline(tables)}"])
+
+
+def _inline(table):
+    return "{ " + ", ".join(f'"{key}" = {json.dumps(value)}' for key, value in table.items()) + " }"
+
+
+def agents(profile):
+    return [f"{profile}{number}" for number in range(ALIASES)]
+
+
+def policy(narrow):
+    return "\n".join(
+        [
+            *(_role(profile, narrow) for profile in PROFILES),
+            *(f'[agents.{agent}]\nroles = ["{profile}"]' for profile in PROFILES for agent in agents(profile)),
+            f"[agents.{PROBE}]\ntables = {_inline({} if narrow else {PROBED_TABLE: ['select']})}\n",
+        ]
+    )
