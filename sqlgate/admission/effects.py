@@ -46,6 +46,8 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects
         needs_write=measured or asks_for_writing or bool(calls.named),
         needs_measurement=measured,
         changes_settings=calls.settings.changes_settings or volatile or facts.kind in (Kind.SET, Kind.DISCARD_ALL),
+        sets_locally="local" in facts.options
+        or (calls.settings.changes_settings and not calls.settings.sets_for_session),
         reads_catalog=any(relation.is_system for _, relation in relations),
         overcounts=None if volatile or calls.named or reads_view else _overcounted(permissions, facts, targets),
         checked=rewriter.checked,

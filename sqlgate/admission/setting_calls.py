@@ -7,7 +7,7 @@ from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.verdict import BoundSetting
 from sqlgate.catalog.model import Relation
 from sqlgate.errors import Refusal
-from sqlgate.sql.constants import Constants, literal
+from sqlgate.sql.constants import Constants, is_true, literal
 from sqlgate.sql.facts import Call, Facts, Kind, RelationUse, Setting
 from sqlgate.sql.grammar import Node, quote_text, strings
 from sqlgate.sql.rewrite import Edit
@@ -26,6 +26,7 @@ class SettingCalls:
 
     bound_settings: list[BoundSetting] = field(default_factory=list)
     changes_settings: bool = False
+    sets_for_session: bool = False
     names: set[str] = field(default_factory=set)
 
     def judge(self, call: Call, *, changes: bool) -> None:
@@ -44,6 +45,7 @@ class SettingCalls:
         if self.facts.schema_change and isinstance(name, int):
             raise Refusal("setting", "a schema change cannot take a setting's name as a parameter")
         self.changes_settings |= changes
+        self.sets_for_session |= changes and not is_true(call.arguments[-1])
         self.names.add(str(name).lower())
         if str(name).lower() == settings.READ_ONLY_DEFAULT and (given := literal(call.arguments[0])):
             source = Source(self.sql)

@@ -79,6 +79,8 @@ class Effects:
     needs_measurement: bool = False
     """It is measured and judged before the agent sees any reply to it."""
     changes_settings: bool = False
+    sets_locally: bool = False
+    """All that it sets ends with the transaction."""
     reads_catalog: bool = False
     overcounts: int | None = None
     """The table whose counters can exceed the truth: rows that move between partitions, or an upsert's."""

@@ -57,6 +57,11 @@ class Connection:
         self._session.interrupted()
         return self._cancel()
 
+    def evict(self, reason: str, sqlstate: str) -> None:
+        """For a freeze, or a credential that is no longer valid."""
+        if self._session.evicted(Fatal(sqlstate, reason)):
+            self.close(reason, sqlstate)
+
     def check_stalls(self, now: float) -> None:
         seconds, self._last_tick = now - self._last_tick, now
         try:

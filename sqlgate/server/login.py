@@ -176,7 +176,7 @@ class LoginHandler:
         ]
         connection = Connection(gate, principal, name, link, on_close)
         router.add(key, connection)
-        gate.access.admit(name, Holder(credential, connection.close))
+        gate.access.admit(name, Holder(credential, connection.evict))
         try:
             connection.start(hello.channel, b"".join(greeting))
         except ConnectionError:

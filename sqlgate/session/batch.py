@@ -3,7 +3,7 @@
 from sqlgate.admission.permit import Statement
 from sqlgate.sql.facts import Kind
 from sqlgate.wire.framing import fields
-from sqlgate.wire.messages import EXECUTE, QUERY
+from sqlgate.wire.messages import CLOSE, EXECUTE, PARSE, QUERY
 
 
 class Batch:
@@ -20,11 +20,22 @@ class Batch:
         """A portal has been bound or run, so ending the transaction early would lose something."""
         self.is_implicit_block = False
         """As Postgres has for the statements of one Query and, from 18, for a pipeline."""
+        self._statements = 0
+        self.is_committing = False
+        """A change may have committed, and the agent has not heard yet."""
         self.is_repeated = False
         """Its statement is being sent again, after a review."""
 
     def begin_message(self, whole: bytes) -> None:
-        self._message, self.statement, self.named = whole, None, None
+        self._message, self.statement, self.named, self.is_committing = whole, None, None, False
+        if whole[0] in (PARSE, CLOSE):  # the latest Bind may now mean another statement
+            self._bind = b""
+
+    def count_statement(self) -> None:
+        self._statements += 1
+
+    def begin_commit(self) -> None:
+        self.is_committing = True
 
     def is_about(self, statement: Statement | None, named: Statement | None = None) -> None:
         self.statement, self.named = statement, named
@@ -39,8 +50,8 @@ class Batch:
         self.is_implicit_block = True
 
     def requests_to_repeat(self) -> list[bytes]:
-        """The messages that would run the latest statement again, if the latest message ran just one."""
-        if self.statement is None or self.statement.admission.kind not in (Kind.QUERY, Kind.DDL):
+        """The messages that would run the batch again, if it ran just one statement."""
+        if self._statements != 1 or not self.statement or self.statement.admission.kind not in (Kind.QUERY, Kind.DDL):
             return []
         if self._message[0] == EXECUTE and self._bind and fields(self._message, 1)[0] == fields(self._bind, 1)[0]:
             return [self._bind, self._message]

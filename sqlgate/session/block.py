@@ -20,6 +20,7 @@ class Savepoint(NamedTuple):
     mark: Mark
     risk: Risk | None
     proposal: Proposal | None
+    read_only: bool
     record: int
     portal: int
     """The serial number of the latest portal."""
@@ -122,11 +123,12 @@ class Block:
 
     def save(self, name: str, record: int, portal: int) -> None:
         proposal = self.proposal and self.proposal.copy()
-        self.savepoints.append(Savepoint(name, self.tally.mark(), self.risk, proposal, record, portal))
+        self.savepoints.append(Savepoint(name, self.tally.mark(), self.risk, proposal, self.read_only, record, portal))
 
     def release(self, name: str) -> Savepoint:
         while (savepoint := self.savepoints.pop()).name != name:
             pass
+        self.read_only = savepoint.read_only  # leaving a savepoint either way restores the access mode
         return savepoint
 
     def go_back(self, name: str) -> Savepoint:

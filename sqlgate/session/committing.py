@@ -2,7 +2,7 @@
 
 from typing import Final, NoReturn
 
-from sqlgate.admission import settings
+from sqlgate.admission.pins import in_ascii
 from sqlgate.errors import HELD, Refusal
 from sqlgate.integrity.commit import Clearance
 from sqlgate.integrity.verdicts import dry_run_notice, is_about_size, unmeasurable
@@ -82,6 +82,7 @@ class Committer(Stage):
         decision = self._decider.at_commit(block)
         if not isinstance(decision.verdict, Clearance):
             self._refuse(block, decision, decision.verdict, execution=execution, can_wait=can_wait)
+        self._batch.begin_commit()
         block.allow(self._journal.verdict(block, decision.now, decision.circumstances, None, decision.grant))
         if execution:
             block.enrol_ending(execution)
@@ -103,16 +104,13 @@ class Committer(Stage):
         return decision
 
     async def _end_dry_run(self, block: Block, execution: Execution | None, chain: bool) -> None:
-        context, upstream = self._context, self._upstream
+        upstream = self._upstream
         decision = self._report_dry_run(block, "rolled back")
         refusal = Refusal("dry_run", "rolled back: sqlgate.dry_run is on")
         self._journal.verdict(block, decision.now, decision.circumstances, refusal)
         if execution:
             block.enrol_ending(execution)
         upstream.roll_back(execution, chain=chain)
-        if context.settings.dry_run and not context.dry_run_is_local:
-            # The rollback would undo a SET made in this transaction, and the next write would be real.
-            upstream.run_once(f"SET {settings.DRY_RUN} = on".encode())
         await upstream.succeed()
         upstream.advance(Event.ROLLBACK)
         if block.has_pending:
@@ -122,8 +120,8 @@ class Committer(Stage):
         upstream, tally, defined = self._upstream, block.tally, self._context.catalog.defined
         # Leaving a savepoint restores the access mode, which would undo the seal.
         while block.savepoints:
-            name = block.release(block.savepoints[0].name).name
-            upstream.run_once(self._context.latest_stamp.encode(f"RELEASE {quote_name(name)}".encode()))
+            name = in_ascii(quote_name(block.release(block.savepoints[0].name).name), self._context.catalog)
+            upstream.run_once(f"RELEASE {name}".encode())
         if not (tally.unmeasured or tally.needs_baseline or defined.defers_anything):
             upstream.seal(block)  # it travels with the COMMIT, which it stops if it fails
             return None

@@ -7,6 +7,7 @@ from sqlgate.admission import settings
 from sqlgate.admission.judge import LARGE, Judge
 from sqlgate.admission.permissions import Permissions, may_write
 from sqlgate.admission.permit import Stamp
+from sqlgate.admission.verdict import Admission
 from sqlgate.catalog.model import Catalog
 from sqlgate.policy.scope import Principal
 from sqlgate.scanning.scanner import Scanner, scanner_for
@@ -52,7 +53,10 @@ class Context:
         self.epoch = -1
         """The host's when this was last current."""
         self.settings_are_stale = True
-        self.dry_run_is_local = False
+        self.changed_by: Admission | None = None
+        """The statement that made them stale, unless that has been undone."""
+        self.is_behind = False
+        """Until the transaction ends, its catalog lacks what others have changed."""
         self._settings_are_provisional = False
         # Uncommitted schema changes and temporary tables are visible to this session alone.
         self._own: Permissions | None = None
@@ -73,6 +77,11 @@ class Context:
         return self.codec == "utf-8" and self._server_encoding == "UTF8"
 
     @property
+    def confuses_names(self) -> bool:
+        """Whether the server keeps a name's bytes unconverted, though they are not the gate's."""
+        return self.codec != "utf-8" and self._server_encoding == "SQL_ASCII"
+
+    @property
     def own_catalog(self) -> Catalog | None:
         return self._own.catalog if self._own else None
 
@@ -84,7 +93,8 @@ class Context:
     def needs_own_catalog(self) -> bool:
         return self._has_temporary or self._has_uncommitted
 
-    def settings_may_have_changed(self) -> None:
+    def settings_may_have_changed(self, by: Admission | None = None) -> None:
+        self.changed_by = by
         self.settings_are_stale = self._settings_are_provisional = True
         self._outdate()
 
@@ -92,18 +102,15 @@ class Context:
         self._own_read_beside, self._has_uncommitted = None, True
         self._outdate()
 
-    def transaction_ended(self, *, whole: bool) -> None:
+    def transaction_ended(self, *, whole: bool, undone: bool) -> None:
         """Or it went back to a savepoint. Either may have restored anything that it had changed."""
-        self.dry_run_is_local &= not whole
+        self.changed_by, self.is_behind = None if undone else self.changed_by, self.is_behind and not whole
         if self._settings_are_provisional:
             self.settings_are_stale, self._settings_are_provisional = True, not whole
         if self._has_uncommitted:
             self._own_read_beside, self._has_uncommitted = None, not whole
         if self.settings_are_stale or self.own_catalog_is_stale:
             self._outdate()
-
-    def dry_run_was_set(self, *, locally: bool) -> None:
-        self.dry_run_is_local = locally and (self.dry_run_is_local or not self.settings.dry_run)
 
     def saw_setting(self, name: str, value: str) -> None:
         if REQUIRED.get(name, value) != value:
@@ -123,12 +130,17 @@ class Context:
 
     def adopt_settings(self, read: Settings, *, provisional: bool) -> None:
         """`provisional`: the gate has just set some, and the end of the transaction may undo that."""
-        self.settings, self.settings_are_stale = read, False
+        self.settings, self.settings_are_stale, self.changed_by = read, False, None
         self._settings_are_provisional |= provisional
 
-    def adopt_own_catalog(self, catalog: Catalog, beside: Catalog) -> None:
+    def adopt_own_catalog(self, catalog: Catalog, beside: Catalog, *, provisional: bool) -> None:
+        """`provisional`: it holds only for this transaction."""
         self._own, self._own_read_beside = Permissions(self.agent, catalog), beside
+        self._has_uncommitted |= provisional
         self._has_temporary = catalog.has_temporary or (self._has_temporary and self._has_uncommitted)
+
+    def fall_behind(self) -> None:
+        self.is_behind, self.largest_routine = True, 0
 
     def drop_own_catalog(self) -> None:
         self._own = None
@@ -153,7 +165,9 @@ class Context:
         )
         scanner = scanner_for(agent.scan) if agent.scan.is_on else None
         self.scanner = scanner if scanner and scanner.reads_results else None
-        self.largest_routine = 0 if agent.max_cost else min(LARGE, self.policy.policy.max_statement_size)
+        self.largest_routine = (
+            0 if agent.max_cost or self.is_behind else min(LARGE, self.policy.policy.max_statement_size)
+        )
         if self.latest_stamp.judge is not self.judge or self.latest_stamp.codec != self.codec:
             self.latest_stamp = Stamp(self.judge, self.codec)
         is_stale = self.settings_are_stale or self.own_catalog_is_stale

@@ -20,7 +20,7 @@ from sqlgate.session.committing import Committer
 from sqlgate.session.deciding import Decider
 from sqlgate.session.decoders import Decoders
 from sqlgate.session.endings import Endings
-from sqlgate.session.exceptions import Failed, Outdated
+from sqlgate.session.exceptions import Failed, Fatal, Outdated
 from sqlgate.session.execution import Execution
 from sqlgate.session.extended import Extended
 from sqlgate.session.parts import Parts, Stage
@@ -64,6 +64,7 @@ class Conversation(Stage):
         extended = Extended(parts, refresher, endings, rejudger, preflight, runner, self.decoders)
         self._refresher, self._endings, self._preflight, self._runner = refresher, endings, preflight, runner
         self.abandon = endings.abandon
+        self._eviction: Fatal | None = None
         self.is_at_rest = False
         """ReadyForQuery has been sent, and no message has been taken since."""
         self._handlers = {
@@ -77,6 +78,9 @@ class Conversation(Stage):
             FUNCTION_CALL: self._function_call,
             OVERSIZED: self._oversized,
         }
+
+    def end_after_commit(self, why: Fatal) -> None:
+        self._eviction = why
 
     async def run(self) -> None:
         """Returns when the agent says goodbye."""
@@ -125,6 +129,8 @@ class Conversation(Stage):
     async def _under_current_stamp(self, step: Callable[[], Awaitable[None]]) -> None:
         """Waiting for the server or for a person can outdate a verdict before it is used."""
         while True:
+            if self._eviction:
+                raise self._eviction
             if not self._context.is_current:
                 await self._endings.catch_up()
                 await self._refresher.refresh()
@@ -146,7 +152,6 @@ class Conversation(Stage):
                 upstream.forget_prepared(b"")
             downstream.recover()
         downstream.release()
-        batch.clear()
         self._preflight.end_request()
         if self._context.settings_are_stale and not self._transaction.has_failed:
             # Now, so that the agent hears of a change, and a loosened timeout is clamped before it idles.
@@ -156,6 +161,9 @@ class Conversation(Stage):
                 await self._endings.conclude()
                 downstream.recover()
         downstream.ready(upstream.status)
+        batch.clear()
+        if self._eviction:
+            raise self._eviction
         self.is_at_rest = True
 
     async def _repeat_when_approved(self, held: Held, requests: list[bytes]) -> None:

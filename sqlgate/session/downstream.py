@@ -29,6 +29,7 @@ _WISH_COLUMN: Final = WISHED_READ_ONLY.encode() + b"\0"
 _CARRY_NO_DATA: Final = frozenset(b"123ntsCIHc")
 _READY: Final = {status: messages.ready(status) for status in (b"I", b"T", b"E")}
 _COUNT_AS_REFUSALS: Final = ("42501", OVER_LIMIT)
+_REDACTED: Final = "sqlgate has redacted or withheld values in this result: do not rely on them, or write them back"
 _ROUTINES: Final = {"stale.columns": "RevalidateCachedQuery"}  # drivers prepare again when they see this
 
 
@@ -55,6 +56,8 @@ class Downstream:
         self._has_withheld_notice = False
         self.failed = False
         """The agent has been sent an error since its last ReadyForQuery."""
+        self.sqlstate = ""
+        """Of the server's latest error."""
         self.refused = False
         """That error was the gate's: the server knows nothing of it, and its replies are dropped."""
         self.stopped: Execution | None = None
@@ -80,14 +83,13 @@ class Downstream:
         """Replies that carry none of the database's data, such as BindComplete."""
         if data[0] not in _CARRY_NO_DATA:
             raise BrokenInvariant(f"a message of kind {data[:1]!r} cannot pass unmetered")
-        if not self.refused:
-            self._emit(data)
+        self._emit_if_room(data)
 
     def complete(self, execution: Execution, whole: bytes) -> None:
         if not self.refused:
             execution.complete(whole[5:-1])
             if execution is self._completes_on_commit and self._buffered is None:
-                self._buffered = []
+                self._buffered, self._buffered_bytes = [], 0
             self._emit(whole)
 
     def describe(self, whole: bytes, statement: Statement | None, *, to_agent: bool) -> None:
@@ -96,7 +98,7 @@ class Downstream:
         if to_agent and not self.refused:
             if statement and statement.admission.kind is Kind.SHOW and whole.startswith(_WISH_COLUMN, 7):
                 whole = messages.message(ROW_DESCRIPTION, whole[5:7] + whole[7:].removeprefix(b"sqlgate."))
-            self._emit(whole)
+            self._emit_if_room(whole)
 
     def rows(self, execution: Execution, data: bytes, rows: int, size: int) -> None:
         """A run of rows, of which `data` may lack the end."""
@@ -106,7 +108,13 @@ class Downstream:
             self.dropped_bytes += size
             return
         scanner, self._owed = self._context.scanner, size - len(data)
-        self._emit(self._filter.rows(scanner, execution, data) if scanner else data)
+        if scanner:
+            scanned = self._filter.rows(scanner, execution, data)
+            if scanned is not data and not execution.is_redacted:
+                execution.note_redaction()
+                self._emit(messages.error("01000", _REDACTED, severity="NOTICE"))
+            data = scanned
+        self._emit(data)
 
     def rest_of_row(self, data: bytes) -> None:
         if self._owed:
@@ -140,7 +148,7 @@ class Downstream:
             why = f"the text of this error is withheld, as it counts as data read and {over.message}"
             fields = reports.with_only(fields, why.encode(self._context.codec, "replace"))
         self._emit(messages.report(ERROR, fields))
-        self.failed = True
+        self.failed, self.sqlstate = True, fields.get(b"C", b"").decode()
         self.release()
 
     def notification(self, whole: bytes) -> None:
@@ -222,6 +230,15 @@ class Downstream:
         else:
             self._buffered.append(data)
             self._buffered_bytes += len(data)
+
+    def _emit_if_room(self, data: bytes) -> None:
+        """A few bytes of Describe can ask for any amount of reply."""
+        if not self.refused and (refusal := self._room_to_buffer(len(data))):
+            self._journal.event("refused", rule=refusal.rule, reason=refusal.message)
+            self.discard_buffered(self._first_buffered)
+            self.refuse(refusal, self._journal.latest)
+        elif not self.refused:
+            self._emit(data)
 
     def _room_to_buffer(self, size: int) -> Refusal | None:
         if self._buffered is None or self._buffered_bytes + size <= MAX_BUFFERED:

@@ -31,6 +31,9 @@ class Endings(Stage):
         try:
             await self._committer.commit(block, execution, chain=chain, can_wait=can_wait)
         except Failed:
+            if execution and not execution.is_finished:  # its deferred work failed
+                execution.fail(self._downstream.sqlstate)
+                self._journal.finished(execution)
             await self._roll_back(block, "failed")
             raise
         self._downstream.release()

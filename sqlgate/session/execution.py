@@ -42,6 +42,7 @@ class Execution(Struct, eq=False, gc=False):
     refusal: Refusal | None = None
     found: Counter[str] | None = None
     """What scanning redacted or noticed in its result."""
+    is_redacted: bool = False
     record: int = 0
     is_finished: bool = False
 
@@ -72,6 +73,9 @@ class Execution(Struct, eq=False, gc=False):
     def note_findings(self, found: Mapping[str, int] | Iterable[str]) -> None:
         self.found = self.found or Counter()
         self.found.update(found)
+
+    def note_redaction(self) -> None:
+        self.is_redacted = True
 
     def silence(self, sqlstate: bytes) -> None:
         self.quiet = sqlstate

@@ -98,6 +98,13 @@ class Extended(Stage):
         portal = self._upstream.portal(self._upstream.key(name) if name else b"")
         self._batch.is_about(portal.statement)
         await self._rejudger.portal(portal)
+        block = self._transaction.block
+        outlasts_rollback = portal.is_cursor or (
+            block and block.savepoints and portal.serial <= block.savepoints[-1].portal
+        )
+        if outlasts_rollback and self._upstream.may_yet_refuse:  # rows that it gave behind a refusal would be lost
+            await self._endings.catch_up()
+        self._wrap_for(portal.statement, b"\0", binds=True)
         self._batch.executed()
         await self._runner.run(portal, row_limit)
         if self._context.pipelines_are_blocks:

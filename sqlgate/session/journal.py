@@ -7,6 +7,7 @@ from typing import Any, Final
 from msgspec import Raw, json
 from msgspec.structs import replace
 
+from sqlgate.admission.permit import Statement
 from sqlgate.errors import HELD, Refusal
 from sqlgate.integrity.commit import Circumstances
 from sqlgate.integrity.delta import NO_CHANGE, Delta, snapshot_hash
@@ -16,9 +17,12 @@ from sqlgate.session.block import Block
 from sqlgate.session.context import Context
 from sqlgate.session.execution import Execution
 from sqlgate.session.host import Host
+from sqlgate.sql.facts import Kind
+from sqlgate.sql.passwords import without_passwords
 
 _COPY_PIECE: Final = 1 << 20
 _LONGEST_REASON: Final = 1000
+_NEVER_DATA: Final = ("statement", "syntax", "setting", "function", "limit")
 
 
 @lru_cache(maxsize=1024)
@@ -26,6 +30,13 @@ def _details_of(delta: Delta) -> Details:
     """Judging it again takes the partitions and parents of each table, and what was asked for."""
     content = {"rows": list(delta.rows.items()), "asked": sorted(delta.asked), "lower_bound": delta.is_lower_bound}
     return Details(content=Raw(json.encode(content)))
+
+
+def _text_to_keep(statement: Statement) -> bytes:
+    """Of a statement that never ran. One that no policy can allow, such as ALTER ROLE, may carry a password."""
+    refusal = statement.admission.refusal
+    is_foreign = refusal.rule.startswith(_NEVER_DATA) if refusal else statement.admission.kind is Kind.SCRIPT
+    return without_passwords(statement.sql) if is_foreign else statement.sql
 
 
 class Journal:
@@ -41,7 +52,7 @@ class Journal:
 
     def event(self, event: str, content: Any = None, **facts: Any) -> None:
         record = records.Event(event=event, agent=self.agent, connection=self.connection, facts=facts)
-        self._ledger.append(record, Details(content=content) if content else None)
+        self.latest = self._ledger.append(record, Details(content=content) if content else None)
 
     def started(self, execution: Execution) -> None:
         """For a statement whose rows must go out, or whose input must be kept, before it ends."""
@@ -109,7 +120,8 @@ class Journal:
                 micros=micros,
                 repeats=len(repeats),
             )
-            sql, types = statement.sql.decode("utf-8", "backslashreplace"), statement.described_types
+            text = statement.sql if execution.ran and not statement.admission.refusal else _text_to_keep(statement)
+            sql, types = text.decode("utf-8", "backslashreplace"), statement.described_types
             is_usual = execution.ran and not (types or execution.named or statement.is_stored or context.settings.notes)
             content = None if is_usual else self._annotations(execution)
             details = Details(sql, statement.bound, types or statement.types, b"", content, repeats)

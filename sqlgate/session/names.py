@@ -45,8 +45,9 @@ class Names:
 
     def check_sql_name(self, name: str) -> None:
         """Another server encoding would cut a long name at another place than the gate's parser does."""
-        if len(name.encode()) > _SIGNIFICANT_BYTES - 4 and not (name.isascii() or self._context.has_plain_names):
-            raise Refusal("name", "a name this long must be ASCII in this encoding", sqlstate="0A000")
+        is_unsure = len(name.encode()) > _SIGNIFICANT_BYTES - 4 or self._context.confuses_names
+        if is_unsure and not (name.isascii() or self._context.has_plain_names):
+            raise Refusal("name", "this name must be ASCII in this encoding", sqlstate="0A000")
 
     def prepared(self, key: bytes) -> Prepared:
         if found := self._statements.get(key):

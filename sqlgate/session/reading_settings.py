@@ -8,6 +8,7 @@ from typing import Final
 
 from sqlgate.admission import settings
 from sqlgate.session.context import REQUIRED, Settings
+from sqlgate.session.exceptions import Failed, Fatal
 from sqlgate.session.internal import InternalStatement
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.states import IDLE
@@ -25,6 +26,7 @@ _SHOW: Final = {
     )
 }
 _LONGEST_NOTE: Final = 2000
+_UNTRANSLATABLE: Final = "22P05"
 
 
 class SettingsReader(Stage):
@@ -33,11 +35,17 @@ class SettingsReader(Stage):
         self._recorded: dict[str, str] = {}
         self._imposed: dict[str, int] = {}
         self._login_role = ""
+        self._wants_dry_run = False
 
     async def read(self) -> None:
         context, upstream = self._context, self._upstream
         answers = {name: upstream.run_internal(show) for name, show in _SHOW.items()}
-        await upstream.succeed()
+        try:
+            await upstream.succeed()
+        except Failed:
+            if self._downstream.sqlstate == _UNTRANSLATABLE:  # it would fail again before every statement
+                raise Fatal(_UNTRANSLATABLE, "a setting holds a character that the client encoding lacks") from None
+            raise
         values = {}
         for name, rows in answers.items():
             values[name] = (rows[0][0] or b"").decode(context.codec, "replace")
@@ -57,12 +65,15 @@ class SettingsReader(Stage):
             corrections["role"] = "DEFAULT"
         for name, value in corrections.items():
             upstream.run_once(f"SET {'LOCAL' * bool(self._transaction.block)} {name} = {value}".encode())
+        dry_run = settings.boolean(values[settings.DRY_RUN]) is not False
+        if was_undone := self._dry_run_was_undone(dry_run):
+            upstream.run_once(f"SET {settings.DRY_RUN} = on".encode())
         await upstream.succeed()
         notes = {name.removeprefix("sqlgate."): values[name] for name in (settings.REASON, settings.CONTEXT)}
         read = Settings(
             search_path=values["search_path"],
             token=values[settings.TOKEN],
-            dry_run=settings.boolean(values[settings.DRY_RUN]) is not False,
+            dry_run=dry_run or was_undone,
             wishes_read_only=bool(settings.boolean(values[settings.WISHED_READ_ONLY])),
             notes={name: value[:_LONGEST_NOTE] for name, value in notes.items() if value},
             timeouts={settings.TIMEOUTS[name]: allowed / 1000 for name, allowed in timeouts.items()},
@@ -70,7 +81,19 @@ class SettingsReader(Stage):
         if read.wishes_read_only != context.settings.wishes_read_only:
             wish = b"on" if read.wishes_read_only else b"off"
             self._downstream.parameter_status(settings.READ_ONLY_DEFAULT.encode(), wish)
-        context.adopt_settings(read, provisional=bool(corrections) and self._transaction.state is not IDLE)
+        context.adopt_settings(
+            read, provisional=bool(corrections or was_undone) and self._transaction.state is not IDLE
+        )
+
+    def _dry_run_was_undone(self, is_on: bool) -> bool:
+        """Only the agent's own statement turns a dry run off. A rollback must not, or the next write would be real."""
+        by = self._context.changed_by
+        if by and not by.effects.sets_locally:
+            names_it = any(setting.name == settings.DRY_RUN for setting in by.settings)
+            if names_it or is_on != self._context.settings.dry_run:
+                self._wants_dry_run = is_on
+        self._wants_dry_run |= is_on and self._transaction.state is IDLE
+        return self._wants_dry_run and not is_on and by is None
 
     def _allowed_timeout(self, name: str, value: str) -> int:
         """A value that the policy once imposed follows the policy; the agent's own choice stands."""

@@ -5,18 +5,27 @@ from typing import Final
 
 from sqlgate.admission.judge import LARGE, Judge
 from sqlgate.admission.permit import Statement
-from sqlgate.admission.verdict import Admission
+from sqlgate.admission.verdict import RESERVED_PREFIX, Admission
 from sqlgate.catalog import queries
+from sqlgate.catalog.diff import differences
 from sqlgate.catalog.model import Catalog, Document
+from sqlgate.errors import Refusal
 from sqlgate.session.commands import AdmitElsewhere, RefreshCatalog
 from sqlgate.session.internal import InternalStatement
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.reading_settings import SettingsReader
 from sqlgate.sql.facts import Kind
-from sqlgate.sql.grammar import quote_text
+from sqlgate.sql.grammar import quote_name, quote_text
 
 _READ_CATALOG: Final = InternalStatement(queries.DEFINED)
 _CATALOG_SETTINGS: Final = {**queries.SETTINGS, "quote_all_identifiers": "off", "bytea_output": "hex"}
+_CONFIGURE: Final = InternalStatement(
+    "SELECT pg_catalog.current_setting('transaction_isolation')"
+    + "".join(
+        f", pg_catalog.set_config('{name}', {quote_text(value)}, true)" for name, value in _CATALOG_SETTINGS.items()
+    )
+)
+_SAVEPOINT: Final = quote_name(RESERVED_PREFIX + "catalog")  # if reading fails it stays, so no agent may name it
 
 
 def _is_about_the_schema(admission: Admission) -> bool:
@@ -27,6 +36,8 @@ class Refresher(Stage):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self._settings = SettingsReader(parts)
+        self._read_under_snapshot = False
+        """The session's own catalog is as old as its transaction, and has not been compared with the shared one."""
 
     async def refresh(self) -> None:
         """Returns with a current stamp."""
@@ -59,25 +70,34 @@ class Refresher(Stage):
         block, known = transaction.block, context.own_catalog
         if block and known:
             block.tally.keep_for_comparison(known)
-        upstream.run_once(b"SAVEPOINT sqlgate" if block else b"BEGIN")
-        for name, value in _CATALOG_SETTINGS.items():
-            listed = ", ".join(map(quote_text, value.split(", ")))
-            upstream.run_once(f"SET LOCAL {name} = {listed}".encode())
-        rows = upstream.run_internal(_READ_CATALOG)
-        for ending in (b"ROLLBACK TO sqlgate", b"RELEASE sqlgate") if block else (b"ROLLBACK",):
-            upstream.run_once(ending)
+        # The settings last until the savepoint is rolled back or, outside a block, until the Sync.
+        if block:
+            upstream.run_once(f"SAVEPOINT {_SAVEPOINT}".encode())
+        configured, rows = upstream.run_internal(_CONFIGURE), upstream.run_internal(_READ_CATALOG)
+        for ending in ("ROLLBACK TO", "RELEASE") if block else ():
+            upstream.run_once(f"{ending} {_SAVEPOINT}".encode())
         shared = self._host.catalog
         await upstream.succeed()
         catalog = Catalog(shared.built_in, Document.decode(rows[0][0] or b""))
         if catalog.defined != (known or shared).defined:
             self._journal.event("own_schema", {"defined": catalog.defined.for_judging()})
-        context.adopt_own_catalog(catalog, shared)
+        self._read_under_snapshot = bool(block) and not (configured[0][0] or b"").startswith(b"read ")
+        context.adopt_own_catalog(catalog, shared, provisional=self._read_under_snapshot)
+
+    async def _compare_own_catalog(self) -> None:
+        """Above READ COMMITTED it shows the schema of the snapshot, while the server plans with the newest."""
+        await self._check_catalog()
+        own, block, self._read_under_snapshot = self._context.own_catalog, self._transaction.block, False
+        if own and block and {d.subject for d in differences(self._host.catalog, own)} - block.tally.changed_objects:
+            self._context.fall_behind()
 
     async def judged(self, sql: bytes, search_path: str | None = None) -> Statement:
         """Judges UTF-8 text. A refusal stands only against a catalog that is known to be current."""
         started, context = perf_counter(), self._context
         if context.stamp is None:
             await self.refresh()
+        if self._read_under_snapshot:
+            await self._compare_own_catalog()
         admission = self._judge(search_path).known(sql)
         if admission is None or _is_about_the_schema(admission):
             if was_checked := self._host.catalog_check_is_due():
@@ -88,6 +108,12 @@ class Refresher(Stage):
                 await self._check_catalog()
                 if context.stamp is not stamp:
                     admission = await self._admit(sql, search_path)
+        # Judging may have read the catalog again.
+        if self._read_under_snapshot:
+            return await self.judged(sql, search_path)
+        if context.is_behind and (admission.effects.tables or admission.effects.needs_write):
+            message = "could not serialize access: the schema has changed since this transaction's snapshot"
+            raise Refusal("stale", message, "Roll back, and run the transaction again.", "40001")
         return Statement(sql, admission, context.latest_stamp, perf_counter() - started)
 
     def _judge(self, search_path: str | None) -> Judge:

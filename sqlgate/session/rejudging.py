@@ -34,7 +34,7 @@ class Rejudger(Stage):
         await self._endings.catch_up()
         if self._transaction.state in (IDLE, IMPLICIT) and self._context.may_write:
             self._upstream.wrap()  # the trial takes a snapshot, and a write may follow
-        trial = self._upstream.try_prepare(prepared, current)
+        trial = self._upstream.try_prepare(key, current)
         await self._upstream.succeed()
         if current.admission.kind is Kind.QUERY and not prepared.has_columns_of(trial):
             # Postgres's own words, by which drivers know to prepare it again.

@@ -26,6 +26,7 @@ class Runner(Stage):
 
     async def run(self, portal: Portal, row_limit: bytes = ALL_ROWS, *, ends_query: bool = False) -> None:
         admission, named = portal.statement.admission, None
+        self._batch.count_statement()
         if not admission.plain:
             await self._endings.catch_up(exactly=admission.kind is Kind.SAVEPOINT)
             self._batch.is_about(portal.statement, self._upstream.named_statement(portal))
@@ -33,7 +34,7 @@ class Runner(Stage):
         permit = await self._permits.obtain(portal.statement, named)
         effects, block = permit.effects, self._transaction.block
         if block is None:
-            self.wrap_for(permit)
+            self._wrap_for(permit, portal)
         elif block.unjudged and not block.can_measure_together(effects):
             await self._endings.catch_up()
         if effects.sweeps or effects.destroys or self._context.agent.max_cost:
@@ -45,10 +46,10 @@ class Runner(Stage):
         else:
             await self._run_alone(permit, portal, row_limit, ends_query)
 
-    def wrap_for(self, permit: Permit) -> None:
+    def _wrap_for(self, permit: Permit, portal: Portal) -> None:
         """Outside a block: opens one if the statement may write."""
         may_write = self._context.may_write or permit.statement.admission.read_only is False
-        if self._transaction.must_measure(permit) or (permit.effects.needs_write and may_write):
+        if self._transaction.must_measure(permit, portal) or (permit.effects.needs_write and may_write):
             self._upstream.wrap()
 
     def send(self, permit: Permit, portal: Portal, row_limit: bytes, *, ends_query: bool) -> Execution:
@@ -67,8 +68,6 @@ class Runner(Stage):
         for name, value, _ in admission.settings:
             if name == settings.TOKEN and value:
                 self._host.grants(self._journal.agent).token(value)
-            elif name == settings.DRY_RUN:
-                self._context.dry_run_was_set(locally="local" in admission.options)
         execution = self.send(permit, portal, row_limit, ends_query=ends_query)
         if seems_outside_block:
             self._control.warn_outside_block(admission)

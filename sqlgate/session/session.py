@@ -8,7 +8,7 @@ from sqlgate.admission.verdict import Routine
 from sqlgate.policy.scope import Principal
 from sqlgate.session.commands import MORE_INPUT, Command
 from sqlgate.session.conversation import Conversation
-from sqlgate.session.exceptions import Goodbye
+from sqlgate.session.exceptions import Fatal, Goodbye
 from sqlgate.session.host import Host
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.watchdog import Watchdog
@@ -99,6 +99,11 @@ class Session(Stage):
     def interrupted(self) -> None:
         """The agent has asked to cancel, or has left."""
         self._conversation.reviews.interrupt()
+
+    def evicted(self, why: Fatal) -> bool:
+        """Whether it can be closed now. If not, it ends itself once the agent has heard how its COMMIT went."""
+        self._conversation.end_after_commit(why)
+        return not self._batch.is_committing
 
     def must_cancel(self, seconds: float, *, agent_is_stuck: bool) -> bool:
         """A tick of the server's timer, that many seconds after the last."""

@@ -10,6 +10,7 @@ from sqlgate.integrity.tally import Tally
 from sqlgate.policy.model import Agent
 from sqlgate.session.block import Block
 from sqlgate.session.exceptions import BrokenInvariant
+from sqlgate.session.portal import Portal
 from sqlgate.session.states import FAILED, IDLE, IMPLICIT, READING, TRANSITIONS, Ending, Event, State
 from sqlgate.sql.facts import Kind
 
@@ -54,7 +55,9 @@ class Transaction:
         self.block = Block(self._blocks, agent, tally, writable, read_only, chained)
         return self.block
 
-    def must_measure(self, permit: Permit) -> bool:
+    def must_measure(self, permit: Permit, portal: Portal) -> bool:
+        if portal.rows and permit.effects.writes:
+            return False  # a write runs to its end at the first Execute; later ones only fetch what it returned
         if permit.statement.admission.kind is Kind.SET_CONSTRAINTS:
             # Before any other statement no trigger can be waiting, and measuring would take a snapshot.
             return bool(self.block and self.block.tally.started)

@@ -147,23 +147,24 @@ class Upstream:
             self._pipeline.describe(name, prepared)  # if it must be prepared again, its columns must stay the same
         return prepared
 
-    def try_prepare(self, prepared: Prepared, statement: Statement) -> Prepared:
+    def try_prepare(self, key: bytes, statement: Statement) -> Prepared:
         """Has the server describe new text for a prepared statement, and leaves that statement as it is."""
-        trial = Prepared(statement)
+        prepared, trial = self.prepared(key), Prepared(statement)
         self._before_naming(statement)
-        self._pipeline.parse_once(
-            statement.stamp.encode(statement.query()), statement, prepared.parameter_types or statement.types
-        )
+        if not prepared.parameter_types:  # a decoder sent it
+            self._pipeline.describe(statement.stamp.encode(key), prepared)
+        text, types = statement.stamp.encode(statement.query()), prepared.parameter_types or statement.types
+        self._pipeline.parse_once(text, statement, types)
         self._pipeline.describe(ONCE, trial)
         return trial
 
     def prepare_again(self, key: bytes, trial: Prepared) -> None:
         statement = trial.statement
+        name, text = statement.stamp.encode(key), statement.stamp.encode(statement.query())
         self._before_naming(statement)
-        self._pipeline.send(messages.close(STATEMENT, key), Expected(CLOSED, undo=self._names.set_prepared(key, None)))
-        undo = self._names.set_prepared(key, trial)
-        request = messages.parse(key, statement.stamp.encode(statement.query()), trial.parameter_types)
-        self._pipeline.send(request, Expected(PARSED, statement=statement, undo=undo))
+        self._pipeline.send(messages.close(STATEMENT, name), Expected(CLOSED, undo=self._names.set_prepared(key, None)))
+        expected = Expected(PARSED, statement=statement, undo=self._names.set_prepared(key, trial))
+        self._pipeline.send(messages.parse(name, text, trial.parameter_types), expected)
 
     def bind(self, portal_name: bytes, name: bytes, statement: Statement, *, for_agent: bool = True) -> Portal:
         key = self.key(portal_name) if portal_name else b""
@@ -220,7 +221,7 @@ class Upstream:
         if not statement.admission.plain:
             self._follow_mode(statement, is_new_block)
             if effects.changes_settings:
-                context.settings_may_have_changed()
+                context.settings_may_have_changed(statement.admission)
         return execution
 
     def stand_in(self, permit: Permit, portal: Portal) -> Execution:
@@ -230,7 +231,7 @@ class Upstream:
         self._require_current(statement)
         if portal.statement is not statement or not self._names.holds(portal):
             raise BrokenInvariant("a permit was offered for another portal")
-        is_measured, block = transaction.must_measure(permit), transaction.block
+        is_measured, block = transaction.must_measure(permit, portal), transaction.block
         if is_measured and not block:
             raise BrokenInvariant("a write has no transaction to be measured in")
         if not admission.plain:
@@ -378,10 +379,10 @@ class Upstream:
         ending = self._transaction.advance(event)
         if ending is Ending.UNDONE_TO_SAVEPOINT:
             self._names.go_back(to_portal)
-            self._context.transaction_ended(whole=False)
+            self._context.transaction_ended(whole=False, undone=True)
         elif ending:
             self._names.end_transaction(committed=ending is Ending.KEPT)
-            self._context.transaction_ended(whole=True)
+            self._context.transaction_ended(whole=True, undone=ending is Ending.UNDONE)
         elif event is Event.BEGIN and (block := self._transaction.block):
             block.claim()
 

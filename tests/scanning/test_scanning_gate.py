@@ -111,7 +111,8 @@ def test_errors_and_notices(gate):
     assert f"card {STARS}" in str(failure.value)
     connection.add_notice_handler(lambda notice: notices.append(notice.message_primary))
     connection.execute("SELECT shout(1)")
-    assert notices == [f"card {STARS}"]
+    assert notices[0] == f"card {STARS}"
+    assert ["has redacted" in notice for notice in notices] == [False, True]
 
 
 @pytest.mark.parametrize("binary", [False, True])

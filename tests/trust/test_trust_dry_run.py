@@ -2,6 +2,7 @@ import pytest
 from trust_desk import DENIED, FILL, both_protocols, sqlstate
 
 ON, OFF = "SET sqlgate.dry_run = on", "SET sqlgate.dry_run = off"
+SET_CONFIG = "SELECT set_config('sqlgate.dry_run', '{}', {})"
 WRITE = "DELETE FROM tickets WHERE id <= 3"
 ROUTES = [
     [ON, WRITE, WRITE],
@@ -24,6 +25,13 @@ ROUTES = [
     ["SELECT set_config('sqlgate.dry_run', 'yes', false)", WRITE],
     ["SELECT set_config('sqlgate.dry_run', 'on', false), purge_tickets(3)"],
     ["BEGIN", "SELECT set_config('sqlgate.dry_run', 'on', false)", WRITE, "COMMIT", WRITE],
+    ["BEGIN", ON, "ROLLBACK", WRITE],
+    ["BEGIN", "SAVEPOINT s", ON, "ROLLBACK TO s", WRITE, "COMMIT", WRITE],
+    ["BEGIN", "SELECT set_config('sqlgate.dry_run', 'on', false)", "ROLLBACK AND CHAIN", "ROLLBACK", WRITE],
+    ["BEGIN", ON, WRITE, "COMMIT AND CHAIN", "ROLLBACK", "SET application_name = x", WRITE],
+    ["BEGIN", "SET LOCAL sqlgate.dry_run = on", ON, "ROLLBACK", WRITE],
+    ["BEGIN", ON, "SET LOCAL sqlgate.dry_run = off", "ROLLBACK", WRITE],
+    [ON, "BEGIN", OFF, "ROLLBACK", WRITE],
     ["SET SQLGATE.DRY_RUN TO 1", WRITE],
 ]
 SCRIPTS = [
@@ -99,3 +107,26 @@ def test_it_reports_and_spends_nothing(new_agent, count, binary):
     agent.execute(OFF)
     agent.execute(FILL, binary=binary)
     assert (count("scratch"), count("customers")) == (20, 50)
+
+
+@both_protocols
+@pytest.mark.parametrize(
+    "off", [OFF, "RESET sqlgate.dry_run", "RESET ALL", "DISCARD ALL", SET_CONFIG.format("off", False)]
+)
+def test_it_outlasts_a_mistake_until_it_is_turned_off(new_agent, count, binary, off):
+    _, agent = new_agent()
+    steps = ["BEGIN", ON, "SELECT nosuch FROM tickets", "ROLLBACK", WRITE]
+    assert [sqlstate(agent, sql, binary=binary) for sql in steps] == [None, None, "42703", None, None]
+    assert (count("tickets"), agent.execute("SHOW sqlgate.dry_run").fetchone()) == (300, ("on",))
+    for sql in (off, "BEGIN", "SET application_name = x", "ROLLBACK", WRITE):
+        agent.execute(sql, binary=binary)
+    assert count("tickets") == 297
+
+
+@pytest.mark.parametrize("on", ["SET LOCAL sqlgate.dry_run = on", SET_CONFIG.format("on", True)])
+@pytest.mark.parametrize("ending", ["COMMIT", "ROLLBACK"])
+def test_a_local_one_ends_with_its_transaction(new_agent, count, on, ending):
+    _, agent = new_agent()
+    for sql in ("BEGIN", on, "SET application_name = x", "DELETE FROM tickets WHERE id = 9", ending, WRITE):
+        agent.execute(sql)
+    assert count("tickets") == 297

@@ -1,0 +1,68 @@
+"""A session with temporary tables or uncommitted schema changes reads the catalog itself, which can fail or be old."""
+
+import contextlib
+
+import pytest
+from support import raw
+from support.waiting import eventually
+
+POLICY = """
+[agents.a]
+tables = { tickets = ["select", "delete"], "*" = ["select"], "pg_temp.*" = ["create", "select"] }
+thresholds.delete = 10
+masks = { "customers.ssn" = "redact" }
+timeouts.lock = "50ms"
+"""
+
+
+@pytest.fixture
+def gate(start_gate, shop):
+    shop.run("CREATE VIEW shown AS SELECT 'harmless'::text AS s")
+    return start_gate(POLICY)
+
+
+@contextlib.contextmanager
+def catalog_unreadable(shop):
+    with shop.connect(admin=True, autocommit=False) as admin:
+        admin.execute("LOCK pg_language")  # only the gate's query on the whole catalog needs it
+        yield
+
+
+def errors(client, *statements):
+    return [code for sql in statements for code in raw.sqlstates(client.query(sql))]
+
+
+@pytest.mark.parametrize("name", ["sqlgate", "sqlgate.catalog"])
+def test_the_gates_savepoint_cannot_stand_in_for_the_agents(gate, shop, name):
+    client = gate.raw("a")
+    client.query(f'BEGIN; SAVEPOINT s; SAVEPOINT "{name}"')
+    client.query("ROLLBACK TO s" if "." in name else "")
+    with catalog_unreadable(shop):
+        write = "CREATE TEMP TABLE x AS WITH d AS (DELETE FROM tickets WHERE id > 0 RETURNING 1) SELECT 1"
+        assert errors(client, write) == ["55P03"]
+    errors(client, f'ROLLBACK TO "{name}"', "COMMIT")
+    assert shop.value("SELECT count(*) FROM tickets") == 300
+
+
+def test_a_failed_reading_outside_a_block_leaves_the_session_usable(gate, shop):
+    client = gate.raw("a")
+    assert errors(client, "CREATE TEMP TABLE kept (n int)", "BEGIN", "CREATE TEMP TABLE x (n int)", "ROLLBACK") == []
+    with catalog_unreadable(shop):
+        assert errors(client, "SELECT 1") == ["55P03"]
+    assert errors(client, "TABLE kept") == []
+
+
+def test_an_old_snapshot_does_not_hide_a_change_of_schema(gate, shop):
+    client, other, create = gate.raw("a"), gate.raw("a"), "CREATE TEMP TABLE kept (n int)"
+    assert errors(client, create, "BEGIN ISOLATION LEVEL REPEATABLE READ", "SELECT 1") == []
+    shop.run("CREATE OR REPLACE VIEW shown AS SELECT ssn::text AS s FROM customers")
+    eventually(lambda: errors(other, "TABLE shown") == ["42501"])
+    assert errors(client, "SAVEPOINT s") == []
+    assert errors(client, *["TABLE shown", "ROLLBACK TO s"] * 2) == ["40001"] * 2
+    assert errors(client, "ROLLBACK", "SELECT count(*) FROM tickets") == []
+
+
+def test_a_transactions_own_changes_are_no_reason_to_retry(start_gate):
+    client = start_gate('agents.a.tables."*" = ["create", "alter", "insert", "select"]').raw("a")
+    work = ["CREATE TABLE made (id serial PRIMARY KEY)", "ALTER TABLE scratch ADD z int", "INSERT INTO made VALUES (1)"]
+    assert errors(client, "BEGIN ISOLATION LEVEL SERIALIZABLE", *work, "TABLE made", "COMMIT") == []
