@@ -1,7 +1,7 @@
 """Which of the server's own functions and catalogs an agent may use without the policy naming them."""
 
 import re
-from typing import Final
+from typing import Final, NamedTuple
 
 from sqlgate.catalog.model import FIRST_USER_OID, Function, Relation
 
@@ -35,17 +35,80 @@ _HARMLESS: Final = any_of(r"""
     pg_database_collation_actual_version pg_extension_update_paths pg_split_walfile_name pg_control_\w+
     pg_safe_snapshot_blocking_pids pg_stat_get_(?!activity|backend|wal_receiver)\w+ pg_stat_clear_snapshot
 """)
-_HARMLESS_IN_EXTENSIONS: Final = any_of(r"""
-    unaccent uuid_generate_v\w+ gen_(random_bytes|random_uuid|salt) pgp_\w+_encrypt\w* show_(trgm|limit)
-    (strict_)?(word_)?similarity_\w+ postgis_\w*version\w* st_(as\w+|transform|geomfromgeojson|distancespher\w+)
-    normal_rand xml_valid (hstore|populate_record|citext\w*|ltree\w*)
-""")
+
+
+class _Harmless(NamedTuple):
+    """The functions of one extension that only compute. A label is no evidence: `ST_MapAlgebra` is immutable."""
+
+    if_compiled: bool = False
+    """All those that are immutable and written in C."""
+    if_immutable: re.Pattern[str] = any_of("")
+    always: re.Pattern[str] = any_of("")
+
+
+_COMPUTE_ONLY: Final = (
+    "btree_gin",
+    "btree_gist",
+    "cube",
+    "fuzzystrmatch",
+    "intagg",
+    "intarray",
+    "isn",
+    "seg",
+    "vector",
+)
+_KNOWN_EXTENSIONS: Final = dict.fromkeys(_COMPUTE_ONLY, _Harmless(True)) | {
+    "address_standardizer": _Harmless(if_immutable=any_of("parse_address")),
+    "citext": _Harmless(True, any_of(r"regexp_\w+ replace split_part strpos translate"), any_of("citext(recv|send)")),
+    "earthdistance": _Harmless(
+        True, any_of("earth(_box|_distance)? gc_to_sec sec_to_gc latitude longitude ll_to_earth")
+    ),
+    "hstore": _Harmless(True, always=any_of("hstore populate_record")),
+    "lo": _Harmless(if_immutable=any_of("lo_oid")),
+    "ltree": _Harmless(True, always=any_of(r"ltree\w*")),
+    "pg_trgm": _Harmless(True, always=any_of(r"show_limit (strict_)?(word_)?similarity_\w+")),
+    "pgcrypto": _Harmless(True, always=any_of(r"gen_(random_bytes|random_uuid|salt) pgp_\w+_encrypt\w*")),
+    "postgis": _Harmless(
+        True,
+        any_of(r"_?st_\w+ geo(metry|graphy)\w* (contains|is_contained|overlaps)_(2d|nd|geog) postgis_type_name"),
+        any_of(r"""
+            postgis_(\w*version\w*|scripts_\w+|noop) st_(as\w+|transform|geomfromgeojson|distancespher\w+)
+            st_(clusterkmeans|generatepoints|symmetricdifference)
+        """),
+    ),
+    # Not map algebra, what is built on it, or what takes a table or a file. An overload of a geometry
+    # function must be here, or that one is refused with it.
+    "postgis_raster": _Harmless(
+        if_immutable=any_of(r"""
+            raster_\w+ geometry_\w*raster\w* box3d bytea postgis_\w*version
+            _?st_(contains(properly)?|covers|coveredby|d(fully)?within|disjoint|intersects|overlaps|touches|within)
+            st_(as(binary|wkb|hexwkb|raster|png|jpeg|tiff)|(min)?convexhull|envelope|polygon|isempty|memsize|srid)
+            st_(width|height|numbands|hasnoband|(band)?metadata|band(isnodata|nodatavalue|pixeltype)?|georeference)
+            st_((scale|skew|upperleft)[xy]|rotation|pixel\w+|(rastertoworld|worldtoraster)coord[xy]?|samealignment)
+            st_(value|nearestvalue|neighborhood|dumpvalues|dumpaspolygons|count|summarystats(agg)?|histogram|quantile)
+            st_(makeemptyraster|set(srid|scale|skew|upperleft|values)|tile|clip|union|reclass)
+            st_(transform|snaptogrid|resample|rescale|resize|reskew)
+        """),
+        always=any_of("postgis_noop st_(intersection|summary|setvalue|setbandnodatavalue)"),
+    ),
+    "postgis_sfcgal": _Harmless(True, any_of(r"(st|cg)_\w+")),
+    "tablefunc": _Harmless(always=any_of("normal_rand")),
+    "timescaledb": _Harmless(
+        always=any_of(r"""
+            time_bucket(_gapfill|_ng)? first last histogram locf interpolate
+            generate_uuidv7 to_uuidv7(_boundary)? uuid_(timestamp(_micros)?|version)
+        """)
+    ),
+    "unaccent": _Harmless(always=any_of("unaccent")),
+    "uuid-ossp": _Harmless(True, always=any_of(r"uuid_generate_v\w+")),
+    "xml2": _Harmless(
+        always=any_of("xml_(valid|encode_special_chars) xpath_(bool|list|nodeset|number|string)"),
+    ),
+}
 _SERVER_ACCESS: Final = any_of(r"""
     pg_read_\w*file\w* pg_ls_\w+ pg_stat_file pg_file_\w+ pg_logdir_ls lo_(import|export) pg_current_logfile
     pg_show_all_file_settings pg_hba_file_rules pg_ident_file_mappings
 """)
-# They take SQL or a table's name as text, so the table allowlist does not see what they read.
-_RUNS_SQL: Final = any_of(r"dblink\w* crosstab\d? connectby get_raw_page xpath_table xslt_process")
 
 _SECRET_RELATIONS: Final = any_of(r"""
     pg_authid pg_shadow pg_largeobject pg_statistic pg_statistic_ext_data pg_user_mapping _pg_user_mappings
@@ -70,9 +133,25 @@ SECRET_COLUMNS: Final[dict[str, tuple[str, ...]]] = {
 def is_harmless(function: Function) -> bool:
     if function.oid < FIRST_USER_OID:
         return function.volatility == "i" or bool(_HARMLESS.fullmatch(function.name))
-    if function.extension and not _RUNS_SQL.fullmatch(function.name):
-        return function.volatility == "i" or bool(_HARMLESS_IN_EXTENSIONS.fullmatch(function.name))
-    return function.is_part_of_type
+    return function.is_part_of_type or (bool(function.extension) and _only_computes(function))
+
+
+def _only_computes(function: Function) -> bool:
+    is_immutable = function.volatility == "i"
+    if (known := _KNOWN_EXTENSIONS.get(function.extension)) is None:
+        # What an unknown extension does with its own type, given nothing that could say what else to read.
+        return is_immutable and function.is_compiled and function.takes_extension_type and not function.takes_text
+    if is_immutable and ((known.if_compiled and function.is_compiled) or known.if_immutable.fullmatch(function.name)):
+        return True
+    return bool(known.always.fullmatch(function.name))
+
+
+def may_overload(function: Function) -> bool:
+    """Whether an unlisted function may stand behind a built-in operator's name or a cast.
+
+    The owner's own code is taken at its word. An extension's must also be compiled.
+    """
+    return function.volatility == "i" and (function.is_compiled or not function.extension)
 
 
 def reaches_the_server(function: Function) -> bool:
@@ -82,8 +161,8 @@ def reaches_the_server(function: Function) -> bool:
 
 
 def needs_its_own_name(function: Function) -> bool:
-    """A glob in the policy does not cover these."""
-    return function.schema == "pg_catalog" or bool(function.extension and _RUNS_SQL.fullmatch(function.name))
+    """A glob in the policy does not cover these. The table allowlist does not see SQL that is passed as text."""
+    return function.schema == "pg_catalog" or bool(function.extension and function.takes_text)
 
 
 def is_secret(relation: Relation) -> bool:

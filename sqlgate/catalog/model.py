@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from functools import cached_property
 from typing import Final, NamedTuple
 
@@ -35,11 +35,14 @@ class Relation(Struct):
     kind: str
     temporary: bool
     is_partition: bool
+    """Or a chunk of a hypertable."""
     filenode: int
     row_type: int
     storage: str
     grants: str
     columns: list[Column]
+    access_method: str = ""
+    """Of a table that is not a heap."""
 
     @property
     def full_name(self) -> str:
@@ -65,6 +68,10 @@ class Function(NamedTuple):
     returns: int
     extension: str
     is_part_of_type: bool  # a range's constructor
+    # These are worked out for an extension's functions only.
+    is_compiled: bool = True  # written in C, as are all the parts of an aggregate
+    takes_text: bool = True  # an argument could hold SQL, or name a relation or a function
+    takes_extension_type: bool = False
 
 
 class Type(NamedTuple):
@@ -114,6 +121,9 @@ class Document(Struct):
     defers_triggers: bool = False
     defers_anything: bool = False
     catches_errors: bool = False
+    has_citus: bool = False
+    has_table_access_methods: bool = False
+    """Other than heap."""
 
     def for_judging(self) -> "Document":
         """Without what only the digests need, for the ledger."""
@@ -147,7 +157,9 @@ class Catalog:
         for type_ in self.types.values():
             self.types_named[type_.name].append(type_)
         self._links: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
+        self._marked: dict[str, set[int]] = defaultdict(set)
         for kind, oid, other, number in defined.links:
+            self._marked[kind].add(oid)
             self._links[kind, oid].append((other, number))
             if kind in ("parent", "table"):
                 self._links["child" if kind == "parent" else "owned", other].append((oid, 0))
@@ -217,9 +229,16 @@ class Catalog:
 
     def linked(self, kind: str, relation: Relation) -> list[Relation]:
         """`parent`, `child`, `table` (of an index or sequence), `owned`, `referenced_by`, `cascades_update`,
-        `cascades_delete`, `sequence` (that a default draws from) or `source` (of a view)."""
+        `cascades_delete`, `sequence` (that a default draws from) or `source` (of a view); and see `extension_links`."""
         oids = dict.fromkeys(oid for oid, _ in self._links.get((kind, relation.oid), ()))
         return [self.relations[oid] for oid in oids if oid in self.relations]
+
+    def marked(self, kind: str) -> Set[int]:
+        """The relations or functions that have a link of this kind."""
+        return self._marked.get(kind, frozenset())
+
+    def is_marked(self, kind: str, oid: int) -> bool:
+        return (kind, oid) in self._links
 
     def linked_columns(self, kind: str, relation: Relation, other: Relation) -> list[str]:
         """The columns of `other` that are this relation's `key`, a view's `source`, or `indexed` by an index."""
@@ -235,7 +254,7 @@ class Catalog:
 
     def columns_read_by(self, view: Relation, table: Relation) -> list[str]:
         """Postgres records no dependency on the columns of a whole-row reference."""
-        whole = ("whole_rows", view.oid) in self._links
+        whole = self.is_marked("whole_rows", view.oid)
         return table.column_names if whole else self.linked_columns("source", view, table)
 
     def reachable(self, relation: Relation, *kinds: str) -> list[Relation]:
@@ -250,7 +269,12 @@ class Catalog:
         return list(found.values())
 
     def governors(self, relation: Relation) -> Iterator[Relation]:
-        """The relations whose rules cover this one: itself, its table, the tables it is a partition of."""
+        """The relations whose rules cover this one: itself, its table, the tables it is a partition of.
+
+        None for an extension's internal storage, which would show a table's values past its masks and limits.
+        """
+        if self.is_marked("internal", relation.oid) or self.is_marked("raw_storage", relation.oid):
+            return
         yield relation
         for other in self.linked("table", relation) or self.linked("parent", relation) * relation.is_partition:
             yield from self.governors(other)
@@ -258,7 +282,7 @@ class Catalog:
     def ancestry(self, relation: Relation) -> tuple[tuple[tuple[str, str], ...], str]:
         """The schema and name of a table and of its ancestors; and the name that its changes are shown under."""
         if relation.oid not in self._ancestry:
-            *_, top = self.governors(relation)
+            *_, top = relation, *self.governors(relation)
             lineage = tuple((other.schema, other.name) for other in self.reachable(relation, "parent"))
             self._ancestry[relation.oid] = lineage, top.full_name
         return self._ancestry[relation.oid]
@@ -277,10 +301,10 @@ class Catalog:
         return [other for other, _ in self._links.get(("runs", oid), ())]
 
     def triggers_may_skip(self, relation: Relation) -> bool:
-        return any(("may_skip", other.oid) in self._links for other in self.reachable(relation, "child"))
+        return any(self.is_marked("may_skip", other.oid) for other in self.reachable(relation, "child"))
 
     def triggers_may_write(self, relation: Relation) -> bool:
-        return any(("may_write", other.oid) in self._links for other in self.reachable(relation, "child"))
+        return any(self.is_marked("may_write", other.oid) for other in self.reachable(relation, "child"))
 
     @cached_property
     def parts(self) -> dict[int, dict[str, str]]:

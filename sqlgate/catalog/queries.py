@@ -6,7 +6,14 @@ the very transaction that is being judged.
 
 from typing import Final
 
-SETTINGS: Final = {"search_path": "pg_catalog, pg_temp", "jit": "off", "statement_timeout": "60s"}
+from sqlgate.catalog.extension_links import EXTENSION_LINKS
+
+SETTINGS: Final = {
+    "search_path": "pg_catalog, pg_temp",
+    "jit": "off",
+    "statement_timeout": "60s",
+    "citus.show_shards_for_app_name_prefixes": "*",  # or Citus leaves them out of pg_class
+}
 
 _FIRST_USER_OID: Final = 16384
 
@@ -22,12 +29,30 @@ def _portable(tree: str) -> str:
                     ELSE regexp_replace({tree}::text, '{noise}', '', 'g') END"""
 
 
-def _names(mine: str) -> str:
+# The types of a function's arguments, with the elements of arrays and the bases of domains.
+_ARGUMENT_TYPES: Final = """pg_type given JOIN pg_type t ON t.oid IN (given.oid, given.typelem, given.typbasetype)
+    WHERE given.oid = ANY (p.proargtypes)"""
+_IS_COMPILED: Final = """NOT EXISTS (SELECT FROM pg_proc part JOIN pg_language l ON l.oid = part.prolang
+    WHERE lanname NOT IN ('c', 'internal') AND part.oid = ANY (p.oid || ARRAY(
+        SELECT refobjid FROM pg_depend WHERE classid = 'pg_proc'::regclass AND objid = p.oid
+            AND refclassid = classid AND p.prokind = 'a')))"""
+# Only numbers, truth values, enums, times, shapes, addresses, bits, UUIDs and extensions' types hold no text.
+_TAKES_TEXT: Final = f"""EXISTS (SELECT FROM {_ARGUMENT_TYPES} AND (t.typname ~ '^(oid|reg)' OR NOT (
+    t.typcategory IN ('B', 'D', 'E', 'G', 'I', 'N', 'T', 'V') OR t.typname = 'uuid'
+    OR (t.typcategory = 'A' AND t.typtype = 'b')
+    OR (t.oid >= {_FIRST_USER_OID} AND t.typcategory = 'U'))))"""
+_TAKES_EXTENSION_TYPE: Final = f"""EXISTS (SELECT FROM {_ARGUMENT_TYPES}
+    AND t.oid >= {_FIRST_USER_OID} AND t.typtype = 'b' AND t.typcategory <> 'A')"""
+
+
+def _names(mine: str, is_chunk: str = "false") -> str:
     """Relations, functions and types: those that came with the server, or all the others."""
     return f"""
     'relations', (SELECT coalesce(json_agg(json_build_object(
         'oid', c.oid::int8, 'schema', n.nspname, 'name', c.relname, 'kind', c.relkind,
-        'temporary', c.relpersistence = 't', 'is_partition', c.relispartition,
+        'temporary', c.relpersistence = 't', 'is_partition', c.relispartition OR {is_chunk},
+        'access_method', coalesce((SELECT amname FROM pg_am
+            WHERE oid = c.relam AND amtype = 't' AND amname <> 'heap' AND c.relkind <> 'p'), ''),
         'filenode', c.relfilenode::int8, 'row_type', c.reltype::int8,
         'storage', concat_ws(' ', c.relpersistence, c.relreplident, c.reloptions, {_portable("c.relpartbound")}),
         'grants', concat_ws(' ', c.relowner::regrole, nullif(c.relacl, acldefault(
@@ -46,7 +71,9 @@ def _names(mine: str) -> str:
             CASE WHEN p.prokind = 'p' THEN 0 ELSE p.pronargs - p.pronargdefaults END,
             CASE WHEN p.prokind <> 'p' AND p.provariadic = 0 THEN p.pronargs ELSE 1 << 30 END,
             coalesce(p.proargtypes[0], 'unknown'::regtype)::int8, p.prorettype::int8, coalesce(x.extname, ''),
-            EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_proc'::regclass AND objid = p.oid AND deptype = 'i'))
+            EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_proc'::regclass AND objid = p.oid AND deptype = 'i'),
+            x.oid IS NULL OR {_IS_COMPILED}, x.oid IS NULL OR {_TAKES_TEXT},
+            x.oid IS NOT NULL AND {_TAKES_EXTENSION_TYPE})
             ORDER BY p.oid), '[]')
         FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace
         LEFT JOIN pg_depend d ON d.classid = 'pg_proc'::regclass AND d.objid = p.oid AND d.deptype = 'e'
@@ -62,6 +89,7 @@ def _names(mine: str) -> str:
 
 
 _USER: Final = f">= {_FIRST_USER_OID}"
+_IS_CHUNK: Final = "c.oid IN (SELECT a FROM extension_links WHERE kind = 'chunk')"
 
 # What a relation consists of, beyond its columns: (relation, part, definition, xmin).
 _PARTS: Final = f"""
@@ -88,6 +116,10 @@ _PLAIN_CALLS: Final = "now|clock_timestamp|coalesce|lower|upper|if|elsif|and|or|
 
 _LINKS: Final = f"""
     SELECT 'parent', inhrelid, inhparent, 0 FROM pg_inherits
+    UNION ALL SELECT *, 0 FROM extension_links
+    UNION ALL SELECT 'stops_counting', oid, oid, 0 FROM pg_proc WHERE oid {_USER}
+        AND (proconfig::text ~ 'track_counts=(?!on|true)'
+            OR prosrc ~* '\\mset(_config|\\s+local|\\s+session)?\\W+track_counts')
     UNION ALL SELECT 'table', indexrelid, indrelid, 0 FROM pg_index WHERE indrelid {_USER}
     UNION ALL SELECT 'table', objid, refobjid, 0 FROM pg_depend JOIN pg_sequence ON seqrelid = objid
         WHERE classid = 'pg_class'::regclass AND refclassid = classid AND deptype IN ('a', 'i')
@@ -184,7 +216,10 @@ BUILT_IN: Final = f"""SELECT convert_to(json_build_object({_names(f"< {_FIRST_US
     'operator_names', (SELECT json_agg(DISTINCT oprname) FROM pg_operator WHERE oid < {_FIRST_USER_OID})
     )::text, 'UTF8')"""
 
-DEFINED: Final = f"""SELECT convert_to(json_build_object({_names(_USER)},
+DEFINED: Final = f"""WITH extension_links AS ({EXTENSION_LINKS})
+    SELECT convert_to(json_build_object({_names(_USER, _IS_CHUNK)},
+    'has_citus', EXISTS (SELECT FROM pg_extension WHERE extname = 'citus'),
+    'has_table_access_methods', EXISTS (SELECT FROM pg_am WHERE amtype = 't' AND amname <> 'heap'),
     'role', current_user, 'temp_schema', nullif(pg_my_temp_schema(), 0)::regnamespace,
     'schemas', (SELECT json_object_agg(nspname, has_schema_privilege(oid, 'USAGE')) FROM pg_namespace
         WHERE nspname !~ '^pg_(toast_)?temp'),
@@ -219,7 +254,7 @@ DEFINED: Final = f"""SELECT convert_to(json_build_object({_names(_USER)},
 _WATCHED: Final = (
     *("class", "namespace", "proc", "type", "constraint", "attrdef", "trigger", "rewrite", "policy", "index"),
     *("sequence", "inherits", "enum", "operator", "cast", "extension", "event_trigger", "default_acl"),
-    *("auth_members", "db_role_setting", "database"),
+    *("auth_members", "db_role_setting", "database", "am"),
 )
 _STAMPS: Final = " UNION ALL ".join(
     [
@@ -233,5 +268,6 @@ _STAMPS: Final = " UNION ALL ".join(
 FINGERPRINT: Final = f"""SELECT concat_ws(' ', count(*), sum(xmin::text::int8),
     (SELECT sum(hashtext(r::text)) FROM pg_roles r)) FROM ({_STAMPS}) AS stamps"""
 
-# Stands still while no transaction that wrote anything ends.
-ACTIVITY: Final = "SELECT pg_current_snapshot()::text"
+# Stands still while no transaction that wrote anything ends. A standby's snapshot lists no transaction
+# as running, so it does not move when one ends between an older and a newer one; the replayed WAL does.
+ACTIVITY: Final = "SELECT concat_ws(' ', pg_current_snapshot(), pg_last_wal_replay_lsn())"

@@ -9,8 +9,9 @@ from sqlgate.admission.verdict import Destruction, Effects
 from sqlgate.catalog.diff import Difference
 from sqlgate.catalog.model import FIRST_USER_OID, Catalog
 from sqlgate.errors import Refusal
+from sqlgate.integrity import storage
 from sqlgate.integrity.delta import NO_CHANGE, NONE, Delta, Ran, Table, corrected
-from sqlgate.integrity.snapshot import Counts, Reading, Row, counters_of, reading_of
+from sqlgate.integrity.snapshot import Counts, Reading, Row, counters_of, reading_of, uncounted_of
 from sqlgate.integrity.verdicts import judge_filtered, unmeasurable
 
 Counters = frozenset[tuple[int, Counts]]
@@ -25,6 +26,9 @@ class Step:
 
     tables: dict[int, Counts]
     catalogs: list[str]
+    uncounted: frozenset[int]
+    """The tables and functions through which rows may have changed with no counter moving."""
+    was_counting: bool
 
     def outdates(self, catalog: Catalog) -> bool:
         return bool(self.catalogs) or not self.tables.keys() <= catalog.relations.keys()
@@ -105,7 +109,8 @@ class Tally:
 
     def advance(self, reading: Reading, catalog: Catalog) -> Step:
         earlier = dict(self.counters) if self.baseline is None else counters_of(reading_of(self.baseline).counters)
-        step, counters = Step({}, []), counters_of(reading.counters)
+        step = Step({}, [], uncounted_of(reading.counters), was_counting=bool(reading.counters))
+        counters = counters_of(reading.counters)
         for oid, counts in counters.items():
             gained = counts.plus(earlier[oid], -1) if oid in earlier else counts
             if oid >= FIRST_USER_OID and oid not in catalog.toast:
@@ -117,39 +122,46 @@ class Tally:
         return step
 
     def add(self, step: Step, ran: Sequence[Ran], before: Catalog, now: Permissions) -> Refusal | None:
+        if not step.was_counting:
+            return storage.not_counted()
         after, refusal = now.catalog, None
         rows, asked = dict(self.delta.rows), set(self.delta.asked)
         # TRUNCATE resets a table's counters, and moves no catalog's if the table is as new as the transaction.
         reshaped = bool(step.catalogs or self.precounted)
         self.needs_baseline |= reshaped
-        for (oid, operation), lost in self._take_destroyed(before, after).items():
+        destroyed = self._take_destroyed(before, after)
+        written = {write for effects, _, _ in ran for write in effects.writes}
+        for (oid, operation), lost in destroyed.items():
             table = Table.of(before.relations[oid], before)
             if lost:
                 rows[table] = rows.get(table, NONE).plus(Counts(**{operation: lost}))
             asked.add((table.lineage[0], operation))
-        for oid, operation in {write for effects, _, _ in ran for write in effects.writes}:
+        for oid, operation in written:
             if relation := before.relations.get(oid):
                 asked.add(((relation.schema, relation.name), operation))
-        changes = corrected(step.tables, ran, after)
+        upkeep = after.marked("bookkeeping") - {oid for oid, _ in written}
+        changes = corrected({oid: counts for oid, counts in step.tables.items() if oid not in upkeep}, ran, after)
         for oid, counts in changes.items():
             relation = after.relations.get(oid)
-            if counts == NONE and relation and relation.kind != "f":
-                continue
             if relation is None:
                 # Dropped, which the schema's verdict covers; or a rewrite's scratch copy, or TOAST.
                 if any(counts) and not step.catalogs and oid not in after.toast:
                     refusal = unmeasurable("it wrote to a table that was created after the transaction began")
-            elif relation.kind == "f":
-                refusal = unmeasurable(f"it reached the foreign table {relation.full_name}")
             elif min(counts) < 0 and not reshaped:
                 refusal = unmeasurable(f"{relation.full_name} was truncated")
             elif max(counts) > 0:
                 table = Table.of(relation, after)
                 rows[table] = rows.get(table, NONE).plus(Counts(*(max(count, 0) for count in counts)))
-                if step.catalogs and oid not in before.relations:
+                if step.catalogs and oid not in before.relations and not after.is_marked("chunk", oid):
                     asked.add((table.lineage[0], "insert"))  # CREATE TABLE AS fills what it makes
         self.delta = replace(self.delta, rows=rows, asked=frozenset(asked))
-        return refusal or (judge_filtered(changes, ran, now) if now.agent.row_filters else None)
+        return (
+            storage.judge_writes(step.tables, step.uncounted, before, after)
+            or storage.judge_destroyed((oid for oid, _ in destroyed), before)
+            or storage.judge_code(step.uncounted, now)
+            or refusal
+            or (judge_filtered(changes, ran, now) if now.agent.row_filters else None)
+        )
 
     def _take_destroyed(self, before: Catalog, after: Catalog) -> Mapping[tuple[int, str], int]:
         # Several changes to one table in one statement touch each row once.

@@ -5,6 +5,7 @@ from typing import Final
 
 from sqlgate.catalog.model import Catalog
 from sqlgate.catalog.reader import CatalogReader
+from sqlgate.catalog.storage import may_have_uncounted
 
 # Reading the locks costs as much as scanning this many relations, one more for each connection
 # that the server allows, and two for each lock.
@@ -23,8 +24,10 @@ class MeasurementStrategy:
     def follow(self, catalog: Catalog) -> None:
         self._relations = len(catalog.defined.relations) + len(catalog.toast)
         # Both ways must give one verdict. Only a scan would count a table whose lock went with a caught error.
+        # Only the locks would show a write to a table that has no counters.
         defined = catalog.defined
-        self._can_scan = not (defined.catches_errors or any(relation.kind == "f" for relation in defined.relations))
+        has_foreign = any(relation.kind == "f" for relation in defined.relations)
+        self._can_scan = not (defined.catches_errors or has_foreign or may_have_uncounted(catalog))
 
     async def recount(self, reader: CatalogReader) -> None:
         now = time.monotonic()

@@ -12,6 +12,7 @@ from sqlgate.errors import Refusal
 from sqlgate.integrity import snapshot
 from sqlgate.integrity.schema import judge_race, judge_schema
 from sqlgate.integrity.snapshot import Row
+from sqlgate.integrity.storage import without_upkeep
 from sqlgate.integrity.tally import DeltaCache, Step, Tally, ran_of
 from sqlgate.session.commands import RefreshCatalog
 from sqlgate.session.execution import Execution
@@ -66,7 +67,7 @@ class Measurer(Stage):
             asked = next((e.effects for e in executions if e.statement.admission.kind is Kind.DDL), None)
             refusal = await self._judge_schema(tally, step, judged, measured or judged, asked)
         unmeasurable = tally.add(step, ran_of(tags), judged, context.judge.permissions)
-        return refusal or unmeasurable
+        return unmeasurable or refusal
 
     async def _judge_schema(
         self, tally: Tally, step: Step, judged: Catalog, before: Catalog, asked: Effects | None
@@ -77,5 +78,6 @@ class Measurer(Stage):
         if found:
             # What others committed in the meantime is not this transaction's doing.
             found = tally.add_schema_changes(found, {each.subject for each in differences(committed, after)})
-        refusal = judge_schema(self._context.agent, before, after, found, step.catalogs, asked)
+        found, moved_catalogs = without_upkeep(found, step.catalogs, before, after, asked)
+        refusal = judge_schema(self._context.agent, before, after, found, moved_catalogs, asked)
         return refusal or judge_race(judged, committed, locked)
