@@ -27,7 +27,7 @@ from sqlgate.policy.fields import unknown
 from sqlgate.policy.file import load, without_agents
 from sqlgate.policy.model import Policy
 from sqlgate.store.store import Credential, Store
-from sqlgate.trust import freezing, webhook
+from sqlgate.trust import freezing, injection, webhook
 from sqlgate.trust.minting import narrowed_tables
 from sqlgate.wire.conninfo import Upstream
 from sqlgate.wire.scram import derive_keys
@@ -137,6 +137,19 @@ def unfreeze(name: str, config: Path) -> None:
     click.echo(printable(f"{name} is not frozen."))
 
 
+@agent.command("allow-writes")
+@click.argument("name")
+@click.option("--id", "credential_id", metavar="ID", help="Only this credential, as `agent list` shows it.")
+@config_option
+def allow_writes(name: str, credential_id: str | None, config: Path) -> None:
+    """Let credentials write again that became read-only by reading an injected instruction."""
+    policy = without_agents(config)
+    with Store(policy) as store:
+        _require_known(name, config, store)
+        lifted = injection.allow_writes(store, policy.state_dir, name, credential_id)
+    click.echo(printable(f"Lifted the restriction on {len(lifted)} of {name}'s credentials."))
+
+
 def _announce_freeze(policy: Policy, store: Store, name: str) -> None:
     hook, body = policy.webhook, webhook.payload("freeze", name, "frozen by an operator")
     if hook and not webhook.deliver(hook.url, webhook.secret(hook, store), body, webhook.RETRY_SECONDS[:2]):
@@ -176,7 +189,7 @@ def _rows(policy: Policy, store: Store, now: float) -> Iterator[dict[str, Any]]:
     for name, credentials in by_agent.items():
         about = {"agent": name, "in_policy": name in policy.agents, "frozen": name in frozen}
         if not credentials:
-            yield about | dict.fromkeys(("id", "state", "created", "expires", "read_only", "tables"))
+            yield about | dict.fromkeys(("id", "state", "created", "expires", "read_only", "injection", "tables"))
         for credential in credentials:
             ended = "revoked" if credential.revoked else "expired"
             yield about | {
@@ -184,7 +197,8 @@ def _rows(policy: Policy, store: Store, now: float) -> Iterator[dict[str, Any]]:
                 "state": "valid" if credential.valid_at(now) else ended,
                 "created": _timestamp(credential.created),
                 "expires": _timestamp(credential.expires),
-                "read_only": credential.read_only,
+                "read_only": credential.read_only or credential.exposed,
+                "injection": credential.exposed,
                 "tables": credential.tables,
             }
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from sqlgate.catalog.model import Catalog
+from sqlgate.catalog.reader import read_catalog
 from sqlgate.cli.common import (
     config_option,
     json_option,
@@ -24,8 +26,11 @@ from sqlgate.policy.edit import changing_limit
 from sqlgate.policy.file import load
 from sqlgate.policy.model import QUANTITIES, Limit, Policy, TableLimits, Thresholds
 from sqlgate.policy.names import NamePattern
+from sqlgate.setup.advice import names_a_table
+from sqlgate.setup.ineffective import ineffective_settings, limit_key
 from sqlgate.store.model import budget_key
 from sqlgate.store.store import Store
+from sqlgate.wire.conninfo import Upstream
 
 WINDOW = "window"
 
@@ -69,6 +74,26 @@ def list_budgets(agent: str | None, as_json: bool, config: Path) -> None:
             left = None if row["limit"] is None else max(0, row["limit"] - spent)
             row.update(window=window, spent=spent, left=left)
     _print(rows, as_json)
+
+
+@budget.command(
+    "reset",
+    help=f"""Forget what an agent has spent, of one operation's budgets or of all.
+
+Running gates follow at once. OPERATION is one of: {", ".join(QUANTITIES)}.""",
+)
+@click.argument("agent")
+@click.argument("key", metavar="[OPERATION]", required=False, type=click.Choice(QUANTITIES, case_sensitive=False))
+@config_option
+def reset_budgets(agent: str, key: str | None, config: Path) -> None:
+    policy, quantities = load(config).policy, [key] if key else list(QUANTITIES)
+    window = policy.agent(agent).budgets.window
+    with Store(policy) as store:
+        spent = {quantity: store.spent(agent, quantity, window, time.time()) for quantity in quantities}
+        record_action(policy.state_dir, "budget reset", agent, operations=quantities, spent=spent)
+        store.reset_budgets(agent, quantities)
+    was = ", ".join(f"{quantity} {_shown(quantity, amount)}" for quantity, amount in spent.items())
+    click.echo(printable(f"{agent}: budgets are reset (spent were {was})."))
 
 
 def _add_suggest_command(group: click.Group, kind: str) -> None:
@@ -135,8 +160,16 @@ _add_editing_commands(budget, "budget", (*QUANTITIES, WINDOW))
 def _change(config: Path, kind: str, agent: str, key: str, table: NamePattern | None, value: int | str | None) -> None:
     if key == WINDOW and table is not None:
         raise SqlgateError("an agent has one window for all of its budgets: leave out --table")
+    catalog = _catalog(load(config).policy) if table and value is not None else None
     with changing_limit(config, agent, f"{kind}s", key, table, value) as (before, after):
         old, new = (_in_force(_limits(loaded.policy, kind, agent), key, table) for loaded in (before, after))
+        if table and catalog and not names_a_table(after.policy.agent(agent), table, catalog):
+            raise SqlgateError(f"{table} matches no table, so a {kind} on it would have no effect")
+        known, findings = (ineffective_settings(loaded.policy, catalog)[agent] for loaded in (before, after))
+        changed = limit_key(f"{kind}s", table, key)
+        for finding in findings:
+            if finding.key == changed and finding.is_mistake and value is not None:
+                raise SqlgateError(f"that {kind} would have no effect: {finding.problem}")
         if after.digest != before.digest:
             record_action(
                 after.policy.state_dir,
@@ -151,9 +184,19 @@ def _change(config: Path, kind: str, agent: str, key: str, table: NamePattern | 
     subject = f"{agent}: {key} {kind}" if key != WINDOW else f"{agent}: budget window"
     was = "unchanged" if old == new else f"was {_shown(key, old)}"
     click.echo(printable(f"{subject}{f' on {table}' if table else ''} is {_shown(key, new)} ({was})."))
-    overall = _in_force(_limits(after.policy, kind, agent), key, None)
-    if table and value is not None and overall is not None and (new is None or new > overall):
-        note(f"The overall {key} {kind} of {_shown(key, overall)} is tighter, and still applies.")
+    # Tightening one limit is never refused for what it does to another.
+    for finding in findings:
+        if finding not in known:
+            note(f"As the policy stands, {finding.key} has no effect: {finding.problem}.")
+
+
+def _catalog(policy: Policy) -> Catalog | None:
+    """None while the database is down, which is no time to keep an owner from tightening a limit."""
+    try:
+        return read_catalog(Upstream.parse(policy.upstream, policy.password_command))
+    except SqlgateError as error:
+        note(f"The table's name is not checked; run `sqlgate policy check` later. {error}")
+        return None
 
 
 def _as_written(key: str, text: str) -> int | str:

@@ -11,7 +11,7 @@ from sqlgate.cli.evidence import progress, since_option, verified
 from sqlgate.errors import SqlgateError
 from sqlgate.policy import file
 from sqlgate.replay.learning import Learner, as_diff
-from sqlgate.setup.advice import unmatched_names, upstream_advice
+from sqlgate.setup.advice import settings_without_effect, upstream_advice
 from sqlgate.setup.survey import read_survey
 from sqlgate.wire.conninfo import Upstream
 
@@ -29,7 +29,7 @@ def policy() -> None:
 def check(path: Path | None, as_json: bool, config: Path) -> None:
     """Validate a policy file, by default the one in force, against the live schema.
 
-    Exits 1 if it has a problem.
+    Exits 1 if it has a problem, such as a setting that does nothing.
     """
     path = path or config
     content, advice = file.read(path), None
@@ -39,10 +39,12 @@ def check(path: Path | None, as_json: bool, config: Path) -> None:
         problems = str(error).split("\n")
     else:
         catalog, survey = read_survey(Upstream.parse(rules.upstream, rules.password_command))
-        problems = [*filter(None, [rules.exposure_problem()]), *unmatched_names(rules, catalog)]
+        problems = [*filter(None, [rules.exposure_problem()]), *settings_without_effect(rules, catalog)]
         try:
             check_rules(rules, catalog)
             advice = upstream_advice(rules, catalog, survey)
+            if rules.shadow_policy:
+                file.load(rules.shadow_policy)
         except SqlgateError as error:
             problems.append(str(error))
     if as_json:

@@ -10,8 +10,10 @@ import click
 
 from sqlgate.admission.risk import Risk
 from sqlgate.cli.common import config_option, json_option, note, print_rows, printable, remember_config
+from sqlgate.errors import SqlgateError
 from sqlgate.ledger.rows import timestamp
-from sqlgate.policy.file import without_agents
+from sqlgate.policy.file import read, rules, without_agents
+from sqlgate.policy.model import Policy
 from sqlgate.store.grants import Allowance, Grant
 from sqlgate.store.store import Store
 from sqlgate.trust import approvals, webhook
@@ -45,7 +47,8 @@ def review() -> None:
 def list_requests(everything: bool, as_json: bool, config: Path) -> None:
     """List the requests that await a decision."""
     with Store(without_agents(config)) as store:
-        rows = [_fields(request) for request in store.grants.requests(time.time(), decided_too=everything)]
+        requests, policy = store.grants.requests(time.time(), decided_too=everything), _current_rules(config)
+    rows = [_fields(request, policy) for request in requests]
     for row in () if as_json else rows:
         sql = " ".join(row["sql"].split())
         row.update(delta=_changes(row["delta"]), sql=sql[:_LISTED_SQL] + "..." * (len(sql) > _LISTED_SQL))
@@ -59,13 +62,14 @@ def list_requests(everything: bool, as_json: bool, config: Path) -> None:
 def show(request_id: str, as_json: bool, config: Path) -> None:
     """Show a request's statements, measured changes and stated reason."""
     with Store(without_agents(config)) as store:
-        row = _fields(approvals.request_named(store, request_id))
+        row = _fields(approvals.request_named(store, request_id), _current_rules(config))
     if as_json:
         print_rows([row], as_json)
         return
     lines = [
         *((key, row[key]) for key in ("id", "agent", "status", "created", "expires")),
         ("decided by", row["decided_by"]),
+        ("rejected because", row["rejection_reason"]),
         ("held because", row["why"]),
         ("risk", Risk(row["risk"], row["risk_factors"])),
         ("needs", row["needs_totp"] and "an approver's TOTP code"),
@@ -89,16 +93,17 @@ def show(request_id: str, as_json: bool, config: Path) -> None:
 @config_option
 def approve(request_id: str, approver: str, code: str | None, config: Path) -> None:
     """Let the same statements commit once, with at most the changes that were measured."""
-    _decide(config, request_id, True, approver, code)
+    _decide(config, request_id, True, approver, code=code)
 
 
 @review.command()
 @_request_argument
 @_approver_option
+@click.option("--reason", metavar="TEXT", default="", help="Why. The agent is told when it tries again.")
 @config_option
-def reject(request_id: str, approver: str, config: Path) -> None:
+def reject(request_id: str, approver: str, reason: str, config: Path) -> None:
     """Refuse the statements, until the decision expires."""
-    _decide(config, request_id, False, approver, None)
+    _decide(config, request_id, False, approver, reason=reason)
 
 
 @review.command()
@@ -132,14 +137,26 @@ def webhook_secret(config: Path) -> None:
         click.echo(webhook.secret(policy.webhook, store).decode())
 
 
-def _decide(config: Path, request_id: str, approved: bool, approver: str, code: str | None) -> None:
-    policy = without_agents(config)
-    with Store(policy) as store:
-        request = approvals.decide(store, policy.state_dir, request_id, approved, approver, code)
+def _current_rules(config: Path) -> Policy | None:
+    """None if the file is broken, which must block no decision."""
+    try:
+        return rules(read(config), config)
+    except SqlgateError:
+        return None
+
+
+def _decide(
+    config: Path, request_id: str, approved: bool, approver: str, code: str | None = None, reason: str = ""
+) -> None:
+    site, policy = without_agents(config), _current_rules(config)
+    with Store(site) as store:
+        request = approvals.decide(
+            store, site.state_dir, request_id, approved, approver, policy=policy, code=code, reason=reason
+        )
     click.echo(printable(f"{request.decided_by} {'approved' if approved else 'rejected'} {request.id}."))
 
 
-def _fields(request: Grant) -> dict[str, Any]:
+def _fields(request: Grant, policy: Policy | None) -> dict[str, Any]:
     return {
         "id": request.id,
         "agent": request.agent,
@@ -151,7 +168,10 @@ def _fields(request: Grant) -> dict[str, Any]:
         "sql": "; ".join(statement["sql"] for statement in request.about["statements"]),
         "reason": "",
         "context": "",
-    } | request.about
+        "rejection_reason": "",
+        **request.about,
+        "needs_totp": approvals.needs_code(request, policy),
+    }
 
 
 def _changes(delta: Allowance) -> list[str]:

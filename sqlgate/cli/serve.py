@@ -1,5 +1,6 @@
 """`sqlgate serve`."""
 
+import asyncio
 import logging
 from functools import partial
 from pathlib import Path
@@ -7,12 +8,14 @@ from pathlib import Path
 import click
 import uvloop
 
+from sqlgate.catalog.model import Catalog
 from sqlgate.cli.common import config_option, printable
 from sqlgate.policy.file import load
+from sqlgate.policy.model import Policy
 from sqlgate.server import serving
 from sqlgate.server.gate import Gate
 from sqlgate.server.supervisor import log_to_stderr
-from sqlgate.setup.advice import unmatched_names, upstream_advice
+from sqlgate.setup.advice import settings_without_effect, upstream_advice
 from sqlgate.setup.survey import survey_with
 
 log = logging.getLogger(__name__)
@@ -38,7 +41,16 @@ def _run_console(config: Path) -> None:
 
 
 async def _advise(gate: Gate) -> None:
-    policy, catalog = gate.policy.policy, gate.catalog
-    advice = upstream_advice(policy, catalog, await survey_with(gate.reader))
-    for warning in filter(None, [*unmatched_names(policy, catalog), advice]):
+    def after_reload() -> None:
+        # In a thread, since a large policy and catalog would keep the sessions waiting.
+        gate.spawn(asyncio.to_thread(_warn_of_settings, gate.policy.policy, gate.catalog))
+
+    gate.on_reload(after_reload)
+    _warn_of_settings(gate.policy.policy, gate.catalog)
+    if advice := upstream_advice(gate.policy.policy, gate.catalog, await survey_with(gate.reader)):
+        log.warning("%s", printable(advice))
+
+
+def _warn_of_settings(policy: Policy, catalog: Catalog) -> None:
+    for warning in settings_without_effect(policy, catalog):
         log.warning("%s", printable(warning))

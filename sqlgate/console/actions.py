@@ -6,7 +6,7 @@ from sqlgate.console.site import Site
 from sqlgate.errors import SqlgateError
 from sqlgate.policy.fields import unknown
 from sqlgate.store.store import Store
-from sqlgate.trust import approvals, freezing, webhook
+from sqlgate.trust import approvals, freezing, injection, webhook
 
 
 def known_agents(site: Site, store: Store) -> list[str]:
@@ -16,13 +16,19 @@ def known_agents(site: Site, store: Store) -> list[str]:
 
 def decide(site: Site, store: Store, operator: str, form: Mapping[str, str]) -> str:
     approve = _choice(form, "approve", "reject")
-    request = approvals.decide(store, site.state_dir, form.get("request", ""), approve, operator, form.get("code"))
+    request_id, code, reason = form.get("request", ""), form.get("code"), form.get("reason", "")
+    request = approvals.decide(
+        store, site.state_dir, request_id, approve, operator, policy=site.policy(), code=code, reason=reason
+    )
     return f"Request {request.id} is {'approved' if approve else 'rejected'}."
 
 
-def freeze(site: Site, store: Store, operator: str, form: Mapping[str, str]) -> str:
+def change_access(site: Site, store: Store, operator: str, form: Mapping[str, str]) -> str:
     if (agent := form.get("agent", "")) not in (known := known_agents(site, store)):
         raise SqlgateError(unknown("agent", agent, known))
+    if form.get("action") == "allow-writes":
+        [credential] = injection.allow_writes(store, site.state_dir, agent, form.get("id", ""), operator=operator)
+        return f"Credential {credential} may write again."
     if not _choice(form, "freeze", "unfreeze"):
         freezing.unfreeze(store, site.state_dir, agent, operator=operator)
         return f"{agent} is not frozen."

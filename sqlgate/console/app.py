@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 Form = Mapping[str, str]
 
 _SESSION_COOKIE, _LOGIN_COOKIE = "sqlgate_session", "sqlgate_login"
-_ACTIONS = {"reviews": actions.decide, "agents": actions.freeze}
+_ACTIONS = {"reviews": actions.decide, "agents": actions.change_access}
 _STALE_FORM = "This form is out of date. Reload the page and try again."
 
 

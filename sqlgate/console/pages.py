@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -14,7 +15,7 @@ from sqlgate.console.search import MAX_FOUND, search
 from sqlgate.console.site import Site
 from sqlgate.errors import SqlgateError
 from sqlgate.store.store import Store
-from sqlgate.trust.approvals import status_of
+from sqlgate.trust.approvals import LONGEST_REASON, needs_code, status_of
 
 _MAX_DECIDED = 20
 
@@ -41,7 +42,11 @@ def live(visit: Visit) -> dict[str, Any]:
 def reviews(visit: Visit) -> dict[str, Any]:
     now = time.time()
     requests = [(one, status_of(one, now)) for one in visit.store.grants.requests(now, decided_too=True)]
-    return {"closed": [pair for pair in reversed(requests) if pair[1] != "pending"][:_MAX_DECIDED]}
+    return {
+        "closed": [pair for pair in reversed(requests) if pair[1] != "pending"][:_MAX_DECIDED],
+        "needs_code": partial(needs_code, policy=visit.site.policy()),
+        "longest_reason": LONGEST_REASON,
+    }
 
 
 def agents(visit: Visit) -> dict[str, Any]:
@@ -49,6 +54,7 @@ def agents(visit: Visit) -> dict[str, Any]:
     return {
         "agents": known_agents(site, store),
         "frozen": store.frozen(),
+        "exposed": [one for one in store.credentials() if one.exposed and one.valid_at(time.time())],
         "uses": list(current_use(site.policy(), store)),
     }
 

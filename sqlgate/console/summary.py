@@ -83,7 +83,8 @@ class Summary:
             self.refusals.add(row)
         if row.outcome in ("committed", "unknown") and row.tables and (row.delta or row.changes):
             self.changes.add(row)
-        if spent := self._add_read(row) | self._add_delta(row):
+        read, changed = self._add_read(row), self._add_delta(row)
+        if spent := read if row.grant else read | changed:  # what a person allowed takes no budget
             self.budgets.add(row, at, spent)
 
     def _add_read(self, row: StatementRow) -> dict[str, int]:

@@ -6,13 +6,14 @@ bucket of time ends, so spending expires by when it happened, however the slices
 
 import math
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Final
 
 from sqlgate.admission.verdict import Limit
 from sqlgate.errors import OVER_LIMIT, Refusal
 from sqlgate.policy.model import Agent
 from sqlgate.policy.units import format_duration
-from sqlgate.store.model import budget_key
+from sqlgate.store.model import Lease, budget_key
 from sqlgate.store.store import Store
 
 _ROUNDING: Final = 1e-6
@@ -33,14 +34,17 @@ def over_budget(limit: Limit, need: int, spent: int, window: float) -> Refusal:
     per = format_duration(window)
     if limit.quantity == "statements":
         return Refusal("rate", f"over the rate of {limit} statements per {per}", "Slow down.", OVER_LIMIT, facts=facts)
-    unit = "bytes" if limit.quantity == "bytes" else f"rows to {limit.quantity}"
     return Refusal(
         f"budget.{limit.quantity}",
-        f"{need} more {unit} would exceed the budget of {limit} per {per}, of which {spent} is used",
-        "Smaller batches will not help. Wait for the window to pass, or ask the owner.",
+        f"{need} more {_unit(limit)} would exceed the budget of {limit} per {per}, of which {spent} is used",
+        "Smaller batches count against the same budget. The owner can raise it, or reset it.",
         OVER_LIMIT,
         facts=facts,
     )
+
+
+def _unit(limit: Limit) -> str:
+    return limit.quantity if limit.quantity in ("bytes", "statements") else f"rows to {limit.quantity}"
 
 
 class Accounts:
@@ -50,14 +54,16 @@ class Accounts:
         self._store, self._name, self._agent = store, name, agent
         self._in_hand: dict[Limit, int] = {}
         self._left: dict[Limit, int] = {}
-        self._buckets: dict[Limit, int] = {}
+        self._leases: dict[Limit, Lease] = {}
         self._good_until = math.inf
 
     def follow(self, agent: Agent) -> None:
         self.settle()
         self._agent = agent
 
-    def spend_on_read(self, limits: Sequence[Limit], rows: int, size: int, now: float) -> Refusal | None:
+    def spend_on_read(
+        self, limits: Sequence[Limit], rows: int, size: int, now: float, rows_before: int = 0, size_before: int = 0
+    ) -> Refusal | None:
         if now >= self._good_until:
             self.settle()
         in_hand = self._in_hand
@@ -65,9 +71,11 @@ class Accounts:
             amount = rows if limit[0] == "select" else size
             if (rest := in_hand.get(limit, -1) - amount) >= 0:
                 in_hand[limit] = rest
-            elif refusal := self.check({limit: amount}, now):
+            elif refusal := self._cover(limit, amount, now):
                 self.give_back(read_usage(limits[: limits.index(limit)], rows, size))
-                return refusal
+                # A retry starts from the first row again.
+                whole = read_usage(limits, rows_before + rows, size_before + size)
+                return self._with_retry_time(refusal, whole, now, ", or later if the result is larger than this")
             else:
                 in_hand[limit] -= amount
         return None
@@ -83,8 +91,8 @@ class Accounts:
         if now >= self._good_until:
             self.settle()
         for limit, amount in amounts.items():
-            if amount > self._in_hand.setdefault(limit, 0) and (refusal := self._lease(limit, amount, now)):
-                return refusal
+            if refusal := self._cover(limit, amount, now):
+                return self._with_retry_time(refusal, amounts, now)
         return None
 
     def give_back(self, amounts: Mapping[Limit, int]) -> None:
@@ -100,9 +108,29 @@ class Accounts:
 
     def _return(self, limit: Limit) -> None:
         if unspent := self._in_hand.pop(limit):
-            self._store.refund(self._name, budget_key(limit.quantity, limit.table), self._buckets[limit], unspent)
+            self._store.refund(self._name, budget_key(limit.quantity, limit.table), self._leases[limit], unspent)
 
-    def _lease(self, limit: Limit, need: int, now: float) -> Refusal | None:
+    def _with_retry_time(self, refusal: Refusal, amounts: Mapping[Limit, int], now: float, unless: str = "") -> Refusal:
+        """The time at which every one of the amounts fits. It goes in the message, as many tools drop the hint."""
+        for limit, amount in amounts.items():
+            if amount > limit.amount:
+                whole = f"the whole budget of {limit} is less than {amount} {_unit(limit)}"
+                return refusal.noting(f"; no wait will help, as {whole}: ask the owner")
+        self.settle()  # or what is in hand would count as spent
+        at = max(
+            self._store.falls_to(
+                self._name, budget_key(*limit[::2]), limit.amount - amount, window_of(limit, self._agent), now
+            )
+            for limit, amount in amounts.items()
+            if amount
+        )
+        moment = f"{datetime.fromtimestamp(math.ceil(at), UTC):%Y-%m-%dT%H:%M:%SZ}"
+        return refusal.noting(f"; try again in {max(math.ceil(at - now), 1)}s, at {moment}{unless}", retry_at=at)
+
+    def _cover(self, limit: Limit, need: int, now: float) -> Refusal | None:
+        """Leases more unless that much is in hand."""
+        if need <= self._in_hand.setdefault(limit, 0):
+            return None
         # Only a busy agent takes more than it needs, and less as the budget runs out: other workers need it too.
         ahead = min(limit.amount // _SLICES, self._left.get(limit, 0) // _SLICES_OF_THE_REST)
         self._return(limit)
@@ -113,6 +141,6 @@ class Accounts:
         self._left[limit] = max(limit.amount - lease.spent - lease.amount, 0)
         if not lease.amount:
             return over_budget(limit, need, lease.spent, window)
-        self._in_hand[limit], self._buckets[limit] = lease.amount, lease.bucket
+        self._in_hand[limit], self._leases[limit] = lease.amount, lease
         self._good_until = min(self._good_until, lease.bucket / 1000 - _ROUNDING)
         return None

@@ -26,6 +26,7 @@ class Circumstances(Struct, frozen=True, gc=False):
     risk: Risk | None = None
     """That of its riskiest write; None if it has no statement that a person could approve."""
     token: Allowance | None = None
+    """Given only if the transaction does not pass without it."""
     approved: bool = False
     exposure: Exposure = Exposure.NONE
 
@@ -39,23 +40,30 @@ class Clearance(Struct, frozen=True, gc=False):
 def judge_transaction(
     delta: Delta, agent: Agent, now: float, balances: Balances, circumstances: Circumstances
 ) -> Clearance | Refusal:
-    """A refusal with the SQLSTATE `HELD` is one that an approval would lift."""
+    """A refusal with the SQLSTATE `HELD` is one that an approval would lift.
+
+    Budgets bound what an agent does on its own, so what a person approves or a token covers takes nothing of them.
+    """
     is_final, risk = circumstances.is_final, circumstances.risk
     if is_final and circumstances.exposure is Exposure.READ_ONLY:
         return read_only_after_injection()
-    over = None if needs_no_excuse(delta, agent) else judge_rows(delta, agent)
-    needs_token = bool(over and circumstances.token and judge_rows(delta, agent, circumstances.token) is None)
-    if needs_token:
-        over = None
+    # Nobody can allow rows that were not counted to the end.
+    token, has_review = (None, False) if delta.is_lower_bound else (circumstances.token, agent.review.is_on)
+    uncovered = delta.without(token) if token else delta
+    needs_token = uncovered is not delta and uncovered.total < delta.total and not judge_rows(delta, agent, token)
+    over = None if needs_token or needs_no_excuse(delta, agent) else judge_rows(delta, agent)
     if over and over.sqlstate != HELD:
         return over
     if over and is_final and risk is None:
         return rolled_back(over.rule, over.message, over.hint)
     if is_final and agent.hours and (closed := judge_hours(agent, delta.operations(), now)):
         return closed
-    charges = budget_usage(delta, agent)
-    if spent := balances.check(charges, now):
-        return spent
-    if is_final and risk is not None and not circumstances.approved and (hold := over or too_risky(risk, agent)):
+    # Until the commit there is no telling whether a person will be asked, or has been.
+    if has_review and (circumstances.approved or not is_final):
+        return Clearance({}, needs_token)
+    if has_review and risk is not None and (hold := over or too_risky(risk, agent)):
         return hold
+    charges = budget_usage(uncovered if needs_token else delta, agent)
+    if spent := balances.check(charges, now):
+        return spent.noting(token=token) if needs_token else spent
     return Clearance(charges, needs_token)

@@ -11,22 +11,37 @@ from sqlgate.store.grants import Allowance
 
 
 class ReadAccounts(Protocol):
-    def spend_on_read(self, limits: Sequence[Limit], rows: int, size: int, now: float) -> Refusal | None:
-        """Takes the rows and bytes from every one of these budgets, or from none."""
+    def spend_on_read(
+        self, limits: Sequence[Limit], rows: int, size: int, now: float, rows_before: int = 0, size_before: int = 0
+    ) -> Refusal | None:
+        """Takes the rows and bytes from every one of these budgets, or from none. The result has had more before."""
 
 
 def pay_for_result(
-    effects: Effects, rows_before: int, size_before: int, rows: int, size: int, accounts: ReadAccounts, now: float
+    effects: Effects,
+    rows_before: int,
+    size_before: int,
+    rows: int,
+    size: int,
+    accounts: ReadAccounts,
+    now: float,
+    granted: int = 0,
 ) -> Refusal | None:
     """Checks more rows and bytes against the result's thresholds, then takes them from the budgets.
 
-    A refusal's `kept_back` is the least that these four amounts can have been, for replay to try again.
+    A token lets the result's first `granted` rows past both; their bytes count as any do.
+    A refusal's `kept_back` is the least that the four amounts can have been, for replay to try again.
     """
+    charged, charged_before = rows, rows_before
+    if granted:
+        effects, charged_before = effects.with_rows(granted), max(rows_before - granted, 0)
+        charged = max(rows_before + rows - granted, 0) - charged_before
     if rows_before + rows > effects.rows.amount and rows:
         return _over(effects.rows).noting(kept_back=(effects.rows.amount, size_before, 1, 0))
     if size_before + size > effects.size.amount:
         return _over(effects.size).noting(kept_back=(rows_before, effects.size.amount, 0, 1))
-    if effects.budgets and (refusal := accounts.spend_on_read(effects.budgets, rows, size, now)):
+    limits = effects.budgets
+    if limits and (refusal := accounts.spend_on_read(limits, charged, size, now, charged_before, size_before)):
         return refusal.noting(kept_back=(rows_before, size_before, rows, size))
     return None
 

@@ -23,7 +23,11 @@ def rolled_back(rule: str, message: str, hint: str) -> Refusal:
 
 
 def is_about_size(refusal: Refusal) -> bool:
-    return refusal.rule.startswith(("threshold.", "budget."))
+    return refusal.rule.startswith("threshold.") or is_over_budget(refusal)
+
+
+def is_over_budget(refusal: Refusal) -> bool:
+    return refusal.rule.startswith("budget.")
 
 
 def unmeasurable(why: str) -> Refusal:

@@ -65,7 +65,9 @@ class RecordedAccounts:
             bucket = bucket_end(window_of(limit, self._agent), self._started)
             self._spending[limit.quantity, limit.table].book(bucket, amount)
 
-    def spend_on_read(self, limits: Sequence[Limit], rows: int, size: int, now: float) -> Refusal | None:
+    def spend_on_read(
+        self, limits: Sequence[Limit], rows: int, size: int, now: float, rows_before: int = 0, size_before: int = 0
+    ) -> Refusal | None:
         amounts = read_usage(limits, rows, size)
         if (refusal := self.check(amounts, now)) is None:
             self.book(amounts)

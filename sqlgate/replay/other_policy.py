@@ -72,19 +72,19 @@ class OtherPolicy:
 
     def result(self, name: str, permit: Permit, run: Run) -> Refusal | None:
         """Its notices, the rows that were sent, and then those that a limit kept back."""
-        effects = permit.effects.with_rows(run.granted_rows)
+        effects = permit.effects
         accounts = self._accounts(name, permit.statement.stamp.judge.agent, run.started, None)
         if run.reports:  # those past a limit would only be withheld
             accounts.spend_on_read(effects.budgets, *run.reports, run.ended)
         if run.rows or run.size:
             sent = run.rows_before, run.size_before, run.rows, run.size
-            if refusal := pay_for_result(effects, *sent, accounts, run.ended):
+            if refusal := pay_for_result(effects, *sent, accounts, run.ended, run.granted_rows):
                 return refusal
         if not (run.facts and "kept_back" in run.facts):
             return None
         rows_before, size_before, rows, size = run.facts["kept_back"]
         accounts = self._accounts(name, permit.statement.stamp.judge.agent, run.started, run.facts)
-        return pay_for_result(effects, rows_before, size_before, rows, size, accounts, run.ended)
+        return pay_for_result(effects, rows_before, size_before, rows, size, accounts, run.ended, run.granted_rows)
 
     def transaction(
         self,
@@ -105,6 +105,11 @@ class OtherPolicy:
         if commits:
             accounts.book(verdict.charges)
         return None
+
+    def reset_budget(self, name: str, quantity: str) -> None:
+        spending = self._spending[name]
+        for key in [key for key in spending if key[0] == quantity]:
+            del spending[key]
 
     def differed(self, name: str, agent: Agent, now: float) -> None:
         """This policy refuses what the gate allowed."""

@@ -5,12 +5,13 @@ from contextlib import closing
 from pathlib import Path
 from typing import Final
 
-from sqlgate.admission.authorize import ALWAYS_POSSIBLE
+from sqlgate.admission.authorize import ALWAYS_POSSIBLE, too_risky
 from sqlgate.admission.permit import Permit, Statement
 from sqlgate.admission.verdict import Admission
 from sqlgate.errors import Refusal, SqlgateError
 from sqlgate.integrity.commit import Circumstances
 from sqlgate.integrity.results import rows_granted
+from sqlgate.integrity.verdicts import is_over_budget
 from sqlgate.ledger.records import End, Event
 from sqlgate.policy.model import Policy
 from sqlgate.replay.causes import NOT_REPLAYED, PRUNED, Ruling, is_by_rows, is_recomputed, is_same_hold, unless_changed
@@ -72,6 +73,11 @@ class Rejudge:
         if isinstance(record, Event) and (facts := record.facts):
             if record.event == "grant_spent":
                 self._granted[record.connection] = facts["grant"]
+            elif record.event == "budget_reset":
+                self._other.reset_budget(record.agent, facts["operation"])
+            elif facts.get("action") == "budget reset":  # no gate may have been running to follow it
+                for quantity in facts["operations"]:
+                    self._other.reset_budget(record.agent, quantity)
             elif facts.get("action") == "token mint":
                 self._tokens[facts["grant"]] = facts["allowance"]
                 if len(self._tokens) > _MAX_TOKENS:
@@ -231,11 +237,15 @@ class Rejudge:
         elif not (is_recomputed(verdict.rule, verdict.facts) or is_by_rows(verdict.rule, delta, context.agent)):
             otherwise = unless_changed(verdict.rule, context.agent, agent, lifted)
         commits = measured.outcome == "committed" or (otherwise is lifted and lifted.outcome == "committed")
-        known = Circumstances(final, transaction.risk, self._tokens.get(verdict.grant), approved=bool(verdict.grant))
+        # A token that did not suffice was not spent, so the refusal has what it covered.
+        token, risk = self._tokens.get(verdict.grant) or (verdict.facts or {}).get("token"), transaction.risk
+        # A verdict names one grant. If that is a token, a change that was too risky had an approval besides.
+        approved = bool(verdict.grant and (not token or (risk and too_risky(risk, context.agent))))
+        known = Circumstances(final, risk, token, approved)
         now = verdict.at / 1e6
         refusal = self._other.transaction(verdict.agent, agent, delta, now, known, verdict.facts, commits=commits)
         if refusal and verdict.allowed:
             self._other.differed(verdict.agent, agent, now)
-        if refusal and (verdict.allowed or otherwise or verdict.rule == "risk"):
+        if refusal and (verdict.allowed or otherwise or (verdict.rule == "risk" and not is_over_budget(refusal))):
             return Ruling.of(refusal, "rolled_back")
         return transaction.doubt if otherwise is lifted and transaction.doubt else otherwise

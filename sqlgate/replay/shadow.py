@@ -46,7 +46,9 @@ class Shadow:
         # The server words a syntax error itself, so the run names no rule for it.
         at_gate_1 = _refusal_of_input(live) or (named and _refusal_of_input(named))
         rule = at_gate_1.rule if isinstance(at_gate_1, Refusal) else run.rule
-        return self._compare(principal, run.ended, refusal, rule, bool(at_gate_1) or is_recomputed(rule, run.facts))
+        # A COMMIT is refused for its transaction, which `on_transaction` has judged.
+        is_own = live.admission.kind is not Kind.COMMIT and is_recomputed(rule, run.facts)
+        return self._compare(principal, run.ended, refusal, rule, bool(at_gate_1) or is_own)
 
     def on_transaction(
         self, principal: Principal, then: Agent, delta: Delta, now: float, known: Circumstances, live: Refusal | None
@@ -59,6 +61,9 @@ class Shadow:
         if live and not is_lifted:
             return _SAME  # it ends for another cause, which both policies share
         return self._compare(principal, now, refusal, rule, is_lifted)
+
+    def reset_budget(self, agent: str, quantity: str) -> None:
+        self._other.reset_budget(agent, quantity)
 
     def _compare(self, principal: Principal, now: float, refusal: Refusal | None, live: str, is_lifted: bool) -> str:
         if refusal is None:

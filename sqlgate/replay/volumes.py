@@ -73,6 +73,8 @@ def suggested_limits(
             own, at = limits[agent], moment(entry)
             for quantity, amount, total in _uses(entry) if at >= since else ():
                 if isinstance(own, Budgets):
+                    if isinstance(entry, VerdictEntry) and entry.record.grant:
+                        continue  # what a person allowed takes no budget
                     total = windows[agent, quantity].after(amount, at, own.window)
                 if amount:
                     spreads[agent, quantity].add(total)

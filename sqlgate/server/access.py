@@ -1,12 +1,14 @@
-"""Who may be connected: credentials, their expiry and revocation, and freezes."""
+"""Who may be connected: credentials, their expiry and revocation, and freezes. And which credentials may not write."""
 
 import contextlib
 import time
 from collections.abc import Callable, Container
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from sqlgate.store.model import Credential, StoreError
 from sqlgate.store.store import Store
+from sqlgate.trust.injection import CredentialExposure
 from sqlgate.wire.greeting import LoginFailed
 
 _SEAT_SECONDS = 9.0
@@ -19,8 +21,10 @@ class Holder(NamedTuple):
 
 
 class Access:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, on_exposed: Callable[[Credential, str], None]) -> None:
+        self._store, self._on_exposed = store, on_exposed
+        self._exposures = WeakValueDictionary[str, CredentialExposure]()
+        """By credential, for as long as a session has it."""
         self._holders: dict[str, Holder] = {}
         self._seats: dict[str, str] = {}
         self._seats_renewed = 0.0
@@ -30,6 +34,10 @@ class Access:
     def admit(self, connection: str, holder: Holder) -> None:
         self._holders[connection] = holder
         self.look_again()  # it may have been revoked while it logged in
+
+    def exposure(self, connection: str) -> CredentialExposure:
+        credential = self._holders[connection].credential
+        return self._exposures.setdefault(credential.id, CredentialExposure(self._store, credential, self._on_exposed))
 
     def look_again(self) -> None:
         self._next_expiry = 0.0
@@ -67,16 +75,19 @@ class Access:
             with contextlib.suppress(StoreError):  # it will expire
                 self._store.expiring_keys.remove(topic, connection)
 
-    def enforce(self, agents: Container[str]) -> None:
+    def enforce(self, agents: Container[str], store_changed: bool) -> None:
         """Ends the connections that may no longer be open. Cheap while nothing has changed."""
         now = time.time()
-        if not self._store.changed() and agents is self._agents and now < self._next_expiry:
+        if not store_changed and agents is self._agents and now < self._next_expiry:
             return
         self._next_expiry = 0.0  # so that a failure below is tried again
         frozen = self._store.frozen()
         valid = {credential.id: credential for credential in self._store.credentials() if credential.valid_at(now)}
         self._agents = agents
         self._next_expiry = min((c.expires for c in valid.values() if c.expires), default=float("inf"))
+        for credential_id, exposure in list(self._exposures.items()):
+            if credential_id in valid:
+                exposure.follow(valid[credential_id])
         for credential, end in list(self._holders.values()):
             if credential.agent not in agents:
                 end(f'agent "{credential.agent}" is no longer in the policy', "28000")

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, Final, TypeVar
 
 from sqlgate.admission.judge import Judge
@@ -29,10 +29,12 @@ from sqlgate.server.floods import Refusals
 from sqlgate.server.measurement_strategy import MeasurementStrategy
 from sqlgate.server.outbox import Outbox
 from sqlgate.session.exceptions import Fatal
+from sqlgate.store.model import Credential
 from sqlgate.store.store import Store
 from sqlgate.trust import webhook
 from sqlgate.trust.agent_grants import AgentGrants
 from sqlgate.trust.history import AgentHistory
+from sqlgate.trust.injection import CredentialExposure
 
 T = TypeVar("T")
 log: Final = logging.getLogger(__name__)
@@ -47,7 +49,7 @@ class Gate:
     def __init__(self, policy: LoadedPolicy, ledger: Ledger, store: Store, reader: CatalogReader) -> None:
         self.policy, self.ledger, self.store, self.reader = policy, ledger, store, reader
         self.catalog = reader.catalog
-        self.access = Access(store)
+        self.access = Access(store, self._record_exposure)
         self.admission_pool, self.outbox = AdmissionPool(), Outbox()
         self.measurement_strategy = MeasurementStrategy(self.catalog)
         self._refusals = defaultdict[str, Refusals](Refusals)
@@ -64,6 +66,8 @@ class Gate:
         self._announcer = webhook.Announcer()
         self.shadow: Shadow | None = None
         self._accounts: dict[str, Accounts] = {}
+        self._budget_resets = store.budget_resets()
+        self._on_reload: list[Callable[[], None]] = []
         self._tasks: set[asyncio.Task[Any]] = set()
         self._next_catalog_check = 0.0
         self._segment = ledger.segment
@@ -99,6 +103,16 @@ class Gate:
 
     def grants(self, agent: str) -> AgentGrants:
         return AgentGrants(self.store, agent, self.announce)
+
+    def exposure(self, connection: str) -> CredentialExposure:
+        return self.access.exposure(connection)
+
+    def _record_exposure(self, credential: Credential, connection: str) -> None:
+        agent, facts = credential.agent, {"credential": credential.id}
+        self.ledger.append(Event(event="read_only", agent=agent, connection=connection, facts=facts))
+        text = f"credential {credential.id} has read text that looks like an injected instruction, and is now read-only"
+        log.warning("%s: %s; `sqlgate agent allow-writes` lifts that", agent, text)
+        self.announce("read_only", agent, text, **facts)
 
     def history(self, agent: str) -> AgentHistory:
         if agent not in self._histories:
@@ -168,7 +182,7 @@ class Gate:
             await asyncio.wait(self._tasks, timeout=2)
 
     def poll(self) -> None:
-        """Takes up a changed policy file, revoked or expired credentials, and freezes."""
+        """Takes up a changed policy file, revoked, expired or exposed credentials, freezes and budget resets."""
         try:
             if changed := self._watcher.changed(self.catalog):
                 self._adopt(changed)
@@ -177,8 +191,24 @@ class Gate:
         except SqlgateError as error:
             log.error("the old policy stays in force: %s", error)
             self.ledger.append(Event(event="policy_rejected"), Details(content=str(error)))
-        self.access.enforce(self.policy.policy.agents)
+        store_changed = self.store.changed()
+        self.access.enforce(self.policy.policy.agents, store_changed)
+        if store_changed:
+            self._follow_budget_resets()
         self.next_poll = time.monotonic() + _POLL_SECONDS  # not before: if the store has failed, all must hear
+
+    def _follow_budget_resets(self) -> None:
+        resets = self.store.budget_resets()
+        for agent, quantity, _ in sorted(resets - self._budget_resets):
+            self.accounts(agent).settle()  # a slice in hand is no longer booked
+            if self.shadow:
+                self.shadow.reset_budget(agent, quantity)
+            # The command's own record may be on another host, and does not say when this worker followed.
+            self.ledger.append(Event(event="budget_reset", agent=agent, facts={"operation": quantity}))
+        self._budget_resets = resets
+
+    def on_reload(self, callback: Callable[[], None]) -> None:
+        self._on_reload.append(callback)
 
     def _adopt(self, policy: LoadedPolicy) -> None:
         self.policy = policy
@@ -188,6 +218,8 @@ class Gate:
             accounts.follow(self._rules(agent))
         self._record_policy()
         log.info("loaded policy %s", policy.digest[:12])
+        for callback in self._on_reload:
+            callback()
 
     def _follow_shadow(self) -> None:
         path = self.policy.policy.shadow_policy

@@ -6,15 +6,29 @@ from sqlgate.admission.authorize import Exposure
 from sqlgate.scanning.scanner import Column, Findings, Scanner, columns_of
 from sqlgate.session.context import Context
 from sqlgate.session.execution import Execution
+from sqlgate.trust.injection import CredentialExposure
 from sqlgate.wire import messages
 
 
 class ContentFilter:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self.exposure = Exposure.NONE
-        """It outlives a change of policy, so that a reload cannot undo `read_only`."""
+    def __init__(self, context: Context, credential: CredentialExposure, connection: str) -> None:
+        self._context, self._credential, self._connection = context, credential, connection
+        self._seen = Exposure.NONE
         self._columns: Sequence[Column] = ()
+
+    @property
+    def exposure(self) -> Exposure:
+        """It outlives a change of policy, so that a reload cannot undo `read_only`."""
+        return Exposure.READ_ONLY if self._credential.is_exposed else self._seen
+
+    def confirm_exposure(self) -> None:
+        """Before a commit, which must not outrun the news of what another connection has read."""
+        if self._takes_writing:
+            self._credential.confirm()
+
+    @property
+    def _takes_writing(self) -> bool:
+        return self._context.agent.scan.injection == "read_only"
 
     def describe(self, row_description: bytes) -> None:
         types = self._context.catalog.types
@@ -38,8 +52,9 @@ class ContentFilter:
 
     def _note(self, execution: Execution | None, findings: Findings) -> None:
         if findings.injections:
-            takes_writing = self._context.agent.scan.injection == "read_only"
-            self.exposure = max(self.exposure, Exposure.READ_ONLY if takes_writing else Exposure.SEEN)
+            self._seen = Exposure.SEEN
+            if self._takes_writing:
+                self._credential.expose(self._connection)
         if execution:
             execution.note_findings(findings.redacted)
             execution.note_findings(f"injection.{name}" for name in findings.injections)

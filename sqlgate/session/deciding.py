@@ -1,18 +1,19 @@
 """Gathers the facts for gate 2's decision on a transaction, and spends what a commit takes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from sqlgate.admission.permissions import table_limits
 from sqlgate.admission.verdict import Limit
 from sqlgate.errors import HELD, Refusal
 from sqlgate.integrity.commit import Circumstances, Clearance, judge_transaction
-from sqlgate.integrity.verdicts import needs_no_excuse
+from sqlgate.integrity.verdicts import is_about_size, is_over_budget
 from sqlgate.session.block import Block
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.store.grants import Allowance, Grant
-from sqlgate.trust.requests import Proposal
+from sqlgate.trust.proposal import Proposal
 
 
 class Decision(NamedTuple):
@@ -35,20 +36,23 @@ class Decider(Stage):
 
     def judge(self, block: Block, *, is_final: bool) -> Decision:
         """Spends nothing."""
-        agent, delta, token, remark = self._context.agent, block.tally.delta, None, ""
-        if (offered := self._context.settings.token) and not needs_no_excuse(delta, agent):
-            try:
-                token = self._grants.token(offered)
-            except Refusal as unusable:
-                remark = f"; {unusable.message}"
+        agent, delta, now = self._context.agent, block.tally.delta, self._clock()
         # A reviewer cannot be shown writes that were made before the policy had review.
         risk = None if agent.review.is_on and not block.proposal else block.risk
-        circumstances = Circumstances(is_final, risk, token.allowance if token else None, False, self._filter.exposure)
-        now = self._clock()
-        verdict = judge_transaction(delta, agent, now, self._accounts, circumstances)
-        if remark and isinstance(verdict, Refusal) and verdict.sqlstate != HELD and "threshold" in verdict.rule:
-            verdict = verdict.noting(remark)
-        return Decision(verdict, now, circumstances, token)
+        circumstances = Circumstances(is_final, risk, None, False, self._filter.exposure)
+        verdict, offered = (
+            judge_transaction(delta, agent, now, self._accounts, circumstances),
+            self._context.settings.token,
+        )
+        if not (offered and isinstance(verdict, Refusal) and is_about_size(verdict)):
+            return Decision(verdict, now, circumstances)
+        try:
+            token = self._grants.token(offered)
+        except Refusal as unusable:
+            remark = "" if verdict.sqlstate == HELD else f"; {unusable.message}"
+            return Decision(verdict.noting(remark), now, circumstances)
+        circumstances = replace(circumstances, token=token.allowance)
+        return Decision(judge_transaction(delta, agent, now, self._accounts, circumstances), now, circumstances, token)
 
     def refused(self, refusal: Refusal, *, is_final: bool) -> Decision:
         """For a refusal that measuring made."""
@@ -56,6 +60,7 @@ class Decider(Stage):
 
     def at_commit(self, block: Block) -> Decision:
         """If it allows the commit, the budgets and any grant that it needs have been spent."""
+        self._filter.confirm_exposure()
         decision = self.judge(block, is_final=True)
         try:
             decision = self._with_approval(block, decision)
@@ -69,13 +74,14 @@ class Decider(Stage):
 
     def _with_approval(self, block: Block, decision: Decision) -> Decision:
         agent, proposal, why = self._context.agent, block.proposal, decision.refusal
-        if proposal and why is None and agent.review.risk is not None:
-            why = self._grants.earlier_hold(proposal)
+        delta, is_short = block.tally.delta, why is not None and is_over_budget(why)
+        if proposal and not delta.is_lower_bound and (is_short or (why is None and agent.review.risk is not None)):
+            why = self._grants.earlier_hold(proposal, delta.by_name, is_over_budget=is_short)
         elif why and why.sqlstate != HELD:
             return decision
         if not (proposal and why):
             return decision
-        delta, approved = block.tally.delta, replace(decision.circumstances, approved=True)
+        approved = replace(decision.circumstances, approved=True)
         grant = self.spend_approval(proposal, delta.by_name, why)
         verdict = judge_transaction(delta, agent, decision.now, self._accounts, approved)
         return decision._replace(verdict=verdict, circumstances=approved, grant=grant)
@@ -93,10 +99,20 @@ class Decider(Stage):
         reviewed = self._context.agent.review.limit(operation)
         if not limits or reviewed is None:
             return None
+        return max(min(limit.amount for limit in limits), reviewed) + self._granted(operation)
+
+    def most_rows(self, operation: str, lineage: Collection[tuple[str, str]]) -> int | None:
+        """The most rows of a table that could commit, by thresholds and budgets alike. None if nothing bounds them."""
+        agent = self._context.agent
+        bounds = [self.headroom(operation, table_limits(agent.thresholds, operation, lineage))]
+        if not agent.review.is_on and (budgets := table_limits(agent.budgets, operation, lineage)):
+            bounds.append(min(limit.amount for limit in budgets) + self._granted(operation))
+        return min((bound for bound in bounds if bound is not None), default=None)
+
+    def _granted(self, operation: str) -> int:
         try:
             offered = self._context.settings.token
             allowance = self._grants.token(offered).allowance if offered else {}
         except Refusal:
             allowance = {}
-        granted = sum(operations.get(operation, 0) for operations in allowance.values())
-        return max(min(limit.amount for limit in limits), reviewed) + granted
+        return sum(operations.get(operation, 0) for operations in allowance.values())

@@ -24,7 +24,8 @@ class Parts:
         self.host, self.clock = host, clock
         self.inbox, self.batch = Inbox(host.policy.policy.max_statement_size + _PROTOCOL_OVERHEAD), Batch()
         self.context, self.transaction = Context(host, principal, parameters), Transaction()
-        self.journal, self.content_filter = Journal(host, self.context, name, clock), ContentFilter(self.context)
+        self.journal = Journal(host, self.context, name, clock)
+        self.content_filter = ContentFilter(self.context, host.exposure(name), name)
         self.downstream = Downstream(host, self.context, self.transaction, self.journal, self.content_filter, clock)
         self.upstream = Upstream(host, self.context, self.transaction, self.downstream, self.journal, clock)
 

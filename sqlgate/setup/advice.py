@@ -1,11 +1,14 @@
 """What an owner should hear about a policy and the role behind it."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Final
 
 from sqlgate.admission.permissions import Permissions
 from sqlgate.catalog.model import Catalog
-from sqlgate.policy.model import Policy
+from sqlgate.policy.model import Agent, Policy
+from sqlgate.policy.names import NamePattern
+from sqlgate.setup.ineffective import ineffective_settings, may_be_created
 from sqlgate.setup.needs import Needs
 from sqlgate.setup.survey import Survey, tables_of
 
@@ -50,22 +53,37 @@ def _some(items: Sequence[str]) -> str:
     return ", ".join(items[:_SHOWN]) + (f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else "")
 
 
+def settings_without_effect(policy: Policy, catalog: Catalog) -> Iterator[str]:
+    yield from unmatched_names(policy, catalog)
+    for name, findings in ineffective_settings(policy, catalog).items():
+        for finding in findings:
+            yield f"agents.{name}.{finding.key} has no effect: {finding.problem}"
+
+
 def unmatched_names(policy: Policy, catalog: Catalog) -> Iterator[str]:
     """A misspelt table under `tables` only denies, but under `thresholds` it drops a limit."""
-    existing = [(relation.schema, relation.name) for relation in catalog.relations.values()]
+
+    @cache
+    def names_a_function(pattern: NamePattern) -> bool:
+        alone = Permissions(Agent(functions=(pattern,)), catalog)
+        return any(map(alone.names_function, catalog.functions.values()))
+
     for name, agent in policy.agents.items():
-        to_come = [pattern for pattern, operations in agent.tables.items() if "create" in operations]
         for key, patterns in (
             ("tables", agent.tables),
             ("side_effects", agent.side_effects),
             ("thresholds.tables", agent.thresholds.tables),
             ("budgets.tables", agent.budgets.tables),
+            ("risk.sensitive", agent.risk.sensitive),
         ):
             for pattern in patterns:
-                exists = any(pattern.matches(*relation) for relation in existing)
-                if not exists and not any(new.matches(pattern.schema, pattern.name) for new in to_come):
+                if not names_a_table(agent, pattern, catalog):
                     yield f"agents.{name}.{key}: {pattern} matches no table"
         for pattern in agent.functions:
-            alone = Permissions(agent.model_copy(update={"functions": (pattern,)}), catalog)
-            if not any(map(alone.names_function, catalog.functions.values())):
+            if not names_a_function(pattern):
                 yield f"agents.{name}.functions: {pattern} matches no function that a policy can allow"
+
+
+def names_a_table(agent: Agent, pattern: NamePattern, catalog: Catalog) -> bool:
+    exists = any(pattern.matches(relation.schema, relation.name) for relation in catalog.relations.values())
+    return exists or may_be_created(agent, pattern)

@@ -1,6 +1,7 @@
 """Single-use permissions to exceed a threshold. A token is one that is approved from the start."""
 
 import secrets
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -13,6 +14,7 @@ Allowance = dict[str, dict[str, int]]
 """Table to operation to rows."""
 
 _COLUMNS = "id, agent, status, fingerprint, allowance, about, created, expires, decided_by"
+_STANDING = "status IN ('pending', 'approved', 'rejected') AND expires > ?"
 _KEPT_SECONDS = 30 * 86_400
 
 
@@ -42,10 +44,15 @@ class Grants:
             return self._select("fingerprint <> ''")
         return self._select("status = 'pending' AND expires > ?", now)
 
-    def standing(self, agent: str, fingerprint: str, now: float) -> Grant | None:
+    def standing(self, agent: str, fingerprints: Sequence[str], now: float) -> Grant | None:
         """The request for these statements that is pending, approved or rejected, if there is one."""
-        live = "status IN ('pending', 'approved', 'rejected') AND expires > ?"
-        return next(iter(self._select(f"agent = ? AND fingerprint = ? AND {live}", agent, fingerprint, now)), None)
+        where = f"agent = ? AND fingerprint IN ({', '.join('?' * len(fingerprints))}) AND {_STANDING}"
+        return next(iter(self._select(where, agent, *fingerprints, now)), None)
+
+    def has_standing(self, agent: str, now: float) -> bool:
+        # The concatenation picks the index on expiry, which skips the agent's month of closed requests.
+        sql = f"SELECT 1 FROM grants WHERE agent || '' = ? AND fingerprint <> '' AND {_STANDING} LIMIT 1"
+        return bool(self._database.run(sql, agent, now))
 
     def add(
         self,
@@ -70,14 +77,20 @@ class Grants:
         sql = "SELECT count(*) FROM grants WHERE agent = ? AND status = 'pending' AND expires > ?"
         return int(self._database.run(sql, agent, now)[0][0])
 
-    def decide(self, grant_id: str, status: Literal["approved", "rejected"], by: str, now: float) -> bool:
-        """False unless it was pending. The decision stands for as long as the request would have."""
+    def decide(self, grant_id: str, status: Literal["approved", "rejected"], by: str, now: float, **facts: Any) -> bool:
+        """False unless it was pending. The decision stands for as long as the request would have.
+
+        The facts join its `about`.
+        """
+        if (request := self.get(grant_id)) is None:
+            return False
+        about = msgspec.json.encode(request.about | facts).decode()
         with self._database.durable_transaction():
             return bool(
                 self._database.run(
-                    "UPDATE grants SET status = ?, decided_by = ?, expires = ? + expires - created"
+                    "UPDATE grants SET status = ?, decided_by = ?, about = ?, expires = ? + expires - created"
                     " WHERE id = ? AND status = 'pending' AND expires > ? RETURNING id",
-                    *(status, by, now, grant_id, now),
+                    *(status, by, about, now, grant_id, now),
                 )
             )
 

@@ -50,6 +50,7 @@ class Credential:
     revoked: bool
     read_only: bool = False
     tables: tuple[str, ...] = ()  # none: all of the agent's
+    exposed: bool = False  # it has read an injected instruction, and may not write until the owner says so
 
     def valid_at(self, now: float) -> bool:
         return not self.revoked and (self.expires is None or now < self.expires)
@@ -60,11 +61,17 @@ class Lease:
     amount: int  # what was granted; 0 if the budget could not cover the need
     bucket: int  # where it was booked, for a refund
     spent: int  # within the window, before this lease
+    revision: int = 0  # the store's at the time, which tells a refund whether a reset came in between
 
 
 def budget_key(quantity: str, table: object = None) -> str:
     """`delete` for an overall budget, `delete:public.orders` for a table pattern's."""
     return quantity if table is None else f"{quantity}:{table}"
+
+
+def expiry(bucket: int, window: float) -> float:
+    """When the spending in a bucket stops counting."""
+    return bucket / 1000 + window
 
 
 def bucket_end(window: float, now: float) -> int:

@@ -15,12 +15,16 @@ from sqlgate.store.expiring_keys import ExpiringKeys
 from sqlgate.store.grants import Grants
 from sqlgate.store.model import Credential as Credential
 from sqlgate.store.model import Lease as Lease
-from sqlgate.store.model import Site, bucket_end, horizon
+from sqlgate.store.model import Site, bucket_end, expiry, horizon
 from sqlgate.store.model import StoreError as StoreError
 from sqlgate.store.opening import open_database
 from sqlgate.store.operators import Operators
 
 _SALT_BYTES = 16
+# Bits of `credentials.read_only`. A reader that knows only the first takes either for read-only, and so fails closed.
+_MINTED_READ_ONLY, _EXPOSED = 1, 2
+_RESET = "reset "
+"""With a quantity, the key of a row of `spending` whose amount is the revision at that quantity's last reset."""
 
 
 class Store:
@@ -47,7 +51,7 @@ class Store:
         return self._database.transaction(scope)
 
     def changed(self) -> bool:
-        """Whether a freeze or a revocation came since the last call. Cheap enough for the read path."""
+        """Whether access changed, or a budget was reset, since the last call. Cheap enough for the read path."""
         if not self._database.may_have_news():
             return False
         previous, self._seen_revision = self._seen_revision, self._revision()
@@ -103,8 +107,9 @@ class Store:
                 created,
                 expires,
                 bool(revoked),
-                bool(read_only),
+                bool(read_only & _MINTED_READ_ONLY),
                 tuple(json.loads(tables)),
+                bool(read_only & _EXPOSED),
             )
             for id_, owner, stored_key, server_key, created, expires, revoked, read_only, tables in rows
         ]
@@ -114,6 +119,19 @@ class Store:
         where = "WHERE agent = ? AND id = coalesce(?, id) AND revoked = 0"
         rows = self._change_access(f"UPDATE credentials SET revoked = 1 {where} RETURNING id", agent, credential_id)
         return [revoked for (revoked,) in rows]
+
+    def is_exposed(self, credential_id: str) -> bool:
+        rows = self._database.run("SELECT read_only FROM credentials WHERE id = ?", credential_id)
+        return any(bits & _EXPOSED for (bits,) in rows)
+
+    def set_exposed(self, credential_id: str, exposed: bool) -> bool:
+        """False if it was so already."""
+        wanted = _EXPOSED * exposed
+        sql = (
+            f"UPDATE credentials SET read_only = (read_only & {_MINTED_READ_ONLY}) | {wanted}"
+            f" WHERE id = ? AND (read_only & {_EXPOSED}) <> {wanted} RETURNING id"
+        )
+        return bool(self._change_access(sql, credential_id))
 
     def set_frozen(self, agent: str, frozen: bool) -> None:
         if frozen:
@@ -136,10 +154,10 @@ class Store:
         """Books as much of `want` as the budget has left, or nothing if that is under `need`."""
         bucket = bucket_end(window, now)
         with self.exclusively(f"budget {agent} {key}"):
-            spent = self.spent(agent, key, window, now)
+            spent, revision = self._balance(agent, key, window, now)
             amount = min(want, limit - spent)
             if amount <= 0 or amount < need:
-                return Lease(0, bucket, spent)
+                return Lease(0, bucket, spent, revision)
             self._database.run(
                 "DELETE FROM spending WHERE agent = ? AND key = ? AND bucket <= ?",
                 *(agent, key, horizon(window, now)),
@@ -149,34 +167,68 @@ class Store:
                 "ON CONFLICT (agent, key, bucket) DO UPDATE SET amount = spending.amount + excluded.amount",
                 *(agent, key, bucket, amount),
             )
-        return Lease(amount, bucket, spent)
+        return Lease(amount, bucket, spent, revision)
 
-    def refund(self, agent: str, key: str, bucket: int, amount: int) -> None:
-        """Returns the unused part of a lease. Once its bucket has expired there is nothing to return."""
+    def refund(self, agent: str, key: str, lease: Lease, amount: int) -> None:
+        """Returns the unused part of a lease. Once it has expired or been reset, there is nothing to return."""
         if amount < 0:
             raise ValueError("a refund cannot be negative")
         self._database.run(
             "UPDATE spending SET amount = CASE WHEN amount > ? THEN amount - ? ELSE 0 END"
-            " WHERE agent = ? AND key = ? AND bucket = ?",
-            *(amount, amount, agent, key, bucket),
+            " WHERE agent = ? AND key = ? AND bucket = ?"
+            " AND NOT EXISTS (SELECT 1 FROM spending r WHERE r.agent = ? AND r.key = ? AND r.amount > ?)",
+            *(amount, amount, agent, key, lease.bucket, agent, _RESET + key.partition(":")[0], lease.revision),
         )
 
     def spent(self, agent: str, key: str, window: float, now: float) -> int:
-        # Buckets in the future count too, so that setting the clock back frees nothing.
-        [(total,)] = self._database.run(
-            "SELECT coalesce(sum(amount), 0) FROM spending WHERE agent = ? AND key = ? AND bucket > ?",
+        return self._balance(agent, key, window, now)[0]
+
+    def falls_to(self, agent: str, key: str, most: int, window: float, now: float) -> float:
+        """When the spending will be down to `most`, if nothing is added."""
+        rows = self._database.run(
+            "SELECT bucket, amount FROM spending WHERE agent = ? AND key = ? AND bucket > ? ORDER BY bucket DESC",
             *(agent, key, horizon(window, now)),
         )
-        return int(total)
+        for bucket, amount in rows:
+            if (most := most - amount) < 0:
+                return expiry(bucket, window)
+        return now
+
+    def reset_budgets(self, agent: str, quantities: Sequence[str]) -> None:
+        """Forgets the spending of these quantities, overall and by table."""
+        with self._database.durable_transaction():
+            revision = self._next_revision()
+            for quantity in quantities:
+                sql = "DELETE FROM spending WHERE agent = ? AND (key = ? OR key LIKE ? OR key = ?)"
+                self._database.run(sql, agent, quantity, f"{quantity}:%", _RESET + quantity)
+                self._database.run("INSERT INTO spending VALUES (?, ?, 0, ?)", agent, _RESET + quantity, revision)
+
+    def budget_resets(self) -> set[tuple[str, str, int]]:
+        """The agent, quantity and revision of each latest reset."""
+        rows = self._database.run("SELECT agent, key, amount FROM spending WHERE bucket = 0")
+        return {(agent, key.removeprefix(_RESET), revision) for agent, key, revision in rows}
+
+    def _balance(self, agent: str, key: str, window: float, now: float) -> tuple[int, int]:
+        """What is spent, and the revision at that same moment."""
+        # Buckets in the future count too, so that setting the clock back frees nothing.
+        [(total, revision)] = self._database.run(
+            "SELECT coalesce(sum(amount), 0), (SELECT value FROM revision)"
+            " FROM spending WHERE agent = ? AND key = ? AND bucket > ?",
+            *(agent, key, horizon(window, now)),
+        )
+        return int(total), int(revision)
 
     def _derive(self, kind: str, name: str) -> bytes:
         return hmac.digest(self._secret, f"{kind}:{name}".encode(errors="surrogatepass"), "sha256")
 
     def _change_access(self, sql: str, *parameters: object) -> list[Any]:
         with self._database.durable_transaction():
-            self._database.run("UPDATE revision SET value = value + 1")
-            self._database.announce()
+            self._next_revision()
             return self._database.run(sql, *parameters)
+
+    def _next_revision(self) -> int:
+        self._database.announce()
+        return int(self._database.run("UPDATE revision SET value = value + 1 RETURNING value")[0][0])
 
     def _revision(self) -> int:
         return int(self._database.run("SELECT value FROM revision")[0][0])

@@ -9,7 +9,8 @@ from sqlgate.policy.conditions import Review
 from sqlgate.store.grants import Allowance, Grant
 from sqlgate.store.store import Store
 from sqlgate.trust import tokens
-from sqlgate.trust.requests import Held, Proposal, approval_for, rejected
+from sqlgate.trust.proposal import Proposal
+from sqlgate.trust.requests import Held, approval_for, covers, rejected
 
 _RACES: Final = 3
 
@@ -27,10 +28,20 @@ class AgentGrants:
             raise tokens.already_spent()
         return token.id
 
-    def earlier_hold(self, proposal: Proposal) -> Refusal | None:
-        """A score falls with time, but what was held for its risk still needs its answer."""
-        request = self._store.grants.standing(self._agent, proposal.fingerprint, time.time())
-        return Refusal("risk", request.about["why"]) if request and request.about["rule"] == "risk" else None
+    def earlier_hold(self, proposal: Proposal, delta: Allowance, *, is_over_budget: bool) -> Refusal | None:
+        """Why it was held, where that still matters though it would not be held now.
+
+        A score falls with time, but what was held for its risk still needs its answer. And an approved change that
+        has shrunk below its threshold is still one that no budget may refuse.
+        """
+        grants, now = self._store.grants, time.time()
+        if not grants.has_standing(self._agent, now):
+            return None
+        if (request := grants.standing(self._agent, proposal.fingerprints, now)) is None:
+            return None
+        is_needed = is_over_budget and request.status == "approved" and covers(request.allowance, delta)
+        rule = request.about["rule"]
+        return Refusal(rule, request.about["why"]) if is_needed or rule == "risk" else None
 
     def spend_approval(
         self, proposal: Proposal, delta: Allowance, why: Refusal, review: Review, about: dict[str, Any]

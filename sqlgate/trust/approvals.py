@@ -9,11 +9,13 @@ import pyotp
 
 from sqlgate.errors import SqlgateError
 from sqlgate.ledger.operator import record_action
+from sqlgate.policy.model import Policy
 from sqlgate.store.approvers import LOCKOUT_SECONDS, Approvers
 from sqlgate.store.grants import Grant
 from sqlgate.store.store import Store
 
 _LONGEST_NAME: Final = 200
+LONGEST_REASON: Final = 500
 
 
 def request_named(store: Store, request_id: str) -> Grant:
@@ -27,12 +29,29 @@ def status_of(request: Grant, now: float) -> str:
     return "expired" if request.status in ("pending", "approved") and request.expires <= now else request.status
 
 
+def needs_code(request: Grant, policy: Policy | None) -> bool:
+    """By the current policy while it is pending. Where that cannot tell, by the one that held it.
+
+    The gate asks again before it spends an approval, so a stale copy of the policy lets nothing through.
+    """
+    agent = policy.agents.get(request.agent) if policy and request.status == "pending" else None
+    return bool(agent.review.totp and request.about["critical"] if agent else request.about["needs_totp"])
+
+
 def decide(
-    store: Store, state_dir: Path, request_id: str, approve: bool, approver: str, code: str | None = None
+    store: Store,
+    state_dir: Path,
+    request_id: str,
+    approve: bool,
+    approver: str,
+    *,
+    policy: Policy | None = None,
+    code: str | None = None,
+    reason: str = "",
 ) -> Grant:
-    """The request as decided. A rejection gives the agent nothing, so it needs no code."""
+    """The request as decided. A rejection gives the agent nothing, so it needs no code; it can tell it a reason."""
     request, approver = _pending(store, request_id), _name(approver)
-    with_code = approve and bool(request.about.get("needs_totp"))
+    with_code, reason = approve and needs_code(request, policy), "" if approve else _reason(reason)
 
     def record(action: str, **facts: object) -> None:
         record_action(state_dir, f"review {action}", request.agent, request=request.id, approver=approver, **facts)
@@ -46,12 +65,13 @@ def decide(
     # An approval is on disk before it can be spent, and a broken ledger blocks no rejection.
     if approve:
         record("approve", delta=request.allowance, totp=with_code)
-    if not store.grants.decide(request.id, "approved" if approve else "rejected", approver, time.time()):
+    facts = {"needs_totp": with_code} if approve else {"rejection_reason": reason}
+    if not store.grants.decide(request.id, "approved" if approve else "rejected", approver, time.time(), **facts):
         if approve:
             record("approval void")
         raise SqlgateError(f"request {request.id} was decided, superseded or expired just now")
     if not approve:
-        record("reject")
+        record("reject", reason=reason)
     return request_named(store, request.id)
 
 
@@ -81,6 +101,14 @@ def _name(given: str) -> str:
     if not (name := given.strip()) or not name.isprintable() or len(name) > _LONGEST_NAME:
         raise SqlgateError(f"an approver's name is 1 to {_LONGEST_NAME} printable characters")
     return name
+
+
+def _reason(given: str) -> str:
+    """One line with nothing that could steer a terminal, since it becomes part of an error message."""
+    reason = " ".join("".join(c if c.isprintable() else " " for c in given).split())
+    if len(reason) > LONGEST_REASON:
+        raise SqlgateError(f"a reason has at most {LONGEST_REASON} characters")
+    return reason
 
 
 def _check_code(approvers: Approvers, approver: str, code: str | None) -> None:

@@ -15,7 +15,7 @@ from sqlgate.store.store import Store
 from sqlgate.wire.scram import derive_keys
 
 POLICY = """\
-upstream = "postgresql://owner@localhost/my%20shop"
+upstream = "postgresql://owner@%2Fnowhere/my%20shop"
 [agents.bot]
 thresholds = { delete = 5 } # why
 [agents."a@b"]
@@ -108,6 +108,10 @@ def test_without_a_ledger_access_can_be_taken_but_not_given(monkeypatch):
     assert rows("agent list")[0]["frozen"]
     assert run("agent url bot", 2).stdout == ""
     run("threshold set bot delete 9", 2)
+    with Store(Scratch(STATE)) as store:
+        store.reserve("bot", "delete", need=7, want=7, limit=20, window=3600, now=time.time())
+    run("budget reset bot", 2)
+    assert [row["spent"] for row in rows("budget list bot") if row["operation"] == "delete"] == [7]
     assert CONFIG.read_text() == POLICY
 
 
@@ -118,12 +122,12 @@ def test_thresholds_are_set_listed_and_unset():
     assert "is 1,000 (was 5)" in run("threshold set bot DELETE 1,000").stdout
     run("threshold set bot bytes 1mb")
     run("threshold set bot select unlimited")
-    assert "still applies" in run("threshold set bot update 500 --table Orders").stderr
+    assert "is not checked" in run("threshold set bot update 50 --table Orders").stderr
     assert written() == [
         ("delete", None, 1000),
         ("select", None, None),
         ("bytes", None, 1 << 20),
-        ("update", "public.orders", 500),
+        ("update", "public.orders", 50),
     ]
     for limit in ("bytes", "select", "update --table public.orders", "insert"):
         run(f"threshold unset bot {limit}")
@@ -156,6 +160,11 @@ def test_budgets_show_their_use():
         ("threshold set bot delete 1.5", "whole number"),
         ("threshold set bot window 1h", "is not one of"),
         ("threshold set bot delete 1 --table a.b.c", "is not a name"),
+        ("threshold set bot delete 6 --table orders", "above the overall 5"),
+        ("budget set bot delete unlimited --table orders", "above the overall 1,000"),
+        ("budget reset bto", "did you mean 'bot'"),
+        ("budget reset bot window", "is not one of"),
+        ("agent allow-writes bot", "no credential that an injection made read-only"),
         ("budget set bot window 1h --table orders", "one window"),
     ],
 )

@@ -20,6 +20,11 @@ thresholds = { insert = 5 }
 budgets = { delete = 100, select = 2000 }
 review = { insert = 50 }
 
+[agents.wary]
+tables = { scratch = ["select", "insert"] }
+scan = { injection = "read_only" }
+budgets = { select = 1000 }
+
 [agents.few]
 max_connections = 3
 

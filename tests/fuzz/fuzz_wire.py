@@ -101,7 +101,7 @@ def check_replies(stream, sizes):
     sent.append(raw.message("C", b"SELECT %d\0" % rows))
     effects = Effects(rows=Limit("select", MAX_ROWS))
     statement = Statement(b"", Admission(Kind.QUERY, effects=effects), None)
-    downstream = Downstream(Mock(), CONTEXT, Transaction(), JOURNAL, ContentFilter(CONTEXT), float)
+    downstream = Downstream(Mock(), CONTEXT, Transaction(), JOURNAL, ContentFilter(CONTEXT, Mock(), ""), float)
     replies = Replies(CONTEXT, Transaction(), downstream, JOURNAL, float)
     replies.expect(Expected(QUERIED, True, Execution(statement, effects, Portal(statement), 0.0)))
     for chunk in cut(b"".join(sent) + messages.ready(b"I"), sizes):

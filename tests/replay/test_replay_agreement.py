@@ -52,6 +52,36 @@ def test_a_token_for_a_partitioned_table(start_gate, table):
     assert_agreement(gate, {"allowed", "threshold.select", "threshold.update"})
 
 
+def test_grants_and_a_reset_past_a_budget(start_gate):
+    policy = """[agents.a]
+        tables = { tickets = ["select", "update"], scratch = ["insert"] }
+        thresholds = { update = 10, insert = 10 }
+        budgets = { update = 12, insert = 3 }
+        review = { update = 50 }"""
+    gate = start_gate(SHADOWED + policy)
+    agent, update = gate.connect("a"), "UPDATE tickets SET open = open WHERE id <= {}".format
+    both = f"{update(60)}; INSERT INTO scratch SELECT generate_series(1, {{}})".format
+    agent.execute(update(8))
+    attempt(agent, update(30))
+    gate.output("review", "approve", lines(run(gate, "review", "list", "--json"))[0]["id"])
+    agent.execute(update(30))
+    token = gate.output("token", "mint", "a", "--operation", "update", "--table", "tickets", "--rows", 60)
+    agent.execute(f"SET sqlgate.token = '{token.strip()}'")
+    attempt(agent, both(4))
+    agent.execute(both(3))
+    agent.execute(update(4))
+    for sql in ("BEGIN", update(1), "COMMIT"):
+        attempt(agent, sql)
+    gate.output("budget", "reset", "a")
+    agent.execute(update(10))
+    attempt(agent, update(3))
+    gate.stop()
+    gate.output("budget", "reset", "a", "update")
+    gate.start()
+    gate.connect("a").execute(update(10))
+    assert_agreement(gate, {"allowed", "threshold.update", "budget.update", "budget.insert"})
+
+
 @pytest.mark.parametrize("narrowing", [["--read-only"], ["--table", "orders"]])
 def test_a_narrowed_credential(start_gate, narrowing):
     gate, sql = start_gate(SHADOWED + 'agents.a.tables."*" = ["select", "delete"]'), "DELETE FROM tickets WHERE id = 1"

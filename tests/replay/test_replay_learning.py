@@ -82,7 +82,7 @@ def test_the_suggested_policy_is_the_smallest_and_changes_no_outcome(start_gate)
 
 
 def test_check_compares_a_file_with_the_schema(start_gate):
-    gate = start_gate(POLICY)
+    gate = start_gate(POLICY.replace("refunds =", "# refunds ="))
     assert "fits the schema" in gate.output("policy", "check")
     draft = gate.folder / "draft.toml"
     for text, word in (

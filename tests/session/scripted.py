@@ -70,6 +70,9 @@ class MemoryHost:
     def grants(self, name):
         return AgentGrants(self._store, name, print)
 
+    def exposure(self, connection):
+        return SimpleNamespace(is_exposed=False)
+
     def _nothing(self, *_):
         return 0
 

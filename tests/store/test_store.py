@@ -102,7 +102,7 @@ def test_freezes_and_revocations_are_noticed_once_and_spending_is_not(store, sit
 
 def test_a_grant_is_decided_once_and_spent_once(store, site):
     request = store.grants.add("bot", "pending", "f", {"t": {"delete": 5}}, {"why": "%s ? \0"}, NOW, 60)
-    assert store.grants.requests(NOW) == [request] == [store.grants.standing("bot", "f", NOW)]
+    assert store.grants.requests(NOW) == [request] == [store.grants.standing("bot", ["f"], NOW)]
     assert not store.grants.spend(request.id, NOW)
     assert store.grants.decide(request.id, "approved", "ann", NOW + 30)
     assert not store.grants.decide(request.id, "rejected", "bob", NOW + 30)
@@ -142,15 +142,43 @@ def test_leases_and_refunds(store):
     assert reserve(store, 3, 9).amount == 3
     assert reserve(store, 0, 1, limit=5).amount == 0
     assert reserve(store, 1, 1, key="delete:public.orders").amount == 1
-    store.refund("bot", "delete", first.bucket, 4)
+    store.refund("bot", "delete", first, 4)
     assert store.spent("bot", "delete", 60, NOW) == 6
 
 
 def test_a_late_refund_frees_nothing(store):
     old = reserve(store, 10, 10)
     assert reserve(store, 10, 10, NOW + 61).amount == 10
-    store.refund("bot", "delete", old.bucket, 10)
+    store.refund("bot", "delete", old, 10)
     assert store.spent("bot", "delete", 60, NOW + 61) == 10
+
+
+def test_a_reset_forgets_one_quantity_and_voids_its_leases(store):
+    stale, _ = reserve(store, 6, 6), reserve(store, 2, 2, key="delete:public.orders")
+    other = reserve(store, 3, 3, key="update")
+    store.reset_budgets("bot", ["delete"])
+    assert store.changed()
+    fresh = reserve(store, 10, 10)
+    for key, lease, amount in (("delete", stale, 6), ("delete", fresh, 1), ("update", other, 1)):
+        store.refund("bot", key, lease, amount)
+    assert [store.spent("bot", key, 60, NOW) for key in ("delete", "delete:public.orders", "update")] == [9, 0, 2]
+    assert [reset[:2] for reset in store.budget_resets()] == [("bot", "delete")]
+
+
+def test_the_time_to_retry_is_the_first_at_which_it_fits(store):
+    for second in (0, 10, 20):
+        reserve(store, 3, 3, NOW + second)
+    at = store.falls_to("bot", "delete", 10 - 5, 60, NOW + 30)
+    assert [reserve(store, 5, 5, moment).amount for moment in (at - 0.002, at)] == [0, 5]
+
+
+@pytest.mark.parametrize("minted_read_only", [False, True])
+def test_exposure_is_kept_apart_from_a_credentials_own_narrowing(store, minted_read_only):
+    credential = store.add_credential("bot", b"s", b"k", NOW, None, minted_read_only)
+    for exposed in (True, False):
+        assert [store.set_exposed(credential, exposed) for _ in range(2)] == [True, False]
+        [found] = store.credentials()
+        assert (found.read_only, found.exposed, store.is_exposed(credential)) == (minted_read_only, exposed, exposed)
 
 
 def test_spending_survives_a_restart_a_new_window_and_a_clock_set_back(store, site):

@@ -1,8 +1,10 @@
+import re
 import time
 
 import psycopg
 import pyotp
 import pytest
+from support.waiting import eventually
 from trust_desk import DENIED, FILL, HELD, OVER_LIMIT, all_at_once, both_protocols, refusal, sqlstate
 
 REVIEWED = "review = { insert = 100, update = 100, delete = 100 }"
@@ -144,6 +146,18 @@ def test_a_rejection_stands(new_agent):
         assert "there is no request" in desk.fails("review", "show", unknown)
 
 
+def test_a_rejections_reason_reaches_the_agent_as_one_line(new_agent):
+    desk, agent = new_agent(REVIEWED)
+    assert sqlstate(agent, FILL) == HELD
+    request = desk.request()["id"]
+    assert "at most 500" in desk.fails("review", "reject", request, "--reason", "x" * 501)
+    desk.run("review", "reject", request, "--reason", "use\x1b[2J the\n<b>café</b>\0\udcff table")
+    reason = "use [2J the <b>café</b> table"
+    assert refusal(agent, FILL.lower() + ";").diag.message_primary.endswith(f"rejected request {request}: {reason}")
+    assert reason in desk.run("review", "show", request)
+    assert desk.action("review reject")[0]["reason"] == reason
+
+
 def test_the_queue_is_bounded(new_agent):
     desk, agent = new_agent(REVIEWED)
     found = [sqlstate(agent, f"INSERT INTO scratch SELECT {n} FROM generate_series(1, 11)") for n in range(101)]
@@ -177,14 +191,6 @@ def test_a_transaction_is_held_whole_at_commit(new_agent, owner, count, binary):
     assert (count("scratch"), count("tickets")) == (20, 280)
 
 
-def test_budgets_apply_to_approved_changes(new_agent, count):
-    desk, agent = new_agent(f"{REVIEWED}\nbudgets.insert = 25")
-    assert sqlstate(agent, FILL) == HELD
-    desk.approve()
-    agent.execute("INSERT INTO scratch SELECT generate_series(1, 10)")
-    assert (sqlstate(agent, FILL), count("scratch")) == (OVER_LIMIT, 10)
-
-
 def enrolled(desk, name):
     return pyotp.parse_uri(desk.run("review", "enroll", name))
 
@@ -212,6 +218,29 @@ def test_a_critical_change_needs_a_fresh_code(new_agent, clock, count):
     desk.run(*approve, ana.at(time.time()))
     assert (sqlstate(agent, "SELECT purge_tickets(40)"), count("tickets")) == (None, 260)
     assert ana.secret not in desk.run("ledger", "show", "--events", "--json")
+
+
+def set_totp(desk, value):
+    """Returns once the gate has the new policy."""
+    gate, old = desk.gate, f'[agents.{desk.name}]\nroles = ["writer"]\nreview.totp = '
+    loads = gate.log.count("loaded policy")
+    gate.rewrite_policy(re.sub(re.escape(old) + r"\w+", old + value, gate.config.read_text()))
+    eventually(lambda: gate.log.count("loaded policy") > loads)
+
+
+def test_the_current_policy_says_whether_a_code_is_needed(new_agent):
+    desk, agent = new_agent("review.totp = false\nreview.delete = 100")
+    assert sqlstate(agent, PURGE) == HELD
+    set_totp(desk, "true")
+    assert desk.request()["needs_totp"]
+    assert "needs a TOTP code" in desk.fails("review", "approve", desk.request()["id"])
+    set_totp(desk, "false")
+    desk.approve()
+    set_totp(desk, "true")
+    assert "approved without the code" in str(refusal(agent, PURGE))
+    set_totp(desk, "false")
+    desk.approve()
+    assert sqlstate(agent, PURGE) is None
 
 
 def test_guessing_locks_an_approver_out(new_agent, clock):

@@ -1,0 +1,77 @@
+"""A statement and its parameters without their spelling. Two forms are equal only if Postgres reads them alike."""
+
+import re
+import struct
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Final
+
+import msgspec
+
+from sqlgate.admission.permit import Statement
+from sqlgate.sql import grammar
+from sqlgate.sql.shape import without_comments
+from sqlgate.wire import messages
+from sqlgate.wire.parameters import decoded_parameters
+
+_LONGEST_PARSED: Final = 1 << 20  # bytes; parsing more would stall the other sessions
+_LONGEST_CACHED: Final = 4096
+# Inside a JSON string every quote is escaped, so this matches only keys.
+_POSITION: Final = re.compile(rb',?"(?:\w*location|\w*list_start|\w*list_end|stmt_len)":-?\d+')
+_TEXT_TYPES: Final = frozenset({19, 25, 705, 1042, 1043})
+"""Their binary form is their text."""
+_DECODED_EXACTLY: Final = frozenset({16, 17, 20, 21, 23, 26, 700, 701, 1082, 1083, 1114, 1184, 2950})
+"""The text that they are decoded to means that same value under any setting."""
+_NUMERIC, _UUID = 1700, 2950
+
+
+def canonical_text(statement: Statement) -> bytes:
+    """The parse tree of what the server is sent, in which every table has its schema."""
+    sql = statement.sent()
+    if len(sql) > _LONGEST_PARSED:
+        return without_comments(sql).rstrip(b"; \t\r\n")
+    return _cached_tree(sql) if len(sql) <= _LONGEST_CACHED else _tree(sql)
+
+
+def _tree(sql: bytes) -> bytes:
+    return _POSITION.sub(b"", msgspec.json.encode(grammar.parse(sql)))
+
+
+_cached_tree: Final = lru_cache(maxsize=256)(_tree)
+
+
+def canonical_parameters(statement: Statement) -> Iterator[bytes]:
+    """Each with its declared type, which picks operators and casts. A binary value becomes text where it can."""
+    if not statement.bound:
+        return
+    try:
+        values, are_binary = messages.parameters(statement.bound)
+    except messages.ProtocolViolation:
+        yield statement.bound
+        return
+    types = statement.described_types or statement.types
+    texts = decoded_parameters(statement.bound, types) if any(are_binary) else []
+    for index, (value, is_binary) in enumerate(zip(values, are_binary, strict=False)):
+        oid, form = _type_at(types, index), "text"
+        if value is None:
+            value, form = b"", "null"
+        elif is_binary and (oid in _DECODED_EXACTLY or (oid == _NUMERIC and _fits_its_scale(value))):
+            value = (texts[index] or "").encode()
+        elif is_binary and oid not in _TEXT_TYPES:
+            form = "binary"
+        if oid == _UUID:
+            value = value.replace(b"-", b"").lower()
+        codec = "" if value.isascii() else statement.stamp.codec
+        yield f"{_type_at(statement.types, index)} {form} {codec} ".encode() + value
+
+
+def _type_at(types: bytes, index: int) -> int:
+    """0 where Parse left it to the server."""
+    return int.from_bytes(types[2 + 4 * index : 6 + 4 * index])
+
+
+def _fits_its_scale(numeric: bytes) -> bool:
+    """Postgres cuts off digits beyond the scale, which decoding would round."""
+    count, weight, _, scale = struct.unpack_from("!HhHH", numeric.ljust(8, b"\0"))
+    excess = 4 * (count - 1 - weight) - scale
+    return bool(excess <= 0 or (excess < 4 and int.from_bytes(numeric[-2:]) % 10**excess == 0))

@@ -1,0 +1,99 @@
+"""The statements that a transaction asks to keep: what a reviewer is shown, and what an approval is bound to."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Final
+
+from sqlgate.admission.permit import Statement
+from sqlgate.admission.risk import NO_RISK, Risk
+from sqlgate.sql.shape import without_comments
+from sqlgate.trust.meaning import canonical_parameters, canonical_text
+from sqlgate.wire.parameters import decoded_parameters
+
+_MAX_SHOWN: Final = 50
+_LONGEST_SHOWN: Final = 20_000  # characters of a statement, and of its parameters together
+_ALWAYS_SHOWN: Final = 40
+
+
+@dataclass(slots=True)
+class Proposal:
+    first: list[tuple[bytes, bytes, bytes]] = field(default_factory=list)
+    """Text, types and parameters of those that a reviewer is shown."""
+    count: int = 0
+    risk: Risk = NO_RISK
+    critical: bool = False
+    _meaning: Any = field(default_factory=hashlib.sha256)
+    _spelling: Any = field(default_factory=hashlib.sha256)
+    _unparsed: list[tuple[Statement, Statement | None, bytes]] = field(default_factory=list)
+    """Not in `_meaning` yet. Most transactions are never held, and so are spared the parsing."""
+    _copied: int = 0
+
+    @property
+    def fingerprint(self) -> str:
+        """The same however the statements are spelt."""
+        self._parse()
+        return f"{self._meaning.hexdigest()}-{self.count}-{self._copied}"
+
+    @property
+    def fingerprints(self) -> tuple[str, str]:
+        """With that of the exact text, under which an older sqlgate stores its requests."""
+        return self.fingerprint, self._spelling.hexdigest()
+
+    def copy(self) -> "Proposal":
+        digests = {"_meaning": self._meaning.copy(), "_spelling": self._spelling.copy()}
+        return replace(self, first=list(self.first), _unparsed=list(self._unparsed), **digests)
+
+    def add(self, statement: Statement, named: Statement | None, risk: Risk, tables: Sequence[str]) -> None:
+        types, bound = statement.described_types or statement.types, statement.bound
+        # Comments are left out, since they could push the rest out of the reviewer's sight.
+        sql = without_comments(b"%b; %b" % (named.sql, statement.sql) if named else statement.sql)
+        names = "\0".join(tables).encode()
+        _feed(self._spelling, (sql, types, bound, names))
+        self._unparsed.append((statement, named, names))
+        self.count += 1
+        self.risk = max(self.risk, risk, key=lambda risk: risk.score)
+        self.critical |= "critical" in risk.factors
+        if len(self.first) < _MAX_SHOWN:
+            self.first.append((sql, types, bound))
+        else:
+            self._parse()  # or a long transaction would stay in memory
+
+    def add_copy_data(self, data: bytes) -> None:
+        self._parse()
+        self._meaning.update(data)
+        self._spelling.update(data)
+        self._copied += len(data)
+
+    def about(self) -> dict[str, Any]:
+        statements = [
+            {"sql": _cut(sql.decode(errors="replace"), _LONGEST_SHOWN), "parameters": _shown(bound, types)}
+            for sql, types, bound in self.first
+        ]
+        return {
+            "statements": statements,
+            "statement_count": self.count,
+            "risk": self.risk.score,
+            "risk_factors": self.risk.factors,
+        }
+
+    def _parse(self) -> None:
+        for statement, named, names in self._unparsed:
+            for each in filter(None, (named, statement)):
+                parameters = list(canonical_parameters(each))
+                _feed(self._meaning, (canonical_text(each), names, b"%d" % len(parameters), *parameters))
+        self._unparsed.clear()
+
+
+def _feed(digest: Any, parts: Iterable[bytes]) -> None:
+    for part in parts:
+        digest.update(b"%d:%b" % (len(part), part))
+
+
+def _shown(bound: bytes, types: bytes) -> list[str | None]:
+    values = decoded_parameters(bound, types)
+    return [value and _cut(value, max(_LONGEST_SHOWN // len(values), _ALWAYS_SHOWN)) for value in values]
+
+
+def _cut(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]}... ({len(text) - most} more characters)"
