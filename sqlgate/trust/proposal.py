@@ -81,7 +81,8 @@ class Proposal:
         for statement, named, names in self._unparsed:
             for each in filter(None, (named, statement)):
                 parameters = list(canonical_parameters(each))
-                _feed(self._meaning, (canonical_text(each), names, b"%d" % len(parameters), *parameters))
+                path = "\0".join(each.stamp.judge.path).encode()  # it picks the functions, operators and types
+                _feed(self._meaning, (canonical_text(each), path, names, b"%d" % len(parameters), *parameters))
         self._unparsed.clear()
 
 

@@ -53,6 +53,19 @@ def test_another_meaning_is_another_request(new_agent):
     assert len({request_for(agent, ASKED.replace(*change)) for change in changes}) == len(changes)
 
 
+def test_another_search_path_can_mean_another_function(new_agent, owner):
+    for schema in ("east", "west"):
+        owner.execute(f"CREATE SCHEMA {schema}; CREATE FUNCTION {schema}.side() RETURNS text RETURN '{schema}'")
+    desk, agent = new_agent(f'{REVIEWED}\nfunctions = ["*.side"]')
+    sql = "UPDATE tickets SET body = side() WHERE id <= 20"
+    agent.execute("SET search_path = east, public")
+    desk.run("review", "approve", request_for(agent, sql))
+    agent.execute("SET search_path = west, public")
+    assert sqlstate(agent, sql) == HELD
+    agent.execute("SET search_path = nosuch, EAST, public")
+    assert sqlstate(agent, sql) is None
+
+
 def test_a_rejection_holds_for_a_transaction_sent_in_another_way(new_agent):
     desk, agent = new_agent(REVIEWED)
     statements = [f"INSERT INTO scratch VALUES ({n})" for n in range(60)]
