@@ -25,19 +25,19 @@ def _if_installed(extension: str, table: str, column: str, query: str) -> str:
         FROM ({query}) AS links (kind, a, b) WHERE a IS NOT NULL AND b IS NOT NULL ORDER BY hashoid(a::oid)"""
     schema, name = table.split(".")
     return f"""SELECT split_part(word, ' ', 1), split_part(word, ' ', 2)::oid, split_part(word, ' ', 3)::oid
-        FROM ts_stat((SELECT {quote_text(words)} FROM pg_extension, pg_attribute
-            JOIN pg_class c ON c.oid = attrelid JOIN pg_namespace n ON n.oid = relnamespace
-            WHERE extname = '{extension}' AND nspname = '{schema}' AND relname = '{name}' AND attname = '{column}'))"""
+        FROM ts_stat((SELECT {quote_text(words)} FROM pg_extension WHERE extname = '{extension}' AND EXISTS (
+            SELECT FROM pg_attribute WHERE attrelid = {_named(f"'{schema}'", f"'{name}'")}
+                AND attname = '{column}')))"""
 
 
 def _timescaledb(table: str, column: str, query: str) -> str:
     return _if_installed("timescaledb", f"_timescaledb_catalog.{table}", column, query)
 
 
-def _named(prefix: str, name: str) -> str:
-    """Finds a relation by two columns, with no need for rights on its schema."""
-    return f"""(SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-        WHERE nspname = {prefix} AND relname = {name})"""
+def _named(schema: str, name: str) -> str:
+    """Finds a relation with no need for rights on its schema."""
+    return f"""(SELECT oid FROM pg_class
+        WHERE relname = {name} AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = {schema}))"""
 
 
 def _members(kind: str, extension: str, names: str) -> str:

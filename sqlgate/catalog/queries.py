@@ -29,20 +29,20 @@ def _portable(tree: str) -> str:
                     ELSE regexp_replace({tree}::text, '{noise}', '', 'g') END"""
 
 
-# The types of a function's arguments, with the elements of arrays and the bases of domains.
-_ARGUMENT_TYPES: Final = """pg_type given JOIN pg_type t ON t.oid IN (given.oid, given.typelem, given.typbasetype)
-    WHERE given.oid = ANY (p.proargtypes)"""
-_IS_COMPILED: Final = """NOT EXISTS (SELECT FROM pg_proc part JOIN pg_language l ON l.oid = part.prolang
-    WHERE lanname NOT IN ('c', 'internal') AND part.oid = ANY (p.oid || ARRAY(
-        SELECT refobjid FROM pg_depend WHERE classid = 'pg_proc'::regclass AND objid = p.oid
-            AND refclassid = classid AND p.prokind = 'a')))"""
-# Only numbers, truth values, enums, times, shapes, addresses, bits, UUIDs and extensions' types hold no text.
-_TAKES_TEXT: Final = f"""EXISTS (SELECT FROM {_ARGUMENT_TYPES} AND (t.typname ~ '^(oid|reg)' OR NOT (
-    t.typcategory IN ('B', 'D', 'E', 'G', 'I', 'N', 'T', 'V') OR t.typname = 'uuid'
-    OR (t.typcategory = 'A' AND t.typtype = 'b')
-    OR (t.oid >= {_FIRST_USER_OID} AND t.typcategory = 'U'))))"""
-_TAKES_EXTENSION_TYPE: Final = f"""EXISTS (SELECT FROM {_ARGUMENT_TYPES}
-    AND t.oid >= {_FIRST_USER_OID} AND t.typtype = 'b' AND t.typcategory <> 'A')"""
+def _types_and_arrays(condition: str) -> str:
+    return f"ARRAY(SELECT unnest(ARRAY[oid, typarray]) FROM pg_type WHERE {condition})"
+
+
+_COMPILED: Final = "ARRAY(SELECT oid FROM pg_language WHERE lanname IN ('c', 'internal'))"
+_IS_COMPILED: Final = f"""CASE WHEN p.prokind <> 'a' THEN p.prolang = ANY ({_COMPILED}) ELSE (
+    SELECT bool_and(part.prolang = ANY ({_COMPILED})) FROM pg_aggregate JOIN pg_proc part ON part.oid = ANY (ARRAY[
+        aggtransfn, aggfinalfn, aggcombinefn, aggserialfn, aggdeserialfn, aggmtransfn, aggminvtransfn, aggmfinalfn])
+    WHERE aggfnoid = p.oid) END"""
+# Numbers other than OIDs, truth values, enums, times, shapes, addresses, bits, UUIDs, and extensions' own types.
+_TYPES_WITHOUT_TEXT: Final = _types_and_arrays(f"""typtype <> 'd' AND typname !~ '^(oid$|reg)' AND (
+    typcategory IN ('B', 'D', 'E', 'G', 'I', 'N', 'T', 'V') OR typname = 'uuid'
+    OR (oid >= {_FIRST_USER_OID} AND typcategory = 'U'))""")
+_EXTENSION_TYPES: Final = _types_and_arrays(f"oid >= {_FIRST_USER_OID} AND typtype = 'b' AND typcategory <> 'A'")
 
 
 def _names(mine: str, is_chunk: str = "false") -> str:
@@ -72,8 +72,8 @@ def _names(mine: str, is_chunk: str = "false") -> str:
             CASE WHEN p.prokind <> 'p' AND p.provariadic = 0 THEN p.pronargs ELSE 1 << 30 END,
             coalesce(p.proargtypes[0], 'unknown'::regtype)::int8, p.prorettype::int8, coalesce(x.extname, ''),
             EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_proc'::regclass AND objid = p.oid AND deptype = 'i'),
-            x.oid IS NULL OR {_IS_COMPILED}, x.oid IS NULL OR {_TAKES_TEXT},
-            x.oid IS NOT NULL AND {_TAKES_EXTENSION_TYPE})
+            x.oid IS NULL OR {_IS_COMPILED}, x.oid IS NULL OR NOT p.proargtypes::oid[] <@ {_TYPES_WITHOUT_TEXT},
+            x.oid IS NOT NULL AND p.proargtypes::oid[] && {_EXTENSION_TYPES})
             ORDER BY p.oid), '[]')
         FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace
         LEFT JOIN pg_depend d ON d.classid = 'pg_proc'::regclass AND d.objid = p.oid AND d.deptype = 'e'

@@ -34,6 +34,7 @@ POLICY = f"""
 [agents.all]
 tables = {{ {EVERYTHING} }}
 functions = ["wipe"]
+settings = ["timescaledb.*"]
 thresholds = {{ delete = 100, update = 100 }}
 [agents.narrow]
 tables.inbox = ["insert"]
@@ -109,6 +110,18 @@ def test_an_insert_goes_into_any_chunk(db, gate, day):
     gate.connect("narrow").execute("INSERT INTO packed VALUES (%s, 2, 'added', 0)", [day])
     assert last_delta(gate) == {"public.packed": {"insert": 1}}
     assert db.value("SELECT count(*) FROM packed WHERE secret = 'added' AND t = %s", [day]) == 1
+
+
+def test_rows_that_are_compressed_as_they_are_inserted_are_refused(db, gate):
+    db.run("CREATE TABLE eager (LIKE packed); SELECT create_hypertable('eager', 't')")
+    db.run("ALTER TABLE eager SET (timescaledb.compress)")
+    agent = gate.connect("all")
+    agent.execute("SET timescaledb.enable_direct_compress_insert = on")
+    rows = "SELECT '2024-01-05'::timestamptz + n * interval '1 s' FROM generate_series(1, 5000) n"
+    for _ in ("a new chunk", "a compressed one"):
+        assert "compressed" in refusal(agent, f"WITH i AS (INSERT INTO eager {rows}) SELECT 1")
+        db.run("INSERT INTO eager VALUES ('2024-01-05'); SELECT compress_chunk(show_chunks('eager'))")
+    assert db.value("SELECT count(*) FROM eager") == 2
 
 
 def test_a_new_chunk_does_not_excuse_a_side_effect(gate):
