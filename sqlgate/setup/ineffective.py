@@ -5,7 +5,7 @@ A setting that only repeats a restriction is left alone, such as a low threshold
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Final, NamedTuple
 
 from sqlgate.admission import settings
@@ -44,18 +44,16 @@ def ineffective_settings(policy: Policy, catalog: Catalog | None) -> dict[str, l
 
     A key that a role sets is not reported if it has its effect in the role itself, or for another of its agents.
     """
-
-    @cache
-    def of_role(name: str) -> list[Finding]:
-        return list(_Inspection(policy.roles[name], catalog).findings())
-
     found = {name: list(_Inspection(agent, catalog).findings()) for name, agent in policy.agents.items()}
     roles = {name: set(_inherited(policy, agent)) for name, agent in policy.agents.items()}
     useful = defaultdict[str, set[str]](set)
-    for name, findings in found.items():
+    for name, agent in policy.agents.items():
         for role in roles[name]:
-            keys = {finding.key for finding in of_role(role)}
-            useful[role] |= keys & {finding.key for finding in (*findings, *of_role(role)) if not finding.problem}
+            keys = {finding.key for finding in _Inspection(policy.roles[role], None).findings()}
+            # A role may hold only limits, and leave the rights to its agents.
+            alone = policy.roles[role].model_copy(update={"tables": agent.tables, "side_effects": agent.side_effects})
+            findings = (*found[name], *_Inspection(alone, catalog).findings())
+            useful[role] |= keys & {finding.key for finding in findings if not finding.problem}
     return {
         name: [one for one in findings if one.problem and not any(one.key in useful[role] for role in roles[name])]
         for name, findings in found.items()
