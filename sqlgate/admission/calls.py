@@ -49,6 +49,8 @@ class Calls:
     """Those allowed only because the policy names them."""
     edits: list[Edit] = field(default_factory=list)
     shadowed: dict[str, str] = field(default_factory=dict)
+    draws: list[tuple[Call, Relation]] = field(default_factory=list)
+    """The calls of nextval, each with its sequence."""
     moves_sequence: bool = False
     _returned_types: set[int] = field(default_factory=set)
 
@@ -142,6 +144,7 @@ class Calls:
         if function == "nextval":
             needed.add("insert")
         self.moves_sequence = True
+        self.draws += [(call, relation)] * (function == "nextval")
         return bool(self.permissions.on(relation) & needed)
 
     def _field(self, name: str, qualifier: str | None) -> None:
@@ -184,11 +187,9 @@ class Calls:
         return all(oid < FIRST_USER_OID or {oid, self._base(oid).oid} & present for oid in types)
 
     def _is_trusted(self, oid: int, *, implied: bool) -> bool:
-        """A function that the owner put behind ordinary syntax is trusted if it claims to be immutable."""
+        """`implied`: it stands behind ordinary syntax, which the statement may well mean otherwise."""
         function = self.permissions.catalog.functions[oid]
-        return self.permissions.may_call(function) or bool(
-            function.extension or (implied and function.volatility == "i")
-        )
+        return self.permissions.may_call(function) or (implied and builtins.may_overload(function))
 
     def _behind(self, oid: int, how: str, *, implied: bool) -> None:
         function = self.permissions.catalog.functions[oid]
@@ -212,7 +213,10 @@ class Calls:
             is_scalar = all(self._base(oid).category != "C" for oid in operator.operands if oid)
             if implied and operator.name in _COMPARISONS and is_scalar and not self._may_occur(operator.operands):
                 continue
-            if qualified or operator.schema in self.path or self._is_trusted(operator.function, implied=implied):
+            # An extension that overloads `||` for its own type must not take it from every statement.
+            is_overload = implied and catalog.functions[operator.function].extension
+            is_near = operator.schema in self.path and (not is_overload or self._may_occur(operator.operands))
+            if qualified or is_near or self._is_trusted(operator.function, implied=implied):
                 self._behind(operator.function, f", which operator {operator.name} may call", implied=implied)
                 if operator.schema in self.path and self._may_occur(operator.operands):
                     on_the_path.add(operator.name)
@@ -222,7 +226,7 @@ class Calls:
             self._avoid(avoided, on_the_path)
 
     def _avoid(self, operators: list[Operator], on_the_path: set[str]) -> None:
-        """Keeps the statement from denied operators that only another search path would find."""
+        """Keeps the statement from denied operators that only another search path, or a bare literal, would find."""
         names = {operator.name for operator in operators}
         edits = None if names & on_the_path else as_built_in(self.sql, names, self.permissions.catalog.version)
         if edits is None:
@@ -250,5 +254,5 @@ def check_parameter_types(permissions: Permissions, oids: Iterable[int]) -> None
     behind = [op.function for op in catalog.defined.operators if declared.intersection(op.operands)]
     behind += [cast.function for cast in catalog.defined.casts if cast.source in declared]
     for function in (catalog.functions[oid] for oid in behind):
-        if not (permissions.may_call(function) or function.extension or function.volatility == "i"):
+        if not (permissions.may_call(function) or builtins.may_overload(function)):
             raise denied(_full_name(function), ", which a parameter of this type may call")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from sqlgate.admission import settings, tables
+from sqlgate.admission import copies, settings, tables
 from sqlgate.admission.calls import Calls, Resolved
 from sqlgate.admission.permissions import ROW_CHANGES, Permissions, table_limits
 from sqlgate.admission.privacy.quoting import deferred_quoting, quoting
@@ -25,6 +25,9 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects
         if use.is_target or facts.kind is Kind.COPY_IN
         for operation in use.operations.intersection(ROW_CHANGES)
     ]
+    filled = [(relation.schema, relation.name) for relation, operation in targets if operation != "delete"]
+    for table in (*filled, *schema.created):
+        copies.check_copy(permissions, relations, *table)
     volatile = facts.is_call or any(function.volatility == "v" for function in calls.named)
     notifies = facts.kind is Kind.NOTIFY or any(f.name == "pg_notify" for f in calls.named)
     measured = bool(targets) or volatile or notifies or facts.kind in (Kind.DDL, Kind.SET_CONSTRAINTS)

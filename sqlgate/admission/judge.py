@@ -12,6 +12,7 @@ from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.pins import Pins
 from sqlgate.admission.privacy.lookups import Lookups, relation_named
 from sqlgate.admission.privacy.rewriter import Rewriter
+from sqlgate.admission.row_guards import guard_rows
 from sqlgate.admission.schema_changes import SchemaJudge
 from sqlgate.admission.setting_calls import check_bound_setting
 from sqlgate.admission.unknown_columns import check_fields
@@ -128,6 +129,7 @@ class Judge:
             schema.judge(facts.schema_change)
             rewriter.guard_schema_change({*schema.alters, *(destruction.oid for destruction in schema.destroys)})
         edits = rewriter.edits + lookups.edits + calls.edits + pins.edits + judge_utility(self.permissions, sql, facts)
+        edits += guard_rows(calls)
         read, written = columns_used(self.catalog, facts, relations, reads)
         effects = replace(effects_of(calls, schema, rewriter), columns_read=read, columns_written=written)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from sqlgate.admission import capture, tables
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.pins import Pins
+from sqlgate.admission.type_changes import keeps_values
 from sqlgate.admission.verdict import Destruction
 from sqlgate.catalog.model import TEMP, Relation, SearchPath
 from sqlgate.errors import Refusal
@@ -17,6 +18,7 @@ class SchemaJudge:
         self._permissions, self._catalog = permissions, permissions.catalog
         self._path, self._search_path, self._pins = path, search_path, pins
         self.tables: list[str] = []
+        self.created: list[tuple[str, str]] = []
         self.operations: set[str] = set()
         self.alters: set[int] = set()
         self.destroys: dict[Destruction, None] = {}
@@ -44,6 +46,7 @@ class SchemaJudge:
             self._pins.name(name, position, self._schema_of(name, change))
         for name, operations in change.changes:
             self._may_change(name, operations, change.reads_rows)
+        self._check_losses(change)
         for name, new in change.moves:
             if relation := self._catalog.relation(name, self._path):
                 self._may_move(relation, new.schema or relation.schema, new.name)
@@ -52,6 +55,18 @@ class SchemaJudge:
             if partition and parent:
                 self._gains_nothing(partition, self._permissions.on(parent))
         self.destroys = dict.fromkeys(found for loss in change.losses for found in self._destroyed(loss))
+
+    def _check_losses(self, change: SchemaChange) -> None:
+        """`alter` alone destroys nothing."""
+        for name, constraint in change.dropped_constraints:
+            table = self._catalog.relation(name, self._path)
+            if table and any(index.name == constraint for index in self._catalog.linked("primary_key", table)):
+                self._may_change(name, ("drop",), reads_rows=False)
+        for name, column_name, definition in change.retyped:
+            table = self._catalog.relation(name, self._path)
+            column = next((c for c in table.columns if c.name == column_name), None) if table else None
+            if column and not keeps_values(self._catalog, column, definition):
+                self._may_change(name, ("update", "drop"), reads_rows=False)
 
     def _schema_for(self, new: Name) -> str:
         return self._catalog.canonical(new.schema or self._catalog.creation_schema(self._search_path) or "")
@@ -74,6 +89,7 @@ class SchemaJudge:
         if not self._catalog.relation(Name(schema, name)):  # or else nothing is created
             capture.check_name(self._permissions, schema, name, renamed=renamed)
         self.tables.append(f"{schema}.{name}")
+        self.created.append((schema, name))
         self.operations.add("create")
 
     def _may_change(self, name: Name, operations: tuple[str, ...], reads_rows: bool) -> None:
@@ -117,8 +133,9 @@ class SchemaJudge:
             if loss.follows_keys and "truncate" not in self._permissions.on(reached):
                 message = f"permission denied: CASCADE from {loss.relation} reaches a table that you may not truncate"
                 raise Refusal("table", message, "Use DELETE, or ask the owner.")
-            if reached.kind == "r" and loss.column in (None, *reached.column_names):
-                yield Destruction(reached.oid, loss.operation, loss.column, loss.if_rewritten)
+            columns = tuple(column for column in loss.columns if column in reached.column_names)
+            if reached.kind == "r" and (columns or not loss.columns):
+                yield Destruction(reached.oid, loss.operation, columns, loss.if_rewritten)
 
 
 def _positions(listed: NameList, source: Source) -> Iterator[tuple[Name, int]]:

@@ -130,6 +130,8 @@ def check_bound_setting(permissions: Permissions, setting: BoundSetting, paramet
         raise Refusal("setting", "unrecognized configuration parameter", sqlstate="42704")
     if setting.changes and name == settings.READ_ONLY_DEFAULT:
         raise Refusal("setting", f'setting "{name}" cannot be changed in this way', "Use SET.")
+    if setting.changes and settings.lifts_timeout(Setting(name, text(setting.value))):
+        raise Refusal("setting", f'setting "{name}" cannot be turned off in this way', "Use RESET.")
     if not setting.changes:
         settings.check_read(permissions.agent, permissions.catalog, name)
     elif not settings.sheds_role(change := Setting(name, text(setting.value))):

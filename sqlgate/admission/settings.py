@@ -22,6 +22,9 @@ TIMEOUTS: Final = {
     "lock_timeout": "lock",
     "idle_in_transaction_session_timeout": "idle_in_transaction",
 }
+OWNERS_TIMEOUTS: Final = {"idle_session_timeout": 14, "transaction_timeout": 17}
+"""The policy has no key for these, so the value that the owner gave the session is the limit. From which version."""
+ASKED_AT_STARTUP: Final = "sqlgate.startup_"
 
 _HARMLESS: Final = any_of(r"""
     application_name client_min_messages search_path datestyle intervalstyle timezone timezone_abbreviations
@@ -80,7 +83,14 @@ def checked_at_startup(agent: Agent, asked: dict[str, str]) -> dict[str, str]:
     kept = {name: value for name, value in asked.items() if not sheds_role(Setting(name.lower(), value))}
     for name, value in kept.items():
         check_change(agent, Setting(name, value))
-    return kept
+    # They would take the place of the owner's, so the session sets them once it has seen those.
+    moved = {ASKED_AT_STARTUP * (name.lower() in OWNERS_TIMEOUTS) + name.lower(): value for name, value in kept.items()}
+    return {ASKED_AT_STARTUP + name: "0" for name in OWNERS_TIMEOUTS} | moved
+
+
+def lifts_timeout(setting: Setting) -> bool:
+    """Zero stops the transaction's timer at once, and setting the owner's value again would start it afresh."""
+    return setting.name == "transaction_timeout" and not (setting.resets or clamped_timeout(setting.value, None))
 
 
 def check_change(agent: Agent, setting: Setting) -> None:

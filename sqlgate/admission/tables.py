@@ -3,13 +3,15 @@
 from collections.abc import Collection, Iterator
 from typing import NoReturn
 
-from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.permissions import ROW_CHANGES, Permissions
 from sqlgate.catalog.model import Relation, SearchPath
+from sqlgate.catalog.storage import uncounted
 from sqlgate.errors import Refusal
 from sqlgate.sql.columns import columns_named, target_names
 from sqlgate.sql.facts import Facts, Name, RelationUse
 
-_LOCKING = {"insert", "update", "delete", "truncate", "alter", "drop"}
+_LOCKING_OUT_READERS = {"truncate", "alter", "drop"}  # as those statements do
+_LOCKING = {"insert", "update", "delete", *_LOCKING_OUT_READERS}
 
 
 def denied(name: Name | str, operation: str, held: Collection[str] = (), position: int | None = None) -> Refusal:
@@ -41,6 +43,9 @@ def resolve(permissions: Permissions, path: SearchPath, use: RelationUse, facts:
         missing(permissions, path, use.name, min(use.operations), position)
     held = permissions.on(relation)
     locking = _LOCKING - {"insert"} if facts.locks_rows else _LOCKING  # such a lock stops other writers
+    if "exclusive" in facts.options and held & locking and not held & _LOCKING_OUT_READERS:
+        message = f"permission denied: an ACCESS EXCLUSIVE lock on {use.name} stops its readers; name a weaker mode"
+        raise Refusal("table", message, "EXCLUSIVE mode already keeps other writers out.", position=position)
     for operation in sorted(use.operations):
         if not (held & locking if operation == "lock" else operation in held):
             raise denied(use.name, operation, held, position)
@@ -48,9 +53,10 @@ def resolve(permissions: Permissions, path: SearchPath, use: RelationUse, facts:
         refusal = denied(use.name, "select", held, position)
         refusal.hint = "WHERE, RETURNING and ON CONFLICT read the table, and you may not. " + refusal.hint
         raise refusal
-    if relation.kind == "f" and use.operations != {"select"}:
-        message = f"{use.name} is a foreign table, whose changes cannot be measured"
-        raise Refusal("table.unmeasurable", message, "Change it through its own server.", position=position)
+    changes = use.operations - {"select"} if relation.kind == "f" else use.operations.intersection(ROW_CHANGES)
+    if changes and (kind := uncounted(permissions.catalog, relation)):
+        message = f"changes to the {kind} {use.name} cannot be measured"
+        raise Refusal("table.unmeasurable", message, "Ask the owner to make the change.", position=position)
     return relation
 
 

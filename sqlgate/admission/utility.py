@@ -32,6 +32,8 @@ def judge_utility(permissions: Permissions, sql: bytes, facts: Facts) -> list[Ed
         scope = "LOCAL" if "local" in facts.options else "SESSION"
         if settings.sheds_role(setting):
             return [Edit(0, len(sql), ["RESET role" if "reset" in facts.options else f"SET {scope} role TO DEFAULT"])]
+        if settings.lifts_timeout(setting):  # as pg_dump does
+            return [Edit(0, len(sql), [f"SET {scope} {setting.name} TO DEFAULT"])]
         if setting.name == settings.READ_ONLY_DEFAULT and (setting.resets or value is not None):
             wish = "DEFAULT" if setting.resets else "on" if value else "off"
             return [Edit(0, len(sql), [f"SET {scope} {settings.WISHED_READ_ONLY} TO {wish}"])]

@@ -56,7 +56,8 @@ class Destruction(NamedTuple):
 
     oid: int
     operation: Literal["insert", "update", "delete"]
-    column: str | None
+    columns: tuple[str, ...]
+    """If there are any, only the rows with a value in one of them."""
     if_rewritten: bool
 
 
@@ -102,6 +103,9 @@ class Effects:
         """The effects of an EXECUTE, whose arguments have these, of a statement that has those."""
         return replace(
             stored,
+            tables=tuple(dict.fromkeys((*self.tables, *stored.tables))),
+            operations=self.operations | stored.operations,
+            risk=max(self.risk, stored.risk, key=lambda risk: risk.score),
             needs_write=self.needs_write or stored.needs_write,
             needs_measurement=self.needs_measurement or stored.needs_measurement,
             leaves_traces=self.leaves_traces or stored.leaves_traces,

@@ -135,6 +135,7 @@ _LINKS: Final = f"""
                 OR (ev_type = '1' AND refclassid = 'pg_proc'::regclass))
     UNION ALL SELECT 'key', conrelid, conrelid, unnest(conkey) FROM pg_constraint
         WHERE contype = 'p' AND NOT condeferrable
+    UNION ALL SELECT 'primary_key', conrelid, conindid, 0 FROM pg_constraint WHERE contype = 'p' AND conrelid {_USER}
     UNION ALL SELECT 'sequence', adrelid, refobjid, 0 FROM pg_depend JOIN pg_attrdef a ON a.oid = objid
         JOIN pg_sequence ON seqrelid = refobjid WHERE classid = 'pg_attrdef'::regclass
     UNION ALL SELECT 'source', ev_class, refobjid, refobjsubid FROM pg_rewrite r JOIN pg_depend ON objid = r.oid

@@ -69,7 +69,7 @@ def without_upkeep(
     An insert makes the chunks that it needs, and TRUNCATE drops them.
     ALTER is passed on to shards and compressed chunks.
     """
-    counted = {each.oid for each in (asked.destroys if asked else ()) if not (each.column or each.if_rewritten)}
+    counted = {each.oid for each in (asked.destroys if asked else ()) if not (each.columns or each.if_rewritten)}
     named = (before.relations[oid] for oid in (asked.alters if asked else ()) if oid in before.relations)
     altered = (other for relation in named for other in before.reachable(relation, "table", "child"))
     passed_on = {storage.oid for relation in altered for storage in before.linked("stored_in", relation)}

@@ -12,6 +12,8 @@ from msgspec import Struct
 from sqlgate.admission.authorize import check_input, effects_with_named
 from sqlgate.admission.permit import Stamp
 from sqlgate.admission.privacy.rules import MASK_KEY
+from sqlgate.admission.row_guards import GRANTED_ROWS
+from sqlgate.admission.verdict import UNLIMITED
 from sqlgate.catalog.reader import CatalogReader
 from sqlgate.errors import Refusal, SqlgateError
 from sqlgate.ledger.layout import Layout
@@ -133,7 +135,8 @@ class Rerunner:
 
     def _startup(self, context: RecordedContext) -> dict[str, str]:
         asked = {name.lower(): value for name, value in context.login.startup.items()}
-        return {name: value for name, value in asked.items() if is_replayed(name)} | {MASK_KEY: self._mask_key}
+        own = {MASK_KEY: self._mask_key, GRANTED_ROWS: str(UNLIMITED // 2)}  # a token may have allowed any number
+        return {name: value for name, value in asked.items() if is_replayed(name)} | own
 
     def _step(self, step: Step, context: RecordedContext) -> None:
         copy, details = self._copy, step.details

@@ -5,6 +5,7 @@ from typing import Final, NoReturn
 from sqlgate.admission.pins import in_ascii
 from sqlgate.errors import HELD, Refusal
 from sqlgate.integrity.commit import Clearance
+from sqlgate.integrity.dry_run import too_many_guesses
 from sqlgate.integrity.verdicts import dry_run_notice, is_about_size, unmeasurable
 from sqlgate.ledger.records import Durable, Outcome
 from sqlgate.session.block import Block
@@ -101,6 +102,8 @@ class Committer(Stage):
         if (refusal := decision.refusal) and refusal.rule == "side_effect":
             self._refuse(block, decision, refusal)
         self._downstream.inform(dry_run_notice(block.tally.delta, refusal, fate))
+        if refusal and (over := too_many_guesses(block.tally.delta, self._context.agent)):
+            self._refuse(block, decision, over)
         return decision
 
     async def _end_dry_run(self, block: Block, execution: Execution | None, chain: bool) -> None:

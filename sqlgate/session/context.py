@@ -38,7 +38,7 @@ class Context:
         self._host, self.principal = host, principal
         self._server_encoding = parameters.get(b"server_encoding", b"UTF8").decode()
         self._is_standby = parameters.get(b"in_hot_standby") == b"on"
-        self.pipelines_are_blocks = parameters.get(b"server_version", b"")[:2] >= b"18"
+        self.server_version = int(parameters.get(b"server_version", b"15")[:2])
         self.policy, self.agent = host.policy, host.agent(principal)
         self.judge = host.judge(principal, "")
         self.settings, self.codec = Settings(), "utf-8"

@@ -107,7 +107,7 @@ class Extended(Stage):
         self._wrap_for(portal.statement, b"\0", binds=True)
         self._batch.executed()
         await self._runner.run(portal, row_limit)
-        if self._context.pipelines_are_blocks:
+        if self._context.server_version >= 18:
             self._batch.begin_implicit_block()
         if len(self._inbox) > 2 and not name:
             self._decoders.more_rows(portal, whole)

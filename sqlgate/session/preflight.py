@@ -1,11 +1,10 @@
 """The questions to the server that a permitted statement may need before it runs."""
 
-from typing import Final
-
 import msgspec
 
 from sqlgate.admission.permissions import table_limits
 from sqlgate.admission.permit import Permit, Statement
+from sqlgate.admission.row_guards import FAR_OVER, WORTH_STOPPING
 from sqlgate.admission.verdict import UNLIMITED, Destruction
 from sqlgate.errors import OVER_LIMIT, Refusal
 from sqlgate.integrity import counting
@@ -19,9 +18,6 @@ from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.portal import Portal
 from sqlgate.session.upstream import INERT
 from sqlgate.sql.plannable import plannable
-
-_FAR_OVER: Final = 10
-_WORTH_STOPPING: Final = 10_000  # rows; a smaller write is run, so that its true delta is recorded
 
 
 class Preflight(Stage):
@@ -66,7 +62,7 @@ class Preflight(Stage):
         limits = table_limits(context.agent.thresholds, operation, Table.of(relation, context.catalog).lineage)
         if (headroom := self._decider.headroom(operation, limits)) is None:
             return
-        most = min(max(headroom * _FAR_OVER, _WORTH_STOPPING), UNLIMITED)
+        most = min(max(headroom * FAR_OVER, WORTH_STOPPING), UNLIMITED)
         ((count,),) = await self._ask(counting.size_query(relation, most))
         if int.from_bytes(count or b"") == most:
             raise sure_to_exceed(relation.full_name, most, min(limits, key=lambda limit: limit.amount))

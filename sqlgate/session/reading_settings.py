@@ -4,9 +4,13 @@ The server reports few settings, and only with ReadyForQuery. So after anything 
 one, they are read with SHOW, which takes no snapshot.
 """
 
+from functools import cache
 from typing import Final
 
 from sqlgate.admission import settings
+from sqlgate.admission.row_guards import GRANTED_ROWS
+from sqlgate.admission.verdict import UNLIMITED
+from sqlgate.errors import Refusal
 from sqlgate.session.context import REQUIRED, Settings
 from sqlgate.session.exceptions import Failed, Fatal
 from sqlgate.session.internal import InternalStatement
@@ -14,17 +18,15 @@ from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.states import IDLE
 
 _MEANING: Final = ("search_path", "client_encoding")
-_SHOW: Final = {
-    name: InternalStatement(f"SHOW {name}")
-    for name in (
-        *_MEANING[::-1],
-        "role",
-        settings.WISHED_READ_ONLY,
-        *settings.TIMEOUTS,
-        *REQUIRED,
-        *settings.FOR_THE_GATE,
-    )
-}
+_READ: Final = (
+    *_MEANING[::-1],
+    "role",
+    settings.WISHED_READ_ONLY,
+    *settings.TIMEOUTS,
+    *REQUIRED,
+    *settings.FOR_THE_GATE,
+)
+_show: Final = cache(lambda name: InternalStatement(f"SHOW {name}"))
 _LONGEST_NOTE: Final = 2000
 _UNTRANSLATABLE: Final = "22P05"
 
@@ -35,11 +37,16 @@ class SettingsReader(Stage):
         self._recorded: dict[str, str] = {}
         self._imposed: dict[str, int] = {}
         self._login_role = ""
-        self._wants_dry_run = False
+        self._wants_dry_run = self._has_granted = False
+        self._owners = [
+            name for name, since in settings.OWNERS_TIMEOUTS.items() if self._context.server_version >= since
+        ]
+        self._owners_limits: dict[str, int] = {}
 
     async def read(self) -> None:
         context, upstream = self._context, self._upstream
-        answers = {name: upstream.run_internal(show) for name, show in _SHOW.items()}
+        at_login = [] if self._owners_limits else [settings.ASKED_AT_STARTUP + name for name in self._owners]
+        answers = {name: upstream.run_internal(_show(name)) for name in (*_READ, *self._owners, *at_login)}
         try:
             await upstream.succeed()
         except Failed:
@@ -66,14 +73,17 @@ class SettingsReader(Stage):
         for name, value in corrections.items():
             upstream.run_once(f"SET {'LOCAL' * bool(self._transaction.block)} {name} = {value}".encode())
         dry_run = settings.boolean(values[settings.DRY_RUN]) is not False
-        if was_undone := self._dry_run_was_undone(dry_run):
-            upstream.run_once(f"SET {settings.DRY_RUN} = on".encode())
+        lasting = self._owners_timeouts(values) | self._granted_rows(values[settings.TOKEN])
+        if self._dry_run_was_undone(dry_run):
+            lasting[settings.DRY_RUN], dry_run = "on", True
+        for name, value in lasting.items():
+            upstream.run_once(f"SET {name} = {value}".encode())
         await upstream.succeed()
         notes = {name.removeprefix("sqlgate."): values[name] for name in (settings.REASON, settings.CONTEXT)}
         read = Settings(
             search_path=values["search_path"],
             token=values[settings.TOKEN],
-            dry_run=dry_run or was_undone,
+            dry_run=dry_run,
             wishes_read_only=bool(settings.boolean(values[settings.WISHED_READ_ONLY])),
             notes={name: value[:_LONGEST_NOTE] for name, value in notes.items() if value},
             timeouts={settings.TIMEOUTS[name]: allowed / 1000 for name, allowed in timeouts.items()},
@@ -81,9 +91,30 @@ class SettingsReader(Stage):
         if read.wishes_read_only != context.settings.wishes_read_only:
             wish = b"on" if read.wishes_read_only else b"off"
             self._downstream.parameter_status(settings.READ_ONLY_DEFAULT.encode(), wish)
-        context.adopt_settings(
-            read, provisional=bool(corrections or was_undone) and self._transaction.state is not IDLE
-        )
+        context.adopt_settings(read, provisional=bool(corrections or lasting) and self._transaction.state is not IDLE)
+
+    def _owners_timeouts(self, values: dict[str, str]) -> dict[str, str]:
+        """Those that are looser than at login, each with the value to go back to."""
+        corrections = {}
+        for name in self._owners:
+            current = settings.clamped_timeout(values[name], None)
+            if name not in self._owners_limits:
+                self._owners_limits[name] = current
+                values = values | {name: values[settings.ASKED_AT_STARTUP + name]}
+            allowed = settings.clamped_timeout(values[name], self._owners_limits[name] / 1000 or None)
+            if allowed != current:
+                corrections[name] = str(allowed)
+        return corrections
+
+    def _granted_rows(self, token: str) -> dict[str, str]:
+        """A token raises the bound at which an insert is stopped."""
+        try:
+            allowance = self._host.grants(self._journal.agent).token(token).allowance if token else {}
+        except Refusal:
+            allowance = {}
+        rows = min(sum(operations.get("insert", 0) for operations in allowance.values()), UNLIMITED // 2)
+        self._has_granted |= bool(rows)
+        return {GRANTED_ROWS: str(rows)} if self._has_granted else {}
 
     def _dry_run_was_undone(self, is_on: bool) -> bool:
         """Only the agent's own statement turns a dry run off. A rollback must not, or the next write would be real."""

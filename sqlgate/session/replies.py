@@ -13,7 +13,9 @@ from typing import Final
 from msgspec import Struct
 
 from sqlgate.admission.permit import Statement
+from sqlgate.errors import OVER_LIMIT
 from sqlgate.integrity.snapshot import Row
+from sqlgate.ledger.records import Outcome
 from sqlgate.session import reports
 from sqlgate.session.context import Context
 from sqlgate.session.downstream import Downstream
@@ -54,6 +56,7 @@ LONGEST_REPORT: Final = 1 << 20
 _ROWS: Final = frozenset({DATA_ROW, COPY_DATA})
 _AT_ANY_TIME: Final = frozenset({ERROR, NOTICE, NOTIFICATION, PARAMETER_STATUS, COPY_IN})
 _BINARY_COPY_TRAILER: Final = b"d\0\0\0\6\xff\xff"
+_REFUSED_AS: Final[dict[str, Outcome]] = {"57014": "failed", OVER_LIMIT: "rolled_back"}
 _NO_DATA: Final = messages.message(messages.NO_DATA)
 # The commonest replies, to be taken whole. Their messages go by their first bytes, such as 2 for BindComplete.
 _TAG: Final = rb"C\0\0\0.([^\0]*)\x00"
@@ -297,7 +300,7 @@ class Replies:
         if not downstream.failed:
             if execution and (refusal := reports.as_refusal(execution, fields)):
                 execution.refuse(refusal)
-                self._journal.finished(execution, "failed" if execution.timed_out else "denied")
+                self._journal.finished(execution, _REFUSED_AS.get(refusal.sqlstate, "denied"))
                 downstream.refuse(refusal, execution.record, by_server=True)
             else:
                 downstream.error(fields, head.execution, head.statement)

@@ -3,7 +3,7 @@
 import re
 from typing import Final
 
-from sqlgate.admission import calls
+from sqlgate.admission import calls, row_guards
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.permit import Statement
 from sqlgate.admission.privacy.writes import OUTSIDE_FILTER
@@ -32,6 +32,8 @@ def as_refusal(execution: Execution, fields: Fields) -> Refusal | None:
     if execution.effects.checked and OUTSIDE_FILTER.encode() in message:
         hint = "Write only rows that you could also read."
         return Refusal("row_filter", "permission denied: the new row does not satisfy the row filter", hint)
+    if execution.effects.needs_write and (refusal := row_guards.refusal_for(message)):
+        return refusal
     if fields.get(b"C") == _UNDEFINED_FUNCTION:
         # A call that was kept from a denied overload, and fits no other, was a call of that one.
         for qualified, function in execution.statement.admission.shadowed.items():

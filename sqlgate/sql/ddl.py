@@ -53,7 +53,7 @@ def read(kind: str, node: Node, facts: Facts) -> bool:
 
 
 def create_from_query(into: Node, facts: Facts) -> None:
-    facts.kind, facts.schema_change = Kind.DDL, SchemaChange(creates=[_located(into["rel"])])
+    facts.kind, facts.schema_change = Kind.DDL, SchemaChange(creates=[_located(into["rel"])], runs_query=True)
 
 
 def _refuse_concurrent(node: Node) -> None:
@@ -108,15 +108,21 @@ def _alter_table(node: Node, change: SchemaChange) -> None:
     _require_type(node, "objtype", "ALTER", _RELATION_TYPES - {"OBJECT_VIEW"})
     table = _take(change, node)
     change.changes.append((table, _ALTER))
-    for command in (item["AlterTableCmd"] for item in node["cmds"]):
+    commands = [item["AlterTableCmd"] for item in node["cmds"]]
+    if dropped := tuple(command["name"] for command in commands if command["subtype"] == "AT_DropColumn"):
+        change.changes.append((table, ("drop",)))
+        change.losses.append(Loss(table, "update", columns=dropped))
+    for command in commands:
         subtype = command["subtype"]
         if subtype not in _ALTERATIONS:
             raise never_allowed(f"this form of ALTER TABLE ({subtype.removeprefix('AT_')})")
         change.reads_rows |= subtype in _READ_ROWS
-        if subtype == "AT_DropColumn":
-            change.losses.append(Loss(table, "update", column=command["name"]))
+        if subtype == "AT_DropConstraint":
+            change.dropped_constraints.append((table, command["name"]))
         elif subtype in ("AT_AlterColumnType", "AT_SetExpression"):
             change.losses.append(Loss(table, "update", if_rewritten=True))
+            if subtype == "AT_AlterColumnType":
+                change.retyped.append((table, command["name"], command["def"]["ColumnDef"]))
         elif subtype in ("AT_AttachPartition", "AT_DetachPartition"):
             _refuse_concurrent(command["def"]["PartitionCmd"])
             partition = _take(change, command["def"]["PartitionCmd"], "name")

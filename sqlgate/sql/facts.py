@@ -104,7 +104,7 @@ class Loss(NamedTuple):
 
     relation: Name
     operation: Literal["insert", "update", "delete"]
-    column: str | None = None  # only rows with a value in this column
+    columns: tuple[str, ...] = ()  # only rows with a value in one of these
     if_rewritten: bool = False
     follows_keys: bool = False  # TRUNCATE ... CASCADE
     only: bool = False
@@ -134,6 +134,10 @@ class SchemaChange:
     """Rows that become reachable under another name."""
     attaches: list[tuple[Name, Name]] = field(default_factory=list)
     losses: list[Loss] = field(default_factory=list)
+    dropped_constraints: list[tuple[Name, str]] = field(default_factory=list)
+    retyped: list[tuple[Name, str, Node]] = field(default_factory=list)
+    """Columns, each with its table and its new definition."""
+    runs_query: bool = False
     reads_rows: bool = False
 
 

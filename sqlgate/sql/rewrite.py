@@ -23,6 +23,8 @@ class Edit(NamedTuple):
     start: int
     end: int
     pieces: Sequence[str | Span]
+    order: int = 0
+    """Among the insertions at one position."""
 
 
 class Rewrite:
@@ -40,7 +42,7 @@ class Rewrite:
         # Fixed text or the number of a cut, each with the position in `sql` that it stands for.
         parts: list[tuple[bytes | int, int, bool]] = []
         at = 0
-        for edit in sorted(edits, key=lambda edit: edit[:2]):
+        for edit in sorted(edits, key=lambda edit: (edit.start, edit.end, edit.order)):
             if edit.start < at:
                 raise ValueError("edits overlap")
             for piece in (Span(at, edit.start), *edit.pieces):

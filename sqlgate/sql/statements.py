@@ -25,7 +25,7 @@ _TITLES: Final = {
     **{"RefreshMatViewStmt": "REFRESH MATERIALIZED VIEW", "CreateStatsStmt": "CREATE STATISTICS"},
 }
 _WITH_HOLD: Final = 0x20
-_ACCESS_SHARE, _ROW_EXCLUSIVE = 1, 3
+_ACCESS_SHARE, _ROW_EXCLUSIVE, _ACCESS_EXCLUSIVE = 1, 3, 8
 _OUTSIDE_TRANSACTIONS: Final = {"CreatedbStmt", "DropdbStmt", "AlterSystemStmt", "ClusterStmt", "ReindexStmt"}
 
 
@@ -164,6 +164,7 @@ def _create_as(node: Node, facts: Facts) -> None:
 def _lock(node: Node, facts: Facts) -> None:
     facts.kind = Kind.LOCK
     facts.locks_rows = node["mode"] > _ROW_EXCLUSIVE
+    facts.options = frozenset({"exclusive"} if node["mode"] == _ACCESS_EXCLUSIVE else ())
     for item in node["relations"]:
         _use(item["RangeVar"], "select" if node["mode"] == _ACCESS_SHARE else "lock", facts)
 

@@ -85,7 +85,7 @@ def test_a_client_that_has_stopped_sending_gets_its_replies(gate):
 
 def test_staying_busy_does_not_keep_a_write_lock_for_ever(gate):
     client = gate.raw("brief")
-    client.query("BEGIN; LOCK tickets")
+    client.query("BEGIN; LOCK tickets IN EXCLUSIVE MODE")
 
     def is_ended():
         client.send(raw.query(";"))

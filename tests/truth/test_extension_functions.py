@@ -33,6 +33,14 @@ ALTER EXTENSION plpgsql ADD FUNCTION peek;
 ALTER EXTENSION plpgsql ADD FUNCTION width(seg);
 ALTER EXTENSION plpgsql ADD AGGREGATE gather(seg);
 """
+BEHIND_SYNTAX = """
+CREATE FUNCTION shown(seg) RETURNS varchar IMMUTABLE LANGUAGE sql RETURN peek($1);
+CREATE OPERATOR ### (FUNCTION = evaluate, RIGHTARG = text);
+CREATE OPERATOR || (FUNCTION = step, LEFTARG = text, RIGHTARG = seg);
+CREATE CAST (seg AS varchar) WITH FUNCTION shown;
+ALTER EXTENSION plpgsql ADD FUNCTION step;
+ALTER EXTENSION plpgsql ADD FUNCTION shown;
+"""
 ORDINARY = {
     "citext": "SELECT 'A'::citext = 'a', replace('Ab'::citext, 'a', 'x'), max('a'::citext), 'A'::citext LIKE 'a'",
     "hstore": "SELECT hstore('a', 'b') || 'c=>d' -> 'c', hstore_to_json('a=>b'), akeys(hstore(ROW(1)))",
@@ -59,6 +67,15 @@ def test_an_immutable_label_admits_nothing(start_gate, shop):
         assert "CANARY" in gate.connect("globbed").execute(f"SELECT {call}").fetchone()[0]
     assert gate.connect("a").execute("SELECT width('1 .. 3'::seg)").fetchall() == [(2,)]
     assert "CANARY" in gate.connect("named").execute(f"SELECT evaluate({READS_A_SECRET})").fetchone()[0]
+
+
+def test_operators_and_casts_admit_no_more_than_calls(start_gate, shop):
+    shop.run(PACKAGED + BEHIND_SYNTAX, admin=True)
+    agent = start_gate(POLICY).connect("a")
+    for sql in (f"SELECT ### {READS_A_SECRET}", "SELECT 'a'::text || '1'::seg", "SELECT '1'::seg::varchar"):
+        assert "CANARY" in shop.value(sql)
+        assert "permission denied for function" in refusal(agent, sql)
+    assert "CANARY" not in agent.execute("SELECT 'a'::text || '1'").fetchone()[0]
 
 
 @pytest.mark.parametrize("extension", ORDINARY)

@@ -85,6 +85,11 @@ def test_what_the_counters_may_miss_is_refused(gate, module_shop, sql):
         assert module_shop.value(f"SELECT count(*) FROM {table}") == 1
 
 
+@pytest.mark.parametrize("table", ["odd", "spread"])
+def test_a_direct_write_is_refused_before_it_runs(gate, table):
+    assert refusal(gate.connect("all"), f"INSERT INTO {table} VALUES (1 / 0)").startswith("changes to the")
+
+
 def test_other_work_beside_it_goes_on(gate):
     agent = gate.connect("all")
     with agent.transaction():

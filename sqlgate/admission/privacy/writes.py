@@ -86,7 +86,7 @@ class Target:
             check = f"CASE WHEN {self._guard.condition(self._use.alias)} THEN true ELSE {failure} END"
         if self.adds_returning:
             end = source.end_of(self._returning)
-            yield Edit(end, end, [f" RETURNING {check}"])
+            yield Edit(end, end, [f" RETURNING {check}"], order=2)
         for item in returned(self._statement):
             first = source.at(item["location"])
             start, end = source.span(first, source.find(first, (COMMA,)))

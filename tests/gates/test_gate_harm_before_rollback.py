@@ -1,0 +1,132 @@
+"""A rollback gives back neither ids nor space, so the insert limits hold while the statement runs."""
+
+import pytest
+from support import raw
+from support.transcripts import seen
+
+SCHEMA = """
+CREATE TYPE mood AS ENUM ('ok', 'sad'); CREATE DOMAIN short AS varchar(5);
+CREATE TABLE sink (id serial, n int, tag int UNIQUE); CREATE VIEW sink_view AS TABLE sink;
+CREATE TABLE typed (id int, day date, doc jsonb, feel mood, code short, tags int[], label text);
+CREATE TABLE mine (id int, owner text DEFAULT 'me'); CREATE TABLE people (id int PRIMARY KEY, name text, ssn text);
+INSERT INTO people SELECT g, 'p' || g, 'CANARY' FROM generate_series(1, 20) g
+"""
+POLICY = """
+[agents.a]
+tables = { "*" = ["select", "insert", "update", "create"], "pg_temp.*" = ["create", "select", "insert", "update"] }
+row_filters.mine = "owner = 'me'"
+masks = { "people.ssn" = "hash" }
+[agents.limited]
+tables = { "*" = ["select", "insert"], "pg_temp.*" = ["create", "select", "insert", "update"] }
+thresholds.tables = { people.select = 5, "pg_temp.small".select = 5 }
+"""
+MANY, DRAW = "generate_series(1, 300000)", "nextval('sink_id_seq')"
+FLOODS = [
+    f"SELECT max({DRAW}) FROM {MANY}",
+    f"SELECT count(*) FROM {MANY} WHERE pg_catalog.nextval(pg_get_serial_sequence('sink', 'id')) > 0",
+    f"WITH RECURSIVE r(n) AS (SELECT 1::int8 UNION ALL SELECT {DRAW} FROM r) SELECT max(n) FROM (TABLE r LIMIT 300000) s",
+    f"CREATE TEMP TABLE burnt AS SELECT {DRAW} FROM {MANY}",
+    f"BEGIN; DECLARE c CURSOR FOR SELECT {DRAW} FROM {MANY}; MOVE ALL c",
+    f"PREPARE p AS SELECT max({DRAW}) FROM {MANY}; EXECUTE p",
+    f"INSERT INTO sink (n) SELECT {MANY}",
+    f"INSERT INTO sink_view (n) (SELECT g FROM {MANY} g ORDER BY 1 LIMIT 200000) RETURNING id",
+    f"INSERT INTO sink (n) VALUES ({MANY})",
+    f"INSERT INTO sink AS s (tag) SELECT 1 FROM {MANY} ON CONFLICT DO NOTHING",
+    f"WITH w AS (INSERT INTO sink (n) SELECT {MANY}) SELECT 1",
+    f"EXPLAIN ANALYZE INSERT INTO sink (n) SELECT {MANY}",
+    f"MERGE INTO sink USING {MANY} g ON false WHEN NOT MATCHED THEN INSERT (n) VALUES (g)",
+    f"MERGE INTO sink USING {MANY} g ON false WHEN NOT MATCHED AND CASE WHEN g > 0 THEN true END THEN INSERT (n) VALUES (g)",
+    f"SET sqlgate.dry_run = on; INSERT INTO sink (n) SELECT {MANY}",
+]
+ORDINARY = [
+    "INSERT INTO typed SELECT 1, '2026-01-02', '{\"a\": 1}', 'sad', 'abc', '{1}', NULL RETURNING *",
+    "INSERT INTO typed (label, id, day) SELECT 5, -2, E'2026-01-02' AS d FROM people LIMIT 2 RETURNING *",
+    "INSERT INTO typed (id, label, day) SELECT p.*, '2026-01-02' FROM (SELECT id, name FROM people) p RETURNING *",
+    "INSERT INTO typed (code) SELECT name || ' is too long' FROM people",
+    "INSERT INTO typed (id) SELECT 'one'",
+    "INSERT INTO typed (id, label) SELECT id, id FROM people ORDER BY id DESC LIMIT 3 RETURNING id;",
+    "INSERT INTO typed (id) SELECT 1 UNION SELECT 2 -- two rows",
+    "INSERT INTO typed (id) WITH w AS (SELECT 3) TABLE w RETURNING id",
+    "INSERT INTO typed (id, day) VALUES (unnest(ARRAY[1, 2]), '2026-01-02') RETURNING *",
+    "INSERT INTO typed (id) OVERRIDING USER VALUE SELECT 1",
+    "INSERT INTO mine (id) SELECT length(name) FROM people GROUP BY id",
+    "INSERT INTO typed (id) SELECT count(*) FROM generate_series(1, 50000) RETURNING id",
+    "MERGE INTO typed t USING people p ON false WHEN NOT MATCHED AND p.id > 18 THEN INSERT (id) VALUES (p.id)"
+    " WHEN NOT MATCHED THEN DO NOTHING",
+    f"SELECT {DRAW} > 0 AS drawn, count(*) OVER () FROM generate_series(1, 3)",
+    f"SELECT {DRAW} LIMIT 0",
+]
+SIZES = "SELECT last_value, pg_relation_size('sink') FROM sink_id_seq"
+
+
+@pytest.fixture(scope="module")
+def gate(module_shop, start_module_gate):
+    module_shop.run(SCHEMA)
+    return start_module_gate(POLICY)
+
+
+@pytest.mark.parametrize("sql", FLOODS)
+def test_a_flood_is_stopped_early(gate, module_shop, sql):
+    [(ids, size)] = module_shop.rows(SIZES)
+    assert raw.sqlstates(gate.raw("a").query(sql)) == ["54000"]
+    [(ids_after, size_after)] = module_shop.rows(SIZES)
+    assert ids_after - ids <= 10_001 and size_after - size < 1 << 20
+    assert {key: gate.ledger()[-1][key] for key in ("outcome", "rule")} == {
+        "outcome": "rolled_back",
+        "rule": "threshold.insert",
+    }
+
+
+@pytest.mark.parametrize("where", ["", "WHERE n > 0"])
+def test_so_is_a_copy(gate, module_shop, where):
+    client, [(ids, _)] = gate.raw("a"), module_shop.rows(SIZES)
+    client.send(raw.query(f"COPY sink (n) FROM STDIN {where}"), raw.message("d", b"1\n" * 100_000), raw.message("c"))
+    assert raw.sqlstates(client.read_until()) == ["54000"]
+    assert module_shop.rows(SIZES)[0][0] - ids <= 10_001
+
+
+@pytest.mark.parametrize("sql", ORDINARY)
+@pytest.mark.parametrize("extended", [False, True])
+def test_ordinary_inserts_are_as_on_a_direct_connection(gate, module_shop, sql, extended):
+    with raw.RawClient.connect(module_shop.url) as direct:
+        assert seen(gate.raw("a"), sql, extended=extended) == seen(direct, sql, extended=extended)
+
+
+def test_parameters_keep_their_columns_types(gate):
+    replies = gate.raw("a").exchange(
+        raw.parse("INSERT INTO typed (day, id) SELECT $1, $2"), raw.describe("S"), raw.SYNC
+    )
+    assert replies[1].body == b"\0\2" + (1082).to_bytes(4) + (23).to_bytes(4)
+
+
+def test_a_token_raises_the_bound(start_gate, shop):
+    gate = start_gate('agents.a = { tables.scratch = ["insert"], budgets.insert = 50_000 }')
+    token = gate.output("token", "mint", "a", "--operation", "insert", "--table", "scratch", "--rows", 20_000).strip()
+    agent = gate.connect("a")
+    agent.execute(f"SET sqlgate.token = '{token}'")
+    assert agent.execute("INSERT INTO scratch SELECT generate_series(1, 20000)").rowcount == 20_000
+
+
+@pytest.mark.parametrize("begin", ["", "BEGIN;"])
+def test_a_dry_run_tests_no_more_guesses_than_a_real_one(gate, begin):
+    guesses = "INSERT INTO people SELECT g, '', g FROM generate_series(100, 2000) g RETURNING ssn"
+    replies = gate.raw("a", options="-c sqlgate.dry_run=on").query(begin + guesses)
+    assert (raw.sqlstates(replies), raw.kinds(replies).count("D")) == (["54000"], 0)
+
+
+@pytest.mark.parametrize(
+    ("sql", "codes"),
+    [
+        ("CREATE TEMP TABLE t AS TABLE people", ["42501"]),
+        ("SELECT * INTO TEMP t FROM people", ["42501"]),
+        ("CREATE TEMP TABLE t (name text); INSERT INTO t SELECT name FROM people", ["42501"]),
+        ("CREATE TEMP TABLE t AS SELECT 1 AS id, '' AS name; UPDATE t SET name = p.name FROM people p", ["42501"]),
+        ("PREPARE p AS TABLE people; CREATE TEMP TABLE t AS EXECUTE p", ["42501"]),
+        ("INSERT INTO typed (label) SELECT name FROM people", ["54000"]),
+        ("INSERT INTO typed (label) SELECT name FROM people LIMIT 5", []),
+        ("CREATE TEMP TABLE small AS TABLE people", []),
+        ("CREATE TEMP TABLE t (LIKE people); INSERT INTO t SELECT id FROM tickets LIMIT 50; TABLE t", []),
+    ],
+)
+def test_a_copy_does_not_shed_a_read_limit(gate, sql, codes):
+    assert raw.sqlstates(gate.raw("limited").query(sql)) == codes
