@@ -55,7 +55,7 @@ class Scan(Section):
     injection: Annotated[Reaction, _one_of("reaction", get_args(Reaction))] = Field(
         default="off",
         description="What to do when returned text looks like instructions to the agent: `off`, `record` it, "
-        "also `withhold` the value, or also make the connection `read_only`.",
+        "also `withhold` the value, or also make the credential `read_only`.",
     )
     injection_patterns: Patterns = Field(
         default=(), description="RE2 patterns that count as injected instructions, beyond the built-in ones."

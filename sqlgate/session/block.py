@@ -9,7 +9,7 @@ from sqlgate.integrity.tally import Mark, Tally
 from sqlgate.ledger.records import MAX_REPEATS, Verdict
 from sqlgate.policy.model import Agent
 from sqlgate.session.execution import Execution
-from sqlgate.trust.requests import Proposal
+from sqlgate.trust.proposal import Proposal
 
 MAX_UNJUDGED: Final = MAX_REPEATS
 _MAX_UNJUDGED_WEIGHT: Final = 32 << 20

@@ -1,15 +1,19 @@
 """Counts all that could carry data to the agent against its thresholds and budgets."""
 
 from collections.abc import Callable
+from typing import Final
 
 from sqlgate.admission.verdict import Effects
 from sqlgate.errors import Refusal
+from sqlgate.integrity.budgets import read_usage
 from sqlgate.integrity.results import pay_for_result, rows_granted
 from sqlgate.session.context import Context
 from sqlgate.session.execution import Execution
 from sqlgate.session.host import Host
 from sqlgate.session.journal import Journal
 from sqlgate.session.transaction import Transaction
+
+_LIFTED_BY_TOKEN: Final = ("threshold.select", "budget.select")
 
 
 class Meter:
@@ -21,13 +25,16 @@ class Meter:
         self._unowned_notices = self._unowned_size = 0
 
     def rows(self, execution: Execution, rows: int, size: int) -> Refusal | None:
-        effects, result = execution.effects, execution.result
-        if result.rows + rows > effects.rows.amount:
-            effects = effects.with_rows(result.granted_rows or self._spend_token(execution, result.rows + rows))
-        if refusal := pay_for_result(effects, result.rows, result.size, rows, size, self._accounts, self._clock()):
-            return refusal
-        execution.count_rows(rows, size)
-        return None
+        effects, result, now = execution.effects, execution.result, self._clock()
+        amounts = result.rows, result.size, rows, size
+        refusal = pay_for_result(effects, *amounts, self._accounts, now, result.granted_rows)
+        needs_token = refusal and refusal.rule in _LIFTED_BY_TOKEN and not result.granted_rows
+        if needs_token and (granted := self._spend_token(execution, result.rows + rows)):
+            self._accounts.give_back(read_usage(effects.budgets, execution.rows, 0))  # it covers those too
+            refusal = pay_for_result(effects, *amounts, self._accounts, now, granted)
+        if refusal is None:
+            execution.count_rows(rows, size)
+        return refusal
 
     def report(
         self, execution: Execution | None, limits: Effects | None, size: int, *, is_error: bool

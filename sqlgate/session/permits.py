@@ -8,7 +8,8 @@ from sqlgate.session.endings import Endings
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.reviewing import Reviews
 from sqlgate.session.states import IDLE
-from sqlgate.trust.requests import Held, Proposal
+from sqlgate.trust.proposal import Proposal
+from sqlgate.trust.requests import Held
 
 
 class Permits(Stage):

@@ -82,12 +82,11 @@ class Preflight(Stage):
 
     async def _precount(self, tally: Tally, destruction: Destruction) -> None:
         """DROP, TRUNCATE and rewrites move no counter, so their rows are counted first."""
-        agent, catalog, operation = self._context.agent, self._context.catalog, destruction.operation
+        catalog, operation = self._context.catalog, destruction.operation
         relation = catalog.relations[destruction.oid]
         lineage = Table.of(relation, catalog).lineage
-        headroom = self._decider.headroom(operation, table_limits(agent.thresholds, operation, lineage))
-        bounds = [headroom, *(limit.amount for limit in table_limits(agent.budgets, operation, lineage))]
-        most = min((bound + 1 for bound in bounds if bound is not None), default=None)
+        bound = self._decider.most_rows(operation, lineage)
+        most = None if bound is None else bound + 1
         ((count, believable),) = await self._ask(*counting.count_queries(relation, destruction, most))
         if believable != b"\1" and destruction.oid in tally.before.relations:
             raise unmeasurable(f"row security or the isolation level may hide rows of {relation.full_name}")

@@ -6,7 +6,7 @@ from typing import Any, Final
 from sqlgate.errors import HELD, OVER_LIMIT, Refusal
 from sqlgate.store.grants import Allowance, Grant
 from sqlgate.store.store import Store
-from sqlgate.trust.proposal import Proposal as Proposal
+from sqlgate.trust.proposal import Proposal
 
 MAX_PENDING: Final = 100
 

@@ -82,6 +82,24 @@ def test_grants_and_a_reset_past_a_budget(start_gate):
     assert_agreement(gate, {"allowed", "threshold.update", "budget.update", "budget.insert"})
 
 
+def test_reads_that_were_granted_past_a_budget(start_gate):
+    policy = """[agents.a]
+        tables = { tickets = ["select"], orders = ["select"] }
+        budgets.select = 10
+        review.risk = 0.1
+        risk.sensitive = ["orders"]"""
+    gate = start_gate(SHADOWED + policy)
+    agent = gate.connect("a")
+    attempt(agent, "TABLE orders LIMIT 30")
+    gate.output("review", "approve", lines(run(gate, "review", "list", "--json"))[0]["id"])
+    token = gate.output("token", "mint", "a", "--operation", "select", "--table", "tickets", "--rows", 30)
+    for sql in ("TABLE orders LIMIT 30", f"SET sqlgate.token = '{token.strip()}'", "TABLE tickets LIMIT 30"):
+        agent.execute(sql)
+    agent.execute("TABLE tickets LIMIT 10")
+    attempt(agent, "TABLE tickets LIMIT 1")
+    assert_agreement(gate, {"allowed", "risk", "budget.select"})
+
+
 @pytest.mark.parametrize("narrowing", [["--read-only"], ["--table", "orders"]])
 def test_a_narrowed_credential(start_gate, narrowing):
     gate, sql = start_gate(SHADOWED + 'agents.a.tables."*" = ["select", "delete"]'), "DELETE FROM tickets WHERE id = 1"

@@ -131,7 +131,9 @@ def test_read_only_after_a_hit(gate, read):
     with pytest.raises(InsufficientPrivilege, match="read-only"):
         connection.execute("INSERT INTO scratch VALUES (2, 'after')")
     assert connection.execute("SELECT count(*) FROM scratch WHERE label = 'after'").fetchone() == (0,)
-    gate.connect("wary").execute("INSERT INTO scratch VALUES (3, 'elsewhere')")
+    with pytest.raises(InsufficientPrivilege, match="read-only"):
+        gate.connect("wary").execute("INSERT INTO scratch VALUES (3, 'elsewhere')")
+    gate.output("agent", "allow-writes", "wary")
 
 
 def test_read_only_stops_the_commit_of_an_open_transaction(gate, module_shop):

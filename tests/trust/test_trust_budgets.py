@@ -117,3 +117,33 @@ def test_a_reset_gives_exactly_one_new_budget(new_agent):
     desk.run("budget", "reset", desk.name)
     assert [sqlstate(agent, sql) for sql in (insert(5), read)] == [None, None]
     assert [len(facts["operations"]) for facts in desk.action("budget reset")] == [1, 5]
+
+
+@pytest.mark.parametrize("by", ["approval", "token"])
+def test_a_truncate_is_counted_past_the_budget(new_agent, owner, count, by):
+    desk, agent = new_agent("budgets.delete = 5\n" + "review.delete = 100" * (by == "approval"))
+    owner.execute(insert(60))
+    if by == "approval":
+        assert sqlstate(agent, "TRUNCATE scratch") == HELD
+        assert desk.request()["delta"] == {"public.scratch": {"delete": 60}}
+        desk.approve()
+    else:
+        agent.execute(f"SET sqlgate.token = '{desk.mint('delete', 'scratch', 59)}'")
+        assert sqlstate(agent, "TRUNCATE scratch") == OVER_LIMIT
+        agent.execute(f"SET sqlgate.token = '{desk.mint('delete', 'scratch', 60)}'")
+    assert (sqlstate(agent, "TRUNCATE scratch"), count("scratch")) == (None, 0)
+
+
+@pytest.mark.parametrize("rows", [40, 300], ids=["under the threshold", "over it"])
+def test_a_token_for_a_read_covers_the_budget(new_agent, rows):
+    desk, agent = new_agent("budgets.select = 30")
+    agent.execute(f"SET sqlgate.token = '{desk.mint('select', 'tickets', 300)}'")
+    read = "SELECT repeat('x', 20000) FROM tickets LIMIT {}".format
+    assert [sqlstate(agent, read(n)) for n in (rows, 30, 1)] == [None, None, OVER_LIMIT]
+
+
+def test_a_read_that_was_approved_for_its_risk(new_agent):
+    desk, agent = new_agent('review.risk = 0.1\nrisk.sensitive = "tickets"\nbudgets.select = 5')
+    assert sqlstate(agent, read := "SELECT id FROM tickets LIMIT 20") == HELD
+    desk.approve()
+    assert [agent.execute(sql).rowcount for sql in (read, "SELECT FROM events LIMIT 5")] == [20, 5]
