@@ -126,7 +126,7 @@ class Judge:
             if use.node["location"] not in rewriter.replaced:
                 pins.name(use.name, use.node["location"], relation.schema)
         if facts.schema_change:
-            schema.judge(facts.schema_change)
+            schema.judge(facts.schema_change, facts.constants)
             rewriter.guard_schema_change({*schema.alters, *(destruction.oid for destruction in schema.destroys)})
         edits = rewriter.edits + lookups.edits + calls.edits + pins.edits + judge_utility(self.permissions, sql, facts)
         edits += guard_rows(calls)

@@ -9,6 +9,7 @@ from sqlgate.admission.type_changes import keeps_values
 from sqlgate.admission.verdict import Destruction
 from sqlgate.catalog.model import TEMP, Relation, SearchPath
 from sqlgate.errors import Refusal
+from sqlgate.sql.constants import Constants
 from sqlgate.sql.facts import Loss, Name, NameList, RelationUse, SchemaChange
 from sqlgate.sql.source import SEMICOLON, Source
 
@@ -37,7 +38,7 @@ class SchemaJudge:
             else:
                 yield use
 
-    def judge(self, change: SchemaChange) -> None:
+    def judge(self, change: SchemaChange, constants: Constants) -> None:
         for name, position in change.creates:
             self._may_create(schema := self._schema_for(name), name.name)
             self._pins.name(name, position, schema)
@@ -46,7 +47,7 @@ class SchemaJudge:
             self._pins.name(name, position, self._schema_of(name, change))
         for name, operations in change.changes:
             self._may_change(name, operations, change.reads_rows)
-        self._check_losses(change)
+        self._check_losses(change, constants)
         for name, new in change.moves:
             if relation := self._catalog.relation(name, self._path):
                 self._may_move(relation, new.schema or relation.schema, new.name)
@@ -56,7 +57,7 @@ class SchemaJudge:
                 self._gains_nothing(partition, self._permissions.on(parent))
         self.destroys = dict.fromkeys(found for loss in change.losses for found in self._destroyed(loss))
 
-    def _check_losses(self, change: SchemaChange) -> None:
+    def _check_losses(self, change: SchemaChange, constants: Constants) -> None:
         """`alter` alone destroys nothing."""
         for name, constraint in change.dropped_constraints:
             table = self._catalog.relation(name, self._path)
@@ -65,7 +66,7 @@ class SchemaJudge:
         for name, column_name, definition in change.retyped:
             table = self._catalog.relation(name, self._path)
             column = next((c for c in table.columns if c.name == column_name), None) if table else None
-            if column and not keeps_values(self._catalog, column, definition):
+            if column and not keeps_values(self._catalog, column, definition, constants):
                 self._may_change(name, ("update", "drop"), reads_rows=False)
 
     def _schema_for(self, new: Name) -> str:

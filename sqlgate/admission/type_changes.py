@@ -4,6 +4,7 @@ import re
 from typing import Final
 
 from sqlgate.catalog.model import Catalog, Column
+from sqlgate.sql.constants import Constants
 from sqlgate.sql.grammar import Node, strings
 
 _INTEGERS: Final = {"int2", "int4", "int8"}
@@ -18,7 +19,7 @@ _WIDER: Final = {
 _ROUND_THEIR_INPUT: Final = {"name", "char", "date", "time", "float4", "float8", "money"}
 
 
-def keeps_values(catalog: Catalog, column: Column, definition: Node) -> bool:
+def keeps_values(catalog: Catalog, column: Column, definition: Node, constants: Constants) -> bool:
     """`definition` is the ColumnDef, with the new type and any USING expression."""
     wanted, using = definition["typeName"], definition.get("raw_default")
     target, modifiers = strings(wanted["names"])[-1], wanted.get("typmods", [])
@@ -36,10 +37,9 @@ def keeps_values(catalog: Catalog, column: Column, definition: Node) -> bool:
     if target in ("text", "varchar", "bpchar"):
         return True
     if modifiers:
-        scale = modifiers[1].get("A_Const", {}).get("ival", {}).get("ival", 0) if len(modifiers) > 1 else 0
+        scale = constants.text(modifiers[1]) or "" if len(modifiers) > 1 else "0"
         old = re.match(r"numeric\(\d+,(\d+)\)", column.definition)
-        return target == "numeric" and (
-            (name in _INTEGERS and scale >= 0) or (old is not None and scale >= int(old[1]))
-        )
+        is_exact = target == "numeric" and scale.isdecimal()
+        return is_exact and (name in _INTEGERS or (old is not None and int(scale) >= int(old[1])))
     is_parsed = source.category in "SE" and target not in _ROUND_THEIR_INPUT
     return is_parsed or target == name or target in _WIDER.get(name, ())

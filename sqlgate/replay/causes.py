@@ -29,7 +29,7 @@ NOT_REPLAYED: Final = [
 ]
 """These act on plans, durations, result values and logins, which the ledger does not let replay redo."""
 
-_RECOMPUTED: Final = ("table", "column", "function", "pattern", "hours")
+_RECOMPUTED: Final = ("table", "column", "function", "pattern", "hours", "copy")
 _DEPENDS_ON: Final = {
     "threshold": ("thresholds", "review"),  # refused unrun, as sure to be far over
     "risk": ("review.risk", "risk.sensitive", "masks", "row_filters"),  # a hold outlasts its score

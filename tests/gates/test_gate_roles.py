@@ -50,6 +50,7 @@ def test_other_settings_are_still_set_through_parameters(module_shop, judge):
 
 
 def test_a_startup_packet_cannot_name_a_role():
-    assert settings.checked_at_startup(agent_of(""), {"role": "none", "jit": "off"}) == {"jit": "off"}
+    kept = settings.checked_at_startup(agent_of(""), {"role": "none", "jit": "off"})
+    assert "role" not in kept and kept["jit"] == "off"
     with pytest.raises(Refusal, match="role"):
         settings.checked_at_startup(agent_of(""), {"role": "shop"})

@@ -29,9 +29,13 @@ rate = { statements = 300, window = "1h" }
 VARYING = {"id", "time", "connection", "micros", "verdict", "xid", "risk", "risk_factors"}
 
 
+def timeless(value):
+    return value.partition("; try again in")[0] if isinstance(value, str) else value
+
+
 def comparable(reply):
     if reply.kind in "EN":
-        return reply.kind, {code: text for code, text in reply.fields.items() if "ledger record" not in text}
+        return reply.kind, {code: timeless(text) for code, text in reply.fields.items() if "ledger record" not in text}
     return reply
 
 
@@ -63,7 +67,9 @@ def test_the_fast_paths_change_nothing(on_and_off, module_shop, pg_version):
                 assert on == off, f"{agent}, seed {seed}:\n{pprint.pformat(conversation)}"
     for gate in on_and_off:
         gate.stop()
-    on, off = ([{k: v for k, v in row.items() if k not in VARYING} for row in gate.ledger()] for gate in on_and_off)
+    on, off = (
+        [{k: timeless(v) for k, v in row.items() if k not in VARYING} for row in gate.ledger()] for gate in on_and_off
+    )
     for number, (one, other) in enumerate(zip(on, off, strict=True)):
         assert one == other, number
     assert {row["rule"] for row in on} >= {"allowed", "rate", "hours", "pattern", "threshold.select", "budget.select"}
