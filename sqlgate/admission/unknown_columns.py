@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from typing import Any, Final
 
 from sqlgate.admission.pins import Pins
+from sqlgate.admission.privacy.guard import Guard
 from sqlgate.catalog.model import Catalog, Relation
 from sqlgate.errors import Refusal
 from sqlgate.sql.columns import SYSTEM_COLUMNS, target_names
@@ -30,20 +31,25 @@ def bare_names(facts: Facts) -> set[str]:
 
 
 def guard_target(
-    use: RelationUse, relation: Relation, private: Collection[str], tree: Node, facts: Facts, pins: Pins
+    use: RelationUse, guard: Guard, private: Collection[str], tree: Node, facts: Facts, pins: Pins
 ) -> list[Edit]:
     """No subquery can stand in for a write's target, which would answer to a private column's new name."""
+    relation = guard.relation
     known = {"*", *relation.column_names, *SYSTEM_COLUMNS, *target_names(use)}
     unknown = {name for qualifier, name in use.mentions if qualifier is None} - known
-    if not (private and unknown):
+    if not (unknown and (private or guard.has_select_list)):
         return []
     if len(facts.relations) == 1 and not (facts.aliases or facts.sort_labels):
-        raise _no_column(Mention(None, min(unknown)), relation.column_names, tree)
+        raise _no_column(Mention(None, min(unknown)), guard.shown, tree)
     # The name may be another table's. So have the server check that the private columns are still called as
     # they were, in a CTE that is never run.
-    columns = ", ".join(quote_name("t", column) for column in sorted(private))
-    table = pins.full_name(relation)
-    check = f'"sqlgate.columns" AS (SELECT FROM {table} AS t WHERE false AND ROW({columns}) IS NULL)'
+    columns = [quote_name("t", column) for column in sorted(private)]
+    tables = f"{pins.full_name(relation)} AS t"
+    if guard.has_select_list:  # a column that was added since makes its name ambiguous here
+        names = [quote_name(name) for name in sorted(unknown)]
+        tables += f", (SELECT {', '.join(f'NULL AS {name}' for name in names)}) AS unknown"
+        columns += names
+    check = f'"sqlgate.columns" AS (SELECT FROM {tables} WHERE false AND ROW({", ".join(columns)}) IS NULL)'
     if clause := (use.statement or {}).get("withClause"):
         at = clause["ctes"][0]["CommonTableExpr"]["location"]
         return [Edit(at, at, [f" {check}, "])]

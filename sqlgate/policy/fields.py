@@ -85,6 +85,24 @@ def entries(table: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
             yield (key,), {name: value for name, value in entry.items() if name not in nested}
 
 
+def by_table(merge: Callable[[T, T], T]) -> WrapValidator:
+    """The same where each entry is a table of lists, so that only a table within it can be a dotted name."""
+
+    def validate(given: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        if not isinstance(given, dict):
+            return handler(given)
+        merged: dict[NamePattern, T] = {}
+        for key, entry in given.items():
+            is_schema = isinstance(entry, dict) and entry and all(isinstance(inner, dict) for inner in entry.values())
+            named = {f"{key}.{name}": inner for name, inner in entry.items()} if is_schema else {key: entry}
+            for name, inner in named.items():
+                [(pattern, value)] = handler({name: inner}).items()
+                merged[pattern] = merge(merged[pattern], value) if pattern in merged else value
+        return merged
+
+    return WrapValidator(validate)
+
+
 def by_dotted_name(merge: Callable[[T, T], T]) -> WrapValidator:
     """The same for a table whose values are text, however deeply unquoted dots have nested it."""
 
@@ -157,6 +175,19 @@ def _pattern(value: object) -> NamePattern:
     return NamePattern.parse(value) if isinstance(value, str) else value
 
 
+def _column_name(value: object) -> str:
+    try:
+        table, column = parse_column(f"t.{value}")
+    except ValueError:
+        table = None
+    if table is None or table.has_schema or not isinstance(value, str):
+        raise ValueError(
+            f"{value!r} is not the name of one column: put SQL's double quotes round a name that has capitals, "
+            "spaces or punctuation"
+        )
+    return column
+
+
 def _setting(text: str) -> str:
     if not re.fullmatch(r"[\w$.*]+", text.strip()):
         raise ValueError(f'expected the name of a setting, such as "work_mem" or "app.*", not {text!r}')
@@ -200,6 +231,7 @@ Duration = Annotated[float, PlainValidator(units.parse_duration)]
 Pattern = Annotated[NamePattern, PlainValidator(_pattern)]
 AnyOperation = Annotated[Operation, PlainValidator(_operation)]
 Operations = Annotated[frozenset[AnyOperation], one_or_many]
+ColumnNames = Annotated[frozenset[Annotated[str, PlainValidator(_column_name)]], one_or_many]
 Setting = Annotated[str, AfterValidator(_setting)]
 AgentName = Annotated[str, AfterValidator(_agent_name)]
 Listen = Annotated[str, AfterValidator(_listen)]

@@ -19,6 +19,7 @@ from sqlgate.policy.scan import Scan
 
 Quantity = Literal["insert", "update", "delete", "select", "bytes"]
 QUANTITIES: tuple[Quantity, ...] = get_args(Quantity)
+ColumnOperation = Literal["select", "insert", "update"]
 Limit = int | None  # inclusive; None is "unlimited"
 
 
@@ -45,6 +46,22 @@ def _tighter(one: TableLimits, other: TableLimits) -> TableLimits:
 
 LimitsByTable = Annotated[dict[fields.Pattern, TableLimits], fields.by_name(_tighter)]
 OperationsByTable = Annotated[dict[fields.Pattern, fields.Operations], fields.by_name(operator.or_)]
+
+
+class ColumnLists(Section):
+    """The columns allowed in the tables that one pattern matches. With no list, an operation has them all."""
+
+    select: fields.ColumnNames | None = Field(
+        default=None, description="The columns that may be read. `*` and the catalogs leave out the others."
+    )
+    insert: fields.ColumnNames | None = Field(default=None, description="The columns that an insert may give a value.")
+    update: fields.ColumnNames | None = Field(
+        default=None, description="The columns that may be updated. A masked column must be listed here."
+    )
+
+    def of(self, operation: ColumnOperation) -> frozenset[str] | None:
+        found: frozenset[str] | None = getattr(self, operation)
+        return found
 
 
 class Thresholds(TableLimits):
@@ -112,6 +129,9 @@ class Agent(Section):
     settings: Annotated[tuple[fields.Setting, ...], fields.one_or_many] = Field(
         default=(), description="Settings that the agent may SET beyond the harmless ones, as names or globs."
     )
+    columns: Annotated[dict[fields.Pattern, ColumnLists], fields.by_table(inherit)] = Field(
+        default={}, description="The columns allowed, by table or glob. Lists add up."
+    )
     masks: fields.Masks = Field(
         default={}, description="`table.column` to `redact`, `null`, `hash`, `partial` or `deny`."
     )
@@ -138,6 +158,11 @@ class Agent(Section):
     def __hash__(self) -> int:
         """By identity, so that what is worked out from one loaded policy can be cached."""
         return id(self)
+
+    @property
+    def hides_values(self) -> bool:
+        """Whether a table that the agent may read can hold values that it may not."""
+        return bool(self.masks or self.row_filters) or any(each.select is not None for each in self.columns.values())
 
     def timeout_at(self, score: float) -> float | None:
         """The statement timeout that a risk score imposes, if it imposes one."""

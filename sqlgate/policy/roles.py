@@ -21,7 +21,7 @@ def _merged(name: str, base: Any, own: Any) -> Any:
         return base | {key: _entry(name, base[key], value) if key in base else value for key, value in own.items()}
     if isinstance(own, tuple):
         return tuple(dict.fromkeys((*base, *own)))
-    return base | own if isinstance(own, frozenset) else own
+    return base | own if isinstance(base, frozenset) and isinstance(own, frozenset) else own
 
 
 def _entry(name: str, base: Any, own: Any) -> Any:

@@ -19,14 +19,17 @@ class _Columns(NamedTuple):
     is_complete: bool
 
 
-def resolve(scopes: Scopes, columns: Mapping[Name, Sequence[str]]) -> Reads:
-    """The reads of the relations in `columns`. Any other may have any column, and so hides none."""
-    return _Resolver(columns).resolve(scopes)
+def resolve(scopes: Scopes, columns: Mapping[Name, Sequence[str]], *, stars: bool = True) -> Reads:
+    """The reads of the relations in `columns`. Any other may have any column, and so hides none.
+
+    Without `stars`, a star or a whole row reads nothing.
+    """
+    return _Resolver(columns, stars).resolve(scopes)
 
 
 class _Resolver:
-    def __init__(self, tables: Mapping[Name, Sequence[str]]) -> None:
-        self._tables = tables
+    def __init__(self, tables: Mapping[Name, Sequence[str]], stars: bool) -> None:
+        self._tables, self._stars = tables, stars
         self._known: dict[Item, _Columns] = {}
         self._reads: Reads = defaultdict(set)
 
@@ -79,7 +82,7 @@ class _Resolver:
         found = stored_as.keys() & names
         if item.table:
             read = self._reads[item.table]
-            for name in stored_as if "*" in names else found:
+            for name in stored_as if self._stars and "*" in names else found:
                 read.update(stored_as[name])
             read |= SYSTEM_COLUMNS & names
         return found

@@ -1,12 +1,16 @@
 """What stands between an agent and one relation."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from sqlgate.admission.pins import in_ascii
 from sqlgate.catalog.model import Catalog, Relation, SearchPath
 from sqlgate.errors import Refusal
+from sqlgate.policy.fields import Mask
 from sqlgate.sql.grammar import quote_name, quote_text
+
+LATER_COLUMN: Final = "\0"
+"""Stands for any column that was added after the catalog was read. No statement can name it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,11 +55,31 @@ class Guard:
     relation: Relation
     masks: dict[str, str] = field(default_factory=dict)
     """Column to the SQL that stands in for it."""
+    kinds: dict[str, Mask] = field(default_factory=dict)
+    """Column to the policy's mask."""
     denied: set[str] = field(default_factory=set)
+    has_select_list: bool = False
+    unlisted: set[str] = field(default_factory=set)
+    """The columns that the select list leaves out. They are among the `masks` too."""
     conditions: list[Condition] = field(default_factory=list)
     path_rules: list[PathRule] = field(default_factory=list)
     fenced: bool = False
     """The rows that fail the conditions are secret, not merely left out."""
+
+    @property
+    def shown(self) -> list[str]:
+        """The columns of a star."""
+        return [name for name in self.relation.column_names if name not in self.unlisted]
+
+    @property
+    def private(self) -> set[str]:
+        """The columns whose stored values the agent must not see."""
+        return {*self.masks, LATER_COLUMN} if self.has_select_list else set(self.masks)
+
+    @property
+    def possible_columns(self) -> list[str]:
+        """In the order that column aliases follow."""
+        return [*self.shown, *sorted(self.unlisted), *[LATER_COLUMN] * self.has_select_list]
 
     def condition(self, alias: str) -> str:
         return " AND ".join(condition.on(alias) for condition in self.conditions)

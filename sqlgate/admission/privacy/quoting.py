@@ -32,6 +32,6 @@ def quoting(permissions: Permissions, read: list[Relation], written: list[Use]) 
 def deferred_quoting(permissions: Permissions) -> Quoting:
     """Of SET CONSTRAINTS, which fires whatever the transaction has deferred."""
     agent, defined = permissions.agent, permissions.catalog.defined
-    if agent.masks or agent.row_filters:
+    if agent.hides_values:
         return Quoting.ANY
     return quoting(permissions, [], permissions.writes) if defined.defers_anything else Quoting.NONE

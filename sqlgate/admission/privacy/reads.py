@@ -23,7 +23,7 @@ _CANNOT_BE_GROUPED: Final = frozenset({"json", "xml", "jsonpath", "pg_node_tree"
 _PLAIN_SAMPLE: Final = frozenset({OPEN, CLOSE, COMMA, "ICONST", "FCONST", "SCONST", "PARAM", "REPEATABLE"})
 
 
-def select_list(guard: Guard, catalog: Catalog, names: list[str] | None = None) -> str:
+def select_list(guard: Guard, catalog: Catalog, names: list[str]) -> str:
     def shown(column: Column) -> str:
         name = quote_name(column.name)
         if column.name in guard.masks:
@@ -34,7 +34,7 @@ def select_list(guard: Guard, catalog: Catalog, names: list[str] | None = None) 
         return name
 
     columns = {column.name: column for column in guard.relation.columns}
-    return ", ".join(shown(columns[name]) if name in columns else quote_name(name) for name in names or columns)
+    return ", ".join(shown(columns[name]) if name in columns else quote_name(name) for name in names)
 
 
 def safe_columns(use: RelationUse, guard: Guard, catalog: Catalog, *, alone: bool) -> ColumnFinder:
@@ -79,17 +79,17 @@ class Substitution:
         if edit := self._sample(after):
             yield edit
             sample = [" ", source.span(source.at(edit.start), source.at(edit.end))]
-        subquery = self._subquery([*self._guard.relation.column_names, *system], not use.node.get("inh"), sample)
+        subquery = self._subquery([*self._guard.shown, *system], not use.node.get("inh"), sample)
         if "alias" not in use.node:
             subquery.append(f" AS {quote_name(use.alias)}")
         if source.name(first - 1) == "TABLE":
-            listed = ", ".join(map(quote_name, self._guard.relation.column_names))
+            listed = ", ".join(map(quote_name, self._guard.shown))
             first, subquery, system = first - 1, [f"SELECT {listed} FROM ", *subquery], []
         yield Edit(*source.span(first, after), subquery)
         if system:
             yield from self._expand_stars()
         if "groupClause" in self._select:
-            read = columns_named(self._facts.mentions, {use.alias}, self._guard.relation.column_names)
+            read = columns_named(self._facts.mentions, {use.alias}, self._guard.shown)
             yield from self._complete_grouping(read - SYSTEM_COLUMNS, system)
 
     def _subquery(self, columns: list[str], only: bool, sample: Pieces) -> Pieces:
@@ -117,7 +117,8 @@ class Substitution:
 
     def _copy(self, first: int, after: int) -> Edit:
         relation = self._guard.relation
-        columns = strings(self._select.get("attlist", [])) or [c.name for c in relation.columns if not c.generated]
+        stored = [c.name for c in relation.columns if not (c.generated or c.name in self._guard.unlisted)]
+        columns = strings(self._select.get("attlist", [])) or stored
         for name in set(columns) - set(relation.column_names):
             message = f'column "{name}" of relation "{relation.name}" does not exist'
             raise Refusal("column.unknown", message, sqlstate="42703")
@@ -158,7 +159,7 @@ class Substitution:
             if covers_others or "colnames" in use.node.get("alias", {}):
                 raise unsafe("a star beside a system column", "Name the columns.")
             first = self._source.at(reference["location"])
-            columns = ", ".join(quote_name(use.alias, name) for name in self._guard.relation.column_names)
+            columns = ", ".join(quote_name(use.alias, name) for name in self._guard.shown)
             yield Edit(*self._source.span(first, self._source.after_name(first)), [columns])
 
     def _complete_grouping(self, read: set[str], system: list[str]) -> Iterator[Edit]:
@@ -179,7 +180,9 @@ class Substitution:
         others = [c.name for c in relation.columns if c.name in read - key - in_sets and self._can_be_grouped(c)]
         added = [quote_name(alias, name) for name in [*others, *system]]
         if (None, alias) in mentions_in(self._select) and alias not in relation.column_names:
-            added += [quote_name(alias)] * all(map(self._can_be_grouped, relation.columns))  # the whole row
+            added += [quote_name(alias)] * all(  # the whole row
+                self._can_be_grouped(c) for c in relation.columns if c.name not in self._guard.unlisted
+            )
         end = self._source.end_of(self._source.after_name(self._source.at(max(grouped.values()))))
         yield Edit(end, end, [f", {name}" for name in added])
 
@@ -189,11 +192,9 @@ class Substitution:
         written = self._facts.constants.text(item) or ""
         number = int(written) if written.isdecimal() and len(written) < 10 else 0
         parts = strings(item.get("ColumnRef", {}).get("fields", []))
-        labelled = [
-            t for t in targets if [t.get("name")] == parts and parts[0] not in self._guard.relation.column_names
-        ]
+        labelled = [t for t in targets if [t.get("name")] == parts and parts[0] not in self._guard.shown]
         first = strings(targets[0]["val"].get("ColumnRef", {}).get("fields", [])) if targets else []
-        if first == [self._use.alias, "*"] and 0 < number <= len(names := self._guard.relation.column_names):
+        if first == [self._use.alias, "*"] and 0 < number <= len(names := self._guard.shown):
             return {"fields": [{"String": {"sval": names[number - 1]}}]}
         chosen = targets[number - 1 : number] if number > 0 else labelled
         column: Node = (chosen[0]["val"] if chosen else item).get("ColumnRef", {})

@@ -73,7 +73,7 @@ class Rewriter:
                 guard = self._guards.get(relation.oid) or Guard(relation)
             else:
                 continue
-            if guard.masks or guard.conditions:
+            if guard.private or guard.conditions:
                 self._guard(use, guard, relations)
         if self._renamed:
             self._drop_schemas()
@@ -83,7 +83,7 @@ class Rewriter:
     def _guard_new_names(self, use: RelationUse, relation: Relation) -> None:
         guard = self._guards.get(relation.oid) or Guard(relation)
         private = guard.masks if "select" in self._permissions.on(relation) else relation.column_names
-        self.edits += guard_target(use, relation, private, self._tree, self._facts, self._pins)
+        self.edits += guard_target(use, guard, private, self._tree, self._facts, self._pins)
 
     def _guard(self, use: RelationUse, guard: Guard, relations: list[tuple[RelationUse, Relation]]) -> None:
         self.fenced |= guard.fenced
@@ -99,14 +99,16 @@ class Rewriter:
         elif use.is_target:
             self._target(use, guard, relations)
         else:
-            columns = guard.relation.column_names
+            columns = guard.possible_columns
+            if guard.unlisted and (denied := self._reads.by_name(use, columns, guard.unlisted)):
+                raise column_denied(use, denied)
             if guard.denied and self._reads.possibly(use, columns, guard.denied):
                 if denied := self._reads.in_scope(use, columns, guard.denied):
                     raise column_denied(use, denied)
                 self._facts.constants.note_read()  # sqlglot may read a number where it cannot read a string
             # A name that the table is not known to have may be a masked column's new one.
             may_be_renamed = not (guard.relation.is_system or self._bare_names.issubset(columns))
-            if guard.conditions or may_be_renamed or self._reads.possibly(use, columns, guard.masks):
+            if guard.conditions or may_be_renamed or self._reads.possibly(use, columns, guard.private):
                 self.edits += Substitution(use, guard, self._catalog, self._source, self._facts).edits()
                 self._renamed.add(guard.relation.name)
                 self.replaced.add(use.node["location"])

@@ -1,15 +1,14 @@
 """Turns the policy's masks and row filters into guards on the relations of one catalog."""
 
-from collections import defaultdict
 from typing import Final
 
+from sqlgate.admission.privacy.column_lists import kin, listed_columns, matching
 from sqlgate.admission.privacy.filters import row_filter
 from sqlgate.admission.privacy.guard import Condition, Guard, PathRule
 from sqlgate.catalog.model import Catalog, Column, Relation
 from sqlgate.errors import SqlgateError
 from sqlgate.policy.fields import Mask, stronger
 from sqlgate.policy.model import Agent, Policy
-from sqlgate.policy.names import NamePattern
 from sqlgate.sql.grammar import quote_name
 
 MASK_KEY: Final = "sqlgate.mask_key"
@@ -21,24 +20,19 @@ _INTEGER_BITS: Final = {"int4": 32, "int8": 64}
 def guards_for(agent: Agent, catalog: Catalog) -> dict[int, Guard]:
     """Raises SqlgateError for a rule that matches nothing: a renamed column must not lose its mask."""
     guards: dict[int, Guard] = {}
-    masks: dict[tuple[int, str], list[Mask]] = defaultdict(list)
-    for (pattern, column), mask in agent.masks.items():
-        tables = [table for table in _matching(catalog, pattern) if column in table.column_names]
-        if not tables:
-            raise SqlgateError(f"the mask on {pattern}.{column} names a column that does not exist")
-        for table in tables:
-            for relative in _kin(catalog, table):
-                masks[relative.oid, column].append(mask)
-    for (oid, column), given in masks.items():
-        relation, mask = catalog.relations[oid], stronger(*given)
+    for oid, listed in listed_columns(agent, catalog, "select").items():
+        relation = catalog.relations[oid]
+        unlisted = set(relation.column_names) - listed
+        guards[oid] = Guard(relation, dict.fromkeys(unlisted, "NULL"), has_select_list=True, unlisted=unlisted)
+    for (oid, column), mask in _masks(agent, catalog, guards).items():
+        relation = catalog.relations[oid]
         for found in relation.columns:
-            if found.name == column:
-                guard = guards.setdefault(oid, Guard(relation))
-                guard.masks[column] = _masked(catalog, relation, found, mask)
+            if found.name == column and column not in (guard := guards.setdefault(oid, Guard(relation))).unlisted:
+                guard.masks[column], guard.kinds[column] = _masked(catalog, relation, found, mask), mask
                 if mask == "deny":
                     guard.denied.add(column)
     for pattern, predicate in agent.row_filters.items():
-        if not (tables := _matching(catalog, pattern)):
+        if not (tables := matching(catalog, pattern)):
             raise SqlgateError(f"the row filter on {pattern} names a table that does not exist")
         for table in tables:
             _filter(guards, catalog, table, *row_filter(catalog, table, predicate))
@@ -49,12 +43,34 @@ def check_rules(policy: Policy, catalog: Catalog) -> None:
     for name, agent in policy.agents.items():
         try:
             guards_for(agent, catalog)
+            listed_columns(agent, catalog, "insert")
+            listed_columns(agent, catalog, "update")
         except SqlgateError as error:
             raise SqlgateError(f"agents.{name}: {error}") from None
 
 
-def _matching(catalog: Catalog, pattern: NamePattern) -> list[Relation]:
-    return [r for r in catalog.defined.relations if r.kind in "rpvmf" and pattern.matches(r.schema, r.name)]
+def _masks(agent: Agent, catalog: Catalog, with_lists: dict[int, Guard]) -> dict[tuple[int, str], Mask]:
+    masks: dict[tuple[int, str], Mask] = {}
+
+    def add(table: Relation, column: str, mask: Mask) -> None:
+        for relative in kin(catalog, table):
+            if column in relative.column_names:
+                masks[relative.oid, column] = stronger(mask, masks.get((relative.oid, column), mask))
+
+    for (pattern, name), mask in agent.masks.items():
+        if not (tables := [table for table in matching(catalog, pattern) if name in table.column_names]):
+            raise SqlgateError(f"the mask on {pattern}.{name} names a column that does not exist")
+        for table in tables:
+            add(table, name, mask)
+    for oid in sorted({*with_lists, *(oid for oid, _ in masks)}):
+        table, unlisted = catalog.relations[oid], with_lists[oid].unlisted if oid in with_lists else set()
+        for column in (column for column in table.columns if column.generated):
+            sources = catalog.generated_from(table, column)
+            inherited: list[Mask] = [masks[oid, name] for name in sources if (oid, name) in masks]
+            if inherited or unlisted.intersection(sources):
+                # The hash or the end of a computed value can show more of its source than the source's own does.
+                add(table, column.name, stronger(masks.get((oid, column.name), "redact"), *inherited))
+    return masks
 
 
 def _filter(
@@ -64,7 +80,7 @@ def _filter(
     oids = ",".join(str(relation.oid) for relation in family)
     others = f".tableoid OPERATOR(pg_catalog.<>) ALL ('{{{oids}}}')"
     first, *rest = condition.pieces
-    for relation in _kin(catalog, table):
+    for relation in kin(catalog, table):
         guard = guards.setdefault(relation.oid, Guard(relation))
         guard.fenced = True
         guard.path_rules += rules
@@ -75,12 +91,6 @@ def _filter(
             guard.conditions.append(Condition(("", f"{others} OR {first}", *rest)))  # for this table's rows only
         else:
             guard.conditions.append(Condition(("", others)))  # it may lack the columns that the filter needs
-
-
-def _kin(catalog: Catalog, table: Relation) -> list[Relation]:
-    """Every relation through which some of a table's rows can be read."""
-    family = catalog.reachable(table, "child")
-    return list({other.oid: other for member in family for other in catalog.reachable(member, "parent")}.values())
 
 
 def _masked(catalog: Catalog, relation: Relation, column: Column, mask: Mask) -> str:

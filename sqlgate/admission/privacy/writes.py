@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from sqlgate.admission.privacy.guard import Guard, fails_with, unsafe
+from sqlgate.admission.privacy.guard import LATER_COLUMN, Guard, fails_with, unsafe
 from sqlgate.admission.privacy.reads import safe_columns, select_list
+from sqlgate.admission.tables import column_denied
 from sqlgate.catalog.model import Catalog
 from sqlgate.sql.columns import SYSTEM_COLUMNS, columns_named, mentions_in, target_names
 from sqlgate.sql.facts import Mention, RelationUse
@@ -34,7 +35,7 @@ class Target:
         yield from self._guard_returning()
 
     def _masked_in(self, mentions: set[Mention], names: set[str]) -> set[str]:
-        return columns_named(mentions, names, self._guard.relation.column_names) & self._guard.masks.keys()
+        return columns_named(mentions, names, self._guard.possible_columns) & self._guard.private
 
     def _refuse_masked_reads(self) -> None:
         use, unseen = self._use, ("withClause", "selectStmt", "returningClause")
@@ -45,17 +46,23 @@ class Target:
         )
         mentions |= {Mention(None, target["name"]) for target in assigned if "indirection" in target}
         upsert = self._statement.get("onConflictClause", {})
-        if self._guard.masks and "conname" in upsert.get("infer", {}) and "update" in use.operations:
+        if self._guard.private and "conname" in upsert.get("infer", {}) and "update" in use.operations:
             raise unsafe("ON CONFLICT ON CONSTRAINT", "Name the key's columns: ON CONFLICT (id).")
         # EXCLUDED holds what the agent itself sent, and a bare star here is a subquery's.
         names = target_names(use) - {"excluded"} | {use.alias}
-        read = self._masked_in(mentions - {Mention(None, "*")} | arbiters(self._statement), names)
-        if read:
+        mentions = mentions - {Mention(None, "*")} | arbiters(self._statement)
+        self._refuse_unlisted(mentions, names)
+        if read := self._masked_in(mentions, names):
+            columns = ", ".join(sorted(read - self._guard.unlisted - {LATER_COLUMN})) or "the whole row"
             raise unsafe(
-                f"reading {', '.join(sorted(read))} of the table being written",
+                f"reading {columns} of the table being written",
                 f"Pick rows by key, or in a subquery with its own alias: WHERE id IN (SELECT t.id FROM {use.name} t"
                 " WHERE t.column ...).",
             )
+
+    def _refuse_unlisted(self, mentions: set[Mention], names: set[str]) -> None:
+        if named := {name for qualifier, name in mentions if qualifier in (None, *names)} & self._guard.unlisted:
+            raise column_denied(self._use, named)
 
     def _filter(self) -> Iterator[Edit]:
         statement, source = self._statement, self._source
@@ -112,23 +119,24 @@ class Target:
         parts = strings(item["val"].get("ColumnRef", {}).get("fields", []))
         if parts == ["*"] and {"fromClause", "usingClause", "sourceRelation"} & self._statement.keys():
             raise unsafe("RETURNING * with other tables", "Name the columns, or write alias.* for each table.")
-        return self._guard.relation.column_names if parts[-2:] in (["*"], [self._use.alias, "*"]) else None
+        return self._guard.shown if parts[-2:] in (["*"], [self._use.alias, "*"]) else None
 
     def _wrapping(self, mentions: set[Mention], check: str) -> tuple[str, str]:
         """A scalar subquery keeps its column's name and type, and can put a masked row in front of the real one."""
         use, guard, alias = self._use, self._guard, quote_name(self._use.alias)
         if self._masked_in({m for m in mentions if m.qualifier not in (None, use.alias)}, target_names(use)) or (
-            guard.masks and any(Mention(None, name) in mentions for name in target_names(use) - {use.alias})
+            guard.private and any(Mention(None, name) in mentions for name in target_names(use) - {use.alias})
         ):
             raise unsafe("RETURNING a masked column of OLD or NEW", "Return it by its plain name.")
+        self._refuse_unlisted(mentions, {use.alias})
         masked = self._masked_in(mentions, {use.alias})
         if denied := masked & guard.denied:
             raise unsafe(f"RETURNING {', '.join(sorted(denied))}", "Name the other columns that you need.")
         if not (masked or check):
             return "", ""
         system = sorted(SYSTEM_COLUMNS & {mention.name for mention in mentions})
-        row = select_list(guard, self._catalog, [*guard.relation.column_names, *system])
-        names = ", ".join(f"{alias}.{quote_name(name)}" for name in [*guard.relation.column_names, *system])
+        row = select_list(guard, self._catalog, [*guard.shown, *system])
+        names = ", ".join(f"{alias}.{quote_name(name)}" for name in [*guard.shown, *system])
         where = f" WHERE {check}" if check else ""
         if not masked:
             return "(SELECT ", f"{where})"

@@ -1,0 +1,107 @@
+"""Under `columns`, a table reads as if it had only the listed columns, and takes writes only to the listed ones."""
+
+import psycopg
+import pytest
+from gates.gate_judging import judge_of, rule_against, sent
+from gates.gate_talk import lines
+
+OBJECTS = """
+CREATE TABLE docs (
+    id int PRIMARY KEY, secret text DEFAULT 'CANARY' UNIQUE CHECK (secret <> ''), tenant int CHECK (tenant > 0),
+    "Title" text);
+INSERT INTO docs VALUES (1, 'CANARY', 7, 'one');
+CREATE TABLE old_docs (extra text DEFAULT 'CANARY') INHERITS (docs);
+CREATE VIEW all_docs AS TABLE docs;
+CREATE VIEW doc_titles AS SELECT "Title" FROM docs;
+CREATE TABLE logs (day int, line text) PARTITION BY LIST (day);
+CREATE TABLE logs_1 PARTITION OF logs FOR VALUES IN (1);
+INSERT INTO logs VALUES (1, 'CANARY');
+CREATE TABLE notes (id int, secret text); INSERT INTO notes VALUES (1, 'open');
+CREATE TABLE tags (id int, tag text); INSERT INTO tags VALUES (1, 'a');
+"""
+RULES = """
+tables = { "*" = ["select", "insert", "update", "delete", "alter"] }
+columns.docs = { select = ["id", "TENANT", '"Title"'], update = ['"Title"'], insert = ["id", "tenant", '"Title"'] }
+columns.public.logs_1 = { select = "day", insert = ["day"] }
+columns.tags = { select = ["id", "tag"], insert = ["id", "tag"] }
+"""
+
+
+@pytest.fixture(scope="module")
+def judge(module_shop):
+    module_shop.run(OBJECTS)
+    return judge_of(module_shop, RULES)
+
+
+@pytest.fixture
+def owner(module_shop, judge):
+    with module_shop.connect() as connection, connection.transaction(force_rollback=True):
+        yield connection
+
+
+@pytest.mark.parametrize(
+    ("sql", "expected"),
+    [
+        ("SELECT * FROM docs", [(1, 7, "one")]),
+        ("TABLE docs", [(1, 7, "one")]),
+        ("SELECT to_json(d) FROM docs d", [({"id": 1, "tenant": 7, "Title": "one"},)]),
+        ("SELECT b FROM docs d (a, b)", [(7,)]),
+        ("SELECT d.*, count(*) FROM docs d GROUP BY id", [(1, 7, "one", 1)]),
+        ("SELECT secret FROM notes WHERE id IN (SELECT id FROM docs)", [("open",)]),
+        ("SELECT * FROM logs", [(1,)]),
+        ("SELECT * FROM doc_titles", [("one",)]),
+        ("INSERT INTO old_docs (id) VALUES (2) RETURNING *", [(2, None, None)]),
+        ("""UPDATE docs d SET "Title" = 'x' RETURNING *, d::text""", [(1, 7, "x", "(1,7,x)")]),
+        ("INSERT INTO tags VALUES (2, 'b') RETURNING *", [(2, "b")]),
+    ],
+)
+def test_stars_and_whole_rows_leave_out_the_unlisted_columns(judge, owner, sql, expected):
+    assert owner.execute(sent(judge, sql)).fetchall() == expected
+
+
+def test_copy_leaves_out_the_unlisted_columns(judge, owner):
+    with owner.cursor().copy(sent(judge, "COPY docs TO STDOUT")) as copy:
+        assert list(copy.rows()) == [("1", "7", "one")]
+
+
+@pytest.mark.parametrize(
+    "sql",
+    lines("""
+        SELECT secret FROM docs
+        SELECT id FROM docs d WHERE d.secret = 'x'
+        SELECT (SELECT secret FROM docs) FROM notes
+        SELECT 1 FROM docs JOIN notes USING (secret)
+        SELECT extra FROM old_docs
+        SELECT line FROM logs
+        COPY docs (secret) TO STDOUT
+        DELETE FROM docs WHERE secret = 'x'
+        DELETE FROM docs RETURNING secret
+        DELETE FROM docs d RETURNING d::text || secret
+        UPDATE docs SET "Title" = secret
+    """),
+)
+def test_naming_an_unlisted_column_is_denied(judge, sql):
+    assert rule_against(judge, sql) == "column"
+
+
+@pytest.mark.parametrize("sql", ["TABLE all_docs", 'UPDATE docs d SET "Title" = d::text', "UPDATE tags t SET tag = t"])
+def test_what_cannot_leave_them_out_is_refused(judge, sql):
+    assert rule_against(judge, sql) == "privacy"
+
+
+@pytest.mark.parametrize(
+    "sql", ["TABLE tags", "SELECT t::text FROM tags t", "DELETE FROM tags t RETURNING *, t::text", "SELECT * FROM tags"]
+)
+def test_a_column_added_after_the_verdict_is_left_out(judge, owner, sql):
+    text = sent(judge, sql)
+    owner.execute("ALTER TABLE tags ADD later text DEFAULT 'CANARY'")
+    (row,) = owner.execute(text).fetchall()
+    assert "CANARY" not in str(row)
+
+
+@pytest.mark.parametrize("sql", ["SELECT later FROM tags", "UPDATE tags SET tag = later FROM notes RETURNING tag"])
+def test_a_column_added_after_the_verdict_cannot_be_named(judge, owner, sql):
+    text = sent(judge, sql)
+    owner.execute("ALTER TABLE tags ADD later text DEFAULT 'CANARY'")
+    with pytest.raises((psycopg.errors.UndefinedColumn, psycopg.errors.AmbiguousColumn)):
+        owner.execute(text)
