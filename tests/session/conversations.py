@@ -111,7 +111,7 @@ class Author(random.Random):
         return [step for write in writers for step in write()]
 
     def in_turns(self):
-        """As drivers talk: each request is whole, and waits for its answer. The gate's shortcuts take these."""
+        """As drivers talk: each request is whole, and waits for its answer. The fast paths take these."""
         self._writes, steps = True, []
         for _ in range(self.randint(8, 30)):
             sql = self.sql(*[READS, WRITES, ["BEGIN", "begin;", "COMMIT", "END"]] * 3, TRANSACTIONS, NAMES, SETTINGS)
