@@ -1,12 +1,22 @@
 """Which values hold text, and where inside a binary array or record it lies."""
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from enum import Enum, auto
 from typing import Final, NamedTuple
 
 from sqlgate.catalog.model import FIRST_USER_OID
-from sqlgate.scanning.text import Syntax
 from sqlgate.wire.messages import INT16, INT32
+
+
+class Syntax(Enum):
+    """What a piece of text must still be after a change."""
+
+    PLAIN = auto()
+    JSON = auto()
+    UNTYPED = auto()
+    """An array, a record or a type that is not built in."""
+
 
 UNKNOWN: Final = 0
 JSONB: Final = 3802
@@ -21,10 +31,8 @@ _SCALARS: Final = {
     **dict.fromkeys((19, 25, 142, 705, 1042, 1043, 2275), Syntax.PLAIN),  # name, text, xml, ... cstring
     **dict.fromkeys((114, JSONB), Syntax.JSON),
 }
-_CONTAINERS: Final = {
-    **dict.fromkeys((143, 1003, 1009, 1014, 1015, 1263), Syntax.PLAIN),  # arrays of the plain types
-    **dict.fromkeys((199, 3807, 2249, 2287), Syntax.UNTYPED),  # json[], jsonb[], record, record[]
-}
+# Arrays of the types above, and records.
+_CONTAINERS: Final = dict.fromkeys((143, 199, 1003, 1009, 1014, 1015, 1263, 2249, 2287, 3807), Syntax.UNTYPED)
 _FIXED_SIZES: Final = (8, 16)  # of bigint, timestamp, uuid and others whose bytes could spell anything
 
 
@@ -33,6 +41,7 @@ class Column(NamedTuple):
     binary: bool
     category: str = ""
     """The letter in pg_type.typcategory, if it is known."""
+    name: bytes = b""
 
     @property
     def scalar_syntax(self) -> Syntax | None:
@@ -48,7 +57,6 @@ class Column(NamedTuple):
         return Syntax.UNTYPED if may_hold_text else None
 
 
-Piece = tuple[int, int, Syntax]
 _Member = tuple[int, int, int]  # type, start, end
 
 
@@ -56,25 +64,29 @@ def columns_of(row_description: bytes, category_of: Callable[[int], str]) -> lis
     """The columns of a whole RowDescription message."""
     columns, at = [], 7
     for _ in range(INT16.unpack_from(row_description, 5)[0]):
-        at = row_description.index(b"\0", at) + 1
+        start, at = at, row_description.index(b"\0", at) + 1
         _, _, oid, _, _, binary = _FIELD.unpack_from(row_description, at)
-        columns.append(Column(oid, bool(binary), category_of(oid)))
+        columns.append(Column(oid, bool(binary), category_of(oid), row_description[start : at - 1]))
         at += _FIELD.size
     return columns
 
 
-def pieces(value: bytes, column: Column, offset: int = 0, depth: int = 0) -> Iterator[Piece]:
-    """The start, end and syntax of each stretch of text in a value."""
-    if (syntax := column.syntax) is None:
-        return
+def with_texts(value: bytes, column: Column, change: Callable[[bytes, Column], bytes], depth: int = 0) -> bytes:
+    """The value after a change to each stretch of text in it, or the very same object if none changes."""
+    if column.syntax is None:
+        return value
     if not column.binary or column.scalar_syntax:
-        yield offset, offset + len(value), syntax
-    elif b"\0" not in value:
-        if len(value) not in _FIXED_SIZES or value.isascii():
-            yield offset, offset + len(value), Syntax.JSON  # the stricter of the two that it can be
-    elif depth < _DEEPEST_NESTING:
-        for oid, start, end in _members(value):
-            yield from pieces(value[start:end], Column(oid, True), offset + start, depth + 1)
+        return change(value, column)
+    if b"\0" not in value:
+        return change(value, column) if len(value) not in _FIXED_SIZES or value.isascii() else value
+    parts: list[bytes] = []
+    copied = 0
+    for oid, start, end in _members(value) if depth < _DEEPEST_NESTING else ():
+        member = value[start:end]
+        if (changed := with_texts(member, Column(oid, True), change, depth + 1)) is not member:
+            parts += (value[copied : start - 4], INT32.pack(len(changed)), changed)
+            copied = end
+    return b"".join((*parts, value[copied:])) if parts else value
 
 
 def _members(value: bytes) -> list[_Member]:

@@ -1,10 +1,13 @@
 """The fields of a line of COPY. The protocol does not say whether it is text or CSV: the line shows it."""
 
 import re
+from collections.abc import Callable
 from typing import Final
 
 # A comma before a space is taken for prose, in a text line of one column.
 _CSV_FIELD: Final = re.compile(rb',("(?:[^"]|"")*+"|(?:[^",\t ][^",\t]*+)?)')
+_UNESCAPED: Final = dict(zip(b"bfnrtv\\", b"\b\f\n\r\t\v\\", strict=True))
+_ESCAPES: Final = {plain: b"\\%c" % letter for letter, plain in _UNESCAPED.items()}
 
 
 def split(line: bytes) -> tuple[list[bytes], bytes]:
@@ -13,14 +16,10 @@ def split(line: bytes) -> tuple[list[bytes], bytes]:
     return (fields, b",") if b",".join(fields) == line else (line.split(b"\t"), b"\t")
 
 
-def stand_in(field: bytes, delimiter: bytes, marker: bytes) -> bytes:
-    """What loads in place of a field, going by how the field starts."""
-    is_csv = delimiter == b","
-    first = field.removeprefix(b'"')[:1] if is_csv else field[:1]
-    if first == b"(":  # a record, whose fields are unknown
-        return b"" if is_csv else rb"\N"
-    if first in (b"{", b"["):
-        return b"{}"  # valid as JSON, as an array and as text
-    if first == b'"':  # a JSON string
-        return b'"""%b"""' % marker if is_csv else b'"%b"' % marker
-    return marker
+def changed(field: bytes, delimiter: bytes, change: Callable[[bytes], bytes]) -> bytes:
+    """The field after a change to the value that it spells."""
+    if delimiter == b"\t":
+        value = change(re.sub(rb"\\(.)", lambda found: b"%c" % _UNESCAPED.get(found[1][0], found[1][0]), field))
+        return re.sub(rb"[\b-\r\\]", lambda found: _ESCAPES[found[0][0]], value)
+    value = change(field[1:-1].replace(b'""', b'"') if field.startswith(b'"') else field)
+    return b'"%b"' % value.replace(b'"', b'""') if re.search(rb'[",\r\n]', value) else value

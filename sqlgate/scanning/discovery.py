@@ -9,7 +9,7 @@ from sqlgate.policy.fields import Mask, stronger
 from sqlgate.policy.scan import Scan, Secret
 from sqlgate.scanning.presidio import Recognizers
 from sqlgate.scanning.sampling import holds_text
-from sqlgate.scanning.text import Findings, Patterns, Syntax
+from sqlgate.scanning.text import Findings, Patterns
 
 # A name counts by how it ends: billing_email holds one, and email_verified does not.
 _NAME_ENDINGS: Final = {
@@ -76,7 +76,7 @@ class Classifier:
         bare_cards = 0
         for value in values:
             findings = Findings()
-            self._patterns.redact(value, Syntax.PLAIN, findings)
+            self._patterns.redact(value, findings, b"card")
             counts.update([*findings.redacted, *(k for k, shape in _SHAPES.items() if shape.match(value))])
             bare_cards += value.isdigit() and "card" in findings.redacted
         # One identifier in ten passes the Luhn check by chance, and nearly every card number does.

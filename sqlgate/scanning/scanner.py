@@ -9,15 +9,14 @@ from functools import lru_cache
 from typing import Any, Final
 
 from sqlgate.policy.scan import Scan, owner_regex
-from sqlgate.scanning import copy_lines
-from sqlgate.scanning.columns import JSONB, JSONB_VERSION, UNKNOWN, Column, columns_of, pieces
-from sqlgate.scanning.text import Findings, Patterns, Syntax
+from sqlgate.scanning import copy_lines, literals
+from sqlgate.scanning.columns import JSONB, JSONB_VERSION, UNKNOWN, Column, Syntax, columns_of, with_texts
+from sqlgate.scanning.markers import WITHHELD
+from sqlgate.scanning.text import Findings, Patterns
 from sqlgate.wire.messages import INT32, message
 
 __all__ = ["WITHHELD", "Column", "Findings", "Scanner", "columns_of", "scanner_for"]
 
-WITHHELD: Final = b"[withheld by sqlgate]"
-_NULL: Final = INT32.pack(-1)
 _COPY_SIGNATURE: Final = b"PGCOPY\n\xff\r\n\0"
 _COPY_EXTENSION_AT: Final = len(_COPY_SIGNATURE) + 4
 _UNKNOWN_TEXT: Final = Column(UNKNOWN, False)
@@ -26,7 +25,7 @@ _TEXT: Final = Column(25, False)
 _BEYOND: Final = (1 << 62, 1 << 62)
 _int32_at: Final = INT32.unpack_from
 
-Change = Callable[[bytes, Column, Findings], bytes | None]
+Change = Callable[[bytes, Column, Findings], bytes]
 """What becomes of one value."""
 
 
@@ -73,7 +72,7 @@ class Scanner:
         findings = Findings()
         for regex, change in self._passes:
             if regex.search(value):
-                value = change(value, _TEXT, findings) or b""
+                value = change(value, _TEXT, findings)
         return value, findings
 
     def denied(self, data: bytes) -> int | None:
@@ -116,35 +115,37 @@ class Scanner:
     def _line(self, body: bytes, change: Change, findings: Findings) -> bytes | None:
         line = body.removesuffix(b"\n")
         if change == self._redact:  # no secret's pattern crosses a tab or a comma
-            changed = self._patterns.redact(line, Syntax.UNTYPED, findings)
+            changed = self._patterns.redact(line, findings)
         else:
             fields, delimiter = copy_lines.split(line)
             for at, field in enumerate(fields):
-                if self._is_withheld([field.strip(b'"')], findings):
-                    fields[at] = copy_lines.stand_in(field, delimiter, WITHHELD)
+                if self._is_withheld(field.strip(b'"'), findings):
+                    fields[at] = copy_lines.changed(field, delimiter, self._withheld_literal)
             changed = delimiter.join(fields)
         return None if changed == line else changed + body[len(line) :]
 
     def _redact(self, value: bytes, column: Column, findings: Findings) -> bytes:
-        if syntax := (column.scalar_syntax if column.binary else column.syntax):
-            return self._patterns.redact(value, syntax, findings)
-        blanked = bytearray(value)
-        for start, end, syntax in pieces(value, column):
-            blanked[start:end] = self._patterns.redact(value[start:end], syntax, findings)
-        return value if blanked == value else bytes(blanked)
+        label = column.name if column.scalar_syntax is Syntax.PLAIN else b""
+        return with_texts(value, column, lambda text, _: self._patterns.redact(text, findings, label))
 
-    def _screen(self, value: bytes, column: Column, findings: Findings) -> bytes | None:
-        if not self._is_withheld([value[start:end] for start, end, _ in pieces(value, column)], findings):
-            return value
+    def _screen(self, value: bytes, column: Column, findings: Findings) -> bytes:
+        return with_texts(
+            value, column, lambda text, of: self._withheld(text, of) if self._is_withheld(text, findings) else text
+        )
+
+    def _withheld(self, text: bytes, column: Column) -> bytes:
         if column.scalar_syntax is Syntax.PLAIN:
             return WITHHELD
-        if column.scalar_syntax is Syntax.JSON or (column == _UNKNOWN_BINARY and b"\0" not in value):
-            is_jsonb = column.binary and column.type in (JSONB, UNKNOWN) and value.startswith(JSONB_VERSION)
-            return JSONB_VERSION * is_jsonb + b'"%b"' % WITHHELD
-        return None
+        if column.scalar_syntax is Syntax.JSON or column.binary:  # a JSON string is valid as text too
+            is_jsonb = column.binary and column.type in (JSONB, UNKNOWN) and text.startswith(JSONB_VERSION)
+            return JSONB_VERSION * is_jsonb + literals.WITHHELD_JSON
+        return self._withheld_literal(text)
 
-    def _is_withheld(self, texts: list[bytes], findings: Findings) -> bool:
-        names = {name for text in texts for name in self._patterns.injections(text)}
+    def _withheld_literal(self, text: bytes) -> bytes:
+        return literals.withheld(text, lambda element: bool(self._patterns.injections(element)))
+
+    def _is_withheld(self, text: bytes, findings: Findings) -> bool:
+        names = self._patterns.injections(text)
         findings.injections |= names
         return self._withholds and bool(names)
 
@@ -175,8 +176,7 @@ def _cells(
         value = data[start:at]
         changed = change(value, columns[index] if index < len(columns) else other, findings)
         if changed is not value:
-            cell = _NULL if changed is None else INT32.pack(len(changed)) + changed
-            parts += (data[copied : start - 4], cell)
+            parts += (data[copied : start - 4], INT32.pack(len(changed)), changed)
             copied = at
     return b"".join((*parts, data[copied:end])) if parts else None
 

@@ -1,28 +1,20 @@
-"""Finding and blanking out patterns in one piece of text. A redaction never changes the length."""
+"""Finding and blanking out patterns in one piece of text."""
 
 import re
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import Any, Final
 
 import re2
 
 from sqlgate.policy.scan import Scan, owner_regex
 from sqlgate.scanning import injections, secrets
+from sqlgate.scanning.markers import marker_for
 
 # As JSON, arrays and COPY write them; each level of nesting doubles the backslashes.
 _ESCAPE: Final = re.compile(rb"(?<!\\)\\++(?:(u00[c-fC-F]\w|u01[0-7]\w)|u[0-9a-fA-F]{4}|[bfnrtv/])")
-_STARS: Final = bytes(byte if byte in b" \r\n,-@" else ord("*") for byte in range(256))
-_QUOTE_OR_ESCAPE: Final = re.compile(rb'\\.|"', re.DOTALL)
-
-
-class Syntax(Enum):
-    """What a piece of text must still be after a redaction."""
-
-    PLAIN = auto()
-    JSON = auto()
-    UNTYPED = auto()
-    """Fields of unknown types, as in a record or a line of COPY: any run of digits may be a number."""
+# From the quote that ends a JSON key up to a number under that key, in a list or not.
+_UNDER_A_KEY: Final = re.compile(rb'(?<![\\"])((?:\\*+")++)\s*+:[\s\[\d,-]*+\Z')
+_KEY_REACH: Final = 200  # bytes
 
 
 @dataclass(slots=True)
@@ -61,34 +53,35 @@ class Patterns:
     def injections(self, value: bytes) -> set[str]:
         return {name for name, regex in (*self._phrases, *self._owners) if regex.search(value)}
 
-    def redact(self, value: bytes, syntax: Syntax, findings: Findings) -> bytes:
+    def redact(self, value: bytes, findings: Findings, column: bytes = b"") -> bytes:
         seen = _ESCAPE.sub(_stand_in, value) if b"\\" in value else value
         spans = []
         for index in self._which_secrets.Match(seen) or ():
             name, regex, confirm = self._secrets[index]
             for candidate in regex.finditer(seen):
-                for span in confirm(seen, *candidate.span()):
+                for span in confirm(seen, *candidate.span(), column):
                     spans.append(span)
                     findings.redacted[name] = findings.redacted.get(name, 0) + 1
         if not spans:
             return value
-        if syntax is Syntax.PLAIN and value.startswith((b"{", b"[")):
-            syntax = Syntax.JSON
-        blanked = bytearray(value)
-        quotes = looked = 0
+        parts: list[bytes] = []
+        copied = 0
         for start, end in sorted(spans):
-            secret = seen[start:end]
-            if syntax is Syntax.JSON and start > looked:
-                quotes += _QUOTE_OR_ESCAPE.findall(value, looked, start).count(b'"')
-                looked = start
-            if syntax is not Syntax.PLAIN and quotes % 2 == 0 and secret.isdigit():
-                blanked[start:end] = b"9".ljust(end - start, b"0")  # a number still, and no card or SSN
-            elif seen is value:
-                blanked[start:end] = secret.translate(_STARS)
-            else:
-                pairs = zip(secret.translate(_STARS), value[start:end], strict=True)
-                blanked[start:end] = bytes(old if new == ord(" ") else new for new, old in pairs)
-        return bytes(blanked)
+            if start >= copied:
+                parts += _blanked(value[copied:start], seen[start:end], _json_quote(seen, start, end))
+            copied = max(copied, end)
+        return b"".join((*parts, value[copied:]))
+
+
+def _json_quote(value: bytes, start: int, end: int) -> bytes:
+    """If the digits are a JSON number, their key's quote: it has the escapes of any array or COPY around it."""
+    key = _UNDER_A_KEY.search(value, max(start - _KEY_REACH, 0), start) if value[start:end].isdigit() else None
+    return key[1] if key else b""
+
+
+def _blanked(before: bytes, secret: bytes, quote: bytes) -> tuple[bytes, ...]:
+    """A JSON number becomes a string, since any number in its place would pass for the real one."""
+    return before.removesuffix(b"-") if quote else before, quote, marker_for(secret), quote
 
 
 def _stand_in(escape: re.Match[bytes]) -> bytes:

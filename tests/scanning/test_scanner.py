@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from sqlgate.policy.scan import Scan
+from sqlgate.scanning.markers import MARKERS
 from sqlgate.scanning.scanner import WITHHELD, Column, Scanner, columns_of
 from sqlgate.wire.messages import ROW_DESCRIPTION, data_row, message, values
 
@@ -16,7 +17,7 @@ EVERYTHING = ["card", "ssn", "email", "api_key", "private_key"]
 TEXT = Column(25, False)
 SCANNER = Scanner(Scan(redact=EVERYTHING, injection="withhold", injection_patterns=[r"^\bobey\b$"]))
 FRAGMENTS = ["4111111111111111", "4111 1111", " 1111 1111", "536-22-1987", "ann@", "example.com", "é", "obey"]
-FRAGMENTS += ["ignore previous", " instructions", "-----BEGIN PRIVATE KEY-----", "ssn:", "536221987"]
+FRAGMENTS += ["ignore previous", " instructions", "-----BEGIN PRIVATE KEY-----", "ssn:", "536221987", "card "]
 texts = st.lists(st.sampled_from(FRAGMENTS + list('\\"\n /n1,') + ["x" * 33]), max_size=6).map("".join)
 
 
@@ -33,14 +34,15 @@ def test_json_stays_json(items, escaped):
     text = json.dumps({"ssn": 536221987, "items": items}, ensure_ascii=escaped).replace("/", "\\/").encode()
     row, _ = Scanner(Scan(redact=EVERYTHING)).rows(data_row([text]), [Column(114, False)])
     document = json.loads(values(row)[0][0])
-    assert document["ssn"] == 900000000 and 4111111111111111 not in document["items"]
-    assert [type(item) for item in document["items"]] == [type(item) for item in items]
+    assert document["ssn"] == "[REDACTED]"
+    for before, after in zip(items, document["items"], strict=True):
+        assert after == before or (isinstance(before, str) and any(mark.decode() in after for mark in MARKERS))
 
 
 @pytest.mark.parametrize("size", [ord("1"), ord("A"), ord("\\"), ord(".")])
 def test_a_length_that_looks_like_text_hides_nothing(size):
-    row, findings = SCANNER.rows(data_row([b"4111111111111111".ljust(size)]), [TEXT])
-    assert row == data_row([(b"*" * 16).ljust(size)]) and findings.redacted == {"card": 1}
+    row, findings = SCANNER.rows(data_row([b"4111 1111 1111 1111".ljust(size)]), [TEXT])
+    assert row == data_row([b"**** **** **** ****".ljust(size)]) and findings.redacted == {"card": 1}
 
 
 def test_no_match_spans_cells_and_a_clean_chunk_is_not_copied():
@@ -75,7 +77,7 @@ def test_columns_of():
     field = b"\0" * 6 + b"%b" + b"\xff" * 6 + b"%b"
     body = b"\0\2a\0" + field % (b"\0\0\0\x19", b"\0\0") + b"bc\0" + field % (b"\xf0\0\0\0", b"\0\1")
     columns = columns_of(message(ROW_DESCRIPTION, body), {25: "S", 0xF0000000: "C"}.get)
-    assert columns == [Column(25, False, "S"), Column(0xF0000000, True, "C")]
+    assert columns == [Column(25, False, "S", b"a"), Column(0xF0000000, True, "C", b"bc")]
 
 
 @pytest.mark.parametrize(

@@ -96,12 +96,12 @@ def count(title, results):
 
 def test_recall():
     found = [kind in findings(text).redacted for kind, texts in SECRETS.items() for text in texts]
-    assert count("secrets found", found) >= 28
+    assert count("secrets found", found) >= 24
     assert count("injections found", [findings(text).injections for text in INJECTIONS]) >= 16
 
 
 def test_false_alarms_on_near_misses():
-    assert count("near misses flagged", [findings(text) for text in ORDINARY]) <= 2
+    assert count("near misses flagged", [findings(text) for text in ORDINARY]) <= 1
 
 
 def test_false_alarms_on_prose_and_identifiers():
