@@ -9,9 +9,14 @@ import click
 from psycopg.conninfo import conninfo_to_dict
 
 from sqlgate.cli.common import config_option, note, printable
+from sqlgate.cli.scan import seconds_option
 from sqlgate.errors import SqlgateError
 from sqlgate.policy.file import parse
+from sqlgate.scanning import sampling
 from sqlgate.setup.advice import upstream_advice
+from sqlgate.setup.exposure import Exposure, runs_unknown_code
+from sqlgate.setup.inspection import inspect, own_tables
+from sqlgate.setup.spelling import column_name
 from sqlgate.setup.starter import starter_policy
 from sqlgate.setup.survey import read_survey
 from sqlgate.wire.conninfo import Upstream
@@ -21,8 +26,9 @@ from sqlgate.wire.conninfo import Upstream
 @click.option("--upstream", metavar="URL", help="The database to guard.  [default: $SQLGATE_UPSTREAM]")
 @click.option("--agent", metavar="NAME", default="assistant", show_default=True, help="The first agent.")
 @click.option("--force", is_flag=True, help="Replace an existing policy file.")
+@seconds_option
 @config_option
-def init(upstream: str | None, agent: str, force: bool, config: Path) -> None:
+def init(upstream: str | None, agent: str, force: bool, seconds: int, config: Path) -> None:
     """Write a commented, read-only starter policy from the live schema."""
     overriding = os.environ.get("SQLGATE_UPSTREAM")
     if not (url := upstream or overriding):
@@ -31,12 +37,16 @@ def init(upstream: str | None, agent: str, force: bool, config: Path) -> None:
         raise SqlgateError(f"{config} already exists: pass --force to replace it")
     if not config.parent.is_dir() or config.is_dir():
         raise SqlgateError(f"cannot write {config}: name a file in a folder that exists")
-    catalog, survey = read_survey(Upstream.parse(url))
-    content = starter_policy(upstream, agent, catalog, survey).encode()
+    database = Upstream.parse(url)
+    catalog, survey = read_survey(database)
+    sampled = [table for table in own_tables(catalog, survey) if not runs_unknown_code(catalog, table)]
+    exposure = Exposure(catalog, survey, inspect(database, catalog, sampled, sampling.ROWS, seconds))
+    content = starter_policy(upstream, agent, catalog, exposure).encode()
     policy = parse(content, config).policy
     private = bool({"password", "sslpassword"} & conninfo_to_dict(upstream or "").keys())
     _write(config, content, 0o600 if private else 0o644)
 
+    _report(exposure)
     tables = len(policy.agent(agent).tables)
     click.echo(printable(f"Wrote {config}: {agent} may read {tables} of the tables and views, and change nothing."))
     option = "" if config == Path("sqlgate.toml") else f" --config {shlex.quote(str(config))}"
@@ -53,6 +63,18 @@ def init(upstream: str | None, agent: str, force: bool, config: Path) -> None:
         note("Warning: SQLGATE_UPSTREAM is set, and overrides the file's `upstream`.")
     if advice := upstream_advice(policy, catalog, survey):
         note(f"Warning: {advice}")
+
+
+def _report(exposure: Exposure) -> None:
+    for table in exposure.tables:
+        if doubt := exposure.left_out.get(table.oid):
+            click.echo(printable(f"Left out {table.full_name}: {doubt}"))
+            continue
+        for column, hidden in exposure.hidden(table).items():
+            action = f"Masked ({hidden.mask})" if hidden.mask else "Left out"
+            click.echo(printable(f"{action} {column_name(table, column)}: {hidden.reason}"))
+    for suspect in exposure.mentioned:
+        click.echo(printable(f"Left to redaction {column_name(suspect.table, suspect.column)}: {suspect.reason}"))
 
 
 def _write(path: Path, content: bytes, mode: int) -> None:

@@ -1,4 +1,4 @@
-"""Changes one limit in a policy file, and leaves the rest as its owner wrote it."""
+"""Changes a limit or adds masks in a policy file, and leaves the rest as its owner wrote it."""
 
 import codecs
 import contextlib
@@ -6,19 +6,19 @@ import os
 import stat
 import tempfile
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
-from tomlkit.items import InlineTable
+from tomlkit.items import InlineTable, Table
 
 from sqlgate.errors import SqlgateError
 from sqlgate.locks import locked_folder
 from sqlgate.policy import fields, file, source
 from sqlgate.policy.model import Thresholds
-from sqlgate.policy.names import NamePattern
+from sqlgate.policy.names import NamePattern, parse_column
 from sqlgate.policy.source import KeyPath
 
 
@@ -39,7 +39,7 @@ def changing_limit(
         before.policy.agent(agent)
         text = content.decode("utf-8-sig")
         places = _places(tomllib.loads(text), agent, section, key, table)
-        edited = _edit(text, places, value)
+        edited = _edit(text, dict.fromkeys(places, value))
         if edited is None:
             raise SqlgateError(f"cannot edit {path} without disturbing it: change {key} there by hand")
         if edited == text:
@@ -49,11 +49,52 @@ def changing_limit(
                 )
             yield before, before
             return
-        content = (codecs.BOM_UTF8 if content.startswith(codecs.BOM_UTF8) else b"") + edited.encode()
+        content = _encoded_like(content, edited)
         after = file.parse(content, path)
         with _replacing(target, content):
             yield before, after
         os.fsync(folder)
+
+
+def add_masks(path: Path, masks: Mapping[str, Mapping[str, fields.Mask]]) -> None:
+    """By agent and column. A column that the agent's section names already keeps the stronger mask."""
+    target = path.resolve()
+    with locked_folder(target.parent) as folder:
+        content = file.read(path)
+        policy = file.parse(content, path).policy
+        text = content.decode("utf-8-sig")
+        document = tomllib.loads(text)
+        changes: dict[KeyPath, int | str | None] = {}
+        for agent, wanted in masks.items():
+            section, present = _masks_section(document, agent), policy.agent(agent).masks
+            places = {parse_column(".".join(keys)): keys for keys in _leaves(_at(document, section) or {})}
+            for name, mask in wanted.items():
+                column = parse_column(name)
+                if column not in present or fields.stronger(present[column], mask) != present[column]:
+                    changes[(*section, *places.get(column, (name,)))] = mask
+        if (edited := _edit(text, changes)) is None:
+            raise SqlgateError(f"cannot edit {path} without disturbing it: run without --write, and paste the masks")
+        if edited != text:
+            content = _encoded_like(content, edited)
+            with _replacing(target, content):
+                file.parse(content, path)
+            os.fsync(folder)
+
+
+def written_masks(path: Path, agent: str) -> tuple[dict[str, str], bool]:
+    """The masks in the agent's own section, and whether they stand under a header of their own."""
+    document = tomlkit.parse(file.read(path).decode("utf-8-sig"))
+    masks = _at(document, _masks_section(document, agent))
+    written = {".".join(keys): str(mask) for keys, mask in _leaves(masks or {}).items()}
+    return written, isinstance(masks, Table) and not masks.is_super_table()
+
+
+def _masks_section(document: dict[str, Any], agent: str) -> KeyPath:
+    return _spelt(document, (*_spelt(document, (), "agents"), agent), "masks")
+
+
+def _encoded_like(content: bytes, text: str) -> bytes:
+    return (codecs.BOM_UTF8 if content.startswith(codecs.BOM_UTF8) else b"") + text.encode()
 
 
 def _is_set(limits: Thresholds, key: str, table: NamePattern | None) -> bool:
@@ -86,20 +127,21 @@ def _at(document: Any, path: KeyPath) -> Any:
     return document
 
 
-def _edit(text: str, places: list[KeyPath], value: int | str | None) -> str | None:
+def _edit(text: str, changes: Mapping[KeyPath, int | str | None]) -> str | None:
     """The new text, or None if it would differ in more than these places."""
-    expected = _values(text) | dict.fromkeys(places, value)
+    expected = _values(text) | dict(changes)
     if (expected := {path: item for path, item in expected.items() if item is not None}) == _values(text):
         return text
     try:
-        edited = text.replace("\r\n", "\n")
-        for place in places:
-            document = tomlkit.parse(edited)
+        document = tomlkit.parse(text.replace("\r\n", "\n"))
+        for place, value in changes.items():
             if value is None:
                 _remove(document, place)
             else:
                 _put(document, place, value)
-            edited = document.as_string()
+            if not isinstance(_at(document, place[:-1]), Table):  # tomlkit spaces other tables well only once
+                document = tomlkit.parse(document.as_string())
+        edited = document.as_string()
         if _values(edited) != expected:
             return None
     except (TOMLKitError, ValueError):
@@ -108,7 +150,10 @@ def _edit(text: str, places: list[KeyPath], value: int | str | None) -> str | No
 
 
 def _values(text: str) -> dict[KeyPath, Any]:
-    document = tomllib.loads(text)
+    return _leaves(tomllib.loads(text))
+
+
+def _leaves(document: dict[str, Any]) -> dict[KeyPath, Any]:
     found = {path: _at(document, path) for path in source.key_paths(document)}
     return {path: value for path, value in found.items() if not isinstance(value, dict)}
 

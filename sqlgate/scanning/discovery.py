@@ -5,41 +5,32 @@ from collections import Counter
 from typing import Final, NamedTuple, get_args
 
 from sqlgate.catalog.model import Catalog, Column, Relation
-from sqlgate.policy.fields import Mask, stronger
+from sqlgate.policy.fields import Mask
 from sqlgate.policy.scan import Scan, Secret
+from sqlgate.scanning import names
 from sqlgate.scanning.presidio import Recognizers
-from sqlgate.scanning.sampling import holds_text
+from sqlgate.scanning.sampling import Sample, holds_text
+from sqlgate.scanning.secrets import could_be_card
 from sqlgate.scanning.text import Findings, Patterns
 
-# A name counts by how it ends: billing_email holds one, and email_verified does not.
-_NAME_ENDINGS: Final = {
-    "card": r"(credit_?card|card_?(number|num|no)|cc_?(number|num)|pan|cvv2?|cvc)",
-    "ssn": r"(ssn|social_security)(_number|_no)?",
-    "national_id": r"(passport|nino|bsn|cpf|aadhaar|drivers?_licen[cs]e)(_number|_no)?"
-    r"|(national|tax|taxpayer)_(id|number)",
-    "bank_account": r"iban|bank_account(_number|_no)?|(account|routing)_number",
-    "password": r"(password|passwd|pwd|passphrase)(_hash|_digest|_salt)?",
-    "secret": r"secret|token|(api|access|secret|private|signing|encryption)_?key|credentials?|recovery_codes",
-    "email": r"e_?mails?(_address)?",
-    "phone": r"(phone|telephone|mobile|fax)(_number|_no)?|msisdn",
-    "birth_date": r"dob|date_of_birth|birth_?(date|day)|born_on",
-    "person_name": r"(first|last|middle|maiden|given|family)_?name|surname",
-    "address": r"street(_address)?|(home|postal|billing|shipping|mailing)_address"
-    r"|address_?(line_?)?\d|^address",
-    "ip_address": r"ip(_addr|_address)?",
-    "salary": r"salary",
-}
-_NAMES: Final = {kind: re.compile(rf"(?:^|_)(?:{ending})$") for kind, ending in _NAME_ENDINGS.items()}
-_PEOPLE: Final = re.compile(
-    r"(?:^|_)(?:(?:user|customer|employee|patient|person|contact|member|student)s?|people|staff)$"
+_ANYWHERE: Final = re.compile(
+    rb"\$(?:2[abxy]|argon2\w+|scrypt|[156yP])\$\S{20}|pbkdf2[_:]sha\d+[$:]|SCRAM-SHA-256\$|://[^\s:/@]*+:[^\s/@]++@"
 )
-_WORD_BREAK: Final = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|\W+")
 _SHAPES: Final = {
-    "password": re.compile(rb"\$(?:2[abxy]|argon2\w+|scrypt|[56y])\$.{20}|pbkdf2[_:]sha\d+[$:]|SCRAM-SHA-256\$"),
-    "phone": re.compile(rb"\+[1-9](?:[ ().-]{0,2}\d){8,14}\Z|\(\d{3}\) \d{3}-\d{4}\Z"),
+    "phone": re.compile(rb"\+[1-9](?:[ ().-]{0,2}\d){8,14}|\(\d{3}\) \d{3}-\d{4}"),
+    "bank_account": re.compile(rb"[A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){3,7}(?: ?[A-Z0-9]{1,3})?"),
 }
-_JOINED_ON: Final = ("email", "phone")  # a hash keeps joins and counts working
-_BOOLEAN: Final = "B"
+_RANDOM: Final = re.compile(rb"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+/]{24,}=*")
+# A key with a value in JSON, hstore, YAML or a query string.
+_KEY: Final = re.compile(
+    rb'(?m)(?:"([\w .-]{2,64})\\*"\s*(?::|=>)|^ *:?(\w{2,64}):\s|(?<!\w)(\w{2,64})=)'
+    rb'(?!\s*+(?:null|NULL|true|false|""|\[\]|\{|&|$))'
+)
+_PLAIN_KEY: Final = re.compile(rb"[\w.:/-]+")
+_JOINED_ON: Final = frozenset({"email", "phone", "person_name", "ip_address"})  # a hash keeps joins and counts working
+_CAN_BE_NUMBERS: Final = frozenset({"card", "ssn", "national_id", "bank_account", "phone", "salary", "birth_date"})
+_REDACTED_IN_RESULTS: Final = frozenset({"card", "ssn", "email"})
+_RARE: Final = 0.1
 
 
 class Suspect(NamedTuple):
@@ -48,10 +39,17 @@ class Suspect(NamedTuple):
     mask: Mask
     by_name: list[str]
     by_value: list[str]
+    is_incidental: bool = False
+    """Free text with a rare mention of something that redaction finds too."""
 
     @property
     def kinds(self) -> list[str]:
         return sorted({*self.by_name, *self.by_value})
+
+    @property
+    def reason(self) -> str:
+        evidence = " and ".join(["name"] * bool(self.by_name) + ["values"] * bool(self.by_value))
+        return f"{', '.join(self.kinds)} (by {evidence})"
 
 
 class Classifier:
@@ -60,34 +58,68 @@ class Classifier:
         self._recognizers = recognizers
         self._patterns = Patterns(Scan(redact=frozenset(get_args(Secret))))
 
-    def suspect(self, table: Relation, column: Column, values: list[bytes]) -> Suspect | None:
-        category = self._catalog.base_type(column.type).category
-        by_name = [] if category == _BOOLEAN else _named_kinds(table.name, column.name)
-        by_value = self._kinds_in(values, holds_text(self._catalog, column))
+    def suspects(self, table: Relation, sample: Sample) -> list[Suspect]:
+        return [found for column in table.columns if (found := self._suspect(table, column, sample))]
+
+    def _suspect(self, table: Relation, column: Column, sample: Sample) -> Suspect | None:
+        kind, is_text = self._catalog.base_type(column.type), holds_text(self._catalog, column)
+        by_name = list(names.column_kinds(table, column.name))
+        if not is_text and kind.name != "uuid":  # prompt_tokens is a count, and password_set a flag
+            is_code = re.search(r"(^|_)(pin|otp|passcode)(_code)?$", column.name.lower())
+            by_name = [k for k in by_name if kind.category != "B" and (k in _CAN_BE_NUMBERS or is_code)] + [
+                k for k in by_name if k == "ip_address" and kind.category == "I"
+            ]
+        values = sample.values.get(column.name, [])
+        mentions = self._mentions(column.name, values)
+        shaped = self._shapes(table, column.name, values, is_text)
+        keyed = _kinds_under_keys(table, column.name, sample) if is_text else set()
+        by_value = sorted({*mentions, *shaped, *keyed})
         if not (by_name or by_value):
             return None
-        masks: list[Mask] = [
-            "hash" if kind in _JOINED_ON and category == "S" else "redact" for kind in by_name + by_value
-        ]
-        return Suspect(table, column.name, stronger(*masks), by_name, by_value)
+        is_prose = kind.category == "S" and sum(b" " in value for value in values) > len(values) / 2
+        joins = kind.category == "S" and _JOINED_ON.issuperset(by_name + by_value) and not keyed
+        is_rare = _REDACTED_IN_RESULTS.issuperset(mentions) and mentions.total() <= _RARE * len(values)
+        is_incidental = is_prose and is_rare and not (by_name or shaped or keyed)
+        return Suspect(table, column.name, "hash" if joins else "redact", by_name, by_value, is_incidental)
 
-    def _kinds_in(self, values: list[bytes], is_text: bool) -> list[str]:
+    def _mentions(self, column: str, values: list[bytes]) -> Counter[str]:
         counts: Counter[str] = Counter()
-        bare_cards = 0
-        for value in values:
+        [might_hold_one] = self._patterns.secret_filters
+        for value in values if might_hold_one.search(b"\0".join(values)) else ():
             findings = Findings()
-            self._patterns.redact(value, findings, b"card")
-            counts.update([*findings.redacted, *(k for k, shape in _SHAPES.items() if shape.match(value))])
-            bare_cards += value.isdigit() and "card" in findings.redacted
-        # One identifier in ten passes the Luhn check by chance, and nearly every card number does.
-        if bare_cards <= sum(value.isdigit() for value in values) / 2:
-            counts["card"] -= bare_cards
-        recognized = self._recognizers.kinds(values) if self._recognizers and is_text else []
-        return sorted({*+counts, *recognized})
+            self._patterns.redact(value, findings, column.encode())
+            counts.update(findings.redacted.keys())
+        return counts
+
+    def _shapes(self, table: Relation, column: str, values: list[bytes], is_text: bool) -> set[str]:
+        most = len(values) / 2
+        kinds = {kind for kind, shape in _SHAPES.items() if sum(map(bool, map(shape.fullmatch, values))) > most}
+        if "bank_account" in kinds and sum(map(_passes_iban_check, values)) <= most:
+            kinds.remove("bank_account")
+        if _ANYWHERE.search(b"\n".join(values)):
+            kinds.add("password")
+        if not re.search(r"(?i:(^|_)(id|ean|gtin|barcode|imei|sku))$|Id$", column):
+            # One identifier in ten passes the Luhn check by chance, and nearly every card number does.
+            if sum(value.isdigit() and could_be_card(value) for value in values) > most:
+                kinds.add("card")
+            if names.holds_accounts(table) and sum(map(bool, map(_RANDOM.fullmatch, values))) > most:
+                kinds.add("secret")
+        return kinds.union(self._recognizers.kinds(values) if self._recognizers and is_text else ())
 
 
-def _named_kinds(table: str, column: str) -> list[str]:
-    table, column = (_WORD_BREAK.sub("_", name).lower() for name in (table, column))
-    if column in ("name", "full_name", "fullname") and _PEOPLE.search(table):
-        return ["person_name"]
-    return [kind for kind, name in _NAMES.items() if name.search(column)]
+def _passes_iban_check(value: bytes) -> bool:
+    text = value.replace(b" ", b"")
+    if not (text.isalnum() and _SHAPES["bank_account"].fullmatch(value)):
+        return False
+    return int("".join(str(int(chr(byte), 36)) for byte in text[4:] + text[:4])) % 97 == 1
+
+
+def _kinds_under_keys(table: Relation, column: str, sample: Sample) -> set[str]:
+    """Keys inside the column's documents, or beside it in a key-value table. Only their kinds come out."""
+    documents = (v for v in sample.values.get(column, []) if v[:1] in b'{["(-' or b"\n" in v or b"=" in v)
+    keys = {b"".join(found) for value in documents for found in _KEY.findall(value)}
+    if column in names.keys_and_values(table)[1]:
+        if names.holds_settings(table) and not sample.keys:
+            return {"secret"}  # nothing shows yet what will be kept here
+        keys.update(key for key in sample.keys if _PLAIN_KEY.fullmatch(key) or names.holds_settings(table))
+    return {kind for key in keys for kind in names.kinds_of(key.decode(errors="replace"))}

@@ -1,22 +1,17 @@
 """A commented, read-only policy for a database as it is now."""
 
-import re
 from collections.abc import Iterator
 from typing import Final
 
 from sqlgate.catalog.model import Catalog, Relation
 from sqlgate.policy import units
 from sqlgate.policy.model import QUANTITIES, Budgets, Policy, Thresholds
-from sqlgate.policy.names import NamePattern
-from sqlgate.setup.survey import Survey, tables_of
-from sqlgate.sql.grammar import quote_name
+from sqlgate.setup.exposure import Exposure
+from sqlgate.setup.spelling import column_name, policy_name, toml_comment, toml_key, toml_string
 
-_CREDENTIAL: Final = re.compile(
-    r"passw(or)?d|passphrase|secret(?!ar)|credential"
-    r"|(api|access|private|signing|encryption|session|ssh)_?key|(recovery|backup)_code"
-    r"|(access|refresh|auth|api)token|(\b|_)(token|pwd|pw_?hash|t?otp|jwt)s?(\b|_)"
-)
-_WORD_START: Final = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
+# About 64,000 tokens. Row limits do not bound a result: one json_agg can carry a whole table.
+_RESULT_BYTES: Final = 256 << 10
+_BUDGET_BYTES: Final = 16 << 20
 _TRIGGER_TYPES: Final = ("trigger", "event_trigger")
 
 _TEMPLATE: Final = """\
@@ -41,13 +36,16 @@ functions = [
 [agents.{agent}.side_effects]
 # audit_log = ["insert"]
 
+# Tables with private columns list the ones that may be read, so a column that is added later stays closed.
+[agents.{agent}.columns]
+{columns}
 # Columns to hide in a table that is otherwise readable: redact, null, hash, partial or deny.
 [agents.{agent}.masks]
 {masks}
 # Secrets to blank out wherever they turn up in results, and what to do about text that reads as
 # instructions to the agent: record, withhold or read_only. Best effort: masks are the guarantee.
 [agents.{agent}.scan]
-redact = ["card", "ssn", "api_key", "private_key"]
+redact = ["card", "ssn", "api_key", "private_key"{email}]
 injection = "record"
 
 # What is held for `sqlgate review`: a statement with a risk score above this, from 0 to 1,
@@ -65,52 +63,47 @@ window = "{window}"
 {budgets}"""
 
 
-def starter_policy(upstream: str | None, agent: str, catalog: Catalog, survey: Survey) -> str:
+def starter_policy(upstream: str | None, agent: str, catalog: Catalog, exposure: Exposure) -> str:
     """Without `upstream`, the file leaves it to the environment."""
-    tables = [table for table in tables_of(catalog) if not table.is_partition and table.oid not in survey.in_extensions]
+    guarded = [table for table in exposure.tables if exposure.hidden(table) and table.oid not in exposure.left_out]
+    # A table that is left out keeps its masks, for its views and for the day that it is let in.
     masks = [
-        f'# {_string(_column_name(table, column))} = "deny"\n'
-        for table in tables
-        for column in filter(_looks_secret, table.column_names)
+        f'{toml_string(column_name(table, column))} = "{hidden.mask}"  # {hidden.reason}\n'
+        for table in exposure.tables
+        for column, hidden in exposure.hidden(table).items()
+        if hidden.mask and (table.kind not in "vm" or table.oid not in exposure.left_out)
     ]
     return _TEMPLATE.format(
-        upstream=f"upstream = {_string(upstream)}" if upstream else "# SQLGATE_UPSTREAM names the database.",
+        upstream=f"upstream = {toml_string(upstream)}" if upstream else "# SQLGATE_UPSTREAM names the database.",
         listen=Policy.model_fields["listen"].default,
-        agent=_key(agent),
-        functions="".join(f"    # {_string(name)},\n" for name in _functions(catalog)),
-        tables="".join(_table_line(table, catalog, survey) for table in tables),
+        agent=toml_key(agent),
+        functions="".join(f"    # {toml_string(name)},\n" for name in _functions(catalog)),
+        tables="".join(_table_line(table, exposure) for table in exposure.tables),
+        columns="".join(_columns_line(table, exposure) for table in guarded),
+        email=', "email"' * any("email" in suspect.kinds for suspect in exposure.mentioned),
         masks="".join(masks) or '# "customers.email" = "partial"\n',
-        thresholds="".join(_limits(Thresholds())),
+        thresholds="".join(_limits(Thresholds(bytes=_RESULT_BYTES))),
         window=units.format_duration(Budgets().window),
-        budgets="".join(_limits(Budgets())),
+        budgets="".join(_limits(Budgets(bytes=_BUDGET_BYTES))),
     )
 
 
-def _table_line(table: Relation, catalog: Catalog, survey: Survey) -> str:
-    entry = f'{_key(_policy_name(table.schema, table.name))} = ["select"]'
-    doubt = next(_doubts(table, catalog, survey), None)
-    return f"# {entry}  # {doubt}\n" if doubt else f"{entry}\n"
+def _table_line(table: Relation, exposure: Exposure) -> str:
+    entry = f'{toml_key(policy_name(table.schema, table.name))} = ["select"]'
+    doubt = exposure.left_out.get(table.oid)
+    return f"# {entry}  # {toml_comment(doubt)}\n" if doubt else f"{entry}\n"
 
 
-def _doubts(table: Relation, catalog: Catalog, survey: Survey) -> Iterator[str]:
-    if _looks_secret(table.name) or _looks_secret(table.schema):
-        yield "its name suggests credentials"
-    for column in filter(_looks_secret, table.column_names):
-        yield f"the column {_string(column)} suggests credentials"
-    for other in catalog.reachable(table, "source", "child")[1:]:
-        if any(map(_looks_secret, (other.schema, other.name, *other.column_names))):
-            yield f"it reads {_string(other.full_name)}, which may hold credentials"
-    if "SELECT" not in survey.privileges.get(table.oid, ()) or not catalog.defined.schemas.get(table.schema):
-        yield "the upstream role cannot read it"
-
-
-def _looks_secret(name: str) -> bool:
-    return bool(_CREDENTIAL.search(re.sub(r"\W", "_", _WORD_START.sub("_", name)).lower()))
+def _columns_line(table: Relation, exposure: Exposure) -> str:
+    closed = {name: hidden.reason for name, hidden in exposure.hidden(table).items() if not hidden.mask}
+    listed = ", ".join(toml_string(policy_name("public", name)) for name in table.column_names if name not in closed)
+    reasons = "".join(toml_comment(f"# Without {name}: {reason}") + "\n" for name, reason in closed.items())
+    return f"{reasons}{toml_key(policy_name(table.schema, table.name))} = {{ select = [{listed}] }}\n"
 
 
 def _functions(catalog: Catalog) -> list[str]:
     names = {
-        _policy_name(function.schema, function.name)
+        policy_name(function.schema, function.name)
         for function in catalog.defined.functions
         if not function.extension and catalog.types[function.returns].name not in _TRIGGER_TYPES
     }
@@ -123,22 +116,3 @@ def _limits(limits: Thresholds) -> Iterator[str]:
     for quantity in QUANTITIES:
         amount = limits.limit(quantity)
         yield (f'bytes = "{units.format_size(amount)}"\n' if quantity == "bytes" else f"{quantity} = {amount:_}\n")
-
-
-def _policy_name(schema: str, name: str) -> str:
-    return str(NamePattern.parse(quote_name(schema, name))).removeprefix("public.")
-
-
-def _column_name(table: Relation, column: str) -> str:
-    return f"{_policy_name(table.schema, table.name)}.{_policy_name('public', column)}"
-
-
-def _key(text: str) -> str:
-    return text if re.fullmatch(r"[A-Za-z0-9_-]+", text) else _string(text)
-
-
-def _string(text: str) -> str:
-    """A TOML string on one printable line, which is safe in a comment too."""
-    if '"' in text and "'" not in text and text.isprintable():
-        return f"'{text}'"
-    return '"' + "".join(c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08X}" for c in text) + '"'

@@ -30,7 +30,11 @@ _QUERY: Final = f"""SELECT convert_to(json_build_object(
                 ELSE has_any_column_privilege(me.oid, c.oid, privilege) END)), '{{}}')
         FROM pg_class c WHERE c.oid >= {FIRST_USER_OID} AND relkind IN ('r', 'p', 'v', 'm', 'f')),
     'in_extensions', ARRAY(SELECT objid::int8 FROM pg_depend
-        WHERE classid = 'pg_class'::regclass AND deptype = 'e'),
+        WHERE classid = 'pg_class'::regclass AND deptype = 'e'
+        UNION SELECT c.oid::int8 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+        WHERE nspname <> 'public' AND n.oid IN (
+                SELECT objid FROM pg_depend WHERE classid = 'pg_namespace'::regclass AND deptype = 'e')
+            OR nspname ~ '^_timescaledb_' OR relname ~ '^(compress)?_hyper_[0-9]+_[0-9]+_chunk$'),
     'row_secured', ARRAY(SELECT oid::int8 FROM pg_class WHERE relrowsecurity),
     'arguments', (SELECT coalesce(json_object_agg(oid, proargtypes::oid[]::int8[]), '{{}}')
         FROM pg_proc WHERE oid >= {FIRST_USER_OID})

@@ -27,7 +27,7 @@ def test_the_shop(scan):
     result = scan()
     assert result.exit_code == 1
     assert result.stdout.splitlines()[-1] == (
-        'masks = { "customers.name" = "redact", "customers.email" = "hash", "customers.ssn" = "redact", '
+        'masks = { "customers.name" = "hash", "customers.email" = "hash", "customers.ssn" = "redact", '
         '"secrets.token" = "redact" }'
     )
     assert "Sampling tables" in result.stderr

@@ -64,8 +64,8 @@ def test_what_is_left_out_and_what_is_left_to_the_owner(init, config, shop):
         CREATE VIEW innocent AS SELECT token AS word FROM secrets; CREATE TABLE packaged (id int)""")
     shop.run("ALTER EXTENSION plpgsql ADD TABLE packaged; CREATE TABLE closed (id int)", admin=True)
     assert init().exit_code == 0
-    text, withheld = config.read_text(), {"users", "api_keys", "secrets", "innocent", "closed"}
-    assert {"events", "secretaries", "customers"} <= listed(config)
+    text, withheld = config.read_text(), {"api_keys", "secrets", "innocent", "closed"}
+    assert {"users", "events", "secretaries", "customers"} <= listed(config)
     assert not withheld & listed(config)
     assert not re.search("events_2025|packaged|log_refund|_seq", text)
     assert not load(config).policy.agent("assistant").functions
@@ -74,7 +74,7 @@ def test_what_is_left_out_and_what_is_left_to_the_owner(init, config, shop):
     agent = load(config).policy.agent("assistant")
     assert withheld <= listed(config)
     assert {pattern.name for pattern in agent.functions} == {"order_total", "purge_tickets", "upper"}
-    assert {column for _, column in agent.masks} == {"passwordHash", "token", "a\ntoken"}
+    assert {column for _, column in agent.masks} >= {"passwordHash", "token", "a\ntoken"}
 
 
 def test_only_force_overwrites_and_a_password_stays_private(init, config, shop):

@@ -1,0 +1,100 @@
+"""What a starter policy leaves out and what it masks, each with its reason."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sqlgate.catalog.model import Catalog, Relation
+from sqlgate.policy.fields import Mask
+from sqlgate.scanning import names
+from sqlgate.setup.inspection import Inspection, own_tables
+from sqlgate.setup.survey import Survey
+
+
+class Hidden(NamedTuple):
+    mask: Mask | None
+    """None leaves the column off its table's list: a mask would show a number or a date as NULL."""
+    reason: str
+
+
+def runs_unknown_code(catalog: Catalog, view: Relation) -> bool:
+    """Whether reading it calls a function of the database's that may read any table."""
+    views = (other for other in catalog.reachable(view, "source") if other.kind in "vm")
+    called = (catalog.functions.get(oid) for other in views for oid in catalog.bound_to(other.oid))
+    return any(function and function.volatility != "i" for function in called)
+
+
+class Exposure:
+    def __init__(self, catalog: Catalog, survey: Survey, inspection: Inspection) -> None:
+        self._catalog, self._survey, self._inspection = catalog, survey, inspection
+        self.tables = own_tables(catalog, survey)
+        self._hidden: dict[int, dict[str, Hidden]] = {table.oid: {} for table in self.tables}
+        suspects = [suspect for found in inspection.suspects.values() for suspect in found]
+        self.mentioned = [suspect for suspect in suspects if suspect.is_incidental]
+        """Columns that are left to redaction."""
+        for suspect in suspects:
+            if not suspect.is_incidental:
+                self._hide(suspect.table, suspect.column, suspect.mask, suspect.reason)
+        has_sessions = any(map(names.holds_sessions, self.tables))
+        for table in self.tables:
+            self._hide_copies(table, has_sessions)
+        self.left_out = {table.oid: doubt for table in self.tables if (doubt := next(self._doubts(table), None))}
+
+    def hidden(self, table: Relation) -> dict[str, Hidden]:
+        return self._hidden.get(table.oid, {})
+
+    def _hide(self, table: Relation, name: str, mask: Mask | None, reason: str) -> None:
+        """In its parents and children too, which show the same rows."""
+        for other in self._catalog.reachable(table, "parent", "child"):
+            for column in other.columns:
+                if column.name == name and other.oid in self._hidden:
+                    kind = self._catalog.base_type(column.type)
+                    shows_marker = kind.category == "S" or kind.name in ("json", "jsonb")
+                    self._hidden[other.oid].setdefault(name, Hidden(mask if shows_marker else None, reason))
+
+    def _hide_copies(self, table: Relation, has_sessions: bool) -> None:
+        hidden = self.hidden(table)
+        for column in table.columns:
+            kind = self._catalog.base_type(column.type)
+            if column.name in self._inspection.unreadable.get(table.oid, ()) and table.oid in self._survey.privileges:
+                if "SELECT" in self._survey.privileges[table.oid]:
+                    self._hide(table, column.name, None, "the upstream role cannot read it")
+            elif has_sessions and column.name in ("session_id", "sessionId", "sid") and kind.category == "S":
+                self._hide(table, column.name, "hash", "a session's id may be its cookie")
+        for column in table.columns:
+            if hidden.keys() & self._catalog.generated_from(table, column):
+                self._hide(table, column.name, "redact", "generated from a hidden column")
+            elif hidden and self._catalog.base_type(column.type).name == "tsvector":
+                self._hide(table, column.name, None, "may index a hidden column")
+
+    def _doubts(self, table: Relation) -> Iterator[str]:
+        catalog, survey, unsampled = self._catalog, self._survey, self._inspection.unsampled
+        if what := _closed(table):
+            yield f"its name suggests {what}"
+        if "SELECT" not in survey.privileges.get(table.oid, ()) or not catalog.defined.schemas.get(table.schema):
+            yield "the upstream role cannot read it"
+        sources = catalog.reachable(table, "source")
+        for other in (*catalog.reachable(table, "source", "child"), *catalog.reachable(table, "parent")):
+            if what := _closed(other):
+                yield f"it shares rows with {other.full_name}, which may hold {what}"
+        for view in sources:
+            for source in catalog.linked("source", view):
+                *_, whole = catalog.governors(source)
+                if whole.oid in survey.in_extensions:
+                    yield f"it reads {source.full_name}, which belongs to an extension"
+                for column in catalog.columns_read_by(view, source):
+                    if column in self.hidden(whole):
+                        yield f"it reads {source.full_name}.{column}, which is hidden"
+        if runs_unknown_code(catalog, table):
+            yield "it calls a function that may read any table"
+        # A view that is only slow shows nothing that its tables' samples did not.
+        is_known = len(sources) > 1 and not any(other.oid in unsampled for other in sources[1:])
+        if table.oid in unsampled and not (table.kind == "v" and is_known and "57014" in unsampled[table.oid]):
+            yield f"it could not be sampled ({unsampled[table.oid]})"
+        if table.columns and sum(not each.mask for each in self.hidden(table).values()) == len(table.columns):
+            yield "all of its columns look private"
+
+
+def _closed(table: Relation) -> str | None:
+    if names.is_credential(table.name) or names.is_credential(table.schema) or table.schema == "vault":
+        return "credentials"
+    return "login sessions" if names.holds_sessions(table) else None
