@@ -7,7 +7,7 @@ from typing import Final, NamedTuple, get_args
 from sqlgate.catalog.model import Catalog, Column, Relation
 from sqlgate.policy.fields import Mask
 from sqlgate.policy.scan import Scan, Secret
-from sqlgate.scanning import names
+from sqlgate.scanning import labels, names
 from sqlgate.scanning.presidio import Recognizers
 from sqlgate.scanning.sampling import Sample, holds_text
 from sqlgate.scanning.secrets import could_be_card
@@ -98,7 +98,7 @@ class Classifier:
             kinds.remove("bank_account")
         if _ANYWHERE.search(b"\n".join(values)):
             kinds.add("password")
-        if not re.search(r"(?i:(^|_)(id|ean|gtin|barcode|imei|sku))$|Id$", column):
+        if not labels.says_identifier(b"", 0, column.encode()):
             # One identifier in ten passes the Luhn check by chance, and nearly every card number does.
             if sum(value.isdigit() and could_be_card(value) for value in values) > most:
                 kinds.add("card")

@@ -27,8 +27,8 @@ _ENDINGS: Final = {
     "national_id": r"(passport|nino|bsn|cpf|aadhaar|drivers?_licen[cs]e)(_number|_no)?"
     r"|(national|tax|taxpayer)_(id|number)",
     "bank_account": r"iban|bank_account(_number|_no)?|(account|routing)_number",
-    "email": r"e_?mails?(_address)?",
-    "phone": r"(phone|telephone|mobile|fax)(_number|_no)?|msisdn",
+    "email": r"e_?mails?(_address|_change|_normalized|_lower)?",
+    "phone": r"(phone|telephone|mobile|fax)(_number|_no|_change|_e164)?|msisdn",
     "birth_date": r"dob|date_of_birth|birth_?(date|day)|born_on",
     "person_name": r"(first|last|middle|maiden|given|family|customer|patient|employee|contact|holder)_?name|surname",
     "address": r"street(_address)?|(home|postal|billing|shipping|mailing)_address|address_?(line_?)?\d|^address",
@@ -72,6 +72,8 @@ def column_kinds(table: Relation, column: str) -> tuple[str, ...]:
     """`hash` is a secret in a table of accounts, and not in one of files."""
     name, table_name = _words(column), _words(table.name)
     if name in ("name", "full_name", "fullname", "display_name") and _PEOPLE.search(table_name):
+        return ("person_name",)
+    if name in ("raw_user_meta_data", "identity_data"):  # Supabase fills them from the identity provider
         return ("person_name",)
     if _SECRET_IN_AN_ACCOUNT.search(name) and holds_accounts(table):
         return ("secret",)

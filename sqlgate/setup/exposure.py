@@ -78,11 +78,11 @@ class Exposure:
                 yield f"it shares rows with {other.full_name}, which may hold {what}"
         for view in sources:
             for source in catalog.linked("source", view):
-                *_, whole = catalog.governors(source)
-                if whole.oid in survey.in_extensions:
+                family = catalog.reachable(source, "parent")
+                if source.oid in survey.in_extensions:
                     yield f"it reads {source.full_name}, which belongs to an extension"
                 for column in catalog.columns_read_by(view, source):
-                    if column in self.hidden(whole):
+                    if any(column in self.hidden(member) for member in family):
                         yield f"it reads {source.full_name}.{column}, which is hidden"
         if runs_unknown_code(catalog, table):
             yield "it calls a function that may read any table"

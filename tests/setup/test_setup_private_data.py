@@ -17,7 +17,9 @@ SCHEMA = """
     CREATE TABLE staff_all PARTITION OF staff DEFAULT; INSERT INTO staff VALUES ('CANARY');
     CREATE MATERIALIZED VIEW copied AS SELECT hash AS h FROM logins; CREATE VIEW handles AS SELECT login FROM logins;
     CREATE SCHEMA _timescaledb_internal; CREATE TABLE _timescaledb_internal.chunk AS SELECT 'CANARY' AS x;
-    CREATE TABLE files AS SELECT 'Mug' AS name, md5('') AS hash, '4006381333931' AS ean, 7 AS prompt_tokens"""
+    CREATE VIEW daily AS TABLE _timescaledb_internal.chunk; CREATE VIEW some_staff AS TABLE staff_all;
+    CREATE TABLE files AS SELECT 'Mug' AS name, md5('') AS hash, '4006381333931' AS ean, 7 AS prompt_tokens,
+        '4111111111111111' AS order_number"""
 
 
 def run(config, *args):
@@ -33,7 +35,7 @@ def test_init_hides_private_data_and_nothing_else(shop, tmp_path, start_gate):
     agent = start_gate(config.read_text()).connect("assistant")
     for table in ("logins", "options", "trail", "staff", "staff_all", "customers"):
         assert "CANARY" not in str(agent.execute(f"SELECT * FROM {table}").fetchall())
-    for table in ("django_session", "copied", "tax_forms", "_timescaledb_internal.chunk"):
+    for table in ("django_session", "copied", "daily", "some_staff", "tax_forms", "_timescaledb_internal.chunk"):
         with pytest.raises(psycopg.errors.InsufficientPrivilege):
             agent.execute(f"TABLE {table}")
     assert agent.execute("TABLE files").fetchall() == shop.rows("TABLE files")
