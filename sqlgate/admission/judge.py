@@ -11,7 +11,9 @@ from sqlgate.admission.effects import effects_of, with_read_limits
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.pins import Pins
 from sqlgate.admission.privacy.lookups import Lookups, relation_named
+from sqlgate.admission.privacy.masked_values import MaskedValues
 from sqlgate.admission.privacy.rewriter import Rewriter
+from sqlgate.admission.privacy.value_checks import ValueCheck, has_marker, scan_markers
 from sqlgate.admission.row_guards import guard_rows
 from sqlgate.admission.schema_changes import SchemaJudge
 from sqlgate.admission.setting_calls import check_bound_setting
@@ -47,9 +49,18 @@ class Judge:
         self.path = self.catalog.search_path(search_path)
         self._cache: dict[bytes, Admission] = {}
         self._cached_bytes = 0
+        self._markers = scan_markers(self.agent.scan)
 
     def known(self, sql: bytes) -> Admission | None:
-        return (self._cache.get(sql) or self._cache.get(shape_of(sql))) if len(sql) <= LARGE else None
+        if len(sql) > LARGE:
+            return None
+        if admission := self._cache.get(sql):
+            return admission
+        admission = self._cache.get(shape_of(sql))
+        # A shape's verdict holds only for constants in which the scanner left no marker.
+        if self._markers and admission and admission.effects.writes and has_marker(sql, self._markers):
+            return None
+        return admission
 
     def admit(self, sql: bytes) -> Admission:
         """The verdict on UTF-8 text."""
@@ -86,6 +97,9 @@ class Judge:
             if any(isinstance(n, int) and declared.get(n, 0) not in _TEXT_TYPES for n in setting[:2]):
                 raise Refusal("setting", "a setting's name and value must be sent as text", "Use a string.")
             check_bound_setting(self.permissions, setting, parameters)
+        for number, check in admission.bound_writes:
+            for given in parameters[number - 1 : number]:
+                ValueCheck.decode(check).judge(given)
         for number in admission.bound_relations:
             for given in parameters[number - 1 : number]:
                 if given and given.isascii() and given.decode().isprintable():  # or else a binary OID
@@ -120,7 +134,9 @@ class Judge:
         lookups = Lookups(self.permissions, self.path, facts, pins)
         lookups.judge()
         rewriter = Rewriter(self.permissions, self.path, tree, facts, reads, pins)
-        rewriter.guard(relations)
+        values = MaskedValues(self.permissions, sql, tree, facts, relations)
+        rewriter.guard(relations, values)
+        bound_writes = values.judge(meets_masks=rewriter.meets_masks)
         check_fields(self.catalog, tree, facts, relations)
         for use, relation in relations:
             if use.node["location"] not in rewriter.replaced:
@@ -149,6 +165,7 @@ class Judge:
             settings=tuple(facts.settings),
             bound_settings=tuple(calls.settings.bound_settings),
             bound_relations=tuple(lookups.parameters),
+            bound_writes=bound_writes,
             shadowed=calls.shadowed,
         )
         if facts.kind is Kind.PREPARE:

@@ -5,7 +5,9 @@ from functools import cached_property
 from typing import Final
 
 from sqlgate.admission import builtins
+from sqlgate.admission.privacy.column_lists import listed_columns
 from sqlgate.admission.privacy.guard import Guard
+from sqlgate.admission.privacy.hidden_columns import HiddenColumns
 from sqlgate.admission.privacy.rules import guards_for
 from sqlgate.admission.verdict import Limit
 from sqlgate.catalog.model import Catalog, Function, Relation
@@ -34,6 +36,25 @@ class Permissions:
     def guards(self) -> dict[int, Guard]:
         """Masks and row filters, by relation. Raises SqlgateError if one no longer fits the schema."""
         return guards_for(self.agent, self.catalog)
+
+    @cached_property
+    def insertable(self) -> dict[int, set[str]]:
+        """The columns of each relation that has an insert list. Raises as `guards` does."""
+        return listed_columns(self.agent, self.catalog, "insert")
+
+    @cached_property
+    def updatable(self) -> dict[int, set[str]]:
+        """The same for update lists."""
+        return listed_columns(self.agent, self.catalog, "update")
+
+    @cached_property
+    def hidden_columns(self) -> HiddenColumns:
+        return HiddenColumns(self.guards.values(), self.catalog)
+
+    @cached_property
+    def readable_functions(self) -> list[int]:
+        """The OIDs of those whose bodies the agent may see. An extension's are public anyway."""
+        return sorted(f.oid for f in self.catalog.defined.functions if f.extension or self.may_call(f))
 
     @cached_property
     def hidden(self) -> frozenset[int]:

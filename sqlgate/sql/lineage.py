@@ -83,7 +83,9 @@ class Lineage:
         if "larg" in node:
             result = self._set_operation(node, outer)
         elif "valuesLists" in node:
-            rows = [self._outputs([{"val": each} for each in row["List"]["items"]], names) for row in node["valuesLists"]]
+            rows = [
+                self._outputs([{"val": each} for each in row["List"]["items"]], names) for row in node["valuesLists"]
+            ]
             width = max(len(row.values) for row in rows)
             result = Row("", [(f"column{n + 1}", union([row.at(n) for row in rows])) for n in range(width)])
         else:

@@ -1,5 +1,7 @@
 """Under `columns`, a table reads as if it had only the listed columns, and takes writes only to the listed ones."""
 
+import subprocess
+
 import psycopg
 import pytest
 from gates.gate_judging import judge_of, rule_against, sent
@@ -105,3 +107,48 @@ def test_a_column_added_after_the_verdict_cannot_be_named(judge, owner, sql):
     owner.execute("ALTER TABLE tags ADD later text DEFAULT 'CANARY'")
     with pytest.raises((psycopg.errors.UndefinedColumn, psycopg.errors.AmbiguousColumn)):
         owner.execute(text)
+
+
+@pytest.mark.parametrize(
+    "sql",
+    lines("""
+        UPDATE docs SET tenant = 9
+        UPDATE old_docs SET ("Title", tenant) = ('x', 9)
+        INSERT INTO docs (id, secret) VALUES (2, 'x')
+        INSERT INTO docs VALUES (2, 7)
+        INSERT INTO docs (id) VALUES (1) ON CONFLICT (id) DO UPDATE SET tenant = 9
+        INSERT INTO logs (day, line) VALUES (1, 'x')
+        INSERT INTO tags SELECT * FROM tags
+        MERGE INTO docs USING tags ON true WHEN MATCHED THEN UPDATE SET tenant = 9
+        MERGE INTO docs USING tags ON false WHEN NOT MATCHED THEN INSERT (secret) VALUES ('x')
+        WITH w AS (UPDATE all_docs SET tenant = 9) SELECT
+        COPY docs FROM STDIN
+        COPY docs (id, secret) FROM STDIN
+    """),
+)
+def test_writing_an_unlisted_column_is_denied(judge, sql):
+    assert rule_against(judge, sql) == "column"
+
+
+@pytest.mark.parametrize(
+    "sql", ["INSERT INTO docs (id, secret) VALUES (2, DEFAULT)", """UPDATE doc_titles SET "Title" = 'x'"""]
+)
+def test_a_write_that_gives_only_listed_columns_a_value_passes(judge, sql):
+    assert rule_against(judge, sql) is None
+
+
+def test_a_list_that_names_a_missing_column_fails_closed(module_shop, judge):
+    stale = judge_of(module_shop, 'tables = { docs = "select" }\ncolumns.docs.update = ["nosuch"]')
+    assert rule_against(stale, "SELECT id FROM docs") == "privacy"
+
+
+def test_the_catalogs_and_pg_dump_leave_out_unlisted_columns(judge, start_module_gate, pg_bin):
+    gate = start_module_gate(f"[agents.a]\n{RULES}")
+    listed = "SELECT column_name FROM information_schema.columns WHERE table_name = 'docs' ORDER BY ordinal_position"
+    assert gate.connect("a").execute(listed).fetchall() == [("id",), ("tenant",), ("Title",)]
+    dump = subprocess.run(
+        [pg_bin / "pg_dump", "-t", "docs", gate.url("a")], capture_output=True, text=True, check=False
+    )
+    assert "1\t7\tone" in dump.stdout, dump.stderr
+    assert "docs_tenant_check" in dump.stdout
+    assert "secret" not in dump.stdout

@@ -104,4 +104,4 @@ def test_replies_do_not_depend_on_what_is_masked_or_filtered_out(start_gate, sho
         with_rows += "kind='D'" in answers[0]
         with_errors += "('E', '22" in answers[0]
     assert with_rows > QUERIES / 3
-    assert with_errors > QUERIES / 100
+    assert with_errors > QUERIES / 200

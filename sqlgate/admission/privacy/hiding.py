@@ -13,7 +13,7 @@ from sqlgate.sql.grammar import quote_text
 _OID_COLUMNS: Final = frozenset(
     {"relid", "attrelid", "adrelid", "indrelid", "conrelid", "confrelid", "tgrelid", "tgconstrrelid"}
     | {"ev_class", "inhrelid", "inhparent", "seqrelid", "polrelid", "stxrelid", "partrelid", "ftrelid"}
-    | {"prrelid", "srrelid", "relation"}
+    | {"prrelid", "srrelid", "relation", "indexrelid", "conindid"}
 )
 _OWN_OID_COLUMNS: Final = {
     "pg_class": ("oid",),
@@ -23,7 +23,7 @@ _OWN_OID_COLUMNS: Final = {
     "pg_depend": ("objid", "refobjid"),
 }
 _NAME_COLUMNS: Final = (
-    *(("schemaname", name) for name in ("tablename", "viewname", "matviewname", "sequencename")),
+    *(("schemaname", name) for name in ("tablename", "viewname", "matviewname", "sequencename", "indexname")),
     *((f"{kind}_schema", f"{kind}_name") for kind in ("table", "view", "sequence", "object", "foreign_table")),
     ("event_object_schema", "event_object_table"),
 )

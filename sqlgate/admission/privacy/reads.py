@@ -1,10 +1,11 @@
 """Puts a subquery in a guarded relation's place, so that every expression sees only what the agent may."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Final
 
 from sqlgate.admission.pins import full_name
 from sqlgate.admission.privacy.guard import Guard, unsafe
+from sqlgate.admission.privacy.index_order import IndexOrder
 from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Column
 from sqlgate.errors import Refusal
 from sqlgate.sql.columns import SYSTEM_COLUMNS, columns_named, mentions_in
@@ -23,13 +24,13 @@ _CANNOT_BE_GROUPED: Final = frozenset({"json", "xml", "jsonpath", "pg_node_tree"
 _PLAIN_SAMPLE: Final = frozenset({OPEN, CLOSE, COMMA, "ICONST", "FCONST", "SCONST", "PARAM", "REPEATABLE"})
 
 
-def select_list(guard: Guard, catalog: Catalog, names: list[str]) -> str:
+def select_list(guard: Guard, catalog: Catalog, names: list[str], unindexed: Collection[str] = ()) -> str:
     def shown(column: Column) -> str:
         name = quote_name(column.name)
         if column.name in guard.masks:
             return f"{guard.masks[column.name]} AS {name}"
         # The planner tries the agent's operators on a plain column's statistics, which sample every row.
-        if guard.fenced and catalog.base_type(column.type).category in "SUAC":
+        if column.name in unindexed or (guard.fenced and catalog.base_type(column.type).category in "SUAC"):
             return f"COALESCE({name}) AS {name}"
         return name
 
@@ -61,7 +62,10 @@ def safe_columns(use: RelationUse, guard: Guard, catalog: Catalog, *, alone: boo
 
 
 class Substitution:
-    def __init__(self, use: RelationUse, guard: Guard, catalog: Catalog, source: Source, facts: Facts) -> None:
+    def __init__(
+        self, use: RelationUse, guard: Guard, catalog: Catalog, source: Source, facts: Facts, order: IndexOrder
+    ) -> None:
+        self._order = order
         self._use, self._guard, self._catalog = use, guard, catalog
         self._source, self._facts = source, facts
         self._select = use.statement or {}
@@ -95,13 +99,18 @@ class Substitution:
     def _subquery(self, columns: list[str], only: bool, sample: Pieces) -> Pieces:
         guard, alias = self._guard, self._use.alias
         table = full_name(guard.relation, self._catalog)
-        listed = select_list(guard, self._catalog, columns)
+        listed = select_list(guard, self._catalog, columns, self._order.unindexed)
         pieces: Pieces = [f"(SELECT {listed} FROM {'ONLY ' * only}{table} AS {quote_name(alias)}", *sample]
-        if guard.conditions:
-            pieces.append(f" WHERE {guard.condition(alias)}")
+        conditions = [guard.condition(alias)] if guard.conditions else []
+        if self._order.visits_table:  # true of every row, but no index can tell
+            conditions.append(f"{quote_name(alias)}.ctid OPERATOR(pg_catalog.<>) '(0,0)'::pg_catalog.tid")
+        if conditions:
+            pieces.append(f" WHERE {' AND '.join(conditions)}")
         if guard.fenced:
-            pieces += [*self._safe_conditions(), " OFFSET 0"]
-        return [*pieces, ")"]
+            pieces += self._safe_conditions()
+        if self._order.sorts:
+            pieces.append(f" ORDER BY {quote_name(alias)}.tableoid, {quote_name(alias)}.ctid")
+        return [*pieces, " OFFSET 0" * guard.fenced + ")"]
 
     def _safe_conditions(self) -> Pieces:
         """Each rejects a row of NULLs too, so applying it early changes no outer join's answer."""

@@ -5,9 +5,13 @@ from functools import cached_property
 
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.pins import Pins
+from sqlgate.admission.privacy.function_bodies import guard_calls, mask_bodies
 from sqlgate.admission.privacy.guard import Guard, unsafe
 from sqlgate.admission.privacy.hiding import catalog_guard
+from sqlgate.admission.privacy.index_order import index_order, revealing_columns
+from sqlgate.admission.privacy.masked_values import MaskedValues
 from sqlgate.admission.privacy.reads import Substitution, safe_columns
+from sqlgate.admission.privacy.writable import check_written_columns
 from sqlgate.admission.privacy.writes import Target
 from sqlgate.admission.tables import column_denied
 from sqlgate.admission.unknown_columns import bare_names, guard_target
@@ -28,6 +32,8 @@ class Rewriter:
         self._path, self._tree, self._facts, self._reads, self._pins = path, tree, facts, reads, pins
         self._renamed: set[str] = set()
         self.fenced = False
+        self.meets_masks = False
+        """The statement may read or write a column that the policy masks."""
         self.edits: list[Edit] = []
         self.hides_rows = self.in_with = False
         self.checked: int | None = None
@@ -46,6 +52,7 @@ class Rewriter:
     @cached_property
     def _guards(self) -> dict[int, Guard]:
         try:
+            _ = self._permissions.insertable, self._permissions.updatable
             return self._permissions.guards
         except SqlgateError as error:
             hint = "The schema has changed under the policy. Ask the owner to update it."
@@ -59,22 +66,39 @@ class Rewriter:
         """A new index, constraint, default or name could all reveal what is guarded."""
         for oid in oids:
             for relation in self._catalog.governors(self._catalog.relations[oid]):
-                if relation.oid in self._guards:
+                if relation.oid in {*self._guards, *self._permissions.insertable, *self._permissions.updatable}:
                     raise unsafe(f"a schema change to {relation.full_name}", "Ask the owner to make it.")
 
-    def guard(self, relations: list[tuple[RelationUse, Relation]]) -> None:
+    def _catalog_guard(self, relation: Relation) -> Guard:
+        permissions = self._permissions
+        columns = permissions.hidden_columns if permissions.agent.columns and self._guards else None
+        hidden = permissions.hidden | columns.indexes if columns else permissions.hidden
+        guard = catalog_guard(relation, hidden, self._guarded_with_indexes)
+        if columns:
+            columns.leave_out(guard)
+        mask_bodies(guard, permissions)
+        return guard
+
+    def guard(self, relations: list[tuple[RelationUse, Relation]], values: MaskedValues) -> None:
+        agent = self._permissions.agent
         for use, relation in relations:
             if use.is_target:
                 self._guard_new_names(use, relation)
+            is_written = use.is_target or (self._facts.kind is Kind.COPY_IN and "insert" in use.operations)
+            if is_written and (agent.columns or agent.masks):
+                guard = self._guards.get(relation.oid) or Guard(relation)
+                self.meets_masks |= use.is_target and bool(guard.kinds)
+                check_written_columns(self._permissions, use, relation)
             if relation.is_system:
-                guard = catalog_guard(relation, self._permissions.hidden, self._guarded_with_indexes)
+                guard = self._catalog_guard(relation)
             elif self._guards:
                 self._refuse_view(use, relation)
                 guard = self._guards.get(relation.oid) or Guard(relation)
             else:
                 continue
             if guard.private or guard.conditions:
-                self._guard(use, guard, relations)
+                self._guard(use, guard, relations, values)
+        self.edits += guard_calls(self._permissions, self._facts, self._pins)
         if self._renamed:
             self._drop_schemas()
         if self.fenced and self._facts.explains:
@@ -85,7 +109,9 @@ class Rewriter:
         private = guard.masks if "select" in self._permissions.on(relation) else relation.column_names
         self.edits += guard_target(use, guard, private, self._tree, self._facts, self._pins)
 
-    def _guard(self, use: RelationUse, guard: Guard, relations: list[tuple[RelationUse, Relation]]) -> None:
+    def _guard(
+        self, use: RelationUse, guard: Guard, relations: list[tuple[RelationUse, Relation]], values: MaskedValues
+    ) -> None:
         self.fenced |= guard.fenced
         if use.statement and not all(rule.holds(self._path) for rule in guard.path_rules):
             hint = "Its row filter needs the schemas of its operators on the path, and no others that have them too."
@@ -108,8 +134,12 @@ class Rewriter:
                 self._facts.constants.note_read()  # sqlglot may read a number where it cannot read a string
             # A name that the table is not known to have may be a masked column's new one.
             may_be_renamed = not (guard.relation.is_system or self._bare_names.issubset(columns))
-            if guard.conditions or may_be_renamed or self._reads.possibly(use, columns, guard.private):
-                self.edits += Substitution(use, guard, self._catalog, self._source, self._facts).edits()
+            read = self._reads.possibly(use, columns, guard.private)
+            self.meets_masks |= not read.isdisjoint(guard.kinds)
+            revealing = revealing_columns(guard, self._catalog)
+            if guard.conditions or may_be_renamed or read or revealing:
+                order = index_order(guard, self._catalog, values.searched(use) if revealing else set())
+                self.edits += Substitution(use, guard, self._catalog, self._source, self._facts, order).edits()
                 self._renamed.add(guard.relation.name)
                 self.replaced.add(use.node["location"])
 

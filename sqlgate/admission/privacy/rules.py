@@ -103,10 +103,13 @@ def _masked(catalog: Catalog, relation: Relation, column: Column, mask: Mask) ->
     if mask == "partial" and is_text:
         shown = f"CASE WHEN pg_catalog.length({text}) OPERATOR(pg_catalog.>) 7 THEN 4 ELSE 0 END"
         value = f"pg_catalog.textcat('****', pg_catalog.right({text}, {shown}))"
-    elif mask == "hash" and (is_text or kind.name in ("uuid", "bytea")):
+    elif mask == "hash" and (is_text or kind.name == "bytea"):
         value = hexadecimal
+    # A hash must be told from a real value when the agent sends it back: no UUID has version f, and keys are positive.
+    elif mask == "hash" and kind.name == "uuid":
+        value = f"pg_catalog.overlay({hexadecimal}, 'f', 13, 1)"
     elif mask == "hash" and kind.name in _INTEGER_BITS:
-        value = f"pg_catalog.textcat('x', {hexadecimal})::bit({_INTEGER_BITS[kind.name]})"
+        value = f"pg_catalog.set_bit(pg_catalog.textcat('x', {hexadecimal})::bit({_INTEGER_BITS[kind.name]}), 0, 1)"
     elif mask in ("partial", "hash"):
         message = f"`{mask}` cannot keep the type of {relation.full_name}.{column.name}, which is {kind.name}"
         raise SqlgateError(f"{message}: use `redact`, `null` or `deny`")

@@ -1,0 +1,47 @@
+"""Keeps an index that holds a hidden column from putting rows in that column's order."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from sqlgate.admission.privacy.guard import Guard
+from sqlgate.catalog.model import Catalog
+
+
+class IndexOrder(NamedTuple):
+    """What the subquery in a table's place must do."""
+
+    visits_table: bool = False
+    """No index-only scan, which the planner may choose with no condition at all."""
+    unindexed: Collection[str] = ()
+    """Columns to hide from the planner."""
+    sorts: bool = False
+    """Rows leave in their physical order, whichever index found them."""
+
+
+def revealing_columns(guard: Guard, catalog: Catalog) -> set[str]:
+    """The readable columns through which a query could scan an index that has a hidden one."""
+    found: set[str] = set()
+    for columns in _hidden_indexes(guard, catalog):
+        found |= columns.intersection(guard.shown) - guard.masks.keys()
+    return found
+
+
+def _hidden_indexes(guard: Guard, catalog: Catalog) -> list[set[str]]:
+    indexed = (
+        set(catalog.linked_columns("indexed", index, table))
+        for table in catalog.reachable(guard.relation, "child")
+        for index in catalog.linked("owned", table)
+    )
+    return [columns for columns in indexed if not columns.isdisjoint(guard.masks)]
+
+
+def index_order(guard: Guard, catalog: Catalog, searched: set[str]) -> IndexOrder:
+    """`searched` are the columns by which the statement filters, joins, groups or sorts."""
+    if guard.relation.is_system or not _hidden_indexes(guard, catalog):
+        return IndexOrder()
+    revealing = revealing_columns(guard, catalog)
+    key = set(catalog.linked_columns("key", guard.relation, guard.relation))
+    used = revealing & searched
+    if not (revealing and guard.conditions) and key and key <= searched - used:
+        return IndexOrder(visits_table=True, unindexed=used)  # a sort would keep a join from using the key
+    return IndexOrder(visits_table=True, sorts=bool(used or (revealing and guard.conditions)))

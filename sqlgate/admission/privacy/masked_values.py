@@ -1,0 +1,61 @@
+"""Judges what one statement does with masked and redacted values."""
+
+from functools import cached_property
+
+from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.privacy.masked_columns import MaskedColumns
+from sqlgate.admission.privacy.meaning import Meaning
+from sqlgate.admission.privacy.value_checks import ValueChecks, has_marker, scan_markers, written_back
+from sqlgate.admission.privacy.write_back import check_assignment
+from sqlgate.catalog.model import Relation
+from sqlgate.errors import Refusal
+from sqlgate.sql.facts import Facts, Kind, RelationUse
+from sqlgate.sql.grammar import Node, too_deep
+from sqlgate.sql.lineage import Lineage
+from sqlgate.sql.origins import stored_in
+from sqlgate.sql.shape import is_sound, shape_of
+
+
+class MaskedValues:
+    def __init__(
+        self, permissions: Permissions, sql: bytes, tree: Node, facts: Facts, uses: list[tuple[RelationUse, Relation]]
+    ) -> None:
+        self._permissions, self._sql, self._tree, self._facts, self._uses = permissions, sql, tree, facts, uses
+
+    @cached_property
+    def _columns(self) -> MaskedColumns:
+        return MaskedColumns(self._permissions, self._uses)
+
+    @cached_property
+    def _lineage(self) -> Lineage:
+        try:
+            return Lineage(self._tree, self._columns.visible, self._facts.constants)
+        except RecursionError:
+            raise too_deep() from None
+
+    def searched(self, use: RelationUse) -> set[str]:
+        """The columns of a relation by which the statement filters, joins, groups or sorts."""
+        deciding = (column for decision in self._lineage.decisions for column in stored_in(decision.value))
+        return {column.column for column in deciding if column.use == id(use.node)}
+
+    def judge(self, *, meets_masks: bool) -> tuple[tuple[int, str], ...]:
+        """Returns the parameters that can be judged only at Bind, each with its encoded ValueCheck."""
+        facts, markers = self._facts, scan_markers(self._permissions.agent.scan)
+        if markers and facts.executes:
+            facts.constants.note_read()
+            if has_marker(self._sql, markers):
+                raise written_back("an argument of EXECUTE")
+        overwrites = markers and any(use.is_target and "update" in use.operations for use in facts.relations)
+        # Escapes can spell a marker, but only in text that has no sound shape.
+        marked = bool(overwrites) and (has_marker(self._sql, markers) or not is_sound(shape_of(self._sql)))
+        if not (meets_masks or marked or (overwrites and b"$" in self._sql)):
+            return ()
+        checks = ValueChecks(facts.constants)
+        for assignment in self._lineage.assignments:
+            check_assignment(assignment, self._permissions, self._columns, checks, has_marker=marked)
+        if meets_masks:
+            Meaning(self._lineage, self._columns, checks).judge()
+        if facts.kind is Kind.PREPARE and any(":scanned:" not in check for _, check in checks.parameters):
+            message = "the arguments of EXECUTE cannot be checked against a masked column"
+            raise Refusal("mask", f"{message}: send the statement itself, with constants or your driver's parameters")
+        return tuple(sorted(checks.parameters))

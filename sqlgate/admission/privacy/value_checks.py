@@ -1,0 +1,109 @@
+"""Judges a constant or a parameter by whether it is what a mask or the scanner shows in place of a value."""
+
+import re
+from collections.abc import Iterator
+from typing import Final, NamedTuple
+
+from sqlgate.admission.privacy.guard import Guard
+from sqlgate.catalog.model import Catalog
+from sqlgate.errors import Refusal
+from sqlgate.policy.scan import Scan
+from sqlgate.scanning.markers import MARKERS, WITHHELD
+from sqlgate.sql.constants import Constants
+from sqlgate.sql.origins import Given
+
+_HEX: Final = rb"[0-9a-f]{32}"
+_NEGATIVE: Final = rb"-\d+|[\x80-\xff](?:.|.{3}|.{7})"
+# In text and in binary format. Hashes of integers are negative, and those of UUIDs have the unused version f.
+_HASHES: Final = {
+    "text hash": re.compile(_HEX),
+    "bytea hash": re.compile(_HEX + rb"|\\x(?:3\d|6[1-6]){32}"),
+    "uuid hash": re.compile(rb"(?is)[0-9a-f]{8}-?[0-9a-f]{4}-?f[0-9a-f-]{19,21}|.{6}[\xf0-\xff].{9}"),
+    "int4 hash": re.compile(_NEGATIVE, re.DOTALL),
+    "int8 hash": re.compile(_NEGATIVE, re.DOTALL),
+}
+_ONE_DIMENSION: Final = b"\0\0\0\1"
+_ARRAY_HEADER: Final = 20
+
+
+def scan_markers(scan: Scan) -> tuple[bytes, ...]:
+    return MARKERS if scan.redact else (WITHHELD,) if scan.injection == "withhold" else ()
+
+
+def has_marker(text: bytes, markers: tuple[bytes, ...] = MARKERS) -> bool:
+    return any(marker in text for marker in markers)
+
+
+def shown_as(guard: Guard, column: str, catalog: Catalog) -> str:
+    """`null`, `redact`, `partial`, or a kind of hash. Only hashes of one kind can be compared."""
+    if (mask := guard.kinds[column]) != "hash":
+        return "null" if guard.masks[column].startswith("NULL") else mask
+    kind = next(catalog.base_type(each.type) for each in guard.relation.columns if each.name == column)
+    return f"{'text' if kind.category == 'S' else kind.name} hash"
+
+
+class ValueCheck(NamedTuple):
+    action: str
+    """`compare`, `insert` or `update`."""
+    shown: str
+    """As from `shown_as`, or `scanned` for a column with no mask."""
+    column: str
+
+    def encode(self) -> str:
+        return ":".join(self)
+
+    @classmethod
+    def decode(cls, text: str) -> "ValueCheck":
+        return cls(*text.split(":", 2))
+
+    def judge(self, value: bytes | None) -> None:
+        if self.action == "compare":
+            if not all(each is None or _HASHES[self.shown].fullmatch(each) for each in _elements(value)):
+                message = f"{self.column} is hashed, so it never equals a value in clear text"
+                raise Refusal("mask", f"{message}: compare it with a hash that you have read, or use another column")
+        elif (value and has_marker(value)) or self._is_mask(value):
+            raise written_back(self.column)
+
+    def _is_mask(self, value: bytes | None) -> bool:
+        if self.shown == "null":
+            return self.action == "update" and (value is None or (value[:1] in b"{\0" and None in _elements(value)))
+        if self.shown == "partial":
+            return value is not None and b"****" in value
+        if self.shown in _HASHES:
+            return any(each and _HASHES[self.shown].fullmatch(each) for each in _elements(value))
+        return False
+
+
+def written_back(column: str) -> Refusal:
+    message = f"the value for {column} is a mask or redacted text, which would be stored in place of the real one"
+    return Refusal("mask", f"{message}: leave that column out", "Write only the columns that you changed.")
+
+
+def _elements(value: bytes | None) -> Iterator[bytes | None]:
+    """Of an array in text or binary format; or else the value itself."""
+    if value and value.startswith(b"{") and value.endswith(b"}") and value.isascii():
+        for each in filter(None, (part.strip() for part in value[1:-1].split(b","))):
+            yield None if each.upper() == b"NULL" else each.strip(b'"').replace(b"\\\\", b"\\")
+    elif value and value.startswith(_ONE_DIMENSION) and len(value) >= _ARRAY_HEADER:
+        at = _ARRAY_HEADER
+        while at < len(value):
+            size, at = int.from_bytes(value[at : at + 4], signed=True), at + 4
+            yield None if size < 0 else value[at : at + size]
+            at += max(size, 0)
+    elif not (value and len(value) == _ARRAY_HEADER - 8 and value.startswith(bytes(8))):  # an empty array
+        yield value
+
+
+class ValueChecks:
+    """Judges constants at once, and keeps parameters for Bind."""
+
+    def __init__(self, constants: Constants) -> None:
+        self._constants = constants
+        self.parameters: set[tuple[int, str]] = set()
+
+    def add(self, given: Given, check: ValueCheck) -> None:
+        if "ParamRef" in given.node:
+            self.parameters.add((given.node["ParamRef"].get("number", 0), check.encode()))
+        else:
+            text = self._constants.text(given.node)
+            check.judge(None if text is None else text.encode())

@@ -1,0 +1,91 @@
+"""Judges the columns that a write assigns, by the policy's insert and update lists and its masks."""
+
+from collections.abc import Iterator
+
+from sqlgate.admission.permissions import Permissions
+from sqlgate.catalog.model import Relation
+from sqlgate.errors import Refusal
+from sqlgate.policy.model import ColumnOperation
+from sqlgate.sql.facts import RelationUse
+from sqlgate.sql.grammar import Node, strings
+from sqlgate.sql.source import nodes
+
+
+def check_written_columns(permissions: Permissions, use: RelationUse, relation: Relation) -> None:
+    statement = use.statement or {}
+    merges = [item["MergeWhenClause"] for item in statement.get("mergeWhenClauses", ())]
+    updates = [
+        statement,
+        statement.get("onConflictClause", {}),
+        *(m for m in merges if m["commandType"] == "CMD_UPDATE"),
+    ]
+    updated = [name for clause in updates for name in _names(clause.get("targetList", []))]
+    _check(permissions, use, relation, "update", updated)
+    if "insert" in use.operations:
+        for listed, rows in _inserts(statement, merges):
+            columns = listed or _by_position(permissions, use, relation, rows)
+            given = [name for n, name in enumerate(columns) if rows is None or not all(_is_default(r, n) for r in rows)]
+            _check(permissions, use, relation, "insert", given)
+
+
+def _names(targets: list[Node]) -> list[str]:
+    return [target["ResTarget"]["name"] for target in targets]
+
+
+def _is_default(row: list[Node], position: int) -> bool:
+    return position < len(row) and "SetToDefault" in row[position]
+
+
+def _inserts(statement: Node, merges: list[Node]) -> Iterator[tuple[list[str], list[list[Node]] | None]]:
+    """Each column list, with the rows of values where their width is known."""
+    if merges:
+        for clause in (clause for clause in merges if clause["commandType"] == "CMD_INSERT"):
+            yield _names(clause.get("targetList", [])), _of_known_width([clause.get("values", [])])
+    elif statement.get("is_from"):
+        yield strings(statement.get("attlist", [])), None
+    elif select := statement.get("selectStmt", {}).get("SelectStmt"):
+        rows = [row["List"]["items"] for row in select.get("valuesLists", ())]
+        outputs = [target["ResTarget"]["val"] for target in select.get("targetList", ())]
+        yield _names(statement.get("cols", [])), _of_known_width(rows or [outputs]) if rows or outputs else None
+
+
+def _of_known_width(rows: list[list[Node]]) -> list[list[Node]] | None:
+    return None if any(True for _ in nodes(rows, "A_Star", skip=("subselect",))) else rows
+
+
+def _by_position(
+    permissions: Permissions, use: RelationUse, relation: Relation, rows: list[list[Node]] | None
+) -> list[str]:
+    """The server counts the columns that the agent cannot see, and those added since the catalog was read."""
+    columns = relation.column_names[: None if rows is None else len(rows[0])]
+    guard = permissions.guards.get(relation.oid)
+    may_be_later = rows is None or len(rows[0]) > len(columns)
+    if (guard and guard.unlisted.intersection(columns)) or (may_be_later and relation.oid in permissions.insertable):
+        raise Refusal("column", f"permission denied: insert into all columns of {use.name}; name the columns to fill")
+    return columns
+
+
+def _check(
+    permissions: Permissions, use: RelationUse, relation: Relation, operation: ColumnOperation, columns: list[str]
+) -> None:
+    if denied := _denied(permissions, relation, operation, columns):
+        message = f"permission denied: {operation} on column {', '.join(denied)} of {use.name}"
+        hint = "The owner can list it under `columns` in the policy. A masked column is updatable only if listed."
+        raise Refusal("column", f"{message}; leave it out of the statement", hint, position=use.node.get("location"))
+    # The catalog does not say which of a view's columns is which of its table's.
+    catalog = permissions.catalog
+    for view in catalog.reachable(relation, "source") if columns else ():
+        for table in catalog.linked("source", view):
+            if _denied(permissions, table, operation, catalog.columns_read_by(view, table)):
+                message = (
+                    f"permission denied: {operation} through {use.name} could reach a column that you may not write"
+                )
+                raise Refusal("column", f"{message}; write to its table")
+
+
+def _denied(permissions: Permissions, relation: Relation, operation: ColumnOperation, columns: list[str]) -> list[str]:
+    lists = permissions.updatable if operation == "update" else permissions.insertable
+    if relation.oid in lists:
+        return [name for name in columns if name not in lists[relation.oid]]
+    guard = permissions.guards.get(relation.oid)
+    return [name for name in columns if name in guard.kinds] if guard and operation == "update" else []

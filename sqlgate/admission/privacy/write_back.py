@@ -1,0 +1,37 @@
+"""Refuses a write that would store a mask or redacted text, as an ORM's does when it saves a row that it has read."""
+
+from typing import Final
+
+from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.privacy.masked_columns import MaskedColumns
+from sqlgate.admission.privacy.value_checks import ValueCheck, ValueChecks, scan_markers, written_back
+from sqlgate.errors import Refusal
+from sqlgate.sql.lineage import Assignment
+from sqlgate.sql.origins import Given, Stored
+
+_NEVER_SCANNED: Final = "BDENT"  # the categories of booleans, dates, enums, numbers and intervals
+
+
+def check_assignment(
+    assignment: Assignment, permissions: Permissions, columns: MaskedColumns, checks: ValueChecks, *, has_marker: bool
+) -> None:
+    """`has_marker`: a constant of the statement may hold one of the scanner's markers."""
+    target, table = Stored(assignment.use, assignment.column), columns.relations[assignment.use]
+    mask, name = columns.mask(target), columns.name(target)
+    if not (mask or assignment.overwrites):
+        return
+    for source in (origin for origin in assignment.value if isinstance(origin, Stored)):
+        if columns.mask(source):
+            raise written_back(name)
+        other = columns.relations[source.use]
+        if mask and assignment.overwrites and other is not table and permissions.on(other) - {"select"}:
+            message = f"{name} is masked, and {columns.name(source)} could hold a copy of the mask"
+            raise Refusal("mask", f"{message}: give the new values as constants or parameters")
+    kinds = (permissions.catalog.base_type(column.type) for column in table.columns if column.name == target.column)
+    is_scanned = scan_markers(permissions.agent.scan) and any(
+        kind.category not in _NEVER_SCANNED and kind.name != "uuid" for kind in kinds
+    )
+    check = ValueCheck("update" if assignment.overwrites else "insert", mask or "scanned", name)
+    for given in (origin for origin in assignment.value if isinstance(origin, Given)):
+        if mask or (is_scanned and (has_marker or "ParamRef" in given.node)):
+            checks.add(given, check)

@@ -1,0 +1,170 @@
+"""A mask neither decides an answer nor is stored, and what is derived from a hidden value stays hidden."""
+
+import psycopg
+import pytest
+from gates.gate_judging import judge_of, rule_against, sent
+from gates.gate_talk import lines
+
+OBJECTS = """
+CREATE TABLE people (
+    id int PRIMARY KEY, name text, email text, pin text, born date, ref int, token uuid, city text, rank int,
+    email_key text GENERATED ALWAYS AS (lower(email)) STORED);
+INSERT INTO people SELECT n, 'n' || n, 'CANARY' || 9 - n, '12345678', '2000-01-01', n, gen_random_uuid(), 'x', 9 - n
+FROM generate_series(1, 3) n;
+CREATE INDEX ON people (city, email) INCLUDE (id);
+CREATE TABLE visits (id int PRIMARY KEY, person int, name text, note text);
+INSERT INTO visits VALUES (1, 1, 'n1', 'x');
+CREATE FUNCTION keyed() RETURNS text LANGUAGE sql SET application_name = 'CANARY' AS $$ SELECT 'CANARY' $$;
+CREATE FUNCTION parsed() RETURNS text RETURN 'CANARY';
+CREATE FUNCTION listed() RETURNS text LANGUAGE sql AS $$ SELECT 'open' $$;
+"""
+RULES = """
+tables = { "*" = ["select", "insert", "update", "delete"] }
+functions = ["listed"]
+columns.people.update = ["name", "email", "pin", "born", "ref", "token", "city"]
+masks.people = { name = "hash", email = "redact", pin = "partial", born = "null", ref = "hash", token = "hash" }
+masks.visits.name = "hash"
+"""
+
+
+@pytest.fixture(scope="module")
+def judge(module_shop):
+    module_shop.run(OBJECTS)
+    return judge_of(module_shop, RULES)
+
+
+@pytest.fixture(scope="module")
+def gate(start_module_gate, judge):
+    scanned = '[agents.b]\ntables = { visits = ["select", "update"] }\nscan.redact = "card"'
+    return start_module_gate(f"[agents.a]\n{RULES}\n{scanned}")
+
+
+@pytest.mark.parametrize(
+    "sql",
+    lines("""
+        SELECT id FROM people WHERE email = 'a'
+        SELECT id FROM people WHERE email_key IS NULL
+        SELECT id FROM people WHERE name = 'n1'
+        SELECT id FROM people WHERE ref IN (1, 2)
+        SELECT id FROM people WHERE pin LIKE '1%'
+        SELECT id FROM people WHERE lower(name) = 'n1'
+        SELECT id FROM people p WHERE to_json(p) ->> 'email' = 'a'
+        SELECT name FROM people ORDER BY 1
+        SELECT email AS e, count(*) FROM people GROUP BY e
+        SELECT DISTINCT pin FROM people
+        SELECT count(born) FROM people
+        SELECT sum(ref) FROM people
+        SELECT max(email) FROM people
+        SELECT sum(CASE WHEN email LIKE 'a%' THEN 1 END) FROM people
+        SELECT rank() OVER w FROM people WINDOW w AS (PARTITION BY email)
+        SELECT 1 FROM people JOIN visits ON ref = person
+        SELECT 1 FROM people NATURAL JOIN (SELECT 'a' AS email) s
+        SELECT 1 FROM visits WHERE note IN (SELECT name FROM people)
+        SELECT 1 FROM (SELECT upper(c) AS u FROM people p (a, b, c)) s WHERE u = 'A'
+        SELECT email FROM people EXCEPT SELECT note FROM visits
+        WITH w AS (TABLE people) SELECT a.id, b.email FROM w a, w b GROUP BY 1, 2
+        WITH RECURSIVE r (a, b) AS (SELECT '', email FROM people UNION ALL SELECT b, a FROM r WHERE a = '') TABLE r
+        DELETE FROM visits WHERE EXISTS (SELECT FROM people p WHERE p.email = note)
+        UPDATE people SET email = '[REDACTED]'
+        UPDATE people SET (city, born) = ('x', NULL)
+        UPDATE people SET pin = v.p FROM (VALUES (1, '****5678')) v (i, p) WHERE id = i
+        UPDATE people SET name = (SELECT p.name FROM people p WHERE p.id = 1)
+        UPDATE people SET email = v.note FROM visits v
+        UPDATE visits SET note = p.email FROM people p WHERE p.id = person
+        INSERT INTO people (id, born) VALUES (1, NULL) ON CONFLICT (id) DO UPDATE SET born = excluded.born
+        MERGE INTO people USING (SELECT '[REDACTED]' AS e) s ON true WHEN MATCHED THEN UPDATE SET email = e
+        PREPARE p AS UPDATE people SET email = $1
+    """),
+)
+def test_a_mask_cannot_decide_an_answer_or_be_stored(judge, sql):
+    assert rule_against(judge, sql) == "mask"
+
+
+@pytest.mark.parametrize(
+    "sql",
+    lines("""
+        SELECT upper(email), email = 'a' FROM people ORDER BY id, email
+        SELECT DISTINCT * FROM people
+        SELECT id, email, max(pin), count(*) FROM people GROUP BY id, email
+        SELECT person, p.email, count(*) FROM visits JOIN people p ON p.id = person GROUP BY 1, 2
+        SELECT name, count(DISTINCT ref), count(pin) FROM people WHERE pin IS NOT NULL GROUP BY name
+        SELECT DISTINCT ON (name) id FROM people ORDER BY name, id
+        SELECT count(p) FROM people p JOIN visits USING (name)
+        SELECT name FROM people INTERSECT SELECT name FROM visits
+        SELECT json_agg(p ORDER BY id) FROM (TABLE people) p WHERE city = 'x'
+        SELECT 1 FROM visits WHERE EXISTS (SELECT * FROM people WHERE id = person)
+        SELECT id FROM people UNION SELECT id FROM visits ORDER BY id
+        UPDATE people SET email = 'new', born = '2001-01-01', ref = 5, city = NULL WHERE id = 0 RETURNING *
+    """),
+)
+def test_what_stays_true_under_the_masks_runs(gate, sql):
+    assert gate.connect("a").execute(sql).description
+
+
+def test_a_masked_column_is_updatable_only_if_listed(judge):
+    assert rule_against(judge, "UPDATE visits SET name = 'new'") == "column"
+
+
+@pytest.mark.parametrize("placeholder", ["%t", "%b"])
+@pytest.mark.parametrize("column", ["name", "email", "pin", "born", "ref", "token"])
+def test_a_value_that_was_read_cannot_be_saved(gate, column, placeholder):
+    agent = gate.connect("a")
+    row = agent.execute(f"SELECT {column} FROM people WHERE id = 1").fetchone()
+    with pytest.raises(psycopg.errors.InsufficientPrivilege, match=rf"people\.{column}"):
+        agent.execute(f"UPDATE people SET {column} = {placeholder} WHERE id = 1", row)
+
+
+@pytest.mark.parametrize("placeholder", ["%t", "%b"])
+@pytest.mark.parametrize("column", ["name", "ref", "token"])
+def test_a_hash_that_was_read_finds_its_row_and_clear_text_is_refused(gate, module_shop, column, placeholder):
+    agent, read = gate.connect("a"), f"SELECT {column} FROM people WHERE id = 2"
+    (hashed,) = agent.execute(read).fetchone()
+    for test, value in ((f"= {placeholder}", hashed), (f"= ANY ({placeholder})", [hashed])):
+        assert agent.execute(f"SELECT id FROM people WHERE {column} {test}", [value]).fetchall() == [(2,)]
+    with pytest.raises(psycopg.errors.InsufficientPrivilege, match="clear text"):
+        agent.execute(f"SELECT id FROM people WHERE {column} = {placeholder}", [module_shop.value(read)])
+
+
+def test_redacted_text_overwrites_no_column(gate):
+    agent = gate.connect("b")
+    assert agent.execute("UPDATE visits SET note = 'x' WHERE id = 1").rowcount == 1
+    for value, parameters in (("'**** **** **** ****'", None), (r"E'\x5bREDACTED]'", None), ("%s", ["a [REDACTED]"])):
+        with pytest.raises(psycopg.errors.InsufficientPrivilege, match=r"visits\.note"):
+            agent.execute(f"UPDATE visits SET note = {value} WHERE id = 1", parameters)
+
+
+def test_ordinary_writes_under_redaction_share_a_verdict(module_shop, judge):
+    scanned = judge_of(module_shop, 'tables = { visits = ["select", "update"] }\nscan.redact = "card"')
+    sent(scanned, "UPDATE visits SET note = 'a' WHERE id = 1")
+    assert scanned.known(b"UPDATE visits SET note = 'b' WHERE id = 2").routine
+    assert scanned.admit(b"UPDATE visits SET person = $1 WHERE note = $2").routine
+
+
+def test_a_generated_column_hides_its_masked_source(gate):
+    assert gate.connect("a").execute("SELECT * FROM people").fetchone()[-1] == "[REDACTED]"
+
+
+@pytest.mark.parametrize("where", ["", "WHERE city = 'x'", "WHERE city = 'x' AND id > 0", "ORDER BY city"])
+def test_an_index_does_not_order_rows_by_a_masked_column(gate, where):
+    agent = gate.connect("a")
+    agent.execute("SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off")
+    assert agent.execute(f"SELECT id FROM people {where}").fetchall() == [(1,), (2,), (3,)]
+
+
+@pytest.mark.parametrize(
+    "sql",
+    lines("""
+        SELECT p::text FROM pg_proc p WHERE pronamespace = 'public'::regnamespace
+        SELECT routine_definition FROM information_schema.routines WHERE routine_schema = 'public'
+        SELECT pg_get_functiondef(oid), pg_get_function_sqlbody(oid) FROM pg_proc WHERE proname IN ('keyed', 'parsed', 'listed')
+        SELECT pg_get_functiondef('keyed'::regproc), pg_catalog.pg_get_functiondef('listed'::regproc)
+    """),
+)
+def test_only_a_function_that_may_be_called_shows_its_body(gate, sql):
+    shown = str(gate.connect("a").execute(sql).fetchall())
+    assert "open" in shown
+    assert "CANARY" not in shown
+
+
+def test_a_body_cannot_be_had_by_field_notation(judge):
+    assert rule_against(judge, "SELECT ('keyed'::regproc::oid).pg_get_functiondef") == "function"
