@@ -1,5 +1,7 @@
 """A mask neither decides an answer nor is stored, and what is derived from a hidden value stays hidden."""
 
+import subprocess
+
 import psycopg
 import pytest
 from gates.gate_judging import judge_of, rule_against, sent
@@ -168,3 +170,12 @@ def test_only_a_function_that_may_be_called_shows_its_body(gate, sql):
 
 def test_a_body_cannot_be_had_by_field_notation(judge):
     assert rule_against(judge, "SELECT ('keyed'::regproc::oid).pg_get_functiondef") == "function"
+
+
+@pytest.mark.parametrize("command", ["\\df+", "\\sf keyed\n\\sf parsed\n\\sf listed"])
+def test_psql_describes_functions_without_their_keys(gate, pg_bin, command):
+    shown = subprocess.run(
+        [pg_bin / "psql", "-X", gate.url("a")], input=command, capture_output=True, text=True, check=True
+    )
+    assert "listed" in shown.stdout, shown.stderr
+    assert "CANARY" not in shown.stdout
