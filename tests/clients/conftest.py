@@ -26,6 +26,7 @@ order_totals = ["select"]
 "django_*" = {EVERYTHING}
 
 [agents.backup]
+functions = ["*"]
 tables = {{ "public.*" = ["select"] }}
 
 [agents.bench]
