@@ -11,12 +11,11 @@ from typing import Final, NamedTuple
 from sqlgate.admission import copies, tables
 from sqlgate.admission.calls import Calls
 from sqlgate.admission.permissions import Permissions, table_limits
-from sqlgate.admission.pins import in_ascii
 from sqlgate.catalog.model import Relation
 from sqlgate.errors import OVER_LIMIT, Refusal
 from sqlgate.sql.facts import Call, Kind, RelationUse
-from sqlgate.sql.grammar import Node, quote_name, strings
-from sqlgate.sql.rewrite import Edit
+from sqlgate.sql.grammar import Node, strings
+from sqlgate.sql.rewrite import Edit, Span
 from sqlgate.sql.source import OPEN, Source, nodes
 
 GRANTED_ROWS: Final = "sqlgate.granted_rows"
@@ -27,24 +26,31 @@ _OUT_OF_REACH: Final = 10**9
 _MAX_FOR_COPY: Final = 100_000  # the check makes COPY insert row by row, and the agent pays for its own input
 _FAILURE: Final = re.compile(rb"sqlgate: over (\d+) (rows|ids|copies)")
 _RETURNS_SETS: Final = re.compile(
-    r"generate_\w+|unnest|\w+_(elements|each)(_text)?|\w+_to_table|regexp_matches|jsonb?_(object_keys|path_query(_tz)?)"
+    r"generate_(series|subscripts)|unnest|(string|regexp_split)_to_table|regexp_matches"
+    r"|jsonb?_((array_elements|each)(_text)?|object_keys|path_query(_tz)?)"
 )
+_OWN_ORDER: Final = {"sortClause", "distinctClause", "limitCount", "limitOffset"}
 _LAST: Final = 1  # of the edits at one position
 
 
 class _Bound(NamedTuple):
     what: str
     most: int
+    oid: int
+    """Of the table or the sequence, each of which has its own count."""
+
+    @property
+    def counter(self) -> str:
+        return f"'sqlgate.counted_{self.what}_{self.oid}'"
 
     def check(self) -> str:
-        """True, or an error. Concatenating keeps the planner from failing on a constant."""
-        counter = f"'sqlgate.counted_{self.what}'"
-        counted = f"pg_catalog.int8pl({_number(counter)}, 1)::pg_catalog.text"
+        """True, or an error. The error's text is volatile, or the planner would raise it."""
+        counted = f"pg_catalog.int8pl({_number(self.counter)}, 1)::pg_catalog.text"
         granted = _number(f"'{GRANTED_ROWS}'") if self.what != "copies" else "0"
         return (
-            f"CASE WHEN pg_catalog.int8le(pg_catalog.set_config({counter}, {counted}, true)::pg_catalog.int8,"
-            f" pg_catalog.int8pl({self.most}, {granted})) THEN true"
-            f" ELSE pg_catalog.concat('sqlgate: over {self.most} {self.what}')::pg_catalog.bool END"
+            f"CASE WHEN pg_catalog.int8le(pg_catalog.set_config({self.counter}, {counted}, true)::pg_catalog.int8,"
+            f" pg_catalog.int8pl({self.most}, {granted})) THEN true ELSE pg_catalog.concat("
+            f"'sqlgate: over {self.most} {self.what} at ', pg_catalog.clock_timestamp())::pg_catalog.bool END"
         )
 
 
@@ -74,10 +80,10 @@ def guard_rows(calls: Calls) -> Iterator[Edit]:
     # Any other schema change stores its expression, which must stay as it was written.
     for call, sequence in calls.draws if not facts.schema_change or facts.schema_change.runs_query else ():
         if (most := _insert_limit(calls.permissions, calls.permissions.owner(sequence) or sequence)) is not None:
-            yield from _guard_call(calls.pins.source, call, _Bound("ids", most))
+            yield from _guard_call(calls.pins.source, call, _Bound("ids", most, sequence.oid))
     for use, relation in calls.relations:
         if "insert" in use.operations and use.statement and (bounds := _bounds(calls, relation)):
-            yield from _guard_insert(calls, use, relation, " AND ".join(bound.check() for bound in bounds))
+            yield from _guard_insert(calls, use, bounds)
 
 
 def _insert_limit(permissions: Permissions, relation: Relation) -> int | None:
@@ -96,10 +102,10 @@ def _bounds(calls: Calls, relation: Relation) -> list[_Bound]:
     bounds = []
     if (limit := _insert_limit(calls.permissions, relation)) is not None:
         most = max(limit * FAR_OVER, WORTH_STOPPING)
-        bounds += [_Bound("rows", most)] * (calls.facts.kind is not Kind.COPY_IN or most <= _MAX_FOR_COPY)
+        bounds += [_Bound("rows", most, relation.oid)] * (calls.facts.kind is not Kind.COPY_IN or most <= _MAX_FOR_COPY)
     shed = copies.limits_shed(calls.permissions, calls.relations, relation.schema, relation.name)
     if amounts := [limit.amount for limit in shed if limit.quantity == "select"]:
-        bounds.append(_Bound("copies", min(amounts)))
+        bounds.append(_Bound("copies", min(amounts), relation.oid))
     return bounds
 
 
@@ -111,8 +117,8 @@ def _guard_call(source: Source, call: Call, bound: _Bound) -> Iterator[Edit]:
     yield Edit(*source.span(closing, closing + 1), [")::pg_catalog.regclass END)"])
 
 
-def _guard_insert(calls: Calls, use: RelationUse, relation: Relation, check: str) -> Iterator[Edit]:
-    statement = use.statement or {}
+def _guard_insert(calls: Calls, use: RelationUse, bounds: list[_Bound]) -> Iterator[Edit]:
+    statement, check = use.statement or {}, " AND ".join(bound.check() for bound in bounds)
     if calls.facts.kind is Kind.COPY_IN:
         source = calls.pins.source
         where = source.find(source.relation(use.node)[1], ("WHERE",))
@@ -121,9 +127,13 @@ def _guard_insert(calls: Calls, use: RelationUse, relation: Relation, check: str
         yield from _guard_merge(calls.pins.source, use, check)
     elif query := statement.get("selectStmt", {}).get("SelectStmt"):
         rows = query.get("valuesLists", ())
-        called = (strings(call["funcname"])[-1] for call in nodes(rows if len(rows) == 1 else (), "FuncCall"))
-        if not rows or any(map(_RETURNS_SETS.fullmatch, called)):
-            yield from _guard_query(calls, use, relation, query, check)
+        own_calls = nodes(rows if len(rows) == 1 else (), "FuncCall", skip=("subselect",))
+        if not rows or any(_RETURNS_SETS.fullmatch(strings(call["funcname"])[-1]) for call in own_calls):
+            edits = list(_guard_query(calls.pins.source, use, query, check, bounds[0].counter))
+            if not edits and bounds[-1].what == "copies":
+                message = "permission denied: the rows that this INSERT copies cannot be held to a table's read limit"
+                raise Refusal("copy", message, "Write INSERT ... SELECT with each column named.")
+            yield from edits
 
 
 def _add_condition(source: Source, keyword: int, after: int, word: str, check: str) -> Iterator[Edit]:
@@ -149,8 +159,9 @@ def _guard_merge(source: Source, use: RelationUse, check: str) -> Iterator[Edit]
             yield from _add_condition(source, min(source.find(index, ("AND",)), then), then, "AND", check)
 
 
-def _guard_query(calls: Calls, use: RelationUse, relation: Relation, query: Node, check: str) -> Iterator[Edit]:
-    source, statement = calls.pins.source, use.statement or {}
+def _guard_query(source: Source, use: RelationUse, query: Node, check: str, counter: str) -> Iterator[Edit]:
+    """Nothing, for the few forms in which no check fits without changing what is stored. Gate 2 still judges them."""
+    statement = use.statement or {}
     first = source.relation(use.node)[1]
     first = source.after_word(first + 1) if "alias" in use.node else first
     first = source.after_group(first) if "cols" in statement else first
@@ -158,31 +169,37 @@ def _guard_query(calls: Calls, use: RelationUse, relation: Relation, query: Node
     upsert = statement.get("onConflictClause")
     after = source.at(upsert["location"]) if upsert else source.find(first, ("RETURNING",))
     start, end = source.span(first, after)
-    yield Edit(start, start, [" SELECT * FROM (SELECT * FROM ("], -_LAST)
-    yield Edit(end, end, [f") AS source OFFSET 0) AS source WHERE {check}"], _LAST)
     values = [target["ResTarget"]["val"] for target in query.get("targetList", ())]
     if "valuesLists" in query:  # only a SELECT can return sets inside a subquery
         values = query["valuesLists"][0]["List"]["items"]
-        if (source.name(first), source.name(first + 1)) != ("VALUES", OPEN) or any(nodes(values, "SetToDefault")):
-            raise Refusal("statement", "this form of VALUES cannot return a set", "Write INSERT ... SELECT.", "0A000")
+        is_bare = (source.name(first), source.name(first + 1)) == ("VALUES", OPEN)
+        if not is_bare or any(value.keys() & {"SetToDefault", "RowExpr"} or _is_star(value) for value in values):
+            return
         closing = source.after_group(first + 1) - 1
         yield Edit(*source.span(first, first + 2), ["SELECT "])
         yield Edit(*source.span(closing, closing + 1), [" "])
-    names = [column["ResTarget"]["name"] for column in statement.get("cols", ())] or relation.column_names
-    yield from _typed_constants(calls, relation, names, values)
+    untyped = [_untyped(source, value) for value in values]
+    if any(untyped) and any(map(_is_star, values)):
+        if not query.keys() & _OWN_ORDER:  # sorting by the count keeps the order
+            yield Edit(start, start, [" ("], -_LAST)
+            yield Edit(end, end, [f") ORDER BY CASE WHEN {check} THEN {_number(counter)} END"], _LAST)
+        return
+    # A string, a NULL or a parameter takes its column's type only in the INSERT's own list, so it moves there.
+    names = [f"c{number}" for number in range(len(values))] if any(untyped) else []
+    outputs = [piece for name, span in zip(names, untyped, strict=False) for piece in (span or name, ", ")][:-1]
+    aliases = f" ({', '.join(names)})" if names else ""
+    yield Edit(start, start, [" SELECT ", *(outputs or "*"), " FROM (SELECT * FROM ("], -_LAST)
+    yield from (Edit(*span, [" NULL "]) for span in untyped if span)
+    yield Edit(end, end, [f") AS source OFFSET 0) AS source{aliases} WHERE {check}"], _LAST)
 
 
-def _typed_constants(calls: Calls, relation: Relation, names: list[str], values: list[Node]) -> Iterator[Edit]:
-    """A constant or a parameter takes its column's type only in the INSERT's own list, so in a subquery it is cast."""
-    catalog, source = calls.permissions.catalog, calls.pins.source
-    stars = [n for n, value in enumerate(values) if "A_Star" in value.get("ColumnRef", {}).get("fields", [{}])[-1]]
-    before = zip(values[: stars[0] if stars else None], names, strict=False)
-    behind = zip(reversed(values[stars[-1] + 1 :] if stars else []), reversed(names), strict=False)
-    types = {column.name: catalog.base_type(column.type) for column in relation.columns}
-    for value, name in (*before, *behind):
-        leaf = value.get("A_Const") or value.get("ParamRef")
-        if leaf and name in types and source.name(index := source.at(leaf["location"])) != "ASCII_45":
-            end, kind = source.end_of(source.after_word(index)), types[name]
-            yield Edit(
-                end, end, [f"::{'.'.join(in_ascii(quote_name(part), catalog) for part in (kind.schema, kind.name))} "]
-            )
+def _untyped(source: Source, value: Node) -> Span | None:
+    leaf = value.get("ParamRef") or value.get("A_Const")
+    if not leaf or source.name(index := source.at(leaf["location"])) not in ("PARAM", "SCONST", "USCONST", "NULL_P"):
+        return None
+    return source.span(index, source.after_word(index))
+
+
+def _is_star(value: Node) -> bool:
+    path = value.get("ColumnRef", {}).get("fields") or value.get("A_Indirection", {}).get("indirection") or [{}]
+    return "A_Star" in path[-1]

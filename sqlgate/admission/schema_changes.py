@@ -66,7 +66,7 @@ class SchemaJudge:
         for name, column_name, definition in change.retyped:
             table = self._catalog.relation(name, self._path)
             column = next((c for c in table.columns if c.name == column_name), None) if table else None
-            if column and not keeps_values(self._catalog, column, definition, constants):
+            if column and not keeps_values(self._catalog, self._path, column, definition, constants):
                 self._may_change(name, ("update", "drop"), reads_rows=False)
 
     def _schema_for(self, new: Name) -> str:

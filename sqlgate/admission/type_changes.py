@@ -3,8 +3,9 @@
 import re
 from typing import Final
 
-from sqlgate.catalog.model import Catalog, Column
+from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Column, SearchPath, Type
 from sqlgate.sql.constants import Constants
+from sqlgate.sql.facts import Name
 from sqlgate.sql.grammar import Node, strings
 
 _INTEGERS: Final = {"int2", "int4", "int8"}
@@ -14,32 +15,47 @@ _WIDER: Final = {
     "json": {"jsonb"},
     "date": {"timestamp", "timestamptz"},
     "timestamp": {"timestamptz"},
-    "timestamptz": {"timestamp"},
 }
-_ROUND_THEIR_INPUT: Final = {"name", "char", "date", "time", "float4", "float8", "money"}
+_PARSED_EXACTLY: Final = {*_INTEGERS, "numeric", "bool", "uuid", "json", "jsonb", "timestamptz", "inet"}
+_PRINTED_INEXACTLY: Final = {"float4", "float8", "money"}  # by the session's settings
 
 
-def keeps_values(catalog: Catalog, column: Column, definition: Node, constants: Constants) -> bool:
+def keeps_values(catalog: Catalog, path: SearchPath, column: Column, definition: Node, constants: Constants) -> bool:
     """`definition` is the ColumnDef, with the new type and any USING expression."""
-    wanted, using = definition["typeName"], definition.get("raw_default")
-    target, modifiers = strings(wanted["names"])[-1], wanted.get("typmods", [])
+    steps, using = [definition["typeName"]], definition.get("raw_default")
     while using and "TypeCast" in using:
-        cast, using = using["TypeCast"]["typeName"], using["TypeCast"]["arg"]
-        name = strings(cast["names"])[-1]
-        # An explicit cast cuts a string that is too long, where the column's own limit would refuse it.
-        if name not in (target, "text") or ("typmods" in cast and name != "numeric") or name == "bpchar":
-            return False
-        modifiers = cast.get("typmods", modifiers)
+        steps.insert(0, using["TypeCast"]["typeName"])
+        using = using["TypeCast"]["arg"]
     if using and strings(using.get("ColumnRef", {}).get("fields", []))[-1:] != [column.name]:
         return False
-    source = catalog.base_type(column.type)
-    name = source.name.removeprefix("_")
-    if target in ("text", "varchar", "bpchar"):
+    source, declared = catalog.base_type(column.type), re.match(r"numeric\(\d+,(\d+)\)", column.definition)
+    scale = 0 if source.name in _INTEGERS else int(declared[1]) if declared else None
+    for step in steps:
+        target, modifiers = catalog.type(Name.of(strings(step["names"])), path), step.get("typmods", [])
+        if target is None:
+            return True  # the server will say so
+        if target.base:  # a domain, whose own modifiers may round or cut
+            return target.oid == column.type and len(steps) == 1
+        if modifiers and target.name == "numeric":
+            wanted = constants.text(modifiers[1]) or "" if len(modifiers) > 1 else "0"
+            if scale is None or not wanted.isdecimal() or int(wanted) < scale:
+                return False
+        # A cast cuts a string that is too long, where the column's own limit refuses it.
+        elif modifiers and (target.category != "S" or step is not steps[-1]):
+            return False
+        if not _converts(source, target):
+            return False
+        source = target
+    return True
+
+
+def _converts(source: Type, target: Type) -> bool:
+    name = source.name.removeprefix("_")  # an array goes by its elements
+    if name == target.name:
         return True
-    if modifiers:
-        scale = constants.text(modifiers[1]) or "" if len(modifiers) > 1 else "0"
-        old = re.match(r"numeric\(\d+,(\d+)\)", column.definition)
-        is_exact = target == "numeric" and scale.isdecimal()
-        return is_exact and (name in _INTEGERS or (old is not None and int(scale) >= int(old[1])))
-    is_parsed = source.category in "SE" and target not in _ROUND_THEIR_INPUT
-    return is_parsed or target == name or target in _WIDER.get(name, ())
+    if target.name in ("text", "varchar", "bpchar", "citext"):
+        return name not in _PRINTED_INEXACTLY
+    if source.category in "SE" and target.category == "E":
+        return True
+    wider = _PARSED_EXACTLY if source.category in "SE" else _WIDER.get(name, ())
+    return target.oid < FIRST_USER_OID and target.name in wider

@@ -88,6 +88,10 @@ class Effects:
     checked: int | None = None
     """The filtered table whose written rows it checks itself; `in_with` if no command tag counts them."""
     in_with: bool = False
+    is_only_writer: bool = False
+    """No cascade or trigger of the write leads back to that table."""
+    command: str = ""
+    """The first word of its command tag, if it is a query or a write."""
     hides_rows: bool = False
     """The check comes back as rows, which the agent did not ask for."""
     fenced: bool = False

@@ -27,12 +27,18 @@ class Ran(NamedTuple):
     effects: Effects
     command: str
     rows: int
+    is_exact: bool
 
     @classmethod
     def of(cls, effects: Effects, tag: bytes, times: int = 1) -> "Ran":
         command = tag.partition(b" ")[0].decode().lower()
         writes = command in ("insert", "update", "delete", "merge", "copy")
-        return cls(effects, command, times * int(tag.rpartition(b" ")[2]) if writes else 0)
+        return cls(effects, command, times * int(tag.rpartition(b" ")[2]) if writes else 0, b">" not in tag)
+
+
+def at_least(effects: Effects, returned: int) -> bytes:
+    """A tag for a statement that has run to its end, and has returned only some of its rows."""
+    return b"%b >= %d" % (effects.command.encode(), returned)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,16 +86,17 @@ def snapshot_hash(delta: Delta, schema_digest: str, permission_digest: str) -> s
 def corrected(step: dict[int, Counts], ran: Sequence[Ran], catalog: Catalog) -> dict[int, Counts]:
     """What the counters of some statements mean, given their command tags."""
     step = dict(step)
-    overcounted = {effects.overcounts for effects, _, _ in ran}
+    overcounted = {each.effects.overcounts for each in ran}
     if len(overcounted) == 1 and (relation := catalog.relations.get(overcounted.pop() or 0)):
         family = [r.oid for r in catalog.reachable(relation, "child") if r.oid in step]
         inserted, updated, deleted = (sum(step[oid][column] for oid in family) for column in range(3))
-        claimed = sum(rows for _, _, rows in ran)
-        commands = {command for _, command, _ in ran}
+        claimed = sum(each.rows for each in ran)
+        commands = {each.command for each in ran}
         if all(operation == "update" for _, operation in ran[0].effects.writes):
             # A write in WITH has no tag to tell its moves from what a trigger deletes and inserts.
             reached = catalog.reachable(relation, "referenced_by", "child")
-            is_alone = commands == {"select"} and not any(map(catalog.triggers_may_write, reached))
+            is_untagged = commands == {"select"} or not all(each.is_exact for each in ran)
+            is_alone = is_untagged and not any(map(catalog.triggers_may_write, reached))
             most = deleted if is_alone else claimed - updated
             moved = max(min(inserted, deleted, most), 0)
             # A row that moves to another partition is counted as a delete and an insert.
@@ -99,8 +106,8 @@ def corrected(step: dict[int, Counts], ran: Sequence[Ran], catalog: Catalog) -> 
             # An upsert that loses a race inserts its row and deletes it again.
             _take(step, family, deleted)
     # A tag can claim more than the counters saw, as through an INSTEAD OF trigger. Believe the larger.
-    shortfall = sum(rows for effects, _, rows in ran if effects.writes) - sum(map(sum, step.values()))
-    for effects, _, rows in ran:
+    shortfall = sum(each.rows for each in ran if each.effects.writes) - sum(map(sum, step.values()))
+    for effects, _, rows, _ in ran:
         if shortfall > 0 and effects.writes:
             oid, operation = min(effects.writes)
             step[oid] = step.get(oid, NONE).plus(Counts(**{operation: min(rows, shortfall)}))

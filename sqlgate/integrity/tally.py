@@ -130,7 +130,7 @@ class Tally:
         reshaped = bool(step.catalogs or self.precounted)
         self.needs_baseline |= reshaped
         destroyed = self._take_destroyed(before, after)
-        written = {write for effects, _, _ in ran for write in effects.writes}
+        written = {write for each in ran for write in each.effects.writes}
         for (oid, operation), lost in destroyed.items():
             table = Table.of(before.relations[oid], before)
             if lost:

@@ -124,9 +124,10 @@ def judge_filtered(step: dict[int, Counts], ran: Sequence[Ran], permissions: Per
     rows that a statement checked itself, or as `side_effects` allows."""
     catalog = permissions.catalog
     unchecked: dict[int, int] = {}
-    for effects, _, rows in ran:
+    for effects, _, rows, is_exact in ran:
         if effects.checked:
-            unchecked[effects.checked] = unchecked.get(effects.checked, 0) - (UNLIMITED if effects.in_with else rows)
+            all_own = effects.in_with or (effects.is_only_writer and not is_exact)
+            unchecked[effects.checked] = unchecked.get(effects.checked, 0) - (UNLIMITED if all_own else rows)
     for oid, counts in step.items():
         if (guard := permissions.guards.get(oid)) and guard.conditions:
             ancestors = catalog.reachable(guard.relation, "parent")

@@ -9,6 +9,7 @@ from sqlgate.integrity.tally import Mark, Tally
 from sqlgate.ledger.records import MAX_REPEATS, Verdict
 from sqlgate.policy.model import Agent
 from sqlgate.session.execution import Execution
+from sqlgate.session.portal import Portal
 from sqlgate.trust.proposal import Proposal
 
 MAX_UNJUDGED: Final = MAX_REPEATS
@@ -100,12 +101,13 @@ class Block:
         self.has_pending = True
         execution.enrol(self.number, is_pending=True)
 
-    def can_measure_together(self, effects: Effects) -> bool:
+    def can_measure_together(self, effects: Effects, portal: Portal) -> bool:
         """Whether one measurement can serve the unjudged statements and the next."""
         last = self.unjudged[-1].effects
         alike = last is effects or not (last.overcounts or effects.overcounts)
         has_room = len(self.unjudged) < MAX_UNJUDGED and self._unjudged_weight < _MAX_UNJUDGED_WEIGHT
-        return effects.needs_measurement and alike and has_room
+        # Only its reply tells whether a portal's first Execute has run the write.
+        return effects.needs_measurement and alike and has_room and self.unjudged[-1].result is not portal
 
     def forget_unjudged(self) -> None:
         """They have been judged, or have failed."""

@@ -48,6 +48,8 @@ class Committer(Stage):
             self._refuse(block, decision, refusal, whole=not block.by_agent)
         if block.is_dry_run and block.by_agent:
             self._report_dry_run(block, "will be rolled back")
+        elif refusal and (over := too_many_guesses(block.tally.delta, self._context.agent)):
+            self._refuse(block, decision, over)
         block.forget_unjudged()
         self._downstream.release()
 

@@ -140,6 +140,7 @@ class Downstream:
 
     def error(self, fields: Fields, execution: Execution | None, statement: Statement | None) -> None:
         """`execution` is None for an error at Parse or Bind, and for one of the gate's own statements."""
+        self._drop_guesses()
         if self._buffered and self._completes_on_commit:
             completion = messages.message(COMMAND_COMPLETE, self._completes_on_commit.tag + b"\0")
             self._buffered = [b"".join(self._buffered).removesuffix(completion)]
@@ -186,6 +187,7 @@ class Downstream:
             routine=_ROUTINES.get(refusal.rule, ""),
             codec=self._context.codec,
         )
+        self._drop_guesses()
         self._emit(error)
         self.release()
         self.failed, self.refused = True, not by_server
@@ -223,6 +225,15 @@ class Downstream:
     def recover(self) -> None:
         self.failed = self.refused = False
         self.stopped, self.dropped_bytes = None, 0
+
+    def _drop_guesses(self) -> None:
+        """An error lets out the replies of the writes before it, which can no longer be measured. Their rows could
+        show the masks of any number of values, so the error takes their place, as a refusal would."""
+        block = self._transaction.block
+        if self._buffered and block and block.verdict is None and self._context.agent.masks:
+            unjudged = block.unjudged
+            if any(each.rows for each in unjudged) and any(each.effects.quoting for each in unjudged):
+                self._buffered = []
 
     def _emit(self, data: bytes) -> None:
         if self._buffered is None:

@@ -9,6 +9,7 @@ from sqlgate.admission.permit import Statement
 from sqlgate.admission.risk import NO_RISK, Risk
 from sqlgate.admission.verdict import Effects
 from sqlgate.errors import Refusal
+from sqlgate.integrity.delta import at_least
 from sqlgate.replay.other_policy import Run
 from sqlgate.session.portal import Portal, Prepared
 
@@ -38,6 +39,8 @@ class Execution(Struct, eq=False, gc=False):
     reports: tuple[int, int] | None = None
     """The rows and bytes that its notices and its error counted as."""
     tag: bytes = b""
+    claim: bytes = b""
+    """The tag as gate 2 takes it. A write that a row limit has suspended gets none from the server."""
     sqlstate: str = ""
     refusal: Refusal | None = None
     found: Counter[str] | None = None
@@ -84,7 +87,10 @@ class Execution(Struct, eq=False, gc=False):
         self.timed_out = True
 
     def complete(self, tag: bytes) -> None:
-        self.tag = tag
+        self.tag = self.claim = tag
+
+    def suspend(self) -> None:
+        self.claim = at_least(self.effects, self.rows)
 
     def fail(self, sqlstate: str) -> None:
         self.sqlstate = sqlstate

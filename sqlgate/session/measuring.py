@@ -21,7 +21,7 @@ from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.refreshing import Refresher
 from sqlgate.sql.facts import Kind
 
-_effects_and_tag: Final = attrgetter("effects", "tag")
+_effects_and_tag: Final = attrgetter("effects", "claim")
 
 
 @lru_cache(maxsize=2)

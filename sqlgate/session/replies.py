@@ -261,6 +261,8 @@ class Replies:
         else:
             if kind == PARSE_COMPLETE:
                 head.parsed()
+            elif kind == messages.PORTAL_SUSPENDED and head.execution:
+                head.execution.suspend()
             elif kind == PARAMETER_DESCRIPTION and head.described:
                 head.described.note_parameter_types(whole[5:], agent_knows=head.for_agent)
             if head.for_agent:

@@ -35,7 +35,7 @@ class Runner(Stage):
         effects, block = permit.effects, self._transaction.block
         if block is None:
             self._wrap_for(permit, portal)
-        elif block.unjudged and not block.can_measure_together(effects):
+        elif block.unjudged and not block.can_measure_together(effects, portal):
             await self._endings.catch_up()
         if effects.sweeps or effects.destroys or self._context.agent.max_cost:
             await self._preflight.before_running(permit, portal)

@@ -171,6 +171,7 @@ class Facts:
     locks_rows: bool = False
     upserts: bool = False
     constants: Constants = field(default_factory=Constants)
+    command: str = ""
     is_call: bool = False
     read_only: bool | None = None
     """The access mode that BEGIN or SET TRANSACTION asks for."""

@@ -43,7 +43,7 @@ def _read(statement: Node, facts: Facts) -> None:
     if kind == "SelectStmt" and (into := _take_into(node)):
         ddl.create_from_query(into, facts)
     if kind in ("SelectStmt", "InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt", "CallStmt"):
-        facts.is_call = kind == "CallStmt"
+        facts.is_call, facts.command = kind == "CallStmt", kind.removesuffix("Stmt").upper()
         Walker(facts).visit(statement)
     elif kind in _READERS:
         _READERS[kind](node, facts)

@@ -8,6 +8,8 @@ SCHEMA = """
 CREATE TYPE mood AS ENUM ('ok', 'sad'); CREATE DOMAIN short AS varchar(5);
 CREATE TABLE sink (id serial, n int, tag int UNIQUE); CREATE VIEW sink_view AS TABLE sink;
 CREATE TABLE typed (id int, day date, doc jsonb, feel mood, code short, tags int[], label text);
+CREATE TYPE pair AS (a int, b text); CREATE SEQUENCE other;
+CREATE TABLE odd (id int, name text, price numeric, qty int, hours interval hour, xs int[], p pair, ok bool);
 CREATE TABLE mine (id int, owner text DEFAULT 'me'); CREATE TABLE people (id int PRIMARY KEY, name text, ssn text);
 INSERT INTO people SELECT g, 'p' || g, 'CANARY' FROM generate_series(1, 20) g
 """
@@ -31,6 +33,9 @@ FLOODS = [
     f"INSERT INTO sink (n) SELECT {MANY}",
     f"INSERT INTO sink_view (n) (SELECT g FROM {MANY} g ORDER BY 1 LIMIT 200000) RETURNING id",
     f"INSERT INTO sink (n) VALUES ({MANY})",
+    f"INSERT INTO sink (n, tag) SELECT {MANY}, NULL",
+    f"INSERT INTO sink (n, tag) SELECT g.*, NULL FROM {MANY} g",
+    f"INSERT INTO sink (n) SELECT {MANY} UNION ALL SELECT 1",
     f"INSERT INTO sink AS s (tag) SELECT 1 FROM {MANY} ON CONFLICT DO NOTHING",
     f"WITH w AS (INSERT INTO sink (n) SELECT {MANY}) SELECT 1",
     f"EXPLAIN ANALYZE INSERT INTO sink (n) SELECT {MANY}",
@@ -55,7 +60,19 @@ ORDINARY = [
     " WHEN NOT MATCHED THEN DO NOTHING",
     f"SELECT {DRAW} > 0 AS drawn, count(*) OVER () FROM generate_series(1, 3)",
     f"SELECT {DRAW} LIMIT 0",
+    f"SELECT count(*) FROM unnest(ARRAY[{DRAW}, {DRAW}]), people WHERE id < {DRAW} + 100",
+    f"SELECT count({DRAW} + nextval('other')) FROM generate_series(1, 600)",
+    "INSERT INTO odd SELECT p.*, 9.99 FROM (SELECT id, name FROM people) p RETURNING *",
+    "INSERT INTO odd SELECT *, '9.99' FROM (SELECT id, name FROM people ORDER BY id DESC) p RETURNING *",
+    "INSERT INTO odd SELECT *, '9.99' FROM (SELECT id, name FROM people) p ORDER BY 1 DESC LIMIT 2 RETURNING *",
+    "INSERT INTO odd (id, name, qty, price) SELECT (p).*, '3', '9.99' FROM (SELECT (1, 'a')::pair p) x RETURNING *",
+    "INSERT INTO odd (hours, xs[1], p.a, p.b) SELECT '2', 5, '6' six, U&'!0061' UESCAPE '!' RETURNING *",
+    "INSERT INTO odd (id, name) (SELECT DISTINCT -1, ('a'\n'b') FROM people ORDER BY 2) RETURNING *",
+    "INSERT INTO odd (ok) SELECT 5",
+    "INSERT INTO odd (id, xs, p) VALUES (DEFAULT, ARRAY(SELECT unnest('{1}'::int[])), ROW(1, 'a')) RETURNING *",
+    "INSERT INTO odd (id, name, p) VALUES (generate_series(1, 2), DEFAULT, ROW(1, 'a')) RETURNING *",
 ]
+GUESSES = "INSERT INTO people SELECT g, '', g FROM generate_series(100, 2000) g RETURNING ssn"
 SIZES = "SELECT last_value, pg_relation_size('sink') FROM sink_id_seq"
 
 
@@ -107,11 +124,17 @@ def test_a_token_raises_the_bound(start_gate, shop):
     assert agent.execute("INSERT INTO scratch SELECT generate_series(1, 20000)").rowcount == 20_000
 
 
-@pytest.mark.parametrize("begin", ["", "BEGIN;"])
-def test_a_dry_run_tests_no_more_guesses_than_a_real_one(gate, begin):
-    guesses = "INSERT INTO people SELECT g, '', g FROM generate_series(100, 2000) g RETURNING ssn"
-    replies = gate.raw("a", options="-c sqlgate.dry_run=on").query(begin + guesses)
+@pytest.mark.parametrize("script", ["{}", "BEGIN; {}", "{}; ROLLBACK"])
+def test_a_dry_run_tests_no_more_guesses_than_a_real_one(gate, script):
+    replies = gate.raw("a", options="-c sqlgate.dry_run=on").query(script.format(GUESSES))
     assert (raw.sqlstates(replies), raw.kinds(replies).count("D")) == (["54000"], 0)
+
+
+@pytest.mark.parametrize("failing", ["INSERT INTO people VALUES (1)", "INSERT INTO people VALUES ('one')"])
+def test_nor_does_a_write_that_a_later_error_keeps_from_being_measured(gate, failing):
+    requests = [each for sql in (GUESSES, failing) for each in (raw.parse(sql), raw.bind(), raw.execute())]
+    replies = gate.raw("a").exchange(*requests, raw.SYNC)
+    assert (len(raw.sqlstates(replies)), raw.kinds(replies).count("D")) == (1, 0)
 
 
 @pytest.mark.parametrize(
@@ -124,6 +147,7 @@ def test_a_dry_run_tests_no_more_guesses_than_a_real_one(gate, begin):
         ("PREPARE p AS TABLE people; CREATE TEMP TABLE t AS EXECUTE p", ["42501"]),
         ("INSERT INTO typed (label) SELECT name FROM people", ["54000"]),
         ("INSERT INTO typed (label) SELECT name FROM people LIMIT 5", []),
+        ("INSERT INTO odd SELECT *, NULL FROM (SELECT id, name FROM people) p ORDER BY 1", ["42501"]),
         ("CREATE TEMP TABLE small AS TABLE people", []),
         ("CREATE TEMP TABLE t (LIKE people); INSERT INTO t SELECT id FROM tickets LIMIT 50; TABLE t", []),
     ],

@@ -5,7 +5,8 @@ from support import raw
 from support.waiting import eventually
 
 SCHEMA = """
-CREATE TABLE plans (id int, price numeric(8, 2), name text, seen timestamp, a text, b text,
+CREATE DOMAIN initial AS varchar(1); CREATE DOMAIN whole AS numeric(8, 0);
+CREATE TABLE plans (id int, price numeric(8, 2), name text, seen timestamp, a text, b text, ratio float8,
     CONSTRAINT pk PRIMARY KEY (id) DEFERRABLE, CONSTRAINT once UNIQUE (name));
 INSERT INTO plans SELECT g, g + 0.25, g, '2026-01-02 03:04', CASE WHEN g <= 10 THEN 'a' END, CASE WHEN g > 20 THEN 'b' END
     FROM generate_series(1, 30) g
@@ -26,6 +27,14 @@ DESTROYS = [
     "ALTER price TYPE numeric(8, 1)",
     "ALTER price TYPE text USING price::int",
     "ALTER seen TYPE date",
+    "ALTER seen TYPE timestamp(0)",
+    "ALTER price TYPE numeric(8, 0) USING price::numeric(8, 2)",
+    "ALTER price TYPE numeric(8, 0) USING price::text::numeric",
+    "ALTER name TYPE initial USING name::initial",
+    "ALTER name TYPE whole USING name::whole",
+    "ALTER name TYPE timestamp USING name::timestamp",
+    "ALTER name TYPE text USING name::char",
+    "ALTER ratio TYPE text",
 ]
 KEEPS = [
     "DROP CONSTRAINT once",

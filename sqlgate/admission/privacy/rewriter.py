@@ -35,7 +35,7 @@ class Rewriter:
         self.meets_masks = False
         """The statement may read or write a column that the policy masks."""
         self.edits: list[Edit] = []
-        self.hides_rows = self.in_with = False
+        self.hides_rows = self.in_with = self.is_only_writer = False
         self.checked: int | None = None
         """The filtered table whose every written row the statement checks."""
         self.replaced: set[int] = set()
@@ -156,11 +156,11 @@ class Rewriter:
         self._renamed.add(guard.relation.name)
         if not guard.conditions:
             return
-        self.checked = guard.relation.oid
+        self.checked, self.is_only_writer = guard.relation.oid, not self._may_reach_itself(guard.relation)
         self.in_with = in_with = any(
             use.statement is next(iter(cte["ctequery"].values())) for cte in nodes(self._tree, "CommonTableExpr")
         )
-        if sum(other.is_target for other, _ in relations) > 1 or (in_with and self._may_reach_itself(guard.relation)):
+        if sum(other.is_target for other, _ in relations) > 1 or (in_with and not self.is_only_writer):
             raise unsafe(f"this write to {use.name} inside or beside WITH", "Make it a statement of its own.")
         self.hides_rows = target.adds_returning and not in_with
         if self.hides_rows and self._facts.kind is Kind.COPY_OUT:

@@ -1,0 +1,48 @@
+"""A write whose Execute has a row limit, as with asyncpg's fetchrow, runs to its end but gets no command tag."""
+
+import pytest
+from support import raw
+
+SCHEMA = """
+CREATE TABLE mine (id int PRIMARY KEY, owner text DEFAULT 'me', v int);
+CREATE TABLE tree (id int PRIMARY KEY, owner text, parent int REFERENCES tree ON DELETE CASCADE);
+CREATE TABLE parts (id int, side int) PARTITION BY LIST (side);
+CREATE TABLE parts_1 PARTITION OF parts FOR VALUES IN (1); CREATE TABLE parts_2 PARTITION OF parts FOR VALUES IN (2);
+INSERT INTO mine SELECT generate_series(1, 5); INSERT INTO parts SELECT generate_series(1, 5), 1;
+INSERT INTO tree VALUES (1, 'me', NULL), (2, 'other', 1), (3, 'me', NULL)
+"""
+POLICY = """
+[agents.a]
+tables = { mine = ["select", "insert", "update", "delete"], tree = ["select", "delete"], parts = ["select", "update"] }
+row_filters = { mine = "owner = 'me'", tree = "owner = 'me'" }
+"""
+
+
+@pytest.fixture(scope="module")
+def gate(module_shop, start_module_gate):
+    module_shop.run(SCHEMA)
+    return start_module_gate(POLICY)
+
+
+@pytest.mark.parametrize(
+    ("sql", "codes"),
+    [
+        ("UPDATE mine SET v = 1 WHERE id = 1", []),
+        ("UPDATE mine SET v = 2 WHERE id > 1", []),
+        ("INSERT INTO mine VALUES (6) ON CONFLICT (id) DO UPDATE SET v = 3", []),
+        ("DELETE FROM tree WHERE id = 3", []),
+        ("DELETE FROM tree WHERE id = 1", ["54000"]),
+        ("UPDATE parts SET side = 2 WHERE id = 1", []),
+        ("UPDATE parts SET side = 2 WHERE id > 1", []),
+    ],
+)
+def test_it_is_judged_as_with_no_limit(gate, sql, codes):
+    replies = gate.raw("a").exchange(raw.parse(f"{sql} RETURNING id"), raw.bind(), raw.execute("", 1), raw.SYNC)
+    assert (raw.sqlstates(replies), raw.kinds(replies).count("D")) == (codes, 0 if codes else 1)
+
+
+def test_fetching_the_rest_is_no_second_write(gate):
+    sql = "INSERT INTO mine SELECT generate_series(10, 14) RETURNING id"
+    replies = gate.raw("a").exchange(raw.parse(sql), raw.bind(), raw.execute("", 2), raw.execute(), raw.SYNC)
+    assert raw.kinds(replies).count("D") == 5
+    assert [row["outcome"] for row in gate.ledger() if row["sql"] == sql] == ["committed", "read"]
