@@ -122,6 +122,9 @@ def effects_with_named(admission: Admission, named: Statement | None) -> Effects
         return named.admission.effects
     if named.admission.bound_settings or not is_query:
         raise Refusal("statement", "EXECUTE can run only a prepared query", "Send the statement itself.")
+    if masked := [check.column for _, check in named.admission.bound_values if check.shown != "scanned"]:
+        message = f"the arguments of EXECUTE cannot be checked against the mask on {masked[0]}"
+        raise Refusal("mask", f"{message}: send the statement itself, with constants or your driver's parameters")
     effects = admission.effects.running(named.admission.effects)
     if admission.kind is Kind.DDL and any(limit.table for limit in (effects.rows, effects.size, *effects.budgets)):
         message = "permission denied: a copy made by EXECUTE could escape the read limit of a table"

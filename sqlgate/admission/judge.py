@@ -13,7 +13,7 @@ from sqlgate.admission.pins import Pins
 from sqlgate.admission.privacy.lookups import Lookups, relation_named
 from sqlgate.admission.privacy.masked_values import MaskedValues
 from sqlgate.admission.privacy.rewriter import Rewriter
-from sqlgate.admission.privacy.value_checks import ValueCheck, has_marker, scan_markers
+from sqlgate.admission.privacy.value_checks import has_marker, judge_value, scan_markers
 from sqlgate.admission.row_guards import guard_rows
 from sqlgate.admission.schema_changes import SchemaJudge
 from sqlgate.admission.setting_calls import check_bound_setting
@@ -97,9 +97,9 @@ class Judge:
             if any(isinstance(n, int) and declared.get(n, 0) not in _TEXT_TYPES for n in setting[:2]):
                 raise Refusal("setting", "a setting's name and value must be sent as text", "Use a string.")
             check_bound_setting(self.permissions, setting, parameters)
-        for number, check in admission.bound_writes:
+        for number, check in admission.bound_values:
             for given in parameters[number - 1 : number]:
-                ValueCheck.decode(check).judge(given)
+                judge_value(check, given)
         for number in admission.bound_relations:
             for given in parameters[number - 1 : number]:
                 if given and given.isascii() and given.decode().isprintable():  # or else a binary OID
@@ -136,7 +136,7 @@ class Judge:
         rewriter = Rewriter(self.permissions, self.path, tree, facts, reads, pins)
         values = MaskedValues(self.permissions, sql, tree, facts, relations)
         rewriter.guard(relations, values)
-        bound_writes = values.judge(meets_masks=rewriter.meets_masks)
+        bound_values = values.judge(meets_masks=rewriter.meets_masks)
         check_fields(self.catalog, tree, facts, relations)
         for use, relation in relations:
             if use.node["location"] not in rewriter.replaced:
@@ -165,7 +165,7 @@ class Judge:
             settings=tuple(facts.settings),
             bound_settings=tuple(calls.settings.bound_settings),
             bound_relations=tuple(lookups.parameters),
-            bound_writes=bound_writes,
+            bound_values=bound_values,
             shadowed=calls.shadowed,
         )
         if facts.kind is Kind.PREPARE:

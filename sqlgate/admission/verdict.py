@@ -51,6 +51,16 @@ class BoundSetting(NamedTuple):
     changes: bool
 
 
+class ValueCheck(NamedTuple):
+    """What a value must be, or not be, where it meets a column that is masked or scanned."""
+
+    action: str
+    """`compare`, `insert` or `update`."""
+    shown: str
+    """The column's mask, or `scanned` if it has none."""
+    column: str
+
+
 class Destruction(NamedTuple):
     """Rows to count before a schema change, in one table that stores rows itself."""
 
@@ -157,8 +167,8 @@ class Admission:
     bound_settings: tuple[BoundSetting, ...] = ()
     bound_relations: tuple[int, ...] = ()
     """Parameters that name a relation."""
-    bound_writes: tuple[tuple[int, str], ...] = ()
-    """Parameters that a write stores, each with its column, which must not be given a mask or redacted text."""
+    bound_values: tuple[tuple[int, ValueCheck], ...] = ()
+    """Parameters that meet a masked or scanned column."""
     shadowed: dict[str, str] = field(default_factory=dict)
     """Calls that were qualified to keep them from a denied overload: as qualified, to the denied one."""
     checks_parameters: bool = field(init=False)
@@ -169,7 +179,7 @@ class Admission:
 
     def __post_init__(self) -> None:
         effects, self.routine = self.effects, None
-        self.checks_parameters = bool(self.bound_settings or self.bound_relations or self.bound_writes)
+        self.checks_parameters = bool(self.bound_settings or self.bound_relations or self.bound_values)
         self.runs_another = self.executes is not None or self.kind is Kind.FETCH
         if self.plain and not (self.checks_parameters or effects.reads_catalog):
             if not effects.needs_write:

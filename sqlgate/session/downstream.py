@@ -282,4 +282,4 @@ class Downstream:
 
     def _quoting_at_commit(self) -> Quoting:
         agent, deferred = self._context.agent, self._transaction.deferred_limits()
-        return Quoting.ANY if agent.masks or agent.row_filters else deferred.quoting if deferred else Quoting.NONE
+        return Quoting.ANY if agent.hides_values else deferred.quoting if deferred else Quoting.NONE

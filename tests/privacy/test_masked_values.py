@@ -6,6 +6,7 @@ import psycopg
 import pytest
 from gates.gate_judging import judge_of, rule_against, sent
 from gates.gate_talk import lines
+from support import raw
 
 OBJECTS = """
 CREATE TABLE people (
@@ -75,7 +76,6 @@ def gate(start_module_gate, judge):
         UPDATE visits SET note = p.email FROM people p WHERE p.id = person
         INSERT INTO people (id, born) VALUES (1, NULL) ON CONFLICT (id) DO UPDATE SET born = excluded.born
         MERGE INTO people USING (SELECT '[REDACTED]' AS e) s ON true WHEN MATCHED THEN UPDATE SET email = e
-        PREPARE p AS UPDATE people SET email = $1
     """),
 )
 def test_a_mask_cannot_decide_an_answer_or_be_stored(judge, sql):
@@ -179,3 +179,10 @@ def test_psql_describes_functions_without_their_keys(gate, pg_bin, command):
     )
     assert "listed" in shown.stdout, shown.stderr
     assert "CANARY" not in shown.stdout
+
+
+@pytest.mark.parametrize("by_protocol", [False, True])
+def test_execute_cannot_carry_a_mask_past_the_check(gate, by_protocol):
+    client, sql = gate.raw("a"), "UPDATE people SET born = $1 WHERE id = 1"
+    prepared = client.exchange(raw.parse(sql, "p"), raw.SYNC) if by_protocol else client.query(f"PREPARE p AS {sql}")
+    assert (raw.sqlstates(prepared), raw.sqlstates(client.query("EXECUTE p (NULL)"))) == ([], ["42501"])

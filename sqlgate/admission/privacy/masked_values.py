@@ -7,9 +7,9 @@ from sqlgate.admission.privacy.masked_columns import MaskedColumns
 from sqlgate.admission.privacy.meaning import Meaning
 from sqlgate.admission.privacy.value_checks import ValueChecks, has_marker, scan_markers, written_back
 from sqlgate.admission.privacy.write_back import check_assignment
+from sqlgate.admission.verdict import ValueCheck
 from sqlgate.catalog.model import Relation
-from sqlgate.errors import Refusal
-from sqlgate.sql.facts import Facts, Kind, RelationUse
+from sqlgate.sql.facts import Facts, RelationUse
 from sqlgate.sql.grammar import Node, too_deep
 from sqlgate.sql.lineage import Lineage
 from sqlgate.sql.origins import stored_in
@@ -38,8 +38,8 @@ class MaskedValues:
         deciding = (column for decision in self._lineage.decisions for column in stored_in(decision.value))
         return {column.column for column in deciding if column.use == id(use.node)}
 
-    def judge(self, *, meets_masks: bool) -> tuple[tuple[int, str], ...]:
-        """Returns the parameters that can be judged only at Bind, each with its encoded ValueCheck."""
+    def judge(self, *, meets_masks: bool) -> tuple[tuple[int, ValueCheck], ...]:
+        """Returns the parameters that can be judged only at Bind."""
         facts, markers = self._facts, scan_markers(self._permissions.agent.scan)
         if markers and facts.executes:
             facts.constants.note_read()
@@ -55,7 +55,4 @@ class MaskedValues:
             check_assignment(assignment, self._permissions, self._columns, checks, has_marker=marked)
         if meets_masks:
             Meaning(self._lineage, self._columns, checks).judge()
-        if facts.kind is Kind.PREPARE and any(":scanned:" not in check for _, check in checks.parameters):
-            message = "the arguments of EXECUTE cannot be checked against a masked column"
-            raise Refusal("mask", f"{message}: send the statement itself, with constants or your driver's parameters")
         return tuple(sorted(checks.parameters))

@@ -6,7 +6,8 @@
 from typing import Final
 
 from sqlgate.admission.privacy.masked_columns import MaskedColumns
-from sqlgate.admission.privacy.value_checks import ValueCheck, ValueChecks
+from sqlgate.admission.privacy.value_checks import ValueChecks
+from sqlgate.admission.verdict import ValueCheck
 from sqlgate.errors import Refusal
 from sqlgate.sql.lineage import Decision, Lineage, Purpose
 from sqlgate.sql.origins import Compared, Given, NullTested, Stored, Value, stored_in

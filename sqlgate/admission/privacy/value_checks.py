@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from typing import Final, NamedTuple
+from typing import Final
 
 from sqlgate.admission.privacy.guard import Guard
+from sqlgate.admission.verdict import ValueCheck
 from sqlgate.catalog.model import Catalog
 from sqlgate.errors import Refusal
 from sqlgate.policy.scan import Scan
@@ -42,36 +43,23 @@ def shown_as(guard: Guard, column: str, catalog: Catalog) -> str:
     return f"{'text' if kind.category == 'S' else kind.name} hash"
 
 
-class ValueCheck(NamedTuple):
-    action: str
-    """`compare`, `insert` or `update`."""
-    shown: str
-    """As from `shown_as`, or `scanned` for a column with no mask."""
-    column: str
+def judge_value(check: ValueCheck, value: bytes | None) -> None:
+    if check.action == "compare":
+        if not all(each is None or _HASHES[check.shown].fullmatch(each) for each in _elements(value)):
+            message = f"{check.column} is hashed, so it never equals a value in clear text"
+            raise Refusal("mask", f"{message}: compare it with a hash that you have read, or use another column")
+    elif (value and has_marker(value)) or _is_mask(check, value):
+        raise written_back(check.column)
 
-    def encode(self) -> str:
-        return ":".join(self)
 
-    @classmethod
-    def decode(cls, text: str) -> "ValueCheck":
-        return cls(*text.split(":", 2))
-
-    def judge(self, value: bytes | None) -> None:
-        if self.action == "compare":
-            if not all(each is None or _HASHES[self.shown].fullmatch(each) for each in _elements(value)):
-                message = f"{self.column} is hashed, so it never equals a value in clear text"
-                raise Refusal("mask", f"{message}: compare it with a hash that you have read, or use another column")
-        elif (value and has_marker(value)) or self._is_mask(value):
-            raise written_back(self.column)
-
-    def _is_mask(self, value: bytes | None) -> bool:
-        if self.shown == "null":
-            return self.action == "update" and (value is None or (value[:1] in b"{\0" and None in _elements(value)))
-        if self.shown == "partial":
-            return value is not None and b"****" in value
-        if self.shown in _HASHES:
-            return any(each and _HASHES[self.shown].fullmatch(each) for each in _elements(value))
-        return False
+def _is_mask(check: ValueCheck, value: bytes | None) -> bool:
+    if check.shown == "null":
+        return check.action == "update" and (value is None or (value[:1] in b"{\0" and None in _elements(value)))
+    if check.shown == "partial":
+        return value is not None and b"****" in value
+    if check.shown in _HASHES:
+        return any(each and _HASHES[check.shown].fullmatch(each) for each in _elements(value))
+    return False
 
 
 def written_back(column: str) -> Refusal:
@@ -99,11 +87,11 @@ class ValueChecks:
 
     def __init__(self, constants: Constants) -> None:
         self._constants = constants
-        self.parameters: set[tuple[int, str]] = set()
+        self.parameters: set[tuple[int, ValueCheck]] = set()
 
     def add(self, given: Given, check: ValueCheck) -> None:
         if "ParamRef" in given.node:
-            self.parameters.add((given.node["ParamRef"].get("number", 0), check.encode()))
+            self.parameters.add((given.node["ParamRef"].get("number", 0), check))
         else:
             text = self._constants.text(given.node)
-            check.judge(None if text is None else text.encode())
+            judge_value(check, None if text is None else text.encode())

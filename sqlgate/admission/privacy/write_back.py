@@ -4,7 +4,8 @@ from typing import Final
 
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.privacy.masked_columns import MaskedColumns
-from sqlgate.admission.privacy.value_checks import ValueCheck, ValueChecks, scan_markers, written_back
+from sqlgate.admission.privacy.value_checks import ValueChecks, scan_markers, written_back
+from sqlgate.admission.verdict import ValueCheck
 from sqlgate.errors import Refusal
 from sqlgate.sql.lineage import Assignment
 from sqlgate.sql.origins import Given, Stored
