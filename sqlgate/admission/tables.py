@@ -62,7 +62,7 @@ def resolve(permissions: Permissions, path: SearchPath, use: RelationUse, facts:
 
 def column_denied(use: RelationUse, columns: Collection[str]) -> Refusal:
     message = f"permission denied for column {', '.join(sorted(columns))} of {use.name}"
-    hint = "Name the other columns that you need, rather than * or the whole row."
+    hint = "Leave it out, and name the other columns that you need."
     return Refusal("column", message, hint, position=use.node.get("location"))
 
 

@@ -169,6 +169,8 @@ class Admission:
     """Parameters that name a relation."""
     bound_values: tuple[tuple[int, ValueCheck], ...] = ()
     """Parameters that meet a masked or scanned column."""
+    not_in_copy: tuple[bytes, ...] = ()
+    """Text that the data of a COPY FROM must not hold."""
     shadowed: dict[str, str] = field(default_factory=dict)
     """Calls that were qualified to keep them from a denied overload: as qualified, to the denied one."""
     checks_parameters: bool = field(init=False)

@@ -80,6 +80,8 @@ def scan(rows: int, seconds: int, write: bool, agent: str | None, as_json: bool,
 
 
 def _is_exposed(suspect: Suspect, agent: Agent, catalog: Catalog) -> bool:
+    if suspect.is_incidental and agent.scan.redact.issuperset(suspect.kinds):
+        return False  # as `init` leaves it: a mask would hide all of the text for a rare mention
     table = suspect.table
     own = table.schema, table.name
     given = [mask for (pattern, name), mask in agent.masks.items() if name == suspect.column and pattern.matches(*own)]

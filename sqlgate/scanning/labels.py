@@ -1,7 +1,7 @@
 """What the words beside a number say that it is.
 
 One identifier in ten passes the Luhn check, so digits alone prove nothing. A label counts only if it leads
-straight to the number, with no tab or bare comma between: those separate the fields of COPY and of records.
+to the number, with no tab or bare comma between: those separate the fields of COPY and of records.
 """
 
 import re
@@ -20,7 +20,12 @@ def _leading(words: bytes) -> re.Pattern[bytes]:
 
 _CARD: Final = _leading(
     rb"(?:credit|debit|master)?cards?|cc|ccn|pan|visa|amex|american express|discover|maestro|jcb|diners|unionpay"
-    rb"|(?:kredit)?karten?|carte|tarjeta|(?:paid|pay|paying) (?:with|by|using)"
+    rb"|(?:kredit)?karten?|carte|tarjeta|(?:paid|pay|paying) (?:with|by|using)|please charge"
+)
+# Prose that offers a number, with no other number, field or quote since it spoke of a card.
+_ABOUT_A_CARD: Final = re.compile(
+    rb"(?<![a-z])(?<!gift )(?<!loyalty )(?<!sim )(?:cards?|visa|mastercard|amex)(?![a-z])(?:[a-z .!?:;'-]|,(?= ))*"
+    rb" (?:(?:the number|it) (?:is|was)|it's|use|using|try):? \Z"
 )
 _SSN: Final = _leading(rb"ssns?|social(?:[ _]security)?")
 _IDENTIFIER: Final = _leading(
@@ -44,7 +49,7 @@ def says_card(value: bytes, start: int, end: int, column: bytes) -> bool:
     before = _before(value, start, column)
     if _IDENTIFIER.search(before):
         return False
-    if _CARD.search(before) or _EXPIRY_OR_CODE.match(value, end):
+    if _CARD.search(before) or _ABOUT_A_CARD.search(before) or _EXPIRY_OR_CODE.match(value, end):
         return True
     return bool(_NUMBER.search(before) and _CARD_FIELD.search(value, max(start - _REACH, 0), end + _REACH))
 

@@ -30,8 +30,10 @@ _ENDINGS: Final = {
     "email": r"e_?mails?(_address|_change|_normalized|_lower)?",
     "phone": r"(phone|telephone|mobile|fax)(_number|_no|_change|_e164)?|msisdn",
     "birth_date": r"dob|date_of_birth|birth_?(date|day)|born_on",
-    "person_name": r"(first|last|middle|maiden|given|family|customer|patient|employee|contact|holder)_?name|surname",
-    "address": r"street(_address)?|(home|postal|billing|shipping|mailing)_address|address_?(line_?)?\d|^address",
+    "person_name": r"(first|last|middle|maiden|given|family|customer|patient|employee|contact|holder)_?name|surname"
+    r"|(recipient|ship_to|bill_to)_?name",
+    "address": r"street(_address)?|(home|postal|billing|shipping|mailing)_address|address_?(line_?)?\d|^address"
+    r"|^line_?1|street_?\d|(delivery|residential|work)_address",
     "ip_address": r"ip(_addr|_address)?",
     "salary": r"salary",
     "health": r"diagnos[ie]s|medical_(history|notes|record_number)",

@@ -6,6 +6,7 @@ from typing import Final
 from sqlgate.admission import calls, row_guards
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.permit import Statement
+from sqlgate.admission.privacy.value_checks import written_back
 from sqlgate.admission.privacy.writes import OUTSIDE_FILTER
 from sqlgate.admission.verdict import Quoting
 from sqlgate.errors import Refusal
@@ -15,6 +16,7 @@ from sqlgate.sql.facts import Name
 Fields = dict[bytes, bytes]
 TEXT_FIELDS: Final = (b"M", b"D", b"H", b"W", b"q")
 """Message, detail, hint, context and internal query: those that can quote data."""
+REDACTED_IN_COPY: Final = b"sqlgate: redacted text"
 _UNDEFINED_FUNCTION: Final = b"42883"
 _ABOUT_A_PARAMETER: Final = re.compile(rb"(unnamed portal|portal \".*\") parameter \$\d+( = '\.\.\.')?")
 
@@ -32,6 +34,8 @@ def as_refusal(execution: Execution, fields: Fields) -> Refusal | None:
     if execution.effects.checked and OUTSIDE_FILTER.encode() in message:
         hint = "Write only rows that you could also read."
         return Refusal("row_filter", "permission denied: the new row does not satisfy the row filter", hint)
+    if REDACTED_IN_COPY in message and execution.statement.admission.not_in_copy:
+        return written_back("a column of this COPY")
     if execution.effects.needs_write and (refusal := row_guards.refusal_for(message)):
         return refusal
     if fields.get(b"C") == _UNDEFINED_FUNCTION:

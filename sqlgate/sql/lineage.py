@@ -4,6 +4,7 @@ It reads Postgres's own tree, so it serves every statement. An expression that i
 computed from all of its parts.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Final, Literal, NamedTuple
@@ -18,6 +19,7 @@ from sqlgate.sql.walk import returned
 _MAX_QUERIES: Final = 5_000
 _STATEMENTS: Final = frozenset({"SelectStmt", "InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt"})
 _EQUALITIES: Final = frozenset({"OP", "OP_ANY", "OP_ALL", "DISTINCT", "NOT_DISTINCT", "IN"})
+_TESTS: Final = re.compile(r"[<>=]=?|<>|!?~~?\*?|\^@|@[>@?]|<@|&&|\?[|&]?")
 _KEEP_THE_VALUE: Final = frozenset({"text", "varchar", "citext", "int4", "int8", "uuid", "bytea"})
 _PASS_ON: Final = frozenset({"unnest", "array_agg", "any_value", "lag", "lead", "first_value", "last_value"})
 _SUMMARIES: Final = frozenset(
@@ -26,7 +28,7 @@ _SUMMARIES: Final = frozenset(
 )
 _STATISTICS: Final = ("stddev", "var_pop", "var_samp", "covar_", "regr_")
 
-Purpose = Literal["filter", "join", "sort", "group", "combine", "aggregate"]
+Purpose = Literal["filter", "join", "sort", "group", "combine", "aggregate", "test"]
 
 
 class Decision(NamedTuple):
@@ -50,6 +52,8 @@ class Lineage:
         self._given: dict[int, Value] = {}
         self._queries = 0
         self.decisions: list[Decision] = []
+        self.tests: list[Decision] = []
+        """Every comparison. Its outcome is believed even where it is only selected, as it does not look masked."""
         self.assignments: list[Assignment] = []
         self.equal: list[Compared] = []
         """What conditions require to be equal."""
@@ -302,6 +306,12 @@ class Lineage:
         return self._value(list(node.values()), names)
 
     def _expression(self, kind: str, node: Node, names: Names) -> Value:
+        value = self._evaluate(kind, node, names)
+        if _is_test(kind, node):
+            self.tests.append(Decision("test", value))
+        return value
+
+    def _evaluate(self, kind: str, node: Node, names: Names) -> Value:
         if kind == "ColumnRef":
             return _column(strings(node["fields"]), names)
         if kind == "A_Indirection" and (row := _whole_row(node["arg"], names)):
@@ -324,6 +334,7 @@ class Lineage:
             tests = self._value([when["expr"] for when in whens], names)
             if "arg" in node:
                 tests = _compared([self._value(node["arg"], names)], [tests])
+            self.tests.append(Decision("test", tests))
             chosen = self._value([node.get("defresult"), *(when["result"] for when in whens)], names)
             return chosen | computed(frozenset(each for each in tests if not isinstance(each, Given)))
         if kind == "SubLink":
@@ -380,6 +391,13 @@ class Lineage:
             base = window.get("name") if window is node["over"] and "name" in window else window.get("refname")
             window = None if base in seen else names.windows.get(base)
             seen.add(base)
+
+
+def _is_test(kind: str, node: Node) -> bool:
+    if kind == "A_Expr":
+        compares = node["kind"] != "AEXPR_NULLIF" and _TESTS.fullmatch(strings(node["name"])[-1])
+        return bool(compares) or "BETWEEN" in node["kind"]
+    return kind in ("NullTest", "BooleanTest") or (kind == "SubLink" and "testexpr" in node)
 
 
 def _is_equality(operator: list[Node]) -> bool:

@@ -39,6 +39,8 @@ def judge(module_shop):
 @pytest.fixture(scope="module")
 def gate(start_module_gate, judge):
     scanned = '[agents.b]\ntables = { visits = ["select", "update"] }\nscan.redact = "card"'
+    scanned += '\n[agents.c]\ntables = { visits = ["select", "insert", "delete"] }\nscan.redact = "card"'
+    scanned += '\n[agents.d]\ntables = { visits = ["insert"] }\nscan.redact = "card"'
     return start_module_gate(f"[agents.a]\n{RULES}\n{scanned}")
 
 
@@ -53,6 +55,11 @@ def gate(start_module_gate, judge):
         SELECT id FROM people WHERE lower(name) = 'n1'
         SELECT id FROM people p WHERE to_json(p) ->> 'email' = 'a'
         SELECT name FROM people ORDER BY 1
+        SELECT email = 'a' FROM people
+        SELECT name = 'n1' FROM people
+        SELECT CASE WHEN starts_with(email, 'a') THEN 1 END FROM people
+        SELECT born BETWEEN '2000-01-01' AND now(), id FROM people
+        COPY people FROM STDIN
         SELECT email AS e, count(*) FROM people GROUP BY e
         SELECT DISTINCT pin FROM people
         SELECT count(born) FROM people
@@ -85,7 +92,7 @@ def test_a_mask_cannot_decide_an_answer_or_be_stored(judge, sql):
 @pytest.mark.parametrize(
     "sql",
     lines("""
-        SELECT upper(email), email = 'a' FROM people ORDER BY id, email
+        SELECT upper(email), pin IS NULL, CASE WHEN id > 1 THEN email END, nullif(email, '') FROM people ORDER BY id, email
         SELECT DISTINCT * FROM people
         SELECT id, email, max(pin), count(*) FROM people GROUP BY id, email
         SELECT person, p.email, count(*) FROM visits JOIN people p ON p.id = person GROUP BY 1, 2
@@ -133,6 +140,20 @@ def test_redacted_text_overwrites_no_column(gate):
     for value, parameters in (("'**** **** **** ****'", None), (r"E'\x5bREDACTED]'", None), ("%s", ["a [REDACTED]"])):
         with pytest.raises(psycopg.errors.InsufficientPrivilege, match=r"visits\.note"):
             agent.execute(f"UPDATE visits SET note = {value} WHERE id = 1", parameters)
+
+
+@pytest.mark.parametrize(("agent", "codes"), [("c", ["42501"]), ("d", [])])
+@pytest.mark.parametrize("extended", [False, True])
+def test_nor_does_it_come_back_as_a_new_row(gate, agent, codes, extended):
+    client, copy = gate.raw(agent), "COPY visits (id, note) FROM STDIN"
+    request = [raw.parse(copy), raw.bind(), raw.execute(), raw.SYNC] if extended else [raw.query(copy)]
+    data = [raw.message("d", piece) for piece in (b"7\tmy [REDA", b"CTED]\n", b"8\tx\n")]
+    client.query("BEGIN")
+    client.send(*request, *data, raw.message("c"), *[raw.SYNC] * extended)
+    assert raw.sqlstates(client.read_until()) == codes
+    assert raw.sqlstates(client.query("ROLLBACK; BEGIN; INSERT INTO visits (id, note) VALUES (9, 'x')")) == []
+    assert raw.sqlstates(client.query("INSERT INTO visits (id, note) VALUES (7, 'my [REDACTED]')")) == codes
+    assert raw.sqlstates(client.query("ROLLBACK")) == []
 
 
 def test_ordinary_writes_under_redaction_share_a_verdict(module_shop, judge):

@@ -91,6 +91,8 @@ def test_what_is_not_clearly_a_secret_stays(text, column):
         (CARD, "card_number"),
         (CARD, "creditCardNo"),
         (f"My Visa is {CARD}.", "note"),
+        (f"My card was declined. The number is {CARD}", "note"),
+        (f"Card ending wrong, use {CARD}", "note"),
         (f"{CARD} 12/27", "note"),
         (f"<pan>{CARD}</pan>", "note"),
         ("4111 1111 1111 1111", "note"),

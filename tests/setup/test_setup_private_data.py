@@ -13,6 +13,7 @@ SCHEMA = """
     CREATE TABLE options AS SELECT 'k' || g AS option_name, 'on' AS option_value FROM generate_series(1, 6000) g;
     INSERT INTO options VALUES ('mail.smtp_password', 'CANARY');
     CREATE TABLE trail AS SELECT '{"row": {"passwordHash": "CANARY"}}'::jsonb AS doc;
+    CREATE TABLE parcels AS SELECT '{"to": {"line1": "CANARY", "city": "Leeds"}}'::jsonb AS doc;
     CREATE TABLE staff (email text, slug text GENERATED ALWAYS AS (left(email, 6)) STORED) PARTITION BY LIST (email);
     CREATE TABLE staff_all PARTITION OF staff DEFAULT; INSERT INTO staff VALUES ('CANARY');
     CREATE MATERIALIZED VIEW copied AS SELECT hash AS h FROM logins; CREATE VIEW handles AS SELECT login FROM logins;
@@ -33,7 +34,7 @@ def test_init_hides_private_data_and_nothing_else(shop, tmp_path, start_gate):
     assert "logins.hash: secret (by name)" in printed and "CANARY" not in printed + config.read_text()
     shop.run("ALTER TABLE logins ADD later text DEFAULT 'CANARY'")
     agent = start_gate(config.read_text()).connect("assistant")
-    for table in ("logins", "options", "trail", "staff", "staff_all", "customers"):
+    for table in ("logins", "options", "trail", "parcels", "staff", "staff_all", "customers"):
         assert "CANARY" not in str(agent.execute(f"SELECT * FROM {table}").fetchall())
     for table in ("django_session", "copied", "daily", "some_staff", "tax_forms", "_timescaledb_internal.chunk"):
         with pytest.raises(psycopg.errors.InsufficientPrivilege):
@@ -42,6 +43,16 @@ def test_init_hides_private_data_and_nothing_else(shop, tmp_path, start_gate):
     assert agent.execute("TABLE handles").fetchall() == [("ann",)]
     with pytest.raises(psycopg.errors.ProgramLimitExceeded):
         agent.execute("SELECT json_agg(t) FROM tickets t, generate_series(1, 100)")
+
+
+def test_scan_agrees_with_init_about_a_rare_mention(shop, tmp_path):
+    shop.run("CREATE TABLE chat AS SELECT 'hello there' AS body FROM generate_series(1, 50)")
+    shop.run("INSERT INTO chat VALUES ('my card is 4111 1111 1111 1111')")
+    config = tmp_path / "sqlgate.toml"
+    run(config, "init", "--upstream", shop.url)
+    written = config.read_text()
+    assert "chat.body" in run(config, "scan", "--write").output
+    assert config.read_text() == written
 
 
 def test_init_leaves_out_what_it_cannot_sample(shop, tmp_path):

@@ -6,10 +6,10 @@ from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.privacy.masked_columns import MaskedColumns
 from sqlgate.admission.privacy.meaning import Meaning
 from sqlgate.admission.privacy.value_checks import ValueChecks, has_marker, scan_markers, written_back
-from sqlgate.admission.privacy.write_back import check_assignment
+from sqlgate.admission.privacy.write_back import check_assignment, markers_for_copy, may_replace_rows
 from sqlgate.admission.verdict import ValueCheck
 from sqlgate.catalog.model import Relation
-from sqlgate.sql.facts import Facts, RelationUse
+from sqlgate.sql.facts import Facts, Kind, RelationUse
 from sqlgate.sql.grammar import Node, too_deep
 from sqlgate.sql.lineage import Lineage
 from sqlgate.sql.origins import stored_in
@@ -38,6 +38,9 @@ class MaskedValues:
         deciding = (column for decision in self._lineage.decisions for column in stored_in(decision.value))
         return {column.column for column in deciding if column.use == id(use.node)}
 
+    def not_in_copy(self) -> tuple[bytes, ...]:
+        return markers_for_copy(self._permissions, *self._uses[0]) if self._facts.kind is Kind.COPY_IN else ()
+
     def judge(self, *, meets_masks: bool) -> tuple[tuple[int, ValueCheck], ...]:
         """Returns the parameters that can be judged only at Bind."""
         facts, markers = self._facts, scan_markers(self._permissions.agent.scan)
@@ -45,7 +48,11 @@ class MaskedValues:
             facts.constants.note_read()
             if has_marker(self._sql, markers):
                 raise written_back("an argument of EXECUTE")
-        overwrites = markers and any(use.is_target and "update" in use.operations for use in facts.relations)
+        overwrites = markers and any(
+            "update" in use.operations or ("insert" in use.operations and may_replace_rows(self._permissions, table))
+            for use, table in self._uses
+            if use.is_target
+        )
         # Escapes can spell a marker, but only in text that has no sound shape.
         marked = bool(overwrites) and (has_marker(self._sql, markers) or not is_sound(shape_of(self._sql)))
         if not (meets_masks or marked or (overwrites and b"$" in self._sql)):

@@ -18,6 +18,7 @@ _DOING: Final[dict[Purpose, tuple[str, str]]] = {
     "sort": ("sorting by", "sort by another column"),
     "group": ("grouping or DISTINCT on", "put its table's primary key beside it, or leave it out"),
     "combine": ("UNION, INTERSECT or EXCEPT on", "leave it out, or use UNION ALL"),
+    "test": ("a test of", "select the column itself, or test another"),
     "aggregate": ("an aggregate of", "use count(*) or another column"),
 }
 
@@ -27,7 +28,7 @@ class Meaning:
         self._lineage, self._columns, self._checks = lineage, columns, checks
 
     def judge(self) -> None:
-        for decision in self._lineage.decisions:
+        for decision in (*self._lineage.decisions, *self._lineage.tests):
             for column in sorted(self._spoilers(decision.value), key=self._columns.name):
                 if not self._is_harmless(column, decision):
                     doing, advice = _DOING[decision.purpose]

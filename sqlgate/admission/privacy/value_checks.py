@@ -46,8 +46,9 @@ def shown_as(guard: Guard, column: str, catalog: Catalog) -> str:
 def judge_value(check: ValueCheck, value: bytes | None) -> None:
     if check.action == "compare":
         if not all(each is None or _HASHES[check.shown].fullmatch(each) for each in _elements(value)):
+            hint = "If you have only the clear value, ask the user for the row's id, or the owner to lift the mask."
             message = f"{check.column} is hashed, so it never equals a value in clear text"
-            raise Refusal("mask", f"{message}: compare it with a hash that you have read, or use another column")
+            raise Refusal("mask", f"{message}: compare it with a hash that you have read, or use another column", hint)
     elif (value and has_marker(value)) or _is_mask(check, value):
         raise written_back(check.column)
 
@@ -64,7 +65,8 @@ def _is_mask(check: ValueCheck, value: bytes | None) -> bool:
 
 def written_back(column: str) -> Refusal:
     message = f"the value for {column} is a mask or redacted text, which would be stored in place of the real one"
-    return Refusal("mask", f"{message}: leave that column out", "Write only the columns that you changed.")
+    hint = "Write only what you changed. To add to redacted text, do it in SQL: SET body = body || '...'."
+    return Refusal("mask", f"{message}: leave that column out", hint)
 
 
 def _elements(value: bytes | None) -> Iterator[bytes | None]:

@@ -6,11 +6,30 @@ from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.privacy.masked_columns import MaskedColumns
 from sqlgate.admission.privacy.value_checks import ValueChecks, scan_markers, written_back
 from sqlgate.admission.verdict import ValueCheck
+from sqlgate.catalog.model import Relation
 from sqlgate.errors import Refusal
+from sqlgate.sql.columns import columns_written
+from sqlgate.sql.facts import RelationUse
 from sqlgate.sql.lineage import Assignment
 from sqlgate.sql.origins import Given, Stored
 
 _NEVER_SCANNED: Final = "BDENT"  # the categories of booleans, dates, enums, numbers and intervals
+
+
+def may_replace_rows(permissions: Permissions, table: Relation) -> bool:
+    """Then an insert can stand for an update: after a delete, or as the source of one, in a staging table."""
+    return not permissions.on(table).isdisjoint(("delete", "truncate", "drop", "create"))
+
+
+def markers_for_copy(permissions: Permissions, use: RelationUse, table: Relation) -> tuple[bytes, ...]:
+    """What the data of a COPY FROM must not hold. The gate does not split it into columns."""
+    if not may_replace_rows(permissions, table):
+        return ()
+    guard = permissions.guards.get(table.oid)
+    if masked := sorted(columns_written(use, table.column_names).intersection(guard.kinds if guard else ())):
+        message = f"{table.full_name}.{masked[0]} is masked, and the rows of a COPY could hold its mask"
+        raise Refusal("mask", f"{message}: use INSERT, or leave that column out")
+    return scan_markers(permissions.agent.scan)
 
 
 def check_assignment(
@@ -19,9 +38,10 @@ def check_assignment(
     """`has_marker`: a constant of the statement may hold one of the scanner's markers."""
     target, table = Stored(assignment.use, assignment.column), columns.relations[assignment.use]
     mask, name = columns.mask(target), columns.name(target)
-    if not (mask or assignment.overwrites):
+    if not (mask or assignment.overwrites or may_replace_rows(permissions, table)):
         return
-    for source in (origin for origin in assignment.value if isinstance(origin, Stored)):
+    stored = (origin for origin in assignment.value if isinstance(origin, Stored))
+    for source in stored if mask or assignment.overwrites else ():
         if columns.mask(source):
             raise written_back(name)
         other = columns.relations[source.use]

@@ -56,8 +56,10 @@ class Target:
             columns = ", ".join(sorted(read - self._guard.unlisted - {LATER_COLUMN})) or "the whole row"
             raise unsafe(
                 f"reading {columns} of the table being written",
-                f"Pick rows by key, or in a subquery with its own alias: WHERE id IN (SELECT t.id FROM {use.name} t"
-                " WHERE t.column ...).",
+                "Write ON CONFLICT DO NOTHING with no columns, or name an unmasked key."
+                if self._masked_in(arbiters(self._statement), names)
+                else f"Pick rows by key, or in a subquery with its own alias: WHERE id IN (SELECT t.id FROM {use.name}"
+                " t WHERE t.column ...).",
             )
 
     def _refuse_unlisted(self, mentions: set[Mention], names: set[str]) -> None:
