@@ -55,7 +55,7 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects
         overcounts=None if volatile or calls.named or reads_view else _overcounted(permissions, facts, targets),
         checked=rewriter.checked,
         in_with=rewriter.in_with,
-        is_only_writer=rewriter.is_only_writer and not (calls.named or reads_view),
+        is_only_writer=rewriter.is_only_writer and not volatile,
         command="" if facts.explains else facts.command,
         hides_rows=rewriter.hides_rows,
         fenced=rewriter.fenced,

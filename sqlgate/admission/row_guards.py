@@ -5,6 +5,7 @@ that counts them in a setting of the transaction, and fails at the bound.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
@@ -29,6 +30,7 @@ _RETURNS_SETS: Final = re.compile(
     r"generate_(series|subscripts)|unnest|(string|regexp_split)_to_table|regexp_matches"
     r"|jsonb?_((array_elements|each)(_text)?|object_keys|path_query(_tz)?)"
 )
+_BARE_VALUES: Final = {"PARAM", "SCONST", "USCONST", "ICONST", "FCONST", "NULL_P"}
 _OWN_ORDER: Final = {"sortClause", "distinctClause", "limitCount", "limitOffset"}
 _LAST: Final = 1  # of the edits at one position
 
@@ -127,8 +129,7 @@ def _guard_insert(calls: Calls, use: RelationUse, bounds: list[_Bound]) -> Itera
         yield from _guard_merge(calls.pins.source, use, check)
     elif query := statement.get("selectStmt", {}).get("SelectStmt"):
         rows = query.get("valuesLists", ())
-        own_calls = nodes(rows if len(rows) == 1 else (), "FuncCall", skip=("subselect",))
-        if not rows or any(_RETURNS_SETS.fullmatch(strings(call["funcname"])[-1]) for call in own_calls):
+        if not rows or (len(rows) == 1 and _returns_set(rows)):
             edits = list(_guard_query(calls.pins.source, use, query, check, bounds[0].counter))
             if not edits and bounds[-1].what == "copies":
                 message = "permission denied: the rows that this INSERT copies cannot be held to a table's read limit"
@@ -173,14 +174,18 @@ def _guard_query(source: Source, use: RelationUse, query: Node, check: str, coun
     if "valuesLists" in query:  # only a SELECT can return sets inside a subquery
         values = query["valuesLists"][0]["List"]["items"]
         is_bare = (source.name(first), source.name(first + 1)) == ("VALUES", OPEN)
-        if not is_bare or any(value.keys() & {"SetToDefault", "RowExpr"} or _is_star(value) for value in values):
+        if not is_bare or any(value.keys() & {"SetToDefault", "RowExpr"} for value in values):
+            return
+        if not _can_move(query, values):
             return
         closing = source.after_group(first + 1) - 1
         yield Edit(*source.span(first, first + 2), ["SELECT "])
         yield Edit(*source.span(closing, closing + 1), [" "])
-    untyped = [_untyped(source, value) for value in values]
-    if any(untyped) and any(map(_is_star, values)):
-        if not query.keys() & _OWN_ORDER:  # sorting by the count keeps the order
+    is_distinct = query.get("distinctClause") == [{}]  # which has given every output a type
+    untyped = [None if is_distinct else _untyped(source, value) for value in values]
+    if any(untyped) and not _can_move(query, values):
+        # Sorting by the count keeps the order, but a set in the list is expanded only after the sort.
+        if not (query.keys() & _OWN_ORDER or _returns_set(values)):
             yield Edit(start, start, [" ("], -_LAST)
             yield Edit(end, end, [f") ORDER BY CASE WHEN {check} THEN {_number(counter)} END"], _LAST)
         return
@@ -193,9 +198,22 @@ def _guard_query(source: Source, use: RelationUse, query: Node, check: str, coun
     yield Edit(end, end, [f") AS source OFFSET 0) AS source{aliases} WHERE {check}"], _LAST)
 
 
+def _returns_set(values: list[Node]) -> bool:
+    calls = nodes(values, "FuncCall", skip=("subselect",))
+    return any(_RETURNS_SETS.fullmatch(strings(call["funcname"])[-1]) for call in calls)
+
+
+def _can_move(query: Node, values: list[Node]) -> bool:
+    """Whether each output has a known place, and nothing else in the query depends on those that would move."""
+    uses = Counter(parameter["number"] for parameter in nodes(query, "ParamRef"))
+    is_shared = any(uses[value["ParamRef"]["number"]] > 1 for value in values if "ParamRef" in value)
+    return not (is_shared or any(map(_is_star, values)) or any(nodes(query.get("groupClause"), "GroupingSet")))
+
+
 def _untyped(source: Source, value: Node) -> Span | None:
+    """Numbers too, since another statement of this shape may have a string there."""
     leaf = value.get("ParamRef") or value.get("A_Const")
-    if not leaf or source.name(index := source.at(leaf["location"])) not in ("PARAM", "SCONST", "USCONST", "NULL_P"):
+    if not leaf or source.name(index := source.at(leaf["location"])) not in _BARE_VALUES:
         return None
     return source.span(index, source.after_word(index))
 

@@ -106,7 +106,8 @@ def corrected(step: dict[int, Counts], ran: Sequence[Ran], catalog: Catalog) -> 
             # An upsert that loses a race inserts its row and deletes it again.
             _take(step, family, deleted)
     # A tag can claim more than the counters saw, as through an INSTEAD OF trigger. Believe the larger.
-    shortfall = sum(each.rows for each in ran if each.effects.writes) - sum(map(sum, step.values()))
+    seen = sum(max(count, 0) for counts in step.values() for count in counts)  # a dropped table's go back to zero
+    shortfall = sum(each.rows for each in ran if each.effects.writes) - seen
     for effects, _, rows, _ in ran:
         if shortfall > 0 and effects.writes:
             oid, operation = min(effects.writes)

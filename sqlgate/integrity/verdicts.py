@@ -126,7 +126,7 @@ def judge_filtered(step: dict[int, Counts], ran: Sequence[Ran], permissions: Per
     unchecked: dict[int, int] = {}
     for effects, _, rows, is_exact in ran:
         if effects.checked:
-            all_own = effects.in_with or (effects.is_only_writer and not is_exact)
+            all_own = effects.is_only_writer and (effects.in_with or not is_exact)
             unchecked[effects.checked] = unchecked.get(effects.checked, 0) - (UNLIMITED if all_own else rows)
     for oid, counts in step.items():
         if (guard := permissions.guards.get(oid)) and guard.conditions:

@@ -104,7 +104,8 @@ class Block:
     def can_measure_together(self, effects: Effects, portal: Portal) -> bool:
         """Whether one measurement can serve the unjudged statements and the next."""
         last = self.unjudged[-1].effects
-        alike = last is effects or not (last.overcounts or effects.overcounts)
+        # What these say of the counters holds only for a step that has nothing else in it.
+        alike = last is effects or not (last.overcounts or effects.overcounts or last.checked or effects.checked)
         has_room = len(self.unjudged) < MAX_UNJUDGED and self._unjudged_weight < _MAX_UNJUDGED_WEIGHT
         # Only its reply tells whether a portal's first Execute has run the write.
         return effects.needs_measurement and alike and has_room and self.unjudged[-1].result is not portal

@@ -131,7 +131,13 @@ class Committer(Stage):
             upstream.seal(block)  # it travels with the COMMIT, which it stops if it fails
             return None
         # A deferred trigger can defer itself again; what is left after the seal could only fail.
-        repeats = defined.defers_triggers
+        repeats, ran = defined.defers_triggers, block.unjudged
+        if repeats and ran and ran[-1].effects.checked:  # or the triggers' changes could pass for its own
+            rows = self._measurer.request(tally)
+            await upstream.succeed()
+            if refusal := await self._measurer.add(tally, rows, ran):
+                return refusal
+            ran = []
         for done in range(_MAX_SETTLING_ROUNDS):
             upstream.settle(block)
             rows = self._measurer.request(tally)
@@ -139,7 +145,7 @@ class Committer(Stage):
                 upstream.seal(block)
             await upstream.succeed()
             earlier = tally.delta.rows
-            refusal = await self._measurer.add(tally, rows, [] if done else block.unjudged)
+            refusal = await self._measurer.add(tally, rows, [] if done else ran)
             if refusal or not repeats:
                 return refusal
             repeats = tally.delta.rows != earlier

@@ -30,6 +30,8 @@ class Pipeline:
         self._out: list[bytes] = []
         self._prepared: set[bytes] = set()
         self.is_unsynced = False
+        self.has_unsynced_run = False
+        """One of the gate's own statements has been executed since the last Sync."""
         self.is_waiting = False
         """The session can do nothing until the last reply is in."""
         self.in_flight = False
@@ -106,6 +108,7 @@ class Pipeline:
 
     def _collect(self, request: bytes) -> list[Row]:
         rows: list[Row] = []
+        self.has_unsynced_run = True
         self.send(request, Expected(CLOSED, collected=rows))
         return rows
 
@@ -116,7 +119,7 @@ class Pipeline:
         if self.is_unsynced:
             self._out.append(SYNC_MESSAGE)
             self._replies.expect_sync()
-            self.is_unsynced = False
+            self.is_unsynced = self.has_unsynced_run = False
 
     async def wait(self) -> None:
         """Until every reply is in. A Sync would end the agent's implicit transaction, so that gets a Flush."""

@@ -12,7 +12,7 @@ from sqlgate.session.portal import Portal
 from sqlgate.session.preflight import Preflight
 from sqlgate.session.rejudging import Rejudger
 from sqlgate.sql.facts import Kind
-from sqlgate.wire.messages import ALL_ROWS
+from sqlgate.wire.messages import ALL_ROWS, SYNC_MESSAGE
 
 
 class Runner(Stage):
@@ -39,12 +39,21 @@ class Runner(Stage):
             await self._endings.catch_up()
         if effects.sweeps or effects.destroys or self._context.agent.max_cost:
             await self._preflight.before_running(permit, portal)
+        if portal.name is None and self._upstream.has_unsynced_run and not self._transaction.block:
+            self._end_own_pipeline()
         if admission.plain:
             self.send(permit, portal, row_limit, ends_query=ends_query)
         elif admission.kind in CONTROLS:
             await self._control.run(permit, portal)
         else:
             await self._run_alone(permit, portal, row_limit, ends_query)
+
+    def _end_own_pipeline(self) -> None:
+        """From 18, a Query behind an Execute with no Sync leaves that pipeline's transaction open."""
+        if not self._batch.has_portal:
+            self._upstream.sync()
+        elif self._context.server_version >= 18:
+            self._upstream.wrap()
 
     def _wrap_for(self, permit: Permit, portal: Portal) -> None:
         """Outside a block: opens one if the statement may write."""
@@ -73,7 +82,8 @@ class Runner(Stage):
             self._control.warn_outside_block(admission)
         if admission.kind is Kind.COPY_IN:
             await copy_in(self._parts, execution)
-        if execution.is_measured and portal.name is None and admission.kind is not Kind.DECLARE:
-            return  # its measurement can share a trip with the commit
+        is_last = portal.name is None or (admission.kind is Kind.DDL and self._inbox and self._inbox[0] == SYNC_MESSAGE)
+        if execution.is_measured and is_last and admission.kind is not Kind.DECLARE:
+            return  # its measurement can share a trip with the commit, and its reply can wait for a review
         await self._endings.catch_up()
         self._upstream.follow(portal)

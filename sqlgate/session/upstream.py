@@ -113,6 +113,10 @@ class Upstream:
         return self._pipeline.is_unsynced
 
     @property
+    def has_unsynced_run(self) -> bool:
+        return self._pipeline.has_unsynced_run
+
+    @property
     def is_copying(self) -> bool:
         return self._replies.is_copying
 

@@ -69,6 +69,9 @@ ORDINARY = [
     "INSERT INTO odd (hours, xs[1], p.a, p.b) SELECT '2', 5, '6' six, U&'!0061' UESCAPE '!' RETURNING *",
     "INSERT INTO odd (id, name) (SELECT DISTINCT -1, ('a'\n'b') FROM people ORDER BY 2) RETURNING *",
     "INSERT INTO odd (ok) SELECT 5",
+    "INSERT INTO odd (name, qty, price) SELECT 'eu', id, count(*) FROM people WHERE id = 1 GROUP BY ROLLUP (1, 2)"
+    " RETURNING *",
+    "INSERT INTO odd (id, name) SELECT 1, 'a'; INSERT INTO odd (id, name) SELECT '1', 'a'",
     "INSERT INTO odd (id, xs, p) VALUES (DEFAULT, ARRAY(SELECT unnest('{1}'::int[])), ROW(1, 'a')) RETURNING *",
     "INSERT INTO odd (id, name, p) VALUES (generate_series(1, 2), DEFAULT, ROW(1, 'a')) RETURNING *",
 ]
@@ -114,6 +117,30 @@ def test_parameters_keep_their_columns_types(gate):
         raw.parse("INSERT INTO typed (day, id) SELECT $1, $2"), raw.describe("S"), raw.SYNC
     )
     assert replies[1].body == b"\0\2" + (1082).to_bytes(4) + (23).to_bytes(4)
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "INSERT INTO typed (label) SELECT $1 FROM typed WHERE day = $1",
+        "INSERT INTO typed (label, id) SELECT DISTINCT $1, id FROM people ORDER BY $1, id",
+    ],
+)
+def test_so_does_one_that_is_used_twice(gate, module_shop, sql):
+    def outcome(client):
+        replies = client.exchange(raw.parse(sql), raw.describe("S"), raw.SYNC)
+        return raw.sqlstates(replies), [reply.body for reply in replies if reply.kind == "t"]
+
+    with raw.RawClient.connect(module_shop.url) as direct:
+        assert outcome(gate.raw("a")) == outcome(direct)
+
+
+def test_a_dropped_tables_rows_are_charged_to_no_other(gate):
+    client = gate.raw("a")
+    fill = "INSERT INTO gone SELECT generate_series(1, 12)"
+    for sql in ("CREATE TEMP TABLE gone (n int)", "BEGIN", fill, "DISCARD TEMP", "INSERT INTO mine VALUES (1)", "END"):
+        assert raw.sqlstates(client.query(sql)) == []
+    assert gate.ledger()[-1]["delta"]["public.mine"] == {"insert": 1}
 
 
 def test_a_token_raises_the_bound(start_gate, shop):

@@ -8,12 +8,20 @@ CREATE TABLE mine (id int PRIMARY KEY, owner text DEFAULT 'me', v int);
 CREATE TABLE tree (id int PRIMARY KEY, owner text, parent int REFERENCES tree ON DELETE CASCADE);
 CREATE TABLE parts (id int, side int) PARTITION BY LIST (side);
 CREATE TABLE parts_1 PARTITION OF parts FOR VALUES IN (1); CREATE TABLE parts_2 PARTITION OF parts FOR VALUES IN (2);
+CREATE TABLE now_or_later (id int PRIMARY KEY); INSERT INTO now_or_later VALUES (1), (2);
+ALTER TABLE mine ADD parent int REFERENCES now_or_later ON DELETE CASCADE;
+INSERT INTO mine VALUES (100, 'other', 0, 1), (101, 'other', 0, NULL);
+CREATE FUNCTION later() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN DELETE FROM mine WHERE id = 101; RETURN NULL; END';
+CREATE CONSTRAINT TRIGGER later AFTER DELETE ON now_or_later INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION later();
 INSERT INTO mine SELECT generate_series(1, 5); INSERT INTO parts SELECT generate_series(1, 5), 1;
 INSERT INTO tree VALUES (1, 'me', NULL), (2, 'other', 1), (3, 'me', NULL)
 """
 POLICY = """
 [agents.a]
-tables = { mine = ["select", "insert", "update", "delete"], tree = ["select", "delete"], parts = ["select", "update"] }
+tables.mine = ["select", "insert", "update", "delete"]
+tables.tree = ["select", "delete"]
+tables.now_or_later = ["select", "delete"]
+tables.parts = ["select", "update"]
 row_filters = { mine = "owner = 'me'", tree = "owner = 'me'" }
 """
 
@@ -39,6 +47,16 @@ def gate(module_shop, start_module_gate):
 def test_it_is_judged_as_with_no_limit(gate, sql, codes):
     replies = gate.raw("a").exchange(raw.parse(f"{sql} RETURNING id"), raw.bind(), raw.execute("", 1), raw.SYNC)
     assert (raw.sqlstates(replies), raw.kinds(replies).count("D")) == (codes, 0 if codes else 1)
+
+
+@pytest.mark.parametrize("parent", [1, 2])
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("form", ["{}", "WITH w AS ({}) TABLE w"])
+def test_its_missing_count_excuses_no_other_statements_cascade(gate, module_shop, form, order, parent):
+    own = raw.parse(form.format("UPDATE mine SET v = 1 WHERE id = 1 RETURNING id")) + raw.bind() + raw.execute("", 1)
+    other = raw.extended(f"DELETE FROM now_or_later WHERE id = {parent}")
+    assert raw.sqlstates(gate.raw("a").exchange(*[own, other][::order], raw.SYNC)) == ["54000"]
+    assert module_shop.value("SELECT count(*) FROM mine WHERE owner = 'other'") == 2
 
 
 def test_fetching_the_rest_is_no_second_write(gate):

@@ -148,7 +148,7 @@ def test_two_phase_commit_and_replication_are_refused(gate, clerk, kept):
 @pytest.mark.parametrize(
     "sql",
     [
-        "SELECT 'é' AS \"ü\", length('Ã©'), ssn IS NULL AND false FROM customers WHERE id = 1",
+        "SELECT 'é' AS \"ü\", length('Ã©'), left(ssn, 0) FROM customers WHERE id = 1",
         "SELECT 'é'; SELECT 'é'::integer",
         "SELECT 'ééé' FROM WHERE",
     ],

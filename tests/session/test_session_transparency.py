@@ -98,9 +98,9 @@ class Comparison:
 @pytest.fixture(scope="module")
 def comparisons(module_shop, start_module_gate):
     module_shop.run(SCHEMA + CHATTY)
-    gate = start_module_gate(wide() + READER)
+    gate = start_module_gate(wide() + READER + wide("costed") + "max_cost = 1e9")
     with module_shop.connect() as owner:
-        yield {agent: Comparison(owner, module_shop.url, gate.url(agent)) for agent in ("writer", "reader")}
+        yield {agent: Comparison(owner, module_shop.url, gate.url(agent)) for agent in ("writer", "reader", "costed")}
 
 
 @pytest.mark.parametrize(("agent", "count"), [("writer", COUNT), ("reader", COUNT // 3)])
@@ -110,6 +110,14 @@ def test_generated_conversations(comparisons, agent, count):
         conversation = Author(seed).conversation(writes=agent == "writer")
         direct, gated = comparison.outcomes(conversation, seed)
         assert gated == direct, f"seed {seed}:\n{pprint.pformat(comparison.shrunk(conversation, seed))}"
+
+
+@pytest.mark.parametrize("then", ["SELECT 2", "BEGIN", "DELETE FROM links", "SET TimeZone = 'UTC'; SELECT 1 / 0"])
+@pytest.mark.parametrize("first", ["TABLE notes", "SET TimeZone = 'Asia/Tokyo'; TABLE notes; SELECT 1 / 0"])
+def test_asking_for_the_cost_leaves_no_transaction_open(comparisons, first, then):
+    conversation = [[("query", sql), ("wait",)] for sql in (first, then, "SHOW TimeZone")]
+    direct, gated = comparisons["costed"].outcomes(conversation, None)
+    assert gated == direct
 
 
 def test_conversations_in_turns(comparisons):
