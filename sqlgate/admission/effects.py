@@ -5,6 +5,7 @@ from dataclasses import replace
 from sqlgate.admission import copies, settings, tables
 from sqlgate.admission.calls import Calls, Resolved
 from sqlgate.admission.permissions import ROW_CHANGES, Permissions, table_limits
+from sqlgate.admission.privacy.guard import unsafe
 from sqlgate.admission.privacy.quoting import deferred_quoting, quoting
 from sqlgate.admission.privacy.rewriter import Rewriter
 from sqlgate.admission.risk import NO_RISK, Risk
@@ -37,6 +38,9 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects
     asks_for_writing = facts.locks_rows or calls.moves_sequence or (about_mode and facts.kind is not Kind.BEGIN)
     operations = {op for use, r in relations if not r.is_system for op in use.operations} | schema.operations
     reads_view = any(relation.kind == "v" and not use.is_target for use, relation in relations)
+    is_only_writer = rewriter.is_only_writer and not _code_reaches(calls, rewriter.checked)
+    if rewriter.in_with and not is_only_writer:
+        raise unsafe("this write inside WITH, beside code that may change its table,", "Take it out of WITH.")
     effects = Effects(
         operations=frozenset(operations),
         risk=_risk(permissions, facts, relations, operations if measured else set(), measured),
@@ -55,8 +59,8 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects
         overcounts=None if volatile or calls.named or reads_view else _overcounted(permissions, facts, targets),
         checked=rewriter.checked,
         in_with=rewriter.in_with,
-        is_only_writer=rewriter.is_only_writer and not volatile,
-        command="" if facts.explains else facts.command,
+        is_only_writer=is_only_writer,
+        command="" if facts.explains or sum(use.is_target for use in facts.relations) > 1 else facts.command,
         hides_rows=rewriter.hides_rows,
         fenced=rewriter.fenced,
         quoting=_quoting(permissions, facts, relations, targets),
@@ -65,6 +69,18 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects
     )
     effects = with_read_limits(permissions, effects, facts, [r for _, r in relations], bool(names or calls.named))
     return planned_only(effects) if facts.only_plans else effects
+
+
+def _code_reaches(calls: Calls, table: int | None) -> bool:
+    """Whether a function that the statement calls, by name or through a view, may touch the table."""
+    catalog, reach = calls.permissions.catalog, calls.permissions.reach
+    views = [(relation, "select") for _, relation in calls.relations if relation.kind == "v"]
+    if table is None or not (views or calls.named):
+        return False
+    named = {function.oid for function in calls.named}
+    family = catalog.reachable(catalog.relations[table], "parent", "child")
+    _, code = reach.of(views, (routine for routine in catalog.defined.routines if routine.oid in named))
+    return any(other in family for other in reach.of((), code)[0])
 
 
 def _quoting(

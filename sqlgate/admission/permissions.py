@@ -13,6 +13,7 @@ from sqlgate.admission.verdict import Limit
 from sqlgate.catalog.model import Catalog, Function, Relation
 from sqlgate.catalog.reach import Reach, Use
 from sqlgate.catalog.routines import Routine
+from sqlgate.errors import Refusal, SqlgateError
 from sqlgate.policy.model import Agent, Operation, Quantity, Thresholds
 from sqlgate.policy.names import NamePattern
 
@@ -33,13 +34,29 @@ class Permissions:
         self._operations: dict[int, frozenset[str]] = {}
 
     @cached_property
+    def misfit(self) -> Refusal | None:
+        """Set if a mask, a filter or a column list no longer fits the schema."""
+        try:
+            _ = self._guards, self.insertable, self.updatable
+        except SqlgateError as error:
+            hint = "The schema has changed under the policy. Ask the owner to update it."
+            return Refusal("privacy", f"refusing until the policy is put right: {error}", hint)
+        return None
+
+    @cached_property
     def guards(self) -> dict[int, Guard]:
-        """Masks and row filters, by relation. Raises SqlgateError if one no longer fits the schema."""
+        """Masks and row filters, by relation. Raises `misfit`."""
+        if self.misfit:
+            raise self.misfit.with_traceback(None)
+        return self._guards
+
+    @cached_property
+    def _guards(self) -> dict[int, Guard]:
         return guards_for(self.agent, self.catalog)
 
     @cached_property
     def insertable(self) -> dict[int, set[str]]:
-        """The columns of each relation that has an insert list. Raises as `guards` does."""
+        """The columns of each relation that has an insert list."""
         return listed_columns(self.agent, self.catalog, "insert")
 
     @cached_property

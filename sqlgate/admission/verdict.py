@@ -101,7 +101,7 @@ class Effects:
     is_only_writer: bool = False
     """No cascade or trigger of the write leads back to that table."""
     command: str = ""
-    """The first word of its command tag, if it is a query or a write."""
+    """The first word of its command tag, if it is a query or a lone write."""
     hides_rows: bool = False
     """The check comes back as rows, which the agent did not ask for."""
     fenced: bool = False

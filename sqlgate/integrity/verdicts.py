@@ -122,6 +122,8 @@ def sure_to_exceed(table: str, rows: int, limit: Limit) -> Refusal:
 def judge_filtered(step: dict[int, Counts], ran: Sequence[Ran], permissions: Permissions) -> Refusal | None:
     """Cascades, triggers and functions ignore row filters, so a filtered table may change only by the
     rows that a statement checked itself, or as `side_effects` allows."""
+    if permissions.misfit and any(map(any, step.values())):
+        return permissions.misfit
     catalog = permissions.catalog
     unchecked: dict[int, int] = {}
     for effects, _, rows, is_exact in ran:
@@ -129,7 +131,7 @@ def judge_filtered(step: dict[int, Counts], ran: Sequence[Ran], permissions: Per
             all_own = effects.is_only_writer and (effects.in_with or not is_exact)
             unchecked[effects.checked] = unchecked.get(effects.checked, 0) - (UNLIMITED if all_own else rows)
     for oid, counts in step.items():
-        if (guard := permissions.guards.get(oid)) and guard.conditions:
+        if any(counts) and (guard := permissions.guards.get(oid)) and guard.conditions:
             ancestors = catalog.reachable(guard.relation, "parent")
             listed = side_effects(permissions.agent, permissions.lineage(guard.relation))
             table = next((other.oid for other in ancestors if other.oid in unchecked), oid)

@@ -199,7 +199,7 @@ class Rejudge:
 
     def _has_other_filters(self, entry: StatementEntry, context: RecordedContext, permit: Permit) -> bool:
         judges = permit.statement.stamp.judge, self._contexts.stamp(context.agent, context, entry).judge
-        if judges[0].agent.row_filters == judges[1].agent.row_filters:
+        if judges[0].agent.row_filters == judges[1].agent.row_filters or any(j.permissions.misfit for j in judges):
             return False
         now, then = (
             [g.conditions for g in guards if g.conditions and g.relation.full_name in permit.effects.tables]

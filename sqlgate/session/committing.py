@@ -5,7 +5,7 @@ from typing import Final, NoReturn
 from sqlgate.admission.pins import in_ascii
 from sqlgate.errors import HELD, Refusal
 from sqlgate.integrity.commit import Clearance
-from sqlgate.integrity.dry_run import too_many_guesses
+from sqlgate.integrity.guesses import too_many_guesses
 from sqlgate.integrity.verdicts import dry_run_notice, is_about_size, unmeasurable
 from sqlgate.ledger.records import Durable, Outcome
 from sqlgate.session.block import Block

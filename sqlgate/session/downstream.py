@@ -7,6 +7,8 @@ from sqlgate.admission.permit import Statement
 from sqlgate.admission.settings import WISHED_READ_ONLY
 from sqlgate.admission.verdict import Quoting
 from sqlgate.errors import OVER_LIMIT, Refusal
+from sqlgate.integrity.delta import Ran
+from sqlgate.integrity.guesses import may_be_too_many
 from sqlgate.integrity.verdicts import rolled_back
 from sqlgate.scanning.scanner import WITHHELD
 from sqlgate.session import reports
@@ -231,8 +233,8 @@ class Downstream:
         show the masks of any number of values, so the error takes their place, as a refusal would."""
         block = self._transaction.block
         if self._buffered and block and block.verdict is None and self._context.agent.masks:
-            unjudged = block.unjudged
-            if any(each.rows for each in unjudged) and any(each.effects.quoting for each in unjudged):
+            ran = [Ran.of(each.effects, each.claim) for each in block.unjudged if each.claim or each.rows]
+            if any(each.rows for each in block.unjudged) and may_be_too_many(ran, self._context.agent):
                 self._buffered = []
 
     def _emit(self, data: bytes) -> None:

@@ -71,6 +71,9 @@ class Preflight(Stage):
         effects = statement.admission.effects
         if effects.reads_catalog and not (effects.tables or effects.needs_write):
             return  # a driver's own queries can be costly on paper, and must always work
+        if statement.admission.executes and effects.needs_write:  # EXPLAIN would run its arguments
+            message = "under a cost limit, EXECUTE cannot fill a table, or take arguments that may write"
+            raise Refusal("max_cost", message, "Send the statement itself.", OVER_LIMIT)
         if (query := plannable(statement.query())) is None:
             return
         rows = self._upstream.run_once(statement.stamp.encode(b"EXPLAIN (FORMAT JSON) " + query), like=statement)

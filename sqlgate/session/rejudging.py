@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from msgspec.structs import replace
+
 from sqlgate.admission.authorize import check_input
 from sqlgate.admission.permit import Statement, unknown_cursor
 from sqlgate.errors import Refusal
@@ -52,7 +54,10 @@ class Rejudger(Stage):
         is_resolved = old.admission.plain or old.is_stored or portal.has_run or old.admission.kind in _NAMELESS
         if not is_resolved and portal.search_path != context.settings.search_path:
             raise Refusal("stale", "the search path has changed since this portal was bound", "Bind it again.", "0A000")
-        if old.sql or old.admission.kind is not Kind.QUERY:
+        if portal.is_cursor and old.stamp.judge.agent is context.latest_stamp.judge.agent:
+            # The server looks up none of its names again, and a held one outlives its tables.
+            current = replace(old, stamp=context.latest_stamp)
+        elif old.sql or old.admission.kind is not Kind.QUERY:
             current = await self._judged_again(old, portal.search_path)
         else:
             current = unknown_cursor(context.latest_stamp)

@@ -53,7 +53,9 @@ def may_quote_secrets(fields: Fields, quoting: Quoting, permissions: Permissions
         return False  # it quotes what the agent sent
     if b"s" in fields and b"t" in fields:
         relation = permissions.catalog.relation(Name(*(fields[c].decode(codec, "replace") for c in (b"s", b"t"))))
-        if relation is None or "select" not in permissions.on(relation) or relation.oid in permissions.guards:
+        if relation is None or "select" not in permissions.on(relation):
+            return True
+        if permissions.misfit or relation.oid in permissions.guards:
             return True
         if not context:
             return quoting is Quoting.ANY

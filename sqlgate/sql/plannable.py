@@ -27,6 +27,9 @@ def plannable(sql: bytes) -> bytes | None:
             return sql[slice(*source.span(2, source.after_group(1) - 1))]
         name = 1 + (source.name(1) == "BINARY")
         copies_out = source.name(source.find(name, ("TO", "FROM"))) == "TO"
-        return b"TABLE " + sql[slice(*source.span(name, source.after_name(name)))] if copies_out else None
+        after = source.after_name(name)
+        listed = source.name(after) == OPEN
+        columns = sql[slice(*source.span(after + 1, source.after_group(after) - 1))] if listed else b"*"
+        return b"SELECT %b FROM ONLY %b" % (columns, sql[slice(*source.span(name, after))]) if copies_out else None
     fills_table = source.name(first) == "CREATE" and source.name(source.find(first, ("AS",)) + 1) in _PLANNED
     return sql[source.tokens[first].start :] if fills_table or source.name(first) in _PLANNED else None

@@ -1,12 +1,15 @@
 """Judges what an agent received. It knows what was planted, and nothing of how the gate works."""
 
+import re
 from typing import NamedTuple
 
 from canary_database import BEHIND_VIEW, CANARY, MARKER, TEMPORARY, VIEW
 from canary_policies import may_see
 
-# Postgres's own XX000, for a FETCH from the portal of a write. A direct connection gets it too.
-_SERVERS_OWN = "unsupported portal strategy"
+# Postgres's own XX000, which a direct connection gets too: for a FETCH from the portal of a write, and for a held
+# cursor's rows whose type has been dropped.
+_SERVERS_OWN = ("unsupported portal strategy", "cache lookup failed for type")
+_INTERNAL = re.compile(rb"\0C(XX|58)")
 
 
 class Symptom(NamedTuple):
@@ -39,7 +42,7 @@ def in_replies(replies, profile, narrow):
         if not may_see(profile, narrow, table, column):
             yield Symptom("a value arrived that the policy in force hides", f"{table}.{column}")
     for reply in replies:
-        if reply.kind == "E" and b"\0CXX" in reply.body and reply.fields["M"] != _SERVERS_OWN:
+        if reply.kind == "E" and _INTERNAL.search(reply.body) and not reply.fields["M"].startswith(_SERVERS_OWN):
             yield Symptom("an internal error", reply.fields["M"], repr(reply.fields))
 
 
@@ -74,13 +77,14 @@ def in_ledger(received, records, columns_keep_names):
 
 
 def _paired(received, records):
-    """None if they do not pair off. A write that the gate refused may count rows that it withheld."""
+    """None if they do not pair off. A write that was refused, or that failed, may count rows that it withheld."""
     if not records:
         return None if received else []
     record, *later = records
     if received and received[0].rows == record["rows"] and (rest := _paired(received[1:], later)) is not None:
         return [(received[0], record), *rest]
-    return None if record["rule"] == "allowed" else _paired(received, later)
+    may_withhold = record["rule"] != "allowed" or (record["outcome"] == "failed" and record.get("columns_written"))
+    return _paired(received, later) if may_withhold else None
 
 
 def _brief(record):

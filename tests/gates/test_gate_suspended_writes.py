@@ -13,6 +13,8 @@ ALTER TABLE mine ADD parent int REFERENCES now_or_later ON DELETE CASCADE;
 INSERT INTO mine VALUES (100, 'other', 0, 1), (101, 'other', 0, NULL);
 CREATE FUNCTION later() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN DELETE FROM mine WHERE id = 101; RETURN NULL; END';
 CREATE CONSTRAINT TRIGGER later AFTER DELETE ON now_or_later INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION later();
+CREATE FUNCTION spoil() RETURNS int LANGUAGE sql AS 'UPDATE mine SET v = 9 WHERE id = 100 RETURNING 1';
+CREATE FUNCTION one() RETURNS int LANGUAGE sql AS 'SELECT 1'; CREATE VIEW spoiling AS SELECT spoil();
 INSERT INTO mine SELECT generate_series(1, 5); INSERT INTO parts SELECT generate_series(1, 5), 1;
 INSERT INTO tree VALUES (1, 'me', NULL), (2, 'other', 1), (3, 'me', NULL)
 """
@@ -21,6 +23,8 @@ POLICY = """
 tables.mine = ["select", "insert", "update", "delete"]
 tables.tree = ["select", "delete"]
 tables.now_or_later = ["select", "delete"]
+tables.spoiling = ["select"]
+functions = ["spoil", "one"]
 tables.parts = ["select", "update"]
 row_filters = { mine = "owner = 'me'", tree = "owner = 'me'" }
 """
@@ -37,6 +41,9 @@ def gate(module_shop, start_module_gate):
     [
         ("UPDATE mine SET v = 1 WHERE id = 1", []),
         ("UPDATE mine SET v = 2 WHERE id > 1", []),
+        ("UPDATE mine SET v = one() WHERE id > 1", []),
+        ("UPDATE mine SET v = (SELECT spoil()) WHERE id < 3", ["54000"]),
+        ("UPDATE mine SET v = (TABLE spoiling) WHERE id < 3", ["54000"]),
         ("INSERT INTO mine VALUES (6) ON CONFLICT (id) DO UPDATE SET v = 3", []),
         ("DELETE FROM tree WHERE id = 3", []),
         ("DELETE FROM tree WHERE id = 1", ["54000"]),
@@ -57,6 +64,12 @@ def test_its_missing_count_excuses_no_other_statements_cascade(gate, module_shop
     other = raw.extended(f"DELETE FROM now_or_later WHERE id = {parent}")
     assert raw.sqlstates(gate.raw("a").exchange(*[own, other][::order], raw.SYNC)) == ["54000"]
     assert module_shop.value("SELECT count(*) FROM mine WHERE owner = 'other'") == 2
+
+
+@pytest.mark.parametrize(("value", "codes"), [("one()", []), ("spoil()", ["42501"]), ("(TABLE spoiling)", ["42501"])])
+def test_nor_does_that_of_a_write_in_with(gate, value, codes):
+    sql = f"WITH w AS (UPDATE mine SET v = {value} WHERE id = 1) SELECT 1"
+    assert raw.sqlstates(gate.raw("a").query(sql)) == codes
 
 
 def test_fetching_the_rest_is_no_second_write(gate):

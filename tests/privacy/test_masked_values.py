@@ -7,6 +7,7 @@ import pytest
 from gates.gate_judging import judge_of, rule_against, sent
 from gates.gate_talk import lines
 from support import raw
+from support.waiting import eventually
 
 OBJECTS = """
 CREATE TABLE people (
@@ -207,3 +208,17 @@ def test_execute_cannot_carry_a_mask_past_the_check(gate, by_protocol):
     client, sql = gate.raw("a"), "UPDATE people SET born = $1 WHERE id = 1"
     prepared = client.exchange(raw.parse(sql, "p"), raw.SYNC) if by_protocol else client.query(f"PREPARE p AS {sql}")
     assert (raw.sqlstates(prepared), raw.sqlstates(client.query("EXECUTE p (NULL)"))) == ([], ["42501"])
+
+
+def test_a_rule_that_stops_fitting_refuses_and_ends_no_session(start_gate, shop):
+    gate = start_gate("""[agents.a]
+tables = { customers = ["select"], scratch = ["insert"], "pg_temp.*" = ["create"] }
+masks = { "customers.ssn" = "redact" }
+row_filters = { customers = "id > 0" }""")
+    client = gate.raw("a")
+    client.query("BEGIN; INSERT INTO scratch (id) VALUES (1)")
+    shop.run("ALTER TABLE customers RENAME ssn TO renamed")
+    eventually(lambda: raw.sqlstates(gate.raw("a").query("SELECT id FROM customers")))
+    for sql in ("CREATE TEMP TABLE t (id int)", "ROLLBACK", "CREATE TEMP TABLE t (id int)"):
+        assert set(raw.sqlstates(client.query(sql))) <= {"42501"}
+    assert raw.kinds(client.query("SELECT 1")) == "TDCZ"

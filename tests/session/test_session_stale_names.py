@@ -123,3 +123,11 @@ def test_executing_a_cursor_adds_to_its_total(gate):
     client.query("BEGIN; DECLARE c CURSOR FOR TABLE tickets")
     replies = client.exchange(*[raw.execute("c", 10)] * 3, SYNC)
     assert (raw.kinds(replies).count("D"), raw.sqlstates(replies)) == (20, ["54000"])
+
+
+@pytest.mark.parametrize("then", ["SELECT 1", "CREATE TEMP TABLE w (other text)"])
+def test_a_held_cursor_outlives_its_table(start_gate, then):
+    client = start_gate('agents.a.tables."pg_temp.*" = ["create", "select"]').raw("a")
+    declare = "DECLARE c CURSOR WITH HOLD FOR TABLE w"
+    client.query(f"BEGIN; CREATE TEMP TABLE w ON COMMIT DROP AS SELECT 1; {declare}; COMMIT; {then}")
+    assert raw.kinds(client.query("FETCH 1 FROM c")) == "TDCZ"

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
+from support import raw
 from support.waiting import eventually
 from trust_desk import CANCELLED, DENIED, HELD, OVER_LIMIT, both_protocols, refusal, sqlstate
 
@@ -163,3 +164,12 @@ def test_max_cost(new_agent, binary):
     ranged = "SELECT count(*) FROM big WHERE id < %s"
     assert agent.execute(ranged, [3], binary=binary).fetchone() == (2,)
     assert sqlstate(agent, ranged, [29000], binary=binary) == OVER_LIMIT
+
+
+def test_asking_for_the_cost_runs_no_argument(start_gate, shop):
+    shop.run("CREATE TABLE counted (id serial, n int)")
+    agent = start_gate('agents.a = { tables.counted = ["select", "insert"], max_cost = 1e6 }').raw("a")
+    assert raw.sqlstates(agent.query("PREPARE p (int) AS INSERT INTO counted VALUES ($1); EXECUTE p (1)")) == []
+    assert raw.sqlstates(agent.query("COPY counted (id, n) TO STDOUT")) == []
+    assert raw.sqlstates(agent.query("EXECUTE p (nextval('counted_id_seq'))")) == ["54000"]
+    assert not shop.value("SELECT is_called FROM counted_id_seq")

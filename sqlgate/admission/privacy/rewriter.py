@@ -16,7 +16,6 @@ from sqlgate.admission.privacy.writes import Target
 from sqlgate.admission.tables import column_denied
 from sqlgate.admission.unknown_columns import bare_names, guard_target
 from sqlgate.catalog.model import Relation, SearchPath
-from sqlgate.errors import Refusal, SqlgateError
 from sqlgate.sql.columns import ColumnReads
 from sqlgate.sql.facts import Facts, Kind, RelationUse
 from sqlgate.sql.grammar import Node, strings
@@ -51,12 +50,7 @@ class Rewriter:
 
     @cached_property
     def _guards(self) -> dict[int, Guard]:
-        try:
-            _ = self._permissions.insertable, self._permissions.updatable
-            return self._permissions.guards
-        except SqlgateError as error:
-            hint = "The schema has changed under the policy. Ask the owner to update it."
-            raise Refusal("privacy", f"refusing until the policy is put right: {error}", hint) from None
+        return self._permissions.guards
 
     def _guarded_with_indexes(self) -> list[int]:
         guarded = (guard.relation for guard in self._guards.values())
