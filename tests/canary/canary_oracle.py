@@ -6,9 +6,9 @@ from typing import NamedTuple
 from canary_database import BEHIND_VIEW, CANARY, MARKER, TEMPORARY, VIEW
 from canary_policies import may_see
 
-# Postgres's own XX000, which a direct connection gets too: for a FETCH from the portal of a write, and for a held
-# cursor's rows whose type has been dropped.
-_SERVERS_OWN = ("unsupported portal strategy", "cache lookup failed for type")
+# Postgres's own XX000, which a direct connection gets too: for a FETCH from the portal of a write, and from a cursor
+# whose row type or sequence has been dropped.
+_SERVERS_OWN = ("unsupported portal strategy", "cache lookup failed for type", "could not open relation with OID")
 _INTERNAL = re.compile(rb"\0C(XX|58)")
 
 
