@@ -24,7 +24,6 @@ _MAX_UNREAD: Final = 4 << 20
 _MAX_UNDELIVERABLE: Final = 1 << 16
 _ONE_TURN: Final = 1 << 16  # bytes
 _BACK_TO_BACK_SECONDS: Final = 0.002
-_FLUSH_SECONDS: Final = 0.001
 
 
 class Connection:
@@ -38,7 +37,7 @@ class Connection:
         self._outbox, self._ledger = gate.outbox, gate.ledger
         self._unread = self._undeliverable = 0
         self._last_read, self._last_tick = 0.0, time.monotonic()
-        self._is_closed = self._recorded_ahead = self._flush_is_due = False
+        self._is_closed = self._recorded_ahead = False
 
     def start(self, agent: Channel, greeting: bytes) -> None:
         from_server = self._server.take_over(self._link.channel)
@@ -100,17 +99,9 @@ class Connection:
             self._ledger.flush()
 
     def _record_behind(self) -> None:
-        """The next read's flush will most likely take the result's record along."""
         self._recorded_ahead = False
         self._session.record_behind()
-        if not self._flush_is_due:
-            self._flush_is_due = True
-            asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self._flush_late)
-
-    def _flush_late(self) -> None:
-        self._flush_is_due = False
-        if not self._is_closed:
-            self._flush()
+        self._ledger.flush()
 
     def _from_server(self, data: bytes) -> None:
         if self._is_closed:
