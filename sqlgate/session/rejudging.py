@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from sqlgate.admission.authorize import check_input
 from sqlgate.admission.permit import Statement, unknown_cursor
+from sqlgate.catalog.model import TEMP
 from sqlgate.errors import Refusal
 from sqlgate.session.endings import Endings
 from sqlgate.session.parts import Parts, Stage
@@ -16,6 +17,11 @@ from sqlgate.session.upstream import INERT
 from sqlgate.sql.facts import Kind
 
 _NAMELESS: Final = INERT - {Kind.LOCK, Kind.SET_CONSTRAINTS}
+
+
+def _reads_only_temp(statement: Statement) -> bool:
+    effects = statement.admission.effects
+    return bool(effects.tables) and all(name.startswith(f"{TEMP}.") for name in effects.tables)
 
 
 class Rejudger(Stage):
@@ -54,8 +60,8 @@ class Rejudger(Stage):
         is_resolved = old.admission.plain or old.is_stored or portal.has_run or old.admission.kind in _NAMELESS
         if not is_resolved and portal.search_path != context.settings.search_path:
             raise Refusal("stale", "the search path has changed since this portal was bound", "Bind it again.", "0A000")
-        if portal.is_cursor and old.stamp.judge.agent is context.latest_stamp.judge.agent:
-            # The server looks up none of its names again, and a held one outlives its tables.
+        if portal.is_cursor and old.stamp.judge.agent is context.latest_stamp.judge.agent and _reads_only_temp(old):
+            # A held cursor outlives its tables, and no change by the owner can take away the agent's own.
             current = replace(old, stamp=context.latest_stamp)
         elif old.sql or old.admission.kind is not Kind.QUERY:
             current = await self._judged_again(old, portal.search_path)
