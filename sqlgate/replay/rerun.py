@@ -76,8 +76,8 @@ def _recorded_identities(state_dir: Path) -> list[dict[str, str]]:
 def _identity_now(upstream: Upstream) -> dict[str, str] | None:
     async def ask() -> dict[str, str]:
         with closing(CatalogReader(upstream)) as reader:
-            await reader.fetch("SELECT")
-            return reader.identity
+            await reader.connection.fetch("SELECT")
+            return reader.connection.identity
 
     try:
         return asyncio.run(ask())

@@ -77,7 +77,7 @@ class Gate:
 
     @property
     def server_started(self) -> str:
-        return self.reader.server_started
+        return self.reader.connection.server_started
 
     def agent(self, principal: Principal) -> Agent:
         if principal not in self._agents:
@@ -269,7 +269,11 @@ class Gate:
 
     def _record_catalog(self, earlier: Catalog | None) -> None:
         digests = self.catalog.schema_digest, self.catalog.permission_digest
-        facts: dict[str, Any] = {"schema": digests[0], "permissions": digests[1], "database": self.reader.identity}
+        facts: dict[str, Any] = {
+            "schema": digests[0],
+            "permissions": digests[1],
+            "database": self.reader.connection.identity,
+        }
         content = {"defined": self.catalog.defined.for_judging()}
         if earlier is None or earlier.built_in is not self.catalog.built_in:
             content["built_in"] = self.catalog.built_in

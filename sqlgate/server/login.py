@@ -105,15 +105,15 @@ class LoginHandler:
             raise LoginFailed("28000", f'agent "{hello.user}" is not in the policy')
         if hello.user in gate.store.frozen():
             raise LoginFailed("28000", f'agent "{hello.user}" is frozen')
-        if hello.database != gate.reader.upstream.dbname:
-            raise LoginFailed("3D000", f'this gate guards database "{gate.reader.upstream.dbname}" only')
+        if hello.database != gate.reader.connection.upstream.dbname:
+            raise LoginFailed("3D000", f'this gate guards database "{gate.reader.connection.upstream.dbname}" only')
         wanted = startup_settings(agent, hello.settings) | {MASK_KEY: gate.store.secret("mask").hex()}
         name = secrets.token_hex(6)
         # The seat comes first, or a burst of logins could fill the server before any of them was counted.
         if agent.max_connections is not None:
             gate.access.take_seat(name, hello.user, agent.max_connections)
         elif len(gate.policy.policy.agents) > 1:
-            gate.access.keep_room_for_others(hello.user, gate.reader.slots)
+            gate.access.keep_room_for_others(hello.user, gate.reader.connection.slots)
         with contextlib.ExitStack() as undo:
             undo.callback(gate.access.leave, name)
             gate.access.admit(name, Holder(credential, lambda *_: None))  # there is no session to end yet
@@ -135,7 +135,7 @@ class LoginHandler:
 
     async def _connect(self, wanted: dict[str, str]) -> ServerLink:
         try:
-            return await connect(self._gate.reader.upstream, wanted)
+            return await connect(self._gate.reader.connection.upstream, wanted)
         except UpstreamError as error:
             self._log_error(error)
             # The server's word on a setting or on its own state helps the agent; its address and role do not.

@@ -38,7 +38,7 @@ class MeasurementStrategy:
             and now > self._counted + _RECOUNT_SECONDS
         ):
             self._is_wanted, self._counted = False, now
-            ((cost,),) = await reader.fetch(_LOCKS_COST)
+            ((cost,),) = await reader.connection.fetch(_LOCKS_COST)
             self._locks_cost = int(cost or 0)
 
     def favours_scan(self) -> bool:

@@ -34,7 +34,7 @@ async def _outcome(gate: Gate, verdict: Verdict) -> Outcome | None:
     if not verdict.xid:
         return "unknown"  # it changed nothing either way
     try:
-        ((status,),) = await gate.reader.fetch(f"SELECT pg_xact_status('{verdict.xid:d}')")
+        ((status,),) = await gate.reader.connection.fetch(f"SELECT pg_xact_status('{verdict.xid:d}')")
     except UpstreamError as error:
         if error.sqlstate != _IN_THE_FUTURE:
             raise

@@ -105,7 +105,12 @@ async def _work(
         ledger = Ledger(policy.state_dir, f"gate-{number}", commits=True)
         resources.callback(ledger.close)
         check_rules(policy, await reader.refresh())
-        ledger.append(Event(event="start", facts={"upstream": reader.upstream.describe(), "database": reader.identity}))
+        ledger.append(
+            Event(
+                event="start",
+                facts={"upstream": reader.connection.upstream.describe(), "database": reader.connection.identity},
+            )
+        )
         gate = Gate(loaded, ledger, store, reader)
         resources.callback(gate.admission_pool.close)
         await recovery.settle(gate, ledger, gate.unsettled)
@@ -117,7 +122,7 @@ async def _work(
         listener = Listener(sockets, logins.welcome)
         gc.set_threshold(_GC_THRESHOLD)
         gc.freeze()  # the catalog and the modules are here to stay; scanning them would cost every session
-        log.info("listening on %s, guarding %s", policy.listen, reader.upstream.describe())
+        log.info("listening on %s, guarding %s", policy.listen, reader.connection.upstream.describe())
         chores = [
             asyncio.create_task(_repeat(chore))
             for chore in (

@@ -66,7 +66,7 @@ def tables_of(catalog: Catalog) -> list[Relation]:
 async def survey_with(reader: CatalogReader, role: str | None = None) -> Survey:
     """Of the named role, or else of the one that is logged in."""
     name = "current_user" if role is None else quote_text(role)
-    ((document,),) = await reader.fetch(f"WITH asked (name) AS (SELECT {name}::name) {_QUERY}")
+    ((document,),) = await reader.connection.fetch(f"WITH asked (name) AS (SELECT {name}::name) {_QUERY}")
     return msgspec.json.decode(document or b"", type=Survey)
 
 

@@ -122,5 +122,5 @@ class SharedDatabase(Database):
 
 async def _identity_of_upstream(site: Site) -> tuple[str, str]:
     with contextlib.closing(CatalogReader(Upstream.parse(site.upstream, site.password_command))) as reader:
-        await reader.fetch("SELECT 1")
-        return reader.identity["system"], reader.identity["oid"]
+        await reader.connection.fetch("SELECT 1")
+        return reader.connection.identity["system"], reader.connection.identity["oid"]
