@@ -129,6 +129,8 @@ def effects_with_named(admission: Admission, named: Statement | None) -> Effects
     if admission.kind is Kind.DDL and any(limit.table for limit in (effects.rows, effects.size, *effects.budgets)):
         message = "permission denied: a copy made by EXECUTE could escape the read limit of a table"
         raise Refusal("copy", message, "Put the query itself after AS.")
+    if admission.kind is Kind.DDL and named.admission.meets_masks:
+        raise Refusal("mask", "a copy made by EXECUTE could store masks", "Put the query itself after AS.")
     if effects.fenced and admission.explains:
         raise unsafe("EXPLAIN EXECUTE on a filtered table", "Use EXPLAIN on the query itself.")
     return planned_only(effects) if admission.only_plans else effects

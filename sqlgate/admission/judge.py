@@ -166,6 +166,7 @@ class Judge:
             bound_settings=tuple(calls.settings.bound_settings),
             bound_relations=tuple(lookups.parameters),
             bound_values=bound_values,
+            meets_masks=rewriter.meets_masks,
             not_in_copy=values.not_in_copy(),
             shadowed=calls.shadowed,
         )

@@ -169,6 +169,8 @@ class Admission:
     """Parameters that name a relation."""
     bound_values: tuple[tuple[int, ValueCheck], ...] = ()
     """Parameters that meet a masked or scanned column."""
+    meets_masks: bool = False
+    """It may read or write a masked column."""
     not_in_copy: tuple[bytes, ...] = ()
     """Text that the data of a COPY FROM must not hold."""
     shadowed: dict[str, str] = field(default_factory=dict)

@@ -12,11 +12,27 @@ from typing import Any, Final, Literal, NamedTuple
 from sqlgate.sql.constants import Constants
 from sqlgate.sql.grammar import Node, strings, too_complex
 from sqlgate.sql.leakproof import conjuncts
-from sqlgate.sql.origins import NOTHING, Compared, Given, Names, Row, Stored, Value, computed, null_tested, union
+from sqlgate.sql.origins import (
+    NOTHING,
+    Compared,
+    Given,
+    Names,
+    Row,
+    Stored,
+    Value,
+    computed,
+    null_tested,
+    packed,
+    stored_in,
+    union,
+    unpacked_part,
+)
 from sqlgate.sql.resolution import SYSTEM_COLUMNS
+from sqlgate.sql.transforms import OF_SYNTAX, STARTS_AT, Transform, transform_of
 from sqlgate.sql.walk import returned
 
 _MAX_QUERIES: Final = 5_000
+_LONGEST_MASK: Final = 32
 _STATEMENTS: Final = frozenset({"SelectStmt", "InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt"})
 _EQUALITIES: Final = frozenset({"OP", "OP_ANY", "OP_ALL", "DISTINCT", "NOT_DISTINCT", "IN"})
 _TESTS: Final = re.compile(r"[<>=]=?|<>|!?~~?\*?|\^@|@[>@?]|<@|&&|\?[|&]?")
@@ -28,7 +44,7 @@ _SUMMARIES: Final = frozenset(
 )
 _STATISTICS: Final = ("stddev", "var_pop", "var_samp", "covar_", "regr_")
 
-Purpose = Literal["filter", "join", "sort", "group", "combine", "aggregate", "test"]
+Purpose = Literal["filter", "join", "sort", "group", "combine", "aggregate", "test", "compute", "cut", "default"]
 
 
 class Decision(NamedTuple):
@@ -53,11 +69,12 @@ class Lineage:
         self._queries = 0
         self.decisions: list[Decision] = []
         self.tests: list[Decision] = []
-        """Every comparison. Its outcome is believed even where it is only selected, as it does not look masked."""
+        """Comparisons and computations. They are believed even where only selected, as they do not look masked."""
         self.assignments: list[Assignment] = []
         self.equal: list[Compared] = []
         """What conditions require to be equal."""
-        self._value(tree, Names())
+        self.result = self._value(tree, Names())
+        """What the statement returns, or fills a new table with."""
 
     def _query(self, kind: str, node: Node, outer: Names) -> Row:
         self._queries += 1
@@ -142,8 +159,7 @@ class Lineage:
     def _key(self, item: Node, result: Row, names: Names, *, inputs_first: bool = False) -> Value:
         """Of GROUP BY, DISTINCT ON or ORDER BY, which can name an output by its number or its label."""
         if "A_Const" in item:
-            number = self._constants.text(item) or ""
-            return result.at(int(number) - 1) if number.isdecimal() and len(number) < 10 else NOTHING
+            return result.at(number - 1) if (number := self._number(item)) else NOTHING
         parts = strings(item.get("ColumnRef", {}).get("fields", []))
         if len(parts) == 1 and not (inputs_first and any(row.named(parts[0]) for row in names.star)):
             if outputs := result.named(parts[0]):
@@ -200,7 +216,7 @@ class Lineage:
         elif kind == "RangeSubselect":
             row = self._subquery(node["subquery"], earlier if node.get("lateral") else Names(earlier.outer))
         else:
-            row = self._function(node, earlier)
+            row = self._function(kind, node, earlier)
         alias = node.get("alias", {})
         row = row.renamed(alias.get("aliasname", ""), strings(alias.get("colnames", [])))
         return row, [row]
@@ -215,12 +231,13 @@ class Lineage:
         ]
         return replace(cte, columns=columns)
 
-    def _function(self, node: Node, names: Names) -> Row:
+    def _function(self, kind: str, node: Node, names: Names) -> Row:
         calls = [entry["List"]["items"][0].get("FuncCall", {}) for entry in node.get("functions", ())]
         name = "".join(strings(calls[0].get("funcname", []))[-1:]) if calls else ""
         if name == "unnest" and len(calls) == 1 and len(arguments := calls[0].get("args", [])) > 1:
-            return Row(name, [(name, self._value(argument, names)) for argument in arguments])
-        return Row(name, others=self._value(node, names))
+            return Row(name, [(name, self._unnested(self._value(argument, names))) for argument in arguments])
+        value = self._value(node, names)
+        return Row(name, others=self._transformed(OF_SYNTAX[kind], value) if kind in OF_SYNTAX else value)
 
     def _join(self, node: Node, earlier: Names) -> tuple[Row, list[Row]]:
         left, members = self._item(node["larg"], earlier)
@@ -316,13 +333,23 @@ class Lineage:
             return _column(strings(node["fields"]), names)
         if kind == "A_Indirection" and (row := _whole_row(node["arg"], names)):
             found = row.named(node["indirection"][0].get("String", {}).get("sval", ""))
-            return union(found) if found and len(node["indirection"]) == 1 else computed(union(found or row.values))
+            if found and len(node["indirection"]) == 1:
+                return union(found)
+            return self._transformed("unpack", union(found) if found else packed(union(row.values)))
         if kind == "TypeCast":
             value, target = self._value(node["arg"], names), node["typeName"]
             keeps = strings(target["names"])[-1] in _KEEP_THE_VALUE and "typmods" not in target
+            if strings(target["names"])[-1] in ("varchar", "bpchar") and "typmods" in target:
+                return self._cut(value, target["typmods"])
             return value if keeps else computed(value)
-        if kind in ("List", "A_ArrayExpr", "CollateClause", "CoalesceExpr"):
+        if kind in ("List", "CollateClause"):
             return self._value(list(node.values()), names)
+        if kind == "A_ArrayExpr":
+            return packed(self._value(list(node.values()), names))
+        if kind == "CoalesceExpr":
+            values = [self._value(argument, names) for argument in node["args"]]
+            self.tests.append(Decision("default", unpacked_part(union(values[:-1]))))
+            return union(values)
         if kind == "NullTest":
             return self._null_test(node["arg"], names)
         if kind == "A_Expr" and node["kind"].removeprefix("AEXPR_") in _EQUALITIES and _is_equality(node["name"]):
@@ -343,8 +370,30 @@ class Lineage:
             return self._call(node, names)
         if kind == "JsonArrayAgg" or kind == "JsonObjectAgg":
             self._aggregate_clauses(node["constructor"], names)
-            return computed(self._value(node["arg"], names))
-        return computed(self._value(list(node.values()), names))
+            return self._transformed("pack", self._value(node["arg"], names))
+        value = self._value(list(node.values()), names)
+        if kind == "A_Expr" and node["kind"] != "AEXPR_NULLIF" and not _is_test(kind, node):
+            return self._transformed(transform_of(strings(node["name"])[-1]), value)
+        return self._transformed(OF_SYNTAX.get(kind, "keep"), value)
+
+    def _transformed(self, transform: Transform, value: Value) -> Value:
+        if transform in ("compute", "unpack"):
+            self.tests.append(Decision("compute", value if transform == "compute" else unpacked_part(value)))
+        return computed(packed(value) if transform == "pack" else value)
+
+    def _unnested(self, value: Value) -> Value:
+        self.tests.append(Decision("compute", unpacked_part(value)))
+        return value
+
+    def _cut(self, value: Value, lengths: list[Node]) -> Value:
+        if stored_in(value) and not any(self._number(length) >= _LONGEST_MASK for length in lengths):
+            self.tests.append(Decision("cut", value))
+        return computed(value)
+
+    def _number(self, node: Node) -> int:
+        """0 unless it is a whole number."""
+        number = self._constants.text(node) or "" if "A_Const" in node else ""
+        return int(number) if number.isdecimal() and len(number) < 10 else 0
 
     def _null_test(self, argument: Node, names: Names) -> Value:
         """A whole row is tested to see whether an outer join found one."""
@@ -358,7 +407,7 @@ class Lineage:
         if node["subLinkType"] == "EXISTS_SUBLINK":
             return NOTHING
         if "testexpr" not in node:
-            return union(result.values)
+            return packed(union(result.values)) if node["subLinkType"] == "ARRAY_SUBLINK" else union(result.values)
         tested = self._members(node["testexpr"], names)
         if "operName" not in node or _is_equality(node["operName"]):
             return _compared(tested, result.values)
@@ -373,13 +422,25 @@ class Lineage:
         values = [value for argument in arguments for value in self._members(argument, names)]
         if node.get("agg_distinct"):
             self._decide_together("group", values)
-        if name == "count":
+        if name in ("count", "pg_typeof"):
             return NOTHING
+        if "_object_agg" in name:
+            self.decisions.append(Decision("group", union(values[:1])))
         if name in ("min", "max"):  # of one row's value, it is that value
             self.decisions.append(Decision("aggregate", union(values), () if "over" in node else names.grouped))
         elif name in _SUMMARIES or name.startswith(_STATISTICS):
             self.decisions.append(Decision("aggregate", union(values)))
-        return union(values) if name in _PASS_ON else computed(union(values))
+        value, transform = union(values), transform_of(name)
+        if any("RowExpr" in argument for argument in arguments):
+            value = packed(value)
+        if name in _PASS_ON:
+            return self._unnested(value) if name == "unnest" else packed(value) if transform == "pack" else value
+        if transform == "cut" and stored_in(value):
+            start = arguments[STARTS_AT[name] :][:1] if name in STARTS_AT else []
+            if all(self._number(each) == 1 for each in start):
+                return self._cut(value, arguments[1:])
+            transform = "compute"
+        return self._transformed(transform, value)
 
     def _aggregate_clauses(self, node: Node, names: Names) -> None:
         self._condition("filter", node.get("agg_filter"), names)
@@ -428,10 +489,10 @@ def _column(parts: list[str], names: Names) -> Value:
     row = names.item(parts[-2:][0])
     if len(parts) == 1:
         is_column = any(each.named(parts[0]) for each in names.star)
-        return union(names.column(parts[0]) + ([computed(union(row.values))] if row and not is_column else []))
+        return union(names.column(parts[0]) + ([computed(packed(union(row.values)))] if row and not is_column else []))
     if row is None or parts[-1] in SYSTEM_COLUMNS:
         return NOTHING
-    return union(row.named(parts[-1]) or [computed(union(row.values))])
+    return union(row.named(parts[-1]) or [computed(packed(union(row.values)))])
 
 
 def _label(node: Node) -> str:

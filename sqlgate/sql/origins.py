@@ -16,6 +16,8 @@ class Stored(NamedTuple):
     """The id of the reference to a CTE through which it was read: two references give different rows."""
     is_exact: bool = True
     """The value is the column's own, not one computed from it."""
+    is_packed: bool = False
+    """It is a member of a row, an array or JSON."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -49,6 +51,14 @@ def union(values: list[Value]) -> Value:
 
 def computed(value: Value) -> Value:
     return frozenset(each._replace(is_exact=False) if isinstance(each, Stored) else each for each in value)
+
+
+def packed(value: Value) -> Value:
+    return frozenset(each._replace(is_packed=True) if isinstance(each, Stored) else each for each in value)
+
+
+def unpacked_part(value: Value) -> Value:
+    return frozenset(each for each in value if isinstance(each, Stored) and not each.is_packed)
 
 
 def null_tested(value: Value) -> Value:

@@ -16,6 +16,14 @@ CREATE TABLE people (
 INSERT INTO people SELECT n, 'n' || n, 'CANARY' || 9 - n, '12345678', '2000-01-01', n, gen_random_uuid(), 'x', 9 - n
 FROM generate_series(1, 3) n;
 CREATE INDEX ON people (city, email) INCLUDE (id);
+CREATE VIEW locals AS SELECT id, city FROM people WHERE city = 'x';
+CREATE VIEW first_locals AS SELECT id FROM people ORDER BY city LIMIT 2;
+CREATE VIEW ranks AS SELECT rank FROM people ORDER BY rank;
+CREATE TABLE staff (id int PRIMARY KEY, team int, pay int, note text);
+INSERT INTO staff SELECT n, 1, 9 - n FROM generate_series(1, 3) n;
+CREATE INDEX ON staff (team, pay);
+CREATE TABLE temps AS TABLE staff;
+CREATE INDEX ON temps (team, pay);
 CREATE TABLE visits (id int PRIMARY KEY, person int, name text, note text);
 INSERT INTO visits VALUES (1, 1, 'n1', 'x');
 CREATE FUNCTION keyed() RETURNS text LANGUAGE sql SET application_name = 'CANARY' AS $$ SELECT 'CANARY' $$;
@@ -23,11 +31,13 @@ CREATE FUNCTION parsed() RETURNS text RETURN 'CANARY';
 CREATE FUNCTION listed() RETURNS text LANGUAGE sql AS $$ SELECT 'open' $$;
 """
 RULES = """
-tables = { "*" = ["select", "insert", "update", "delete"] }
+tables = { "*" = ["select", "insert", "update", "delete"], "pg_temp.*" = ["select", "create"] }
 functions = ["listed"]
 columns.people.update = ["name", "email", "pin", "born", "ref", "token", "city"]
 masks.people = { name = "hash", email = "redact", pin = "partial", born = "null", ref = "hash", token = "hash" }
 masks.visits.name = "hash"
+masks.staff.pay = "null"
+masks.temps.pay = "null"
 """
 
 
@@ -42,6 +52,7 @@ def gate(start_module_gate, judge):
     scanned = '[agents.b]\ntables = { visits = ["select", "update"] }\nscan.redact = "card"'
     scanned += '\n[agents.c]\ntables = { visits = ["select", "insert", "delete"] }\nscan.redact = "card"'
     scanned += '\n[agents.d]\ntables = { visits = ["insert"] }\nscan.redact = "card"'
+    scanned += f'\n[agents.filtered]\n{RULES}row_filters = {{ staff = "team = 1", temps = "team = 1" }}'
     return start_module_gate(f"[agents.a]\n{RULES}\n{scanned}")
 
 
@@ -76,6 +87,24 @@ def gate(start_module_gate, judge):
         WITH w AS (TABLE people) SELECT a.id, b.email FROM w a, w b GROUP BY 1, 2
         WITH RECURSIVE r (a, b) AS (SELECT '', email FROM people UNION ALL SELECT b, a FROM r WHERE a = '') TABLE r
         DELETE FROM visits WHERE EXISTS (SELECT FROM people p WHERE p.email = note)
+        SELECT length(name) FROM people
+        SELECT split_part(email, '@', 2) FROM people
+        SELECT substring(email FROM '@(.*)') FROM people
+        SELECT left(name, 1) FROM people
+        SELECT name::char FROM people
+        SELECT md5(p::text) FROM people p
+        SELECT ref + 1, id FROM people
+        SELECT coalesce(born::text, 'unknown') FROM people
+        SELECT greatest(born, current_date) FROM people
+        SELECT to_jsonb(email) ->> 0 FROM people
+        SELECT e FROM people, regexp_split_to_table(email, '@') e
+        SELECT jsonb_object_agg(email, id) FROM people
+        INSERT INTO visits (id, note) SELECT id, email FROM people
+        INSERT INTO visits (id, note) SELECT id, to_json(p) FROM people p
+        MERGE INTO visits v USING people p ON false WHEN NOT MATCHED THEN INSERT (id, note) VALUES (p.id, p.pin)
+        CREATE TEMP TABLE copied AS TABLE people
+        EXPLAIN ANALYZE CREATE TEMP TABLE copied AS SELECT upper(name) FROM people
+        SELECT note INTO TEMP copied FROM visits UNION ALL SELECT email FROM people
         UPDATE people SET email = '[REDACTED]'
         UPDATE people SET (city, born) = ('x', NULL)
         UPDATE people SET pin = v.p FROM (VALUES (1, '****5678')) v (i, p) WHERE id = i
@@ -95,6 +124,10 @@ def test_a_mask_cannot_decide_an_answer_or_be_stored(judge, sql):
     lines("""
         SELECT upper(email), pin IS NULL, CASE WHEN id > 1 THEN email END, nullif(email, '') FROM people ORDER BY id, email
         SELECT DISTINCT * FROM people
+        SELECT 'to ' || trim(email), left(email, 4), right(pin, 4), substring(name, 1, 1234), coalesce(pin, ''), length(city) FROM people
+        SELECT coalesce(json_agg(json_build_array(id, born)), '[]'), coalesce(array_agg(born), '{}') FROM people
+        SELECT to_jsonb(p) ->> 'email', to_jsonb(p) - 'id', (p).born, pg_typeof(born), e.* FROM people p, json_each(to_json(p)) e
+        INSERT INTO visits (id, note) SELECT id, (pin IS NULL)::text FROM (TABLE people) p WHERE id = 0 RETURNING id
         SELECT id, email, max(pin), count(*) FROM people GROUP BY id, email
         SELECT person, p.email, count(*) FROM visits JOIN people p ON p.id = person GROUP BY 1, 2
         SELECT name, count(DISTINCT ref), count(pin) FROM people WHERE pin IS NOT NULL GROUP BY name
@@ -109,6 +142,14 @@ def test_a_mask_cannot_decide_an_answer_or_be_stored(judge, sql):
 )
 def test_what_stays_true_under_the_masks_runs(gate, sql):
     assert gate.connect("a").execute(sql).description
+
+
+def test_a_new_table_may_take_the_columns_but_not_their_masks(gate):
+    agent = gate.connect("a")
+    agent.execute("CREATE TEMP TABLE alike AS TABLE people WITH NO DATA")
+    agent.execute("PREPARE everyone AS TABLE people")
+    with pytest.raises(psycopg.errors.InsufficientPrivilege, match="store masks"):
+        agent.execute("CREATE TEMP TABLE copied AS EXECUTE everyone")
 
 
 def test_a_masked_column_is_updatable_only_if_listed(judge):
@@ -168,11 +209,50 @@ def test_a_generated_column_hides_its_masked_source(gate):
     assert gate.connect("a").execute("SELECT * FROM people").fetchone()[-1] == "[REDACTED]"
 
 
-@pytest.mark.parametrize("where", ["", "WHERE city = 'x'", "WHERE city = 'x' AND id > 0", "ORDER BY city"])
-def test_an_index_does_not_order_rows_by_a_masked_column(gate, where):
-    agent = gate.connect("a")
-    agent.execute("SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off")
-    assert agent.execute(f"SELECT id FROM people {where}").fetchall() == [(1,), (2,), (3,)]
+@pytest.mark.parametrize("name", ["a", "filtered"])
+@pytest.mark.parametrize(
+    "sql",
+    lines("""
+        SELECT id FROM people
+        SELECT id FROM people WHERE city = 'x'
+        SELECT id FROM people WHERE city = 'x' AND id > 0
+        SELECT id FROM people ORDER BY city
+        SELECT id FROM locals
+        SELECT id FROM locals l ORDER BY city
+        UPDATE staff SET note = 'x' RETURNING id
+        UPDATE staff SET note = 'x' WHERE team = 1 RETURNING id
+        UPDATE staff s SET note = 'x' WHERE team = 1 OR team = 1 RETURNING id
+        UPDATE temps SET note = 'x' WHERE team = 1; SELECT id FROM temps ORDER BY ctid
+        DELETE FROM temps USING (VALUES (1)) v (t) WHERE team = t RETURNING id
+    """),
+)
+def test_an_index_does_not_order_rows_by_a_masked_column(gate, name, sql):
+    client = gate.raw(name)
+    client.query("SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off; BEGIN")
+    assert [reply.values for reply in client.query(sql) if reply.kind == "D"] == [[b"1"], [b"2"], [b"3"]]
+    client.query("ROLLBACK")
+
+
+@pytest.mark.parametrize(
+    ("sql", "rule"),
+    [
+        ("TABLE first_locals", "privacy"),
+        ("DELETE FROM locals RETURNING id", "privacy"),
+        ("MERGE INTO staff USING (SELECT 1 AS t) s ON team = t WHEN MATCHED THEN UPDATE SET note = ''", "privacy"),
+        (
+            "MERGE INTO staff USING (SELECT 1 AS t) s ON team = 1 AND id = s.t WHEN MATCHED THEN UPDATE SET note = ''",
+            None,
+        ),
+        ("INSERT INTO locals VALUES (9, 'x')", None),
+        ("TABLE ranks", None),
+    ],
+)
+def test_what_cannot_be_kept_from_such_an_index_is_refused(judge, sql, rule):
+    assert rule_against(judge, sql) == rule
+
+
+def test_a_write_by_its_key_is_left_as_it_is(judge):
+    assert "CASE" not in sent(judge, "UPDATE staff SET note = 'x' WHERE team = 1 AND id = $1")
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,10 @@
 """Keeps an index that holds a hidden column from putting rows in that column's order."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from sqlgate.admission.privacy.guard import Guard
-from sqlgate.catalog.model import Catalog
+from sqlgate.catalog.model import Catalog, Relation
 
 
 class IndexOrder(NamedTuple):
@@ -15,7 +15,7 @@ class IndexOrder(NamedTuple):
     unindexed: Collection[str] = ()
     """Columns to hide from the planner."""
     sorts: bool = False
-    """Rows leave in their physical order, whichever index found them."""
+    """Rows leave in their physical order, whichever index found them. A view's leave in the order of their text."""
 
 
 def revealing_columns(guard: Guard, catalog: Catalog) -> set[str]:
@@ -45,3 +45,14 @@ def index_order(guard: Guard, catalog: Catalog, searched: set[str]) -> IndexOrde
     if not (revealing and guard.conditions) and key and key <= searched - used:
         return IndexOrder(visits_table=True, unindexed=used)  # a sort would keep a join from using the key
     return IndexOrder(visits_table=True, sorts=bool(used or (revealing and guard.conditions)))
+
+
+def is_revealing_view(view: Relation, guards: Mapping[int, Guard], catalog: Catalog) -> bool:
+    """Whether it reads a column through which it could scan an index that has a hidden one."""
+    return any(
+        not revealing_columns(guards[table.oid], catalog).isdisjoint(catalog.columns_read_by(reader, table))
+        for reader in catalog.reachable(view, "source")
+        if reader.kind == "v"
+        for table in catalog.linked("source", reader)
+        if table.oid in guards
+    )

@@ -1,19 +1,23 @@
 """Judges what one statement does with masked and redacted values."""
 
 from functools import cached_property
+from itertools import permutations
 
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.privacy.masked_columns import MaskedColumns
 from sqlgate.admission.privacy.meaning import Meaning
 from sqlgate.admission.privacy.value_checks import ValueChecks, has_marker, scan_markers, written_back
-from sqlgate.admission.privacy.write_back import check_assignment, markers_for_copy, may_replace_rows
+from sqlgate.admission.privacy.write_back import check_assignment, check_copied, markers_for_copy, may_replace_rows
 from sqlgate.admission.verdict import ValueCheck
 from sqlgate.catalog.model import Relation
+from sqlgate.sql.columns import mentions_in
 from sqlgate.sql.facts import Facts, Kind, RelationUse
-from sqlgate.sql.grammar import Node, too_deep
+from sqlgate.sql.grammar import Node, strings, too_deep
+from sqlgate.sql.leakproof import conjuncts
 from sqlgate.sql.lineage import Lineage
 from sqlgate.sql.origins import stored_in
 from sqlgate.sql.shape import is_sound, shape_of
+from sqlgate.sql.source import nodes
 
 
 class MaskedValues:
@@ -38,6 +42,20 @@ class MaskedValues:
         deciding = (column for decision in self._lineage.decisions for column in stored_in(decision.value))
         return {column.column for column in deciding if column.use == id(use.node)}
 
+    def fixed(self, use: RelationUse) -> set[str]:
+        """The columns of a write's target that its own condition holds to one value, or in a MERGE to its source's."""
+        statement, found = use.statement or {}, set()
+        for test in conjuncts(statement.get("whereClause") or statement.get("joinCondition")):
+            compared = test.get("A_Expr", {})
+            if compared.get("kind") == "AEXPR_OP" and strings(compared["name"]) == ["="] and "lexpr" in compared:
+                for one, other in permutations((compared["lexpr"], compared["rexpr"])):
+                    *table, column = strings(one.get("ColumnRef", {}).get("fields", [])) or [""]
+                    others = {mention.qualifier for mention in mentions_in(other)}
+                    is_fixed = others.isdisjoint((None, use.alias)) if "joinCondition" in statement else not others
+                    if is_fixed and table in ([], [use.alias]) and not any(nodes(other, "FuncCall")):
+                        found.add(column)
+        return found
+
     def not_in_copy(self) -> tuple[bytes, ...]:
         return markers_for_copy(self._permissions, *self._uses[0]) if self._facts.kind is Kind.COPY_IN else ()
 
@@ -61,5 +79,11 @@ class MaskedValues:
         for assignment in self._lineage.assignments:
             check_assignment(assignment, self._permissions, self._columns, checks, has_marker=marked)
         if meets_masks:
+            if facts.schema_change and not _has_no_data(self._tree):
+                check_copied(self._lineage.result, self._columns, "the new table")
             Meaning(self._lineage, self._columns, checks).judge()
         return tuple(sorted(checks.parameters))
+
+
+def _has_no_data(tree: Node) -> bool:
+    return any(statement["into"].get("skipData") for statement in nodes(tree, "CreateTableAsStmt"))

@@ -19,6 +19,9 @@ _DOING: Final[dict[Purpose, tuple[str, str]]] = {
     "group": ("grouping or DISTINCT on", "put its table's primary key beside it, or leave it out"),
     "combine": ("UNION, INTERSECT or EXCEPT on", "leave it out, or use UNION ALL"),
     "test": ("a test of", "select the column itself, or test another"),
+    "compute": ("computing with", "select the column itself, or leave it out"),
+    "cut": ("taking a part of", "select the column itself, or leave it out"),
+    "default": ("COALESCE on", "select the column itself, or leave it out"),
     "aggregate": ("an aggregate of", "use count(*) or another column"),
 }
 
@@ -65,6 +68,11 @@ class Meaning:
         return len(hashes) == len(columns) and len(set(map(self._columns.mask, hashes))) == 1
 
     def _is_harmless(self, column: Stored, decision: Decision) -> bool:
+        mask = self._columns.mask(column) or ""
+        if decision.purpose == "cut":  # a part of any other mask still looks like one
+            return not mask.endswith("hash")
+        if decision.purpose == "default":
+            return mask != "null"
         if decision.purpose in ("group", "combine") and self._holds_only_hashes(decision.value):
             return True
         if decision.purpose == "combine":  # the key settles it only among the rows of one table

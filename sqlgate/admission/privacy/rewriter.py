@@ -8,7 +8,7 @@ from sqlgate.admission.pins import Pins
 from sqlgate.admission.privacy.function_bodies import guard_calls, mask_bodies
 from sqlgate.admission.privacy.guard import Guard, unsafe
 from sqlgate.admission.privacy.hiding import catalog_guard
-from sqlgate.admission.privacy.index_order import index_order, revealing_columns
+from sqlgate.admission.privacy.index_order import IndexOrder, index_order, is_revealing_view, revealing_columns
 from sqlgate.admission.privacy.masked_values import MaskedValues
 from sqlgate.admission.privacy.reads import Substitution, safe_columns
 from sqlgate.admission.privacy.writable import check_written_columns
@@ -21,6 +21,7 @@ from sqlgate.sql.facts import Facts, Kind, RelationUse
 from sqlgate.sql.grammar import Node, strings
 from sqlgate.sql.rewrite import Edit
 from sqlgate.sql.source import OPEN, Source, nodes
+from sqlgate.sql.walk import returned
 
 
 class Rewriter:
@@ -90,7 +91,7 @@ class Rewriter:
                 guard = self._guards.get(relation.oid) or Guard(relation)
             else:
                 continue
-            if guard.private or guard.conditions:
+            if self._must_sort(use, relation) or guard.private or guard.conditions:
                 self._guard(use, guard, relations, values)
         self.edits += guard_calls(self._permissions, self._facts, self._pins)
         if self._renamed:
@@ -117,7 +118,7 @@ class Rewriter:
             if guard.conditions:
                 raise unsafe("COPY into a filtered table", "Use INSERT.")
         elif use.is_target:
-            self._target(use, guard, relations)
+            self._target(use, guard, relations, values)
         else:
             columns = guard.possible_columns
             if guard.unlisted and (denied := self._reads.by_name(use, columns, guard.unlisted)):
@@ -131,13 +132,40 @@ class Rewriter:
             read = self._reads.possibly(use, columns, guard.private)
             self.meets_masks |= not read.isdisjoint(guard.kinds)
             revealing = revealing_columns(guard, self._catalog)
-            if guard.conditions or may_be_renamed or read or revealing:
-                order = index_order(guard, self._catalog, values.searched(use) if revealing else set())
+            sorts = self._must_sort(use, guard.relation)
+            if guard.conditions or may_be_renamed or read or revealing or sorts:
+                searched = values.searched(use) if revealing else set()
+                order = IndexOrder(sorts=True) if sorts else index_order(guard, self._catalog, searched)
                 self.edits += Substitution(use, guard, self._catalog, self._source, self._facts, order).edits()
                 self._renamed.add(guard.relation.name)
                 self.replaced.add(use.node["location"])
 
-    def _target(self, use: RelationUse, guard: Guard, relations: list[tuple[RelationUse, Relation]]) -> None:
+    def _must_sort(self, use: RelationUse, view: Relation) -> bool:
+        """The gate cannot reach into a view to keep it from an index, so it sorts the view's rows."""
+        catalog = self._catalog
+        if view.kind != "v" or view.is_system or not use.statement or use.operations == {"insert"}:
+            return False
+        if not is_revealing_view(view, self._guards, catalog):
+            return False
+        readers = catalog.reachable(view, "source")
+        if use.is_target or any(catalog.is_marked("needs_order", reader.oid) for reader in readers):
+            hint = "An index could put its rows in the order of a hidden column. Use the tables under it instead."
+            raise unsafe(f"the view {use.name}", hint)
+        return True
+
+    def _unindexed(self, use: RelationUse, guard: Guard, values: MaskedValues) -> set[str]:
+        """The columns by which a write must not find its rows, as it would return or store them in that order."""
+        statement, revealing = use.statement or {}, revealing_columns(guard, self._catalog)
+        keeps_order = use.operations & {"update", "delete"} if returned(statement) else "update" in use.operations
+        if not (revealing and keeps_order) or "onConflictClause" in statement:
+            return set()
+        key = set(self._catalog.linked_columns("key", guard.relation, guard.relation))
+        is_steered = guard.conditions or revealing & values.searched(use)
+        return revealing if is_steered and not (key and key <= values.fixed(use)) else set()
+
+    def _target(
+        self, use: RelationUse, guard: Guard, relations: list[tuple[RelationUse, Relation]], values: MaskedValues
+    ) -> None:
         finders = [
             safe_columns(other, self._guards.get(relation.oid) or Guard(relation), self._catalog, alone=False)
             for other, relation in relations
@@ -146,7 +174,7 @@ class Rewriter:
         target = Target(
             use, guard, self._catalog, self._source, lambda parts: next(filter(None, (f(parts) for f in finders)), None)
         )
-        self.edits += target.edits()
+        self.edits += target.edits(self._unindexed(use, guard, values))
         self._renamed.add(guard.relation.name)
         if not guard.conditions:
             return

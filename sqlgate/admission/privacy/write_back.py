@@ -4,14 +4,14 @@ from typing import Final
 
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.privacy.masked_columns import MaskedColumns
-from sqlgate.admission.privacy.value_checks import ValueChecks, scan_markers, written_back
+from sqlgate.admission.privacy.value_checks import ValueChecks, scan_markers
 from sqlgate.admission.verdict import ValueCheck
 from sqlgate.catalog.model import Relation
 from sqlgate.errors import Refusal
 from sqlgate.sql.columns import columns_written
 from sqlgate.sql.facts import RelationUse
 from sqlgate.sql.lineage import Assignment
-from sqlgate.sql.origins import Given, Stored
+from sqlgate.sql.origins import Given, Stored, Value
 
 _NEVER_SCANNED: Final = "BDENT"  # the categories of booleans, dates, enums, numbers and intervals
 
@@ -32,18 +32,23 @@ def markers_for_copy(permissions: Permissions, use: RelationUse, table: Relation
     return scan_markers(permissions.agent.scan)
 
 
+def check_copied(value: Value, columns: MaskedColumns, place: str) -> None:
+    """A stored mask would pass for data: it could be searched, or kept when the real row is deleted."""
+    if masked := sorted(columns.name(each) for each in value if isinstance(each, Stored) and columns.mask(each)):
+        message = f"{masked[0]} is masked, and its mask would be stored in {place} in place of the real value"
+        raise Refusal("mask", f"{message}: leave that column out", "Copy the row's key, and join on that later.")
+
+
 def check_assignment(
     assignment: Assignment, permissions: Permissions, columns: MaskedColumns, checks: ValueChecks, *, has_marker: bool
 ) -> None:
     """`has_marker`: a constant of the statement may hold one of the scanner's markers."""
     target, table = Stored(assignment.use, assignment.column), columns.relations[assignment.use]
     mask, name = columns.mask(target), columns.name(target)
+    check_copied(assignment.value, columns, name)
     if not (mask or assignment.overwrites or may_replace_rows(permissions, table)):
         return
-    stored = (origin for origin in assignment.value if isinstance(origin, Stored))
-    for source in stored if mask or assignment.overwrites else ():
-        if columns.mask(source):
-            raise written_back(name)
+    for source in (origin for origin in assignment.value if isinstance(origin, Stored)):
         other = columns.relations[source.use]
         if mask and assignment.overwrites and other is not table and permissions.on(other) - {"select"}:
             message = f"{name} is masked, and {columns.name(source)} could hold a copy of the mask"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from sqlgate.admission.pins import full_name
 from sqlgate.admission.privacy.guard import LATER_COLUMN, Guard, fails_with, unsafe
 from sqlgate.admission.privacy.reads import safe_columns, select_list
 from sqlgate.admission.tables import column_denied
@@ -28,10 +29,14 @@ class Target:
         self.adds_returning = self._checks_rows and not returned(self._statement)
         """The statement now returns rows that the agent did not ask for, and must not see."""
 
-    def edits(self) -> Iterator[Edit]:
+    def edits(self, unindexed: set[str]) -> Iterator[Edit]:
+        """`unindexed` are the columns by which it must not find its rows."""
         self._refuse_masked_reads()
-        if self._guard.conditions:
-            yield from self._filter()
+        if unindexed and "mergeWhenClauses" in self._statement:
+            hint = "An index could put its rows in the order of a hidden column. Match them by their primary key."
+            raise unsafe(f"this MERGE into {self._use.name}", hint)
+        if self._guard.conditions or unindexed:
+            yield from self._filter(unindexed)
         yield from self._guard_returning()
 
     def _masked_in(self, mentions: set[Mention], names: set[str]) -> set[str]:
@@ -66,7 +71,7 @@ class Target:
         if named := {name for qualifier, name in mentions if qualifier in (None, *names)} & self._guard.unlisted:
             raise column_denied(self._use, named)
 
-    def _filter(self) -> Iterator[Edit]:
+    def _filter(self, unindexed: set[str]) -> Iterator[Edit]:
         statement, source = self._statement, self._source
         if "mergeWhenClauses" in statement:
             raise unsafe("MERGE into a filtered table", "Use INSERT ... ON CONFLICT, UPDATE or DELETE.")
@@ -77,15 +82,31 @@ class Target:
             first, where = source.find(source.at(upsert["location"]), ("DO",)), upsert.get("whereClause")
         if where and "CurrentOfExpr" in where:
             raise unsafe("WHERE CURRENT OF on a filtered table", "Name the row by its key.")
-        condition, end = self._guard.condition(self._use.alias), source.end_of(self._returning)
-        if not where:
-            yield Edit(end, end, [f" WHERE {condition}"])
-            return
+        condition, end = self._guard.condition(self._use.alias) or "true", source.end_of(self._returning)
         own = safe_columns(self._use, self._guard, self._catalog, alone=True)
-        safe: Pieces = [] if upsert else safe_copies(where, source, own, self._joined)
+        indexed: Pieces = [condition, *([] if upsert else safe_copies(where, source, own, self._joined))]
+        if unindexed:
+            indexed = self._found_by_key(condition, where, own, unindexed)
+        if not where:
+            yield Edit(end, end, [" WHERE ", *indexed])
+            return
         start = source.tokens[source.find(first, ("WHERE",))].end
-        yield Edit(start, start, [f" {condition}", *safe, f" AND CASE WHEN {condition} THEN ("])
-        yield Edit(end, end, [") ELSE false END"])
+        # COALESCE keeps it from any index even if the planner finds that the filter is always true.
+        yield Edit(start, start, [" ", *indexed, f" AND CASE WHEN {condition} THEN COALESCE(("])
+        yield Edit(end, end, ["), false) ELSE false END"])
+
+    def _found_by_key(self, condition: str, where: Node | None, own: ColumnFinder, unindexed: set[str]) -> Pieces:
+        """The index may still find the rows' keys, which are then looked up in their own order."""
+        relation, alias = self._guard.relation, quote_name(self._use.alias)
+        pieces: Pieces = [f"COALESCE({condition}, false)"]
+        pieces += safe_copies(where, self._source, lambda p: None if p[-1] in unindexed else own(p), self._joined)
+        key = self._catalog.linked_columns("key", relation, relation)
+        copies = safe_copies(where, self._source, own, lambda _: None)
+        if len(key) == 1 and key[0] not in unindexed and (column := own(key)) and (copies or self._guard.conditions):
+            table = full_name(relation, self._catalog)
+            pieces += [f" AND {column} = ANY (ARRAY(SELECT {column} FROM {table} AS {alias} WHERE {condition}"]
+            pieces += [*copies, "))"]
+        return pieces
 
     def _guard_returning(self) -> Iterator[Edit]:
         source, alias = self._source, quote_name(self._use.alias)
