@@ -5,7 +5,6 @@ from dataclasses import replace
 from sqlgate.admission import copies, settings, tables
 from sqlgate.admission.calls import Calls, Resolved
 from sqlgate.admission.permissions import ROW_CHANGES, Permissions, table_limits
-from sqlgate.admission.privacy.guard import unsafe
 from sqlgate.admission.privacy.quoting import deferred_quoting, quoting
 from sqlgate.admission.privacy.rewriter import Rewriter
 from sqlgate.admission.risk import NO_RISK, Risk
@@ -38,9 +37,7 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects
     asks_for_writing = facts.locks_rows or calls.moves_sequence or (about_mode and facts.kind is not Kind.BEGIN)
     operations = {op for use, r in relations if not r.is_system for op in use.operations} | schema.operations
     reads_view = any(relation.kind == "v" and not use.is_target for use, relation in relations)
-    is_only_writer = rewriter.is_only_writer and not _code_reaches(calls, rewriter.checked)
-    if rewriter.in_with and not is_only_writer:
-        raise unsafe("this write inside WITH, beside code that may change its table,", "Take it out of WITH.")
+    candidates = (function for call in facts.calls for function in permissions.catalog.overloads(call.name, calls.path))
     effects = Effects(
         operations=frozenset(operations),
         risk=_risk(permissions, facts, relations, operations if measured else set(), measured),
@@ -52,14 +49,14 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects
         leaves_traces=notifies or calls.moves_sequence,
         needs_write=measured or asks_for_writing or bool(calls.named),
         needs_measurement=measured,
+        calls_volatile=bool(facts.executes) and any(function.volatility == "v" for function in candidates),
         changes_settings=calls.settings.changes_settings or volatile or facts.kind in (Kind.SET, Kind.DISCARD_ALL),
         sets_locally="local" in facts.options
         or (calls.settings.changes_settings and not calls.settings.sets_for_session),
         reads_catalog=any(relation.is_system for _, relation in relations),
         overcounts=None if volatile or calls.named or reads_view else _overcounted(permissions, facts, targets),
         checked=rewriter.checked,
-        in_with=rewriter.in_with,
-        is_only_writer=is_only_writer,
+        counts_rows=rewriter.counts_rows,
         command="" if facts.explains or sum(use.is_target for use in facts.relations) > 1 else facts.command,
         hides_rows=rewriter.hides_rows,
         fenced=rewriter.fenced,
@@ -69,18 +66,6 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects
     )
     effects = with_read_limits(permissions, effects, facts, [r for _, r in relations], bool(names or calls.named))
     return planned_only(effects) if facts.only_plans else effects
-
-
-def _code_reaches(calls: Calls, table: int | None) -> bool:
-    """Whether a function that the statement calls, by name or through a view, may touch the table."""
-    catalog, reach = calls.permissions.catalog, calls.permissions.reach
-    views = [(relation, "select") for _, relation in calls.relations if relation.kind == "v"]
-    if table is None or not (views or calls.named):
-        return False
-    named = {function.oid for function in calls.named}
-    family = catalog.reachable(catalog.relations[table], "parent", "child")
-    _, code = reach.of(views, (routine for routine in catalog.defined.routines if routine.oid in named))
-    return any(other in family for other in reach.of((), code)[0])
 
 
 def _quoting(
@@ -151,4 +136,6 @@ def with_read_limits(
 
 def planned_only(effects: Effects) -> Effects:
     """Of an EXPLAIN without ANALYZE. Planning can still call functions, so it may need measuring."""
-    return replace(effects, writes=frozenset(), overcounts=None, sweeps=None, checked=None, hides_rows=False)
+    return replace(
+        effects, writes=frozenset(), overcounts=None, sweeps=None, checked=None, counts_rows=False, hides_rows=False
+    )

@@ -89,6 +89,8 @@ class Effects:
     """Postgres may refuse it in a read-only transaction."""
     needs_measurement: bool = False
     """It is measured and judged before the agent sees any reply to it."""
+    calls_volatile: bool = False
+    """It is an EXECUTE whose arguments call a function such as `random`."""
     changes_settings: bool = False
     sets_locally: bool = False
     """All that it sets ends with the transaction."""
@@ -96,10 +98,9 @@ class Effects:
     overcounts: int | None = None
     """The table whose counters can exceed the truth: rows that move between partitions, or an upsert's."""
     checked: int | None = None
-    """The filtered table whose written rows it checks itself; `in_with` if no command tag counts them."""
-    in_with: bool = False
-    is_only_writer: bool = False
-    """No cascade or trigger of the write leads back to that table."""
+    """The filtered table whose written rows it checks itself."""
+    counts_rows: bool = False
+    """It counts those rows too, as it may get no command tag."""
     command: str = ""
     """The first word of its command tag, if it is a query or a lone write."""
     hides_rows: bool = False

@@ -41,6 +41,11 @@ def at_least(effects: Effects, returned: int) -> bytes:
     return b"%b >= %d" % (effects.command.encode(), returned)
 
 
+def counted(effects: Effects, rows: int) -> bytes:
+    """A tag for a write that has counted its own rows."""
+    return b"%b %d" % (min(operation for _, operation in effects.writes).encode(), rows)
+
+
 @dataclass(frozen=True, eq=False)
 class Delta:
     """It never changes, so that what is worked out from it can be cached."""

@@ -23,8 +23,8 @@ def may_be_too_many(ran: Sequence[Ran], agent: Agent) -> bool:
         return False
     if not all(each.is_exact and each.effects.command in ("INSERT", "UPDATE", "DELETE") for each in writes):
         return True
-    limits = {"insert": agent.thresholds.insert, "update": agent.thresholds.update}
     return any(
         most is not None and sum(each.rows for each in writes if each.command == command) > most
-        for command, most in limits.items()
+        for limits in (agent.thresholds, *agent.thresholds.tables.values())
+        for command, most in (("insert", limits.insert), ("update", limits.update))
     )

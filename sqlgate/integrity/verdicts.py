@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Final, NamedTuple
 
 from sqlgate.admission.permissions import ROW_CHANGES, Permissions, may_cause, side_effects, table_limits
-from sqlgate.admission.verdict import UNLIMITED, Limit
+from sqlgate.admission.verdict import Limit
 from sqlgate.catalog.model import TEMP
 from sqlgate.errors import HELD, OVER_LIMIT, Refusal
 from sqlgate.integrity.delta import Delta, Ran, Table
@@ -125,19 +125,18 @@ def judge_filtered(step: dict[int, Counts], ran: Sequence[Ran], permissions: Per
     if permissions.misfit and any(map(any, step.values())):
         return permissions.misfit
     catalog = permissions.catalog
-    unchecked: dict[int, int] = {}
-    for effects, _, rows, is_exact in ran:
-        if effects.checked:
-            all_own = effects.is_only_writer and (effects.in_with or not is_exact)
-            unchecked[effects.checked] = unchecked.get(effects.checked, 0) - (UNLIMITED if all_own else rows)
+    own = [each for each in ran if each.effects.checked]  # a step has runs of one such statement at most
+    table, credit = own[0].effects.checked if own else None, sum(each.rows for each in own)
+    asked = {operation for each in own for _, operation in each.effects.writes}
     for oid, counts in step.items():
         if any(counts) and (guard := permissions.guards.get(oid)) and guard.conditions:
-            ancestors = catalog.reachable(guard.relation, "parent")
+            is_target = any(other.oid == table for other in catalog.reachable(guard.relation, "parent"))
             listed = side_effects(permissions.agent, permissions.lineage(guard.relation))
-            table = next((other.oid for other in ancestors if other.oid in unchecked), oid)
-            rows = sum(rows for operation, rows in zip(ROW_CHANGES, counts, strict=True) if operation not in listed)
-            unchecked[table] = unchecked.get(table, 0) + rows
-            if unchecked[table] > 0:
+            # An upsert's tag does not say how many of its rows were inserts, so its operations are paid for together.
+            paid = asked if is_target and not asked <= listed else set()
+            changed: dict[str, int] = dict(zip(ROW_CHANGES, counts, strict=True))
+            credit -= sum(changed[operation] for operation in paid)
+            if credit < 0 or any(rows > 0 for operation, rows in changed.items() if operation not in paid | listed):
                 return rolled_back(
                     "side_effect",
                     f"a cascade, trigger or function would change {guard.relation.full_name} past its row filter",

@@ -11,6 +11,7 @@ from sqlgate.policy.model import Agent
 from sqlgate.session.execution import Execution
 from sqlgate.session.portal import Portal
 from sqlgate.trust.proposal import Proposal
+from sqlgate.wire.messages import ALL_ROWS
 
 MAX_UNJUDGED: Final = MAX_REPEATS
 _MAX_UNJUDGED_WEIGHT: Final = 32 << 20
@@ -109,6 +110,12 @@ class Block:
         has_room = len(self.unjudged) < MAX_UNJUDGED and self._unjudged_weight < _MAX_UNJUDGED_WEIGHT
         # Only its reply tells whether a portal's first Execute has run the write.
         return effects.needs_measurement and alike and has_room and self.unjudged[-1].result is not portal
+
+    def must_measure_before(self, effects: Effects, row_limit: bytes) -> bool:
+        """With no tag, rows that move between partitions cannot be told from what an earlier read has changed."""
+        if not effects.overcounts or self.unjudged or not self.tally.unmeasured:
+            return False
+        return row_limit != ALL_ROWS or effects.command not in ("INSERT", "UPDATE")
 
     def forget_unjudged(self) -> None:
         """They have been judged, or have failed."""

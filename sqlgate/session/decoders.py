@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Final
 
 from sqlgate.admission.permit import Permit, Stamp, Statement
-from sqlgate.admission.verdict import Routine
+from sqlgate.admission.verdict import Effects, Routine
 from sqlgate.session.block import MAX_UNJUDGED
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.permits import Permits
@@ -50,7 +50,7 @@ class Decoders(Stage):
         admission = stamp.judge.known(sql)
         if admission is None or (routine := admission.routine) is None:
             return None
-        if routine is not _READ and not self._can_take(routine):
+        if routine is not _READ and not self._can_take(routine, admission.effects, ALL_ROWS):
             return None
         if type(permit := self._permits.ask(Statement(sql, admission, stamp))) is not Permit:
             return None
@@ -60,8 +60,10 @@ class Decoders(Stage):
             self._query(routine, permit)
         return routine
 
-    def _can_take(self, routine: Routine) -> bool:
+    def _can_take(self, routine: Routine, effects: Effects, row_limit: bytes) -> bool:
         if routine is _WRITE:
+            if (block := self._transaction.block) and block.must_measure_before(effects, row_limit):
+                return False
             # A write that waits for a person is sent again, from messages that only the session keeps.
             return not self._context.agent.review.wait
         return self._transaction.state is (IDLE if routine is _BEGIN else EXPLICIT)
@@ -97,8 +99,9 @@ class Decoders(Stage):
         prepared = parsed or upstream.find_prepared(name)
         if prepared is None or prepared.statement.stamp is not stamp:
             return None
-        routine, (describes, row_limit) = prepared.statement.admission.routine, shape
-        if not (routine is _READ or (routine is _WRITE and self._can_take(routine))):
+        admission, (describes, row_limit) = prepared.statement.admission, shape
+        routine = admission.routine
+        if not (routine is _READ or (routine is _WRITE and self._can_take(routine, admission.effects, row_limit))):
             return None
         if self._context.scanner and not describes:  # scanning needs the columns
             return None

@@ -7,7 +7,7 @@ from sqlgate.admission.permit import Statement
 from sqlgate.admission.settings import WISHED_READ_ONLY
 from sqlgate.admission.verdict import Quoting
 from sqlgate.errors import OVER_LIMIT, Refusal
-from sqlgate.integrity.delta import Ran
+from sqlgate.integrity.delta import Ran, at_least
 from sqlgate.integrity.guesses import may_be_too_many
 from sqlgate.integrity.verdicts import rolled_back
 from sqlgate.scanning.scanner import WITHHELD
@@ -233,7 +233,11 @@ class Downstream:
         show the masks of any number of values, so the error takes their place, as a refusal would."""
         block = self._transaction.block
         if self._buffered and block and block.verdict is None and self._context.agent.masks:
-            ran = [Ran.of(each.effects, each.claim) for each in block.unjudged if each.claim or each.rows]
+            ran = [
+                Ran.of(each.effects, each.claim or at_least(each.effects, each.rows))
+                for each in block.unjudged
+                if each.claim or each.rows
+            ]
             if any(each.rows for each in block.unjudged) and may_be_too_many(ran, self._context.agent):
                 self._buffered = []
 

@@ -5,11 +5,14 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Final
 
+from sqlgate.admission.privacy.writes import CHECKED_ROWS
 from sqlgate.admission.verdict import Effects
 from sqlgate.catalog.diff import differences
 from sqlgate.catalog.model import Catalog
 from sqlgate.errors import Refusal
 from sqlgate.integrity import snapshot
+from sqlgate.integrity.delta import counted
+from sqlgate.integrity.fit import judge_fit
 from sqlgate.integrity.schema import judge_race, judge_schema
 from sqlgate.integrity.snapshot import Row
 from sqlgate.integrity.storage import without_upkeep
@@ -22,6 +25,9 @@ from sqlgate.session.refreshing import Refresher
 from sqlgate.sql.facts import Kind
 
 _effects_and_tag: Final = attrgetter("effects", "claim")
+_TAKE_CHECKED_ROWS: Final = InternalStatement(
+    f"SELECT pg_catalog.current_setting('{CHECKED_ROWS}', true), pg_catalog.set_config('{CHECKED_ROWS}', '', true)"
+)
 
 
 @lru_cache(maxsize=2)
@@ -35,12 +41,15 @@ class Measurer(Stage):
         self._refresher = refresher
         self._cache: DeltaCache | None = None
         self._scanned = False
+        self._checked_rows: list[Row] = []
         self._sees_new_tables = True
         """At the latest reading; a session seldom changes its isolation level."""
 
     def request(self, tally: Tally) -> list[Row]:
         """The rows are there once the server has answered."""
         self._scanned = self._host.measures_by_scan() and tally.is_ordinary and self._sees_new_tables
+        if (block := self._transaction.block) and block.unjudged and block.unjudged[-1].effects.counts_rows:
+            self._checked_rows = self._upstream.run_internal(_TAKE_CHECKED_ROWS)
         return self._upstream.run_internal(_counters_query(self._host.catalog, self._scanned))
 
     async def add(self, tally: Tally, rows: list[Row], executions: list[Execution]) -> Refusal | None:
@@ -51,6 +60,8 @@ class Measurer(Stage):
         context.saw_setting("search_path", reading.search_path.decode(context.codec, "replace"))
         ran = map(_effects_and_tag, executions)
         tags = ((next(ran), 1),) if len(executions) == 1 else tuple(Counter(ran).items())
+        if executions and (effects := executions[-1].effects).counts_rows:
+            tags = (((effects, counted(effects, int(self._checked_rows[0][0] or 0))), 1),)
         if self._cache is None or self._cache.permissions is not context.judge.permissions:
             self._cache = DeltaCache(context.judge.permissions)
         if (reading.sees_new_tables or not self._scanned) and tally.advance_by_cache(self._cache, reading, tags):
@@ -80,4 +91,5 @@ class Measurer(Stage):
             found = tally.add_schema_changes(found, {each.subject for each in differences(committed, after)})
         found, moved_catalogs = without_upkeep(found, step.catalogs, before, after, asked)
         refusal = judge_schema(self._context.agent, before, after, found, moved_catalogs, asked)
-        return refusal or judge_race(judged, committed, locked)
+        refusal = refusal or judge_race(judged, committed, locked)
+        return refusal or (judge_fit(self._context.policy.policy, before, after) if found else None)

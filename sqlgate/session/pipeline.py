@@ -21,6 +21,7 @@ from sqlgate.wire.messages import FLUSH_MESSAGE, STATEMENT, SYNC_MESSAGE
 _MAX_UNSENT: Final = 64  # requests; then the server starts on them, and other sessions get a turn
 _CANCEL_AFTER: Final = 1 << 20  # bytes of a refused result; a shorter one ends sooner than a cancel arrives
 _LARGE_REQUEST: Final = 1 << 16
+_EXPLAIN: Final = b"EXPLAIN (FORMAT JSON) "
 _BOUND, _CLOSED = Expected(BOUND), Expected(CLOSED)
 
 
@@ -94,10 +95,23 @@ class Pipeline:
         self.send(b"", _CLOSED)
         return []
 
-    def run_once(self, sql: bytes, like: Statement | None = None) -> list[Row]:
-        """With `like`, it takes that statement's parameters, and its errors count as that statement's would."""
-        self.parse_once(sql, types=(like.described_types or like.types) if like else b"")
-        return self._collect(internal.run(ONCE, messages.without_result_formats(like.bound) if like else b""))
+    def run_once(self, sql: bytes) -> list[Row]:
+        """For text that is all the gate's own."""
+        self.parse_once(sql)
+        return self._collect(internal.run(ONCE))
+
+    def explain(self, statement: Statement, query: bytes) -> list[Row]:
+        """Plans the query in a statement, with its parameters. An error is that statement's."""
+        before, found, _ = statement.sent().partition(query)
+        shift = (len(before.decode()) if found else -len(query)) - len(_EXPLAIN)
+        types, rows = statement.described_types or statement.types or b"\0\0", list[Row]()
+        request = messages.parse(ONCE, statement.stamp.encode(_EXPLAIN + query), types)
+        self.send(messages.close(STATEMENT, ONCE), _CLOSED)
+        self.send(request, Expected(PARSED, statement=statement, shift=shift))
+        self.has_unsynced_run = True
+        request = internal.run(ONCE, messages.without_result_formats(statement.bound))
+        self.send(request, Expected(CLOSED, statement=statement, collected=rows, shift=shift))
+        return rows
 
     def parse_once(self, sql: bytes, about: Statement | None = None, types: bytes = b"") -> None:
         self.send(messages.close(STATEMENT, ONCE), _CLOSED)

@@ -71,12 +71,12 @@ class Preflight(Stage):
         effects = statement.admission.effects
         if effects.reads_catalog and not (effects.tables or effects.needs_write):
             return  # a driver's own queries can be costly on paper, and must always work
-        if statement.admission.executes and effects.needs_write:  # EXPLAIN would run its arguments
-            message = "under a cost limit, EXECUTE cannot fill a table, or take arguments that may write"
+        if statement.admission.executes and (effects.needs_write or effects.calls_volatile):  # EXPLAIN would run them
+            message = "under a cost limit, EXECUTE cannot fill a table, or take a volatile or listed function's result"
             raise Refusal("max_cost", message, "Send the statement itself.", OVER_LIMIT)
         if (query := plannable(statement.query())) is None:
             return
-        rows = self._upstream.run_once(statement.stamp.encode(b"EXPLAIN (FORMAT JSON) " + query), like=statement)
+        rows = self._upstream.explain(statement, query)
         await self._upstream.succeed()
         plans = msgspec.json.decode((rows[0][0] or b"").decode(self._context.codec, "replace"))
         if sum(plan["Plan"]["Total Cost"] for plan in plans if isinstance(plan, dict)) > max_cost:

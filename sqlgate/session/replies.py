@@ -84,6 +84,8 @@ class Expected(Struct, eq=False, gc=False):
     hides_rows: bool = False
     repeats: bool = False
     """Its execution differs from the one before only in its values."""
+    shift: int | None = None
+    """Set if the statement is only planned: the characters to add to an error's position."""
 
     def collect(self, row: Row) -> None:
         if self.collected is not None:
@@ -278,7 +280,8 @@ class Replies:
         if kind == ERROR:
             self._error(head, messages.report_fields(whole))
         elif kind == NOTICE:
-            self._downstream.notice(messages.report_fields(whole), head.execution, head.statement)
+            if head.shift is None:  # or it comes again when the statement runs
+                self._downstream.notice(messages.report_fields(whole), head.execution, head.statement)
         elif kind == NOTIFICATION:
             self._downstream.notification(whole)
         elif kind == COPY_IN:
@@ -294,6 +297,8 @@ class Replies:
         if fields.get(b"V") != b"ERROR":
             raise Fatal(sqlstate, fields.get(b"M", b"").decode(self._context.codec, "replace"))
         self.is_copying = False
+        if head.shift is not None and (position := int(fields.pop(b"P", 0))) > max(-head.shift, 0):
+            fields[b"P"] = b"%d" % (position + head.shift)
         execution = head.execution
         if execution is None and head.statement:
             execution = Execution.never_ran(head.statement, self._clock(), self._transaction.number)

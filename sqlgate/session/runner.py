@@ -37,6 +37,8 @@ class Runner(Stage):
             self._wrap_for(permit, portal)
         elif block.unjudged and not block.can_measure_together(effects, portal):
             await self._endings.catch_up()
+        elif block.must_measure_before(effects, row_limit):
+            await self._endings.catch_up(exactly=True)
         if effects.sweeps or effects.destroys or self._context.agent.max_cost:
             await self._preflight.before_running(permit, portal)
         if portal.name is None and self._upstream.has_unsynced_run and not self._transaction.block:

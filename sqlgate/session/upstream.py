@@ -89,6 +89,7 @@ class Upstream:
         self.portal, self.find_portal = names.portal, names.find_portal
         # The gate's own statements, whose text is none of the agent's or is only parsed or planned.
         self.run_internal, self.run_once, self.parse_once = pipeline.run, pipeline.run_once, pipeline.parse_once
+        self.explain = pipeline.explain
         self.sync, self.wait, self.succeed = pipeline.sync, pipeline.wait, pipeline.succeed
 
     @property

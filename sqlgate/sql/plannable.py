@@ -32,4 +32,6 @@ def plannable(sql: bytes) -> bytes | None:
         columns = sql[slice(*source.span(after + 1, source.after_group(after) - 1))] if listed else b"*"
         return b"SELECT %b FROM ONLY %b" % (columns, sql[slice(*source.span(name, after))]) if copies_out else None
     fills_table = source.name(first) == "CREATE" and source.name(source.find(first, ("AS",)) + 1) in _PLANNED
+    if fills_table and source.name(source.find(first, ("NO",)) - 1) == "WITH":  # WITH NO DATA is never planned
+        return None
     return sql[source.tokens[first].start :] if fills_table or source.name(first) in _PLANNED else None

@@ -15,18 +15,28 @@ CREATE FUNCTION later() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN DELETE FROM m
 CREATE CONSTRAINT TRIGGER later AFTER DELETE ON now_or_later INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION later();
 CREATE FUNCTION spoil() RETURNS int LANGUAGE sql AS 'UPDATE mine SET v = 9 WHERE id = 100 RETURNING 1';
 CREATE FUNCTION one() RETURNS int LANGUAGE sql AS 'SELECT 1'; CREATE VIEW spoiling AS SELECT spoil();
+CREATE FUNCTION zap() RETURNS int LANGUAGE sql AS 'DELETE FROM mine WHERE id = 100 RETURNING 1';
+CREATE DOMAIN spoils AS int CHECK (spoil() = 1);
+CREATE FUNCTION swap() RETURNS void LANGUAGE sql AS 'DELETE FROM parts WHERE id = 5; INSERT INTO parts VALUES (5, 1)';
+CREATE VIEW swapping AS SELECT swap()::text;
 INSERT INTO mine SELECT generate_series(1, 5); INSERT INTO parts SELECT generate_series(1, 5), 1;
-INSERT INTO tree VALUES (1, 'me', NULL), (2, 'other', 1), (3, 'me', NULL)
+INSERT INTO tree VALUES (1, 'me', NULL), (2, 'other', 1), (3, 'me', NULL), (4, 'me', NULL)
 """
 POLICY = """
 [agents.a]
 tables.mine = ["select", "insert", "update", "delete"]
-tables.tree = ["select", "delete"]
+tables.tree = ["select", "update", "delete"]
 tables.now_or_later = ["select", "delete"]
 tables.spoiling = ["select"]
+tables.swapping = ["select"]
 functions = ["spoil", "one"]
 tables.parts = ["select", "update"]
 row_filters = { mine = "owner = 'me'", tree = "owner = 'me'" }
+[agents.listed]
+tables.mine = ["select", "update"]
+functions = ["spoil", "zap"]
+row_filters.mine = "owner = 'me'"
+side_effects.mine = ["update"]
 """
 
 
@@ -47,6 +57,7 @@ def gate(module_shop, start_module_gate):
         ("INSERT INTO mine VALUES (6) ON CONFLICT (id) DO UPDATE SET v = 3", []),
         ("DELETE FROM tree WHERE id = 3", []),
         ("DELETE FROM tree WHERE id = 1", ["54000"]),
+        ("UPDATE tree SET owner = owner", []),
         ("UPDATE parts SET side = 2 WHERE id = 1", []),
         ("UPDATE parts SET side = 2 WHERE id > 1", []),
     ],
@@ -66,10 +77,33 @@ def test_its_missing_count_excuses_no_other_statements_cascade(gate, module_shop
     assert module_shop.value("SELECT count(*) FROM mine WHERE owner = 'other'") == 2
 
 
-@pytest.mark.parametrize(("value", "codes"), [("one()", []), ("spoil()", ["42501"]), ("(TABLE spoiling)", ["42501"])])
-def test_nor_does_that_of_a_write_in_with(gate, value, codes):
-    sql = f"WITH w AS (UPDATE mine SET v = {value} WHERE id = 1) SELECT 1"
-    assert raw.sqlstates(gate.raw("a").query(sql)) == codes
+IN_WITH = "WITH w AS (UPDATE mine SET v = {} WHERE id < 3) SELECT 1"
+
+
+@pytest.mark.parametrize(
+    ("script", "codes"),
+    [
+        (IN_WITH.format("one()"), []),
+        (f"{IN_WITH.format(1)}; SAVEPOINT s; {IN_WITH.format(2)}; ROLLBACK TO s; {IN_WITH.format(3)}", []),
+        ("WITH w AS (DELETE FROM tree WHERE id = 4) SELECT 1", []),
+        ("WITH w AS (DELETE FROM tree WHERE id = 1) SELECT 1", ["54000"]),
+        (IN_WITH.format("spoil()"), ["54000"]),
+        (IN_WITH.format("(TABLE spoiling)"), ["54000"]),
+        (IN_WITH.format("1::spoils"), ["54000"]),
+        (f"UPDATE mine SET v = 1 RETURNING id; {IN_WITH.format('spoil()')}", ["54000"]),
+        (f"PREPARE p (int) AS {IN_WITH.format('$1')}; EXECUTE p (spoil())", ["54000"]),
+        (f"TABLE spoiling; {IN_WITH.format(1)}", ["54000"]),
+        ("TABLE swapping; WITH w AS (UPDATE parts SET id = id WHERE id = 1) SELECT 1", ["54000"]),
+    ],
+)
+def test_a_write_in_with_answers_only_for_its_own_rows(gate, script, codes):
+    with gate.raw("a") as client:
+        assert raw.sqlstates(client.query(f"BEGIN; {script}; ROLLBACK")) == codes
+
+
+@pytest.mark.parametrize(("value", "codes"), [("spoil()", []), ("zap()", ["54000"])])
+def test_a_listed_side_effect_excuses_no_other(gate, value, codes):
+    assert raw.sqlstates(gate.raw("listed").query(f"UPDATE mine SET v = {value} WHERE id = 1")) == codes
 
 
 def test_fetching_the_rest_is_no_second_write(gate):

@@ -302,3 +302,25 @@ row_filters = { customers = "id > 0" }""")
     for sql in ("CREATE TEMP TABLE t (id int)", "ROLLBACK", "CREATE TEMP TABLE t (id int)"):
         assert set(raw.sqlstates(client.query(sql))) <= {"42501"}
     assert raw.kinds(client.query("SELECT 1")) == "TDCZ"
+
+
+@pytest.mark.parametrize(("column", "codes"), [("ssn date", ["54000"]), ("ssn text", [])])
+def test_no_agent_can_make_anothers_rule_stop_fitting(start_gate, column, codes):
+    gate = start_gate("""agents.maker.tables.made = ["create"]
+agents.reader = { tables.customers = ["select"], masks = { "*.ssn" = "hash" } }""")
+    assert raw.sqlstates(gate.raw("maker").query(f"CREATE TABLE made ({column})")) == codes
+    assert raw.sqlstates(gate.raw("reader").query("SELECT count(*) FROM customers")) == []
+
+
+GUESSES = "INSERT INTO scratch SELECT g, g FROM generate_series(1001, 1090) g RETURNING label"
+
+
+@pytest.mark.parametrize("limit", ["thresholds.insert", "thresholds.tables.scratch.insert"])
+def test_an_error_lets_out_no_more_hashes_than_a_commit_would(start_gate, limit):
+    client = start_gate(f"""[agents.a]
+tables.scratch = ["select", "insert"]
+masks.scratch.label = "hash"
+{limit} = 5""").raw("a")
+    copied = client.query(f"COPY ({GUESSES}, 1 / (1090 - id)) TO STDOUT")
+    piped = client.exchange(raw.extended(GUESSES), raw.extended("INSERT INTO scratch (id) VALUES (1 / 0)"), raw.SYNC)
+    assert (raw.kinds(copied), raw.kinds(piped)) == ("EZ", "12EZ")

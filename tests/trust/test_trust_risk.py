@@ -173,3 +173,32 @@ def test_asking_for_the_cost_runs_no_argument(start_gate, shop):
     assert raw.sqlstates(agent.query("COPY counted (id, n) TO STDOUT")) == []
     assert raw.sqlstates(agent.query("EXECUTE p (nextval('counted_id_seq'))")) == ["54000"]
     assert not shop.value("SELECT is_called FROM counted_id_seq")
+
+
+PLANNING = """
+CREATE FUNCTION secret() RETURNS text STABLE LANGUAGE plpgsql
+    AS 'BEGIN RETURN (SELECT ''CANARY'' FROM customers LIMIT 1); END';
+CREATE VIEW planned AS SELECT id FROM customers WHERE id = secret()::int
+"""
+LONG_NAME = "x" * 70
+
+
+def test_asking_for_the_cost_changes_no_answer_and_hides_no_error(start_gate, shop):
+    shop.run(PLANNING)
+    gate = start_gate('agents.a = { tables = { planned = ["select"], "pg_temp.*" = ["create"] }, max_cost = 1e6 }')
+    agent = gate.raw("a")
+    with raw.RawClient.connect(shop.url) as direct:
+        for sql in (
+            "SELECT 1; SELECT 'é' FROM planned WHERE id = 'x'",
+            "COPY (SELECT 1 WHERE 1 = 'x') TO STDOUT",
+            f"SELECT 1 AS {LONG_NAME}",
+            "CREATE TEMP TABLE z AS SELECT 1 / 0 WITH NO DATA",
+        ):
+            through, plain = (
+                [(r.kind, r.kind == "E" and r.fields.get("P")) for r in c.query(sql)] for c in (agent, direct)
+            )
+            assert through == plain
+    failed = agent.query("TABLE planned")
+    assert raw.sqlstates(failed) == ["22P02"] and b"CANARY" not in failed[0].body
+    assert [gate.ledger()[-1][key] for key in ("sql", "outcome")] == ["TABLE planned", "failed"]
+    assert raw.sqlstates(agent.query("PREPARE p (float) AS SELECT $1; EXECUTE p (random())")) == ["54000"]

@@ -35,7 +35,7 @@ class Rewriter:
         self.meets_masks = False
         """The statement may read or write a column that the policy masks."""
         self.edits: list[Edit] = []
-        self.hides_rows = self.in_with = self.is_only_writer = False
+        self.hides_rows = self.counts_rows = False
         self.checked: int | None = None
         """The filtered table whose every written row the statement checks."""
         self.replaced: set[int] = set()
@@ -171,28 +171,24 @@ class Rewriter:
             for other, relation in relations
             if other.statement is use.statement and other is not use and "colnames" not in other.node.get("alias", {})
         ]
-        target = Target(
-            use, guard, self._catalog, self._source, lambda parts: next(filter(None, (f(parts) for f in finders)), None)
+        in_with = any(
+            use.statement is next(iter(cte["ctequery"].values())) for cte in nodes(self._tree, "CommonTableExpr")
         )
+
+        def joined(parts: list[str]) -> str | None:
+            return next(filter(None, (find(parts) for find in finders)), None)
+
+        target = Target(use, guard, self._catalog, self._source, joined, in_with=in_with)
         self.edits += target.edits(self._unindexed(use, guard, values))
         self._renamed.add(guard.relation.name)
         if not guard.conditions:
             return
-        self.checked, self.is_only_writer = guard.relation.oid, not self._may_reach_itself(guard.relation)
-        self.in_with = in_with = any(
-            use.statement is next(iter(cte["ctequery"].values())) for cte in nodes(self._tree, "CommonTableExpr")
-        )
-        if sum(other.is_target for other, _ in relations) > 1 or (in_with and not self.is_only_writer):
-            raise unsafe(f"this write to {use.name} inside or beside WITH", "Make it a statement of its own.")
+        self.checked, self.counts_rows = guard.relation.oid, target.counts_rows
+        if sum(other.is_target for other, _ in relations) > 1:
+            raise unsafe(f"this write to {use.name} beside another in WITH", "Make it a statement of its own.")
         self.hides_rows = target.adds_returning and not in_with
         if self.hides_rows and self._facts.kind is Kind.COPY_OUT:
             raise unsafe("COPY of a write with no RETURNING", "Add RETURNING.")
-
-    def _may_reach_itself(self, relation: Relation) -> bool:
-        """A write in WITH has no command tag that would tell its own rows from a cascade's."""
-        reached = self._catalog.reachable(relation, "referenced_by", "child")
-        returns = any(relation in self._catalog.linked("referenced_by", other) for other in reached)
-        return returns or any(map(self._catalog.triggers_may_write, reached))
 
     def _refuse_view(self, use: RelationUse, view: Relation) -> None:
         """A view's own query cannot be rewritten."""

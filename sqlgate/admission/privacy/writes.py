@@ -17,16 +17,26 @@ from sqlgate.sql.walk import arbiters, returned
 
 OUTSIDE_FILTER = "sqlgate: row outside the filter"
 """A written row that fails its filter makes the server cast this to a number, and so fail."""
+CHECKED_ROWS = "sqlgate.checked_rows"
+"""A setting in which a write counts its own rows, since it may get no command tag. Each measurement resets it."""
+_COUNT_ROW = (
+    f"pg_catalog.set_config('{CHECKED_ROWS}', pg_catalog.int8inc(pg_catalog.concat('0',"
+    f" pg_catalog.current_setting('{CHECKED_ROWS}', true))::pg_catalog.int8)::pg_catalog.text, true)"
+)
 
 
 class Target:
-    def __init__(self, use: RelationUse, guard: Guard, catalog: Catalog, source: Source, joined: ColumnFinder) -> None:
+    def __init__(
+        self, use: RelationUse, guard: Guard, catalog: Catalog, source: Source, joined: ColumnFinder, *, in_with: bool
+    ) -> None:
         self._use, self._guard, self._catalog, self._source, self._joined = (use, guard, catalog, source, joined)
         self._statement = use.statement or {}
         self._first = source.relation(use.node)[1]
         self._returning = source.find(self._first, ("RETURNING",))
         self._checks_rows = bool(guard.conditions and use.operations & {"insert", "update"})
-        self.adds_returning = self._checks_rows and not returned(self._statement)
+        may_lack_tag = in_with or returned(self._statement)  # a row limit can suspend it
+        self.counts_rows = bool(guard.conditions and may_lack_tag and guard.relation.kind != "v")
+        self.adds_returning = (self._checks_rows or self.counts_rows) and not returned(self._statement)
         """The statement now returns rows that the agent did not ask for, and must not see."""
 
     def edits(self, unindexed: set[str]) -> Iterator[Edit]:
@@ -110,10 +120,11 @@ class Target:
 
     def _guard_returning(self) -> Iterator[Edit]:
         source, alias = self._source, quote_name(self._use.alias)
-        check = ""
+        # Naming the row makes the server count for each one, not once.
+        check = f"pg_catalog.concat({alias}.ctid, {_COUNT_ROW}) IS NOT NULL" if self.counts_rows else ""
         if self._checks_rows:
-            failure = fails_with(OUTSIDE_FILTER)
-            check = f"CASE WHEN {self._guard.condition(self._use.alias)} THEN true ELSE {failure} END"
+            passed, failure = check or "true", fails_with(OUTSIDE_FILTER)
+            check = f"CASE WHEN {self._guard.condition(self._use.alias)} THEN {passed} ELSE {failure} END"
         if self.adds_returning:
             end = source.end_of(self._returning)
             yield Edit(end, end, [f" RETURNING {check}"], order=2)
@@ -136,7 +147,9 @@ class Target:
                 yield Edit(end, end, [after])
                 check = ""
         if check and not self.adds_returning:
-            raise unsafe("RETURNING only stars of other rows", "Return a column of the table too.")
+            if self._checks_rows:
+                raise unsafe("RETURNING only stars of other rows", "Return a column of the table too.")
+            self.counts_rows = False
 
     def _star(self, item: Node) -> list[str] | None:
         parts = strings(item["val"].get("ColumnRef", {}).get("fields", []))
