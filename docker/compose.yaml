@@ -34,6 +34,8 @@ services:
     restart: unless-stopped
     stop_grace_period: 25s
     read_only: true
+    # For the temporary files of `ledger show` and `replay`.
+    tmpfs: [/tmp]
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
 

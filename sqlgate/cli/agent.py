@@ -21,6 +21,7 @@ from sqlgate.cli.common import (
     remember_config,
 )
 from sqlgate.errors import SqlgateError
+from sqlgate.ledger import reserve
 from sqlgate.ledger.operator import record_action
 from sqlgate.policy import units
 from sqlgate.policy.fields import unknown
@@ -100,12 +101,10 @@ def list_agents(as_json: bool, config: Path) -> None:
 def revoke(name: str, credential_id: str | None, config: Path) -> None:
     """Revoke an agent's credentials, ending their connections."""
     policy = without_agents(config)
-    with Store(policy) as store:
-        _require_known(name, config, store)
-        if credential_id is not None and credential_id not in {c.id for c in store.credentials(name)}:
-            raise SqlgateError(f"{name} has no credential {credential_id!r}; see `sqlgate agent list`")
+    with reserve.borrowed(policy.state_dir), Store(policy) as store:
+        _require_known(name, config, store, credential_id)
         revoked = store.revoke(name, credential_id)
-    freezing.record_done(policy.state_dir, "agent revoke", name, credentials=revoked)
+        freezing.record_done(policy.state_dir, "agent revoke", name, credentials=revoked)
     click.echo(printable(f"Revoked {len(revoked)} of {name}'s credentials."))
 
 
@@ -115,7 +114,7 @@ def revoke(name: str, credential_id: str | None, config: Path) -> None:
 def freeze(name: str, config: Path) -> None:
     """End an agent's connections and refuse its logins."""
     policy = without_agents(config)
-    with Store(policy) as store:
+    with reserve.borrowed(policy.state_dir), Store(policy) as store:
         _require_known(name, config, store)
         try:
             freezing.freeze(store, policy.state_dir, name)
@@ -145,7 +144,7 @@ def allow_writes(name: str, credential_id: str | None, config: Path) -> None:
     """Let credentials write again that became read-only by reading an injected instruction."""
     policy = without_agents(config)
     with Store(policy) as store:
-        _require_known(name, config, store)
+        _require_known(name, config, store, credential_id)
         lifted = injection.allow_writes(store, policy.state_dir, name, credential_id)
     click.echo(printable(f"Lifted the restriction on {len(lifted)} of {name}'s credentials."))
 
@@ -156,11 +155,13 @@ def _announce_freeze(policy: Policy, store: Store, name: str) -> None:
         note("The webhook did not take the announcement. The freeze stands.")
 
 
-def _require_known(name: str, config: Path, store: Store) -> None:
-    """A misspelt name must not look like success. An agent with credentials needs no working policy."""
+def _require_known(name: str, config: Path, store: Store, credential_id: str | None = None) -> None:
+    """A misspelt name or id must not look like success. An agent with credentials needs no working policy."""
     known = store.frozen() | {credential.agent for credential in store.credentials()}
     if name not in known and name not in (listed := load(config).policy.agents):
         raise SqlgateError(unknown("agent", name, sorted(known | set(listed))))
+    if credential_id is not None and [one.agent for one in store.credentials_by_id([credential_id])] != [name]:
+        raise SqlgateError(f"{name} has no credential {credential_id!r}; see `sqlgate agent list`")
 
 
 def _address(policy: Policy, given: str | None) -> str:

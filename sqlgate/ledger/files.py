@@ -1,5 +1,6 @@
 """Durable, private files: every byte that the ledger stores goes through here."""
 
+import errno
 import fcntl
 import os
 from collections.abc import Iterator
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from sqlgate.errors import SqlgateError
+from sqlgate.ledger import reserve
+from sqlgate.locks import lock
 
 
 class LedgerError(SqlgateError):
@@ -43,13 +46,32 @@ def open_private(path: Path, flags: int = 0) -> int:
 def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync_file(descriptor)
     finally:
         os.close(descriptor)
 
 
+def sync_file(descriptor: int) -> None:
+    if not _flush_drive(descriptor):
+        os.fsync(descriptor)
+
+
 def sync_data(descriptor: int) -> None:
-    getattr(os, "fdatasync", os.fsync)(descriptor)  # macOS has no fdatasync
+    if not _flush_drive(descriptor):
+        getattr(os, "fdatasync", os.fsync)(descriptor)  # macOS has no fdatasync
+
+
+def _flush_drive(descriptor: int) -> bool:
+    """On macOS, fsync leaves the data in the drive's cache. False elsewhere, and on a share that lacks the call."""
+    if (command := getattr(fcntl, "F_FULLFSYNC", None)) is None:
+        return False
+    try:
+        fcntl.fcntl(descriptor, command)
+    except OSError as error:
+        if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):
+            raise
+        return False
+    return True
 
 
 @contextmanager
@@ -60,7 +82,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         with os.fdopen(open_private(draft, os.O_TRUNC), "wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            sync_file(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -77,7 +99,7 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
     descriptor = open_private(path)
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            lock(descriptor, path, wait)
         except BlockingIOError:
             raise Busy(f"another process holds {path}: is sqlgate already serving from this state folder?") from None
         yield
@@ -88,13 +110,14 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
 class Appender:
     """A file that grows from a buffer. After a failed write, the next goes on from the same byte."""
 
-    __slots__ = ("buffer", "copied", "descriptor", "path", "synced", "written")
+    __slots__ = ("buffer", "copied", "descriptor", "has_failed", "path", "synced", "written")
 
     def __init__(self, path: Path, size: int = 0) -> None:
         self.path = path
         self.buffer = bytearray()
         self.written = size
         self.synced = -1
+        self.has_failed = False
         self.copied = size
         """Bytes that the commit log has, or has no need of."""
         self.descriptor = open_private(path, os.O_APPEND)
@@ -106,11 +129,16 @@ class Appender:
     def flush(self) -> None:
         buffer = self.buffer
         try:
+            if self.has_failed:
+                if reserve.is_borrowed(self.path.parents[1]):
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                self.has_failed = False
             while buffer:
                 count = os.write(self.descriptor, buffer)
                 self.written += count
                 del buffer[:count]
         except OSError as error:
+            self.has_failed = True
             raise LedgerError(f"cannot write {self.path}: {error}") from error
 
     def sync(self) -> None:

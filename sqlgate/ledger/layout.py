@@ -14,6 +14,7 @@ from typing import Any
 from isal import igzip
 
 from sqlgate.ledger.files import Damage, replacing, sync_folder
+from sqlgate.locks import require_locks
 
 _READ_BYTES = 1 << 17
 CHAIN_NAME = re.compile(r"[a-z][a-z0-9-]{0,39}")
@@ -63,6 +64,7 @@ class Layout:
 
     def create(self) -> None:
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        require_locks(self.root)
         for folder in ("ledger", "details", "commits", "heads", "keys", "locks"):
             (self.root / folder).mkdir(mode=0o700, exist_ok=True)
         sync_folder(self.root)

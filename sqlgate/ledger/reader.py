@@ -68,9 +68,9 @@ class ChainReader:
     def segment_at(self, at: int) -> int:
         """The earliest segment that can hold records of this time or later."""
         segments = self.segments()
-        return segments[max(bisect_left(segments, at, key=lambda s: self._began(s, default=at)) - 1, 0)]
+        return segments[max(bisect_left(segments, at, key=lambda s: self.began(s, default=at)) - 1, 0)]
 
-    def _began(self, segment: int, default: int) -> int:
+    def began(self, segment: int, default: int) -> int:
         with reading(self.layout.records(self.chain, segment)) as file:
             line = file.readline()
         return self.decode((segment, segment, line)).at if line.endswith(b"\n") else default

@@ -11,8 +11,8 @@ from typing import Any
 from msgspec import json
 
 from sqlgate.ledger import manifest as manifests
-from sqlgate.ledger import operator
-from sqlgate.ledger.checkpoints import Checkpoint
+from sqlgate.ledger import operator, reserve
+from sqlgate.ledger.checkpoints import Checkpoint, read_head
 from sqlgate.ledger.files import Busy, locked
 from sqlgate.ledger.layout import Layout, compressed
 from sqlgate.ledger.outcomes import Outcomes
@@ -22,6 +22,8 @@ from sqlgate.ledger.recovery import signed_line
 from sqlgate.ledger.rows import timestamp
 from sqlgate.ledger.verify import ChainReport, SegmentEnd, verify
 from sqlgate.ledger.writer import Ledger
+
+_FORGET_EVERY = 1000
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,27 @@ def prune(
     pruned = []
     for report in reports:
         if report.chain != operator.CHAIN and report.segments:
-            _finish_idle_segment(layout, report, details_before)
+            with reserve.borrowed(state_dir):
+                _finish_idle_segment(layout, report, details_before)
             with locked(layout.lock(f"{report.chain}.archive")):
                 pruned.append(_prune_chain(layout, report, details_before, records_before))
     return pruned
+
+
+def is_due(state_dir: Path, details_before: int, records_before: int) -> bool:
+    """Whether a prune is likely to delete anything. It reads a line or two of each chain."""
+    layout = Layout(state_dir)
+    for folder, before in (("details", max(details_before, records_before)), ("ledger", records_before)):
+        for chain, segments in layout.segments(folder).items():
+            if chain == operator.CHAIN:
+                continue
+            if len(segments) > 1:
+                if ChainReader(layout, chain).began(segments[1], default=before) < before:
+                    return True
+            elif (head := read_head(layout.head(chain))).at < before and head.seq > segments[0]:
+                with suppress(Busy), locked(layout.lock(chain), wait=False):
+                    return True  # nobody writes to it any more
+    return False
 
 
 def _finish_idle_segment(layout: Layout, report: ChainReport, before: int) -> None:
@@ -80,10 +99,11 @@ def _prune_chain(layout: Layout, report: ChainReport, details_before: int, recor
     if pruned.records or pruned.details:
         totals = _daily_totals(ChainReader(layout, chain), listed.first, first)
         facts = {"chain": chain, "records_from": listed.first, "first": first, "details_first": details_first}
-        operator.record_action(layout.root, "ledger prune", "", **facts, totals=totals)
-        with manifests.editing(layout) as manifest:
-            listed = manifest.chains[chain]
-            listed.first, listed.prev, listed.details_first = first, last.hash, details_first
+        with reserve.borrowed(layout.root):
+            operator.record_action(layout.root, "ledger prune", "", **facts, totals=totals)
+            with manifests.editing(layout) as manifest:
+                listed = manifest.chains[chain]
+                listed.first, listed.prev, listed.details_first = first, last.hash, details_first
     # Also finishes a prune that was interrupted.
     for folder, path_of, kept in (
         ("details", layout.details, details_first),
@@ -105,6 +125,8 @@ def _daily_totals(reader: ChainReader, start: int, stop: int) -> list[dict[str, 
         for line in lines:
             if line is None or line[1] >= stop:
                 break
+            if line[1] % _FORGET_EVERY == 0:
+                outcomes.forget(line[1])  # or its index would spill to a disk that may be full
             record = reader.decode(line)
             if isinstance(record, Statement):
                 fate, total = outcomes.of(record), totals[timestamp(record.at)[:10], record.agent]

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 from contextlib import ExitStack, suppress
 from functools import partial
 from hashlib import sha256
@@ -23,6 +24,7 @@ from sqlgate.ledger.syncer import Syncer, Worker, compress_before
 __all__ = ["Ledger", "LedgerError"]
 
 SEGMENT_BYTES = 64 << 20  # records and details together
+_SMALLEST_SEGMENT_BYTES = 4 << 20
 BUFFER_BYTES = 16 << 20
 DAY = 86_400_000_000
 
@@ -46,6 +48,8 @@ class Ledger:
         self._closed = False
         with failing_as(f"open the ledger in {state_dir}"), ExitStack() as resources:
             layout.create()
+            # On a small disk, there must be finished segments to prune before it is full.
+            self._segment_bytes = max(shutil.disk_usage(state_dir).total // 8, _SMALLEST_SEGMENT_BYTES)
             resources.enter_context(locked(layout.lock(chain), wait))
             try:
                 self._head, self._signer = manifest.register(layout, chain)
@@ -139,6 +143,10 @@ class Ledger:
             self._checkpoint()
             self._sync_now()
 
+    def end_segment_soon(self) -> None:
+        """At the next checkpoint, as if the day had changed."""
+        self._day = -1
+
     def close(self) -> None:
         if self._closed:
             return
@@ -162,7 +170,8 @@ class Ledger:
         if self._syncer.failure == _CLOSED and self._seq == self._durable.seq:
             return None
         if self._seq != self._head.seq:
-            if _now() // DAY != self._day or self._records.size + self._details.size > SEGMENT_BYTES:
+            size = self._records.size + self._details.size
+            if _now() // DAY != self._day or size > SEGMENT_BYTES or size > self._segment_bytes:
                 self._rotate()
             self._checkpoint()
         self.flush()

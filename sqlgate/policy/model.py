@@ -4,9 +4,9 @@ import functools
 import ipaddress
 import operator
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import Field, StrictBool, ValidationInfo, field_validator
+from pydantic import Field, StrictBool, ValidationInfo, field_validator, model_validator
 
 from sqlgate.errors import SqlgateError
 from sqlgate.policy import fields, units
@@ -178,6 +178,19 @@ class Tls(Section):
     key: fields.FilePath = Field(description="The certificate's private key, in PEM.")
 
 
+class Retention(Section):
+    """What `serve` deletes from the ledger, as `ledger prune` would. What is not named is kept."""
+
+    details: fields.Duration | None = Field(default=None, description="How long exact text and parameters are kept.")
+    records: fields.Duration | None = Field(default=None, description="How long records are kept. Daily totals remain.")
+
+    @model_validator(mode="after")
+    def _names_something(self) -> Self:
+        if self.details is None and self.records is None:
+            raise ValueError('give details, records or both, as in records = "90d"')
+        return self
+
+
 class Policy(Section):
     """The whole file. Relative paths start at the file's folder."""
 
@@ -202,6 +215,10 @@ class Policy(Section):
         description="The connection URL of a Postgres database that several gates share, for credentials, "
         "budgets, reviews and copies of their ledgers. `SQLGATE_STORE` overrides it.",
     )
+    store_timeout: fields.Duration = Field(
+        default=0.5, description="How long a worker waits for `store` before it refuses those who need it."
+    )
+    retention: Retention | None = Field(default=None, description="When the ledger is pruned. Never, if absent.")
     tls: Tls | None = Field(default=None, description="The certificate and key for agents' connections.")
     allow_plaintext: StrictBool = Field(
         default=False, description="Whether the gate may listen beyond loopback without `tls`."

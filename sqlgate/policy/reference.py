@@ -44,7 +44,7 @@ def _default(key: str, field: FieldInfo) -> str:
         return f"`{str(value).lower()}`"
     if key in _SIZES and value:
         return f'`"{units.format_size(value)}"`'
-    if isinstance(value, float) and value >= 1:
+    if isinstance(value, float) and (value >= 1 or key == "store_timeout"):
         return f'`"{units.format_duration(value)}"`'
     if isinstance(value, int | float):
         return f"`{value:_}`"

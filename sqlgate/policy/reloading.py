@@ -11,7 +11,16 @@ from sqlgate.policy.file import LoadedPolicy
 from sqlgate.policy.model import Policy
 
 log: Final = logging.getLogger(__name__)
-READ_AT_START: Final = ("listen", "upstream", "password_command", "state_dir", "store", "tls", "allow_plaintext")
+READ_AT_START: Final = (
+    "listen",
+    "upstream",
+    "password_command",
+    "state_dir",
+    "store",
+    "store_timeout",
+    "tls",
+    "allow_plaintext",
+)
 _QUIET_NANOSECONDS: Final = 50_000_000
 
 

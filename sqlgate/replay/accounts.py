@@ -2,6 +2,7 @@
 
 A statement's spending is booked at its start and checked at its end, so these accounts never hold more than
 the gate's did. Where the gate's held more, as with other workers' slices, its refusal says how much.
+So too after the clock was set back: what lies ahead is forgotten here at once, and by the gate a window later.
 """
 
 import heapq
@@ -13,16 +14,19 @@ from sqlgate.admission.verdict import Limit
 from sqlgate.errors import Refusal
 from sqlgate.integrity.budgets import over_budget, read_usage, window_of
 from sqlgate.policy.model import Agent
-from sqlgate.store.model import bucket_end, budget_key, horizon
+from sqlgate.store.model import bucket_end, budget_key, horizon, latest_bucket
 
 
 class _Window:
     def __init__(self) -> None:
         self._amounts: dict[int, int] = {}
         self._buckets: list[int] = []
-        self._total = 0
+        self._total = self._last = 0
 
-    def spent_after(self, expired: int) -> int:
+    def spent_between(self, expired: int, latest: int) -> int:
+        if self._last > latest:
+            self._amounts = {bucket: amount for bucket, amount in self._amounts.items() if bucket <= latest}
+            self._buckets, self._total, self._last = sorted(self._amounts), sum(self._amounts.values()), latest
         while self._buckets and self._buckets[0] <= expired:
             self._total -= self._amounts.pop(heapq.heappop(self._buckets))
         return self._total
@@ -30,6 +34,7 @@ class _Window:
     def book(self, bucket: int, amount: int) -> None:
         if bucket not in self._amounts:
             heapq.heappush(self._buckets, bucket)
+            self._last = max(self._last, bucket)
         self._amounts[bucket] = self._amounts.get(bucket, 0) + amount
         self._total += amount
 
@@ -51,7 +56,8 @@ class RecordedAccounts:
     def check(self, amounts: Mapping[Limit, int], now: float) -> Refusal | None:
         for limit, amount in amounts.items():
             window = window_of(limit, self._agent)
-            spent = self._spending[limit.quantity, limit.table].spent_after(expired := horizon(window, now))
+            expired = horizon(window, now)
+            spent = self._spending[limit.quantity, limit.table].spent_between(expired, latest_bucket(window, now))
             if (self._recorded.get("budget"), self._recorded.get("window")) == (budget_key(*limit[::2]), window):
                 spent = max(spent, self._recorded["spent"])
             elif bucket_end(window, self._started) <= expired:

@@ -1,6 +1,7 @@
 """Who may be connected: credentials, their expiry and revocation, and freezes. And which credentials may not write."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Container
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from sqlgate.wire.greeting import LoginFailed
 
 _SEAT_SECONDS = 9.0
 _SPARE_SLOTS = 10
+_INVALID = "the credential has expired or was revoked"
 
 
 class Holder(NamedTuple):
@@ -30,17 +32,20 @@ class Access:
         self._seats_renewed = 0.0
         self._agents: Container[str] = ()
         self._next_expiry = 0.0
+        self._unchecked: set[str] = set()
+        """The connections whose standing in the store may have changed."""
 
     def admit(self, connection: str, holder: Holder) -> None:
         self._holders[connection] = holder
-        self.look_again()  # it may have been revoked while it logged in
+        self._unchecked.add(connection)  # it may have been revoked while it logged in
+        self._next_expiry = 0.0
 
     def exposure(self, connection: str) -> CredentialExposure:
         credential = self._holders[connection].credential
         return self._exposures.setdefault(credential.id, CredentialExposure(self._store, credential, self._on_exposed))
 
     def look_again(self) -> None:
-        self._next_expiry = 0.0
+        self._unchecked = set(self._holders)
 
     def keep_room_for_others(self, agent: str, slots: int) -> None:
         """For an agent with no limit of its own: it may take most of the server's slots, but not all."""
@@ -62,7 +67,7 @@ class Access:
 
     def keep_seats(self) -> None:
         now = time.time()
-        if self._seats and now > self._seats_renewed + _SEAT_SECONDS / 3:
+        if self._seats and abs(now - self._seats_renewed) > _SEAT_SECONDS / 3:
             for topic in set(self._seats.values()):
                 seated = [c for c, its_topic in self._seats.items() if its_topic == topic]
                 with self._store.exclusively(topic):
@@ -71,6 +76,7 @@ class Access:
 
     def leave(self, connection: str) -> None:
         self._holders.pop(connection, None)
+        self._unchecked.discard(connection)
         if topic := self._seats.pop(connection, None):
             with contextlib.suppress(StoreError):  # it will expire
                 self._store.expiring_keys.remove(topic, connection)
@@ -78,23 +84,32 @@ class Access:
     def enforce(self, agents: Container[str], store_changed: bool) -> None:
         """Ends the connections that may no longer be open. Cheap while nothing has changed."""
         now = time.time()
-        if not store_changed and agents is self._agents and now < self._next_expiry:
+        if store_changed:
+            self.look_again()
+        if self._unchecked:  # and stays so if the store fails, so that all are tried again and fail too
+            self._check(self._unchecked, now)
+            self._unchecked = set()
+        if agents is self._agents and now < self._next_expiry:
             return
-        self._next_expiry = 0.0  # so that a failure below is tried again
-        frozen = self._store.frozen()
-        valid = {credential.id: credential for credential in self._store.credentials() if credential.valid_at(now)}
-        self._agents = agents
-        self._next_expiry = min((c.expires for c in valid.values() if c.expires), default=float("inf"))
-        for credential_id, exposure in list(self._exposures.items()):
-            if credential_id in valid:
-                exposure.follow(valid[credential_id])
         for credential, end in list(self._holders.values()):
             if credential.agent not in agents:
                 end(f'agent "{credential.agent}" is no longer in the policy', "28000")
-            elif credential.agent in frozen:
+            elif not credential.valid_at(now):
+                end(_INVALID, "28000")
+        self._agents = agents
+        self._next_expiry = min((c.expires for c, _ in self._holders.values() if c.expires), default=math.inf)
+
+    def _check(self, connections: set[str], now: float) -> None:
+        holders = [self._holders[name] for name in connections]
+        frozen, current = self._store.frozen(), self._store.credentials_by_id({held.id for held, _ in holders})
+        valid = {credential.id: credential for credential in current if credential.valid_at(now)}
+        for credential, end in holders:
+            if credential.agent in frozen:
                 end(f'agent "{credential.agent}" is frozen', "28000")
             elif credential.id not in valid:
-                end("the credential has expired or was revoked", "28000")
+                end(_INVALID, "28000")
+            elif exposure := self._exposures.get(credential.id):
+                exposure.follow(valid[credential.id])
 
 
 def _too_many(agent: str, seats: int) -> LoginFailed:

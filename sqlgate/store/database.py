@@ -61,11 +61,19 @@ class Database(ABC):
 
     @abstractmethod
     def announce(self) -> None:
-        """Makes `may_have_news` true for every connection, once this transaction commits."""
+        """Makes every connection read the revision again, once this transaction commits."""
 
     @abstractmethod
-    def may_have_news(self) -> bool:
-        """Never waits for the database."""
+    def revision(self) -> int:
+        """The count of changes to access. Cheap enough for the read path."""
+
+    @abstractmethod
+    def hurry(self, seconds: float) -> None:
+        """From here on an event loop makes the calls, and none may wait longer than this for a server."""
+
+    @abstractmethod
+    async def probe(self) -> None:
+        """Waits, without blocking, until the calls that follow will be either answered or refused at once."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 from sqlgate.store.database import Database
 
+_LONGEST_SECONDS = 60
+"""A note that would last longer was left before the clock was set back."""
+
 
 class ExpiringKeys:
     def __init__(self, database: Database) -> None:
@@ -24,5 +27,6 @@ class ExpiringKeys:
         self._database.run("DELETE FROM board WHERE topic = ? AND note = ?", topic, note)
 
     def notes(self, topic: str, now: float) -> set[str]:
-        rows = self._database.run("SELECT note FROM board WHERE topic = ? AND expires > ?", topic, now)
+        sql = "SELECT note FROM board WHERE topic = ? AND expires > ? AND expires <= ?"
+        rows = self._database.run(sql, topic, now, now + _LONGEST_SECONDS)
         return {note for (note,) in rows}

@@ -13,12 +13,18 @@ from sqlgate.store.model import StoreError
 FILE_NAME = "store.db"
 
 _LOCK_WAIT_SECONDS = 5.0
+_OLDEST_SQLITE = (3, 35)  # for RETURNING
 
 
 class LocalDatabase(Database):
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE_NAME
         self.name = str(self._path)
+        if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+            raise StoreError(
+                f"this Python has SQLite {sqlite3.sqlite_version}, and the store needs 3.35 or later: "
+                "use a newer Python, such as one from `uv python install`"
+            )
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with locked_folder(folder):  # SQLite's switch to WAL fails rather than waits its turn
@@ -54,8 +60,14 @@ class LocalDatabase(Database):
     def announce(self) -> None:
         """Nothing to do: looking costs the others no more than hearing would."""
 
-    def may_have_news(self) -> bool:
-        return True
+    def revision(self) -> int:
+        return int(self.run("SELECT value FROM revision")[0][0])
+
+    def hurry(self, seconds: float) -> None:
+        """There is no server."""
+
+    async def probe(self) -> None:
+        """There is no server."""
 
     def close(self) -> None:
         self._connection.close()
@@ -67,6 +79,7 @@ class LocalDatabase(Database):
             self._path.touch(mode=0o600, exist_ok=False)
         self._connection = sqlite3.connect(self._path, timeout=_LOCK_WAIT_SECONDS, isolation_level=None)
         try:
+            self.run("PRAGMA fullfsync = ON")  # on macOS, a plain fsync stops at the drive's cache
             self.run("PRAGMA journal_mode = WAL")
             self.run("PRAGMA synchronous = NORMAL")
             if self._is_behind(version := self.run("PRAGMA user_version")[0][0]):

@@ -8,6 +8,8 @@ from typing import Protocol
 from sqlgate.errors import SqlgateError
 
 BUCKETS_PER_WINDOW = 240
+CLOCK_SKEW = 2.0
+"""The seconds by which clocks may differ, or one go back, without that counting as a jump."""
 
 
 class StoreError(SqlgateError):
@@ -82,6 +84,11 @@ def bucket_end(window: float, now: float) -> int:
     """
     width = math.ceil(window * 1000 / BUCKETS_PER_WINDOW)
     return (round(now * 1e6) // 1000 // width + 1) * width
+
+
+def latest_bucket(window: float, now: float) -> int:
+    """Spending in a later one was booked before the clock was set back."""
+    return bucket_end(window, now + CLOCK_SKEW)
 
 
 def horizon(window: float, now: float) -> int:

@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import itertools
 import re
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Final
@@ -16,7 +15,6 @@ from sqlgate.store.link import CHANNEL, Link
 from sqlgate.store.model import Site, StoreError
 from sqlgate.wire.conninfo import Upstream
 
-_HEARTBEAT_SECONDS: Final = 1.0
 _COLLECTED: Final = "collected timestamptz NOT NULL DEFAULT now()"
 _LEDGER_TABLES: Final = {
     "ledger_records": "gate text, chain text, last bigint, segment bigint NOT NULL, size bigint NOT NULL,"
@@ -34,7 +32,7 @@ class SharedDatabase(Database):
     def __init__(self, site: Site) -> None:
         self._site, self._link = site, Link(site.store or "")
         self.name = self._link.name
-        self._in_transaction, self._next_heartbeat = False, 0.0
+        self._in_transaction = False
         try:
             if self._is_behind(self._version()):
                 self.refuse_if_guarded()
@@ -74,13 +72,14 @@ class SharedDatabase(Database):
     def announce(self) -> None:
         self.run(f"NOTIFY {CHANNEL}")
 
-    def may_have_news(self) -> bool:
-        """Also true once a second, since silence may mean that the store can no longer be heard."""
-        self._link.refresh()
-        if not self._link.notified and time.monotonic() < self._next_heartbeat:
-            return False
-        self._link.notified, self._next_heartbeat = False, time.monotonic() + _HEARTBEAT_SECONDS
-        return True
+    def revision(self) -> int:
+        return self._link.revision()
+
+    def hurry(self, seconds: float) -> None:
+        self._link.hurry(seconds)
+
+    async def probe(self) -> None:
+        await self._link.probe()
 
     def close(self) -> None:
         self._link.close()

@@ -3,19 +3,20 @@
 Times are seconds since the epoch, given by the caller. Every failure is a StoreError.
 """
 
+import contextlib
 import hmac
 import json
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
 from sqlgate.store.approvers import Approvers
 from sqlgate.store.expiring_keys import ExpiringKeys
 from sqlgate.store.grants import Grants
+from sqlgate.store.model import CLOCK_SKEW, Site, bucket_end, expiry, horizon, latest_bucket
 from sqlgate.store.model import Credential as Credential
 from sqlgate.store.model import Lease as Lease
-from sqlgate.store.model import Site, bucket_end, expiry, horizon
 from sqlgate.store.model import StoreError as StoreError
 from sqlgate.store.opening import open_database
 from sqlgate.store.operators import Operators
@@ -25,6 +26,12 @@ _SALT_BYTES = 16
 _MINTED_READ_ONLY, _EXPOSED = 1, 2
 _RESET = "reset "
 """With a quantity, the key of a row of `spending` whose amount is the revision at that quantity's last reset."""
+_AHEAD = "ahead "
+"""With a budget's key, the key of a row whose bucket is when spending was found in the future, up to bucket `amount`.
+
+The clock may have been wrong then or be wrong now. Either way, a window later that spending is at least a window old.
+"""
+_IDS_PER_QUERY = 500
 
 
 class Store:
@@ -32,10 +39,11 @@ class Store:
         """Takes the policy and not a folder, so that no caller can overlook a shared store."""
         self._database = open_database(site)
         self._secret: bytes = self._database.run("SELECT value FROM secret")[0][0]
-        self._seen_revision = self._revision()
+        self._seen_revision = self._database.revision()
         self.approvers, self.operators = Approvers(self._database), Operators(self._database)
         self.grants, self.expiring_keys = Grants(self._database), ExpiringKeys(self._database)
         self.durably = self._database.durable_transaction
+        self.hurry, self.probe = self._database.hurry, self._database.probe
 
     def __enter__(self) -> Self:
         return self
@@ -52,9 +60,7 @@ class Store:
 
     def changed(self) -> bool:
         """Whether access changed, or a budget was reset, since the last call. Cheap enough for the read path."""
-        if not self._database.may_have_news():
-            return False
-        previous, self._seen_revision = self._seen_revision, self._revision()
+        previous, self._seen_revision = self._seen_revision, self._database.revision()
         return previous != self._seen_revision
 
     def secret(self, purpose: str) -> bytes:
@@ -93,9 +99,40 @@ class Store:
     def credentials(self, agent: str | None = None) -> list[Credential]:
         """Oldest first, expired and revoked ones included."""
         where, parameters = ("", ()) if agent is None else ("WHERE agent = ?", (agent,))
+        return self._credentials(f"{where} ORDER BY created, id", *parameters)
+
+    def newest_credentials(self, agent: str, count: int) -> list[Credential]:
+        return self._credentials("WHERE agent = ? ORDER BY created DESC LIMIT ?", agent, count)
+
+    def credentials_by_id(self, ids: Collection[str]) -> list[Credential]:
+        found, rest = [], list(ids)
+        while some := rest[:_IDS_PER_QUERY]:
+            found += self._credentials(f"WHERE id IN ({', '.join('?' * len(some))})", *some)
+            del rest[:_IDS_PER_QUERY]
+        return found
+
+    def valid_keys(self, agent: str, now: float) -> list[tuple[str, bytes, bytes]]:
+        """The id, stored key and server key of each valid credential, newest first."""
+        return self._database.run(
+            "SELECT id, stored_key, server_key FROM credentials"
+            " WHERE agent = ? AND revoked = 0 AND (expires IS NULL OR expires > ?) ORDER BY created DESC",
+            *(agent, now),
+        )
+
+    def delete_credentials(self, expired_by: float, most: int) -> int:
+        """Returns how many went."""
+        sql = "DELETE FROM credentials WHERE id IN (SELECT id FROM credentials WHERE expires <= ? LIMIT ?) RETURNING id"
+        return len(self._database.run(sql, expired_by, most))
+
+    def add_indexes(self) -> None:
+        """They are no part of the format: all works without them, as it must where the role does not own the tables."""
+        with contextlib.suppress(StoreError):
+            self._database.run("CREATE INDEX IF NOT EXISTS credentials_by_age ON credentials (agent, created)")
+
+    def _credentials(self, clauses: str, *parameters: object) -> list[Credential]:
         rows = self._database.run(
             "SELECT id, agent, stored_key, server_key, created, expires, revoked, read_only, tables "
-            f"FROM credentials {where} ORDER BY created, id",
+            f"FROM credentials {clauses}",
             *parameters,
         )
         return [
@@ -154,7 +191,9 @@ class Store:
         """Books as much of `want` as the budget has left, or nothing if that is under `need`."""
         bucket = bucket_end(window, now)
         with self.exclusively(f"budget {agent} {key}"):
-            spent, revision = self._balance(agent, key, window, now)
+            spent, revision, clock_went_back = self._balance(agent, key, window, now)
+            if clock_went_back:
+                self._expire_ahead(agent, key, window, now)
             amount = min(want, limit - spent)
             if amount <= 0 or amount < need:
                 return Lease(0, bucket, spent, revision)
@@ -191,8 +230,44 @@ class Store:
         )
         for bucket, amount in rows:
             if (most := most - amount) < 0:
+                if bucket > latest_bucket(window, now):
+                    bucket = (self._found_ahead(agent, key) or (round(now * 1000), 0))[0]
                 return expiry(bucket, window)
         return now
+
+    def notice_clock(self, now: float) -> None:
+        """For when the clock may have been set back: spending that lies ahead starts to age, used or not."""
+        with self.exclusively("clock"):
+            for agent, key, last in self._database.run(
+                "SELECT agent, key, max(bucket) FROM spending WHERE bucket > ? AND key NOT LIKE ? GROUP BY agent, key",
+                *(round((now + CLOCK_SKEW) * 1000), f"{_AHEAD}%"),
+            ):
+                self._note_ahead(agent, key, last, now)
+
+    def _found_ahead(self, agent: str, key: str) -> tuple[int, int] | None:
+        sql = "SELECT bucket, amount FROM spending WHERE agent = ? AND key = ? ORDER BY bucket DESC"
+        return next(iter(self._database.run(sql, agent, _AHEAD + key)), None)
+
+    def _note_ahead(self, agent: str, key: str, last: int, now: float) -> None:
+        noted = self._found_ahead(agent, key)
+        if not noted or noted[1] < last or noted[0] > (now + CLOCK_SKEW) * 1000:
+            self._database.run("DELETE FROM spending WHERE agent = ? AND key = ?", agent, _AHEAD + key)
+            self._database.run(
+                "INSERT INTO spending VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
+                *(agent, _AHEAD + key, round(now * 1000) + 1, last),
+            )
+
+    def _expire_ahead(self, agent: str, key: str, window: float, now: float) -> None:
+        """For one window the rows stay where they are, in case it is the present time that is wrong."""
+        ahead, bounds = (
+            "FROM spending WHERE agent = ? AND key = ? AND bucket > ?",
+            (agent, key, latest_bucket(window, now)),
+        )
+        if (noted := self._found_ahead(agent, key)) and noted[0] <= horizon(window, now):
+            self._database.run(f"DELETE {ahead} AND bucket <= ?", *bounds, noted[1])
+            self._database.run("DELETE FROM spending WHERE agent = ? AND key = ?", agent, _AHEAD + key)
+        if last := self._database.run(f"SELECT max(bucket) {ahead}", *bounds)[0][0]:
+            self._note_ahead(agent, key, last, now)
 
     def reset_budgets(self, agent: str, quantities: Sequence[str]) -> None:
         """Forgets the spending of these quantities, overall and by table."""
@@ -208,15 +283,18 @@ class Store:
         rows = self._database.run("SELECT agent, key, amount FROM spending WHERE bucket = 0")
         return {(agent, key.removeprefix(_RESET), revision) for agent, key, revision in rows}
 
-    def _balance(self, agent: str, key: str, window: float, now: float) -> tuple[int, int]:
-        """What is spent, and the revision at that same moment."""
-        # Buckets in the future count too, so that setting the clock back frees nothing.
-        [(total, revision)] = self._database.run(
-            "SELECT coalesce(sum(amount), 0), (SELECT value FROM revision)"
-            " FROM spending WHERE agent = ? AND key = ? AND bucket > ?",
-            *(agent, key, horizon(window, now)),
+    def _balance(self, agent: str, key: str, window: float, now: float) -> tuple[int, int, bool]:
+        """What is spent, the revision at that same moment, and whether `_expire_ahead` has work to do."""
+        # Buckets in the future count too, for one window, so that setting the clock back frees nothing.
+        own, expired, latest = "agent = ? AND key = ?", horizon(window, now), latest_bucket(window, now)
+        [(total, revision, last, noted)] = self._database.run(
+            f"WITH note AS (SELECT max(amount) AS aged FROM spending WHERE {own} AND bucket <= ?)"
+            " SELECT coalesce(sum(CASE WHEN bucket > ? AND bucket <= aged THEN 0 ELSE amount END), 0),"
+            " (SELECT value FROM revision), coalesce(max(bucket), 0), (SELECT aged FROM note)"
+            f" FROM spending, note WHERE {own} AND bucket > ?",
+            *(agent, _AHEAD + key, expired, latest, agent, key, expired),
         )
-        return int(total), int(revision)
+        return int(total), int(revision), bool(noted) or last > latest
 
     def _derive(self, kind: str, name: str) -> bytes:
         return hmac.digest(self._secret, f"{kind}:{name}".encode(errors="surrogatepass"), "sha256")
@@ -229,6 +307,3 @@ class Store:
     def _next_revision(self) -> int:
         self._database.announce()
         return int(self._database.run("UPDATE revision SET value = value + 1 RETURNING value")[0][0])
-
-    def _revision(self) -> int:
-        return int(self._database.run("SELECT value FROM revision")[0][0])

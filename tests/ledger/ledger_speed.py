@@ -1,5 +1,6 @@
 """Measures the ledger: appending, syncing, verifying and showing. Usage: ledger_speed.py [STATEMENTS]"""
 
+import itertools
 import os
 import statistics
 import subprocess
@@ -11,11 +12,14 @@ from pathlib import Path
 
 import uvloop
 
+from sqlgate.ledger import writer
+from sqlgate.ledger.layout import Layout
 from sqlgate.ledger.records import Details, End, Statement, Verdict
 from sqlgate.ledger.rows import timestamp
 from sqlgate.ledger.writer import Ledger
 
-BATCH = 5000  # statements between checkpoints: 250 ms at 20,000 a second
+BATCH = 5000
+RECORD_NANOSECONDS = 5_000_000  # the ledger's clock: 200 records a second, ending about now
 SQL = "SELECT abalance FROM pgbench_accounts WHERE aid = "
 DIGEST = "0123456789abcdef" * 4
 
@@ -42,6 +46,9 @@ async def fill(state: Path, count: int) -> int:
     costs: dict[str, list[float]] = {"append": [], "append and flush": [], "sync": []}
     delta = {"public.pgbench_accounts": {"update": 1}}
     middle = transaction = 0
+    writer.time_ns = itertools.count(
+        time.time_ns() - int(count * 1.07) * RECORD_NANOSECONDS, RECORD_NANOSECONDS
+    ).__next__
     with closing(Ledger(state, "gate-0", commits=True)) as ledger:
         for batch in range(count // BATCH):
             reads = [(statement(), Details(f"{SQL}{batch * n}")) for n in range(BATCH - BATCH // 50)]
@@ -60,7 +67,7 @@ async def fill(state: Path, count: int) -> int:
                 costs["sync"].append(time.perf_counter() - start)
                 ledger.append(End("5f3a9c-1", transaction, "committed"))
             if batch == count // BATCH // 2:
-                middle = time.time_ns() // 1000
+                middle = writer.time_ns() // 1000
     for name, seconds in costs.items():
         print(f"{name}: median {statistics.median(seconds) * 1e6:.1f} µs")
     return middle
@@ -73,7 +80,8 @@ def measure(name: str, *command: object) -> None:
     if status:
         sys.exit(f"{name} failed")
     # A child's peak includes this process's size at the fork.
-    print(f"{name}: {time.perf_counter() - start:.2f} s, at most {usage.ru_maxrss >> 10} MB")
+    cpu = usage.ru_utime + usage.ru_stime
+    print(f"{name}: {time.perf_counter() - start:.2f} s, {cpu:.2f} s of CPU, at most {usage.ru_maxrss >> 10} MB")
 
 
 def main(count: int) -> None:
@@ -87,6 +95,18 @@ def main(count: int) -> None:
         measure("sha256sum", "sha256sum", *files)
         measure("verify", *ledger, "verify", "--state-dir", state)
         measure("show, a narrow window", *ledger, "show", "--state-dir", state, *window)
+        for name, record in (("start", 100), ("end", Layout(state).segments()["gate-0"][-1] - 2)):
+            measure(
+                f"show, a record at the {name} of a segment",
+                *ledger,
+                "show",
+                "--state-dir",
+                state,
+                "--record",
+                f"gate-0:{record}",
+            )
+        since = timestamp(writer.time_ns() // 1000 - 20_000_000)
+        measure("replay, the last 20 seconds", ledger[0], "replay", "--state-dir", state, "--since", since)
         measure("export, everything", *ledger, "export", "--state-dir", state)
         subprocess.run(["gunzip", *(path for path in files if path.suffix == ".gz")], check=False)
         measure("sha256sum, uncompressed", "sha256sum", *state.glob("ledger/*"), *state.glob("details/*"))

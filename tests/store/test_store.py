@@ -1,3 +1,5 @@
+import asyncio
+import itertools
 import multiprocessing
 import sqlite3
 import stat
@@ -12,7 +14,8 @@ from hypothesis import strategies as st
 from support.stores import Site, store_database
 from support.waiting import eventually
 
-from sqlgate.store import local
+from sqlgate.store import link, local
+from sqlgate.store.keyring import Keyring
 from sqlgate.store.model import BUCKETS_PER_WINDOW
 from sqlgate.store.store import Store, StoreError
 
@@ -189,6 +192,68 @@ def test_spending_survives_a_restart_a_new_window_and_a_clock_set_back(store, si
         assert reserve(again, 1, 1, NOW - 600).amount == 0
 
 
+DAYS = 10 * 86_400
+
+
+@pytest.mark.parametrize("noticed_by", ["the gate", "the next statement"])
+def test_what_was_spent_in_a_forward_jump_counts_for_one_window_after_it(store, noticed_by):
+    assert reserve(store, 10, 10, NOW + DAYS).amount == 10
+    if noticed_by == "the gate":
+        store.notice_clock(NOW)
+        store.notice_clock(NOW + 30)  # a restart
+    else:
+        assert reserve(store, 1, 1).amount == 0
+    assert reserve(store, 1, 1, NOW + 59).amount == 0
+    assert store.falls_to("bot", "delete", 9, 60, NOW + 59) == pytest.approx(NOW + 60, abs=0.01)
+    assert store.spent("bot", "delete", 60, NOW + 61) == 0
+    assert reserve(store, 10, 10, NOW + 61).amount == 10
+    assert reserve(store, 10, 10, NOW + DAYS).amount == 10
+    assert reserve(store, 1, 1, NOW + 200).amount == 0
+
+
+def test_a_backward_jump_frees_nothing_and_nor_does_its_correction(store):
+    reserve(store, 10, 10)
+    store.notice_clock(NOW - DAYS)
+    assert [reserve(store, 1, 1, at).amount for at in (NOW - DAYS, NOW - DAYS + 30, NOW + 40, NOW + 61)] == [0, 0, 0, 1]
+
+
+def test_a_note_from_a_forward_jump_is_void(store):
+    store.expiring_keys.post("connections bot", "seat", NOW + DAYS, 9)
+    assert store.expiring_keys.notes("connections bot", NOW) == set()
+
+
+def test_a_new_or_recently_used_credential_is_found_without_trying_the_others(store):
+    store.add_indexes()
+    ids = [store.add_credential("bot", b"%d" % n, b"", NOW + n, NOW + 500 if n % 2 else None) for n in range(200)]
+    keyring = Keyring(store)
+
+    def tries(number, now=NOW):
+        tried = []
+
+        async def prove(salt, verifiers):
+            tried.append([*itertools.takewhile(lambda keys: keys[0] != b"%d" % number, verifiers)])
+            return len(tried[0])
+
+        assert asyncio.run(keyring.identify("bot", now, prove)).id == ids[number]
+        return len(tried[0])
+
+    assert tries(199) == 0
+    assert tries(0) > 190
+    assert tries(0) <= 1
+    store.revoke("bot", ids[0])
+    for invalid, now in ((0, NOW), (199, NOW + 500), (1, NOW + 500)):
+        with pytest.raises(IndexError):
+            tries(invalid, now)
+    assert [store.delete_credentials(at, 70) for at in (NOW + 499, NOW + 500, NOW + 500)] == [0, 70, 30]
+    assert [one.id for one in store.credentials()] == ids[::2]
+
+
+def test_an_old_sqlite_is_refused(local_site, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    with pytest.raises(StoreError, match=r"needs 3\.35"):
+        Store(local_site)
+
+
 def test_old_buckets_are_removed(store):
     for step in range(600):
         reserve(store, 1, 1, NOW + step / 5, limit=10**12)
@@ -266,15 +331,34 @@ def test_a_gate_that_vanishes_with_a_lock_loses_it_and_its_work(shared_site):
         assert one.expiring_keys.notes("topic", NOW) == set()
 
 
-def test_a_store_that_timed_out_is_left_alone_for_a_while(shared_site):
+def test_a_store_that_timed_out_is_left_alone_for_a_while(shared_site, monkeypatch):
+    monkeypatch.setattr(link, "_FIRST_RETRY_SECONDS", 3600)
+    with Store(shared_site) as store, psycopg.connect(shared_site.store) as blocker:
+        store.hurry(0.2)
+        blocker.execute("LOCK sqlgate.operators")
+        with pytest.raises(StoreError, match=r"no answer in 0\.2 seconds"):
+            store.operators.by_name()
+        eventually(lambda: "too slow" in failure(store))
+        assert not store.changed()
+
+
+def test_a_locked_table_is_found_without_waiting_for_it(shared_site):
     with Store(shared_site) as store:
+        store.hurry(0.2)
         with psycopg.connect(shared_site.store) as blocker:
-            blocker.execute("LOCK sqlgate.frozen")
-            with pytest.raises(StoreError, match="timeout"):
-                store.frozen()
-            with pytest.raises(StoreError, match="unreachable"):
-                store.frozen()
-        eventually(lambda: works(store))
+            blocker.execute("LOCK sqlgate.spending")
+            asyncio.run(store.probe())
+            assert "its tables are locked" in failure(store)
+            with Store(shared_site) as other:
+                other.set_frozen("bot", False)
+            eventually(store.changed)
+        eventually(lambda: store.changed() or works(store))
+
+
+def failure(store):
+    with pytest.raises(StoreError) as raised:
+        store.frozen()
+    return str(raised.value)
 
 
 def test_a_dropped_idle_connection_is_replaced_and_misses_no_freeze(shared_site):
@@ -296,11 +380,12 @@ def works(store):
 
 
 def test_a_freeze_is_heard_without_asking(shared_site, monkeypatch):
-    monkeypatch.setattr("sqlgate.store.shared._HEARTBEAT_SECONDS", 3600)
+    monkeypatch.setattr(link, "_HEARTBEAT_SECONDS", 3600)
+    monkeypatch.setattr(link, "_SILENCE_SECONDS", 3600)
     with Store(shared_site) as one, Store(shared_site) as other:
         assert not one.changed()
-        asked, revision = [], one._revision
-        monkeypatch.setattr(one, "_revision", lambda: asked.append(1) or revision())
+        asked, ask = [], one._database._link._send_heartbeat
+        monkeypatch.setattr(one._database._link, "_send_heartbeat", lambda: asked.append(1) or ask())
         assert not any(one.changed() for _ in range(1000))
         other.set_frozen("bot", True)
         eventually(one.changed)
