@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from sqlgate.console.site import Site
 from sqlgate.errors import SqlgateError
+from sqlgate.ledger import reserve
 from sqlgate.policy.fields import unknown
 from sqlgate.store.store import Store
 from sqlgate.trust import approvals, freezing, injection, webhook
@@ -33,7 +34,8 @@ def change_access(site: Site, store: Store, operator: str, form: Mapping[str, st
         freezing.unfreeze(store, site.state_dir, agent, operator=operator)
         return f"{agent} is not frozen."
     try:
-        freezing.freeze(store, site.state_dir, agent, operator=operator)
+        with reserve.borrowed(site.state_dir):
+            freezing.freeze(store, site.state_dir, agent, operator=operator)
     finally:
         if agent in store.frozen() and (hook := site.policy().webhook):
             body = webhook.payload("freeze", agent, f"frozen by {operator}")

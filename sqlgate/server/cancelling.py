@@ -47,7 +47,10 @@ class CancelRouter:
 
     async def answer(self) -> None:
         """Carries out the requests that other workers received for this one's connections."""
-        for note in self._store.expiring_keys.notes(_TOPIC, time.time()) if self.connections else ():
+        if not self.connections:
+            return
+        await self._store.probe()
+        for note in self._store.expiring_keys.notes(_TOPIC, time.time()):
             if connection := self.connections.get(note):
                 await asyncio.shield(connection.interrupt())
                 self._store.expiring_keys.remove(_TOPIC, note)

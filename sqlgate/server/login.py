@@ -6,6 +6,7 @@ import logging
 import secrets
 import socket
 import time
+from functools import partial
 from typing import Any, Final
 
 from sqlgate.admission import settings
@@ -19,6 +20,7 @@ from sqlgate.server.access import Holder
 from sqlgate.server.connection import Connection
 from sqlgate.server.gate import Gate
 from sqlgate.session.context import PINNED
+from sqlgate.store.keyring import Keyring
 from sqlgate.store.model import Credential
 from sqlgate.wire import messages, startup
 from sqlgate.wire.greeting import CancelRequest, Hello, LoginFailed, greet
@@ -35,6 +37,7 @@ class LoginHandler:
     def __init__(self, gate: Gate, tls: ServerTls | None, require_tls: bool) -> None:
         self._gate, self._tls, self._require_tls = gate, tls, require_tls
         self.cancel_router = cancelling.CancelRouter(gate.store)
+        self._keyring = Keyring(gate.store)
         allow_all_descriptors()
         self._lobby = floods.PendingLogins()
         self._wrong_passwords = floods.Bucket(floods.FAILURES_AT_ONCE, 1 / floods.SUMMARY_SECONDS)
@@ -123,11 +126,8 @@ class LoginHandler:
             undo.pop_all()
 
     async def _authenticate(self, hello: Hello) -> Credential:
-        store, now = self._gate.store, time.time()
         name = startup.encode(hello.user).decode(errors="replace")
-        credentials = [credential for credential in store.credentials(name) if credential.valid_at(now)]
-        verifiers = [(credential.stored_key, credential.server_key) for credential in credentials]
-        return credentials[await hello.authenticate(store.salt(name), verifiers, self._penalty)]
+        return await self._keyring.identify(name, time.time(), partial(hello.authenticate, penalty=self._penalty))
 
     def _penalty(self) -> float:
         """The same for every name, so that it does not show which are agents."""

@@ -26,6 +26,7 @@ from sqlgate.server import recovery
 from sqlgate.server.gate import Gate
 from sqlgate.server.login import LoginHandler
 from sqlgate.server.supervisor import keep_running
+from sqlgate.server.upkeep import Upkeep
 from sqlgate.store.store import Store
 from sqlgate.wire.conninfo import Upstream
 from sqlgate.wire.listener import Listener, bind
@@ -119,6 +120,8 @@ async def _work(
             await recovery.settle_retired_workers(gate, workers)
             await advise(gate)
         logins = LoginHandler(gate, tls, require_tls=bool(tls) and not policy.allow_plaintext)
+        upkeep = Upkeep(gate, is_first=number == 0)
+        store.hurry(policy.store_timeout)
         listener = Listener(sockets, logins.welcome)
         gc.set_threshold(_GC_THRESHOLD)
         gc.freeze()  # the catalog and the modules are here to stay; scanning them would cost every session
@@ -129,6 +132,9 @@ async def _work(
                 partial(_keep_house, gate, logins),
                 partial(_follow_database, gate),
                 logins.cancel_router.answer,
+                upkeep.tend_store,
+                upkeep.watch_disk,
+                upkeep.apply_retention,
             )
         ]
         await stop.wait()
@@ -156,6 +162,7 @@ async def _keep_house(gate: Gate, logins: LoginHandler) -> None:
     for connection in list(logins.cancel_router.connections.values()):
         connection.check_stalls(now)
     await gate.ledger.sync()
+    await gate.store.probe()
     gate.poll()
     gate.save()
 

@@ -32,7 +32,7 @@ def secret(hook: Webhook | None, store: Store) -> bytes:
 
 def payload(event: str, agent: str, text: str, **facts: Any) -> bytes:
     """The text can quote an agent, so it must not become a mention, a link or formatting."""
-    shown = f"sqlgate: {agent}: {text}".translate(_SLACK_ESCAPES)
+    shown = ": ".join(filter(None, ("sqlgate", agent, text))).translate(_SLACK_ESCAPES)
     return json.dumps({"text": shown, "mrkdwn": False, "event": event, "agent": agent, **facts}).encode()
 
 

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import socket
 import ssl
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Final
 
@@ -52,7 +52,7 @@ class Hello:
     binding: bytes | None
 
     async def authenticate(
-        self, salt: bytes, verifiers: Sequence[scram.Verifier], penalty: Callable[[], float] = lambda: 0
+        self, salt: bytes, verifiers: Iterable[scram.Verifier], penalty: Callable[[], float] = lambda: 0
     ) -> int:
         """Run SCRAM, and return the index of the agent's verifier. The caller sends AuthenticationOk.
 

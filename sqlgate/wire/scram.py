@@ -5,7 +5,7 @@ import hashlib
 import hmac
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Final
 
 from sqlgate.wire.messages import ProtocolViolation
@@ -59,7 +59,7 @@ class Exchange:
         self._client_first = first["bare"]
         self.challenge = b"r=%b,s=%b,i=%d" % (self._nonce, base64.b64encode(salt), ITERATIONS)
 
-    def verify(self, client_final: bytes, verifiers: Sequence[Verifier]) -> tuple[int, bytes] | None:
+    def verify(self, client_final: bytes, verifiers: Iterable[Verifier]) -> tuple[int, bytes] | None:
         """The index of the verifier that the proof fits, and the server's last message."""
         final = _CLIENT_FINAL.fullmatch(client_final)
         if not final or final["nonce"] != self._nonce:

@@ -80,7 +80,7 @@ def test_each_write_and_sync_fails_in_turn(module_shop, open_books, kind):
 def test_no_file_can_grow(module_shop, open_books, room):
     books = open_books(module_shop)
     gate, token = books.gate, books.mint()
-    limit = max(file.stat().st_size for file in gate.state_dir.rglob("*") if file.is_file()) + room
+    limit = max(file.stat().st_size for file in gate.state_dir.rglob("*.*")) + room  # not the reserve
     resource.prlimit(gate.process.pid, resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
     assert says_why(eventually(lambda: visit(books, token), timeout=60))
     resource.prlimit(gate.process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)

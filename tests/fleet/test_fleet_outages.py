@@ -53,6 +53,20 @@ def test_traffic_stops_without_the_store_and_resumes_with_it(cable, gate, shop, 
     assert shop.value("SELECT count(*) FROM scratch") == 0
 
 
+def test_a_hung_store_stops_only_those_who_need_it(store_url, start_gate):
+    free = '[agents.free]\ntables.tickets = "select"\nbudgets = { select = "unlimited", bytes = "unlimited" }'
+    gate, read = start_gate(f'store = "{store_url}"\n{POLICY}\n{free}'), "SELECT id FROM tickets WHERE id = 1"
+    unbudgeted, budgeted = gate.connect("free"), gate.connect("reader")
+    with psycopg.connect(store_url, autocommit=True) as blocker, blocker.transaction():
+        blocker.execute("LOCK sqlgate.spending")
+        assert outcome(budgeted, read) == "58030"
+        eventually(lambda: outcome(unbudgeted, read) != "ok" or "its tables are locked" in gate.log)
+        assert outcome(unbudgeted, read) == "ok"
+        gate.output("agent", "freeze", "free")
+        assert outcome(unbudgeted, read) != "ok"
+    assert outcome(eventually(lambda: admits(gate, "reader")), read) == "ok"
+
+
 def test_reads_make_no_round_trip_each(cable, gate):
     connection, before = gate.connect("reader"), cable.trips
     for _ in range(2000):

@@ -147,3 +147,16 @@ def test_a_read_that_was_approved_for_its_risk(new_agent):
     assert sqlstate(agent, read := "SELECT id FROM tickets LIMIT 20") == HELD
     desk.approve()
     assert [agent.execute(sql).rowcount for sql in (read, "SELECT FROM events LIMIT 5")] == [20, 5]
+
+
+def test_a_clock_that_jumped_forward_leaves_a_budget_spent_for_one_window(new_agent, gate, clock):
+    desk, agent = new_agent("budgets.insert = 5")
+    true_time = clock.now()
+    clock.advance(10 * 86_400)
+    assert sqlstate(agent, insert(5)) is None
+    clock.set(true_time)
+    assert 3590 < wait_of(refusal(agent, insert(1))) <= 3601
+    clock.advance(3602)
+    assert [sqlstate(agent, insert(5)), sqlstate(agent, insert(1))] == [None, OVER_LIMIT]
+    replayed = gate.cli("replay", "--policy", gate.config, "--agent", desk.name)
+    assert "4 statements judged: 0 would differ, 0 cannot" in replayed.stderr
