@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Final
 
 from sqlgate.errors import SqlgateError
@@ -24,14 +24,21 @@ _MAX_UNREAD: Final = 4 << 20
 _MAX_UNDELIVERABLE: Final = 1 << 16
 _ONE_TURN: Final = 1 << 16  # bytes
 _BACK_TO_BACK_SECONDS: Final = 0.002
+_FORGET_SETTINGS: Final = messages.query(b"ROLLBACK; RESET ALL")  # whatever a pooler does before its next client
 
 
 class Connection:
     def __init__(
-        self, gate: Gate, principal: Principal, name: str, link: ServerLink, on_close: Callable[[], object]
+        self,
+        gate: Gate,
+        principal: Principal,
+        name: str,
+        link: ServerLink,
+        late: Mapping[str, str],
+        on_close: Callable[[], object],
     ) -> None:
         self._gate, self._link, self._on_close = gate, link, on_close
-        self._session = Session(gate, principal, name, link.parameters, time.time)
+        self._session = Session(gate, principal, name, link.parameters, time.time, late)
         self._agent = Peer(self._from_agent, self._agent_lost, self._throttle, self._agent_finished)
         self._server = Peer(self._from_server, self._server_lost, self._throttle)
         self._outbox, self._ledger = gate.outbox, gate.ledger
@@ -266,7 +273,7 @@ class Connection:
             session.take_for_agent()  # replies that have no record
         self._agent.write(session.last_words(reason, sqlstate))
         if not (session.take_for_server() or session.awaits_server):
-            self._server.write(messages.message(messages.TERMINATE))
+            self._server.write(_FORGET_SETTINGS * session.has_set_mask_key + messages.message(messages.TERMINATE))
         self._agent.close()
         self._server.close()
         self._on_close()

@@ -27,7 +27,6 @@ from sqlgate.wire.greeting import CancelRequest, Hello, LoginFailed, greet
 from sqlgate.wire.link import ServerLink, UpstreamError
 from sqlgate.wire.listener import allow_all_descriptors
 from sqlgate.wire.tls import ServerTls
-from sqlgate.wire.upstream import connect
 
 log: Final = logging.getLogger(__name__)
 LOGIN_SECONDS: Final = 30.0
@@ -120,9 +119,9 @@ class LoginHandler:
         with contextlib.ExitStack() as undo:
             undo.callback(gate.access.leave, name)
             gate.access.admit(name, Holder(credential, lambda *_: None))  # there is no session to end yet
-            link = await self._connect(wanted)
+            link, late = await self._connect(wanted)
             undo.callback(link.channel.close)
-            self._start(name, hello, credential, link)
+            self._start(name, hello, credential, link, late)
             undo.pop_all()
 
     async def _authenticate(self, hello: Hello) -> Credential:
@@ -133,9 +132,9 @@ class LoginHandler:
         """The same for every name, so that it does not show which are agents."""
         return 0.0 if self._wrong_passwords.take() else floods.FAILURE_DELAY_SECONDS
 
-    async def _connect(self, wanted: dict[str, str]) -> ServerLink:
+    async def _connect(self, wanted: dict[str, str]) -> tuple[ServerLink, dict[str, str]]:
         try:
-            return await connect(self._gate.reader.connection.upstream, wanted)
+            return await self._gate.reader.connection.logins.session(wanted)
         except UpstreamError as error:
             self._log_error(error)
             # The server's word on a setting or on its own state helps the agent; its address and role do not.
@@ -144,7 +143,7 @@ class LoginHandler:
                 raise LoginFailed(error.sqlstate, error.server_message) from None
             raise LoginFailed("08006", "sqlgate cannot connect to the database") from None
 
-    def _start(self, name: str, hello: Hello, credential: Credential, link: ServerLink) -> None:
+    def _start(self, name: str, hello: Hello, credential: Credential, link: ServerLink, late: dict[str, str]) -> None:
         gate, router = self._gate, self.cancel_router
         key, principal = router.new_key(link.process_id), Principal(hello.user, credential.read_only, credential.tables)
         asked = {
@@ -174,7 +173,7 @@ class LoginHandler:
             *(messages.parameter_status(*item) for item in reported.items()),
             messages.message(startup.BACKEND_KEY, key),
         ]
-        connection = Connection(gate, principal, name, link, on_close)
+        connection = Connection(gate, principal, name, link, late, on_close)
         router.add(key, connection)
         gate.access.admit(name, Holder(credential, connection.evict))
         try:
@@ -193,7 +192,7 @@ def _address(sock: socket.socket) -> str:
 
 
 def startup_settings(agent: Agent, asked: dict[str, str]) -> dict[str, str]:
-    """The gate's own go in the startup packet, so that RESET ALL and DISCARD ALL return to them."""
+    """What the session starts with, and what RESET ALL and DISCARD ALL return to."""
     wanted = dict(asked)
     wish = settings.boolean(wanted.pop(settings.READ_ONLY_DEFAULT, None))
     try:

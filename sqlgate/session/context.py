@@ -1,5 +1,6 @@
 """What a session's text means: its policy, catalog, search path and encoding, and the stamp that stands for them."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -34,8 +35,8 @@ class Settings:
 
 
 class Context:
-    def __init__(self, host: Host, principal: Principal, parameters: dict[bytes, bytes]) -> None:
-        self._host, self.principal = host, principal
+    def __init__(self, host: Host, principal: Principal, parameters: dict[bytes, bytes], late: Container[str]) -> None:
+        self._host, self.principal, self._late = host, principal, late
         self._server_encoding = parameters.get(b"server_encoding", b"UTF8").decode()
         self._is_standby = parameters.get(b"in_hot_standby") == b"on"
         self.server_version = int(parameters.get(b"server_version", b"15")[:2])
@@ -112,10 +113,15 @@ class Context:
         if self.settings_are_stale or self.own_catalog_is_stale:
             self._outdate()
 
-    def saw_setting(self, name: str, value: str) -> None:
+    def decode(self, value: bytes | None) -> str:
+        return (value or b"").decode(self.codec, "replace")
+
+    def saw_setting(self, name: str, value: str, *, is_restored: bool = False) -> None:
         if REQUIRED.get(name, value) != value:
-            raise Fatal("42501", f"{name} must be {REQUIRED[name]} for sqlgate to guard this session")
-        if name == "in_hot_standby":
+            if is_restored or name not in self._late:
+                raise Fatal("42501", f"{name} must be {REQUIRED[name]} for sqlgate to guard this session")
+            self.settings_may_have_changed(self.changed_by)
+        elif name == "in_hot_standby":
             self._is_standby = value == "on"
             self._outdate()
         elif name == "search_path" and value != self.settings.search_path and not self.settings_are_stale:
@@ -148,7 +154,7 @@ class Context:
     def follow_policy(self) -> None:
         if self._host.policy is not self.policy:
             agent = self._host.agent(self.principal)
-            self.settings_are_stale |= agent.timeouts != self.agent.timeouts
+            self.settings_are_stale |= (agent.timeouts, agent.masks) != (self.agent.timeouts, self.agent.masks)
             self.policy, self.agent = self._host.policy, agent
             self._outdate()
 

@@ -56,6 +56,8 @@ class Control(Stage):
             upstream.run(permit, portal)
             await upstream.succeed()
             upstream.advance(Event.ROLLBACK)
+        # With no Sync, the server has not reported a read-only default that a function has turned off or reset.
+        self._context.settings_may_have_changed()
 
     async def _end(self, block: Block, permit: Permit, portal: Portal) -> None:
         upstream, admission, has_failed = self._upstream, permit.statement.admission, self._transaction.has_failed

@@ -4,6 +4,7 @@ They are named extended-protocol messages, because a simple Query would destroy 
 statement. Their results are binary.
 """
 
+from collections.abc import Sequence
 from typing import Final
 from zlib import crc32
 
@@ -23,7 +24,8 @@ def run(name: bytes, parameters: bytes = b"") -> bytes:
 class InternalStatement:
     """One that is prepared on first use."""
 
-    def __init__(self, sql: str) -> None:
+    def __init__(self, sql: str, values: Sequence[bytes] = ()) -> None:
         self.name = b"%b%08x" % (RESERVED_PREFIX.encode(), crc32(sql.encode()))
         self.parse = messages.parse(self.name, sql.encode())
-        self.run = run(self.name)
+        parameters = b"".join(messages.INT32.pack(len(value)) + value for value in values)
+        self.run = run(self.name, len(values).to_bytes(4) + parameters)  # no formats, and how many there are

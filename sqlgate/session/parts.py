@@ -1,6 +1,6 @@
 """The parts of a session that hold its state. Each is changed only through its own methods."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Final
 
 from sqlgate.policy.scope import Principal
@@ -10,6 +10,7 @@ from sqlgate.session.context import Context
 from sqlgate.session.downstream import Downstream
 from sqlgate.session.host import Host
 from sqlgate.session.journal import Journal
+from sqlgate.session.late_settings import LateSettings
 from sqlgate.session.transaction import Transaction
 from sqlgate.session.upstream import Upstream
 from sqlgate.wire.framing import Inbox
@@ -19,15 +20,22 @@ _PROTOCOL_OVERHEAD: Final = 1024
 
 class Parts:
     def __init__(
-        self, host: Host, principal: Principal, name: str, parameters: dict[bytes, bytes], clock: Callable[[], float]
+        self,
+        host: Host,
+        principal: Principal,
+        name: str,
+        parameters: dict[bytes, bytes],
+        clock: Callable[[], float],
+        late: Mapping[str, str],
     ) -> None:
         self.host, self.clock = host, clock
         self.inbox, self.batch = Inbox(host.policy.policy.max_statement_size + _PROTOCOL_OVERHEAD), Batch()
-        self.context, self.transaction = Context(host, principal, parameters), Transaction()
+        self.context, self.transaction = Context(host, principal, parameters, late), Transaction()
         self.journal = Journal(host, self.context, name, clock)
         self.content_filter = ContentFilter(self.context, host.exposure(name), name)
         self.downstream = Downstream(host, self.context, self.transaction, self.journal, self.content_filter, clock)
         self.upstream = Upstream(host, self.context, self.transaction, self.downstream, self.journal, clock)
+        self.late_settings = LateSettings(late, self.context, self.transaction, self.upstream)
 
 
 class Stage:

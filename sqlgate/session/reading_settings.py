@@ -14,12 +14,13 @@ from sqlgate.errors import Refusal
 from sqlgate.session.context import REQUIRED, Settings
 from sqlgate.session.exceptions import Failed, Fatal
 from sqlgate.session.internal import InternalStatement
+from sqlgate.session.late_settings import show
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.states import IDLE
 
 _MEANING: Final = ("search_path", "client_encoding")
 _READ: Final = (
-    *_MEANING[::-1],
+    *_MEANING,
     "role",
     settings.WISHED_READ_ONLY,
     *settings.TIMEOUTS,
@@ -34,6 +35,7 @@ _UNTRANSLATABLE: Final = "22P05"
 class SettingsReader(Stage):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
+        self._late = parts.late_settings
         self._recorded: dict[str, str] = {}
         self._imposed: dict[str, int] = {}
         self._login_role = ""
@@ -45,18 +47,13 @@ class SettingsReader(Stage):
 
     async def read(self) -> None:
         context, upstream = self._context, self._upstream
-        at_login = [] if self._owners_limits else [settings.ASKED_AT_STARTUP + name for name in self._owners]
-        answers = {name: upstream.run_internal(_show(name)) for name in (*_READ, *self._owners, *at_login)}
-        try:
-            await upstream.succeed()
-        except Failed:
-            if self._downstream.sqlstate == _UNTRANSLATABLE:  # it would fail again before every statement
-                raise Fatal(_UNTRANSLATABLE, "a setting holds a character that the client encoding lacks") from None
-            raise
-        values = {}
-        for name, rows in answers.items():
-            values[name] = (rows[0][0] or b"").decode(context.codec, "replace")
-            context.saw_setting(name, values[name])
+        await self._apply_late_settings()
+        values = await self._show()
+        if was_reset := await self._late.restore(values):
+            values = await self._show()
+        self._late.saw(values)
+        for name in REQUIRED:
+            context.saw_setting(name, values[name], is_restored=True)
         if (meaning := {name: values[name] for name in _MEANING}) != self._recorded:
             self._recorded = meaning
             self._journal.event("settings", meaning)
@@ -91,7 +88,28 @@ class SettingsReader(Stage):
         if read.wishes_read_only != context.settings.wishes_read_only:
             wish = b"on" if read.wishes_read_only else b"off"
             self._downstream.parameter_status(settings.READ_ONLY_DEFAULT.encode(), wish)
-        context.adopt_settings(read, provisional=bool(corrections or lasting) and self._transaction.state is not IDLE)
+        has_set = bool(corrections or lasting or was_reset)
+        context.adopt_settings(read, provisional=has_set and self._transaction.state is not IDLE)
+
+    async def _apply_late_settings(self) -> None:
+        try:
+            await self._late.apply()
+        except Failed:
+            raise Fatal(self._downstream.sqlstate, "the server refused one of the startup parameters") from None
+
+    async def _show(self) -> dict[str, str]:
+        context, upstream = self._context, self._upstream
+        at_login = [] if self._owners_limits else [settings.ASKED_AT_STARTUP + name for name in self._owners]
+        answers = {name: upstream.run_internal(_show(name)) for name in (*_READ, *self._owners, *at_login)}
+        answers |= {name: upstream.run_once(show(name)) for name in self._late.names if name not in answers}
+        try:
+            await upstream.succeed()
+        except Failed:
+            if self._downstream.sqlstate == _UNTRANSLATABLE:  # it would fail again before every statement
+                raise Fatal(_UNTRANSLATABLE, "a setting holds a character that the client encoding lacks") from None
+            raise
+        context.saw_setting("client_encoding", context.decode(answers["client_encoding"][0][0]))
+        return {name: context.decode(rows[0][0]) for name, rows in answers.items()}
 
     def _owners_timeouts(self, values: dict[str, str]) -> dict[str, str]:
         """Those that are looser than at login, each with the value to go back to."""

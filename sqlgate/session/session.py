@@ -1,6 +1,6 @@
 """One agent's connection. Events go in; bytes for either side, and commands for the server, come out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Any, Final
 
@@ -33,9 +33,17 @@ class Session(Stage):
     """An event raises Goodbye, Fatal or ProtocolViolation to end the session, which must then be closed."""
 
     def __init__(
-        self, host: Host, principal: Principal, name: str, parameters: dict[bytes, bytes], clock: Callable[[], float]
+        self,
+        host: Host,
+        principal: Principal,
+        name: str,
+        parameters: dict[bytes, bytes],
+        clock: Callable[[], float],
+        late: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(parts := Parts(host, principal, name, parameters, clock))
+        """`late`: the settings that the startup packet could not carry."""
+        super().__init__(parts := Parts(host, principal, name, parameters, clock, late or {}))
+        self._late_settings = parts.late_settings
         self._conversation, self._watchdog = Conversation(parts), Watchdog(parts)
         self._decode = self._conversation.decoders.whole_request
         self._coroutine = self._conversation.run()
@@ -58,6 +66,10 @@ class Session(Stage):
     @property
     def is_copying(self) -> bool:
         return self._upstream.is_copying
+
+    @property
+    def has_set_mask_key(self) -> bool:
+        return self._late_settings.has_set_mask_key
 
     @property
     def is_busy(self) -> bool:

@@ -69,7 +69,7 @@ class Upstream:
     auth_methods: frozenset[str]
     channel_binding: str
     tls: TlsOptions
-    options: str
+    options: str = field(repr=False)
     application_name: str
     target_session_attrs: str
     connect_timeout: int | None

@@ -5,6 +5,7 @@ import contextlib
 import socket
 import ssl
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Final
 
@@ -16,6 +17,7 @@ from sqlgate.wire.messages import ProtocolViolation
 from sqlgate.wire.tls import ALPN, client_context
 
 CANCEL_SECONDS: Final = 10.0
+PROMPT_SECONDS: Final = 10.0
 MAX_SERVER_MESSAGE: Final = 1 << 30  # Postgres's own limit
 
 _TCP_OPTIONS: Final = {
@@ -142,6 +144,26 @@ class ServerLink:
             if failure:
                 raise failure
             return rows
+
+    async def fetch_soon(self, sql: str, seconds: float = PROMPT_SECONDS) -> list[list[bytes | None]]:
+        """For a statement that takes the server no time. A pooler with no backend to spare keeps it waiting."""
+        try:
+            async with asyncio.timeout(seconds):
+                return await self.fetch(sql)
+        except TimeoutError:
+            raise UpstreamError(f"no answer in {seconds:g} seconds; if there is a pooler, its pool is full") from None
+
+    def close(self) -> None:
+        self.channel.write(messages.message(messages.TERMINATE))
+        self.channel.close()
+
+    @contextlib.contextmanager
+    def closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
 
     async def cancel(self) -> None:
         """Ask the server to cancel the running statement, and wait until it has taken the request."""

@@ -38,6 +38,12 @@ def decode(data: bytes) -> str:
     return data.decode("utf-8", "surrogateescape")
 
 
+def literal(text: str) -> str:
+    """SQL for the bytes that a startup packet would carry, under any client encoding and string syntax."""
+    escaped = re.sub(rb"[^\w ,.:/-]", lambda found: b"\\x%02x" % found[0][0], encode(text))
+    return f"E'{escaped.decode()}'"
+
+
 def startup_message(parameters: Mapping[str, str]) -> bytes:
     words = [encode(word) for pair in parameters.items() for word in pair]
     if any(b"\0" in word for word in words):

@@ -7,6 +7,7 @@ a statement still runs when its names resolve to the wrong objects.
 
 import contextlib
 import itertools
+import os
 import re
 from typing import NamedTuple
 
@@ -156,6 +157,9 @@ class Database:
         self._server, self._name = server, f"marked_{next(_serial)}"
         self._admin(f"CREATE DATABASE {self._name} OWNER {OWNER}")
         self.upstream = f"{server.url(LOGIN, self._name)}?options=-c%20role%3D{ROLE}"
+        if os.environ.get("SQLGATE_TEST_FILTER") == "supavisor":  # which drops the options
+            self._admin(f"ALTER ROLE {LOGIN} IN DATABASE {self._name} SET role = {ROLE}")
+            self.upstream = server.url(LOGIN, self._name)
         self._owner = psycopg.connect(server.url(OWNER, self._name), autocommit=True)
         self._owner.execute("; ".join(SCHEMA))
         self.version = self._owner.info.server_version // 10_000

@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 from sqlgate.cli.main import main
 from sqlgate.demo.postgres import free_port
+from support.proxies import through_chosen_filter
 from support.raw import RawClient
 from support.waiting import eventually
 
@@ -32,7 +33,7 @@ class Gate:
         self.process = None
         self.env = {
             "SQLGATE_LISTEN": f"127.0.0.1:{self.port}",
-            "SQLGATE_UPSTREAM": upstream,
+            "SQLGATE_UPSTREAM": through_chosen_filter(upstream),
             "SQLGATE_STATE_DIR": str(self.state_dir),
         } | (env or {})
         self._serve_args = serve_args

@@ -97,7 +97,9 @@ def _masked(catalog: Catalog, relation: Relation, column: Column, mask: Mask) ->
     kind = catalog.base_type(column.type)
     name, is_text = quote_name(column.name), kind.category == "S" and kind.name != "char"
     text = f"{name}::pg_catalog.text"
-    key = f"pg_catalog.current_setting('{MASK_KEY}')"
+    # A key that was reset reads as empty, and a hash without one could be guessed. The second name is an error.
+    has_key = f"pg_catalog.texteq(pg_catalog.current_setting('{MASK_KEY}'), '') IS FALSE"
+    key = f"pg_catalog.current_setting(CASE WHEN {has_key} THEN '{MASK_KEY}' ELSE '{MASK_KEY} is missing' END)"
     digest = f"pg_catalog.sha256(pg_catalog.convert_to(pg_catalog.textcat({key}, {text}), 'UTF8'))"
     hexadecimal = f"pg_catalog.left(pg_catalog.encode({digest}, 'hex'), 32)"
     if mask == "partial" and is_text:
