@@ -81,6 +81,8 @@ def authorize(
         if closed := judge_hours(agent, effects.operations, now) or balances.check(rate_usage(agent), now):
             return Denial(closed, now, risk)
         counts_for_rate = agent.rate is not None
+    if effects.attempts and (wasted := balances.check(effects.attempts.room, now)):
+        return Denial(wasted, now, risk)
     # A write is held at its commit instead, once it has been measured.
     if risk.score and not (approved or effects.needs_measurement) and (hold := too_risky(risk, agent)):
         return Denial(hold, now, risk)

@@ -9,13 +9,13 @@ from sqlgate.admission.privacy.quoting import deferred_quoting, quoting
 from sqlgate.admission.privacy.rewriter import Rewriter
 from sqlgate.admission.risk import NO_RISK, Risk
 from sqlgate.admission.schema_changes import SchemaJudge
-from sqlgate.admission.verdict import UNLIMITED, Effects, Limit, Quoting
+from sqlgate.admission.verdict import UNLIMITED, Attempts, Effects, Limit, Quoting
 from sqlgate.catalog.model import Relation
 from sqlgate.policy.model import Quantity, Thresholds
 from sqlgate.sql.facts import Facts, Kind
 
 
-def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects:
+def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter, attempts: Attempts | None) -> Effects:
     permissions, facts, relations = calls.permissions, calls.facts, calls.relations
     names = [relation.full_name for _, relation in relations if not relation.is_system]
     names += schema.tables
@@ -48,7 +48,7 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects
         ),
         leaves_traces=notifies or calls.moves_sequence,
         needs_write=measured or asks_for_writing or bool(calls.named),
-        needs_measurement=measured,
+        needs_measurement=measured or bool(attempts),
         calls_volatile=bool(facts.executes) and any(function.volatility == "v" for function in candidates),
         changes_settings=calls.settings.changes_settings or volatile or facts.kind in (Kind.SET, Kind.DISCARD_ALL),
         sets_locally="local" in facts.options
@@ -63,6 +63,8 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter) -> Effects
         quoting=_quoting(permissions, facts, relations, targets),
         alters=frozenset(schema.alters),
         destroys=tuple(schema.destroys),
+        attempts=attempts,
+        copying=copies.copying(permissions, relations),
     )
     effects = with_read_limits(permissions, effects, facts, [r for _, r in relations], bool(names or calls.named))
     return planned_only(effects) if facts.only_plans else effects
@@ -137,5 +139,13 @@ def with_read_limits(
 def planned_only(effects: Effects) -> Effects:
     """Of an EXPLAIN without ANALYZE. Planning can still call functions, so it may need measuring."""
     return replace(
-        effects, writes=frozenset(), overcounts=None, sweeps=None, checked=None, counts_rows=False, hides_rows=False
+        effects,
+        writes=frozenset(),
+        overcounts=None,
+        sweeps=None,
+        checked=None,
+        attempts=None,
+        copying=None,
+        counts_rows=False,
+        hides_rows=False,
     )

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Final
 
 from sqlgate.admission import tables
+from sqlgate.admission.attempts import bound_attempts
 from sqlgate.admission.calls import Calls, check_parameter_types
 from sqlgate.admission.columns import columns_used
 from sqlgate.admission.effects import effects_of, with_read_limits
@@ -14,7 +15,6 @@ from sqlgate.admission.privacy.lookups import Lookups, relation_named
 from sqlgate.admission.privacy.masked_values import MaskedValues
 from sqlgate.admission.privacy.rewriter import Rewriter
 from sqlgate.admission.privacy.value_checks import has_marker, judge_value, scan_markers
-from sqlgate.admission.row_guards import guard_rows
 from sqlgate.admission.schema_changes import SchemaJudge
 from sqlgate.admission.setting_calls import check_bound_setting
 from sqlgate.admission.unknown_columns import check_fields
@@ -145,9 +145,10 @@ class Judge:
             schema.judge(facts.schema_change, facts.constants)
             rewriter.guard_schema_change({*schema.alters, *(destruction.oid for destruction in schema.destroys)})
         edits = rewriter.edits + lookups.edits + calls.edits + pins.edits + judge_utility(self.permissions, sql, facts)
-        edits += guard_rows(calls)
+        counters, attempts = bound_attempts(calls)
+        edits += counters
         read, written = columns_used(self.catalog, facts, relations, reads)
-        effects = replace(effects_of(calls, schema, rewriter), columns_read=read, columns_written=written)
+        effects = replace(effects_of(calls, schema, rewriter, attempts), columns_read=read, columns_written=written)
 
         for_shape = facts.kind is Kind.QUERY and not facts.constants.were_read and len(sql) <= LARGE and is_sound(shape)
         admission = Admission(

@@ -1,8 +1,10 @@
 """Gate 1's verdict on a statement, and what the session must know to run one that was admitted."""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from sqlgate.admission.risk import NO_RISK, Risk
@@ -71,6 +73,36 @@ class Destruction(NamedTuple):
     if_rewritten: bool
 
 
+class Attempts(NamedTuple):
+    """The budgets that pay for what a statement wastes. See `row_limits`."""
+
+    rows: tuple[Limit, ...]
+    """For the rows that it inserts, if they do not commit."""
+    sequences: dict[int, tuple[Limit, ...]]
+    """For the ids that it may draw from each, if no row gets them."""
+    at_worst: int
+    """What it is charged if it can never be measured."""
+    room: dict[Limit, int]
+    """What must be left of them for it to start."""
+
+    @classmethod
+    def of(cls, rows: Iterable[Limit], sequences: dict[int, tuple[Limit, ...]], at_worst: int) -> "Attempts":
+        rows = tuple(dict.fromkeys(rows))
+        return cls(rows, sequences, at_worst, dict.fromkeys(chain(rows, *sequences.values()), 1))
+
+    def plus(self, other: "Attempts | None") -> "Attempts":
+        if other is None:
+            return self
+        return self.of(self.rows + other.rows, self.sequences | other.sequences, self.at_worst + other.at_worst)
+
+
+class Copying(NamedTuple):
+    """The limits on reading a table that apply to the rows which a statement fills from it."""
+
+    thresholds: tuple[Limit, ...]
+    budgets: tuple[Limit, ...]
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Effects:
     tables: tuple[str, ...] = ()
@@ -113,6 +145,8 @@ class Effects:
     alters: frozenset[int] = frozenset()
     """The existing relations that a schema change names."""
     destroys: tuple[Destruction, ...] = ()
+    attempts: Attempts | None = None
+    copying: Copying | None = None
 
     def running(self, stored: "Effects") -> "Effects":
         """The effects of an EXECUTE, whose arguments have these, of a statement that has those."""
@@ -128,6 +162,7 @@ class Effects:
             quoting=max(self.quoting, stored.quoting),
             overcounts=None if self.needs_measurement else stored.overcounts,
             budgets=tuple({*self.budgets, *stored.budgets}),
+            attempts=self.attempts.plus(stored.attempts) if self.attempts else stored.attempts,
         )
 
     def also_limited_by(self, other: "Effects") -> "Effects":

@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Final
 
-from sqlgate.admission.verdict import Limit
+from sqlgate.admission.row_limits import WASTED
+from sqlgate.admission.verdict import UNLIMITED, Limit
 from sqlgate.errors import OVER_LIMIT, Refusal
 from sqlgate.policy.model import Agent
 from sqlgate.policy.units import format_duration
@@ -34,6 +35,11 @@ def over_budget(limit: Limit, need: int, spent: int, window: float) -> Refusal:
     per = format_duration(window)
     if limit.quantity == "statements":
         return Refusal("rate", f"over the rate of {limit} statements per {per}", "Slow down.", OVER_LIMIT, facts=facts)
+    if limit.table and limit.table.startswith(f"{WASTED}:"):
+        what = limit.table.replace(":", " ", 1)
+        message = f"refused: {spent} {what} have used up the allowance of {limit.amount} per {per}"
+        hint = "Rows that do not commit and ids that no row gets are waste. The owner can reset the insert budget."
+        return Refusal("budget.insert", message, hint, OVER_LIMIT, facts=facts)
     return Refusal(
         f"budget.{limit.quantity}",
         f"{need} more {_unit(limit)} would exceed the budget of {limit} per {per}, of which {spent} is used",
@@ -86,6 +92,15 @@ class Accounts:
             raise refusal
         for limit, amount in amounts.items():
             self._in_hand[limit] -= amount
+
+    def overdraw(self, amounts: Mapping[Limit, int], now: float) -> None:
+        """For what has happened already, and so counts whether or not it fits."""
+        for limit, amount in amounts.items():
+            if self.check({limit: amount}, now):
+                key, window = budget_key(limit.quantity, limit.table), window_of(limit, self._agent)
+                self._store.reserve(self._name, key, need=amount, want=amount, limit=UNLIMITED, window=window, now=now)
+            else:
+                self._in_hand[limit] -= amount
 
     def check(self, amounts: Mapping[Limit, int], now: float) -> Refusal | None:
         if now >= self._good_until:

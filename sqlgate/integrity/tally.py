@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Final, NamedTuple
 
 from sqlgate.admission.permissions import Permissions
-from sqlgate.admission.verdict import Destruction, Effects
+from sqlgate.admission.verdict import Destruction, Effects, Limit
 from sqlgate.catalog.diff import Difference
 from sqlgate.catalog.model import FIRST_USER_OID, Catalog
 from sqlgate.errors import Refusal
@@ -39,6 +39,7 @@ class Mark(NamedTuple):
 
     delta: Delta
     changed_objects: frozenset[int | str]
+    copied: Mapping[Limit, int]
 
 
 @dataclass(slots=True)
@@ -58,6 +59,27 @@ class Tally:
     changed_objects: frozenset[int | str] = frozenset()
     last_measured: Catalog | None = None
     """What the next reading must be compared with, if the catalog was read again while something was unmeasured."""
+    copied: Mapping[Limit, int] = field(default_factory=dict)
+    """The rows that were filled from tables with each of these read thresholds."""
+    began_at_zero: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.began_at_zero = not self.needs_baseline
+
+    def add_copied(self, rows: Mapping[Limit, int]) -> None:
+        self.copied = {**self.copied, **{limit: self.copied.get(limit, 0) + n for limit, n in rows.items()}}
+
+    def inserted_since(self, reading: Reading, catalog: Catalog) -> int:
+        """The rows that a reading has beyond the last, in lasting tables. It may be taken after they were undone."""
+        earlier = self._earlier()
+        return sum(
+            max(counts.insert - earlier.get(oid, NONE).insert, 0)
+            for oid, counts in counters_of(reading.counters).items()
+            if (table := catalog.relations.get(oid)) and not (table.is_system or table.temporary)
+        )
+
+    def _earlier(self) -> dict[int, Counts]:
+        return dict(self.counters) if self.baseline is None else counters_of(reading_of(self.baseline).counters)
 
     def start_from(self, baseline: list[Row]) -> None:
         """The rows of the baseline query, which may be yet to come."""
@@ -91,10 +113,10 @@ class Tally:
         return kept
 
     def mark(self) -> Mark:
-        return Mark(self.delta, self.changed_objects)
+        return Mark(self.delta, self.changed_objects, self.copied)
 
     def go_back(self, mark: Mark) -> None:
-        self.delta, self.changed_objects = mark
+        self.delta, self.changed_objects, self.copied = mark
         self.needs_baseline |= self.started
         self.is_ordinary &= not self.started
         self.baseline, self.unmeasured, self.last_measured = None, False, None
@@ -108,7 +130,7 @@ class Tally:
         return outcome is not None
 
     def advance(self, reading: Reading, catalog: Catalog) -> Step:
-        earlier = dict(self.counters) if self.baseline is None else counters_of(reading_of(self.baseline).counters)
+        earlier = self._earlier()
         step = Step({}, [], uncounted_of(reading.counters), was_counting=bool(reading.counters))
         counters = counters_of(reading.counters)
         for oid, counts in counters.items():

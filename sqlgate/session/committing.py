@@ -6,6 +6,7 @@ from sqlgate.admission.pins import in_ascii
 from sqlgate.errors import HELD, Refusal
 from sqlgate.integrity.commit import Clearance
 from sqlgate.integrity.guesses import too_many_guesses
+from sqlgate.integrity.snapshot import Row
 from sqlgate.integrity.verdicts import dry_run_notice, is_about_size, unmeasurable
 from sqlgate.ledger.records import Durable, Outcome
 from sqlgate.session.block import Block
@@ -17,6 +18,7 @@ from sqlgate.session.measuring import Measurer
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.refreshing import Refresher
 from sqlgate.session.states import Event
+from sqlgate.session.waste import Waste
 from sqlgate.sql.grammar import quote_name
 from sqlgate.trust.requests import Held
 
@@ -35,15 +37,13 @@ class Committer(Stage):
         super().__init__(parts)
         self._refresher, self._decider = refresher, decider
         self._measurer, self._history = Measurer(parts, refresher), self._host.history(self._journal.agent)
+        self.waste = Waste(parts, decider)
 
     async def check(self, block: Block) -> None:
         """Judges the transaction so far, and releases the buffered replies if it may go on."""
-        rows = self._measurer.request(block.tally)
-        await self._upstream.succeed()
-        if refusal := await self._measurer.add(block.tally, rows, block.unjudged):
-            decision = self._decider.refused(refusal, is_final=False)
-        else:
-            decision = self._decider.judge(block, is_final=False)
+        if refusal := await self._measure(block, self._request(block), block.unjudged):
+            self._refuse(block, self._decider.refused(refusal, is_final=False), refusal, whole=not block.by_agent)
+        decision = self._decider.judge(block, is_final=False)
         if (refusal := decision.refusal) and not (block.is_dry_run and is_about_size(refusal)):
             self._refuse(block, decision, refusal, whole=not block.by_agent)
         if block.is_dry_run and block.by_agent:
@@ -52,6 +52,19 @@ class Committer(Stage):
             self._refuse(block, decision, over)
         block.forget_unjudged()
         self._downstream.release()
+
+    def _request(self, block: Block) -> list[Row]:
+        self.waste.request(block)
+        return self._measurer.request(block.tally)
+
+    async def _measure(self, block: Block, rows: list[Row], ran: list[Execution]) -> Refusal | None:
+        await self._upstream.succeed()
+        tally, before = block.tally, block.tally.delta
+        refusal = await self._measurer.add(tally, rows, ran)
+        self.waste.measured(block, before)
+        if refusal or not any(execution.effects.copying for execution in ran):
+            return refusal
+        return self._decider.pay_for_copies(tally, ran, tally.delta.total - before.total)
 
     async def commit(self, block: Block, execution: Execution | None, *, chain: bool, can_wait: bool) -> None:
         """The execution is the agent's COMMIT, if it sent one. Raises Failed, with the block open, if refused."""
@@ -71,6 +84,7 @@ class Committer(Stage):
             return
         else:
             await self._decide_and_commit(block, execution, chain, can_wait)
+        self.waste.ended(block, committed=True)
         if block.has_pending or block.verdict:
             self._journal.ended(block.number, "committed" if block.verdict else "read")
         if block.verdict and block.verdict.changes:
@@ -118,6 +132,7 @@ class Committer(Stage):
         upstream.roll_back(execution, chain=chain)
         await upstream.succeed()
         upstream.advance(Event.ROLLBACK)
+        self.waste.ended(block, committed=False)
         if block.has_pending:
             self._journal.ended(block.number, "rolled_back", refusal=refusal)
 
@@ -133,19 +148,16 @@ class Committer(Stage):
         # A deferred trigger can defer itself again; what is left after the seal could only fail.
         repeats, ran = defined.defers_triggers, block.unjudged
         if repeats and ran and ran[-1].effects.checked:  # or the triggers' changes could pass for its own
-            rows = self._measurer.request(tally)
-            await upstream.succeed()
-            if refusal := await self._measurer.add(tally, rows, ran):
+            if refusal := await self._measure(block, self._request(block), ran):
                 return refusal
             ran = []
         for done in range(_MAX_SETTLING_ROUNDS):
             upstream.settle(block)
-            rows = self._measurer.request(tally)
+            rows = self._request(block)
             if not repeats:
                 upstream.seal(block)
-            await upstream.succeed()
             earlier = tally.delta.rows
-            refusal = await self._measurer.add(tally, rows, [] if done else ran)
+            refusal = await self._measure(block, rows, [] if done else ran)
             if refusal or not repeats:
                 return refusal
             repeats = tally.delta.rows != earlier

@@ -1,16 +1,20 @@
 """Gathers the facts for gate 2's decision on a transaction, and spends what a commit takes."""
 
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from sqlgate.admission.permissions import table_limits
+from sqlgate.admission.row_limits import Names, most_rows
 from sqlgate.admission.verdict import Limit
-from sqlgate.errors import HELD, Refusal
+from sqlgate.errors import HELD, OVER_LIMIT, Refusal
 from sqlgate.integrity.commit import Circumstances, Clearance, judge_transaction
-from sqlgate.integrity.verdicts import is_about_size, is_over_budget
+from sqlgate.integrity.delta import Ran
+from sqlgate.integrity.tally import Tally
+from sqlgate.integrity.verdicts import is_about_size, is_over_budget, rolled_back
 from sqlgate.session.block import Block
+from sqlgate.session.execution import Execution
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.store.grants import Allowance, Grant
 from sqlgate.trust.proposal import Proposal
@@ -91,25 +95,41 @@ class Decider(Stage):
         about = {"connection": self._journal.connection, **self._context.settings.notes}
         return self._grants.spend_approval(proposal, delta, why, self._context.agent.review, about)
 
+    def pay_for_copies(self, tally: Tally, ran: Sequence[Execution], changed: int) -> Refusal | None:
+        """Rows that were filled from a table count as read from it, at once, since the transaction can see them.
+
+        `changed` is all that these statements changed, which stands in where no command tag tells.
+        """
+        thresholds, budgets = Counter[Limit](), Counter[Limit]()
+        for execution in ran:
+            if copying := execution.effects.copying:
+                tag = Ran.of(execution.effects, execution.claim)
+                is_told = tag.is_exact and tag.command == execution.effects.command.lower() != "select"
+                thresholds.update(dict.fromkeys(copying.thresholds, tag.rows if is_told else changed))
+                budgets.update(dict.fromkeys(copying.budgets, tag.rows if is_told else changed))
+        for limit, rows in thresholds.items():
+            if (total := tally.copied.get(limit, 0) + rows) > limit.amount:
+                message = f"the transaction would copy {total} rows out of a table, over the read threshold of {limit}"
+                return rolled_back("threshold.select", message, "Copy fewer rows, or query the table itself.")
+        try:
+            self._accounts.spend(budgets, self._clock())
+        except Refusal as spent:  # without its facts, since replay cannot work it out from the delta
+            return Refusal(spent.rule, f"rolled back: a copy counts as a read, and {spent}", spent.hint, OVER_LIMIT)
+        tally.add_copied(thresholds)
+        return None
+
     def give_back(self, charges: Mapping[Limit, int]) -> None:
         self._accounts.give_back(charges)
 
-    def headroom(self, operation: str, limits: list[Limit]) -> int | None:
-        """The most rows that anything could excuse, or None if there is no telling."""
-        reviewed = self._context.agent.review.limit(operation)
-        if not limits or reviewed is None:
-            return None
-        return max(min(limit.amount for limit in limits), reviewed) + self._granted(operation)
-
-    def most_rows(self, operation: str, lineage: Collection[tuple[str, str]]) -> int | None:
-        """The most rows of a table that could commit, by thresholds and budgets alike. None if nothing bounds them."""
+    def most_rows(self, operation: str, lineage: Names, *, by_budgets: bool = True) -> int | None:
+        """The most rows of a table that anything could excuse. None if nothing bounds them."""
         agent = self._context.agent
-        bounds = [self.headroom(operation, table_limits(agent.thresholds, operation, lineage))]
-        if not agent.review.is_on and (budgets := table_limits(agent.budgets, operation, lineage)):
-            bounds.append(min(limit.amount for limit in budgets) + self._granted(operation))
-        return min((bound for bound in bounds if bound is not None), default=None)
+        # What a person approves takes no budget.
+        most = most_rows(agent, operation, lineage, by_budgets=by_budgets and not agent.review.is_on)
+        return None if most is None else most + self.granted(operation)
 
-    def _granted(self, operation: str) -> int:
+    def granted(self, operation: str) -> int:
+        """The rows that the session's token allows."""
         try:
             offered = self._context.settings.token
             allowance = self._grants.token(offered).allowance if offered else {}

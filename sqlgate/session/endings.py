@@ -40,12 +40,14 @@ class Endings(Stage):
 
     def rolled_back(self, block: Block, outcome: Outcome) -> None:
         self._upstream.advance(Event.ROLLBACK)
+        self._committer.waste.ended(block, committed=False)
         if block.has_pending or block.verdict:
             self._journal.ended(block.number, outcome)
 
     async def _roll_back(self, block: Block, outcome: Outcome) -> None:
         upstream = self._upstream
         await upstream.wait()
+        await self._committer.waste.after_error(block)
         for _ in range(3):  # a late CancelRequest can fail even a ROLLBACK
             if upstream.status != b"I":
                 upstream.roll_back()
@@ -82,6 +84,7 @@ class Endings(Stage):
 
     async def _fail(self, block: Block) -> None:
         upstream = self._upstream
+        await self._committer.waste.after_error(block)
         block.forget_unjudged()
         if self._transaction.state not in (EXPLICIT, FAILED) or upstream.status == b"I":
             await self._roll_back(block, "rolled_back")
@@ -93,7 +96,9 @@ class Endings(Stage):
 
     def abandon(self) -> None:
         """The connection is gone. If a COMMIT may have been sent, only the server knows what became of it."""
-        if (block := self._transaction.block) and block.verdict:
+        if block := self._transaction.block:
+            self._committer.waste.abandoned(block)
+        if block and block.verdict:
             self._host.settle_later(block.verdict)
         elif block and block.has_pending:
             self._journal.ended(block.number, "rolled_back")

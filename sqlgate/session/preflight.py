@@ -4,8 +4,8 @@ import msgspec
 
 from sqlgate.admission.permissions import table_limits
 from sqlgate.admission.permit import Permit, Statement
-from sqlgate.admission.row_guards import FAR_OVER, WORTH_STOPPING
-from sqlgate.admission.verdict import UNLIMITED, Destruction
+from sqlgate.admission.row_limits import stop_at
+from sqlgate.admission.verdict import Destruction
 from sqlgate.errors import OVER_LIMIT, Refusal
 from sqlgate.integrity import counting
 from sqlgate.integrity.delta import Table
@@ -59,10 +59,10 @@ class Preflight(Stage):
         context = self._context
         if (relation := context.catalog.relations.get(oid)) is None:
             return  # the catalog has moved, so the statement will be judged again
-        limits = table_limits(context.agent.thresholds, operation, Table.of(relation, context.catalog).lineage)
-        if (headroom := self._decider.headroom(operation, limits)) is None:
+        lineage = Table.of(relation, context.catalog).lineage
+        if (headroom := self._decider.most_rows(operation, lineage, by_budgets=False)) is None:
             return
-        most = min(max(headroom * FAR_OVER, WORTH_STOPPING), UNLIMITED)
+        limits, most = table_limits(context.agent.thresholds, operation, lineage), stop_at(headroom)
         ((count,),) = await self._ask(counting.size_query(relation, most))
         if int.from_bytes(count or b"") == most:
             raise sure_to_exceed(relation.full_name, most, min(limits, key=lambda limit: limit.amount))

@@ -13,6 +13,7 @@ from sqlgate.policy.model import Policy
 from sqlgate.store.approvers import LOCKOUT_SECONDS, Approvers
 from sqlgate.store.grants import Grant
 from sqlgate.store.store import Store
+from sqlgate.trust.forgiving import forgive_waste
 
 _LONGEST_NAME: Final = 200
 LONGEST_REASON: Final = 500
@@ -65,6 +66,7 @@ def decide(
     # An approval is on disk before it can be spent, and a broken ledger blocks no rejection.
     if approve:
         record("approve", delta=request.allowance, totp=with_code)
+        forgive_waste(store, request.agent, request.allowance)
     facts = {"needs_totp": with_code} if approve else {"rejection_reason": reason}
     if not store.grants.decide(request.id, "approved" if approve else "rejected", approver, time.time(), **facts):
         if approve:

@@ -23,6 +23,7 @@ from sqlgate.sql.facts import Name
 from sqlgate.store.grants import Allowance
 from sqlgate.store.store import Store
 from sqlgate.trust import tokens
+from sqlgate.trust.forgiving import forgive_waste
 from sqlgate.wire.conninfo import Upstream
 
 OPERATIONS: Final = ("select", *ROW_CHANGES)
@@ -48,6 +49,7 @@ def mint(config: str | PathLike[str], agent: str, operation: str, table: str, ro
     allowance: Allowance = {Table.of(relation, permissions.catalog).shown_as: {operation: most}}
     with Store(policy) as store:
         grant, token = tokens.issue(store, agent, allowance, lasts)
+        forgive_waste(store, agent, allowance)
     record_action(policy.state_dir, "token mint", agent, grant=grant.id, allowance=allowance, seconds=lasts)
     return token
 

@@ -4,6 +4,11 @@ import pytest
 from support import raw
 from support.transcripts import seen
 
+from sqlgate.admission.builtins import is_harmless
+from sqlgate.admission.counter_placement import RETURNS_SETS
+from sqlgate.catalog.reader import read_catalog
+from sqlgate.wire.conninfo import Upstream
+
 SCHEMA = """
 CREATE TYPE mood AS ENUM ('ok', 'sad'); CREATE DOMAIN short AS varchar(5);
 CREATE TABLE sink (id serial, n int, tag int UNIQUE); CREATE VIEW sink_view AS TABLE sink;
@@ -11,7 +16,8 @@ CREATE TABLE typed (id int, day date, doc jsonb, feel mood, code short, tags int
 CREATE TYPE pair AS (a int, b text); CREATE SEQUENCE other;
 CREATE TABLE odd (id int, name text, price numeric, qty int, hours interval hour, xs int[], p pair, ok bool);
 CREATE TABLE mine (id int, owner text DEFAULT 'me'); CREATE TABLE people (id int PRIMARY KEY, name text, ssn text);
-INSERT INTO people SELECT g, 'p' || g, 'CANARY' FROM generate_series(1, 20) g
+INSERT INTO people SELECT g, 'p' || g, 'CANARY' FROM generate_series(1, 20) g;
+CREATE TABLE copied AS SELECT id, '' AS name FROM people; CREATE TABLE narrow (label text)
 """
 POLICY = """
 [agents.a]
@@ -19,8 +25,11 @@ tables = { "*" = ["select", "insert", "update", "create"], "pg_temp.*" = ["creat
 row_filters.mine = "owner = 'me'"
 masks = { "people.ssn" = "hash" }
 [agents.limited]
-tables = { "*" = ["select", "insert"], "pg_temp.*" = ["create", "select", "insert", "update"] }
-thresholds.tables = { people.select = 5, "pg_temp.small".select = 5 }
+tables = { "*" = ["select", "insert", "update"], "pg_temp.*" = ["create", "select", "insert", "update"] }
+thresholds.tables = { people.select = 5, "pg_temp.small".select = 5, narrow.bytes = 100 }
+[agents.budgeted]
+tables = { people = ["select"], copied = ["select", "update"] }
+budgets.tables.people.select = 12
 """
 MANY, DRAW = "generate_series(1, 300000)", "nextval('sink_id_seq')"
 FLOODS = [
@@ -41,6 +50,12 @@ FLOODS = [
     f"EXPLAIN ANALYZE INSERT INTO sink (n) SELECT {MANY}",
     f"MERGE INTO sink USING {MANY} g ON false WHEN NOT MATCHED THEN INSERT (n) VALUES (g)",
     f"MERGE INTO sink USING {MANY} g ON false WHEN NOT MATCHED AND CASE WHEN g > 0 THEN true END THEN INSERT (n) VALUES (g)",
+    f"INSERT INTO sink (n, tag) SELECT *, NULL FROM {MANY} g ORDER BY 1",
+    f"INSERT INTO sink (n, tag) (SELECT *, NULL FROM {MANY} g ORDER BY 1 DESC LIMIT 200000)",
+    f"INSERT INTO sink (n, tag) (SELECT *, NULL FROM {MANY} g ORDER BY 1 LIMIT ALL OFFSET 1)",
+    f"INSERT INTO sink (n, tag) SELECT g, NULL FROM {MANY} g GROUP BY ROLLUP (g) OFFSET 1",
+    "INSERT INTO sink (n) VALUES ((array_fill(1, '{300000}')).unnest)",
+    "INSERT INTO sink (n) VALUES ((ts_parse('default', repeat('a ', 150000))).tokid)",
     f"SET sqlgate.dry_run = on; INSERT INTO sink (n) SELECT {MANY}",
 ]
 ORDINARY = [
@@ -73,9 +88,17 @@ ORDINARY = [
     " RETURNING *",
     "INSERT INTO odd (id, name) SELECT 1, 'a'; INSERT INTO odd (id, name) SELECT '1', 'a'",
     "INSERT INTO odd (id, xs, p) VALUES (DEFAULT, ARRAY(SELECT unnest('{1}'::int[])), ROW(1, 'a')) RETURNING *",
-    "INSERT INTO odd (id, name, p) VALUES (generate_series(1, 2), DEFAULT, ROW(1, 'a')) RETURNING *",
+    "INSERT INTO odd SELECT *, '9.99' FROM (SELECT id, name FROM people) p ORDER BY 2 DESC, 1 OFFSET 3 RETURNING *",
+]
+UNCOUNTABLE = [
+    f"INSERT INTO sink (id, n) VALUES (DEFAULT, {MANY})",
+    f"INSERT INTO sink (n) (VALUES ({MANY}))",
+    f"INSERT INTO sink (id, n, tag) SELECT *, {MANY}, NULL FROM (SELECT 1) one",
+    f"INSERT INTO sink (n, tag) SELECT DISTINCT ON (g) *, NULL FROM {MANY} g",
+    f"INSERT INTO sink (n, tag) SELECT *, NULL FROM {MANY} g ORDER BY g * 0 FETCH FIRST 1 ROW WITH TIES",
 ]
 GUESSES = "INSERT INTO people SELECT g, '', g FROM generate_series(100, 2000) g RETURNING ssn"
+COPY_FIVE = "UPDATE copied SET name = p.name FROM people p WHERE p.id = copied.id AND p.id <= 5"
 SIZES = "SELECT last_value, pg_relation_size('sink') FROM sink_id_seq"
 
 
@@ -87,6 +110,7 @@ def gate(module_shop, start_module_gate):
 
 @pytest.mark.parametrize("sql", FLOODS)
 def test_a_flood_is_stopped_early(gate, module_shop, sql):
+    gate.output("budget", "reset", "a")
     [(ids, size)] = module_shop.rows(SIZES)
     assert raw.sqlstates(gate.raw("a").query(sql)) == ["54000"]
     [(ids_after, size_after)] = module_shop.rows(SIZES)
@@ -95,6 +119,21 @@ def test_a_flood_is_stopped_early(gate, module_shop, sql):
         "outcome": "rolled_back",
         "rule": "threshold.insert",
     }
+
+
+@pytest.mark.parametrize("sql", UNCOUNTABLE)
+def test_one_with_no_place_for_a_counter_does_not_start(gate, module_shop, sql):
+    before = module_shop.rows(SIZES)
+    assert raw.sqlstates(gate.raw("a").query(sql)) == ["42501"]
+    assert module_shop.rows(SIZES) == before
+
+
+def test_every_unlisted_function_that_returns_a_set_is_known_to(module_shop):
+    sets = {oid for (oid,) in module_shop.rows("SELECT oid FROM pg_proc WHERE proretset")}
+    functions = read_catalog(Upstream.parse(module_shop.url, None)).built_in.functions
+    assert {
+        f.name for f in functions if f.oid in sets and is_harmless(f) and not RETURNS_SETS.fullmatch(f.name)
+    } == set()
 
 
 @pytest.mark.parametrize("where", ["", "WHERE n > 0"])
@@ -174,10 +213,27 @@ def test_nor_does_a_write_that_a_later_error_keeps_from_being_measured(gate, fai
         ("PREPARE p AS TABLE people; CREATE TEMP TABLE t AS EXECUTE p", ["42501"]),
         ("INSERT INTO typed (label) SELECT name FROM people", ["54000"]),
         ("INSERT INTO typed (label) SELECT name FROM people LIMIT 5", []),
-        ("INSERT INTO odd SELECT *, NULL FROM (SELECT id, name FROM people) p ORDER BY 1", ["42501"]),
+        ("INSERT INTO odd SELECT *, NULL FROM (SELECT id, name FROM people) p ORDER BY 1", ["54000"]),
+        ("INSERT INTO typed (label) VALUES " + ", ".join(["((SELECT min(name) FROM people))"] * 6), ["54000"]),
+        ("UPDATE copied SET name = p.name FROM people p WHERE p.id = copied.id", ["54000"]),
+        ("UPDATE copied c SET (id, name) = (SELECT id, name FROM people WHERE id = c.id)", ["54000"]),
+        ("WITH u AS (UPDATE copied SET name = ssn FROM people p WHERE p.id = copied.id) SELECT 1", ["54000"]),
+        ("MERGE INTO copied c USING people p ON p.id = c.id WHEN MATCHED THEN UPDATE SET name = p.name", ["54000"]),
+        (f"SET sqlgate.dry_run = on; BEGIN; {COPY_FIVE} + 5; TABLE copied", ["54000"]),
+        (f"{COPY_FIVE}; {COPY_FIVE}", ["54000"]),
+        (COPY_FIVE, []),
+        ("UPDATE copied SET name = 'x' || name WHERE id IN (SELECT id FROM people)", []),
+        ("UPDATE copied SET name = (SELECT min(label) FROM narrow)", ["42501"]),
+        ("UPDATE copied SET name = 'x' WHERE NOT EXISTS (TABLE narrow)", []),
         ("CREATE TEMP TABLE small AS TABLE people", []),
         ("CREATE TEMP TABLE t (LIKE people); INSERT INTO t SELECT id FROM tickets LIMIT 50; TABLE t", []),
     ],
 )
 def test_a_copy_does_not_shed_a_read_limit(gate, sql, codes):
     assert raw.sqlstates(gate.raw("limited").query(sql)) == codes
+
+
+def test_nor_a_read_budget_by_rolling_back(gate):
+    client = gate.raw("budgeted")
+    outcomes = [raw.sqlstates(client.query(f"BEGIN; {COPY_FIVE}; TABLE copied; ROLLBACK")) for _ in range(3)]
+    assert outcomes == [[], [], ["54000"]]
