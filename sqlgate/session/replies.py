@@ -13,6 +13,7 @@ from typing import Final
 from msgspec import Struct
 
 from sqlgate.admission.permit import Statement
+from sqlgate.admission.settings import READ_ONLY_DEFAULT
 from sqlgate.errors import OVER_LIMIT
 from sqlgate.integrity.snapshot import Row
 from sqlgate.ledger.records import Outcome
@@ -290,7 +291,8 @@ class Replies:
         else:
             name, value, _ = whole[5:].split(b"\0")
             self._context.saw_setting(name.decode(), value.decode(self._context.codec, "replace"))
-            self._downstream.parameter_status(name, value)
+            if name.decode() != READ_ONLY_DEFAULT:  # the agent is told of its own wish instead
+                self._downstream.parameter_status(name, value)
 
     def _error(self, head: Expected, fields: reports.Fields) -> None:
         downstream, sqlstate = self._downstream, fields.get(b"C", b"").decode()

@@ -49,7 +49,7 @@ class OwnConnection:
         self.upstream = upstream
         self.logins = Logins(upstream)
         self.generation = 0
-        """Any `fetch` moves it if the answer is another server's, or the same one's after a restart."""
+        """Counts the logins. Any `fetch` can move it, and the answer may then be another server's."""
         self.server_started = ""
         self.timeline = 0
         """A promotion starts a new one. 0 on a standby, and on a server that will not say."""
@@ -161,10 +161,9 @@ class OwnConnection:
             raise SqlgateError("track_counts is off in Postgres, so changes cannot be measured: turn it on")
         self.timeline = 0 if link.is_standby else await self._timeline(link)
         # The postmaster outlives the crash of one backend, but the statistics do not.
-        server_started = f"{started} {recovered}".strip()
-        identity = {"system": system, "oid": oid, "server_started": started}
-        self.generation += (server_started, identity) != (self.server_started, self.identity)
-        self.server_started, self.identity, self.slots = server_started, identity, int(slots)
+        self.server_started = f"{started} {recovered}".strip()
+        self.identity, self.slots = {"system": system, "oid": oid, "server_started": started}, int(slots)
+        self.generation += 1
         self.logins.has_login_trigger = bool(login_trigger)
 
     async def _timeline(self, link: "AsyncpgLink") -> int:

@@ -159,6 +159,12 @@ def test_a_dry_run_asked_for_at_startup_survives_a_reset(hosted):
     assert shop.rows("SELECT n FROM notes WHERE n = 2") == []
 
 
+def test_the_agent_is_not_told_of_the_real_read_only_default(hosted):
+    client = hosted[0].raw("clerk")
+    reports = [reply.body for reply in (*client.welcome, *client.query("RESET ALL")) if reply.kind == "S"]
+    assert [body for body in reports if b"read_only" in body] == [b"default_transaction_read_only\0off\0"]
+
+
 def test_a_bad_startup_value_fails_the_login(hosted):
     with pytest.raises(psycopg.OperationalError, match="invalid value for parameter"):
         hosted[0].connect("clerk", options="-c TimeZone=Mars/Olympus")
