@@ -27,10 +27,12 @@ def progress(state_dir: Path, label: str, hidden: bool = False) -> Iterator[Call
         yield lambda: bar.update(1)
 
 
-def verified(state_dir: Path, public_key: Path | None = None, allow_tampered: bool = False) -> list[ChainReport]:
+def verified(
+    state_dir: Path, public_key: Path | None = None, allow_tampered: bool = False, since: int = 0
+) -> list[ChainReport]:
     try:
         with progress(state_dir, "Verifying") as advance:
-            reports = verify(state_dir, public_key, on_segment=advance)
+            reports = verify(state_dir, public_key, since=since, on_segment=advance)
     except Damage as damage:
         reports = [ChainReport("", damage=damage)]
     for report in reports:

@@ -1,5 +1,6 @@
 """Options that the ledger's commands share."""
 
+import difflib
 import functools
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any, get_args
 
 import click
 
-from sqlgate.cli.common import config_option, state_dir_of
+from sqlgate.cli.common import config_option, note, state_dir_of
 from sqlgate.ledger.history import ColumnFilter, Filter
 from sqlgate.ledger.records import Outcome
 from sqlgate.ledger.rows import EPOCH, MICROSECOND
@@ -60,6 +61,14 @@ def column(text: str) -> ColumnFilter:
     return ColumnFilter(text, name, is_table, may_begin_with, warn)
 
 
+def _explain_no_match(column: ColumnFilter | None) -> None:
+    """A misspelt name must not pass for proof that nobody touched the column."""
+    if column and (seen := column.alternatives()) is not None:
+        nearest = difflib.get_close_matches(column.text, seen, n=3, cutoff=0)
+        hint = f" The nearest that were: {', '.join(nearest)}." if nearest else ""
+        note(f"Warning: {column} was not read or written by any of these statements. Check its spelling.{hint}")
+
+
 def state_option(command: Command) -> Command:
     """Passes `state_dir`, from the policy file or, for an auditor who has none, from --state-dir."""
 
@@ -93,6 +102,12 @@ def filter_options(command: Command) -> Command:
     @functools.wraps(command)
     def with_filter(**options: Any) -> None:
         given = {field.name: options.pop(field.name) for field in fields(Filter)}
-        command(wanted=Filter(**{name: value for name, value in given.items() if value is not None}), **options)
+        wanted = Filter(**{name: value for name, value in given.items() if value is not None})
+        try:
+            command(wanted=wanted, **options)
+        except SystemExit:
+            _explain_no_match(wanted.column)
+            raise
+        _explain_no_match(wanted.column)
 
     return with_filter

@@ -1,8 +1,9 @@
-"""`sqlgate replay`."""
+"""`sqlgate replay`. The timeline needs no SQL parser and no driver, so the other modes import their own."""
 
 import sys
 from contextlib import closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 from msgspec import to_builtins
@@ -12,13 +13,11 @@ from sqlgate.cli.evidence import progress, verified
 from sqlgate.cli.ledger_options import filter_options, state_option
 from sqlgate.errors import SqlgateError
 from sqlgate.ledger.history import Filter
-from sqlgate.policy import file
-from sqlgate.policy.model import Policy
-from sqlgate.replay.copy import Copy, Failure
-from sqlgate.replay.rejudge import Rejudge
-from sqlgate.replay.rerun import Rerunner, refuse_guarded
-from sqlgate.replay.stream import Selection
-from sqlgate.replay.timeline import Narrator, timeline
+from sqlgate.replay.selection import Selection
+from sqlgate.replay.timeline import Narrator, reads_from, timeline
+
+if TYPE_CHECKING:
+    from sqlgate.policy.model import Policy
 
 _PATH = click.Path(path_type=Path)
 
@@ -71,7 +70,8 @@ def replay(
     if transaction and not wanted.connection:
         raise click.UsageError("transactions are numbered per connection: add --connection")
     selection = Selection(**vars(wanted), transaction=transaction)
-    reports = verified(state_dir, public_key, allow_tampered)
+    is_timeline = (policy, against, html) == (None, None, None)
+    reports = verified(state_dir, public_key, allow_tampered, since=reads_from(selection) if is_timeline else 0)
     found = any(report.damage for report in reports)
     if policy is not None:
         found |= _rejudge(state_dir, policy, selection, as_json)
@@ -100,6 +100,9 @@ def _tell(state_dir: Path, wanted: Selection, reads: int, as_json: bool) -> None
 
 
 def _rejudge(state_dir: Path, policy: Path, wanted: Selection, as_json: bool) -> bool:
+    from sqlgate.policy import file
+    from sqlgate.replay.rejudge import Rejudge
+
     rejudge = Rejudge(state_dir, file.rules(file.read(policy), policy), wanted)
     judged = differing = unknown = 0
     with progress(state_dir, "Judging") as advance:
@@ -117,6 +120,9 @@ def _rejudge(state_dir: Path, policy: Path, wanted: Selection, as_json: bool) ->
 
 
 def _rerun(state_dir: Path, url: str, commit: bool, is_copy: bool, wanted: Selection, as_json: bool) -> bool:
+    from sqlgate.replay.copy import Copy, Failure
+    from sqlgate.replay.rerun import Rerunner, refuse_guarded
+
     replayed = diverged = 0
     owner = _own_policy(state_dir)
     try:
@@ -134,8 +140,10 @@ def _rerun(state_dir: Path, url: str, commit: bool, is_copy: bool, wanted: Selec
     return diverged > 0
 
 
-def _own_policy(state_dir: Path) -> Policy | None:
+def _own_policy(state_dir: Path) -> "Policy | None":
     """The policy file at hand, if it is this ledger's."""
+    from sqlgate.policy import file
+
     try:
         policy = file.load(click.get_current_context().params["config"]).policy
     except SqlgateError:

@@ -5,19 +5,21 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from operator import attrgetter
 from pathlib import Path
 
 from sqlgate.ledger.layout import Layout
+from sqlgate.ledger.lookup import Lines, lines_for
 from sqlgate.ledger.outcomes import Outcomes
-from sqlgate.ledger.reader import ChainReader
+from sqlgate.ledger.reader import ChainReader, Place
 from sqlgate.ledger.records import Details, Event, Statement, each_run
 from sqlgate.ledger.rows import EventRow, Row, StatementRow, event_row, statement_row
 
 POLL_SECONDS = 0.2
 MAX_UNDECIDED = 10_000  # statements that `follow` keeps back; beyond, the oldest is shown as unknown
+_FOUND = ("", "")
 _time = attrgetter("time")
 
 
@@ -32,6 +34,8 @@ class ColumnFilter:
     """Whether the `schema.name` of such a table may begin with this text."""
     on_unrecorded: Callable[[], None] = lambda: None
     """Called for each statement whose record lacks columns, since leaving one out proves nothing."""
+    seen: set[tuple[str, str]] = field(default_factory=set, compare=False)
+    """The tables and columns of the statements that were looked at, as far as they can explain an empty result."""
 
     def __str__(self) -> str:
         return self.text
@@ -39,9 +43,23 @@ class ColumnFilter:
     def matches(self, row: StatementRow) -> bool:
         if row.columns_read is None or row.columns_written is None:
             self.on_unrecorded()
-            return any(map(self._covers, (*row.tables, *row.delta)))
+            if is_named := any(map(self._covers, (*row.tables, *row.delta))):
+                self.seen.add(_FOUND)
+            return is_named
         used = (*row.columns_read.items(), *row.columns_written.items())
-        return any(self.name in columns and self._covers(table) for table, columns in used)
+        if any(self.name in columns and self._covers(table) for table, columns in used):
+            self.seen.add(_FOUND)
+            return True
+        if _FOUND not in self.seen:
+            self.seen.update((table, column) for table, columns in used for column in columns)
+        return False
+
+    def alternatives(self) -> list[str] | None:
+        """If nothing has matched: the columns that were seen in its table, or else the tables that had this column."""
+        if _FOUND in self.seen:
+            return None
+        near = [seen for seen in self.seen if self._covers(seen[0])] or [s for s in self.seen if s[1] == self.name]
+        return sorted(map(".".join, near))
 
     def _covers(self, table: str) -> bool:
         if table.endswith("*") and self.may_begin_with(table[:-1]):  # many partitions, recorded as one
@@ -101,12 +119,16 @@ def _mentions(text: str, *values: object) -> bool:
 
 
 class ChainHistory:
-    """The rows of one chain from a segment on."""
+    """The rows of one chain from a segment or a place on, or of just some of its lines from there."""
 
-    def __init__(self, layout: Layout, chain: str, segment: int, wanted: Filter) -> None:
+    def __init__(
+        self, layout: Layout, chain: str, start: int | Place, wanted: Filter, lines: Lines | None = None
+    ) -> None:
         self._reader, self._wanted = ChainReader(layout, chain), wanted
-        self._lines = self._reader.lines(segment)
-        self._outcomes = Outcomes(self._reader, segment)
+        self._lines = lines or self._reader.lines(start)
+        self._outcomes = Outcomes(self._reader, start)
+        if isinstance(start, Place):
+            self._reader.skip_details_before(start)
         self._undecided: deque[tuple[Statement, Details | None]] = deque()
         self._seq = 0
 
@@ -152,19 +174,29 @@ class ChainHistory:
 
 
 def history(state_dir: Path, wanted: Filter, on_segment: Callable[[], None] = lambda: None) -> Iterator[Row]:
-    """In time order. Segments outside the filter's window are not read."""
+    """In time order. What lies before the filter's window, or away from its record, is not read."""
     layout = Layout(state_dir)
     with ExitStack() as stack:
         streams = []
         for chain, segments in layout.segments().items():
-            start = ChainReader(layout, chain).segment_at(wanted.since) if wanted.since else segments[0]
-            rows = stack.enter_context(closing(ChainHistory(layout, chain, start, wanted))).rows
-            streams.append(rows(on_segment=on_segment))
+            reader = ChainReader(layout, chain)
+            if wanted.record is None:
+                found = ChainHistory(
+                    layout, chain, reader.place_at(wanted.since) if wanted.since else segments[0], wanted
+                )
+            elif near := lines_for(reader, wanted.record):
+                found = ChainHistory(layout, chain, near[0], wanted, near[1])
+            else:
+                continue
+            streams.append(stack.enter_context(closing(found)).rows(on_segment=on_segment))
         yield from heapq.merge(*streams, key=_time)
 
 
 def tail(state_dir: Path, wanted: Filter, count: int, follow: bool) -> Iterator[Row]:
     """The last rows; with `follow`, then each new one as soon as its outcome is final."""
+    if wanted.record and not follow:
+        yield from deque(history(state_dir, wanted), count)
+        return
     layout = Layout(state_dir)
     with ExitStack() as stack:
         live: dict[str, ChainHistory] = {}

@@ -1,9 +1,7 @@
 """Where the ledger's files are in the state folder, and how a segment is opened."""
 
-import gzip
 import re
 import shutil
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,7 +9,7 @@ from io import BufferedIOBase, BufferedReader, FileIO, RawIOBase
 from pathlib import Path
 from typing import Any
 
-from isal import igzip
+from isal import igzip, isal_zlib
 
 from sqlgate.ledger.files import Damage, replacing, sync_folder
 from sqlgate.locks import require_locks
@@ -82,14 +80,14 @@ def stored(path: Path) -> Path:
 class _Decompressed(RawIOBase):
     """Names its file in errors, since a reader has two open at once."""
 
-    def __init__(self, path: Path, file: gzip.GzipFile) -> None:
+    def __init__(self, path: Path, file: igzip.IGzipFile) -> None:
         self._path, self._file = path, file
 
     @contextmanager
     def _naming_damage(self) -> Iterator[None]:
         try:
             yield
-        except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        except (igzip.BadGzipFile, isal_zlib.error, EOFError) as error:  # type: ignore[misc]
             raise Damage(self._path, f"the compressed file is damaged: {error}") from error
 
     def readinto(self, buffer: Any) -> int:
@@ -98,7 +96,7 @@ class _Decompressed(RawIOBase):
 
     def seek(self, offset: int, whence: int = 0) -> int:
         with self._naming_damage():
-            return self._file.seek(offset, whence)
+            return int(self._file.seek(offset, whence))  # type: ignore[no-untyped-call]
 
     def readable(self) -> bool:
         return True
@@ -116,7 +114,8 @@ def reading(path: Path) -> BufferedIOBase:
     with suppress(FileNotFoundError):
         return BufferedReader(FileIO(path), _READ_BYTES)
     with suppress(FileNotFoundError):
-        return BufferedReader(_Decompressed(compressed(path), gzip.GzipFile(compressed(path))), _READ_BYTES)
+        file = igzip.IGzipFile(compressed(path))  # type: ignore[no-untyped-call]
+        return BufferedReader(_Decompressed(compressed(path), file), _READ_BYTES)
     raise Damage(path, "the file is missing")
 
 

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import TypeVar
 
 from sqlgate.ledger.checkpoints import decode_record
-from sqlgate.ledger.reader import ChainReader
+from sqlgate.ledger.reader import ChainReader, Place
 from sqlgate.ledger.records import End, Event, Outcome, Record, Result, Statement, Verdict
 
 _R = TypeVar("_R", bound=Record)
@@ -46,11 +46,11 @@ def _key(record: Record) -> str | None:
 
 
 class Outcomes:
-    """Answers for the records of one chain from a segment on."""
+    """Answers for the records of one chain from a segment or a place on."""
 
-    def __init__(self, reader: ChainReader, segment: int) -> None:
+    def __init__(self, reader: ChainReader, start: int | Place) -> None:
         self._reader = reader
-        self._ahead = reader.lines(segment)
+        self._ahead = reader.lines(start)
         self._read_to = 0
         self._index = sqlite3.connect("")
         self._index.execute("CREATE TABLE later (key, seq, after, line, PRIMARY KEY (key, seq))")

@@ -1,17 +1,30 @@
 """Streams a chain's records and details, also while it grows. Proving them is `verify`'s job."""
 
-from bisect import bisect_left
-from collections.abc import Generator
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Generator
 from hashlib import sha256
+from typing import NamedTuple
 
 from msgspec import Struct, json
 
-from sqlgate.ledger.checkpoints import VERSION, AnyRecord, decode_record
+from sqlgate.ledger.checkpoints import VERSION, AnyRecord, Checkpoint, decode_record
 from sqlgate.ledger.files import Damage
 from sqlgate.ledger.layout import Layout, reading, stored
 from sqlgate.ledger.records import Details, Record
 
 Line = tuple[int, int, bytes]  # segment, sequence number, text
+_BLOCK_BYTES = 1 << 20
+_CHECKPOINT = b'\n{"kind":"checkpoint"'
+
+
+class Place(NamedTuple):
+    """Where a record's line begins."""
+
+    segment: int
+    seq: int
+    offset: int = 0
+    details_offset: int = 0
+    """No further on than its details, and at the start of a line."""
 
 
 class _Entry(Struct):
@@ -19,6 +32,7 @@ class _Entry(Struct):
     details: Details
 
 
+_decode_checkpoint = json.Decoder(Checkpoint).decode
 _decode_entry = json.Decoder(_Entry).decode
 
 
@@ -34,11 +48,12 @@ class ChainReader:
     def segments(self) -> list[int]:
         return self.layout.segments().get(self.chain, [])
 
-    def lines(self, segment: int) -> Generator[Line | None, None, None]:
-        """Every whole line from a segment on, and None each time that there is no more for now."""
+    def lines(self, start: int | Place) -> Generator[Line | None, None, None]:
+        """Every whole line from a segment or a place on, and None each time that there is no more for now."""
+        segment, seq, offset, _ = start if isinstance(start, Place) else Place(start, start)
         while True:
-            seq = segment
             with reading(self.layout.records(self.chain, segment)) as file:
+                file.seek(offset)
                 while True:
                     # Listed first: once a later segment exists, this one is complete.
                     later = [other for other in self.segments() if other > segment]
@@ -53,7 +68,7 @@ class ChainReader:
                     yield None
             if later[0] != seq:
                 raise self.damage(segment, seq, "it is missing or cut short")
-            segment = seq
+            segment, offset = seq, 0
 
     def decode(self, line: Line) -> AnyRecord:
         segment, seq, text = line
@@ -69,6 +84,36 @@ class ChainReader:
         """The earliest segment that can hold records of this time or later."""
         segments = self.segments()
         return segments[max(bisect_left(segments, at, key=lambda s: self.began(s, default=at)) - 1, 0)]
+
+    def place_at(self, at: int) -> Place:
+        """Shortly before the first record of this time or later."""
+        return self._last_checkpoint(self.segment_at(at), lambda checkpoint: checkpoint.at < at)
+
+    def place_of(self, seq: int) -> Place:
+        """Shortly before that record."""
+        segments = self.segments()
+        segment = segments[max(bisect_right(segments, seq) - 1, 0)]
+        return self._last_checkpoint(segment, lambda checkpoint: checkpoint.seq <= seq)
+
+    def _last_checkpoint(self, segment: int, is_early: Callable[[Checkpoint], bool]) -> Place:
+        """Checkpoints serve as a segment's index: they are found without splitting it into lines."""
+        place, offset = Place(segment, segment), 0
+        with reading(self.layout.records(self.chain, segment)) as file:
+            while block := file.read(_BLOCK_BYTES) + file.readline():
+                end = 0
+                while (start := block.find(_CHECKPOINT, end) + 1) and (end := block.find(b"\n", start)) > 0:
+                    try:
+                        checkpoint = _decode_checkpoint(block[start:end])
+                    except ValueError:
+                        return place  # whoever reads on finds the damage, and names it
+                    if not is_early(checkpoint) or checkpoint.details_size < 0:
+                        return place
+                    place = Place(segment, checkpoint.seq, offset + start, checkpoint.details_size)
+                offset += len(block)
+        return place
+
+    def skip_details_before(self, place: Place) -> None:
+        self._entries_of, self._entries = place.segment, self._read_entries(place.segment, place.details_offset)
 
     def began(self, segment: int, default: int) -> int:
         with reading(self.layout.records(self.chain, segment)) as file:
@@ -90,8 +135,9 @@ class ChainReader:
                 return _decode_entry(entry).details
         return None
 
-    def _read_entries(self, segment: int) -> Generator[bytes, None, None]:
+    def _read_entries(self, segment: int, offset: int = 0) -> Generator[bytes, None, None]:
         path = self.layout.details(self.chain, segment)
         if stored(path).exists():
             with reading(path) as file:
+                file.seek(offset)
                 yield from file

@@ -14,6 +14,7 @@ from sqlgate.ledger.commit_log import unrestored
 from sqlgate.ledger.files import Damage, LedgerError
 from sqlgate.ledger.layout import SEGMENT_NAME, Layout, reading, stored
 from sqlgate.ledger.manifest import Manifest
+from sqlgate.ledger.reader import ChainReader, Place
 
 
 class Link(Struct, gc=False):
@@ -59,9 +60,13 @@ def verify(
     *,
     details: bool = True,
     heads: Sequence[Head] = (),
+    since: int = 0,
     on_segment: Callable[[], None] = lambda: None,
 ) -> list[ChainReport]:
-    """A report per chain. Raises `Damage` for what belongs to no one chain."""
+    """A report per chain. Raises `Damage` for what belongs to no one chain.
+
+    With `since`, only what `history` reads for that time is checked. A head proves that without what came before.
+    """
     layout = Layout(state_dir)
     if not (layout.manifest.exists() or layout.public_key.exists() or layout.segments()):
         raise LedgerError(f"there is no ledger in {state_dir}")
@@ -72,7 +77,8 @@ def verify(
         if unlisted := found - manifest.chains.keys():
             raise Damage(layout.manifest, f"chain {min(unlisted)} is not listed")
         reports = [
-            _verify_chain(layout, manifest, chain, details, heads, on_segment) for chain in sorted(manifest.chains)
+            _verify_chain(layout, manifest, chain, details, heads, since, on_segment)
+            for chain in sorted(manifest.chains)
         ]
         if not any(report.damage for report in reports):
             return reports
@@ -94,6 +100,7 @@ def _verify_chain(
     chain: str,
     details: bool,
     heads: Sequence[Head],
+    since: int,
     on_segment: Callable[[], None],
 ) -> ChainReport:
     if path := unrestored(layout, chain):
@@ -103,11 +110,20 @@ def _verify_chain(
         head = manifests.signed_head(layout, manifest, chain)
         kept = [other for other in heads if other.chain == chain]
         try:
-            return _Walk(layout, manifest, head, kept, details, trusted=head.seq).run(on_segment)
+            start = _start(ChainReader(layout, chain), head, since)
+            return _Walk(layout, manifest, head, kept, details, trusted=head.seq).run(on_segment, start)
         except _Unproven:
             return _Walk(layout, manifest, head, kept, details, trusted=0).run(lambda: None)
     except Damage as damage:
         return ChainReport(chain, damage=damage)
+
+
+def _start(reader: ChainReader, head: Head, since: int) -> Place | None:
+    """None for the chain's beginning, which must match the manifest."""
+    if not (since and (segments := reader.segments())):
+        return None
+    place = reader.place_at(since)
+    return place if segments[0] < place.seq <= head.seq else None
 
 
 class _Walk:
@@ -139,15 +155,19 @@ class _Walk:
     def damage(self, problem: str, seq: int, path: Path | None = None) -> Damage:
         return Damage(stored(path or self.path), problem, f"{self.chain}:{seq}")
 
-    def run(self, on_segment: Callable[[], None]) -> ChainReport:
+    def run(self, on_segment: Callable[[], None], start: Place | None = None) -> ChainReport:
         segments = self.layout.segments().get(self.chain, [])
-        if segments and segments[0] < self.listed.first:
+        if not start and segments and segments[0] < self.listed.first:
             # Left by an interrupted prune, or planted. Readers show them, so they must link up too.
-            self.seq = segments[0] - 1
-            with reading(self.layout.records(self.chain, segments[0])) as file, suppress(ValueError):
+            start = Place(segments[0], segments[0])
+        if start:
+            segments, self.seq = segments[segments.index(start.segment) :], start.seq - 1
+            with reading(self.layout.records(self.chain, start.segment)) as file, suppress(ValueError):
+                file.seek(start.offset)
                 self.hash = _decode_link(file.readline()).prev
         for segment in segments:
-            if segment != self.seq + 1:
+            place = start if start and segment == start.segment else Place(segment, segment)
+            if place.seq != self.seq + 1:
                 following = self.layout.records(self.chain, segment).name
                 raise self.damage(f"it is missing: the chain goes on only in {following}", self.seq + 1)
             self.path_before, self.path = self.path, self.layout.records(self.chain, segment)
@@ -158,7 +178,10 @@ class _Walk:
                     reading(self.path) as lines,
                     reading(details) if with_details else nullcontext() as entries,
                 ):
-                    self.check_segment(segment, lines, entries, is_last=segment == segments[-1])
+                    lines.seek(place.offset)
+                    if entries:
+                        entries.seek(place.details_offset)
+                    self.check_segment(place, lines, entries, is_last=segment == segments[-1])
             except Damage as damage:
                 if damage.record:
                     raise
@@ -174,9 +197,9 @@ class _Walk:
         return report
 
     def check_segment(
-        self, segment: int, lines: Iterator[bytes], entries: Iterator[bytes] | None, is_last: bool
+        self, place: Place, lines: Iterator[bytes], entries: Iterator[bytes] | None, is_last: bool
     ) -> None:
-        seq, previous, offset, at = self.seq, self.hash, 0, 0
+        segment, seq, previous, offset, at = place.segment, self.seq, self.hash, place.offset, 0
         heads, trusted = self.heads, self.trusted
         for whole in lines:
             if whole[-1] != 10:

@@ -12,8 +12,9 @@ from sqlgate.ledger.records import CopyData, Details, End
 from sqlgate.ledger.rows import statement_id
 from sqlgate.replay.recorded_context import RecordedContext, RecordedContexts
 from sqlgate.replay.recorded_statement import admit
+from sqlgate.replay.selection import OnSegment, Selection
 from sqlgate.replay.spool import Spool
-from sqlgate.replay.stream import EventEntry, OnSegment, Selection, StatementEntry, VerdictEntry, entries, moment
+from sqlgate.replay.stream import EventEntry, StatementEntry, VerdictEntry, entries, moment
 from sqlgate.sql import grammar
 from sqlgate.sql.facts import Kind
 
@@ -123,7 +124,7 @@ class Commits:
         )
         name, lasting = statement_id(entry.chain, record.seq, entry.run), None
         if record.transaction and not session.selected:
-            session.selected = self._at_any_time.covers(entry)
+            session.selected = entry.is_among(self._at_any_time)
         if not entry.succeeded:
             session.aborted = True
             self._copied.drop(name)

@@ -21,7 +21,8 @@ from sqlgate.policy.model import Agent
 from sqlgate.policy.names import NamePattern
 from sqlgate.replay.recorded_context import RecordedContext, RecordedContexts
 from sqlgate.replay.recorded_statement import admit
-from sqlgate.replay.stream import EventEntry, OnSegment, StatementEntry, VerdictEntry, entries, moment
+from sqlgate.replay.selection import OnSegment
+from sqlgate.replay.stream import EventEntry, StatementEntry, VerdictEntry, entries, moment
 from sqlgate.sql.grammar import quote_name
 
 _CALL: Final = "call"

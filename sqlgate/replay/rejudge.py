@@ -18,9 +18,10 @@ from sqlgate.replay.causes import NOT_REPLAYED, PRUNED, Ruling, is_by_rows, is_r
 from sqlgate.replay.other_policy import OtherPolicy
 from sqlgate.replay.recorded_context import RecordedContext, RecordedContexts
 from sqlgate.replay.recorded_statement import admit, run_of
+from sqlgate.replay.selection import OnSegment, Selection
 from sqlgate.replay.spool import Spool
 from sqlgate.replay.standing import Rejudged, Transaction
-from sqlgate.replay.stream import EventEntry, OnSegment, Selection, StatementEntry, VerdictEntry, entries, moment
+from sqlgate.replay.stream import EventEntry, StatementEntry, VerdictEntry, entries, moment
 from sqlgate.sql.facts import Kind
 from sqlgate.store.grants import Allowance
 
@@ -50,7 +51,7 @@ class Rejudge:
         # Earlier traffic matters as far as it spends budgets, and as what it spends depends on its own past.
         warm_up = wanted.since - int(2e6 * max(windows, default=0))
         with closing(self._waiting):
-            for entry in entries(self._state_dir, on_segment):
+            for entry in entries(self._state_dir, on_segment, warm_up):
                 at = moment(entry)
                 if at >= wanted.until and not any(open_.waiting for open_ in self._open.values()):
                     break
@@ -125,7 +126,7 @@ class Rejudge:
             transaction.broken = Ruling("unknown" if transaction.savepoints else "rolled_back", ruling.rule, reason)
         elif not ruling and transaction.broken and entry.succeeded and kind not in ALWAYS_POSSIBLE:
             ruling = transaction.broken if transaction.savepoints else transaction.broken._replace(outcome="failed")
-        if self._wanted.covers(entry):
+        if entry.is_among(self._wanted):
             row = entry.row
             names = row.id, row.time, row.agent, row.connection, row.transaction, row.sql
             rejudged = Rejudged(*names, row.outcome, row.rule, row.outcome, row.rule)

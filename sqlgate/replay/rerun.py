@@ -25,7 +25,7 @@ from sqlgate.replay.commits import Commit, Commits, Step, is_replayed
 from sqlgate.replay.copy import Copy, Failure, Request
 from sqlgate.replay.recorded_context import RecordedContext
 from sqlgate.replay.recorded_statement import judged, named_by
-from sqlgate.replay.stream import OnSegment, Selection
+from sqlgate.replay.selection import OnSegment, Selection
 from sqlgate.sql.facts import Kind
 from sqlgate.store.store import Store
 from sqlgate.wire.conninfo import Upstream

@@ -1,7 +1,8 @@
 """All chains as one stream of records with their details, in time order."""
 
 import heapq
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,27 +11,15 @@ from typing import Any, Final
 
 from sqlgate.integrity.delta import Delta, Table
 from sqlgate.integrity.snapshot import Counts
-from sqlgate.ledger.history import Filter
 from sqlgate.ledger.layout import Layout
 from sqlgate.ledger.outcomes import Fate, Outcomes
 from sqlgate.ledger.reader import ChainReader
 from sqlgate.ledger.records import CopyData, Details, End, Event, Outcome, Result, Statement, Verdict, each_run
 from sqlgate.ledger.rows import StatementRow, statement_row
+from sqlgate.replay.selection import OnSegment, Selection
 
-OnSegment = Callable[[], None]
 _MAX_OPEN_RESULTS: Final = 10_000
-
-
-@dataclass(frozen=True)
-class Selection(Filter):
-    transaction: int | None = None
-
-    def admits(self, record: Statement | Event) -> bool:
-        own = getattr(record, "transaction", self.transaction)
-        return super().admits(record) and self.transaction in (None, own)
-
-    def covers(self, entry: "StatementEntry") -> bool:
-        return self.admits(entry.record) and self.matches(entry.row)
+_EVENT: Final = b'{"kind":"event"'
 
 
 @dataclass
@@ -51,6 +40,9 @@ class StatementEntry:
     @cached_property
     def row(self) -> StatementRow:
         return statement_row(self.chain, self.record, self.details, self.fate, self.run)
+
+    def is_among(self, wanted: Selection) -> bool:
+        return wanted.admits(self.record) and wanted.matches(self.row)
 
     @property
     def ending(self) -> Statement | Result:
@@ -116,16 +108,27 @@ class EventEntry:
 Entry = StatementEntry | VerdictEntry | EventEntry
 
 
-def entries(state_dir: Path, on_segment: OnSegment = lambda: None) -> Iterator[Entry]:
-    layout = Layout(state_dir)
-    chains = [
-        _chain(ChainReader(layout, chain), segments[0], on_segment) for chain, segments in layout.segments().items()
-    ]
+def entries(state_dir: Path, on_segment: OnSegment = lambda: None, since: int = 0) -> Iterator[Entry]:
+    """Of the segments that end before `since`, only the events, which hold the context of what follows."""
+    layout, chains = Layout(state_dir), []
+    for chain, segments in layout.segments().items():
+        reader = ChainReader(layout, chain)
+        first = reader.segment_at(since) if since > 0 else segments[0]
+        chains.append(itertools.chain(_events(reader, segments[0], first), _chain(reader, first, on_segment)))
     return heapq.merge(*chains, key=moment)
 
 
 def moment(entry: Entry) -> int:
     return (entry.ending if isinstance(entry, StatementEntry) else entry.record).at
+
+
+def _events(reader: ChainReader, first: int, before: int) -> Iterator[Entry]:
+    with closing(reader.lines(first)) as lines:
+        for line in iter(lines.__next__, None):
+            if line[0] >= before:
+                break
+            if line[2].startswith(_EVENT) and isinstance(record := reader.decode(line), Event):
+                yield EventEntry(reader.chain, record, reader.details(line[0], record))
 
 
 def _chain(reader: ChainReader, first: int, on_segment: OnSegment) -> Iterator[Entry]:

@@ -10,7 +10,7 @@ import msgspec
 
 from sqlgate.ledger.history import Filter, history
 from sqlgate.ledger.rows import EventRow, Row, StatementRow, timestamp
-from sqlgate.replay.stream import OnSegment, Selection
+from sqlgate.replay.selection import OnSegment, Selection
 
 _LOOK_BACK: Final = 600_000_000  # microseconds, for what was read just before a window
 _CHATTER: Final = ("settings", "own_schema")
@@ -24,13 +24,21 @@ class Moment(NamedTuple):
     """For a change that a filter picked out: what its agent had last read."""
 
 
-def timeline(state_dir: Path, wanted: Selection, reads: int, on_segment: OnSegment) -> Iterator[Moment]:
-    picks = any(
+def reads_from(wanted: Selection) -> int:
+    """The time from which `timeline` reads the ledger."""
+    return max(wanted.since - _LOOK_BACK * _picks(wanted), 0)
+
+
+def _picks(wanted: Selection) -> bool:
+    return any(
         (wanted.table, wanted.column, wanted.outcomes, wanted.rule, wanted.text, wanted.record, wanted.transaction)
     )
-    since = timestamp(wanted.since)
+
+
+def timeline(state_dir: Path, wanted: Selection, reads: int, on_segment: OnSegment) -> Iterator[Moment]:
+    picks, since = _picks(wanted), timestamp(wanted.since)
     latest: dict[str, deque[StatementRow]] = defaultdict(lambda: deque(maxlen=reads))
-    window = Filter(max(wanted.since - _LOOK_BACK * picks, 0), wanted.until, events=True)
+    window = Filter(reads_from(wanted), wanted.until, events=True)
     for row in history(state_dir, window, on_segment):
         if row.time >= since and _is_wanted(row, wanted, picks):
             is_change = picks and isinstance(row, StatementRow) and row.outcome != "read"

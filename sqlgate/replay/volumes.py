@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, Final
 
 from sqlgate.policy.model import QUANTITIES, Budgets, Thresholds
-from sqlgate.replay.stream import Entry, OnSegment, StatementEntry, VerdictEntry, entries, moment
+from sqlgate.replay.selection import OnSegment
+from sqlgate.replay.stream import Entry, StatementEntry, VerdictEntry, entries, moment
 
 _HEADROOM: Final = 1.5
 _BUCKETS: Final = 60

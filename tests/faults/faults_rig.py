@@ -15,6 +15,8 @@ from urllib.parse import urlsplit
 from support.gate import Gate
 from support.waiting import eventually
 
+from sqlgate.ledger.layout import Layout, reading
+
 LONG = os.environ.get("SQLGATE_TEST_LONG") == "1"
 SEED = int(os.environ.get("SQLGATE_TEST_SEED", "1"))
 
@@ -76,7 +78,11 @@ class ForkedGate(Gate):
             return hits.read().splitlines()
 
     def chain(self):
-        return b"".join(file.read_bytes() for file in sorted(self.state_dir.glob("ledger/gate-0.*.jsonl")))
+        layout, chain = Layout(self.state_dir), b""
+        for segment in layout.segments()["gate-0"]:
+            with reading(layout.records("gate-0", segment)) as file:
+                chain += file.read()
+        return chain
 
     def events(self, name):
         return [row for row in self.ledger("--events") if row.get("event") == name]

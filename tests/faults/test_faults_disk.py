@@ -36,8 +36,9 @@ def visit(books, token=""):
             for rows, offer in ((2, ""), (THRESHOLD + 1, token), (THRESHOLD + 1, "")):
                 answer = books.write(connection, rows, token=offer).answer
                 assert connection.closed or answer == "done" or (answer and rows > THRESHOLD)
-            connection.execute(f"SELECT count(*) AS visit_{len(books.attempts)} FROM entries")
-            assert f"visit_{len(books.attempts)} ".encode() in books.gate.chain()
+            name = f"visit_{len(books.attempts)}"
+            connection.execute(f"SELECT count(*) AS {name} FROM entries")
+            assert f"{name} ".encode() in books.gate.chain()
             return None
         return b"it said: " + b"".join(link.answers for link in network.links)
 

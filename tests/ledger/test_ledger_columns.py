@@ -36,7 +36,7 @@ def test_statements_are_found_by_column(tmp_path, column, numbers):
     write(tmp_path, *RECORDS)
     for command in ("show", "tail"):
         assert [row["id"] for row in listed(tmp_path, command, "--column", column)] == [f"gate-0:{n}" for n in numbers]
-    assert run(tmp_path, "show", "--column", column, "--events").stderr == ""
+    assert bool(run(tmp_path, "show", "--column", column, "--events").stderr) == (not numbers)
 
 
 @pytest.mark.parametrize("column", ["email", "customers.*", "a.b.c.d", 'customers."email', ""])
@@ -45,6 +45,15 @@ def test_a_malformed_column_is_an_error(tmp_path, column):
     result = run(tmp_path, "show", "--column", column)
     assert result.exit_code == 2
     assert "write table.column or schema.table.column" in result.stderr
+
+
+@pytest.mark.parametrize("column", ["customers.emial", "custmers.email"])
+def test_a_misspelt_column_is_pointed_out(tmp_path, column):
+    write(tmp_path, *RECORDS[:2])
+    result = run(tmp_path, "show", "--column", column)
+    assert (result.exit_code, result.stdout) == (0, "")
+    assert "Check its spelling. The nearest that were: public.customers.email" in result.stderr
+    assert run(tmp_path, "show", "--column", "customers.id").stderr == ""
 
 
 def test_exports_carry_the_columns(tmp_path):

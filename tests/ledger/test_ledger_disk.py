@@ -105,6 +105,7 @@ def test_freeze_and_prune_work_on_a_full_disk(start_gate, is_serving):
         while is_served():
             pass
         assert "No space left" in gate.log
+        fill()
         eventually(lambda: "MB left" in gate.log)
         if not is_serving:
             gate.kill()

@@ -12,7 +12,7 @@ from replay_traffic import POLICY, attempt, lines, run, send_traffic
 
 from sqlgate.policy import file
 from sqlgate.replay.rejudge import Rejudge
-from sqlgate.replay.stream import Selection
+from sqlgate.replay.selection import Selection
 
 SHADOWED = 'shadow_policy = "sqlgate.toml"\n'
 

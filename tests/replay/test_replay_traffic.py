@@ -5,7 +5,7 @@ from replay_traffic import POLICY, lines, run, send_traffic
 
 from sqlgate.policy import file
 from sqlgate.replay.rejudge import Rejudge
-from sqlgate.replay.stream import Selection
+from sqlgate.replay.selection import Selection
 
 TABLES = ("customers", "orders", "tickets", "events", "scratch", "refunds", "audit_log")
 
