@@ -10,7 +10,7 @@ from msgspec import Struct, json
 from sqlgate.ledger.checkpoints import VERSION, AnyRecord, Checkpoint, decode_record
 from sqlgate.ledger.files import Damage
 from sqlgate.ledger.layout import Layout, reading, stored
-from sqlgate.ledger.records import Details, Record
+from sqlgate.ledger.records import VERSIONS, Details, Record
 
 Line = tuple[int, int, bytes]  # segment, sequence number, text
 _BLOCK_BYTES = 1 << 20
@@ -76,7 +76,7 @@ class ChainReader:
             record: AnyRecord = decode_record(text)
         except (ValueError, RecursionError) as error:
             raise self.damage(segment, seq, f"it is not a valid record: {error}") from None
-        if record.seq != seq or record.v != VERSION:
+        if record.seq != seq or record.v not in VERSIONS:
             raise self.damage(segment, seq, f"record {record.seq} of version {record.v} is in its place")
         return record
 

@@ -8,6 +8,9 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 MAX_REPEATS: Final = 10_000
+BY_DIFFERENCE: Final = 2
+"""The version of an event that holds a catalog packed or by difference. All other records are of version 1."""
+VERSIONS: Final = (1, BY_DIFFERENCE)
 Outcome = Literal["read", "committed", "rolled_back", "denied", "held", "failed", "unknown"]
 
 

@@ -9,12 +9,13 @@ from pathlib import Path
 from msgspec import Struct, json
 
 from sqlgate.ledger import manifest as manifests
-from sqlgate.ledger.checkpoints import VERSION, Head, Position, head_of
+from sqlgate.ledger.checkpoints import Head, Position, head_of
 from sqlgate.ledger.commit_log import unrestored
 from sqlgate.ledger.files import Damage, LedgerError
 from sqlgate.ledger.layout import SEGMENT_NAME, Layout, reading, stored
 from sqlgate.ledger.manifest import Manifest
 from sqlgate.ledger.reader import ChainReader, Place
+from sqlgate.ledger.records import VERSIONS
 
 
 class Link(Struct, gc=False):
@@ -210,7 +211,7 @@ class _Walk:
                 link = _decode_link(line)
             except (ValueError, RecursionError) as error:
                 raise self.damage(f"it is not a valid record: {error}", seq + 1) from None
-            if link.seq != seq + 1 or link.prev != previous or link.v != VERSION:
+            if link.seq != seq + 1 or link.prev != previous or link.v not in VERSIONS:
                 raise self.broken_link(link, seq + 1, line, lines, (segment, offset))
             if link.details and entries:
                 entry = next(entries, b"")
@@ -250,8 +251,8 @@ class _Walk:
     def broken_link(self, link: Link, seq: int, line: bytes, rest: Iterator[bytes], position: Position) -> Damage:
         if link.seq != seq:
             return self.damage(f"it was removed, moved or changed: record {link.seq} is in its place", seq)
-        if link.v != VERSION:
-            return self.damage(f"it has format version {link.v}, and this sqlgate reads {VERSION}", seq)
+        if link.v not in VERSIONS:
+            return self.damage(f"it has format version {link.v}, and this sqlgate reads up to {max(VERSIONS)}", seq)
         if seq == self.listed.first or not self.is_vouched_for(line, rest, position):
             return self.damage("it was changed: it does not link to the record before it", seq)
         path = self.path if position[1] else self.path_before

@@ -80,7 +80,7 @@ class Ledger:
         lines, entries = self._lines, self._entries
         if len(lines) + len(entries) > BUFFER_BYTES:
             self.flush()
-        record.v = VERSION
+        record.v = record.v or VERSION
         record.seq = seq = self._seq + 1
         record.prev = self._hash
         record.at = at or time_ns() // 1000
@@ -104,6 +104,13 @@ class Ledger:
         lines.append(10)
         self._seq = seq
         self._hash = sha256(line).hexdigest()
+        return seq
+
+    def append_preamble(self, record: Record, details: Details) -> int:
+        """For what every segment must hold. It takes none of a segment's room, or a large one would fill them all."""
+        before = self._details.size
+        seq = self.append(record, details)
+        self._preamble += self._details.size - before
         return seq
 
     def flush(self) -> None:
@@ -170,7 +177,7 @@ class Ledger:
         if self._syncer.failure == _CLOSED and self._seq == self._durable.seq:
             return None
         if self._seq != self._head.seq:
-            size = self._records.size + self._details.size
+            size = self._records.size + self._details.size - self._preamble
             if _now() // DAY != self._day or size > SEGMENT_BYTES or size > self._segment_bytes:
                 self._rotate()
             self._checkpoint()
@@ -240,6 +247,7 @@ class Ledger:
             undo.pop_all()
         self._segment, self._records, self._details = segment, records, details
         self._lines, self._entries = records.buffer, details.buffer
+        self._preamble = 0
 
     def _close_segment(self) -> None:
         self._details.close()

@@ -50,8 +50,8 @@ class Journal:
         self._ahead_has_ended = False
         self._copied = bytearray()
 
-    def event(self, event: str, content: Any = None, **facts: Any) -> None:
-        record = records.Event(event=event, agent=self.agent, connection=self.connection, facts=facts)
+    def event(self, event: str, content: Any = None, *, version: int = 0, **facts: Any) -> None:
+        record = records.Event(event=event, agent=self.agent, connection=self.connection, facts=facts, v=version)
         self.latest = self._ledger.append(record, Details(content=content) if content else None)
 
     def started(self, execution: Execution) -> None:

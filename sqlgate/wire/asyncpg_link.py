@@ -72,7 +72,9 @@ class AsyncpgLink:
         loop = _Loop(link)
         # None of these reaches the network. They keep asyncpg from looking in the environment.
         unused = {"host": "-", "port": 1, "user": "-", "password": "-", "database": "-", "target_session_attrs": "any"}
-        return cls(await asyncpg.connect(loop=loop, ssl=False, direct_tls=False, **unused), loop.sockets[0])
+        # The longest statements are the ones that are most worth keeping prepared.
+        connecting = asyncpg.connect(loop=loop, ssl=False, direct_tls=False, max_cacheable_statement_size=0, **unused)
+        return cls(await connecting, loop.sockets[0])
 
     @property
     def bytes_received(self) -> int:
@@ -86,10 +88,10 @@ class AsyncpgLink:
     def is_closed(self) -> bool:
         return bool(self._connection.is_closed())
 
-    async def fetch(self, sql: str) -> list[list[bytes | None]]:
+    async def fetch(self, sql: str, *values: str) -> list[list[bytes | None]]:
         """For columns of text or bytea."""
         try:
-            rows = await self._connection.fetch(sql)
+            rows = await self._connection.fetch(sql, *values)
         except (asyncpg.PostgresConnectionError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError) as error:
             self.close()
             raise UpstreamError(f"lost the connection to the database: {error}") from None

@@ -64,7 +64,7 @@ class OwnConnection:
         self._slow_failure: tuple[float, UpstreamError] | None = None
         self._lock = asyncio.Lock()
 
-    async def fetch(self, sql: str) -> list[list[bytes | None]]:
+    async def fetch(self, sql: str, *values: str) -> list[list[bytes | None]]:
         """Runs one statement, whose columns must be text or bytea. Raises UpstreamError."""
         async with self._lock:
             if self._link and self._link.is_standby != self._was_standby:
@@ -72,8 +72,8 @@ class OwnConnection:
             # A connection that has lain idle may be dead, as after a restart: that gets one more try.
             if self._link:
                 with contextlib.suppress(UpstreamError):
-                    return await self._ask(self._link, sql)
-            return await self._explained(self._link or await self._connect_unless_hopeless(), sql)
+                    return await self._ask(self._link, sql, *values)
+            return await self._explained(self._link or await self._connect_unless_hopeless(), sql, *values)
 
     async def hang_up(self) -> None:
         """Until the next `fetch`."""
@@ -85,8 +85,8 @@ class OwnConnection:
             self._link.close()
         self._link = None
 
-    async def _ask(self, link: "AsyncpgLink", sql: str) -> list[list[bytes | None]]:
-        answer = asyncio.ensure_future(link.fetch(sql))
+    async def _ask(self, link: "AsyncpgLink", sql: str, *values: str) -> list[list[bytes | None]]:
+        answer = asyncio.ensure_future(link.fetch(sql, *values))
         try:
             if await self._liveness.wait(answer, link, self._pid, self.identity["server_started"]):
                 return answer.result()
@@ -97,10 +97,10 @@ class OwnConnection:
                 self.close()
                 answer.add_done_callback(lambda done: done.cancelled() or done.exception())
 
-    async def _explained(self, link: "AsyncpgLink", sql: str) -> list[list[bytes | None]]:
+    async def _explained(self, link: "AsyncpgLink", sql: str, *values: str) -> list[list[bytes | None]]:
         """A catalog that has been revoked is named, with the cure."""
         try:
-            return await self._ask(link, sql)
+            return await self._ask(link, sql, *values)
         except UpstreamError as error:
             if error.sqlstate != _PERMISSION_DENIED or not (grants := await self._missing_grants(link, sql)):
                 raise

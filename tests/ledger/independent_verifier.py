@@ -30,7 +30,8 @@ def verify_independently(state):
         details = lines(state, "details", chain, listed["details_first"])
         for line in lines(state, "ledger", chain, listed["first"]):
             record, seq = json.loads(line), seq + 1
-            assert (record["v"], record["seq"], record["prev"]) == (1, seq, prev)
+            assert record["v"] in (1, 2)
+            assert (record["seq"], record["prev"]) == (seq, prev)
             prev = sha256(line).hexdigest()
             if "details" in record and seq >= listed["details_first"]:
                 assert sha256(next(details)).hexdigest() == record["details"]
