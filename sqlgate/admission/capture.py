@@ -29,7 +29,7 @@ def captures(permissions: Permissions, schema: str, name: str, itself: int = 0) 
     """Whether the owner's code could find a relation or a type of this name in place of another."""
     catalog = permissions.catalog
     own_type = catalog.relations[itself].row_type if itself else 0
-    others = {r.schema for r in catalog.relations.values() if r.name == name and r.oid != itself and r.kind not in "iI"}
+    others = {r.schema for r in catalog.named(name) if r.oid != itself and r.kind not in "iI"}
     others |= {catalog.canonical(kind.schema) for kind in catalog.types_named.get(name, ()) if kind.oid != own_type}
     others -= {schema, TEMP}
     for routine in permissions.routines if others else ():

@@ -1,43 +1,74 @@
 """What one agent's policy says about the objects of one catalog."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cached_property
-from typing import Final
+from functools import cache, cached_property, lru_cache
+from typing import Final, NamedTuple
 
 from sqlgate.admission import builtins
-from sqlgate.admission.privacy.column_lists import listed_columns
+from sqlgate.admission.carrying import Carried, TableChange
 from sqlgate.admission.privacy.guard import Guard
 from sqlgate.admission.privacy.hidden_columns import HiddenColumns
-from sqlgate.admission.privacy.rules import guards_for
+from sqlgate.admission.privacy.rules import Rules, rules_for
 from sqlgate.admission.verdict import Limit
 from sqlgate.catalog.model import Catalog, Function, Relation
+from sqlgate.catalog.overlay import overlaid
 from sqlgate.catalog.reach import Reach, Use
 from sqlgate.catalog.routines import Routine
 from sqlgate.errors import Refusal, SqlgateError
 from sqlgate.policy.model import Agent, Operation, Quantity, Thresholds
-from sqlgate.policy.names import NamePattern
+from sqlgate.policy.names import NamePattern, PatternIndex
 
 ROW_CHANGES: Final[tuple[Quantity, ...]] = ("insert", "update", "delete")
 
 
+class _Rights:
+    """Operations by table, indexed."""
+
+    def __init__(self, rules: Mapping[NamePattern, frozenset[Operation]]) -> None:
+        self._rules, self._index = rules, PatternIndex(rules)
+        self.has_writes = any(operations - {"select"} for operations in rules.values())
+
+    def on(self, names: Iterable[tuple[str, str]], *, exactly: bool = False) -> set[str]:
+        patterns = (pattern for name in names for pattern in self._index.matching(*name))
+        return {op for pattern in patterns if not (exactly and pattern.is_glob) for op in self._rules[pattern]}
+
+
+class _Indexed(NamedTuple):
+    tables: _Rights
+    side_effects: _Rights
+
+
+@lru_cache(maxsize=256)
+def _indexed(agent: Agent) -> _Indexed:
+    return _Indexed(_Rights(agent.tables), _Rights(agent.side_effects))
+
+
+@cache
+def _shared(operations: frozenset[str]) -> frozenset[str]:
+    """One object for all the tables that have these."""
+    return operations
+
+
 def may_write(agent: Agent) -> bool:
-    return any(ops - {"select"} for ops in (*agent.tables.values(), *agent.side_effects.values()))
+    return any(rights.has_writes for rights in _indexed(agent))
 
 
-def _listed(rules: Mapping[NamePattern, frozenset[Operation]], names: Iterable[tuple[str, str]]) -> set[str]:
-    return {op for name in names for pattern, ops in rules.items() if pattern.matches(*name) for op in ops}
+_OPERATIONS: Final = Carried[Mapping[int, frozenset[str]]]()
+_ROUTINES: Final = Carried[list[Routine]]()
+_LEADS_TO_CODE: Final = ("runs", "source", "child", "referenced_by")
 
 
 class Permissions:
     def __init__(self, agent: Agent, catalog: Catalog) -> None:
         self.agent, self.catalog = agent, catalog
+        self._tables = _indexed(agent).tables
         self._operations: dict[int, frozenset[str]] = {}
 
     @cached_property
     def misfit(self) -> Refusal | None:
         """Set if a mask, a filter or a column list no longer fits the schema."""
         try:
-            _ = self._guards, self.insertable, self.updatable
+            _ = self._rules
         except SqlgateError as error:
             hint = "The schema has changed under the policy. Ask the owner to update it."
             return Refusal("privacy", f"refusing until the policy is put right: {error}", hint)
@@ -48,21 +79,21 @@ class Permissions:
         """Masks and row filters, by relation. Raises `misfit`."""
         if self.misfit:
             raise self.misfit.with_traceback(None)
-        return self._guards
+        return self._rules.guards
 
     @cached_property
-    def _guards(self) -> dict[int, Guard]:
-        return guards_for(self.agent, self.catalog)
+    def _rules(self) -> Rules:
+        return rules_for(self.agent, self.catalog)
 
-    @cached_property
+    @property
     def insertable(self) -> dict[int, set[str]]:
         """The columns of each relation that has an insert list."""
-        return listed_columns(self.agent, self.catalog, "insert")
+        return self._rules.insertable
 
-    @cached_property
+    @property
     def updatable(self) -> dict[int, set[str]]:
         """The same for update lists."""
-        return listed_columns(self.agent, self.catalog, "update")
+        return self._rules.updatable
 
     @cached_property
     def hidden_columns(self) -> HiddenColumns:
@@ -76,9 +107,25 @@ class Permissions:
     @cached_property
     def hidden(self) -> frozenset[int]:
         """The OIDs of the relations that are not in the policy, and of their row types."""
-        relations = [r for r in self.catalog.defined.relations if r.kind != "c" and not self.on(r)]
+        closed = (self.catalog.relations[oid] for oid, operations in self._on_all.items() if not operations)
+        relations = [relation for relation in closed if relation.kind != "c"]
         types = [self.catalog.types[relation.row_type] for relation in relations if relation.row_type]
         return frozenset([*(r.oid for r in relations), *(t.oid for t in types), *(t.array for t in types)]) - {0}
+
+    @cached_property
+    def _on_all(self) -> Mapping[int, frozenset[str]]:
+        """The operations on each of the owner's relations."""
+
+        def on(oid: int) -> frozenset[str] | None:
+            relation = self.catalog.entry(oid).relation
+            return _shared(frozenset(self._look_up(relation))) if relation else None
+
+        return _OPERATIONS.get(
+            self.agent,
+            self.catalog,
+            lambda: overlaid({}, {relation.oid: on(relation.oid) for relation in self.catalog.defined.relations}),
+            lambda earlier, change: overlaid(earlier, {oid: on(oid) for oid in change.reachable("child", "owned")}),
+        )
 
     @cached_property
     def reach(self) -> Reach:
@@ -88,24 +135,33 @@ class Permissions:
     def writes(self) -> list[Use]:
         """Every change that the agent may ask for."""
         tables = (relation for relation in self.catalog.defined.relations if relation.kind in "rpvf")
-        return [(table, operation) for table in tables for operation in self.on(table) & {*ROW_CHANGES, "truncate"}]
+        changes = (*ROW_CHANGES, "truncate")
+        return [(table, change) for table in tables for change in changes if change in self._on_all[table.oid]]
 
     @cached_property
     def routines(self) -> list[Routine]:
         """The owner's code that may run in this agent's session."""
-        functions = self.catalog.functions
-        calls = (r for r in self.catalog.defined.routines if r.is_attached or self.may_call(functions[r.oid]))
-        return self.reach.of(self.writes, calls)[1]
+        catalog = self.catalog
+
+        def afresh() -> list[Routine]:
+            calls = (r for r in catalog.defined.routines if r.is_attached or self.may_call(catalog.functions[r.oid]))
+            return sorted(self.reach.of(self.writes, calls)[1])
+
+        def unless_code_is_near(earlier: list[Routine], change: TableChange) -> list[Routine] | None:
+            marked = (each.marked(kind) for each in (change.before, change.after) for kind in _LEADS_TO_CODE)
+            return earlier if all(each.isdisjoint(change.relations) for each in marked) else None
+
+        return _ROUTINES.get(self.agent, catalog, afresh, unless_code_is_near) if catalog.has_routines else []
 
     def on_name(self, schema: str, name: str) -> set[str]:
         if schema in ("pg_catalog", "information_schema", "pg_toast"):
             return set()
-        return _listed(self.agent.tables, [(schema, name)])
+        return self._tables.on([(schema, name)])
 
     def on(self, relation: Relation) -> frozenset[str]:
         """The operations that the agent may ask for."""
         if relation.oid not in self._operations:
-            self._operations[relation.oid] = frozenset(self._look_up(relation))
+            self._operations[relation.oid] = _shared(frozenset(self._look_up(relation)))
         return self._operations[relation.oid]
 
     def _look_up(self, relation: Relation) -> set[str]:
@@ -113,10 +169,9 @@ class Permissions:
             return set() if builtins.is_secret(relation) else {"select"}
         # An index, and a sequence that a table owns, go by the table's name alone.
         governors = [other for other in self.catalog.governors(relation) if not self.owner(other)]
-        found = _listed(self.agent.tables, [(other.schema, other.name) for other in governors])
+        found = self._tables.on((other.schema, other.name) for other in governors)
         if relation.kind == "S" or relation.name == "pg_stat_statements":
-            exact = {pattern: ops for pattern, ops in self.agent.tables.items() if not pattern.is_glob}
-            named = _listed(exact, [(relation.schema, relation.name)])
+            named = self._tables.on([(relation.schema, relation.name)], exactly=True)
             return found | named if relation.kind == "S" else named  # it shows other connections' statements
         return found
 
@@ -145,12 +200,12 @@ class Permissions:
 
 
 def side_effects(agent: Agent, lineage: Sequence[tuple[str, str]]) -> set[str]:
-    return _listed(agent.side_effects, lineage)
+    return _indexed(agent).side_effects.on(lineage)
 
 
 def may_cause(agent: Agent, lineage: Sequence[tuple[str, str]]) -> set[str]:
     """The changes that may be found in a table afterwards, whoever made them."""
-    return _listed(agent.tables, lineage) | side_effects(agent, lineage)
+    return _indexed(agent).tables.on(lineage) | side_effects(agent, lineage)
 
 
 def table_limits(limits: Thresholds, quantity: str, names: Collection[tuple[str, str]]) -> list[Limit]:

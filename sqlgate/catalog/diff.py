@@ -1,10 +1,9 @@
 """What differs between two catalogs."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from sqlgate.catalog.model import Catalog
+from sqlgate.catalog.model import Catalog, Entry, Object
 
 Action = Literal["created", "dropped", "altered", "rewritten", "permissions changed"]
 
@@ -16,27 +15,29 @@ class Difference(NamedTuple):
 
 
 def differences(before: Catalog, after: Catalog) -> list[Difference]:
-    return [*_relations(before, after), *_other_objects(before, after)]
+    owners = before.differs_at(after)
+    relations = (each for oid in owners for each in _relation(oid, before.entry(oid), after.entry(oid)))
+    return [*relations, *_other_objects(objects_of(before, owners), objects_of(after, owners))]
 
 
-def _relations(before: Catalog, after: Catalog) -> Iterator[Difference]:
+def objects_of(catalog: Catalog, owners: list[int]) -> dict[str, Object]:
+    return {each[0]: each for oid in owners for each in catalog.entry(oid).objects}
+
+
+def _relation(oid: int, before: Entry, after: Entry) -> Iterator[Difference]:
+    old, new = before.lasting, after.lasting
+    if not (old and new):
+        action: Action = "created" if new else "dropped"
+        yield from (Difference(oid, action, f"{each.full_name} {action}") for each in (old, new) if each)
+        return
     # The digests leave OIDs out, so a default that now calls another function shows only in its xmin.
-    stamps: Counter[int] = Counter()
-    for catalog, sign in ((before, 1), (after, -1)):
-        for oid, _, _, stamp in catalog.defined.parts:
-            stamps[oid] += sign * stamp
-    for oid in sorted(before.parts.keys() | after.parts.keys()):
-        old, new = before.parts.get(oid), after.parts.get(oid)
-        if old is None or new is None:
-            action: Action = "created" if old is None else "dropped"
-            yield Difference(oid, action, f"{(old or new or {})['name']} {action}")
-            continue
-        if old != new or stamps[oid]:
-            yield Difference(oid, "altered", f"{old['name']} altered: {_describe(old, new)}")
-        if before.relations[oid].filenode != after.relations[oid].filenode:
-            yield Difference(oid, "rewritten", f"{old['name']} emptied or rewritten")
-        if before.grants(before.relations[oid]) != after.grants(after.relations[oid]):
-            yield Difference(oid, "permissions changed", f"permissions of {old['name']} changed")
+    was, now = before.definitions(old), after.definitions(new)
+    if was != now or before.parts != after.parts:
+        yield Difference(oid, "altered", f"{old.full_name} altered: {_describe(was, now)}")
+    if old.filenode != new.filenode:
+        yield Difference(oid, "rewritten", f"{old.full_name} emptied or rewritten")
+    if before.grants(old) != after.grants(new):
+        yield Difference(oid, "permissions changed", f"permissions of {old.full_name} changed")
 
 
 def _describe(old: dict[str, str], new: dict[str, str]) -> str:
@@ -47,14 +48,13 @@ def _describe(old: dict[str, str], new: dict[str, str]) -> str:
     return ", ".join(said) or "redefined"
 
 
-def _other_objects(before: Catalog, after: Catalog) -> Iterator[Difference]:
-    old, new = ({name: rest for name, *rest in catalog.defined.objects} for catalog in (before, after))
+def _other_objects(old: dict[str, Object], new: dict[str, Object]) -> Iterator[Difference]:
     for name in sorted(old.keys() | new.keys()):
         action: Action
         if name not in old or name not in new:
             action = "created" if name in new else "dropped"
-        elif old[name] != new[name]:
-            action = "altered" if old[name][0] != new[name][0] else "permissions changed"
+        elif old[name][:3] != new[name][:3]:
+            action = "altered" if old[name][1] != new[name][1] else "permissions changed"
         else:
             continue
         yield Difference(name, action, f"{name} {action}")

@@ -1,22 +1,43 @@
 """One moment's catalog, and Postgres's rules for finding a name in it."""
 
 import hashlib
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from copy import copy
 from functools import cached_property
-from typing import Final, NamedTuple
+from operator import attrgetter
+from typing import Any, Final, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
+from sqlgate.catalog.bookmark import Bookmark
+from sqlgate.catalog.digests import Digest, Member
+from sqlgate.catalog.overlay import LazyList, differing, overlaid, regrouped
 from sqlgate.catalog.routines import Routine
 from sqlgate.sql.facts import Name
 from sqlgate.sql.identifiers import split_identifiers
 from sqlgate.sql.versions import GRAMMAR_VERSION
 
+T = TypeVar("T")
 SearchPath = tuple[str, ...]
+Part = tuple[int, str, str, int]
+"""A relation, the name of something that it consists of, a digest of that, and its xmin."""
+Link = tuple[str, int, int, int]
+"""A kind, two OIDs, and a column's number."""
+Object = tuple[str, str | None, str, int]
+"""Anything but a relation: its name, a digest of its definition, its grants, and its owner."""
 FIRST_USER_OID: Final = 16384
 TEMP: Final = "pg_temp"
+REST: Final = 0
+"""The owner of all that belongs to no relation, type or function."""
+_FOREIGN_KEY_LINKS: Final = frozenset({"referenced_by", "cascades_update", "cascades_delete"})
+_REVERSED_LINKS: Final = {"parent": "child", "table": "owned"}
+_JUDGED_FIELDS: Final = ("relations", "functions", "types", "routines", "links")
+_ROW_FIELDS: Final = (*_JUDGED_FIELDS, "toast", "parts", "objects")
+_NOTHING: Final[Mapping[Any, Any]] = {}
 
 
 class Column(NamedTuple):
@@ -28,7 +49,7 @@ class Column(NamedTuple):
     generated: bool
 
 
-class Relation(Struct):
+class Relation(Struct, order=True, gc=False):
     oid: int
     schema: str
     name: str
@@ -99,22 +120,22 @@ class Cast(NamedTuple):
 class Document(Struct):
     """The result of one of the two catalog queries."""
 
-    relations: list[Relation]
-    functions: list[Function]
-    types: list[Type]
+    relations: Sequence[Relation] = ()
+    functions: Sequence[Function] = ()
+    types: Sequence[Type] = ()
     operator_names: list[str] = []
     output_names: list[str] | None = None
     """Of the functions' OUT parameters. None in a record from before they were kept."""
-    routines: list[Routine] = []
+    routines: Sequence[Routine] = ()
     version: int = GRAMMAR_VERSION
     encoding: str = "UTF8"
     role: str = ""
     temp_schema: str | None = None
     schemas: dict[str, bool] = {}
-    toast: list[int] = []
-    parts: list[tuple[int, str, str, int]] = []
-    links: list[tuple[str, int, int, int]] = []
-    objects: list[tuple[str, str | None, str]] = []
+    toast: Sequence[int] = ()
+    parts: Sequence[Part] = ()
+    links: Sequence[Link] = ()
+    objects: Sequence[Object] = ()
     operators: list[Operator] = []
     casts: list[Cast] = []
     configured: list[str] = []
@@ -127,45 +148,239 @@ class Document(Struct):
 
     def for_judging(self) -> "Document":
         """Without what only the digests need, for the ledger."""
-        return msgspec.structs.replace(self, parts=[], objects=[], toast=[])
+        lists: dict[str, Any] = {field: list(getattr(self, field)) for field in _JUDGED_FIELDS}
+        return replace(self, **lists, parts=[], objects=[], toast=[])
+
+    @property
+    def rest(self) -> dict[str, Any]:
+        """The fields that are not lists of what relations, types and functions own."""
+        return {field: getattr(self, field) for field in self.__struct_fields__ if field not in _ROW_FIELDS}
 
     @classmethod
     def decode(cls, text: bytes) -> "Document":
-        document = msgspec.json.decode(text, type=cls)
-        document.relations.sort(key=lambda relation: relation.oid)
-        for relation in document.relations:
-            if relation.temporary:
-                relation.schema = TEMP
+        document = decode_json(text, cls)
         names = {relation.name for relation in document.relations}
-        for routine in document.routines:
-            routine.scan(names)
-        return document
+        relations = sorted(document.relations, key=attrgetter("oid"))
+        routines = [routine.scanned(routine.words(), names.__contains__) for routine in document.routines]
+        return replace(document, relations=relations, routines=routines)
+
+    def entries(self) -> "dict[int, Entry]":
+        """By owner."""
+        entries = defaultdict[int, Entry](Entry)
+        for relation in self.relations:
+            entries[relation.oid].relation = replace(relation, schema=TEMP) if relation.temporary else relation
+        for function in self.functions:
+            entries[function.oid].function = function
+        for type_ in self.types:
+            entries[type_.oid].type = type_
+        for routine in self.routines:
+            entries[routine.oid].routines += (routine,)
+        for oid in self.toast:
+            entries[oid].is_toast = True
+        for part in self.parts:
+            entries[part[0]].parts += (part,)
+        for link in sorted(self.links):
+            entries[link[2] if link[0] in _FOREIGN_KEY_LINKS else link[1]].links += (link,)
+        for each in self.objects:
+            entries[each[3]].objects += (each,)
+        return dict(entries)
+
+
+def decode_json(text: bytes, kind: type[T]) -> T:
+    """A byte that is not UTF-8 becomes U+FFFD and its value in hex, so that names which differ still do."""
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except (UnicodeDecodeError, msgspec.DecodeError):
+        escaped = text.decode(errors="surrogateescape")
+        repaired = re.sub("[\udc80-\udcff]", lambda byte: f"\ufffd{ord(byte[0]) & 0xFF:02x}", escaped)
+        return msgspec.json.decode(repaired, type=kind)
+
+
+class Entry(Struct, gc=False):
+    """All that one OID owns. It is the unit in which a catalog is read again, compared and recorded."""
+
+    relation: Relation | None = None
+    function: Function | None = None
+    type: Type | None = None
+    is_toast: bool = False
+    routines: tuple[Routine, ...] = ()
+    parts: tuple[Part, ...] = ()
+    links: tuple[Link, ...] = ()
+    objects: tuple[Object, ...] = ()
+
+    @property
+    def lasting(self) -> Relation | None:
+        return self.relation if self.relation and not self.relation.temporary else None
+
+    def definitions(self, relation: Relation) -> dict[str, str]:
+        """Of each thing that its relation consists of."""
+        return {
+            "name": relation.full_name,
+            "storage": f"{relation.kind} {relation.storage}",
+            **{f"column {column.name}": column.definition for column in relation.columns},
+            **{part: digest for _, part, digest, _ in self.parts},
+        }
+
+    def grants(self, relation: Relation) -> list[str]:
+        columns = sorted(column.grants for column in relation.columns if column.grants)
+        return [relation.grants, *columns, *(digest for _, part, digest, _ in self.parts if part.startswith("policy "))]
+
+
+NO_ENTRY: Final = Entry()
+
+
+def rows_of(entries: Mapping[int, Entry]) -> dict[str, Any]:
+    """A document's lists, each of which is made only if it is used."""
+    ordered = LazyList(lambda: sorted(entries.items()))
+
+    def one(field: str) -> LazyList[Any]:
+        return LazyList(lambda: [row for _, entry in ordered if (row := getattr(entry, field))])
+
+    def many(field: str) -> LazyList[Any]:
+        return LazyList(lambda: [row for _, entry in ordered for row in getattr(entry, field)])
+
+    return {
+        **{f"{field}s": one(field) for field in ("relation", "function", "type")},
+        **{field: many(field) for field in ("routines", "parts", "links", "objects")},
+        "toast": LazyList(lambda: [oid for oid, entry in ordered if entry.is_toast]),
+    }
+
+
+def _index_rows(entries: Iterable[Entry]) -> dict[str, list[tuple[Hashable, Any]]]:
+    """For each index, the keys and values that these entries put in it. Each kind of link is an index."""
+    rows = defaultdict[str, list[tuple[Hashable, Any]]](list)
+    for entry in entries:
+        if relation := entry.relation:
+            rows["relations named"].append((relation.name, relation))
+            if relation.row_type:
+                rows["relation of type"].append((relation.row_type, relation))
+            if relation.temporary:
+                rows["temporary"].append((relation.oid, (relation.oid, 0)))
+            if relation.kind == "f":
+                rows["foreign"].append((relation.oid, (relation.oid, 0)))
+        if function := entry.function:
+            rows["functions named"].append((function.name, function))
+        if type_ := entry.type:
+            rows["types named"].append((type_.name, type_))
+            if type_.array and type_.oid >= FIRST_USER_OID:
+                rows["element of array"].append((type_.array, type_.oid))
+        for routine in entry.routines:
+            rows["routines"] += (routine.oid, routine), (routine.name, routine)
+        for kind, oid, other, number in entry.links:
+            rows[kind].append((oid, (other, number)))
+            if kind in _REVERSED_LINKS:
+                rows[_REVERSED_LINKS[kind]].append((other, (oid, 0)))
+    return rows
+
+
+def _members(entries: Mapping[int, Entry]) -> tuple[list[Member], list[Member]]:
+    """What these entries put in the schema's digest, and in that of the permissions."""
+    schema: list[Member] = []
+    permissions: list[Member] = []
+    for oid, entry in entries.items():
+        for name, digest, grants, _ in entry.objects:
+            permissions.append((0, name, oid, grants))
+            if digest is not None:
+                schema.append((0, name, oid, digest))
+        if relation := entry.lasting:
+            schema.append((1, relation.full_name, oid, entry.definitions(relation)))
+            permissions.append((1, relation.full_name, oid, entry.grants(relation)))
+    return schema, permissions
 
 
 class Catalog:
+    """It never changes. One that is made from another shares all that is the same in both."""
+
     def __init__(self, built_in: Document, defined: Document) -> None:
-        self.built_in, self.defined = built_in, defined
-        self.version = built_in.version
-        self.relations = {relation.oid: relation for relation in built_in.relations + defined.relations}
-        self._by_name = {(relation.schema, relation.name): relation for relation in self.relations.values()}
-        self.functions = {function.oid: function for function in built_in.functions + defined.functions}
-        self._overloads: dict[str, list[Function]] = defaultdict(list)
-        for function in self.functions.values():
-            self._overloads[function.name].append(function)
-        self.types = {type_.oid: type_ for type_ in built_in.types + defined.types}
-        self.types_named: dict[str, list[Type]] = defaultdict(list)
-        for type_ in self.types.values():
-            self.types_named[type_.name].append(type_)
-        self._links: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
-        self._marked: dict[str, set[int]] = defaultdict(set)
-        for kind, oid, other, number in defined.links:
-            self._marked[kind].add(oid)
-            self._links[kind, oid].append((other, number))
-            if kind in ("parent", "table"):
-                self._links["child" if kind == "parent" else "owned", other].append((oid, 0))
+        self.built_in, self.version = built_in, built_in.version
+        self.bookmark: Bookmark | None = None
+        """Kept by the reader, for the shared catalog: a moment at which it was the server's."""
+        self.entries: Mapping[int, Entry] = {}
+        self.relations: Mapping[int, Relation] = {}
+        self.functions: Mapping[int, Function] = {}
+        self.types: Mapping[int, Type] = {}
+        self._toast: Mapping[int, bool] = {}
+        self._indexes: dict[str, Mapping[Any, tuple[Any, ...]]] = {}
+        self._digests: tuple[Digest, Digest] | None = None
+        self._index({}, built_in.entries())
+        self._take(defined.entries(), defined)
+
+    def changed(self, entries: Mapping[int, Entry], rest: Mapping[str, Any]) -> "Catalog":
+        """With these entries, of which an empty one removes, and these fields. Itself, if that changes nothing."""
+        entries = {oid: entry for oid, entry in entries.items() if entry != self.entry(oid)}
+        if not entries and all(value == getattr(self.defined, field) for field, value in rest.items()):
+            return self
+        other = copy(self)
+        other.bookmark = None
+        for cached in ("any_path", "_field_names", "_by_schema"):
+            vars(other).pop(cached, None)
+        other._take(entries, replace(self.defined, **rest))
+        return other
+
+    def _take(self, new: Mapping[int, Entry], rest: Document) -> None:
+        old = {oid: self.entries[oid] for oid in new if oid in self.entries}
+        self.entries = overlaid(self.entries, {oid: None if e == NO_ENTRY else e for oid, e in new.items()})
+        self.defined = replace(rest, **rows_of(self.entries))
+        self._index(old, new)
+        if self._digests:
+            schema, permissions = map(Digest.changed, self._digests, _members(old), _members(new))
+            self._digests = schema, permissions
         self._ancestry: dict[int, tuple[tuple[tuple[str, str], ...], str]] = {}
-        self.toast = frozenset(defined.toast)
-        self.has_temporary = any(relation.temporary for relation in defined.relations)
+        self.toast: Set[int] = self._toast.keys()
+        self.types_named: Mapping[str, Sequence[Type]] = self._indexes.get("types named", _NOTHING)
+        self.has_temporary = bool(self.marked("temporary"))
+
+    def _index(self, old: Mapping[int, Entry], new: Mapping[int, Entry]) -> None:
+        def column(field: str) -> dict[int, Any]:
+            gone = {oid: None for oid, entry in old.items() if getattr(entry, field)}
+            return gone | {oid: value for oid, entry in new.items() if (value := getattr(entry, field))}
+
+        self.relations = overlaid(self.relations, column("relation"))
+        self.functions = overlaid(self.functions, column("function"))
+        self.types = overlaid(self.types, column("type"))
+        self._toast = overlaid(self._toast, column("is_toast"))
+        removed, added = _index_rows(old.values()), _index_rows(new.values())
+        self._indexes = self._indexes | {
+            name: regrouped(self._indexes.get(name, _NOTHING), removed[name], added[name])
+            for name in {*removed, *added}
+        }
+
+    def _look_up(self, index: str, key: Hashable) -> tuple[Any, ...]:
+        found: tuple[Any, ...] = self._indexes.get(index, _NOTHING).get(key, ())
+        return found
+
+    def entry(self, oid: int) -> Entry:
+        return self.entries.get(oid, NO_ENTRY)
+
+    def differs_at(self, other: "Catalog") -> list[int]:
+        """The owners whose entries differ, in order. It costs as much as the difference, if one came from the other."""
+        return sorted(differing(self.entries, other.entries))
+
+    def named(self, name: str) -> Sequence[Relation]:
+        """In any schema."""
+        return self._look_up("relations named", name)
+
+    def relations_in(self, schema: str | None, name: str | None) -> Sequence[Relation]:
+        """None stands for any. The system's own are among them."""
+        if name is not None:
+            return [relation for relation in self.named(name) if schema in (None, relation.schema)]
+        return self._by_schema.get(schema, ())
+
+    @cached_property
+    def _by_schema(self) -> Mapping[str | None, Sequence[Relation]]:
+        found = defaultdict[str | None, list[Relation]](list)
+        for relation in (*self.built_in.relations, *self.defined.relations):
+            found[relation.schema].append(relation)
+            found[None].append(relation)
+        return found
+
+    def routines_known_as(self, key: int | str) -> Sequence[Routine]:
+        """By OID or by name."""
+        return self._look_up("routines", key)
+
+    @property
+    def has_routines(self) -> bool:
+        return bool(self._indexes.get("routines"))
 
     def search_path(self, setting: str) -> SearchPath:
         """The schemas that Postgres searches, in order, the implicit ones included."""
@@ -192,10 +407,9 @@ class Catalog:
     def relation(self, name: Name, path: SearchPath = ()) -> Relation | None:
         if name.name.startswith("pg_toast_"):  # not listed here, so the server might find one first
             return None
-        for schema in (self.canonical(name.schema),) if name.schema else path:
-            if found := self._by_name.get((schema, name.name)):
-                return found
-        return None
+        found = {relation.schema: relation for relation in self.named(name.name)}
+        schemas = (self.canonical(name.schema),) if name.schema else path
+        return next((found[schema] for schema in schemas if schema in found), None)
 
     def name_in(self, text: str) -> Name | None:
         """The relation that a string names, as in `nextval('s')`. None for an OID, and for what is no name."""
@@ -212,44 +426,40 @@ class Catalog:
 
     def types_within(self, oids: Iterable[int]) -> set[int]:
         """These types, and all that their values can yield: base types, fields, elements and arrays."""
-        rows = {relation.row_type: relation for relation in self.relations.values()}
-        elements = {kind.array: kind.oid for kind in self.defined.types}
         found: set[int] = set()
         todo = list(oids)
         while todo:
             if (kind := self.types.get(todo.pop())) and kind.oid not in found:
                 found.add(kind.oid)
-                fields = rows[kind.oid].columns if kind.oid in rows else ()
-                todo += [kind.base, kind.array, elements.get(kind.oid, 0), *(column.type for column in fields)]
+                todo += [kind.base, kind.array, *self._look_up("element of array", kind.oid)]
+                todo += [column.type for row in self._look_up("relation of type", kind.oid) for column in row.columns]
         return found
 
     def overloads(self, name: Name, path: SearchPath) -> list[Function]:
         schemas = (name.schema,) if name.schema else path
-        return [function for function in self._overloads.get(name.name, ()) if function.schema in schemas]
+        return [function for function in self._look_up("functions named", name.name) if function.schema in schemas]
 
     def linked(self, kind: str, relation: Relation) -> list[Relation]:
         """`parent`, `child`, `table` (of an index or sequence), `owned`, `referenced_by`, `cascades_update`,
         `cascades_delete`, `sequence` (that a default draws from) or `source` (of a view); and see `extension_links`."""
-        oids = dict.fromkeys(oid for oid, _ in self._links.get((kind, relation.oid), ()))
+        oids = dict.fromkeys(oid for oid, _ in self._look_up(kind, relation.oid))
         return [self.relations[oid] for oid in oids if oid in self.relations]
 
     def marked(self, kind: str) -> Set[int]:
-        """The relations or functions that have a link of this kind."""
-        return self._marked.get(kind, frozenset())
+        """The relations or functions that have a link of this kind, or are `temporary` or `foreign`."""
+        return self._indexes.get(kind, _NOTHING).keys()
 
     def is_marked(self, kind: str, oid: int) -> bool:
-        return (kind, oid) in self._links
+        return oid in self._indexes.get(kind, _NOTHING)
 
     def linked_columns(self, kind: str, relation: Relation, other: Relation) -> list[str]:
         """The columns of `other` that are this relation's `key`, a view's `source`, or `indexed` by an index."""
-        numbers = {number for oid, number in self._links.get((kind, relation.oid), ()) if oid == other.oid}
+        numbers = {number for oid, number in self._look_up(kind, relation.oid) if oid == other.oid}
         return [column.name for column in other.columns if column.number in numbers]
 
     def generated_from(self, relation: Relation, column: Column) -> list[str]:
         """The columns that a generated column is computed from."""
-        numbers = {
-            source for own, source in self._links.get(("generated_from", relation.oid), ()) if own == column.number
-        }
+        numbers = {source for own, source in self._look_up("generated_from", relation.oid) if own == column.number}
         return [other.name for other in relation.columns if other.number in numbers]
 
     def columns_read_by(self, view: Relation, table: Relation) -> list[str]:
@@ -298,7 +508,7 @@ class Catalog:
 
     def bound_to(self, oid: int) -> list[int]:
         """The functions and relations behind a relation's triggers and rules, a view's calls or a parsed body."""
-        return [other for other, _ in self._links.get(("runs", oid), ())]
+        return [other for other, _ in self._look_up("runs", oid)]
 
     def triggers_may_skip(self, relation: Relation) -> bool:
         return any(self.is_marked("may_skip", other.oid) for other in self.reachable(relation, "child"))
@@ -306,37 +516,19 @@ class Catalog:
     def triggers_may_write(self, relation: Relation) -> bool:
         return any(self.is_marked("may_write", other.oid) for other in self.reachable(relation, "child"))
 
-    @cached_property
-    def parts(self) -> dict[int, dict[str, str]]:
-        """For each lasting relation, the definition of each thing that it consists of."""
-        parts = {
-            relation.oid: {
-                "name": relation.full_name,
-                "storage": f"{relation.kind} {relation.storage}",
-                **{f"column {column.name}": column.definition for column in relation.columns},
-                **{f"parent {parent.full_name}": "" for parent in self.linked("parent", relation)},
-            }
-            for relation in self.defined.relations
-            if not relation.temporary
-        }
-        for oid, part, digest, _ in self.defined.parts:
-            parts[oid][part] = digest
-        return parts
-
-    def grants(self, relation: Relation) -> list[str]:
-        policies = [item for item in self.parts[relation.oid].items() if item[0].startswith("policy ")]
-        columns = sorted(column.grants for column in relation.columns if column.grants)
-        return [relation.grants, *columns, *(digest for _, digest in policies)]
-
-    @cached_property
+    @property
     def schema_digest(self) -> str:
-        objects = {name: digest for name, digest, _ in self.defined.objects if digest is not None}
-        return digest_of([objects, {parts["name"]: parts for parts in self.parts.values()}])
+        return self._kept_digests()[0].text
 
-    @cached_property
+    @property
     def permission_digest(self) -> str:
-        relations = {parts["name"]: self.grants(self.relations[oid]) for oid, parts in self.parts.items()}
-        return digest_of([{name: grants for name, _, grants in self.defined.objects}, relations])
+        return self._kept_digests()[1].text
+
+    def _kept_digests(self) -> tuple[Digest, Digest]:
+        if self._digests is None:
+            schema, permissions = _members(self.entries)
+            self._digests = Digest.of(schema), Digest.of(permissions)
+        return self._digests
 
 
 def digest_of(value: object) -> str:

@@ -4,13 +4,17 @@ They read raw catalog rows and deparse nothing: deparsing locks the table, and w
 the very transaction that is being judged.
 """
 
+from collections.abc import Callable
 from typing import Final
 
-from sqlgate.catalog.extension_links import EXTENSION_LINKS
+from sqlgate.catalog import watch
+from sqlgate.wire.encodings import codec_of
 
 SETTINGS: Final = {
     "search_path": "pg_catalog, pg_temp",
     "jit": "off",
+    "max_parallel_workers_per_gather": "0",
+    "plan_cache_mode": "force_generic_plan",  # planning `CHANGES` takes longer than running it
     "statement_timeout": "60s",
     "citus.show_shards_for_app_name_prefixes": "*",  # or Citus leaves them out of pg_class
 }
@@ -18,8 +22,28 @@ SETTINGS: Final = {
 _FIRST_USER_OID: Final = 16384
 
 
+def _undefined_bytes(encoding: str) -> str:
+    undefined = (byte for byte in range(128, 256) if not bytes([byte]).decode(codec_of(encoding) or "", "ignore"))
+    return "".join(f"\\x{byte:x}" for byte in undefined)
+
+
+# Postgres stores any byte in these, and then cannot convert the few that stand for no character.
+_WITH_GAPS: Final = (
+    *(f"WIN{page}" for page in (874, 1250, 1251, 1252, 1253, 1254, 1255, 1257, 1258)),
+    *("LATIN3", "ISO_8859_6", "ISO_8859_7", "ISO_8859_8"),
+)
+_GAPS: Final = " ".join(f"WHEN '{encoding}' THEN '[{_undefined_bytes(encoding)}]'" for encoding in _WITH_GAPS)
+
+
+def _as_bytes(text: str) -> str:
+    """UTF-8, but for SQL_ASCII, whose bytes need not be valid in any encoding. See `model.decode_json`."""
+    return f"""(SELECT CASE WHEN getdatabaseencoding() IN ('UTF8', 'SQL_ASCII') THEN convert_to(text, 'SQL_ASCII')
+        ELSE convert_to(regexp_replace(text, CASE getdatabaseencoding() {_GAPS} ELSE chr(127) END, chr(127), 'g'),
+            'UTF8') END FROM (SELECT {text} OFFSET 0) AS unconverted (text))"""
+
+
 def _digest(text: str) -> str:
-    return f"encode(sha256(textsend({text})), 'hex')"
+    return f"encode(sha256({_as_bytes(text)}), 'hex')"
 
 
 def _portable(tree: str) -> str:
@@ -45,8 +69,12 @@ _TYPES_WITHOUT_TEXT: Final = _types_and_arrays(f"""typtype <> 'd' AND typname !~
 _EXTENSION_TYPES: Final = _types_and_arrays(f"oid >= {_FIRST_USER_OID} AND typtype = 'b' AND typcategory <> 'A'")
 
 
-def _names(mine: str, is_chunk: str = "false") -> str:
-    """Relations, functions and types: those that came with the server, or all the others."""
+Scope = Callable[[str], str]
+"""Makes the condition under which the object with this OID is read."""
+
+
+def _names(mine: Scope, is_chunk: str = "false") -> str:
+    """Relations, functions and types."""
     return f"""
     'relations', (SELECT coalesce(json_agg(json_build_object(
         'oid', c.oid::int8, 'schema', n.nspname, 'name', c.relname, 'kind', c.relkind,
@@ -65,8 +93,7 @@ def _names(mine: str, is_chunk: str = "false") -> str:
             FROM pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
                 AND c.relkind NOT IN ('i', 'I')), '[]'))), '[]')
         FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-        WHERE c.oid {mine} AND n.nspname !~ '^pg_toast'
-            AND (c.relpersistence <> 't' OR n.oid = pg_my_temp_schema())),
+        WHERE {mine("c.oid")} AND n.nspname !~ '^pg_toast'),
     'functions', (SELECT coalesce(json_agg(json_build_array(p.oid::int8, n.nspname, p.proname, p.provolatile,
             CASE WHEN p.prokind = 'p' THEN 0 ELSE p.pronargs - p.pronargdefaults END,
             CASE WHEN p.prokind <> 'p' AND p.provariadic = 0 THEN p.pronargs ELSE 1 << 30 END,
@@ -78,14 +105,18 @@ def _names(mine: str, is_chunk: str = "false") -> str:
         FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace
         LEFT JOIN pg_depend d ON d.classid = 'pg_proc'::regclass AND d.objid = p.oid AND d.deptype = 'e'
         LEFT JOIN pg_extension x ON x.oid = d.refobjid
-        WHERE p.oid {mine} AND n.nspname !~ '^pg_temp'),
-    'output_names', (SELECT coalesce(json_agg(DISTINCT name), '[]')
-        FROM pg_proc, unnest(proargnames, proargmodes) AS arguments (name, mode)
-        WHERE oid {mine} AND mode IN ('o', 'b', 't') AND name <> ''),
+        WHERE {mine("p.oid")} AND n.nspname !~ '^pg_temp'),
     'types', (SELECT coalesce(json_agg(json_build_array(t.oid::int8, n.nspname, t.typname, t.typcategory,
             t.typbasetype::int8, t.typarray::int8) ORDER BY t.oid), '[]')
         FROM pg_type t JOIN pg_namespace n ON n.oid = t.typnamespace
-        WHERE t.oid {mine} AND (n.nspname !~ '^pg_temp' OR n.oid = pg_my_temp_schema()))"""
+        WHERE {mine("t.oid")})"""
+
+
+def _output_names(mine: str) -> str:
+    return f"""'output_names', (SELECT coalesce(json_agg(DISTINCT name), '[]')
+        FROM pg_proc, unnest(proargnames, proargmodes) AS arguments (name, mode)
+        WHERE oid {mine} AND proargmodes IS NOT NULL AND mode IN ('o', 'b', 't') AND name <> ''
+            AND pronamespace::regnamespace::text !~ '^pg_temp')"""
 
 
 _USER: Final = f">= {_FIRST_USER_OID}"
@@ -108,6 +139,8 @@ _PARTS: Final = f"""
         xmin FROM pg_sequence
     UNION ALL SELECT objoid, 'comment ' || objsubid, description, xmin FROM pg_description
         WHERE classoid = 'pg_class'::regclass AND objoid {_USER}
+    UNION ALL SELECT inhrelid, 'parent ' || nspname || '.' || relname, NULL, '0' FROM pg_inherits
+        JOIN pg_class c ON c.oid = inhparent JOIN pg_namespace n ON n.oid = relnamespace
     UNION ALL SELECT polrelid, 'policy ' || polname, concat_ws(' ', polcmd, polpermissive, polroles::regrole[],
         {_portable("polqual")}, {_portable("polwithcheck")}), xmin FROM pg_policy"""
 
@@ -120,6 +153,7 @@ _NEEDS_ORDER: Final = (
     r"|:aggtype (?!(16|20|21|23|700|701|790|1082|1114|1184|1186|1700) )"
 )
 
+# A link is read again when the object in its second column changes. It may depend only on what `watch` ties to that.
 _LINKS: Final = f"""
     SELECT 'parent', inhrelid, inhparent, 0 FROM pg_inherits
     UNION ALL SELECT *, 0 FROM extension_links
@@ -129,16 +163,13 @@ _LINKS: Final = f"""
     UNION ALL SELECT 'table', indexrelid, indrelid, 0 FROM pg_index WHERE indrelid {_USER}
     UNION ALL SELECT 'table', objid, refobjid, 0 FROM pg_depend JOIN pg_sequence ON seqrelid = objid
         WHERE classid = 'pg_class'::regclass AND refclassid = classid AND deptype IN ('a', 'i')
-    UNION ALL SELECT 'referenced_by', confrelid, conrelid, 0 FROM pg_constraint WHERE contype = 'f'
-    UNION ALL SELECT 'cascades_' || operation, confrelid, conrelid, 0 FROM pg_constraint,
-        LATERAL (VALUES ('update', confupdtype), ('delete', confdeltype)) AS actions (operation, action)
-        WHERE action IN ('c', 'n', 'd')
     UNION ALL SELECT 'runs', tgrelid, tgfoid, 0 FROM pg_trigger WHERE NOT tgisinternal
-    UNION ALL SELECT DISTINCT 'runs', coalesce(ev_class, objid), refobjid, 0 FROM pg_depend
-        LEFT JOIN pg_rewrite r ON classid = 'pg_rewrite'::regclass AND r.oid = objid
-        WHERE refobjid {_USER} AND refclassid IN ('pg_class'::regclass, 'pg_proc'::regclass)
-            AND (classid = 'pg_proc'::regclass OR ev_type <> '1'
-                OR (ev_type = '1' AND refclassid = 'pg_proc'::regclass))
+    UNION ALL SELECT DISTINCT 'runs', objid, refobjid, 0 FROM pg_depend WHERE classid = 'pg_proc'::regclass
+        AND refobjid {_USER} AND refclassid IN ('pg_class'::regclass, 'pg_proc'::regclass)
+    UNION ALL SELECT DISTINCT 'runs', ev_class, refobjid, 0 FROM pg_rewrite r
+        JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND r.oid = objid
+        WHERE refobjid {_USER}
+            AND (refclassid = 'pg_proc'::regclass OR (refclassid = 'pg_class'::regclass AND ev_type <> '1'))
     UNION ALL SELECT 'key', conrelid, conrelid, unnest(conkey) FROM pg_constraint
         WHERE contype = 'p' AND NOT condeferrable
     UNION ALL SELECT 'primary_key', conrelid, conindid, 0 FROM pg_constraint WHERE contype = 'p' AND conrelid {_USER}
@@ -169,6 +200,13 @@ _LINKS: Final = f"""
     UNION ALL SELECT 'may_skip', ev_class, ev_class, 0 FROM pg_rewrite WHERE ev_type <> '1'
     UNION ALL SELECT 'may_write', ev_class, ev_class, 0 FROM pg_rewrite WHERE ev_type <> '1'"""
 
+# These belong to the table in their third column.
+_FOREIGN_KEYS: Final = """
+    SELECT 'referenced_by', confrelid, conrelid, 0 FROM pg_constraint WHERE contype = 'f'
+    UNION ALL SELECT 'cascades_' || operation, confrelid, conrelid, 0 FROM pg_constraint,
+        LATERAL (VALUES ('update', confupdtype), ('delete', confdeltype)) AS actions (operation, action)
+        WHERE contype = 'f' AND action IN ('c', 'n', 'd')"""
+
 # A stored expression names relations by OID, unless it calls regclass(text), pg_get_serial_sequence or to_regclass.
 _LATE_BOUND: Final = f"""
     SELECT relation, string_agg('$$' || (SELECT string_agg(chr(byte::int), '' ORDER BY place)
@@ -196,14 +234,16 @@ _ROUTINES: Final = f"""
 
 _OBJECTS: Final = f"""
     SELECT 'function ' || oid::regprocedure, concat_ws(' ', prosrc, {_portable("prosqlbody")}, provolatile,
-        prosecdef, proconfig), concat_ws(' ', proowner::regrole, proacl) FROM pg_proc
+        prosecdef, proconfig), concat_ws(' ', proowner::regrole, proacl), oid FROM pg_proc
         WHERE oid {_USER} AND pronamespace::regnamespace::text !~ '^pg_temp'
     UNION ALL SELECT 'type ' || oid::regtype, concat_ws(' ', typtype, typbasetype::regtype, typnotnull, typdefault,
         ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder),
         ARRAY(SELECT {_portable("conbin")} FROM pg_constraint WHERE contypid = t.oid ORDER BY conname)),
-        concat_ws(' ', typowner::regrole, typacl) FROM pg_type t
-        WHERE oid {_USER} AND typrelid = 0 AND typcategory <> 'A'
-    UNION ALL SELECT 'schema ' || nspname, '', concat_ws(' ', nspowner::regrole, nspacl) FROM pg_namespace
+        concat_ws(' ', typowner::regrole, typacl), oid FROM pg_type t
+        WHERE oid {_USER} AND typrelid = 0 AND typcategory <> 'A'"""
+
+_OTHER_OBJECTS: Final = f"""
+    SELECT 'schema ' || nspname, '', concat_ws(' ', nspowner::regrole, nspacl) FROM pg_namespace
         WHERE nspname !~ '^pg_'
     UNION ALL SELECT 'operator ' || oid::regoperator, oprcode::text, '' FROM pg_operator WHERE oid {_USER}
     UNION ALL SELECT concat_ws(' ', 'cast', castsource::regtype, casttarget::regtype),
@@ -220,62 +260,97 @@ _OBJECTS: Final = f"""
         ARRAY(SELECT roleid::regrole::text FROM pg_auth_members WHERE member = r.oid ORDER BY 1))
         FROM pg_roles r WHERE rolname !~ '^pg_'"""
 
-BUILT_IN: Final = f"""SELECT convert_to(json_build_object({_names(f"< {_FIRST_USER_OID}")},
-    'version', current_setting('server_version_num')::int, 'encoding', current_setting('server_encoding'),
-    'operator_names', (SELECT json_agg(DISTINCT oprname) FROM pg_operator WHERE oid < {_FIRST_USER_OID})
-    )::text, 'UTF8')"""
 
-DEFINED: Final = f"""WITH extension_links AS ({EXTENSION_LINKS})
-    SELECT convert_to(json_build_object({_names(_USER, _IS_CHUNK)},
+def _rows(within: Scope) -> str:
+    """All that belongs to one relation, type or function."""
+
+    def defined(oid: str) -> str:
+        return f"{oid} {_USER} AND {within(oid)}"
+
+    return f"""{_names(defined, _IS_CHUNK)},
+    'toast', ARRAY(SELECT c.oid::int8 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+        WHERE {defined("c.oid")} AND nspname ^@ 'pg_toast'),
+    'parts', (SELECT coalesce(json_agg(json_build_array(relation::int8, part, coalesce({_digest("definition")}, ''),
+            stamp::text::int8) ORDER BY relation, part), '[]')
+        FROM ({_PARTS}) AS parts (relation, part, definition, stamp)
+        WHERE {defined("relation")} AND relation NOT IN (SELECT oid FROM temporary)),
+    'links', (SELECT coalesce(json_agg(json_build_array(kind, a::int8, b::int8, number)), '[]') FROM (
+        SELECT * FROM ({_LINKS}) AS links (kind, a, b, number) WHERE {within("a")}
+        UNION ALL SELECT * FROM ({_FOREIGN_KEYS}) AS links (kind, a, b, number) WHERE {within("b")}) AS links),
+    'objects', (SELECT coalesce(json_agg(json_build_array(name, {_digest("definition")}, grants, oid::int8)
+            ORDER BY name), '[]')
+        FROM (SELECT * FROM ({_OBJECTS}) AS objects (name, definition, grants, oid) WHERE {within("oid")}
+            UNION ALL SELECT *, 0 FROM ({_OTHER_OBJECTS}) AS others WHERE {within("0::oid")}) AS objects),
+    'routines', (SELECT coalesce(json_agg(json_build_object('oid', oid::int8, 'name', name, 'path', path,
+            'user', runs_as, 'is_attached', attached, 'is_dynamic', dynamic, 'source', source) ORDER BY oid), '[]')
+        FROM ({_ROUTINES}) AS routines (oid, name, path, runs_as, attached, dynamic, source) WHERE {within("oid")})"""
+
+
+def _everything(oid: str) -> str:
+    return f"{oid} NOT IN {watch.OTHERS_TEMPORARY}"
+
+
+def _changed(oid: str) -> str:
+    return f"{oid} = ANY ((TABLE found)::oid[])"
+
+
+# Read again after any change.
+_STATE: Final = f"""'temp_schema', nullif(pg_my_temp_schema(), 0)::regnamespace,
+    'defers_anything', EXISTS (SELECT FROM pg_trigger WHERE tgdeferrable AND {_everything("tgrelid")}),
+    'defers_triggers', EXISTS (SELECT FROM pg_trigger
+        WHERE tgdeferrable AND NOT tgisinternal AND {_everything("tgrelid")})"""
+
+# Read again with owner 0. A schema that has just been dropped has NULL for its privileges.
+_REST: Final = f"""{_output_names(_USER)}, 'role', current_user,
     'has_citus', EXISTS (SELECT FROM pg_extension WHERE extname = 'citus'),
     'has_table_access_methods', EXISTS (SELECT FROM pg_am WHERE amtype = 't' AND amname <> 'heap'),
-    'role', current_user, 'temp_schema', nullif(pg_my_temp_schema(), 0)::regnamespace,
-    'schemas', (SELECT json_object_agg(nspname, has_schema_privilege(oid, 'USAGE')) FROM pg_namespace
-        WHERE nspname !~ '^pg_(toast_)?temp'),
-    'toast', (SELECT coalesce(json_agg(c.oid::int8 ORDER BY c.oid), '[]') FROM pg_class c
-        WHERE relnamespace IN ('pg_toast'::regnamespace,
-            (SELECT oid FROM pg_namespace WHERE nspname = 'pg_toast_' || substr(
-                pg_my_temp_schema()::regnamespace::text, 4)))),
-    'parts', (SELECT coalesce(json_agg(json_build_array(c.oid::int8, part, {_digest("definition")},
-            stamp::text::int8) ORDER BY c.oid, part), '[]')
-        FROM ({_PARTS}) AS parts (relation, part, definition, stamp) JOIN pg_class c ON c.oid = relation
-        WHERE c.oid {_USER} AND relpersistence <> 't' AND relnamespace <> 'pg_toast'::regnamespace),
-    'links', (SELECT coalesce(json_agg(json_build_array(kind, a::int8, b::int8, number) ORDER BY kind, a, b, number),
-            '[]') FROM ({_LINKS}) AS links (kind, a, b, number)),
-    'objects', (SELECT json_agg(json_build_array(name, {_digest("definition")}, grants) ORDER BY name)
-        FROM ({_OBJECTS}) AS objects (name, definition, grants)),
+    'schemas', (SELECT json_object_agg(nspname, has_schema_privilege(oid, 'USAGE') IS TRUE ORDER BY oid)
+        FROM pg_namespace WHERE nspname !~ '^pg_(toast_)?temp'),
     'operators', (SELECT coalesce(json_agg(json_build_array(nspname, oprname, oprcode::oid::int8,
             ARRAY[oprleft, oprright]::int8[]) ORDER BY o.oid), '[]')
         FROM pg_operator o JOIN pg_namespace n ON n.oid = oprnamespace WHERE o.oid {_USER} AND oprcode <> 0),
     'casts', (SELECT coalesce(json_agg(json_build_array(castsource::int8, casttarget::int8, castfunc::int8)
             ORDER BY oid), '[]') FROM pg_cast WHERE oid {_USER} AND castfunc <> 0),
-    'routines', (SELECT coalesce(json_agg(json_build_object('oid', oid::int8, 'name', name, 'path', path,
-            'user', runs_as, 'is_attached', attached, 'is_dynamic', dynamic, 'source', source) ORDER BY oid), '[]')
-        FROM ({_ROUTINES}) AS routines (oid, name, path, runs_as, attached, dynamic, source)),
     'configured', (SELECT coalesce(json_agg(DISTINCT lower(split_part(setting, '=', 1))), '[]')
         FROM pg_db_role_setting, unnest(setconfig) AS setting),
     'catches_errors', EXISTS (SELECT FROM pg_proc p JOIN pg_language l ON l.oid = prolang
-        WHERE p.oid {_USER} AND lanispl AND (lanname <> 'plpgsql' OR prosrc ~* 'exception.*when')),
-    'defers_anything', EXISTS (SELECT FROM pg_trigger WHERE tgdeferrable),
-    'defers_triggers', EXISTS (SELECT FROM pg_trigger WHERE tgdeferrable AND NOT tgisinternal)
-    )::text, 'UTF8')"""
+        WHERE p.oid {_USER} AND {_everything("p.oid")}
+            AND lanispl AND (lanname <> 'plpgsql' OR prosrc ~* 'exception.*when'))"""
 
-_WATCHED: Final = (
-    *("class", "namespace", "proc", "type", "constraint", "attrdef", "trigger", "rewrite", "policy", "index"),
-    *("sequence", "inherits", "enum", "operator", "cast", "extension", "event_trigger", "default_acl"),
-    *("auth_members", "db_role_setting", "database", "am"),
-)
-_STAMPS: Final = " UNION ALL ".join(
-    [
-        *(f"SELECT xmin FROM pg_{name}" + (f" WHERE oid {_USER}" * (name == "proc")) for name in _WATCHED),
-        f"SELECT xmin FROM pg_attribute WHERE attrelid {_USER} AND attnum > 0",
-        f"SELECT xmin FROM pg_description WHERE objoid {_USER}",
-    ]
-)
+# Any object's description may spell one of these.
+_SHARED_NAMES: Final = f"""(SELECT json_object_agg(tableoid || ' ' || oid, name) FROM (
+    SELECT tableoid, oid, nspname AS name FROM pg_namespace WHERE nspname !~ '^pg_(toast_)?temp'
+    UNION ALL SELECT 0, oid, rolname FROM pg_roles UNION ALL SELECT tableoid, oid, amname FROM pg_am
+    UNION ALL SELECT tableoid, oid, oid::regcollation::text FROM pg_collation WHERE oid {_USER}) AS names)"""
 
-# Moves whenever `DEFINED` would, at a small part of its cost.
-FINGERPRINT: Final = f"""SELECT concat_ws(' ', count(*), sum(xmin::text::int8),
-    (SELECT sum(hashtext(r::text)) FROM pg_roles r)) FROM ({_STAMPS}) AS stamps"""
+
+def _json(fields: str) -> str:
+    return f"SELECT {_as_bytes(f'json_build_object({fields})::text')}"
+
+
+def _answer(within: Scope, is_wanted: str) -> str:
+    """See `refresh.Answer`."""
+    return f"""WITH {watch.WATCH} """ + _json(f"""{watch.PROGRESS}, 'scope', (TABLE found)::int8[],
+        'read', CASE WHEN {is_wanted} THEN json_build_object('rows', json_build_object({_rows(within)}),
+            'counts', (SELECT coalesce(json_object_agg(owner, count), '{{}}') FROM ({watch.counts(within("owner"))}) c),
+            'facts', ARRAY(TABLE facts), 'state', json_build_object({_STATE}),
+            'rest', CASE WHEN {within("0::oid")} THEN json_build_object({_REST}) END,
+            'names', CASE WHEN {within("0::oid")} THEN {_SHARED_NAMES} END) END""")
+
+
+BUILT_IN: Final = _json(f"""{_names(lambda oid: f"{oid} < {_FIRST_USER_OID}")},
+    {_output_names(f"< {_FIRST_USER_OID}")},
+    'version', current_setting('server_version_num')::int, 'encoding', current_setting('server_encoding'),
+    'operator_names', (SELECT json_agg(DISTINCT oprname) FROM pg_operator WHERE oid < {_FIRST_USER_OID})""")
+
+DEFINED: Final = f"WITH {watch.COMMON} {_json(f'{_rows(_everything)}, {_STATE}, {_REST}')}"
+"""A `Document` of all that did not come with the server."""
+
+EVERYTHING: Final = _answer(_everything, "true")
+"""The same, with a bookmark."""
+
+CHANGES: Final = _answer(_changed, f"cardinality((TABLE found)) BETWEEN 1 AND {watch.MAX_SCOPE}")
+"""What has changed since a bookmark. One statement finds it and reads it, so both are of one moment."""
 
 # Stands still while no transaction that wrote anything ends. A standby's snapshot lists no transaction
 # as running, so it does not move when one ends between an older and a newer one; the replayed WAL does.

@@ -1,24 +1,19 @@
 """How far a statement can reach through the owner's schema and code. It errs towards too far."""
 
 from collections.abc import Iterable
+from typing import Final
 
 from sqlgate.catalog.model import Catalog, Relation
 from sqlgate.catalog.routines import Routine
 
 Use = tuple[Relation, str]
 """A relation with an operation on it."""
+_TABLES: Final = "rpvmf"
 
 
 class Reach:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._tables = [relation for relation in catalog.defined.relations if relation.kind in "rpvmf"]
-        self._known: dict[int | str, list[Routine | Relation]] = {}
-        """By OID and by name."""
-        everything: list[Routine | Relation] = [*catalog.defined.routines, *self._tables]
-        for each in everything:
-            for key in (each.oid, each.name):
-                self._known.setdefault(key, []).append(each)
 
     def of(self, uses: Iterable[Use], calls: Iterable[Routine] = ()) -> tuple[list[Relation], list[Routine]]:
         """The relations that may be touched, through views, inheritance, cascades, triggers and rules; and the code."""
@@ -33,7 +28,7 @@ class Reach:
                     continue
                 routines[step.oid] = step
                 if step.is_dynamic:
-                    return self._tables, catalog.defined.routines
+                    return [r for r in catalog.defined.relations if r.kind in _TABLES], list(catalog.defined.routines)
                 reached = self._find([*step.bare, *step.qualified, *catalog.bound_to(step.oid)])
             else:
                 relation, operation = step
@@ -49,4 +44,11 @@ class Reach:
         return [catalog.relations[oid] for oid in sorted({oid for oid, _ in seen})], list(routines.values())
 
     def _find(self, keys: Iterable[int | str]) -> list[Routine | Relation]:
-        return [each for key in keys for each in self._known.get(key, ())]
+        """By OID and by name."""
+        catalog = self._catalog
+        found: list[Routine | Relation] = []
+        for key in keys:
+            relations = catalog.named(key) if isinstance(key, str) else [catalog.entry(key).relation]
+            found += catalog.routines_known_as(key)
+            found += [each for each in relations if each and each.kind in _TABLES and not each.is_system]
+        return found

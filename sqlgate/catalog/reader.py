@@ -1,10 +1,12 @@
 """Reads the catalog over the gate's own connection, and keeps it current."""
 
 import asyncio
+import gc
 import time
 
 from sqlgate.catalog import queries
 from sqlgate.catalog.model import Catalog, Document
+from sqlgate.catalog.refresh import Refresh
 from sqlgate.wire.conninfo import Upstream
 from sqlgate.wire.own_connection import OwnConnection
 
@@ -16,8 +18,7 @@ class CatalogReader:
     def __init__(self, upstream: Upstream) -> None:
         self.connection = OwnConnection(upstream, queries.SETTINGS)
         self._generation = 0
-        self._built_in: Document | None = None
-        self._activity = self._fingerprint = b""
+        self._activity = b""
         self._checked = 0.0
         self._lock = asyncio.Lock()
 
@@ -35,23 +36,40 @@ class CatalogReader:
         self.connection.close()
 
     async def _check(self) -> None:
-        activity = await self._value(queries.ACTIVITY)
-        if self._generation != self.connection.generation:
-            self._generation = self.connection.generation
-            self._built_in, self._activity, self._fingerprint = None, b"", b""
-        if activity == self._activity:
+        activity, generation = await self._value(queries.ACTIVITY), self.connection.generation
+        if (generation, activity) == (self._generation, self._activity):
             return
-        fingerprint = await self._value(queries.FINGERPRINT)
-        if fingerprint != self._fingerprint:
-            built_in = self._built_in or Document.decode(await self._value(queries.BUILT_IN))
-            defined = Document.decode(await self._value(queries.DEFINED))
-            if built_in is not self._built_in or defined != self.catalog.defined:
-                self.catalog = Catalog(built_in, defined)
-            self._built_in = built_in
-        self._activity, self._fingerprint = activity, fingerprint
+        refresh = Refresh(self.catalog if generation == self._generation else await self._start_again())
+        # In a thread, since hashing a large catalog would keep every session waiting.
+        while not await asyncio.to_thread(_take, refresh, await self._value(refresh.sql, *refresh.parameters)):
+            pass
+        if self.connection.generation != generation:
+            await self._check()  # the answers may be of two servers
+            return
+        self.catalog = refresh.catalog
+        self.catalog.bookmark = refresh.bookmark
+        self._generation, self._activity = generation, activity
 
-    async def _value(self, sql: str) -> bytes:
-        return (await self.connection.fetch(sql))[0][0] or b""
+    async def _start_again(self) -> Catalog:
+        """With no bookmark: another server, or one that has restarted, may give out the same transaction ids."""
+        built_in = Document.decode(await self._value(queries.BUILT_IN))
+        if not self._generation or built_in != self.catalog.built_in:
+            return Catalog(built_in, Document())
+        self.catalog.bookmark = None
+        return self.catalog
+
+    async def _value(self, sql: str, *values: str) -> bytes:
+        return (await self.connection.fetch(sql, *values))[0][0] or b""
+
+
+def _take(refresh: Refresh, answer: bytes) -> bool:
+    gc.disable()  # it would scan a large catalog again and again as it grows
+    try:
+        if is_done := refresh.take(answer):
+            _ = refresh.catalog.schema_digest, refresh.catalog.permission_digest
+        return is_done
+    finally:
+        gc.enable()
 
 
 def read_catalog(upstream: Upstream) -> Catalog:

@@ -4,10 +4,12 @@ Bodies are scanned for words and not parsed, so a column that is called like a t
 """
 
 import re
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Final, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 _TOKEN: Final = re.compile(
     r"""\s+|--[^\n\r]*|/\*(?:(?!/\*).)*?\*/
@@ -21,7 +23,7 @@ _LOOK_UP_TEXT: Final = re.compile(r"nextval|setval|currval|to_regclass|to_regtyp
 _RUN_TEXT: Final = re.compile(r"execute|(query|table)_to_xml\w*|ts_stat|ts_rewrite|crosstab\d?|connectby")
 
 
-class Routine(Struct):
+class Routine(Struct, order=True):
     """A function of the owner's, or the stored expressions of a relation that look a name up from text."""
 
     oid: int
@@ -42,16 +44,22 @@ class Routine(Struct):
     temporary: list[str] = []
     """The temporary tables that it creates."""
 
-    def scan(self, relations: set[str]) -> None:
-        """Only strings that name one of these relations are kept: another could be a secret."""
-        if self.source:
-            found = _scan(self.source)
-            self.bare = sorted(found.bare | (found.bare_in_strings & relations))
-            self.qualified, self.temporary = sorted(found.qualified), sorted(found.temporary)
-            self.is_dynamic, self.source = self.is_dynamic or found.is_dynamic, ""
+    def words(self) -> "Words":
+        return _scan(self.source)
+
+    def scanned(self, words: "Words", is_relation: Callable[[str], bool]) -> "Routine":
+        """Only strings that name a relation are kept: another could be a secret."""
+        return replace(
+            self,
+            source="",
+            bare=sorted(words.bare.union(filter(is_relation, words.bare_in_strings))),
+            qualified=sorted(words.qualified),
+            temporary=sorted(words.temporary),
+            is_dynamic=self.is_dynamic or words.is_dynamic,
+        )
 
 
-class _Names(NamedTuple):
+class Words(NamedTuple):
     bare: set[str]
     bare_in_strings: set[str]
     qualified: set[str]
@@ -65,11 +73,11 @@ def _name(word: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _scan(source: str) -> _Names:
+def _scan(source: str) -> Words:
     found = [(match.lastgroup, match[0]) for match in _TOKEN.finditer(source) if match.lastgroup]
     kinds = [kind for kind, _ in found] + [""] * 3
     texts = [_name(text) if kind == "word" else text for kind, text in found] + [""] * 3
-    names = _Names(set(), set(), set(), set(), False)
+    names = Words(set(), set(), set(), set(), False)
     is_dynamic = "/*" in texts  # a nested comment, after which a quote may not be what it seems
     for index, (kind, _) in enumerate(found):
         before, text, after = texts[index - 1], texts[index], texts[index + 1]

@@ -6,7 +6,7 @@ from typing import Final
 from sqlgate.admission import capture
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.verdict import Effects
-from sqlgate.catalog.diff import Difference, differences
+from sqlgate.catalog.diff import Difference, differences, objects_of
 from sqlgate.catalog.model import Catalog
 from sqlgate.errors import Refusal
 from sqlgate.integrity.verdicts import rolled_back
@@ -27,6 +27,36 @@ _SCHEMA_CHANGES_MOVE: Final = _TEMPORARY_TABLES_MOVE | {
         *("statistic_ext", "publication_rel", "init_privs", "seclabel"),
     )
 }
+
+
+def own_subjects(
+    before: Catalog,
+    after: Catalog,
+    committed: Catalog,
+    touched: Collection[int],
+    moved_catalogs: Collection[str],
+) -> set[int | str]:
+    """What this transaction has changed, as against others who commit while it runs.
+
+    To differ from `committed`, which was read after `after`, is not enough: others may have changed a thing twice.
+    The transaction must also have `touched` it: written one of its catalog rows, or locked it, as deleting one does.
+    """
+    owners = sorted({*committed.differs_at(after), *before.differs_at(after)})
+    old, new, others = (objects_of(catalog, owners) for catalog in (before, after, committed))
+    went_past_tables = not _SCHEMA_CHANGES_MOVE.issuperset(moved_catalogs) or "pg_namespace" in moved_catalogs
+
+    def is_own(subject: int | str) -> bool:
+        if isinstance(subject, int):
+            return subject in touched
+        was, now, theirs = old.get(subject), new.get(subject), others.get(subject)
+        if any(each and each[3] in touched for each in (was, now, theirs)):
+            return True
+        # Only relations' locks are read. Anything else was deleted here if others still have it.
+        if not (was and theirs and was[3] == theirs[3] and (went_past_tables or subject.startswith("type "))):
+            return False
+        return went_past_tables or now is None or was[1] == theirs[1] != now[1]
+
+    return {each.subject for each in differences(committed, after) if is_own(each.subject)}
 
 
 def judge_schema(
@@ -51,7 +81,7 @@ def judge_schema(
 
 def _judge_new_names(before: Catalog, after: Permissions, changed: Collection[int | str]) -> Refusal | None:
     """Gate 1 has judged the names that were written, but not those that Postgres chose: a sequence's, an index's."""
-    for relation in after.catalog.defined.relations:
+    for relation in filter(None, map(after.catalog.relations.get, before.differs_at(after.catalog))):
         old = before.relations.get(relation.oid)
         is_new = (relation.temporary or relation.oid in changed) and (not old or old.full_name != relation.full_name)
         if is_new and capture.captures(after, relation.schema, relation.name, relation.oid):

@@ -2,6 +2,8 @@
 
 import re
 import string
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -49,6 +51,12 @@ class NamePattern:
     def is_glob(self) -> bool:
         return len(self._schema) > 1 or len(self._name) > 1
 
+    @property
+    def exact_parts(self) -> tuple[str | None, str | None]:
+        """The schema and the name; None for one that is a glob."""
+        schema, name = self._schema, self._name
+        return schema[0] if len(schema) == 1 else None, name[0] if len(name) == 1 else None
+
     def matches(self, schema: str, name: str) -> bool:
         """Whether the pattern covers this object, named as in the catalog."""
         return _matches(self._name, name) and _matches(self._schema, schema)
@@ -58,6 +66,19 @@ class NamePattern:
 
     def __repr__(self) -> str:
         return f"NamePattern({str(self)!r})"
+
+
+class PatternIndex:
+    """Finds the patterns that cover a name, without trying each."""
+
+    def __init__(self, patterns: Iterable[NamePattern]) -> None:
+        self._by_parts = defaultdict[tuple[str | None, str | None], list[NamePattern]](list)
+        for pattern in patterns:
+            self._by_parts[pattern.exact_parts].append(pattern)
+
+    def matching(self, schema: str, name: str) -> list[NamePattern]:
+        keys = (schema, name), (schema, None), (None, name), (None, None)
+        return [pattern for key in keys for pattern in self._by_parts.get(key, ()) if pattern.matches(schema, name)]
 
 
 def parse_column(text: str) -> tuple[NamePattern, str]:

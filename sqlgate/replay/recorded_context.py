@@ -4,16 +4,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
-import msgspec
-
 from sqlgate.admission.judge import Judge
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.permit import Stamp
-from sqlgate.catalog.model import Catalog, Document
+from sqlgate.catalog.model import Catalog
 from sqlgate.ledger.records import Event, Statement, Verdict
 from sqlgate.policy import file
 from sqlgate.policy.model import Agent, Policy
 from sqlgate.policy.scope import Principal
+from sqlgate.replay.recorded_catalog import catalog_in
 from sqlgate.replay.stream import EventEntry, StatementEntry
 from sqlgate.wire.encodings import codec_of
 
@@ -51,6 +50,7 @@ class RecordedContexts:
     def __init__(self) -> None:
         self._policies: dict[str, Policy] = {}
         self._catalogs: dict[str, Catalog] = {}
+        self._catalog_records: dict[str, int] = {}
         self._logins: dict[str, dict[str, Login]] = {}
         self._agents: dict[tuple[int, Principal], Agent | None] = {}
         self._judges: dict[tuple[int, Catalog, str], Judge] = {}
@@ -72,12 +72,12 @@ class RecordedContexts:
             logins[event.connection] = Login(principal, content or {})
         elif event.event == "policy" and content is not None:
             self._add_policy(facts["policy"], content, f"the policy in record {chain}:{event.seq}")
-        elif event.event == "schema" and (catalog := self._catalog(chain, content)):
-            self._catalogs[chain] = catalog
+        elif event.event == "schema" and content:
+            self._follow_catalog(chain, event.seq, content)
         elif event.event == "settings" and event.connection in logins:
             logins[event.connection].settings = content or {}
         elif event.event == "own_schema" and event.connection in logins:
-            logins[event.connection].own_catalog = self._catalog(chain, content)
+            logins[event.connection].own_catalog = catalog_in(content, self._catalogs.get(chain)) if content else None
         return []
 
     def of(self, chain: str, record: Statement | Verdict) -> RecordedContext | None:
@@ -114,11 +114,8 @@ class RecordedContexts:
             del self._policies[next(iter(self._policies))]
             self._agents.clear()
 
-    def _catalog(self, chain: str, content: dict[str, Any] | None) -> Catalog | None:
-        if content and "built_in" in content:
-            built_in = msgspec.convert(content["built_in"], Document)
-        elif content and chain in self._catalogs:
-            built_in = self._catalogs[chain].built_in
-        else:
-            return None
-        return Catalog(built_in, msgspec.convert(content["defined"], Document))
+    def _follow_catalog(self, chain: str, record: int, content: dict[str, Any]) -> None:
+        earlier = self._catalogs.pop(chain, None)
+        follows_on = "after" not in content or content["after"] == self._catalog_records.get(chain)
+        if catalog := catalog_in(content, earlier if follows_on else None):
+            self._catalogs[chain], self._catalog_records[chain] = catalog, record

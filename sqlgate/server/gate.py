@@ -22,6 +22,7 @@ from sqlgate.policy.file import LoadedPolicy
 from sqlgate.policy.model import Agent
 from sqlgate.policy.reloading import PolicyWatcher
 from sqlgate.policy.scope import Principal
+from sqlgate.replay.recorded_catalog import SharedContents, is_large
 from sqlgate.replay.shadow import Shadow
 from sqlgate.server.access import Access
 from sqlgate.server.admission_pool import AdmissionPool
@@ -71,9 +72,12 @@ class Gate:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._next_catalog_check = 0.0
         self._segment = ledger.segment
+        self._contents = SharedContents()
+        self._recorded, self._recorded_in = self.catalog, 0
+        """The catalog that the ledger has, and its record."""
         self._record_policy()
         self._follow_shadow()
-        self._record_catalog(None)
+        self._record_whole_catalog()
 
     @property
     def server_started(self) -> str:
@@ -123,9 +127,10 @@ class Gate:
         """Brings the store up to date with what is counted in memory."""
         if self.ledger.segment != self._segment:
             # Old segments can be pruned, so each holds what it takes to judge its statements again.
-            self._segment = self.ledger.segment
             self._record_policy()
-            self._record_catalog(None)
+            self._record_whole_catalog()
+            self._segment = self.ledger.segment
+        self._record_catalog_change()  # if the ledger could not take it at the time
         self.access.keep_seats()
         for accounts in self._accounts.values():
             accounts.settle()
@@ -240,7 +245,7 @@ class Gate:
 
     def _record_policy(self) -> None:
         event = Event(event="policy", facts={"policy": self.policy.digest})
-        self.ledger.append(event, Details(content=self.policy.text))
+        self.ledger.append_preamble(event, Details(content=self.policy.text))
 
     def catalog_check_is_due(self) -> bool:
         return time.monotonic() > self._next_catalog_check
@@ -255,10 +260,10 @@ class Gate:
         now = time.monotonic()
         self._next_catalog_check = now + min(max((now - started) * _CATALOG_SHARE, 0.02), 0.5)
         if catalog is not self.catalog:
-            earlier, self.catalog = self.catalog, catalog
+            self.catalog = catalog
             self._outdate()
             self.measurement_strategy.follow(catalog)
-            self._record_catalog(earlier)
+            self._record_catalog_change()
         return catalog
 
     def expect_catalog(self, catalog: Catalog) -> None:
@@ -267,23 +272,29 @@ class Gate:
             "schema", catalog.schema_digest + catalog.permission_digest, time.time(), _EXPECTED_SECONDS
         )
 
-    def _record_catalog(self, earlier: Catalog | None) -> None:
-        digests = self.catalog.schema_digest, self.catalog.permission_digest
-        facts: dict[str, Any] = {
-            "schema": digests[0],
-            "permissions": digests[1],
-            "database": self.reader.connection.identity,
+    def _catalog_facts(self) -> dict[str, Any]:
+        catalog, database = self.catalog, self.reader.connection.identity
+        return {"schema": catalog.schema_digest, "permissions": catalog.permission_digest, "database": database}
+
+    def _record_whole_catalog(self) -> None:
+        content, version = self._contents.whole(self.catalog)
+        event = Event(event="schema", facts=self._catalog_facts(), v=version)
+        self._recorded, self._recorded_in = self.catalog, self.ledger.append_preamble(event, Details(content=content))
+
+    def _record_catalog_change(self) -> None:
+        earlier, catalog = self._recorded, self.catalog
+        if earlier is catalog:
+            return
+        before, after = (each.schema_digest + each.permission_digest for each in (earlier, catalog))
+        if earlier.built_in is not catalog.built_in:
+            content, version = self._contents.whole(catalog)
+        elif before != after or is_large(catalog):  # later differences build on this one
+            content, version = self._contents.after(earlier, self._recorded_in, catalog)
+        else:
+            return
+        facts = self._catalog_facts() | {
+            "drift": after not in (before, *self.store.expiring_keys.notes("schema", time.time())),
+            "changes": [difference.text for difference in differences(earlier, catalog)[:200]],
         }
-        content = {"defined": self.catalog.defined.for_judging()}
-        if earlier is None or earlier.built_in is not self.catalog.built_in:
-            content["built_in"] = self.catalog.built_in
-        if earlier:
-            if digests == (earlier.schema_digest, earlier.permission_digest) and len(content) == 1:
-                return
-            expected = {
-                earlier.schema_digest + earlier.permission_digest,
-                *self.store.expiring_keys.notes("schema", time.time()),
-            }
-            facts["drift"] = "".join(digests) not in expected
-            facts["changes"] = [difference.text for difference in differences(earlier, self.catalog)[:200]]
-        self.ledger.append(Event(event="schema", facts=facts), Details(content=content))
+        self._recorded_in = self.ledger.append(Event(event="schema", facts=facts, v=version), Details(content=content))
+        self._recorded = catalog

@@ -22,11 +22,11 @@ class MeasurementStrategy:
         self.follow(catalog)
 
     def follow(self, catalog: Catalog) -> None:
-        self._relations = len(catalog.defined.relations) + len(catalog.toast)
+        self._relations = len(catalog.relations) - len(catalog.built_in.relations) + len(catalog.toast)
         # Both ways must give one verdict. Only a scan would count a table whose lock went with a caught error.
         # Only the locks would show a write to a table that has no counters.
         defined = catalog.defined
-        has_foreign = any(relation.kind == "f" for relation in defined.relations)
+        has_foreign = bool(catalog.marked("foreign"))
         self._can_scan = not (defined.catches_errors or has_foreign or may_have_uncounted(catalog))
 
     async def recount(self, reader: CatalogReader) -> None:

@@ -13,7 +13,7 @@ from sqlgate.errors import Refusal
 from sqlgate.integrity import snapshot
 from sqlgate.integrity.delta import counted
 from sqlgate.integrity.fit import judge_fit
-from sqlgate.integrity.schema import judge_race, judge_schema
+from sqlgate.integrity.schema import judge_race, judge_schema, own_subjects
 from sqlgate.integrity.snapshot import Row
 from sqlgate.integrity.storage import without_upkeep
 from sqlgate.integrity.tally import DeltaCache, Step, Tally, ran_of
@@ -87,8 +87,8 @@ class Measurer(Stage):
         found = differences(before, after)
         committed = await RefreshCatalog() if found or locked else judged
         if found:
-            # What others committed in the meantime is not this transaction's doing.
-            found = tally.add_schema_changes(found, {each.subject for each in differences(committed, after)})
+            touched = self._refresher.own_objects.union(step.tables)
+            found = tally.add_schema_changes(found, own_subjects(before, after, committed, touched, step.catalogs))
         found, moved_catalogs = without_upkeep(found, step.catalogs, before, after, asked)
         refusal = judge_schema(self._context.agent, before, after, found, moved_catalogs, asked)
         refusal = refusal or judge_race(judged, committed, locked)

@@ -8,8 +8,9 @@ from sqlgate.admission.permit import Statement
 from sqlgate.admission.verdict import RESERVED_PREFIX, Admission
 from sqlgate.catalog import queries
 from sqlgate.catalog.diff import differences
-from sqlgate.catalog.model import Catalog, Document
+from sqlgate.catalog.refresh import Refresh
 from sqlgate.errors import Refusal
+from sqlgate.replay.recorded_catalog import own_content
 from sqlgate.session.commands import AdmitElsewhere, RefreshCatalog
 from sqlgate.session.internal import InternalStatement
 from sqlgate.session.parts import Parts, Stage
@@ -17,7 +18,6 @@ from sqlgate.session.reading_settings import SettingsReader
 from sqlgate.sql.facts import Kind
 from sqlgate.sql.grammar import quote_name, quote_text
 
-_READ_CATALOG: Final = InternalStatement(queries.DEFINED)
 _CATALOG_SETTINGS: Final = {**queries.SETTINGS, "quote_all_identifiers": "off", "bytea_output": "hex"}
 _CONFIGURE: Final = InternalStatement(
     "SELECT pg_catalog.current_setting('transaction_isolation')"
@@ -38,6 +38,8 @@ class Refresher(Stage):
         self._settings = SettingsReader(parts)
         self._read_under_snapshot = False
         """The session's own catalog is as old as its transaction, and has not been compared with the shared one."""
+        self.own_objects: frozenset[int] = frozenset()
+        """Those whose rows the transaction had written when it last read the catalog."""
 
     async def refresh(self) -> None:
         """Returns with a current stamp."""
@@ -70,17 +72,23 @@ class Refresher(Stage):
         block, known = transaction.block, context.own_catalog
         if block and known:
             block.tally.keep_for_comparison(known)
-        # The settings last until the savepoint is rolled back or, outside a block, until the Sync.
-        if block:
-            upstream.run_once(f"SAVEPOINT {_SAVEPOINT}".encode())
-        configured, rows = upstream.run_internal(_CONFIGURE), upstream.run_internal(_READ_CATALOG)
-        for ending in ("ROLLBACK TO", "RELEASE") if block else ():
-            upstream.run_once(f"{ending} {_SAVEPOINT}".encode())
         shared = self._host.catalog
-        await upstream.succeed()
-        catalog = Catalog(shared.built_in, Document.decode(rows[0][0] or b""))
-        if catalog.defined != (known or shared).defined:
-            self._journal.event("own_schema", {"defined": catalog.defined.for_judging()})
+        refresh = Refresh(shared)
+        while True:
+            # The settings last until the savepoint is rolled back or, outside a block, until the Sync.
+            if block:
+                upstream.run_once(f"SAVEPOINT {_SAVEPOINT}".encode())
+            configured = upstream.run_internal(_CONFIGURE)
+            rows = upstream.run_internal(InternalStatement(refresh.sql, [each.encode() for each in refresh.parameters]))
+            for ending in ("ROLLBACK TO", "RELEASE") if block else ():
+                upstream.run_once(f"{ending} {_SAVEPOINT}".encode())
+            await upstream.succeed()
+            if refresh.take(rows[0][0] or b""):
+                break
+        catalog, self.own_objects = refresh.catalog, refresh.own
+        if known is None or catalog.differs_at(known) or catalog.defined.rest != known.defined.rest:
+            content, version = own_content(self._host.catalog, catalog)
+            self._journal.event("own_schema", content, version=version)
         self._read_under_snapshot = bool(block) and not (configured[0][0] or b"").startswith(b"read ")
         context.adopt_own_catalog(catalog, shared, provisional=self._read_under_snapshot)
 

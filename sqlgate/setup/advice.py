@@ -85,5 +85,6 @@ def unmatched_names(policy: Policy, catalog: Catalog) -> Iterator[str]:
 
 
 def names_a_table(agent: Agent, pattern: NamePattern, catalog: Catalog) -> bool:
-    exists = any(pattern.matches(relation.schema, relation.name) for relation in catalog.relations.values())
+    relations = catalog.relations_in(*pattern.exact_parts)
+    exists = any(pattern.matches(relation.schema, relation.name) for relation in relations)
     return exists or may_be_created(agent, pattern)

@@ -14,7 +14,7 @@ from sqlgate.catalog.model import Catalog, Relation
 from sqlgate.errors import Refusal
 from sqlgate.policy import units
 from sqlgate.policy.model import QUANTITIES, Agent, Limit, Policy, Thresholds
-from sqlgate.policy.names import NamePattern
+from sqlgate.policy.names import NamePattern, PatternIndex
 from sqlgate.sql.facts import Setting
 
 _DEFAULT: Final = Agent()
@@ -97,13 +97,13 @@ class _Inspection:
         yield from self._timeouts()
 
     def _tables(self) -> Iterator[Finding]:
-        tables = self._agent.tables
+        tables, index = self._agent.tables, PatternIndex(self._agent.tables)
         for pattern, operations in tables.items():
             problem, matched = "", self._matching(pattern)
-            for other, wider in tables.items():
+            for other in index.matching(pattern.schema, pattern.name):
+                wider = tables[other]
                 # No glob reaches a sequence or pg_stat_statements, so an entry for one is never redundant.
-                is_covered = operations < wider and other.matches(pattern.schema, pattern.name)
-                if is_covered and all(r.kind != "S" and r.name != "pg_stat_statements" for r in matched):
+                if operations < wider and all(r.kind != "S" and r.name != "pg_stat_statements" for r in matched):
                     problem = (
                         f"entries add up, so this does not take {', '.join(sorted(wider - operations))} from {other}"
                     )
@@ -181,7 +181,7 @@ class _Inspection:
         return found
 
     def _matching(self, pattern: NamePattern) -> list[Relation]:
-        relations = self._permissions.catalog.relations.values() if self._permissions else ()
+        relations = self._permissions.catalog.relations_in(*pattern.exact_parts) if self._permissions else ()
         return [relation for relation in relations if pattern.matches(relation.schema, relation.name)]
 
     def _review(self) -> Iterator[Finding]:

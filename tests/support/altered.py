@@ -3,6 +3,8 @@
 import dataclasses
 import sys
 
+SMALL_SEGMENT = 40_000
+
 
 def command(alteration):
     return (sys.executable, "-P", __file__, alteration)
@@ -41,6 +43,12 @@ def with_wrong_path():
         self, dataclasses.replace(read, search_path="public"), **how
     )
     Context.judge_for = lambda self, _: self._host.judge(self.principal, "public")
+
+
+def with_small_segments():
+    from sqlgate.ledger import writer
+
+    writer.SEGMENT_BYTES = SMALL_SEGMENT
 
 
 if __name__ == "__main__":

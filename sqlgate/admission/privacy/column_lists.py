@@ -9,7 +9,8 @@ from sqlgate.policy.names import NamePattern
 
 
 def matching(catalog: Catalog, pattern: NamePattern) -> list[Relation]:
-    return [r for r in catalog.defined.relations if r.kind in "rpvmf" and pattern.matches(r.schema, r.name)]
+    found = catalog.relations_in(*pattern.exact_parts)
+    return [r for r in found if r.kind in "rpvmf" and not r.is_system and pattern.matches(r.schema, r.name)]
 
 
 def kin(catalog: Catalog, table: Relation) -> list[Relation]:

@@ -1,7 +1,12 @@
 """Turns the policy's masks and row filters into guards on the relations of one catalog."""
 
-from typing import Final
+from contextlib import suppress
+from functools import partial
+from typing import Final, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
+from sqlgate.admission.carrying import Carried, TableChange
 from sqlgate.admission.privacy.column_lists import kin, listed_columns, matching
 from sqlgate.admission.privacy.filters import row_filter
 from sqlgate.admission.privacy.guard import Condition, Guard, PathRule
@@ -9,12 +14,85 @@ from sqlgate.catalog.model import Catalog, Column, Relation
 from sqlgate.errors import SqlgateError
 from sqlgate.policy.fields import Mask, stronger
 from sqlgate.policy.model import Agent, Policy
+from sqlgate.policy.names import NamePattern
 from sqlgate.sql.grammar import quote_name
 
+T = TypeVar("T")
 MASK_KEY: Final = "sqlgate.mask_key"
 """A setting of the upstream session that the agent cannot read, so the key is in no statement or plan."""
 
 _INTEGER_BITS: Final = {"int4": 32, "int8": 64}
+
+
+class Rules(NamedTuple):
+    """By relation."""
+
+    guards: dict[int, Guard]
+    insertable: dict[int, set[str]]
+    updatable: dict[int, set[str]]
+
+
+_RULES: Final = Carried[Rules]()
+
+
+def rules_for(agent: Agent, catalog: Catalog) -> Rules:
+    """Raises SqlgateError for a rule that does not fit the catalog."""
+    if not (agent.columns or agent.masks or agent.row_filters):
+        return Rules({}, {}, {})
+    return _RULES.get(agent, catalog, partial(_afresh, agent, catalog), partial(_adjusted, agent))
+
+
+def _afresh(agent: Agent, catalog: Catalog) -> Rules:
+    lists = (listed_columns(agent, catalog, operation) for operation in ("insert", "update"))
+    return Rules(guards_for(agent, catalog), *lists)
+
+
+def _adjusted(agent: Agent, earlier: Rules, change: TableChange) -> Rules | None:
+    """A rule reaches no further than the inheritance family of the tables that it names."""
+    family = change.reachable("parent", "child")
+    catalogs = change.before, change.after
+    relations = [relation for each in catalogs for oid in family if (relation := each.relations.get(oid))]
+    if agent.row_filters and _may_change_a_filter(agent, change, relations):
+        return None
+    names = {relation.name for relation in relations}
+
+    def applies(pattern: NamePattern) -> bool:
+        name = pattern.exact_parts[1]
+        return (name is None or name in names) and any(pattern.matches(r.schema, r.name) for r in relations)
+
+    narrowed = {
+        "columns": {pattern: lists for pattern, lists in agent.columns.items() if applies(pattern)},
+        "masks": {key: mask for key, mask in agent.masks.items() if applies(key[0])},
+        "row_filters": {pattern: predicate for pattern, predicate in agent.row_filters.items() if applies(pattern)},
+    }
+    if not any(narrowed.values()):
+        return earlier
+
+    def merged(old: dict[int, T], new: dict[int, T]) -> dict[int, T]:
+        kept = {oid: value for oid, value in old.items() if oid not in family}
+        return dict(sorted((kept | {oid: value for oid, value in new.items() if oid in family}).items()))
+
+    with suppress(SqlgateError):  # the whole policy's first problem is the one to report
+        new = _afresh(agent.model_copy(update=narrowed), change.after)
+        return Rules(
+            merged(earlier.guards, new.guards),
+            merged(earlier.insertable, new.insertable),
+            merged(earlier.updatable, new.updatable),
+        )
+    return None
+
+
+def _may_change_a_filter(agent: Agent, change: TableChange, family: list[Relation]) -> bool:
+    """A filter can read any relation. One that came or went matters only to a filter that names its family."""
+    for oid in change.relations:
+        old, new = change.before.entry(oid), change.after.entry(oid)
+        if old.relation and new.relation:
+            emptied = replace(old, relation=replace(old.relation, filenode=new.relation.filenode))
+            if emptied != new:
+                return True
+    text = " ".join(set(agent.row_filters.values())).lower()
+    has_escapes = any(mark in text for mark in ("u&", "\\", '""', "''", "'\n"))
+    return has_escapes or any(relation.name.lower() in text for relation in family)
 
 
 def guards_for(agent: Agent, catalog: Catalog) -> dict[int, Guard]:
@@ -36,15 +114,13 @@ def guards_for(agent: Agent, catalog: Catalog) -> dict[int, Guard]:
             raise SqlgateError(f"the row filter on {pattern} names a table that does not exist")
         for table in tables:
             _filter(guards, catalog, table, *row_filter(catalog, table, predicate))
-    return guards
+    return dict(sorted(guards.items()))
 
 
 def check_rules(policy: Policy, catalog: Catalog) -> None:
     for name, agent in policy.agents.items():
         try:
-            guards_for(agent, catalog)
-            listed_columns(agent, catalog, "insert")
-            listed_columns(agent, catalog, "update")
+            rules_for(agent, catalog)
         except SqlgateError as error:
             raise SqlgateError(f"agents.{name}: {error}") from None
 
@@ -100,7 +176,8 @@ def _masked(catalog: Catalog, relation: Relation, column: Column, mask: Mask) ->
     # A key that was reset reads as empty, and a hash without one could be guessed. The second name is an error.
     has_key = f"pg_catalog.texteq(pg_catalog.current_setting('{MASK_KEY}'), '') IS FALSE"
     key = f"pg_catalog.current_setting(CASE WHEN {has_key} THEN '{MASK_KEY}' ELSE '{MASK_KEY} is missing' END)"
-    digest = f"pg_catalog.sha256(pg_catalog.convert_to(pg_catalog.textcat({key}, {text}), 'UTF8'))"
+    encoding = "SQL_ASCII" if catalog.built_in.encoding == "SQL_ASCII" else "UTF8"  # a stray byte must not be an error
+    digest = f"pg_catalog.sha256(pg_catalog.convert_to(pg_catalog.textcat({key}, {text}), '{encoding}'))"
     hexadecimal = f"pg_catalog.left(pg_catalog.encode({digest}, 'hex'), 32)"
     if mask == "partial" and is_text:
         shown = f"CASE WHEN pg_catalog.length({text}) OPERATOR(pg_catalog.>) 7 THEN 4 ELSE 0 END"

@@ -1,0 +1,79 @@
+"""How the ledger holds a catalog: a small one whole, and a large one as a packed copy and then by difference."""
+
+from typing import Any, Final, NamedTuple
+
+import msgspec
+from isal import isal_zlib
+
+from sqlgate.catalog.model import NO_ENTRY, Catalog, Document, rows_of
+from sqlgate.catalog.refresh import typed_fields
+from sqlgate.ledger.records import BY_DIFFERENCE
+
+MAX_WHOLE: Final = 400
+"""Relations, types and functions. A small database's ledger stays one that every release can read."""
+_REPACK_AFTER: Final = 2000  # changed objects
+
+
+class Content(NamedTuple):
+    fields: dict[str, Any]
+    version: int = 0
+    """Of its record, if that is not the first."""
+
+
+def is_large(catalog: Catalog) -> bool:
+    return len(catalog.entries) > MAX_WHOLE
+
+
+def own_content(shared: Catalog, own: Catalog) -> Content:
+    if is_large(shared):
+        return Content({"difference": _difference(shared, own)}, BY_DIFFERENCE)
+    return Content({"defined": own.defined.for_judging()})
+
+
+class SharedContents:
+    """For one chain's `schema` events."""
+
+    def __init__(self) -> None:
+        self._packed: tuple[Catalog, bytes] | None = None
+
+    def whole(self, catalog: Catalog) -> Content:
+        if not is_large(catalog):
+            return Content({"defined": catalog.defined.for_judging(), "built_in": catalog.built_in})
+        # Each segment needs a copy, and a busy gate begins one every few seconds.
+        if self._packed is None or _is_far(self._packed[0], catalog):
+            documents = {"defined": catalog.defined.for_judging(), "built_in": catalog.built_in}
+            self._packed = catalog, isal_zlib.compress(msgspec.json.encode(documents))
+        old, packed = self._packed
+        return Content({"packed": packed, "difference": _difference(old, catalog)}, BY_DIFFERENCE)
+
+    def after(self, recorded: Catalog, record: int, catalog: Catalog) -> Content:
+        if is_large(catalog):
+            return Content({"after": record, "difference": _difference(recorded, catalog)}, BY_DIFFERENCE)
+        return Content({"defined": catalog.defined.for_judging()})
+
+
+def _is_far(old: Catalog, new: Catalog) -> bool:
+    return old.built_in is not new.built_in or len(old.differs_at(new)) > _REPACK_AFTER
+
+
+def _difference(before: Catalog, after: Catalog) -> dict[str, Any]:
+    owners = before.differs_at(after)
+    rows = Document(**rows_of({oid: after.entry(oid) for oid in owners})).for_judging()
+    rest = {field: value for field, value in after.defined.rest.items() if value != getattr(before.defined, field)}
+    return {"owners": owners, "rows": rows, "rest": rest}
+
+
+def catalog_in(content: dict[str, Any], shared: Catalog | None) -> Catalog | None:
+    """`shared` is the catalog of the latest `schema` event. None if that is needed, and was pruned."""
+    documents = content
+    if "packed" in content:
+        text = isal_zlib.decompress(msgspec.convert(content["packed"], bytes))
+        documents = msgspec.json.decode(text, type=dict[str, Document])
+    if "built_in" in documents:
+        shared = Catalog(*(msgspec.convert(documents[key], Document) for key in ("built_in", "defined")))
+    elif shared and "defined" in documents:
+        shared = Catalog(shared.built_in, msgspec.convert(documents["defined"], Document))
+    if not (shared and (difference := content.get("difference"))):
+        return shared
+    entries = dict.fromkeys(difference["owners"], NO_ENTRY) | msgspec.convert(difference["rows"], Document).entries()
+    return shared.changed(entries, typed_fields(difference["rest"]))

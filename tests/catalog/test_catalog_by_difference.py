@@ -1,0 +1,162 @@
+"""A catalog that is kept by difference must equal one that is read afresh, whatever was done and in whatever order."""
+
+import asyncio
+import contextlib
+import os
+import random
+
+import msgspec
+import psycopg
+import pytest
+from random_ddl import SET_UP, random_statement
+
+from sqlgate.admission.permissions import Permissions
+from sqlgate.catalog import overlay, queries
+from sqlgate.catalog.model import Catalog, Document, digest_of
+from sqlgate.catalog.reader import CatalogReader
+from sqlgate.catalog.refresh import Refresh
+from sqlgate.policy.model import Agent
+from sqlgate.replay import recorded_catalog
+from sqlgate.replay.recorded_catalog import SharedContents, catalog_in, own_content
+from sqlgate.wire.conninfo import Upstream
+
+SEEDS = range(int(os.environ.get("SQLGATE_TEST_CATALOG_SEEDS", "2")))
+RULES = {
+    "tables": {"t0": ["select", "insert"], "t2": ["select", "update"], "s1.*": ["select"], "v*": ["select"]},
+    "masks": {"*.t*.c1": "redact", "customers.ssn": "deny"},
+    "columns": {"*.t*": {"update": ["id"]}},
+}
+FILTERS = {"row_filters": {"*.t*": "id > 0", "orders": "id IN (SELECT id FROM public.tickets)"}}
+
+
+@pytest.fixture(autouse=True)
+def _as_if_large(monkeypatch):
+    monkeypatch.setattr(overlay, "_ALWAYS_COPIED", 2)
+    monkeypatch.setattr(overlay, "_MAX_CHANGES", 40)
+    monkeypatch.setattr(recorded_catalog, "MAX_WHOLE", 0)
+
+
+@contextlib.contextmanager
+def following(shop):
+    """A function that gives the gate's catalog."""
+    with asyncio.Runner() as runner, contextlib.closing(CatalogReader(Upstream.parse(shop.admin_url))) as reader:
+        yield lambda: runner.run(reader.refresh())
+
+
+def ask(connection, sql, parameters=()):
+    with connection.transaction(force_rollback=True), psycopg.RawCursor(connection) as cursor:
+        for name, value in queries.SETTINGS.items():
+            cursor.execute("SELECT set_config($1, $2, true)", (name, value))
+        return cursor.execute(sql, parameters, prepare=True).fetchone()[0]
+
+
+def afresh(connection, built_in):
+    return Catalog(built_in, Document.decode(ask(connection, queries.DEFINED)))
+
+
+def as_session_sees(connection, shared):
+    refresh = Refresh(shared)
+    while not refresh.take(ask(connection, refresh.sql, refresh.parameters)):
+        pass
+    return refresh.catalog
+
+
+def described(catalog):
+    """All that judging can see. The temporary schema is read only along with a change."""
+    indexes = {name: dict(index) for name, index in catalog._indexes.items() if index}
+    document = msgspec.structs.replace(catalog.defined.for_judging(), temp_schema=None)
+    return document, indexes, dict(catalog.relations), dict(catalog.functions), dict(catalog.types)
+
+
+def documented_digests(catalog):
+    objects = catalog.defined.objects
+    lasting = [(entry, entry.lasting) for _, entry in sorted(catalog.entries.items()) if entry.lasting]
+    definitions = {relation.full_name: entry.definitions(relation) for entry, relation in lasting}
+    grants = {relation.full_name: entry.grants(relation) for entry, relation in lasting}
+    return (
+        digest_of([{name: digest for name, digest, *_ in objects if digest is not None}, definitions]),
+        digest_of([{name: granted for name, _, granted, _ in objects}, grants]),
+    )
+
+
+def worked_out(agent, catalog):
+    found = Permissions(agent, catalog)
+    rules = str(found.misfit) if found.misfit else (found.guards, found.insertable, found.updatable)
+    return rules, found.hidden, found.writes, found.routines
+
+
+def assert_same(kept, fresh):
+    assert dict(kept.entries) == dict(fresh.entries)
+    assert described(kept) == described(fresh)
+    assert set(kept.toast) == set(fresh.toast)
+    assert (kept.schema_digest, kept.permission_digest) == documented_digests(fresh)
+
+
+def through_json(content):
+    return msgspec.json.decode(msgspec.json.encode(content.fields))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_changes(shop, seed):
+    shop.run(SET_UP, admin=True)
+    chance, role_prefix = random.Random(seed), f"{shop.name}_r"
+    agent = Agent.model_validate(RULES | (FILTERS if seed % 2 else {}))
+    with contextlib.ExitStack() as stack:
+        current, watcher = stack.enter_context(following(shop)), stack.enter_context(shop.connect(admin=True))
+        sessions = [stack.enter_context(shop.connect(admin=True, options="-c lock_timeout=1")) for _ in range(3)]
+        shared, contents = current(), SharedContents()
+        replayed = catalog_in(through_json(contents.whole(shared)), None)
+        for _ in range(40):
+            # Transactions stay open across readings, and so end out of order.
+            session = chance.choice(sessions)
+            is_open = session.info.transaction_status != psycopg.pq.TransactionStatus.IDLE
+            if not is_open and chance.random() < 0.4:
+                session.execute(f"BEGIN ISOLATION LEVEL {chance.choice(['READ COMMITTED', 'REPEATABLE READ'])}")
+            for _ in range(chance.choice([2, 6, 14])):
+                with contextlib.suppress(psycopg.Error), session.transaction():
+                    session.execute(random_statement(chance, role_prefix))
+            if is_open and chance.random() < 0.6:
+                session.execute(chance.choice(["COMMIT", "COMMIT", "ROLLBACK"]))
+
+            own = as_session_sees(session, shared)
+            assert_same(own, afresh(session, shared.built_in))
+            assert described(catalog_in(through_json(own_content(shared, own)), replayed)) == described(own)
+
+            earlier, shared = shared, current()
+            assert_same(shared, fresh := afresh(watcher, shared.built_in))
+            replayed = catalog_in(through_json(contents.after(earlier, 0, shared)), replayed)
+            assert described(replayed) == described(shared)
+            assert worked_out(agent, own) == worked_out(agent.model_copy(), own)
+            assert worked_out(agent, shared) == worked_out(agent.model_copy(), fresh)
+        assert described(catalog_in(through_json(contents.whole(shared)), None)) == described(shared)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "ALTER TABLE t0 RENAME c1 TO renamed",
+        "DROP TRIGGER x0 ON t0",
+        "DROP TABLE t3",
+        "CREATE TABLE part PARTITION OF t2 FOR VALUES IN (1)",
+        "ALTER TABLE t0 RENAME TO renamed",
+        "CREATE FUNCTION f0(text) RETURNS int RETURN 1",
+    ],
+)
+def test_a_small_change_reads_little(shop, change):
+    shop.run(SET_UP)
+    with following(shop) as current, shop.connect(admin=True) as connection:
+        before = current()
+        shop.run(change)
+        refresh, read = Refresh(before), b""
+        while not refresh.take(read := ask(connection, refresh.sql, refresh.parameters)):
+            pass
+        assert refresh.catalog is not before
+        assert b"customers" not in read
+
+
+def test_a_neighbours_temporary_table_changes_nothing(shop):
+    with following(shop) as current, shop.connect() as neighbour:
+        before = current()
+        for sql in ("CREATE TEMP TABLE t (id serial PRIMARY KEY, note text DEFAULT '')", "DROP TABLE t"):
+            neighbour.execute(sql)
+            assert current() is before
