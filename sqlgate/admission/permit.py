@@ -1,5 +1,7 @@
 """A judged statement, the stamp of what its verdict depends on, and the permit to run it."""
 
+from hashlib import sha256
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -17,6 +19,8 @@ class Stamp(Struct, frozen=True, eq=False, gc=False):
     """The policy as the credential narrows it, the catalog and the search path."""
     codec: str = "utf-8"
     """The client encoding."""
+    settings: tuple[tuple[str, str], ...] = ()
+    """Under review: those that change what text means, where they are not the server's own."""
 
     def to_utf8(self, text: bytes, errors: str = "strict") -> bytes:
         if self.codec == "utf-8" or text.isascii():
@@ -54,6 +58,8 @@ class Statement(Struct, frozen=True, eq=False, gc=False):
     """It stands for the query that a PREPARE or a DECLARE stored, not for that command."""
     offset: int = 0
     """Characters before it in the agent's text, for error positions."""
+    earlier_settings: int = 0
+    """A digest of the other settings that it has been under. The server reads constants and parameters only once."""
 
     @property
     def weight(self) -> int:
@@ -81,7 +87,10 @@ class Statement(Struct, frozen=True, eq=False, gc=False):
     def with_verdict_of(self, fresh: "Statement") -> "Statement":
         """`fresh` is the same text, judged again."""
         admission = fresh.admission.stored_query() if self.is_stored else fresh.admission
-        return replace(self, admission=admission, stamp=fresh.stamp)
+        earlier = self.earlier_settings
+        if fresh.stamp.settings != self.stamp.settings:
+            earlier = int.from_bytes(sha256(repr((earlier, self.stamp.settings)).encode()).digest())
+        return replace(self, admission=admission, stamp=fresh.stamp, earlier_settings=earlier)
 
 
 def unknown_cursor(stamp: Stamp) -> Statement:

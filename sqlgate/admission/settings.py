@@ -70,6 +70,10 @@ def _listed(agent: Agent, name: str) -> bool:
     return not _NEVER.fullmatch(name) and any(fnmatchcase(name, glob) for glob in agent.settings)
 
 
+def anyone_may_set(name: str) -> bool:
+    return bool(_HARMLESS.fullmatch(name)) or name in (*FOR_THE_GATE, *_MEMORY, "client_encoding")
+
+
 def sheds_role(setting: Setting) -> bool:
     """Whether it would leave a role that the upstream URL or the login role's defaults gave the session.
 

@@ -145,6 +145,8 @@ class Document(Struct):
     has_citus: bool = False
     has_table_access_methods: bool = False
     """Other than heap."""
+    defaults: dict[str, str] = {}
+    """The server's values of the settings that change what SQL means."""
 
     def for_judging(self) -> "Document":
         """Without what only the digests need, for the ledger."""

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Final
 
 from sqlgate.catalog import watch
+from sqlgate.catalog.defaults import DEFAULTS
 from sqlgate.wire.encodings import codec_of
 
 SETTINGS: Final = {
@@ -340,6 +341,7 @@ def _answer(within: Scope, is_wanted: str) -> str:
 
 BUILT_IN: Final = _json(f"""{_names(lambda oid: f"{oid} < {_FIRST_USER_OID}")},
     {_output_names(f"< {_FIRST_USER_OID}")},
+    'defaults', {DEFAULTS},
     'version', current_setting('server_version_num')::int, 'encoding', current_setting('server_encoding'),
     'operator_names', (SELECT json_agg(DISTINCT oprname) FROM pg_operator WHERE oid < {_FIRST_USER_OID})""")
 

@@ -75,6 +75,7 @@ def show(request_id: str, as_json: bool, config: Path) -> None:
         ("needs", row["needs_totp"] and "an approver's TOTP code"),
         *(("would", change) for change in _changes(row["delta"])),
         *((f"agent's {key}", row[key] and f"{row[key]} (unverified)") for key in ("reason", "context")),
+        *(("under setting", setting) for setting in row.get("settings", ())),
     ]
     for statement in row["statements"]:
         lines.append(("statement", statement["sql"]))

@@ -32,6 +32,8 @@ class Settings:
     """What the agent says that it is doing. Recorded, and never trusted."""
     timeouts: dict[str, float] = field(default_factory=lambda: dict.fromkeys(settings.TIMEOUTS.values(), 0.0))
     """In seconds; 0 is none."""
+    interpreting: tuple[tuple[str, str], ...] = ()
+    """For the stamp."""
 
 
 class Context:
@@ -155,6 +157,7 @@ class Context:
         if self._host.policy is not self.policy:
             agent = self._host.agent(self.principal)
             self.settings_are_stale |= (agent.timeouts, agent.masks) != (self.agent.timeouts, self.agent.masks)
+            self.settings_are_stale |= agent.review.is_on != self.agent.review.is_on
             self.policy, self.agent = self._host.policy, agent
             self._outdate()
 
@@ -174,8 +177,9 @@ class Context:
         self.largest_routine = (
             0 if agent.max_cost or self.is_behind else min(LARGE, self.policy.policy.max_statement_size)
         )
-        if self.latest_stamp.judge is not self.judge or self.latest_stamp.codec != self.codec:
-            self.latest_stamp = Stamp(self.judge, self.codec)
+        latest, interpreting = self.latest_stamp, self.settings.interpreting
+        if latest.judge is not self.judge or (latest.codec, latest.settings) != (self.codec, interpreting):
+            self.latest_stamp = Stamp(self.judge, self.codec, interpreting)
         is_stale = self.settings_are_stale or self.own_catalog_is_stale
         self.stamp = None if is_stale and not in_failed_block else self.latest_stamp
         self.epoch = -1 if is_stale else self._host.epoch

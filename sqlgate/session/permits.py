@@ -27,11 +27,21 @@ class Permits(Stage):
         history = self._history
         permit = authorize(statement, self._clock(), history, self._accounts, self._filter.exposure, named, approved)
         if type(permit) is Permit:
+            if permit.effects not in history.familiar and (hold := self._look_twice(permit, approved)):
+                return Denial(hold, permit.issued, permit.risk)
             if permit.counts_for_rate:
                 self._accounts.spend(rate_usage(statement.stamp.judge.agent), permit.issued)
-            if permit.effects not in history.familiar and not too_risky(permit.risk, statement.stamp.judge.agent):
-                history.learn(statement.admission, permit.effects)
         return permit
+
+    def _look_twice(self, permit: Permit, approved: bool) -> Refusal | None:
+        """At a statement that is new, or on the tables of a read that a person has been asked about."""
+        history, statement = self._history, permit.statement
+        is_watched = not approved and (permit.named or statement).admission.effects.tables in history.held_reads.tables
+        if is_watched and (hold := history.held_reads.hold_on(permit)):
+            return hold
+        if not too_risky(permit.risk, statement.stamp.judge.agent):
+            history.learn(statement.admission, permit.effects)
+        return None
 
     async def obtain(self, statement: Statement, named: Statement | None) -> Permit:
         """Raises the refusal. A read that is held for its risk runs if a person has approved it."""
@@ -51,13 +61,13 @@ class Permits(Stage):
         self._approved = ""
 
     async def _spend_approval(self, statement: Statement, named: Statement | None, why: Denial) -> None:
-        proposal = Proposal()
-        proposal.add(statement, named, why.risk, (named or statement).admission.effects.tables)
+        proposal = Proposal.of_read(statement, named, why.risk)
         if proposal.fingerprint == self._approved:
             return
         try:
             grant = self._decider.spend_approval(proposal, {}, why)
         except Held as held:
+            self._history.follow_holds()
             if self._transaction.state is not IDLE:  # it may hold locks
                 raise
             await self._reviews.wait_for(held)

@@ -21,7 +21,16 @@ class Prepared(Struct, eq=False, gc=False):
         own = self.statement
         admitted, self.was_bound = 0.0 if self.was_bound else own.admitted, True
         return Statement(
-            own.sql, own.admission, own.stamp, admitted, own.types, bound, own.described_types, own.is_stored
+            own.sql,
+            own.admission,
+            own.stamp,
+            admitted,
+            own.types,
+            bound,
+            own.described_types,
+            own.is_stored,
+            0,
+            own.earlier_settings,
         )
 
     def note_parameter_types(self, types: bytes, *, agent_knows: bool) -> None:

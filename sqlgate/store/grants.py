@@ -54,6 +54,9 @@ class Grants:
         sql = f"SELECT 1 FROM grants WHERE agent || '' = ? AND fingerprint <> '' AND {_STANDING} LIMIT 1"
         return bool(self._database.run(sql, agent, now))
 
+    def all_standing(self, agent: str, now: float) -> list[Grant]:
+        return self._select(f"agent || '' = ? AND fingerprint <> '' AND {_STANDING}", agent, now)
+
     def add(
         self,
         agent: str,

@@ -8,6 +8,7 @@ from sqlgate.admission.risk import Risk
 from sqlgate.admission.verdict import UNLIMITED, Admission, Effects
 from sqlgate.policy.conditions import Breaker
 from sqlgate.store.store import Store
+from sqlgate.trust.held_reads import HeldReads
 
 RECENT_SECONDS: Final = 600.0
 WARM_UP_SHAPES: Final = 20
@@ -37,6 +38,12 @@ class AgentHistory:
         """Read or changed in this minute."""
         self.refusals = store.spent(agent, "refusals", RECENT_SECONDS, time.time())
         self.unusual_volume = False
+        self.held_reads = HeldReads(store, agent)
+        self.follow_holds()
+
+    def follow_holds(self) -> None:
+        if self.held_reads.refresh():
+            self.familiar.clear()
 
     def assess(self, admission: Admission, effects: Effects, injection: bool) -> Risk:
         risk = effects.risk
@@ -57,7 +64,8 @@ class AgentHistory:
     def learn(self, admission: Admission, effects: Effects) -> None:
         if len(self.familiar) >= _MAX_FAMILIAR:
             self.familiar.clear()
-        self.familiar.add(effects)
+        if effects.tables not in self.held_reads.tables:
+            self.familiar.add(effects)
         if effects.tables:
             self._shapes += self._remember(_shape(admission))
             for name in effects.tables:
@@ -92,6 +100,7 @@ class AgentHistory:
             self._minute, self._rows = int(now // 60), 0
         self.unusual_volume = self._shapes >= WARM_UP_SHAPES and self._rows > _VOLUME_FACTOR * self._busiest_minute
         self.refusals = self._store.spent(self._agent, "refusals", RECENT_SECONDS, now)
+        self.follow_holds()
         if self._unsaved:
             self._store.add_history(self._agent, self._unsaved)
             self._unsaved = []

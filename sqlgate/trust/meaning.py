@@ -2,27 +2,49 @@
 
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Final
 
-import msgspec
-
 from sqlgate.admission.permit import Statement
+from sqlgate.catalog.defaults import TRIGRAMS
+from sqlgate.catalog.model import Catalog
+from sqlgate.policy.model import Agent
 from sqlgate.sql import grammar
+from sqlgate.sql.extents import without_positions
+from sqlgate.sql.facts import Name
 from sqlgate.sql.shape import without_comments
 from sqlgate.wire import messages
 from sqlgate.wire.parameters import decoded_parameters
 
 _LONGEST_PARSED: Final = 1 << 20  # bytes; parsing more would stall the other sessions
 _LONGEST_CACHED: Final = 4096
-# Inside a JSON string every quote is escaped, so this matches only keys.
-_POSITION: Final = re.compile(rb',?"(?:\w*location|\w*list_start|\w*list_end|stmt_len)":-?\d+')
 _TEXT_TYPES: Final = frozenset({19, 25, 705, 1042, 1043})
 """Their binary form is their text."""
 _DECODED_EXACTLY: Final = frozenset({16, 17, 20, 21, 23, 26, 700, 701, 1082, 1083, 1114, 1184, 2950})
 """The text that they are decoded to means that same value under any setting."""
+_NAME: Final = re.compile(r"[\w.]+", re.ASCII)
 _NUMERIC, _UUID = 1700, 2950
+
+
+def unusual_settings(values: Mapping[str, str], catalog: Catalog) -> tuple[tuple[str, str], ...]:
+    """Those that change what a statement means, and differ from the server's own."""
+    own = catalog.built_in.defaults
+    found = ((name, values[name]) for name in own if name in values)
+    return tuple((name, value) for name, value in found if _effect(name, value) != _effect(name, own[name]))
+
+
+def _effect(name: str, value: str) -> str:
+    """Drivers set these two as they connect."""
+    if name == "extra_float_digits":
+        return str(min(int(value), 1))
+    return "UTC" if name == "TimeZone" and value.removeprefix("Etc/") in ("UTC", "GMT") else value
+
+
+def further_settings(agent: Agent, catalog: Catalog) -> list[str]:
+    """Those that may not exist in a session, and so cannot be read with SHOW: pg_trgm's, and those the policy names."""
+    has_trigrams = catalog.overloads(Name(None, "similarity_op"), catalog.any_path)
+    return [*(TRIGRAMS if has_trigrams else ()), *sorted(name for name in agent.settings if _NAME.fullmatch(name))]
 
 
 def canonical_text(statement: Statement) -> bytes:
@@ -34,7 +56,7 @@ def canonical_text(statement: Statement) -> bytes:
 
 
 def _tree(sql: bytes) -> bytes:
-    return _POSITION.sub(b"", msgspec.json.encode(grammar.parse(sql)))
+    return without_positions(grammar.parse(sql))
 
 
 _cached_tree: Final = lru_cache(maxsize=256)(_tree)

@@ -14,6 +14,7 @@ from sqlgate.wire.parameters import decoded_parameters
 _MAX_SHOWN: Final = 50
 _LONGEST_SHOWN: Final = 20_000  # characters of a statement, and of its parameters together
 _ALWAYS_SHOWN: Final = 40
+_LONGEST_SETTING: Final = 200
 
 
 @dataclass(slots=True)
@@ -23,11 +24,22 @@ class Proposal:
     count: int = 0
     risk: Risk = NO_RISK
     critical: bool = False
+    settings: dict[str, None] = field(default_factory=dict)
+    """For the reviewer: each unusual setting that a statement ran under, as `name = value`."""
+    reads: Sequence[str] | None = None
+    """The tables, if it is a lone read."""
     _meaning: Any = field(default_factory=hashlib.sha256)
     _spelling: Any = field(default_factory=hashlib.sha256)
     _unparsed: list[tuple[Statement, Statement | None, bytes]] = field(default_factory=list)
     """Not in `_meaning` yet. Most transactions are never held, and so are spared the parsing."""
     _copied: int = 0
+    _further: Sequence[tuple[str, str]] = ()
+
+    @classmethod
+    def of_read(cls, statement: Statement, named: Statement | None, risk: Risk) -> "Proposal":
+        proposal = cls(reads=(named or statement).admission.effects.tables)
+        proposal.add(statement, named, risk, proposal.reads or ())
+        return proposal
 
     @property
     def fingerprint(self) -> str:
@@ -42,7 +54,9 @@ class Proposal:
 
     def copy(self) -> "Proposal":
         digests = {"_meaning": self._meaning.copy(), "_spelling": self._spelling.copy()}
-        return replace(self, first=list(self.first), _unparsed=list(self._unparsed), **digests)
+        return replace(
+            self, first=list(self.first), settings=dict(self.settings), _unparsed=list(self._unparsed), **digests
+        )
 
     def add(self, statement: Statement, named: Statement | None, risk: Risk, tables: Sequence[str]) -> None:
         types, bound = statement.described_types or statement.types, statement.bound
@@ -52,12 +66,25 @@ class Proposal:
         _feed(self._spelling, (sql, types, bound, names))
         self._unparsed.append((statement, named, names))
         self.count += 1
+        self._show(statement.stamp.settings)
         self.risk = max(self.risk, risk, key=lambda risk: risk.score)
         self.critical |= "critical" in risk.factors
         if len(self.first) < _MAX_SHOWN:
             self.first.append((sql, types, bound))
         else:
             self._parse()  # or a long transaction would stay in memory
+
+    def add_settings(self, settings: Sequence[tuple[str, str]]) -> None:
+        """Further ones that the statements so far ran under."""
+        self._show(settings)
+        if settings != self._further:
+            self._parse()
+            self._further = settings
+            _feed(self._meaning, [repr(settings).encode()])
+
+    def _show(self, settings: Sequence[tuple[str, str]]) -> None:
+        if settings and len(self.settings) < _MAX_SHOWN:
+            self.settings |= dict.fromkeys(_cut(f"{name} = {value}", _LONGEST_SETTING) for name, value in settings)
 
     def add_copy_data(self, data: bytes) -> None:
         self._parse()
@@ -75,7 +102,8 @@ class Proposal:
             "statement_count": self.count,
             "risk": self.risk.score,
             "risk_factors": self.risk.factors,
-        }
+            "settings": list(self.settings),
+        } | ({} if self.reads is None else {"reads": self.reads})
 
     def _parse(self) -> None:
         for statement, named, names in self._unparsed:
@@ -83,6 +111,8 @@ class Proposal:
                 parameters = list(canonical_parameters(each))
                 path = "\0".join(each.stamp.judge.path).encode()  # it picks the functions, operators and types
                 _feed(self._meaning, (canonical_text(each), path, names, b"%d" % len(parameters), *parameters))
+                if each.stamp.settings or each.earlier_settings:
+                    _feed(self._meaning, [repr((each.stamp.settings, each.earlier_settings)).encode()])
         self._unparsed.clear()
 
 

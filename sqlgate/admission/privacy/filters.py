@@ -1,8 +1,9 @@
-"""Turns a row filter into a condition that no CTE, alias or search path of the agent's can change."""
+"""Turns a row filter into a condition that no CTE, alias, search path or setting of the agent's can change."""
 
 from typing import Final
 
 from sqlgate.admission.pins import Pins
+from sqlgate.admission.privacy.filter_settings import under_server_settings
 from sqlgate.admission.privacy.guard import Condition, PathRule
 from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Relation, SearchPath
 from sqlgate.errors import Refusal, SqlgateError
@@ -41,11 +42,12 @@ def row_filter(catalog: Catalog, table: Relation, predicate: str) -> tuple[Condi
             raise SqlgateError(f"{problem} names the column {column}, which the table does not have")
         edits += [Edit(reference["location"], reference["location"], [quote_name(table.name) + "."])] * (not qualifier)
     names = _Names(catalog, sql, facts)
-    names.pin_relations(table, problem)
+    tables = names.pin_relations(table, problem)
     names.pin_types()
     names.pin_calls()
     edits += names.pin_operators() + names.pins.edits
     text = Rewrite(sql, edits, for_shape=False).apply(sql).removeprefix(_SELECT).decode()
+    text = under_server_settings(catalog, tables, text, problem)
     return _for_any_alias(catalog, table, text, has_subquery=any(nodes(where, "SubLink"))), sorted(names.rules)
 
 
@@ -57,7 +59,7 @@ class _Names:
         self._types: set[int] = set()
         """Those that the filter's values can have."""
 
-    def pin_relations(self, table: Relation, problem: str) -> None:
+    def pin_relations(self, table: Relation, problem: str) -> list[Relation]:
         catalog, facts, tables = self._catalog, self._facts, [table]
         for use in facts.relations:
             if (relation := catalog.relation(use.name, FILTER_PATH)) is None:
@@ -70,6 +72,7 @@ class _Names:
             name = catalog.name_in(facts.constants.text(cast) or "")
             if name and (found := catalog.relation(name, FILTER_PATH)) and (constant := literal(cast)):
                 self.pins.string(constant, found.schema, found.name)
+        return tables
 
     def pin_types(self) -> None:
         for name, position in self._facts.types:
