@@ -28,6 +28,7 @@ class Reading(Struct, gc=False):
     xid: int  # 0 while the transaction has changed nothing
     sees_new_tables: bool  # its snapshot of pg_class is no older than the statements before it
     search_path: bytes
+    at: float = 0.0  # by the server's clock
 
 
 _COUNTERS: Final = [f"pg_catalog.pg_stat_get_xact_tuples_{did}(relation)" for did in ("inserted", "updated", "deleted")]
@@ -51,8 +52,8 @@ def _oids(oids: Iterable[int]) -> str:
 def _reading(counters: str) -> str:
     """One value. Counters keep earlier transactions' rows until a flush, which this forces at the next idle."""
     return f"""SELECT pg_catalog.concat(pg_catalog.pg_stat_force_next_flush(), {counters}, ';',
-        pg_catalog.pg_current_xact_id_if_assigned(), ';', pg_catalog.current_setting('transaction_isolation'), ';',
-        pg_catalog.current_setting('search_path'))"""
+        pg_catalog.pg_current_xact_id_if_assigned(), ';', pg_catalog.extract('epoch', pg_catalog.clock_timestamp()),
+        ';', pg_catalog.current_setting('transaction_isolation'), ';', pg_catalog.current_setting('search_path'))"""
 
 
 # Every table, at a cost that grows with their number: for when the counters may not start from zero.
@@ -113,8 +114,8 @@ def _uncounted(catalog: Catalog) -> str:
 
 def reading_of(rows: list[Row]) -> Reading:
     ((text,),) = rows
-    counters, xid, isolation, search_path = (text or b"").split(b";", 3)
-    return Reading(counters, int(xid or 0), isolation[:5] == b"read ", search_path)
+    counters, xid, at, isolation, search_path = (text or b"").split(b";", 4)
+    return Reading(counters, int(xid or 0), isolation[:5] == b"read ", search_path, float(at))
 
 
 def counters_of(text: bytes) -> dict[int, Counts]:

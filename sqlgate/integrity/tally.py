@@ -51,6 +51,7 @@ class Tally:
     counters: Counters = frozenset()
     baseline: list[Row] | None = None
     xid: int = 0
+    measured_at: float = 0.0
     started: bool = False
     unmeasured: bool = False
     is_ordinary: bool = True
@@ -125,7 +126,7 @@ class Tally:
         """False, with nothing changed, if the reading is not that of an ordinary transaction."""
         outcome = cache[self.delta, self.counters, reading.counters, tags] if self.is_ordinary else None
         if outcome:
-            (self.delta, self.counters), self.xid = outcome, reading.xid
+            (self.delta, self.counters), self.xid, self.measured_at = outcome, reading.xid, reading.at
             self.unmeasured, self.last_measured = False, None
         return outcome is not None
 
@@ -140,6 +141,7 @@ class Tally:
             elif oid < FIRST_USER_OID and any(gained):
                 step.catalogs.append(catalog.relations[oid].name)
         self.counters, self.baseline = frozenset((earlier | counters).items()), None
+        self.measured_at = reading.at
         self.xid, self.unmeasured, self.is_ordinary, self.last_measured = reading.xid, False, False, None
         return step
 

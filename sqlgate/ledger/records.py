@@ -101,6 +101,7 @@ class Verdict(Record, tag="verdict"):
     shadow: str = ""
     xid: int = 0
     server_started: str = ""  # a crashed server may reuse transaction ids
+    measured_at: float = 0.0  # by the server's clock; a standby that replayed a later commit has seen the id
 
 
 class End(Record, tag="end"):

@@ -202,6 +202,7 @@ class Journal:
             grant=grant,
             shadow=shadow.on_transaction(principal, agent, delta, now, circumstances, refusal) if shadow else "",
             xid=tally.xid,
+            measured_at=tally.measured_at,
             server_started=host.server_started,
         )
         self.latest = self._ledger.append(verdict, _details_of(delta), round(now * 1e6))

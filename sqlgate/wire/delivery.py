@@ -36,6 +36,8 @@ class Logins:
         self.delivery = Delivery.PARAMETERS
         self.has_login_trigger = False
         """One that writes would fail the login of a session that starts read-only."""
+        self.objection = ""
+        """Why no session may start, if the pooler has become unfit."""
         self._rejects_probes = False
 
     async def own(self) -> ServerLink:
@@ -57,6 +59,8 @@ class Logins:
 
     async def session(self, settings: Mapping[str, str]) -> tuple[ServerLink, dict[str, str]]:
         """A connection for an agent, and those of the settings that are late."""
+        if self.objection:
+            raise UpstreamError(self.objection)
         if self.delivery is Delivery.LATE:
             named = {name: value for name, value in settings.items() if name in _OWN_NAME}
             return await connect(self._upstream, named), dict(settings)

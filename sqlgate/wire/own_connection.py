@@ -50,7 +50,9 @@ class OwnConnection:
         self.logins = Logins(upstream)
         self.generation = 0
         """Counts the logins. Any `fetch` can move it, and the answer may then be another server's."""
-        self.server_started = ""
+        self.run = ""
+        """Differs after every restart or crash of the server."""
+        self.is_standby = False
         self.timeline = 0
         """A promotion starts a new one. 0 on a standby, and on a server that will not say."""
         self.identity = {"system": "", "oid": "", "server_started": ""}
@@ -59,15 +61,25 @@ class OwnConnection:
         """The most connections that the server gives the gate's role."""
         self._settings = {**settings, **_PINNED}
         self._link: AsyncpgLink | None = None
-        self._pid, self._was_standby = 0, False
+        self._pid = 0
         self._liveness = Liveness(upstream)
         self._slow_failure: tuple[float, UpstreamError] | None = None
         self._lock = asyncio.Lock()
 
+    @property
+    def server_started(self) -> str:
+        """What a transaction id is relative to: the run, and the history of the data."""
+        return f"{self.run} on {self.identity['system']}/{self.timeline}"
+
+    @property
+    def is_unreachable(self) -> bool:
+        """The latest login timed out, so the next may well take as long."""
+        return self._slow_failure is not None
+
     async def fetch(self, sql: str, *values: str) -> list[list[bytes | None]]:
         """Runs one statement, whose columns must be text or bytea. Raises UpstreamError."""
         async with self._lock:
-            if self._link and self._link.is_standby != self._was_standby:
+            if self._link and self._link.is_standby != self.is_standby:
                 self.close()  # what was learnt at the login is of the standby
             # A connection that has lain idle may be dead, as after a restart: that gets one more try.
             if self._link:
@@ -117,12 +129,17 @@ class OwnConnection:
         if self._slow_failure and began < self._slow_failure[0]:
             raise self._slow_failure[1].with_traceback(None)
         try:
-            return await self._connect()
+            link = await self._connect()
         except BaseException as error:
             self.close()
-            if isinstance(error, UpstreamError) and (now := time.monotonic()) > began + _SLOW_FAILURE_SECONDS:
+            self._slow_failure = None
+            if isinstance(error, poolers.UnfitPooler):
+                self.logins.objection = str(error)
+            elif isinstance(error, UpstreamError) and (now := time.monotonic()) > began + _SLOW_FAILURE_SECONDS:
                 self._slow_failure = now + _SLOW_FAILURE_SECONDS / 10, error
             raise
+        self._slow_failure, self.logins.objection = None, ""
+        return link
 
     async def _connect(self) -> "AsyncpgLink":
         from sqlgate.wire.asyncpg_link import AsyncpgLink
@@ -135,7 +152,7 @@ class OwnConnection:
             calls = (f"pg_catalog.set_config('{name}', '{value}', false)" for name, value in self._settings.items())
             await login.fetch_soon(f"SELECT {', '.join(calls)}")
             self._link = link = await AsyncpgLink.over(login)
-        self._was_standby = link.is_standby
+        self.is_standby = link.is_standby
         await self._identify(link)
         return link
 
@@ -161,7 +178,7 @@ class OwnConnection:
             raise SqlgateError("track_counts is off in Postgres, so changes cannot be measured: turn it on")
         self.timeline = 0 if link.is_standby else await self._timeline(link)
         # The postmaster outlives the crash of one backend, but the statistics do not.
-        self.server_started = f"{started} {recovered}".strip()
+        self.run = f"{started} {recovered}".strip()
         self.identity, self.slots = {"system": system, "oid": oid, "server_started": started}, int(slots)
         self.generation += 1
         self.logins.has_login_trigger = bool(login_trigger)

@@ -124,7 +124,7 @@ class Script:
         if verb == "SHOW":
             value = self.settings.get(sql.split()[1], "")
         elif "pg_stat_get_xact" in sql:
-            value = f"{{{self.counters}}};7;read committed;{self.settings['search_path']}"
+            value = f"{{{self.counters}}};7;1.5;read committed;{self.settings['search_path']}"
         elif change := re.fullmatch(r"SET (search_path) = (.*)", sql):
             self.settings[change[1]] = change[2]
         self._status = {"BEGIN": b"T", "COMMIT": b"I", "ROLLBACK": b"I"}.get(verb, self._status)

@@ -41,7 +41,8 @@ class Filter:
         self.target, self.sent, self.links = port, bytearray(), []
         self.frozen = set()
         """Links that swallow everything, as if the other end had vanished."""
-        self.before_sending = lambda link, data: None
+        self.deaf_after = None
+        """A link freezes once it has passed these bytes on."""
         self._keep, self._records = FILTERS[like], records
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
@@ -82,8 +83,9 @@ class Filter:
             threading.Thread(target=self._answer, args=(near, far), daemon=True).start()
             while data := near.recv(1 << 16):
                 self.sent += data * self._records
-                self.before_sending(near, data)
                 if near not in self.frozen:
+                    if self.deaf_after and self.deaf_after in data:
+                        self.frozen.add(near)
                     far.sendall(data)
             far.shutdown(socket.SHUT_RDWR)
         self.links.remove(near)
