@@ -19,6 +19,7 @@ from sqlgate.setup.inspection import inspect, own_tables
 from sqlgate.setup.spelling import column_name
 from sqlgate.setup.starter import starter_policy
 from sqlgate.setup.survey import read_survey
+from sqlgate.setup.versions import newer_server
 from sqlgate.wire.conninfo import Upstream
 
 
@@ -61,7 +62,7 @@ def init(upstream: str | None, agent: str, force: bool, seconds: int, config: Pa
         )
     if overriding and overriding != url:
         note("Warning: SQLGATE_UPSTREAM is set, and overrides the file's `upstream`.")
-    if advice := upstream_advice(policy, catalog, survey):
+    for advice in filter(None, (newer_server(catalog), upstream_advice(policy, catalog, survey))):
         note(f"Warning: {advice}")
 
 

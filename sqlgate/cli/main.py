@@ -17,6 +17,7 @@ COMMANDS = {
     "grants": ("cli.grants", "grants", "Print SQL for a role that matches the policy."),
     "scan": ("cli.scan", "scan", "Find columns with personal data or secrets, and print masks."),
     "serve": ("cli.serve", "serve", "Run the gate."),
+    "doctor": ("cli.doctor", "doctor", "Try the whole path, and say what to fix."),
     "agent": ("cli.agent", "agent", "Mint and revoke credentials; freeze agents."),
     "check": ("cli.check", "check", "Judge a statement without running it."),
     "threshold": ("cli.limits", "threshold", "List and change limits per transaction or result."),

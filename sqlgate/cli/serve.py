@@ -17,6 +17,7 @@ from sqlgate.server.gate import Gate
 from sqlgate.server.supervisor import log_to_stderr
 from sqlgate.setup.advice import settings_without_effect, upstream_advice
 from sqlgate.setup.survey import survey_with
+from sqlgate.setup.versions import newer_server
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,8 @@ async def _advise(gate: Gate) -> None:
         gate.spawn(asyncio.to_thread(_warn_of_settings, gate.policy.policy, gate.catalog))
 
     gate.on_reload(after_reload)
+    if warning := newer_server(gate.catalog):
+        log.warning("%s", warning)
     _warn_of_settings(gate.policy.policy, gate.catalog)
     if advice := upstream_advice(gate.policy.policy, gate.catalog, await survey_with(gate.reader)):
         log.warning("%s", printable(advice))

@@ -24,6 +24,7 @@ _MAX_UNREAD: Final = 4 << 20
 _MAX_UNDELIVERABLE: Final = 1 << 16
 _ONE_TURN: Final = 1 << 16  # bytes
 _BACK_TO_BACK_SECONDS: Final = 0.002
+_SETTINGS_LOST: Final = "the server did not take the gate's settings; a pooler may have dropped them"
 _FORGET_SETTINGS: Final = messages.query(b"ROLLBACK; RESET ALL")  # whatever a pooler does before its next client
 
 
@@ -225,7 +226,8 @@ class Connection:
         elif isinstance(error, Fatal):
             self.close(str(error), error.sqlstate)
         elif isinstance(error, Failed):
-            self.close("the server did not take the gate's settings; a pooler may have dropped them", "08004")
+            log.error("a login failed: %s; `sqlgate doctor` may say more", _SETTINGS_LOST)
+            self.close(_SETTINGS_LOST, "08004")
         elif isinstance(error, ProtocolViolation):
             self.close(str(error), "08P01")
         elif isinstance(error, SqlgateError):

@@ -19,6 +19,7 @@ from sqlgate.server import cancelling, floods
 from sqlgate.server.access import Holder
 from sqlgate.server.connection import Connection
 from sqlgate.server.gate import Gate
+from sqlgate.server.idling import Idling
 from sqlgate.session.context import PINNED
 from sqlgate.store.keyring import Keyring
 from sqlgate.store.model import Credential
@@ -26,10 +27,12 @@ from sqlgate.wire import messages, startup
 from sqlgate.wire.greeting import CancelRequest, Hello, LoginFailed, greet
 from sqlgate.wire.link import ServerLink, UpstreamError
 from sqlgate.wire.listener import allow_all_descriptors
+from sqlgate.wire.poolers import UnfitPooler
 from sqlgate.wire.tls import ServerTls
 
 log: Final = logging.getLogger(__name__)
 LOGIN_SECONDS: Final = 30.0
+_TOLD_TO_AGENTS: Final = ("22", "42", "0A", "53", "57")  # classes of SQLSTATE
 
 
 class LoginHandler:
@@ -37,6 +40,7 @@ class LoginHandler:
         self._gate, self._tls, self._require_tls = gate, tls, require_tls
         self.cancel_router = cancelling.CancelRouter(gate.store)
         self._keyring = Keyring(gate.store)
+        self.idling = Idling(gate, self.cancel_router.connections)
         allow_all_descriptors()
         self._lobby = floods.PendingLogins()
         self._wrong_passwords = floods.Bucket(floods.FAILURES_AT_ONCE, 1 / floods.SUMMARY_SECONDS)
@@ -62,6 +66,9 @@ class LoginHandler:
                 await self._log_in(hello, credential)
         except LoginFailed as failure:
             self._turn_away(hello, failure.sqlstate, failure.message)
+        except (UpstreamError, UnfitPooler) as error:
+            self._log_error(error)
+            self._turn_away(hello, *_for_agent(error))
         except SqlgateError as error:
             self._log_error(error)
             self._turn_away(hello, "58030", "sqlgate cannot reach its ledger or its store, and so refuses")
@@ -101,6 +108,7 @@ class LoginHandler:
 
     async def _log_in(self, hello: Hello, credential: Credential) -> None:
         gate = self._gate
+        await self.idling.wake()
         gate.poll()
         agent = gate.policy.policy.agents.get(hello.user)
         if agent is None:
@@ -119,7 +127,7 @@ class LoginHandler:
         with contextlib.ExitStack() as undo:
             undo.callback(gate.access.leave, name)
             gate.access.admit(name, Holder(credential, lambda *_: None))  # there is no session to end yet
-            link, late = await self._connect(wanted)
+            link, late = await gate.reader.connection.logins.session(wanted)
             undo.callback(link.channel.close)
             self._start(name, hello, credential, link, late)
             undo.pop_all()
@@ -131,17 +139,6 @@ class LoginHandler:
     def _penalty(self) -> float:
         """The same for every name, so that it does not show which are agents."""
         return 0.0 if self._wrong_passwords.take() else floods.FAILURE_DELAY_SECONDS
-
-    async def _connect(self, wanted: dict[str, str]) -> tuple[ServerLink, dict[str, str]]:
-        try:
-            return await self._gate.reader.connection.logins.session(wanted)
-        except UpstreamError as error:
-            self._log_error(error)
-            # The server's word on a setting or on its own state helps the agent; its address and role do not.
-            passes = error.server_message and error.sqlstate[:2] in ("22", "42", "0A", "53", "57")
-            if passes:
-                raise LoginFailed(error.sqlstate, error.server_message) from None
-            raise LoginFailed("08006", "sqlgate cannot connect to the database") from None
 
     def _start(self, name: str, hello: Hello, credential: Credential, link: ServerLink, late: dict[str, str]) -> None:
         gate, router = self._gate, self.cancel_router
@@ -182,6 +179,13 @@ class LoginHandler:
             on_close()
             hello.channel.close()
             raise
+
+
+def _for_agent(error: SqlgateError) -> tuple[str, str]:
+    """The server's word on a setting or on its own state helps the agent; its address and role do not."""
+    if isinstance(error, UpstreamError) and error.server_message and error.sqlstate[:2] in _TOLD_TO_AGENTS:
+        return error.sqlstate, error.server_message
+    return "08006", "sqlgate cannot connect to the database"
 
 
 def _address(sock: socket.socket) -> str:

@@ -6,8 +6,9 @@ import dataclasses
 import gc
 import logging
 import signal
+import tempfile
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from socket import socket
@@ -21,9 +22,11 @@ from sqlgate.errors import SqlgateError
 from sqlgate.ledger.records import Event
 from sqlgate.ledger.writer import Ledger
 from sqlgate.policy.file import LoadedPolicy, load
+from sqlgate.policy.model import Policy
 from sqlgate.policy.reloading import READ_AT_START
 from sqlgate.server import recovery
 from sqlgate.server.gate import Gate
+from sqlgate.server.idling import Idling
 from sqlgate.server.login import LoginHandler
 from sqlgate.server.supervisor import keep_running
 from sqlgate.server.upkeep import Upkeep
@@ -52,6 +55,29 @@ async def serve(loaded: LoadedPolicy, workers: int, advise: Adviser, companions:
 
             resources.enter_context(collecting(loaded.policy))
         await _supervise(loaded, workers, advise, companions)
+
+
+@contextlib.asynccontextmanager
+async def trial(loaded: LoadedPolicy) -> AsyncIterator[Policy]:
+    """A gate on a free loopback port, whose ledger and store are thrown away. Yields its policy."""
+    with tempfile.TemporaryDirectory(prefix="sqlgate-") as folder:
+        sockets, stop, is_ready = bind("127.0.0.1", 0), asyncio.Event(), asyncio.Event()
+        own = {"listen": f"127.0.0.1:{sockets[0].getsockname()[1]}", "state_dir": Path(folder)}
+        policy = loaded.policy.model_copy(update=own | dict.fromkeys(("store", "webhook", "shadow_policy")))
+
+        async def started(_: Gate) -> None:
+            is_ready.set()
+
+        work = asyncio.create_task(_work(dataclasses.replace(loaded, policy=policy), sockets, 0, 1, started, stop))
+        work.add_done_callback(lambda _: is_ready.set())
+        try:
+            await is_ready.wait()
+            if work.done():
+                work.result()
+            yield policy
+        finally:
+            stop.set()
+            await work
 
 
 async def _supervise(loaded: LoadedPolicy, workers: int, advise: Adviser, companions: dict[str, Job]) -> None:
@@ -130,7 +156,7 @@ async def _work(
             asyncio.create_task(_repeat(chore))
             for chore in (
                 partial(_keep_house, gate, logins),
-                partial(_follow_database, gate),
+                partial(_follow_database, gate, logins.idling),
                 logins.cancel_router.answer,
                 upkeep.tend_store,
                 upkeep.watch_disk,
@@ -163,11 +189,14 @@ async def _keep_house(gate: Gate, logins: LoginHandler) -> None:
         connection.check_stalls(now)
     await gate.ledger.sync()
     await gate.store.probe()
+    await logins.idling.wake_for_policy()
     gate.poll()
     gate.save()
 
 
-async def _follow_database(gate: Gate) -> None:
+async def _follow_database(gate: Gate, idling: Idling) -> None:
+    if await idling.is_idle():
+        return
     if gate.catalog_check_is_due():
         await asyncio.shield(gate.refresh_catalog())
     await recovery.settle(gate, gate.ledger, gate.unsettled)

@@ -15,6 +15,7 @@ from sqlgate.errors import Refusal
 
 Node = dict[str, Any]
 
+VERSION: Final[int] = parser.get_postgresql_version()[0]
 UNRESERVED_WORDS: Final = frozenset(keywords.UNRESERVED_KEYWORDS | keywords.COL_NAME_KEYWORDS)
 """Keywords that can also name a table or a column, unquoted."""
 KEYWORDS: Final = UNRESERVED_WORDS | keywords.RESERVED_KEYWORDS | keywords.TYPE_FUNC_NAME_KEYWORDS

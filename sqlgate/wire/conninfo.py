@@ -76,8 +76,8 @@ class Upstream:
     tcp: tuple[tuple[str, int], ...]
 
     @classmethod
-    def parse(cls, conninfo: str, password_command: str | None = None) -> Self:
-        keywords = _Keywords(conninfo)
+    def parse(cls, conninfo: str, password_command: str | None = None, *, use_environment: bool = True) -> Self:
+        keywords = _Keywords(conninfo, use_environment)
         user = keywords.take("user") or getpass.getuser()
         timeout = _number("connect_timeout", keywords.take("connect_timeout") or "10")
         tcp = {"keepalives": "1"} | {name: value for name in _TCP_KEYWORDS if (value := keywords.take(name))}
@@ -110,7 +110,7 @@ class Upstream:
 class _Keywords:
     """The string's keywords over the environment's. Whatever nobody takes is refused."""
 
-    def __init__(self, conninfo: str) -> None:
+    def __init__(self, conninfo: str, use_environment: bool) -> None:
         # psycopg takes a tenth of a second to import, which most commands need not spend.
         from psycopg import OperationalError, pq
 
@@ -121,7 +121,7 @@ class _Keywords:
             given = pq.Conninfo.parse(conninfo.encode())
             self._values = {
                 option.keyword.decode(): option.val.decode()
-                for option in (*(o for o in defaults if o.val != o.compiled), *given)
+                for option in (*(o for o in defaults if use_environment and o.val != o.compiled), *given)
                 if option.val is not None
             }
         except OperationalError as error:
