@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, Final
 
+from sqlgate.catalog.model import Catalog
 from sqlgate.errors import SqlgateError
 from sqlgate.policy.scope import Principal
 from sqlgate.server.gate import Gate
@@ -16,7 +17,7 @@ from sqlgate.session.exceptions import Failed, Fatal, Goodbye
 from sqlgate.session.session import ANSWERED, SENT_WHOLE, WAITING, Outcome, Session
 from sqlgate.wire import messages
 from sqlgate.wire.channel import Channel
-from sqlgate.wire.link import ServerLink
+from sqlgate.wire.link import ServerLink, UpstreamError
 from sqlgate.wire.messages import ProtocolViolation
 
 log: Final = logging.getLogger(__name__)
@@ -165,7 +166,7 @@ class Connection:
             case commands.SyncLedger():
                 return (self._outbox.is_alone and self._ledger.commit_now()) or self._ledger.commit()
             case commands.RefreshCatalog():
-                return gate.refresh_catalog()
+                return None if gate.reader.connection.is_unreachable else gate.spawn(self._current_catalog())
             case commands.CancelQuery():
                 return self._cancel()
             case commands.AdmitElsewhere(judge, sql):
@@ -176,6 +177,12 @@ class Connection:
                 (turn := asyncio.get_running_loop().create_future()).set_result(None)
                 return turn
         raise TypeError(f"unknown command {command!r}")
+
+    async def _current_catalog(self) -> Catalog | None:
+        try:
+            return await self._gate.refresh_catalog()
+        except UpstreamError:  # the gate's own regular check logs it
+            return None
 
     def _command_done(self, future: "asyncio.Future[Any]") -> None:
         if future.cancelled():

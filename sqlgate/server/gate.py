@@ -248,7 +248,7 @@ class Gate:
         self.ledger.append_preamble(event, Details(content=self.policy.text))
 
     def catalog_check_is_due(self) -> bool:
-        return time.monotonic() > self._next_catalog_check
+        return time.monotonic() > self._next_catalog_check or not self.reader.connection.is_open
 
     def refresh_catalog(self) -> "asyncio.Task[Catalog]":
         return self.spawn(self._refresh_catalog())

@@ -21,8 +21,8 @@ class SyncLedger(Command[Durable]):
     """Put every record so far on disk."""
 
 
-class RefreshCatalog(Command[Catalog]):
-    """Make the shared catalog no older than this request."""
+class RefreshCatalog(Command[Catalog | None]):
+    """Make the shared catalog no older than this request. None if the gate's own connection is down."""
 
 
 class CheckAccess(Command[None]):

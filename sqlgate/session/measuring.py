@@ -17,6 +17,7 @@ from sqlgate.integrity.schema import judge_race, judge_schema, own_subjects
 from sqlgate.integrity.snapshot import Row
 from sqlgate.integrity.storage import without_upkeep
 from sqlgate.integrity.tally import DeltaCache, Step, Tally, ran_of
+from sqlgate.integrity.verdicts import rolled_back
 from sqlgate.session.commands import RefreshCatalog
 from sqlgate.session.execution import Execution
 from sqlgate.session.internal import InternalStatement
@@ -86,6 +87,8 @@ class Measurer(Stage):
         after, locked = self._context.catalog, step.tables.keys() - tally.changed_objects
         found = differences(before, after)
         committed = await RefreshCatalog() if found or locked else judged
+        if committed is None:
+            return rolled_back("unmeasurable", "sqlgate has lost its own connection to the database", "Try again.")
         if found:
             touched = self._refresher.own_objects.union(step.tables)
             found = tally.add_schema_changes(found, own_subjects(before, after, committed, touched, step.catalogs))

@@ -134,6 +134,11 @@ class Refresher(Stage):
         return judge.known(sql) or judge.admit(sql)
 
     async def _check_catalog(self) -> None:
-        await RefreshCatalog()
+        if await RefreshCatalog() is None and not self._context.is_behind:
+            # The gate's own connection is down, so the session looks for itself, unless its snapshot is too old.
+            if self._read_under_snapshot:
+                self._context.fall_behind()
+            elif not self._transaction.has_failed:
+                await self.adopt_own_catalog()
         if not self._context.is_current:
             await self.refresh()

@@ -72,6 +72,10 @@ class OwnConnection:
         return f"{self.run} on {self.identity['system']}/{self.timeline}"
 
     @property
+    def is_open(self) -> bool:
+        return self._link is not None
+
+    @property
     def is_unreachable(self) -> bool:
         """The latest login timed out, so the next may well take as long."""
         return self._slow_failure is not None
