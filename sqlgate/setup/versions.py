@@ -10,6 +10,6 @@ def newer_server(catalog: Catalog) -> str | None:
     if server <= grammar.VERSION:
         return None
     return (
-        f"the server is PostgreSQL {server}, and sqlgate has the grammar of {grammar.VERSION}. Newer syntax is refused, "
-        "and nothing has been tested on this version: upgrade sqlgate"
+        f"the server is PostgreSQL {server}, and sqlgate has the grammar of {grammar.VERSION}. "
+        "Newer syntax is refused, and nothing has been tested on this version: upgrade sqlgate"
     )

@@ -49,7 +49,7 @@ class OwnConnection:
         self.upstream = upstream
         self.logins = Logins(upstream)
         self.generation = 0
-        """Counts the logins. Any `fetch` can move it, and the answer may then be another server's."""
+        """Any `fetch` moves it if the answer is another server's, or the same one's after a restart or promotion."""
         self.run = ""
         """Differs after every restart or crash of the server."""
         self.is_standby = False
@@ -180,11 +180,12 @@ class OwnConnection:
         counts, started, recovered, system, oid, slots, login_trigger = ((value or b"").decode() for value in row)
         if counts != "on":
             raise SqlgateError("track_counts is off in Postgres, so changes cannot be measured: turn it on")
-        self.timeline = 0 if link.is_standby else await self._timeline(link)
+        timeline = 0 if link.is_standby else await self._timeline(link)
+        earlier, self.timeline = (self.server_started, self.identity), timeline
         # The postmaster outlives the crash of one backend, but the statistics do not.
         self.run = f"{started} {recovered}".strip()
         self.identity, self.slots = {"system": system, "oid": oid, "server_started": started}, int(slots)
-        self.generation += 1
+        self.generation += earlier != (self.server_started, self.identity)
         self.logins.has_login_trigger = bool(login_trigger)
 
     async def _timeline(self, link: "AsyncpgLink") -> int:

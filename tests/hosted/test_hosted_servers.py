@@ -150,11 +150,11 @@ def test_a_slow_statement_is_waited_for_and_a_dead_link_is_replaced(shop, relay,
 
     async def run():
         with contextlib.closing(OwnConnection(Upstream.parse(at_port(shop.url, relay.port)), {})) as connection:
-            assert await connection.fetch("SELECT 'slow' FROM pg_sleep(1.5)") == [[b"slow"]]
-            assert connection.generation == 1
+            backend = await connection.fetch("SELECT pg_backend_pid()::text")
+            assert await connection.fetch("SELECT pg_backend_pid()::text FROM pg_sleep(1.5)") == backend
             relay.frozen.update(relay.links)
-            assert await connection.fetch("SELECT 'again'") == [[b"again"]]
-            assert connection.generation == 2
+            assert await connection.fetch("SELECT pg_backend_pid()::text") != backend
+            assert connection.generation == 1  # it is the same server
 
     asyncio.run(run())
     assert "has stopped answering" in caplog.text
