@@ -44,7 +44,7 @@ def check(path: Path | None, as_json: bool, config: Path) -> None:
             check_rules(rules, catalog)
             advice = upstream_advice(rules, catalog, survey)
             if rules.shadow_policy:
-                file.load(rules.shadow_policy)
+                file.load(rules.shadow_policy, own_rules=True)
         except SqlgateError as error:
             problems.append(str(error))
     if as_json:

@@ -141,7 +141,7 @@ def webhook_secret(config: Path) -> None:
 def _current_rules(config: Path) -> Policy | None:
     """None if the file is broken, which must block no decision."""
     try:
-        return rules(read(config), config)
+        return rules(read(config), config, own_rules=False)
     except SqlgateError:
         return None
 

@@ -16,7 +16,7 @@ from tomlkit.items import InlineTable, Table
 
 from sqlgate.errors import SqlgateError
 from sqlgate.locks import locked_folder
-from sqlgate.policy import fields, file, source
+from sqlgate.policy import fields, file, overrides, source
 from sqlgate.policy.model import Thresholds
 from sqlgate.policy.names import NamePattern, parse_column
 from sqlgate.policy.source import KeyPath
@@ -30,7 +30,7 @@ def changing_limit(
 
     Yields the policy before and after. The file is replaced only if the block ends without an exception.
     """
-    target = path.resolve()
+    target = _editable(path)
     file.read(path)  # reports a missing file by the name that its owner used
     # Editors take turns. The lock is on the folder, since the file itself gets replaced.
     with locked_folder(target.parent) as folder:
@@ -58,7 +58,7 @@ def changing_limit(
 
 def add_masks(path: Path, masks: Mapping[str, Mapping[str, fields.Mask]]) -> None:
     """By agent and column. A column that the agent's section names already keeps the stronger mask."""
-    target = path.resolve()
+    target = _editable(path)
     with locked_folder(target.parent) as folder:
         content = file.read(path)
         policy = file.parse(content, path).policy
@@ -79,6 +79,12 @@ def add_masks(path: Path, masks: Mapping[str, Mapping[str, fields.Mask]]) -> Non
             with _replacing(target, content):
                 file.parse(content, path)
             os.fsync(folder)
+
+
+def _editable(path: Path) -> Path:
+    if given := overrides.find(("agents",)):
+        raise SqlgateError(f"the agents are given by {given[-1].place}, so a change to {path} would do nothing")
+    return path.resolve()
 
 
 def written_masks(path: Path, agent: str) -> tuple[dict[str, str], bool]:

@@ -1,6 +1,7 @@
 """Loads a policy file. Every problem becomes a SqlgateError that names the line and the cause."""
 
 import hashlib
+import json
 import os
 import re
 import tomllib
@@ -14,11 +15,13 @@ from pydantic_core import ErrorDetails
 from tomlkit.exceptions import TOMLKitError
 
 from sqlgate.errors import SqlgateError
-from sqlgate.policy import source
+from sqlgate.policy import overrides, source
 from sqlgate.policy.model import Policy
+from sqlgate.policy.overrides import RULES, Override
 from sqlgate.wire.conninfo import Upstream
 
-_OVERRIDES = {key: f"SQLGATE_{key.upper()}" for key in ("listen", "upstream", "state_dir", "store")}
+_SITE = tuple(key for key in Policy.model_fields if key not in (*RULES, "version"))
+_NO_UPSTREAM = {"upstream": "postgresql://"}
 _MAX_PROBLEMS = 5
 _CAUSES = {
     "missing": "is required",
@@ -34,13 +37,15 @@ _CAUSES = {
 @dataclass(frozen=True)
 class LoadedPolicy:
     policy: Policy
-    digest: str  # SHA-256 of the file's bytes, in hex
-    text: str  # without passwords, for the ledger
+    digest: str  # SHA-256 of the file's bytes and of any rules that override them, in hex
+    text: str  # with those rules and without passwords, for the ledger
     path: Path
+    own_rules: bool = False
 
 
-def load(path: Path | str) -> LoadedPolicy:
-    return parse(read(Path(path)), Path(path))
+def load(path: Path | str, own_rules: bool = False) -> LoadedPolicy:
+    """With `own_rules`, the environment does not replace the file's, as it must not for a shadow policy."""
+    return parse(read(Path(path)), Path(path), own_rules)
 
 
 def read(path: Path) -> bytes:
@@ -54,30 +59,41 @@ def read(path: Path) -> bytes:
         raise SqlgateError(f"cannot read the policy file {path}: {error.strerror}") from None
 
 
-def parse(content: bytes, path: Path) -> LoadedPolicy:
+def parse(content: bytes, path: Path, own_rules: bool = False) -> LoadedPolicy:
     """The policy that a file at `path` with this content would give."""
     text, document = _decode(content, path)
-    policy = _validate(document, text, path)
-    _check_upstream(policy, document, text, path)
+    given = overrides.find(_SITE) if own_rules else overrides.find()
+    policy = _validate(document, given, text, path)
+    try:
+        Upstream.parse(policy.upstream)
+    except SqlgateError as error:
+        raise SqlgateError(f"{_place(['upstream'], document, given, text, path)}: {error}") from None
     _refuse_ambiguous_quotes(document, text, path)
+    other_rules = {one.keys[0]: one for one in given if one.keys[0] in RULES}
     try:
         recordable = source.without_passwords(document, text)
     except TOMLKitError as error:
         raise SqlgateError(f"{path} is not valid TOML: {error}") from None
-    return LoadedPolicy(policy, hashlib.sha256(content).hexdigest(), recordable, path.absolute())
+    for key, one in sorted(other_rules.items()):
+        content += json.dumps({key: one.value}).encode()
+        try:
+            recordable = source.replacing(recordable, key, one.value)
+        except TOMLKitError:
+            raise SqlgateError(f"{one.place}: a policy has no null; leave that key out") from None
+    return LoadedPolicy(policy, hashlib.sha256(content).hexdigest(), recordable, path.absolute(), own_rules)
 
 
-def rules(content: bytes, path: Path) -> Policy:
-    """For judging without a database, so `upstream` is not checked, and may be absent."""
+def rules(content: bytes, path: Path, own_rules: bool = True) -> Policy:
+    """What verdicts depend on, by default whatever the environment. The other keys are not checked."""
     text, document = _decode(content, path)
     _refuse_ambiguous_quotes(document, text, path)
-    rest = {key: value for key, value in document.items() if key.lower() != "upstream"}
-    return _validate(rest | {"upstream": "postgresql://"}, text, path)
+    rest = {key: value for key, value in document.items() if key.lower() not in _SITE}
+    return _validate(rest | _NO_UPSTREAM, [] if own_rules else overrides.find(RULES), text, path)
 
 
 def state_dir(path: Path) -> Path:
     """The state folder alone, so that no mistake in [agents] or `upstream` can block a freeze."""
-    override = Path(os.environ.get(_OVERRIDES["state_dir"], ""))
+    override = Path(os.environ.get(f"{overrides.PREFIX}STATE_DIR", ""))
     if override.is_absolute():
         return override
     return without_agents(path).state_dir
@@ -87,7 +103,8 @@ def without_agents(path: Path) -> Policy:
     """Enough to find the store. `upstream` is not checked, and may be absent."""
     text, document = _decode(read(path), path)
     rest = {key.lower(): value for key, value in document.items() if key.lower() not in ("agents", "roles")}
-    return _validate(rest | {"upstream": str(rest.get("upstream") or "postgresql://")}, text, path)
+    upstream = {"upstream": str(rest["upstream"])} if rest.get("upstream") else _NO_UPSTREAM
+    return _validate(rest | upstream, overrides.find(_SITE), text, path)
 
 
 def _decode(content: bytes, path: Path) -> tuple[str, dict[str, Any]]:
@@ -112,36 +129,31 @@ def _lookalike_hint(text: str, error: ValueError) -> str:
     return f": that character is a {unicodedata.name(found)}; retype it"
 
 
-def _validate(document: dict[str, Any], text: str, path: Path) -> Policy:
-    overrides = {key: os.environ[name] for key, name in _OVERRIDES.items() if os.environ.get(name)}
-    kept = {key: value for key, value in document.items() if key.lower() not in overrides}
-
+def _validate(document: dict[str, Any], given: list[Override], text: str, path: Path) -> Policy:
     def explain(error: ErrorDetails) -> str:
         context = error.get("ctx", {})
         cause = _CAUSES.get(error["type"]) or str(context.get("error", error["msg"]))
         location = [part for part in error["loc"] if isinstance(part, str) and part != "[key]"]
-        if location and location[0] in overrides:
-            return f"{_OVERRIDES[location[0]]}: {cause}"
         if location == ["upstream"] and error["type"] == "missing":
             cause += ': add upstream = "postgresql://USER@HOST/DATABASE" at the top, or set SQLGATE_UPSTREAM'
-        written = source.written_path(document, [*location, context.get("key", "")])
-        place = f"{path}, line {source.line_of(text, written)}" if written else str(path)
-        return ": ".join(filter(None, (place, ".".join(location), cause)))
+        place = _place([*location, context.get("key", "")], document, given, text, path)
+        is_named = any((one.place, one.keys) == (place, tuple(location)) for one in given)
+        return ": ".join(filter(None, (place, "" if is_named else ".".join(location), cause)))
 
     try:
-        return Policy.model_validate(kept | overrides, context={"folder": path.absolute().parent})
+        return Policy.model_validate(overrides.applied(document, given), context={"folder": path.absolute().parent})
     except ValidationError as invalid:
         raise SqlgateError("\n".join(map(explain, invalid.errors()[:_MAX_PROBLEMS]))) from None
 
 
-def _check_upstream(policy: Policy, document: dict[str, Any], text: str, path: Path) -> None:
-    try:
-        Upstream.parse(policy.upstream)
-    except SqlgateError as error:
-        place = _OVERRIDES["upstream"]
-        if not os.environ.get(place):
-            place = f"{path}, line {source.line_of(text, source.written_path(document, ['upstream']))}"
-        raise SqlgateError(f"{place}: {error}") from None
+def _place(location: list[str], document: dict[str, Any], given: list[Override], text: str, path: Path) -> str:
+    """The variable, the secret or the line that a key came from."""
+    written = source.written_path(document, location)
+    if covering := [one.place for one in given if one.keys == tuple(location[: len(one.keys)])]:
+        return covering[-1]
+    if written:
+        return f"{path}, line {source.line_of(text, written)}"
+    return next((one.place for one in given if one.keys[0] == location[0]), str(path))
 
 
 def _refuse_ambiguous_quotes(document: dict[str, Any], text: str, path: Path) -> None:

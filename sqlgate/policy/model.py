@@ -192,28 +192,24 @@ class Retention(Section):
 
 
 class Policy(Section):
-    """The whole file. Relative paths start at the file's folder."""
+    """Relative paths start at the file's folder. [Variables and secrets](policy.md#environment-and-secrets) win."""
 
     version: Literal[1] = Field(default=1, description="The version of the file's format.")
-    listen: fields.Listen = Field(
-        default="127.0.0.1:6543", description="The host and port for agents. `SQLGATE_LISTEN` overrides it."
-    )
-    upstream: fields.Text = Field(
-        repr=False, description="The guarded database's connection URL. `SQLGATE_UPSTREAM` overrides it."
-    )
+    listen: fields.Listen = Field(default="127.0.0.1:6543", description="The host and port for agents.")
+    upstream: fields.Text = Field(repr=False, description="The guarded database's connection URL.")
     password_command: fields.Text | None = Field(
         default=None, repr=False, description="A command that prints the upstream password."
     )
     state_dir: fields.FilePath = Field(
         default=Path(".sqlgate"),
         validate_default=True,
-        description="The folder for the ledger, keys, credentials and budgets. `SQLGATE_STATE_DIR` overrides it.",
+        description="The folder for the ledger, keys, credentials and budgets.",
     )
     store: fields.Text | None = Field(
         default=None,
         repr=False,
         description="The connection URL of a Postgres database that several gates share, for credentials, "
-        "budgets, reviews and copies of their ledgers. `SQLGATE_STORE` overrides it.",
+        "budgets, reviews and copies of their ledgers.",
     )
     store_timeout: fields.Duration = Field(
         default=0.5, description="How long a worker waits for `store` before it refuses those who need it."

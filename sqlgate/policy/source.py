@@ -72,6 +72,15 @@ def without_passwords(document: dict[str, Any], text: str) -> str:
     return re.sub(r"#[^\r\n]*", lambda comment: _hide(comment[0]), text)
 
 
+def replacing(text: str, key: str, value: object) -> str:
+    """With another value for a top-level key."""
+    editable = tomlkit.parse(text)
+    for written in [written for written in editable if written.lower() == key]:
+        del editable[written]
+    editable[key] = value
+    return editable.as_string()
+
+
 def _hide(text: str) -> str:
     """The forms can overlap in a malformed string, so each is looked for in the original."""
     spans = sorted(found.span(1) for pattern in _PASSWORDS for found in pattern.finditer(text))
