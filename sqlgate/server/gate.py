@@ -232,7 +232,7 @@ class Gate:
             loaded = self.shadow.watcher.changed(self.catalog)
         else:
             self.shadow = None
-            loaded = file.load(path) if path else None
+            loaded = file.load(path, own_rules=True) if path else None
         if loaded:
             self.shadow = Shadow(loaded)
             self.ledger.append(
