@@ -40,4 +40,6 @@ def verified(
             note(f"The ledger does not verify: {report.damage}")
     if any(report.damage for report in reports) and not allow_tampered:
         raise click.ClickException("it cannot be trusted; `sqlgate replay --allow-tampered` goes on regardless")
+    if skipped := sum(report.skipped for report in reports):
+        note(f"{skipped:,} earlier records were neither read nor verified; `sqlgate ledger verify` checks them all.")
     return reports

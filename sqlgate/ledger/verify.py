@@ -29,6 +29,8 @@ class Link(Struct, gc=False):
     details: str = ""
 
 
+ALWAYS_CHECKED = 100_000
+"""So many records take a fraction of a second to verify, and are not worth skipping."""
 _decode_link = json.Decoder(Link).decode
 
 
@@ -47,6 +49,7 @@ class ChainReport:
     unsigned: int = 0  # records after the last checkpoint
     retired: int = 0  # records since a key rotation that only a retired key has signed
     torn_bytes: int = 0
+    skipped: int = 0  # records before `since` that were not checked
     damage: Damage | None = None
     segments: dict[int, SegmentEnd] = field(default_factory=dict)
 
@@ -124,7 +127,7 @@ def _start(reader: ChainReader, head: Head, since: int) -> Place | None:
     if not (since and (segments := reader.segments())):
         return None
     place = reader.place_at(since)
-    return place if segments[0] < place.seq <= head.seq else None
+    return place if segments[0] + ALWAYS_CHECKED < place.seq <= head.seq else None
 
 
 class _Walk:
@@ -162,6 +165,7 @@ class _Walk:
             # Left by an interrupted prune, or planted. Readers show them, so they must link up too.
             start = Place(segments[0], segments[0])
         if start:
+            self.report.skipped = max(start.seq - self.listed.first, 0)
             segments, self.seq = segments[segments.index(start.segment) :], start.seq - 1
             with reading(self.layout.records(self.chain, start.segment)) as file, suppress(ValueError):
                 file.seek(start.offset)

@@ -72,7 +72,7 @@ def test_each_window_gives_the_statements_that_a_full_reading_would(state):
         assert found == [row for row in everything if row[0] >= timestamp(since)]
 
 
-def test_earlier_segments_are_left_unread_and_the_window_is_verified(state):
+def test_earlier_segments_are_left_unread_and_the_window_is_verified(state, monkeypatch):
     layout, last = Layout(state), list(history(state, Filter()))[-1]
     compressed(layout.details("gate-0", 1)).write_bytes(b"unreadable")
     compressed(layout.records("gate-0", 1)).write_bytes(b"unreadable")
@@ -81,9 +81,11 @@ def test_earlier_segments_are_left_unread_and_the_window_is_verified(state):
     def replay(*options):
         return CliRunner().invoke(main, ["replay", "--state-dir", str(state), *options])
 
+    assert replay("--since", last.time).exit_code == 1
+    monkeypatch.setattr("sqlgate.ledger.verify.ALWAYS_CHECKED", 0)
     assert replay().exit_code == 1
     shown = replay("--since", last.time)
-    assert (shown.exit_code, last.sql in shown.stdout) == (0, True)
+    assert (shown.exit_code, last.sql in shown.stdout, "nor verified" in shown.stderr) == (0, True, True)
     segment = layout.segments()["gate-0"][-1]
     for path, text in (
         (layout.details("gate-0", segment), last.sql),
