@@ -11,6 +11,7 @@ from psycopg.conninfo import conninfo_to_dict
 from sqlgate.cli.common import config_option, note, printable
 from sqlgate.cli.scan import seconds_option
 from sqlgate.errors import SqlgateError
+from sqlgate.policy import overrides
 from sqlgate.policy.file import parse
 from sqlgate.scanning import sampling
 from sqlgate.setup.advice import upstream_advice
@@ -31,7 +32,7 @@ from sqlgate.wire.conninfo import Upstream
 @config_option
 def init(upstream: str | None, agent: str, force: bool, seconds: int, config: Path) -> None:
     """Write a commented, read-only starter policy from the live schema."""
-    overriding = os.environ.get("SQLGATE_UPSTREAM")
+    overriding = overrides.applied({}, overrides.find(("upstream",))).get("upstream")
     if not (url := upstream or overriding):
         raise click.UsageError("name the database with --upstream URL, or set SQLGATE_UPSTREAM")
     if os.path.lexists(config) and not force:
