@@ -162,6 +162,7 @@ class Connection:
         gate = self._gate
         match command:
             case commands.CheckAccess():
+                gate.store.require_recent()
                 return gate.poll()
             case commands.SyncLedger():
                 return (self._outbox.is_alone and self._ledger.commit_now()) or self._ledger.commit()

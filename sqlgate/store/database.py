@@ -64,8 +64,11 @@ class Database(ABC):
         """Makes every connection read the revision again, once this transaction commits."""
 
     @abstractmethod
-    def revision(self) -> int:
-        """The count of changes to access. Cheap enough for the read path."""
+    def revision(self, recent: bool = False) -> int:
+        """The count of changes to access. Cheap enough for the read path.
+
+        It can be 3 seconds old while a server is silent, or with `recent` one second.
+        """
 
     @abstractmethod
     def hurry(self, seconds: float) -> None:

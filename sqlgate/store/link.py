@@ -103,12 +103,12 @@ class Link:
                 self._lose(_cause(error), is_slow=timed_out)
             raise StoreError(f"the store {self.name} failed: {_cause(error)}") from None
 
-    def revision(self) -> int:
+    def revision(self, recent: bool = False) -> int:
         """Waits only if it is known to have changed, or is too old to trust."""
         with contextlib.suppress(StoreError):
             self.refresh()
         age = time.monotonic() - self._heard
-        if self._notified or age > _SILENCE_SECONDS:
+        if self._notified or age > (_HEARTBEAT_SECONDS if recent else _SILENCE_SECONDS):
             self._await_heartbeat()  # which may have left before the change
             self._notified, self._heard = False, -math.inf
             self._send_heartbeat()

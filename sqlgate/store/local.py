@@ -60,7 +60,7 @@ class LocalDatabase(Database):
     def announce(self) -> None:
         """Nothing to do: looking costs the others no more than hearing would."""
 
-    def revision(self) -> int:
+    def revision(self, recent: bool = False) -> int:
         return int(self.run("SELECT value FROM revision")[0][0])
 
     def hurry(self, seconds: float) -> None:

@@ -72,8 +72,8 @@ class SharedDatabase(Database):
     def announce(self) -> None:
         self.run(f"NOTIFY {CHANNEL}")
 
-    def revision(self) -> int:
-        return self._link.revision()
+    def revision(self, recent: bool = False) -> int:
+        return self._link.revision(recent)
 
     def hurry(self, seconds: float) -> None:
         self._link.hurry(seconds)

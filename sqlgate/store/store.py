@@ -38,6 +38,7 @@ class Store:
     def __init__(self, site: Site) -> None:
         """Takes the policy and not a folder, so that no caller can overlook a shared store."""
         self._database = open_database(site)
+        self._is_shared = site.store is not None
         self._secret: bytes = self._database.run("SELECT value FROM secret")[0][0]
         self._seen_revision = self._database.revision()
         self.approvers, self.operators = Approvers(self._database), Operators(self._database)
@@ -62,6 +63,11 @@ class Store:
         """Whether access changed, or a budget was reset, since the last call. Cheap enough for the read path."""
         previous, self._seen_revision = self._seen_revision, self._database.revision()
         return previous != self._seen_revision
+
+    def require_recent(self) -> None:
+        """Before a commit, which cannot be taken back: raises if a freeze of a second ago could have been missed."""
+        if self._is_shared:
+            self._database.revision(recent=True)
 
     def secret(self, purpose: str) -> bytes:
         """A 32-byte key that stays the same for this store and purpose."""

@@ -1,5 +1,6 @@
 """A gate whose shared store comes and goes, and the ledger that it leaves there."""
 
+import asyncio
 import contextlib
 import json
 import re
@@ -20,8 +21,10 @@ from sqlgate.ledger.records import Event
 from sqlgate.ledger.verify import verify
 from sqlgate.ledger.writer import Ledger
 from sqlgate.server import collecting
+from sqlgate.store import link
 from sqlgate.store.ledgers import Ledgers
 from sqlgate.store.shared import SharedDatabase
+from sqlgate.store.store import Store, StoreError
 
 
 @pytest.fixture
@@ -65,6 +68,18 @@ def test_a_hung_store_stops_only_those_who_need_it(store_url, start_gate):
         gate.output("agent", "freeze", "free")
         assert outcome(unbudgeted, read) != "ok"
     assert outcome(eventually(lambda: admits(gate, "reader")), read) == "ok"
+
+
+def test_a_silent_store_stops_commits_before_it_stops_reads(cable, postgres, tmp_path, monkeypatch):
+    monkeypatch.setattr(link, "_SILENCE_SECONDS", 3600)
+    with Store(Site(tmp_path, cable.url, postgres.url())) as store:
+        store.hurry(0.2)
+        cable.state = "partitioned"
+        asyncio.run(store.probe())
+        monkeypatch.setattr(link, "_HEARTBEAT_SECONDS", 0)
+        assert not store.changed()
+        with pytest.raises(StoreError, match="no answer"):
+            store.require_recent()
 
 
 def test_reads_make_no_round_trip_each(cable, gate):
