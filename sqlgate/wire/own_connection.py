@@ -163,8 +163,9 @@ class OwnConnection:
     async def _check_pooler(self, login: ServerLink) -> None:
         is_late = self.logins.delivery is Delivery.LATE
         self._pid = await poolers.backend_of(login)
-        if not is_late and self._pid == int.from_bytes(login.process_id):
-            return  # a pooler makes up its own cancel key
+        # A pooler makes up its own cancel key. So does a proxy, which is cleared once and for all.
+        if not is_late and (self.generation or self._pid == int.from_bytes(login.process_id)):
+            return
         try:
             await poolers.require_own_backend(login, self.logins.own, self.upstream)
             if is_late and not self.generation:

@@ -10,8 +10,9 @@ import uvloop
 from psycopg.conninfo import make_conninfo
 from support.certificates import Authority
 
-from sqlgate.demo.postgres import throwaway_postgres
+from sqlgate.demo.postgres import free_port, throwaway_postgres
 from sqlgate.wire.conninfo import Upstream
+from sqlgate.wire.own_connection import OwnConnection
 from sqlgate.wire.upstream import UpstreamError, connect
 
 MODES = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
@@ -142,3 +143,24 @@ def test_cancel_over_tls(server):
             return sleeping.exception().sqlstate
 
     assert uvloop.run(scenario()) == "57014"
+
+
+def test_the_gates_own_connection_keeps_what_asyncpg_lacks(server, authority, monkeypatch):
+    monkeypatch.setenv("PGTARGETSESSIONATTRS", "standby")  # the connection string wins, for asyncpg too
+    conninfo = make_conninfo(
+        server.url().replace(f":{server.password}", ""),
+        host="localhost,localhost",
+        hostaddr="127.0.0.1,127.0.0.1",
+        port=f"{free_port()},{server.port}",
+        sslmode="verify-full",
+        sslrootcert=authority.root,
+        channel_binding="require",
+        require_auth="scram-sha-256",
+        target_session_attrs="primary",
+    )
+
+    async def run():
+        with contextlib.closing(OwnConnection(Upstream.parse(conninfo, f"echo {server.password}"), {})) as connection:
+            return await connection.fetch(f"SELECT ({IS_ENCRYPTED})::text, repeat('é', 1000000)")
+
+    assert uvloop.run(run()) == [[b"true", "é".encode() * 1_000_000]]
