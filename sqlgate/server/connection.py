@@ -25,7 +25,7 @@ _MAX_UNREAD: Final = 4 << 20
 _MAX_UNDELIVERABLE: Final = 1 << 16
 _ONE_TURN: Final = 1 << 16  # bytes
 _BACK_TO_BACK_SECONDS: Final = 0.002
-_SETTINGS_LOST: Final = "the server did not take the gate's settings; a pooler may have dropped them"
+_REJECTED: Final = "08004"
 _FORGET_SETTINGS: Final = messages.query(b"ROLLBACK; RESET ALL")  # whatever a pooler does before its next client
 
 
@@ -234,8 +234,7 @@ class Connection:
         elif isinstance(error, Fatal):
             self.close(str(error), error.sqlstate)
         elif isinstance(error, Failed):
-            log.error("a login failed: %s; `sqlgate doctor` may say more", _SETTINGS_LOST)
-            self.close(_SETTINGS_LOST, "08004")
+            self.close("the server did not take the gate's settings; a pooler may have dropped them", _REJECTED)
         elif isinstance(error, ProtocolViolation):
             self.close(str(error), "08P01")
         elif isinstance(error, SqlgateError):
@@ -273,6 +272,8 @@ class Connection:
             return
         self._is_closed, session = True, self._session
         self._outbox.leave()
+        if sqlstate == _REJECTED or (sqlstate.startswith("08") and session.is_logging_in):
+            log.error("a login to the database failed: %r", reason)
         if session.awaits_server and not self._server.is_lost:
             self._cancel()
         try:

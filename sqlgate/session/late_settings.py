@@ -52,9 +52,13 @@ class LateSettings:
         """Those whose values `restore` must be given."""
         return [*self._wanted, *[MASK_KEY] * self.has_set_mask_key]
 
+    @property
+    def are_pending(self) -> bool:
+        return bool(self._wanted) and not self._at_login
+
     async def apply(self) -> None:
         """Once, after the login. It notes each setting's default, and its value in the server's spelling."""
-        if self._at_login or not self._wanted:
+        if not self.are_pending:
             return
         upstream, answers = self._upstream, {}
         for name, value in self._wanted.items():

@@ -68,6 +68,11 @@ class Session(Stage):
         return self._upstream.is_copying
 
     @property
+    def is_logging_in(self) -> bool:
+        """A pooler accepts a client at once, and looks for a server connection only at its first statement."""
+        return self._late_settings.are_pending
+
+    @property
     def has_set_mask_key(self) -> bool:
         return self._late_settings.has_set_mask_key
 

@@ -126,6 +126,15 @@ def test_a_failed_login_to_the_database_is_logged(shop, start_gate):
     assert "not currently accepting connections" in gate.log
 
 
+def test_a_login_that_a_full_pool_gives_up_on_is_logged(shop, start_gate):
+    with pgbouncer(shop.server, default_pool_size=2, query_wait_timeout=0.3) as port:
+        gate = start_gate(POLICY, upstream=at_port(shop.url, port))
+        gate.connect("clerk")
+        with pytest.raises(psycopg.OperationalError):
+            gate.connect("clerk")
+        assert "a login to the database failed" in gate.log
+
+
 def test_an_idle_gate_hangs_up_and_wakes_with_the_current_catalog(shop, start_gate, relay, monkeypatch):
     hasty = "from sqlgate.server import idling; idling.IDLE_SECONDS = 0.3; from sqlgate.cli.main import main; main()"
     monkeypatch.setattr(gates, "COMMAND", (sys.executable, "-c", hasty))

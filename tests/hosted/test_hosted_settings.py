@@ -170,6 +170,11 @@ def test_a_bad_startup_value_fails_the_login(hosted):
         hosted[0].connect("clerk", options="-c TimeZone=Mars/Olympus")
 
 
+def test_a_settings_name_cannot_carry_a_value(hosted):
+    with pytest.raises(AssertionError, match="42602"):
+        hosted[0].raw("clerk", **{"app.a=b": "c"})
+
+
 def test_the_mask_key_is_in_no_statement_and_stays_with_no_backend(hosted, monkeypatch):
     gate, shop, relay = hosted
 
