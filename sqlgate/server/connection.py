@@ -27,6 +27,7 @@ _ONE_TURN: Final = 1 << 16  # bytes
 _BACK_TO_BACK_SECONDS: Final = 0.002
 _REJECTED: Final = "08004"
 _FORGET_SETTINGS: Final = messages.query(b"ROLLBACK; RESET ALL")  # whatever a pooler does before its next client
+_FLUSH_SECONDS: Final = 0.02  # a timer that is due before the kernel's next tick costs as much as a write
 
 
 class Connection:
@@ -46,7 +47,7 @@ class Connection:
         self._outbox, self._ledger = gate.outbox, gate.ledger
         self._unread = self._undeliverable = 0
         self._last_read, self._last_tick = 0.0, time.monotonic()
-        self._is_closed = self._recorded_ahead = False
+        self._is_closed = self._recorded_ahead = self._flush_is_due = False
 
     def start(self, agent: Channel, greeting: bytes) -> None:
         from_server = self._server.take_over(self._link.channel)
@@ -108,9 +109,17 @@ class Connection:
             self._ledger.flush()
 
     def _record_behind(self) -> None:
+        """The next read's flush will most likely take the result's record along."""
         self._recorded_ahead = False
         self._session.record_behind()
-        self._ledger.flush()
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self._flush_late)
+
+    def _flush_late(self) -> None:
+        self._flush_is_due = False
+        if not self._is_closed:
+            self._flush()
 
     def _from_server(self, data: bytes) -> None:
         if self._is_closed:
@@ -214,16 +223,19 @@ class Connection:
 
     def _send_replies(self) -> None:
         # No row reaches the agent before its record reaches the OS.
-        if (replies := self._session.take_for_agent()) and self._flush():
-            self._agent.write(replies)
+        if replies := self._session.take_for_agent():
+            try:
+                self._ledger.flush()
+            except SqlgateError as error:
+                self._stop_for(error)
+            else:
+                self._agent.write(replies)
 
-    def _flush(self) -> bool:
+    def _flush(self) -> None:
         try:
             self._ledger.flush()
         except SqlgateError as error:
             self._stop_for(error)
-            return False
-        return True
 
     def _cancel(self) -> "asyncio.Future[None]":
         return self._gate.spawn(self._link.cancel())

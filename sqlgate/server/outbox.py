@@ -30,9 +30,12 @@ class Outbox:
 
     def add(self, connection: object, send: Callable[[], None]) -> bool:
         """True if it was sent at once."""
-        self._streak = self._streak + 1 if connection is self._latest else 1
-        self._latest, self.is_alone = connection, self._streak > _ALONE_AFTER
-        if self.is_alone:
+        if connection is not self._latest:
+            self._latest, self._streak, self.is_alone = connection, 1, False
+        elif self._streak < _ALONE_AFTER:
+            self._streak += 1
+        else:
+            self.is_alone = True
             send()
             return True
         if not self._senders:

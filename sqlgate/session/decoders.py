@@ -20,7 +20,6 @@ from sqlgate.wire.framing import fields
 from sqlgate.wire.messages import ALL_ROWS, BIND, DESCRIBE_UNNAMED, HEADER, PARSE, PORTAL, QUERY
 
 _header: Final = HEADER.unpack_from
-_LONGEST_ENDING: Final = max(map(len, WHOLE_ENDINGS))
 _MAX_ROWS_AT_ONCE: Final = 200  # then the server starts on them, and other sessions get a turn
 _READ, _WRITE, _BEGIN, _COMMIT = Routine
 
@@ -82,42 +81,45 @@ class Decoders(Stage):
 
     def _extended(self, stamp: Stamp, data: bytes, kind: int, end: int) -> Routine | None:
         """Perhaps a Parse of the unnamed statement; then Bind, perhaps Describe, Execute and Sync."""
-        upstream, start, parsed = self._upstream, 0, None
+        upstream, parsed = self._upstream, None
         if kind == PARSE and 6 < end <= len(data) - 5 and not data[5]:
             sql, terminated, types = data[6:end].partition(b"\0")
             admission = stamp.judge.known(sql) if terminated and (stamp.codec == "utf-8" or sql.isascii()) else None
             if admission is None or not types:
                 return None
             parsed = Prepared(Statement(sql, admission, stamp, 0.0, b"" if types == b"\0\0" else types))
-            start, (kind, length) = end, _header(data, end)
-            end += length + 1
-        if kind != BIND or not start + 6 < end < len(data) <= end + _LONGEST_ENDING:
+            data = data[end:]
+            kind, length = _header(data)
+            end = length + 1
+        if kind != BIND or end <= 6 or (ending := WHOLE_ENDINGS.get(data[end:])) is None:
             return None
-        (name, terminated, bound), shape = data[start + 6 : end].partition(b"\0"), WHOLE_ENDINGS.get(data[end:])
-        if shape is None or data[start + 5] or not terminated or (parsed and name) or not name.isascii():
+        name, terminated, bound = data[6:end].partition(b"\0")
+        if data[5] or not terminated or (name and (parsed or not name.isascii())):
             return None
         prepared = parsed or upstream.find_prepared(name)
         if prepared is None or prepared.statement.stamp is not stamp:
             return None
-        admission, (describes, row_limit) = prepared.statement.admission, shape
+        admission = prepared.statement.admission
         routine = admission.routine
-        if not (routine is _READ or (routine is _WRITE and self._can_take(routine, admission.effects, row_limit))):
+        if not (
+            routine is _READ or (routine is _WRITE and self._can_take(routine, admission.effects, ending.row_limit))
+        ):
             return None
-        if self._context.scanner and not describes:  # scanning needs the columns
+        if self._context.scanner and not ending.describes:  # scanning needs the columns
             return None
         if type(permit := self._permits.ask(prepared.bind(bound))) is not Permit:
             return None
         if routine is _READ:
-            upstream.run_whole_bind(permit, name, parsed, shape)
+            upstream.run_whole_bind(permit, name, parsed, ending)
             return routine
         if not self._transaction.block:
             upstream.wrap()
         if parsed:
             upstream.parse(b"", parsed.statement, describe=False)
         portal = upstream.bind(b"", name, permit.statement)
-        if describes:
+        if ending.describes:
             upstream.describe(PORTAL, b"")
-        self._runner.send(permit, portal, row_limit, ends_query=False)
+        self._runner.send(permit, portal, ending.row_limit, ends_query=False)
         return routine
 
     def more_rows(self, portal: Portal, execute: bytes) -> None:

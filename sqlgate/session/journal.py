@@ -93,13 +93,16 @@ class Journal:
         statement, effects, context = execution.statement, execution.effects, self._context
         # Replay takes the time of the verdict from these two, so they come from one reading of the clock.
         now = round(self._clock() * 1e6)
-        started = round(execution.started * 1e6)
-        micros = now - started if now > started else 0
+        micros = now - round(execution.started * 1e6)
+        if micros < 0:
+            micros = 0
         record: records.Statement | records.Result
+        # Every read comes this way, and keywords would double the cost of making its records.
         if execution.record:
-            self._keep_copied(execution)
+            if self._copied:
+                self._keep_copied(execution)
             rows, size, tag, details = execution.rows, execution.size, execution.tag.decode(), None
-            record = records.Result(execution.record, outcome, rows=rows, size=size, tag=tag, micros=micros)
+            record = records.Result(execution.record, outcome, "", "", "", "", rows, size, tag, micros)
         else:
             record = records.Statement(
                 self.agent,
@@ -110,16 +113,20 @@ class Journal:
                 effects.tables,
                 effects.columns_read,
                 effects.columns_written,
-                admitted=int(statement.admitted * 1e6),
-                risk=execution.risk.factors or None,
-                transaction=execution.transaction,
-                outcome=outcome,
-                rows=execution.rows,
-                size=execution.size,
-                tag=execution.tag.decode(),
-                micros=micros,
-                repeats=len(repeats),
+                int(statement.admitted * 1e6) if statement.admitted else 0,
+                execution.risk.factors or None,
+                "",  # shadow
+                execution.transaction,
+                outcome,
+                "",  # reason
+                "",  # sqlstate
+                execution.rows,
+                execution.size,
+                execution.tag.decode(),
+                micros,
             )
+            if repeats:
+                record = replace(record, repeats=len(repeats))
             text = statement.sql if execution.ran and not statement.admission.refusal else _text_to_keep(statement)
             sql, types = text.decode("utf-8", "backslashreplace"), statement.described_types
             is_usual = execution.ran and not (types or execution.named or statement.is_stored or context.settings.notes)

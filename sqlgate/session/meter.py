@@ -26,12 +26,13 @@ class Meter:
 
     def rows(self, execution: Execution, rows: int, size: int) -> Refusal | None:
         effects, result, now = execution.effects, execution.result, self._clock()
-        amounts = result.rows, result.size, rows, size
-        refusal = pay_for_result(effects, *amounts, self._accounts, now, result.granted_rows)
+        refusal = pay_for_result(
+            effects, result.rows, result.size, rows, size, self._accounts, now, result.granted_rows
+        )
         needs_token = refusal and refusal.rule in _LIFTED_BY_TOKEN and not result.granted_rows
         if needs_token and (granted := self._spend_token(execution, result.rows + rows)):
             self._accounts.give_back(read_usage(effects.budgets, execution.rows, 0))  # it covers those too
-            refusal = pay_for_result(effects, *amounts, self._accounts, now, granted)
+            refusal = pay_for_result(effects, result.rows, result.size, rows, size, self._accounts, now, granted)
         if refusal is None:
             execution.count_rows(rows, size)
         return refusal

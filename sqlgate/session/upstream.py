@@ -22,7 +22,7 @@ from sqlgate.session.execution import Execution
 from sqlgate.session.host import Host
 from sqlgate.session.internal import ONCE, InternalStatement
 from sqlgate.session.journal import Journal
-from sqlgate.session.names import Names
+from sqlgate.session.names import Names, Undo
 from sqlgate.session.pipeline import Pipeline
 from sqlgate.session.portal import Portal, Prepared
 from sqlgate.session.replies import BOUND, CLOSED, DESCRIBED, EXECUTED, PARSED, QUERIED, Expected, Replies
@@ -59,13 +59,16 @@ def _unnamed_ending(describes: bool, row_limit: bytes) -> bytes:
     return messages.DESCRIBE_UNNAMED * describes + messages.execute(b"", row_limit)
 
 
-_WITH_SYNC: Final = {
-    (describes, limit): _unnamed_ending(describes, limit) + messages.SYNC_MESSAGE
-    for describes in (False, True)
-    for limit in (ALL_ROWS, b"\0\0\0\1")
-}
-WHOLE_ENDINGS: Final = {ending: shape for shape, ending in _WITH_SYNC.items()}
-"""What may follow the Bind in a request that is sent whole: whether it has a Describe, and its row limit."""
+class WholeEnding:
+    """What may follow the Bind in a request that is sent whole."""
+
+    def __init__(self, describes: bool, row_limit: bytes) -> None:
+        self.describes, self.row_limit = describes, row_limit
+        self.messages = _unnamed_ending(describes, row_limit) + messages.SYNC_MESSAGE
+
+
+_ENDINGS: Final = [WholeEnding(describes, limit) for describes in (False, True) for limit in (ALL_ROWS, b"\0\0\0\1")]
+WHOLE_ENDINGS: Final = {ending.messages: ending for ending in _ENDINGS}
 
 
 class Upstream:
@@ -85,6 +88,7 @@ class Upstream:
         self.owed = replies.owed
         self.receive, self.receive_whole, self.take = replies.receive, replies.receive_whole, pipeline.take
         self.key, self.forget_unnamed = names.key, names.forget_unnamed
+        self._forget_unnamed_portal: Undo = names.forget_unnamed_portal
         self.prepared, self.find_prepared, self.named_by = names.prepared, names.find_prepared, names.named_by
         self.portal, self.find_portal = names.portal, names.find_portal
         # The gate's own statements, whose text is none of the agent's or is only parsed or planned.
@@ -313,33 +317,32 @@ class Upstream:
         statement = permit.statement
         self._require_current(statement)
         request = messages.query(statement.encoded())
-        self._names.forget_unnamed()
-        self._pipeline.send_whole(request, Expected(QUERIED, True, self._start_read(permit, Portal(statement))))
+        self.forget_unnamed()
+        self._send_read(permit, request, Portal(statement), None)
 
-    def run_whole_bind(self, permit: Permit, name: bytes, parsed: Prepared | None, shape: tuple[bool, bytes]) -> None:
+    def run_whole_bind(self, permit: Permit, name: bytes, parsed: Prepared | None, ending: WholeEnding) -> None:
         """With `parsed`, it begins with a Parse of the unnamed statement."""
-        statement, names = permit.statement, self._names
-        request, undo = messages.bind(b"", name, statement.bound) + _WITH_SYNC[shape], names.forget_unnamed_portal
+        statement, undo = permit.statement, self._forget_unnamed_portal
+        request = messages.bind(b"", name, statement.bound) + ending.messages
         if parsed:
-            text = statement.encoded()
-            request, undo = messages.parse(b"", text, statement.types or b"\0\0") + request, names.forget_unnamed
-            names.replace_unnamed(parsed)
+            request = messages.parse(b"", statement.encoded(), statement.types or b"\0\0") + request
+            undo = self.forget_unnamed
+            self._names.replace_unnamed(parsed)
         self._require_prepared(name, statement)
         # Outside a block the portal ends with the request.
-        portal = names.open_portal(b"", b"", statement)[0] if self._transaction.block else Portal(statement)
-        execution = self._start_read(permit, portal)
-        self._pipeline.send_whole(request, Expected(QUERIED, True, execution, None, undo, names.forget_unnamed_portal))
+        portal = self._names.open_portal(b"", b"", statement)[0] if self._transaction.block else Portal(statement)
+        self._send_read(permit, request, portal, undo)
 
-    def _start_read(self, permit: Permit, portal: Portal) -> Execution:
-        statement, transaction = permit.statement, self._transaction
+    def _send_read(self, permit: Permit, request: bytes, portal: Portal, undo: Undo | None) -> None:
+        statement = permit.statement
         if statement.admission.routine is not _READ or self.owed:
             raise BrokenInvariant("only a lone read can be sent whole")
         unnamed = self.find_prepared(b"")
         execution = Execution(statement, permit.effects, portal, permit.issued, permit.risk, None, unnamed)
-        if block := transaction.block:
+        if block := self._transaction.block:
             self.touch()
             block.enrol_read(execution)
-        return execution
+        self._pipeline.send_whole(request, Expected(QUERIED, True, execution, None, undo, self._forget_unnamed_portal))
 
     def run_whole_begin(self, permit: Permit) -> None:
         """BEGIN in the session's default mode, as one Query."""

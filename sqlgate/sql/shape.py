@@ -12,7 +12,11 @@ from typing import Final
 
 from sqlgate.sql import grammar
 
-_CONSTANT: Final = rb"'[^']*+(?:''[^']*+)*+'|\d(?<![\w$.\x80-\xff]\d)\d*+(?:\.\d++)?+(?![\w$.\x80-\xff])"
+# A string or a number. It starts with one class of characters, as the matcher can skip quickly to those.
+_CONSTANT: Final = (
+    rb"['0-9](?:(?<=')[^']*+(?:''[^']*+)*+'|(?<=\d)(?<![\w$.\x80-\xff]\d)\d*+(?:\.\d++)?+(?![\w$.\x80-\xff]))"
+)
+_SLASH, _DASH = b"/-"
 _CONSTANTS: Final = re.compile(_CONSTANT)
 VARYING: Final = re.compile(_CONSTANT + rb"|/\*[^*]*+(?<!/)\*/|--[^\n\r]*+")
 _COMMENT_MARKS: Final = {b"/*": b"\0\1", b"--": b"\0\2"}
@@ -25,7 +29,7 @@ _LONGEST_NORMALIZED: Final = 4096
 
 
 def shape_of(sql: bytes) -> bytes:
-    if b"/*" in sql or b"--" in sql:
+    if (_SLASH in sql and b"/*" in sql) or (_DASH in sql and b"--" in sql):  # one byte is found ten times as fast
         return VARYING.sub(lambda cut: _COMMENT_MARKS.get(cut[0][:2], b"\0"), sql)
     return _CONSTANTS.sub(b"\0", sql)
 

@@ -16,6 +16,7 @@ from sqlgate.session import commands
 from sqlgate.session.exceptions import BrokenInvariant, Outdated
 from sqlgate.session.portal import Portal
 from sqlgate.session.states import IDLE, STATUS_AT_REST, TRANSITIONS, Ending, Event, State
+from sqlgate.session.upstream import WholeEnding
 from sqlgate.sql.facts import Name
 from sqlgate.store.model import Scratch
 from sqlgate.store.store import Store
@@ -109,7 +110,7 @@ def test_a_permit_is_good_only_for_its_own_statement_and_portal(script):
         lambda: upstream.run(harmless, upstream.portal(b"p")),
         lambda: upstream.run(harmless, Portal(harmless.statement, b"p")),
         lambda: upstream.bind(b"", b"s", harmless.statement),
-        lambda: upstream.run_whole_bind(harmless, b"s", None, (False, bytes(4))),
+        lambda: upstream.run_whole_bind(harmless, b"s", None, WholeEnding(False, bytes(4))),
         lambda: upstream.prepared(b"s").renew(harmless.statement),
         lambda: upstream.portal(b"p").renew(harmless.statement),
     ):
