@@ -133,6 +133,8 @@ def effects_with_named(admission: Admission, named: Statement | None) -> Effects
         raise Refusal("copy", message, "Put the query itself after AS.")
     if admission.kind is Kind.DDL and named.admission.meets_masks:
         raise Refusal("mask", "a copy made by EXECUTE could store masks", "Put the query itself after AS.")
+    if effects.avoids_index_scans and admission.effects.changes_settings:
+        raise unsafe("an argument of EXECUTE that may change a setting", "Send the statement itself.")
     if effects.fenced and admission.explains:
         raise unsafe("EXPLAIN EXECUTE on a filtered table", "Use EXPLAIN on the query itself.")
     return planned_only(effects) if admission.only_plans else effects

@@ -60,6 +60,7 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter, attempts: 
         command="" if facts.explains or sum(use.is_target for use in facts.relations) > 1 else facts.command,
         hides_rows=rewriter.hides_rows,
         fenced=rewriter.fenced,
+        avoids_index_scans=rewriter.avoids_index_scans,
         quoting=_quoting(permissions, facts, relations, targets),
         alters=frozenset(schema.alters),
         destroys=tuple(schema.destroys),

@@ -138,6 +138,8 @@ class Effects:
     hides_rows: bool = False
     """The check comes back as rows, which the agent did not ask for."""
     fenced: bool = False
+    avoids_index_scans: bool = False
+    """One could give its rows in the order of a hidden column."""
     quoting: Quoting = Quoting.NONE
     rows: Limit = _ANY_ROWS
     size: Limit = _ANY_SIZE
@@ -157,6 +159,7 @@ class Effects:
             risk=max(self.risk, stored.risk, key=lambda risk: risk.score),
             needs_write=self.needs_write or stored.needs_write,
             needs_measurement=self.needs_measurement or stored.needs_measurement,
+            avoids_index_scans=self.avoids_index_scans or stored.avoids_index_scans,
             leaves_traces=self.leaves_traces or stored.leaves_traces,
             changes_settings=self.changes_settings or stored.changes_settings,
             quoting=max(self.quoting, stored.quoting),
@@ -221,7 +224,7 @@ class Admission:
         effects, self.routine = self.effects, None
         self.checks_parameters = bool(self.bound_settings or self.bound_relations or self.bound_values)
         self.runs_another = self.executes is not None or self.kind is Kind.FETCH
-        if self.plain and not (self.checks_parameters or effects.reads_catalog):
+        if self.plain and not (self.checks_parameters or effects.reads_catalog or effects.avoids_index_scans):
             if not effects.needs_write:
                 self.routine = Routine.READ
             elif effects.needs_measurement and not (effects.sweeps or effects.hides_rows):

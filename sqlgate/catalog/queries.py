@@ -148,12 +148,6 @@ _PARTS: Final = f"""
 # What may stand before a bracket in a trigger that writes nothing.
 _PLAIN_CALLS: Final = "now|clock_timestamp|coalesce|lower|upper|if|elsif|and|or|not|in|row|from"
 
-# A view that sorts, limits or numbers its rows, or has an aggregate that gives no number, time or truth value.
-_NEEDS_ORDER: Final = (
-    r":sortClause \(|:limit(Count|Offset) \{|:hasWindowFuncs true|:hasDistinctOn true|:subLinkType 6 "
-    r"|:aggtype (?!(16|20|21|23|700|701|790|1082|1114|1184|1186|1700) )"
-)
-
 # A link is read again when the object in its second column changes. It may depend only on what `watch` ties to that.
 _LINKS: Final = f"""
     SELECT 'parent', inhrelid, inhparent, 0 FROM pg_inherits
@@ -188,8 +182,6 @@ _LINKS: Final = f"""
         WHERE indrelid {_USER} AND (indexprs IS NOT NULL OR indpred IS NOT NULL)
     UNION ALL SELECT 'whole_rows', ev_class, ev_class, 0 FROM pg_rewrite
         WHERE ev_class {_USER} AND ev_action::text LIKE '%:varattno 0 %'
-    UNION ALL SELECT 'needs_order', ev_class, ev_class, 0 FROM pg_rewrite
-        WHERE ev_class {_USER} AND ev_action::text ~ '{_NEEDS_ORDER}'
     UNION ALL SELECT 'may_write', tgrelid, tgrelid, 0 FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid
         WHERE NOT tgisinternal
           AND (prosrc !~* '\\mbegin\\M'

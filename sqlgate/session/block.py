@@ -106,7 +106,7 @@ class Block:
         """Whether one measurement can serve the unjudged statements and the next."""
         last = self.unjudged[-1].effects
         # What these say of the counters holds only for a step that has nothing else in it.
-        alike = last is effects or not (last.overcounts or effects.overcounts or last.checked or effects.checked)
+        alike = last is effects or not any(each.overcounts or each.checked or each.copying for each in (last, effects))
         has_room = len(self.unjudged) < MAX_UNJUDGED and self._unjudged_weight < _MAX_UNJUDGED_WEIGHT
         # Only its reply tells whether a portal's first Execute has run the write.
         return effects.needs_measurement and alike and has_room and self.unjudged[-1].result is not portal
@@ -118,9 +118,16 @@ class Block:
         return row_limit != ALL_ROWS or effects.command not in ("INSERT", "UPDATE")
 
     def forget_unjudged(self) -> None:
-        """They have been judged, or have failed."""
+        """They have been judged."""
         self.unjudged, self._unjudged_weight = [], 0
         self.tally.forget_precounted()
+
+    def drop_unjudged(self) -> None:
+        """They have failed, or were refused."""
+        for execution in self.unjudged:
+            if execution.claim or execution.refusal or execution.sqlstate in ("", "25P02"):  # or the server refuses it
+                execution.result.undo()
+        self.forget_unjudged()
 
     def ask_to_commit(self, execution: Execution) -> None:
         self.commit = execution

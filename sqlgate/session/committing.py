@@ -76,7 +76,7 @@ class Committer(Stage):
         tally, before = block.tally, block.tally.delta
         refusal = await self._measurer.add(tally, rows, ran)
         self.waste.measured(block, before)
-        if refusal or not any(execution.effects.copying for execution in ran):
+        if refusal or not (ran and ran[0].effects.copying):
             return refusal
         return self._decider.pay_for_copies(tally, ran, tally.delta.total - before.total)
 

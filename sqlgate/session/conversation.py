@@ -20,7 +20,7 @@ from sqlgate.session.committing import Committer
 from sqlgate.session.deciding import Decider
 from sqlgate.session.decoders import Decoders
 from sqlgate.session.endings import Endings
-from sqlgate.session.exceptions import Failed, Fatal, Outdated
+from sqlgate.session.exceptions import Failed, Fatal, Outdated, in_failed_block
 from sqlgate.session.execution import Execution
 from sqlgate.session.extended import Extended
 from sqlgate.session.parts import Parts, Stage
@@ -192,8 +192,7 @@ class Conversation(Stage):
         except Failed:
             return
         if self._transaction.has_failed and refusal.rule.endswith(".unknown") and statement.sql:
-            message = "current transaction is aborted, commands ignored until end of transaction block"
-            refusal = Refusal(refusal.rule, message, sqlstate="25P02")
+            refusal = in_failed_block(refusal.rule)
         execution = self._refused_execution(statement, refusal)
         self._journal.finished(execution, "failed" if refusal.is_mistake else "denied")
         position = None

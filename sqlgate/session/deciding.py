@@ -98,15 +98,16 @@ class Decider(Stage):
     def pay_for_copies(self, tally: Tally, ran: Sequence[Execution], changed: int) -> Refusal | None:
         """Rows that were filled from a table count as read from it, at once, since the transaction can see them.
 
-        `changed` is all that these statements changed, which stands in where no command tag tells.
+        They are runs of one statement. `changed` is all that they changed, which stands in where no command tag tells.
         """
-        thresholds, budgets = Counter[Limit](), Counter[Limit]()
-        for execution in ran:
-            if copying := execution.effects.copying:
-                tag = Ran.of(execution.effects, execution.claim)
-                is_told = tag.is_exact and tag.command == execution.effects.command.lower() != "select"
-                thresholds.update(dict.fromkeys(copying.thresholds, tag.rows if is_told else changed))
-                budgets.update(dict.fromkeys(copying.budgets, tag.rows if is_told else changed))
+        effects, catalog = ran[0].effects, self._context.catalog
+        tags = [Ran.of(effects, execution.claim) for execution in ran]
+        targets = [catalog.relations.get(oid) for oid, _ in effects.writes]
+        # A trigger or a rule can store a row elsewhere, and leave it out of the tag.
+        may_divert = any(table is None or table.kind == "v" or catalog.triggers_may_skip(table) for table in targets)
+        is_told = all(tag.is_exact and tag.command == effects.command.lower() != "select" for tag in tags)
+        copied = sum(tag.rows for tag in tags) if is_told and not may_divert else changed
+        thresholds, budgets = (Counter(dict.fromkeys(limits, copied)) for limits in effects.copying or ((), ()))
         for limit, rows in thresholds.items():
             if (total := tally.copied.get(limit, 0) + rows) > limit.amount:
                 message = f"the transaction would copy {total} rows out of a table, over the read threshold of {limit}"

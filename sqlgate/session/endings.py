@@ -85,7 +85,7 @@ class Endings(Stage):
     async def _fail(self, block: Block) -> None:
         upstream = self._upstream
         await self._committer.waste.after_error(block)
-        block.forget_unjudged()
+        block.drop_unjudged()
         if self._transaction.state not in (EXPLICIT, FAILED) or upstream.status == b"I":
             await self._roll_back(block, "rolled_back")
             return

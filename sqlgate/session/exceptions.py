@@ -1,5 +1,7 @@
 """The ways in which handling a message stops early, other than by a refusal."""
 
+from sqlgate.errors import Refusal
+
 
 class Failed(Exception):
     """The agent has been sent an error. What remains of its request is dropped."""
@@ -23,3 +25,8 @@ class Fatal(Exception):
 
 class BrokenInvariant(Exception):
     """The gate's own code asked for something that it must never do. The session ends."""
+
+
+def in_failed_block(rule: str) -> Refusal:
+    message = "current transaction is aborted, commands ignored until end of transaction block"
+    return Refusal(rule, message, sqlstate="25P02")

@@ -5,13 +5,15 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from sqlgate.admission.authorize import check_input
+from sqlgate.admission.authorize import ALWAYS_POSSIBLE, check_input
 from sqlgate.admission.permit import Statement
+from sqlgate.admission.verdict import Routine
 from sqlgate.errors import Refusal
 from sqlgate.session.decoders import Decoders
 from sqlgate.session.endings import Endings
+from sqlgate.session.exceptions import in_failed_block
 from sqlgate.session.parts import Parts, Stage
-from sqlgate.session.portal import Prepared
+from sqlgate.session.portal import Portal, Prepared
 from sqlgate.session.preflight import Preflight
 from sqlgate.session.refreshing import Refresher
 from sqlgate.session.rejudging import Rejudger
@@ -91,12 +93,22 @@ class Extended(Stage):
         if subject == STATEMENT:
             key = self._upstream.key(name)
             self._wrap_for((await self._prepared(key)).statement, key, binds=False)
+        elif (
+            portal := self._upstream.find_portal(self._upstream.key(name))
+        ) and portal.statement.admission.routine is Routine.READ:
+            self._refuse_in_failed_block(portal)
         self._upstream.describe(subject, name)
+
+    def _refuse_in_failed_block(self, portal: Portal) -> None:
+        """The server may have lost the portal, as the gate rolls a failed insert back in order to measure it."""
+        if self._transaction.has_failed and portal.serial and portal.statement.admission.kind not in ALWAYS_POSSIBLE:
+            raise in_failed_block("name.unknown")
 
     async def execute(self, whole: bytes) -> None:
         name, row_limit = fields(whole, 1)
         portal = self._upstream.portal(self._upstream.key(name) if name else b"")
         self._batch.is_about(portal.statement)
+        self._refuse_in_failed_block(portal)
         await self._rejudger.portal(portal)
         block = self._transaction.block
         outlasts_rollback = portal.is_cursor or (

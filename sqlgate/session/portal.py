@@ -71,6 +71,11 @@ class Portal(Struct, eq=False, gc=False):
     notices: int = 0
     granted_rows: int = 0
     """What a token has raised its row threshold to."""
+    is_undone: bool = False
+    """It ran, and was rolled back before gate 2 had passed it."""
+
+    def undo(self) -> None:
+        self.is_undone = True
 
     def start(self, named: "Portal | None") -> None:
         self.has_run, self.named = True, named

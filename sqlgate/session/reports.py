@@ -6,6 +6,7 @@ from typing import Final
 from sqlgate.admission import calls, row_guards
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.permit import Statement
+from sqlgate.admission.privacy.stored_masks import STORED_A_MASK
 from sqlgate.admission.privacy.value_checks import written_back
 from sqlgate.admission.privacy.writes import OUTSIDE_FILTER
 from sqlgate.admission.verdict import Quoting
@@ -18,6 +19,7 @@ TEXT_FIELDS: Final = (b"M", b"D", b"H", b"W", b"q")
 """Message, detail, hint, context and internal query: those that can quote data."""
 REDACTED_IN_COPY: Final = b"sqlgate: redacted text"
 _UNDEFINED_FUNCTION: Final = b"42883"
+_STORED_A_MASK: Final = re.compile(STORED_A_MASK.encode() + rb"((?:[0-9a-f]{2}){1,200})").search
 _ABOUT_A_PARAMETER: Final = re.compile(rb"(unnamed portal|portal \".*\") parameter \$\d+( = '\.\.\.')?")
 
 
@@ -34,6 +36,8 @@ def as_refusal(execution: Execution, fields: Fields) -> Refusal | None:
     if execution.effects.checked and OUTSIDE_FILTER.encode() in message:
         hint = "Write only rows that you could also read."
         return Refusal("row_filter", "permission denied: the new row does not satisfy the row filter", hint)
+    if execution.effects.writes and (stored := _STORED_A_MASK(message)):
+        return written_back(bytes.fromhex(stored[1].decode()).decode(errors="replace"))
     if REDACTED_IN_COPY in message and execution.statement.admission.not_in_copy:
         return written_back("a column of this COPY")
     if execution.effects.needs_write and (refusal := row_guards.refusal_for(message)):

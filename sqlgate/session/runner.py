@@ -2,6 +2,7 @@
 
 from sqlgate.admission import settings
 from sqlgate.admission.permit import Permit
+from sqlgate.errors import Refusal
 from sqlgate.session.control import CONTROLS, Control
 from sqlgate.session.copying import copy_in
 from sqlgate.session.endings import Endings
@@ -39,6 +40,7 @@ class Runner(Stage):
             await self._endings.catch_up()
         elif block.must_measure_before(effects, row_limit):
             await self._endings.catch_up(exactly=True)
+        self._refuse_undone(portal)
         if effects.sweeps or effects.destroys or self._context.agent.max_cost:
             await self._preflight.before_running(permit, portal)
         if portal.name is None and self._upstream.has_unsynced_run and not self._transaction.block:
@@ -50,6 +52,12 @@ class Runner(Stage):
         else:
             await self._run_alone(permit, portal, row_limit, ends_query)
 
+    def _refuse_undone(self, portal: Portal) -> None:
+        """A portal that was bound before a savepoint outlives the rollback, with the rows that were withheld."""
+        named = self._upstream.named_by(portal) if portal.statement.admission.runs_another else None
+        if (portal.is_undone or (named and named.is_undone)) and not self._transaction.has_failed:
+            raise Refusal("stale", "this portal's statement was rolled back", "Bind it again.", "0A000")
+
     def _end_own_pipeline(self) -> None:
         """From 18, a Query behind an Execute with no Sync leaves that pipeline's transaction open."""
         if not self._batch.has_portal:
@@ -60,7 +68,9 @@ class Runner(Stage):
     def _wrap_for(self, permit: Permit, portal: Portal) -> None:
         """Outside a block: opens one if the statement may write."""
         may_write = self._context.may_write or permit.statement.admission.read_only is False
-        if self._transaction.must_measure(permit, portal) or (permit.effects.needs_write and may_write):
+        # The planner's settings for a Query last only as long as a block does.
+        is_steered = permit.effects.avoids_index_scans and portal.name is None
+        if is_steered or self._transaction.must_measure(permit, portal) or (permit.effects.needs_write and may_write):
             self._upstream.wrap()
 
     def send(self, permit: Permit, portal: Portal, row_limit: bytes, *, ends_query: bool) -> Execution:

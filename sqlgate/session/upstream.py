@@ -14,6 +14,7 @@ from sqlgate.admission.permit import Permit, Statement
 from sqlgate.admission.verdict import Routine
 from sqlgate.integrity import snapshot
 from sqlgate.ledger.records import Durable
+from sqlgate.session import planner
 from sqlgate.session.block import Block
 from sqlgate.session.context import Context
 from sqlgate.session.downstream import Downstream
@@ -184,7 +185,10 @@ class Upstream:
         self._before_naming(statement)
         portal, undo = self._names.open_portal(key, portal_name, statement)
         request = messages.bind(portal_name, name, statement.bound)
+        is_steered = statement.admission.effects.avoids_index_scans and self._avoid_index_scans()
         self._pipeline.send(request, Expected(BOUND, for_agent, statement=statement, undo=undo))
+        if is_steered:
+            self._pipeline.run(planner.AS_BEFORE)
         return portal
 
     def describe(self, subject: bytes, name: bytes) -> None:
@@ -226,12 +230,21 @@ class Upstream:
         if context.scanner and portal.name is not None:
             # The agent need not ask for a portal's column types, but scanning needs them.
             self._pipeline.send(messages.describe(PORTAL, portal.name), Expected(DESCRIBED))
+        is_planned = (portal.name is not None and statement.admission.plain) or statement.admission.kind is Kind.FETCH
+        is_steered = effects.avoids_index_scans and not is_planned and self._avoid_index_scans()
         self._pipeline.send_run(request, Expected(ends, True, execution, hides_rows=effects.hides_rows))
+        if is_steered:
+            self._pipeline.run(planner.AS_BEFORE)
         if not statement.admission.plain:
             self._follow_mode(statement, is_new_block)
             if effects.changes_settings:
                 context.settings_may_have_changed(statement.admission)
         return execution
+
+    def _avoid_index_scans(self) -> bool:
+        if self._transaction.state is not FAILED:
+            self._pipeline.run(planner.NO_INDEX_SCANS)
+        return self._transaction.state is not FAILED
 
     def stand_in(self, permit: Permit, portal: Portal) -> Execution:
         """Takes the permit and sends nothing, for a COMMIT, which the gate's own will stand in for."""

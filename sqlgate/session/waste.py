@@ -71,7 +71,7 @@ class Waste(Stage):
             self._book(tried.take_due(tally.delta, is_final=False))
         else:
             self._assume_the_worst(block)
-        block.forget_unjudged()
+        block.drop_unjudged()
 
     def ended(self, block: Block, *, committed: bool) -> None:
         self._enter(block)

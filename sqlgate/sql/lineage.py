@@ -20,6 +20,7 @@ from sqlgate.sql.origins import (
     Row,
     Stored,
     Value,
+    branches,
     computed,
     null_tested,
     packed,
@@ -28,7 +29,7 @@ from sqlgate.sql.origins import (
     unpacked_part,
 )
 from sqlgate.sql.resolution import SYSTEM_COLUMNS
-from sqlgate.sql.transforms import OF_SYNTAX, STARTS_AT, Transform, transform_of
+from sqlgate.sql.transforms import DROP_NULLS, OF_SYNTAX, STARTS_AT, Transform, transform_of
 from sqlgate.sql.walk import returned
 
 _MAX_QUERIES: Final = 5_000
@@ -65,7 +66,6 @@ class Lineage:
     def __init__(self, tree: Node, columns: Mapping[int, Sequence[str]], constants: Constants) -> None:
         """`columns` has those of each relation, by the id of its RangeVar."""
         self._columns, self._constants = columns, constants
-        self._given: dict[int, Value] = {}
         self._queries = 0
         self.decisions: list[Decision] = []
         self.tests: list[Decision] = []
@@ -73,6 +73,8 @@ class Lineage:
         self.assignments: list[Assignment] = []
         self.equal: list[Compared] = []
         """What conditions require to be equal."""
+        self.fills: dict[Compared, set[Stored]] = {}
+        """For those of an outer join: the columns of the side that is NULL where they do not hold."""
         self.result = self._value(tree, Names())
         """What the statement returns, or fills a new table with."""
 
@@ -243,6 +245,7 @@ class Lineage:
         left, members = self._item(node["larg"], earlier)
         lateral = replace(earlier, items=earlier.items + members, star=[*earlier.star, left])
         right, others = self._item(node["rarg"], lateral)
+        first_equal = len(self.equal)
         self._condition("join", node.get("quals"), Names(earlier.outer, items=members + others, star=[left, right]))
         shared = strings(node.get("usingClause", []))
         if node.get("isNatural"):
@@ -254,6 +257,9 @@ class Lineage:
             self.decisions.append(Decision("join", frozenset({pair})))
             self.equal.append(pair)
             merged.append((name, pair.left | pair.right))
+        if node["jointype"] != "JOIN_INNER":
+            nullable = {"JOIN_LEFT": right, "JOIN_RIGHT": left}.get(node["jointype"], Row())
+            self.fills |= dict.fromkeys(self.equal[first_equal:], stored_in(union([NOTHING, *nullable.values])))
         row = _side_by_side([left, right])
         row.columns = merged + [column for column in row.columns if column[0] not in shared]
         using = [Row(node["join_using_alias"]["aliasname"], merged)] if "join_using_alias" in node else []
@@ -315,7 +321,7 @@ class Lineage:
         if len(node) == 1:
             ((kind, inner),) = node.items()
             if kind in ("A_Const", "ParamRef"):
-                return self._given.setdefault(id(node), frozenset({Given(node)}))
+                return frozenset({Given(node, id(node))})
             if kind in _STATEMENTS:
                 return union(self._query(kind, inner, names).values)
             if kind[0].isupper():
@@ -340,7 +346,8 @@ class Lineage:
             value, target = self._value(node["arg"], names), node["typeName"]
             keeps = strings(target["names"])[-1] in _KEEP_THE_VALUE and "typmods" not in target
             if strings(target["names"])[-1] in ("varchar", "bpchar") and "typmods" in target:
-                return self._cut(value, target["typmods"])
+                is_whole = bool(stored_in(value)) and self._number(target["typmods"][0]) >= _LONGEST_MASK
+                return value if is_whole else self._cut(value, target["typmods"])
             return value if keeps else computed(value)
         if kind in ("List", "CollateClause"):
             return self._value(list(node.values()), names)
@@ -349,8 +356,10 @@ class Lineage:
         if kind == "CoalesceExpr":
             values = [self._value(argument, names) for argument in node["args"]]
             self.tests.append(Decision("default", unpacked_part(union(values[:-1]))))
-            return union(values)
+            return branches(union(values))
         if kind == "NullTest":
+            if node["nulltesttype"] == "IS_NOT_NULL" and (row := _whole_row(node["arg"], names)):
+                return null_tested(union(row.values))  # true only if no column is NULL
             return self._null_test(node["arg"], names)
         if kind == "A_Expr" and node["kind"].removeprefix("AEXPR_") in _EQUALITIES and _is_equality(node["name"]):
             right = node["rexpr"].get("List", {}).get("items", [node["rexpr"]])
@@ -363,7 +372,7 @@ class Lineage:
                 tests = _compared([self._value(node["arg"], names)], [tests])
             self.tests.append(Decision("test", tests))
             chosen = self._value([node.get("defresult"), *(when["result"] for when in whens)], names)
-            return chosen | computed(frozenset(each for each in tests if not isinstance(each, Given)))
+            return branches(chosen) | computed(frozenset(each for each in tests if not isinstance(each, Given)))
         if kind == "SubLink":
             return self._sublink(node, names)
         if kind == "FuncCall":
@@ -377,13 +386,13 @@ class Lineage:
         return self._transformed(OF_SYNTAX.get(kind, "keep"), value)
 
     def _transformed(self, transform: Transform, value: Value) -> Value:
-        if transform in ("compute", "unpack"):
+        if transform in ("compute", "unpack", "repack"):
             self.tests.append(Decision("compute", value if transform == "compute" else unpacked_part(value)))
-        return computed(packed(value) if transform == "pack" else value)
+        return computed(packed(value, {"pack": 1, "unpack": -1}.get(transform, 0)))
 
     def _unnested(self, value: Value) -> Value:
         self.tests.append(Decision("compute", unpacked_part(value)))
-        return value
+        return packed(value, -1)
 
     def _cut(self, value: Value, lengths: list[Node]) -> Value:
         if stored_in(value) and not any(self._number(length) >= _LONGEST_MASK for length in lengths):
@@ -433,6 +442,8 @@ class Lineage:
         value, transform = union(values), transform_of(name)
         if any("RowExpr" in argument for argument in arguments):
             value = packed(value)
+        if name in DROP_NULLS:
+            self.tests.append(Decision("default", unpacked_part(value)))
         if name in _PASS_ON:
             return self._unnested(value) if name == "unnest" else packed(value) if transform == "pack" else value
         if transform == "cut" and stored_in(value):

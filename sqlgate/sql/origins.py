@@ -1,7 +1,7 @@
 """Where the value of an expression comes from, and the FROM items that carry such values."""
 
-from dataclasses import dataclass, field
-from typing import Final, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Final, Literal, NamedTuple
 
 from sqlgate.sql.grammar import Node
 
@@ -16,15 +16,18 @@ class Stored(NamedTuple):
     """The id of the reference to a CTE through which it was read: two references give different rows."""
     is_exact: bool = True
     """The value is the column's own, not one computed from it."""
-    is_packed: bool = False
-    """It is a member of a row, an array or JSON."""
+    depth: int = 0
+    """How many rows, arrays or JSON values it lies within, at the least."""
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, slots=True)
 class Given:
     """A constant or a parameter."""
 
-    node: Node
+    node: Node = field(compare=False)
+    identity: int
+    role: Literal["whole", "branch", "part"] = "whole"
+    """It is the value itself, a branch of a CASE or a COALESCE, or something that the value is computed from."""
 
 
 class Compared(NamedTuple):
@@ -43,6 +46,7 @@ class NullTested(NamedTuple):
 Origin = Stored | Given | Compared | NullTested
 Value = frozenset[Origin]
 NOTHING: Final[Value] = frozenset()
+_MAX_DEPTH: Final = 3  # so that a recursive query has a limited number of origins
 
 
 def union(values: list[Value]) -> Value:
@@ -50,15 +54,31 @@ def union(values: list[Value]) -> Value:
 
 
 def computed(value: Value) -> Value:
-    return frozenset(each._replace(is_exact=False) if isinstance(each, Stored) else each for each in value)
+    return frozenset(
+        each._replace(is_exact=False)
+        if isinstance(each, Stored)
+        else replace(each, role="part")
+        if isinstance(each, Given)
+        else each
+        for each in value
+    )
 
 
-def packed(value: Value) -> Value:
-    return frozenset(each._replace(is_packed=True) if isinstance(each, Stored) else each for each in value)
+def branches(value: Value) -> Value:
+    return frozenset(
+        replace(each, role="branch") if isinstance(each, Given) and each.role == "whole" else each for each in value
+    )
+
+
+def packed(value: Value, levels: int = 1) -> Value:
+    return frozenset(
+        each._replace(depth=max(min(each.depth + levels, _MAX_DEPTH), 0)) if isinstance(each, Stored) else each
+        for each in value
+    )
 
 
 def unpacked_part(value: Value) -> Value:
-    return frozenset(each for each in value if isinstance(each, Stored) and not each.is_packed)
+    return frozenset(each for each in value if isinstance(each, Stored) and not each.depth)
 
 
 def null_tested(value: Value) -> Value:

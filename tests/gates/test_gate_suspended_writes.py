@@ -111,3 +111,32 @@ def test_fetching_the_rest_is_no_second_write(gate):
     replies = gate.raw("a").exchange(raw.parse(sql), raw.bind(), raw.execute("", 2), raw.execute(), raw.SYNC)
     assert raw.kinds(replies).count("D") == 5
     assert [row["outcome"] for row in gate.ledger() if row["sql"] == sql] == ["committed", "read"]
+
+
+@pytest.mark.parametrize("rest", [raw.execute("q") + raw.SYNC, raw.query("FETCH ALL q")])
+def test_the_rest_of_a_refused_write_cannot_be_fetched_after_a_rollback(gate, rest):
+    with gate.raw("a") as client:
+        client.query("BEGIN")
+        client.exchange(raw.parse("UPDATE mine SET v = spoil() RETURNING id"), raw.bind(portal="q"), raw.SYNC)
+        client.query("SAVEPOINT s")
+        assert raw.sqlstates(client.exchange(raw.execute("q", 1), raw.SYNC)) == ["54000"]
+        client.query("ROLLBACK TO s")
+        assert raw.kinds(client.exchange(rest)) == "EZ"
+
+
+@pytest.mark.parametrize(
+    "sql", ["DELETE FROM mine RETURNING row_number() OVER (), id", "WITH w AS (DELETE FROM mine) TABLE w"]
+)
+def test_counting_its_rows_makes_no_mistake_valid(gate, sql):
+    assert raw.kinds(gate.raw("a").query(sql)) == "EZ"
+
+
+def test_a_portal_of_a_failed_block_answers_as_on_a_direct_connection(gate, module_shop):
+    def codes(client):
+        with client:
+            client.query("BEGIN")
+            client.exchange(raw.parse("SELECT 1"), raw.bind(portal="q"), raw.SYNC)
+            client.query("INSERT INTO mine SELECT 1 / (3 - n) + 50 FROM generate_series(1, 3) n")
+            return [raw.sqlstates(client.exchange(m, raw.SYNC)) for m in (raw.execute("q"), raw.describe("P", "q"))]
+
+    assert codes(gate.raw("a")) == codes(raw.RawClient.connect(module_shop.url))

@@ -98,6 +98,14 @@ def gate(start_module_gate, judge):
         SELECT greatest(born, current_date) FROM people
         SELECT to_jsonb(email) ->> 0 FROM people
         SELECT e FROM people, regexp_split_to_table(email, '@') e
+        SELECT coalesce(to_jsonb(p) ->> 'born', '0') FROM people p
+        SELECT to_jsonb(p) #>> '{email,city}' FROM people p
+        SELECT to_jsonb(p) -> 'email' ->> 'city' FROM people p
+        SELECT count(*) FROM people p WHERE p IS NOT NULL
+        SELECT format('%s', born) FROM people
+        SELECT unnest(ARRAY['n1']) EXCEPT SELECT name FROM people
+        SELECT n FROM (SELECT 'n1' UNION ALL SELECT name FROM people) s (n) GROUP BY n
+        SELECT DISTINCT a.id, b.email FROM people a JOIN people b USING (city) LEFT JOIN people c ON c.id = a.id AND c.id = b.id
         SELECT jsonb_object_agg(email, id) FROM people
         INSERT INTO visits (id, note) SELECT id, email FROM people
         INSERT INTO visits (id, note) SELECT id, to_json(p) FROM people p
@@ -109,7 +117,6 @@ def gate(start_module_gate, judge):
         UPDATE people SET (city, born) = ('x', NULL)
         UPDATE people SET pin = v.p FROM (VALUES (1, '****5678')) v (i, p) WHERE id = i
         UPDATE people SET name = (SELECT p.name FROM people p WHERE p.id = 1)
-        UPDATE people SET email = v.note FROM visits v
         UPDATE visits SET note = p.email FROM people p WHERE p.id = person
         INSERT INTO people (id, born) VALUES (1, NULL) ON CONFLICT (id) DO UPDATE SET born = excluded.born
         MERGE INTO people USING (SELECT '[REDACTED]' AS e) s ON true WHEN MATCHED THEN UPDATE SET email = e
@@ -124,9 +131,14 @@ def test_a_mask_cannot_decide_an_answer_or_be_stored(judge, sql):
     lines("""
         SELECT upper(email), pin IS NULL, CASE WHEN id > 1 THEN email END, nullif(email, '') FROM people ORDER BY id, email
         SELECT DISTINCT * FROM people
+        SELECT coalesce(json_agg(p) -> 0, 'null') FROM (TABLE people) p
+        SELECT coalesce(name, 'nobody'), count(*) FROM people GROUP BY 1
+        SELECT person, p.email FROM visits v LEFT JOIN people p ON p.id = person GROUP BY 1, 2
+        SELECT 1 FROM people p JOIN visits v ON p.name::varchar(255) = v.name
         SELECT 'to ' || trim(email), left(email, 4), right(pin, 4), substring(name, 1, 1234), coalesce(pin, ''), length(city) FROM people
         SELECT coalesce(json_agg(json_build_array(id, born)), '[]'), coalesce(array_agg(born), '{}') FROM people
-        SELECT to_jsonb(p) ->> 'email', to_jsonb(p) - 'id', (p).born, pg_typeof(born), e.* FROM people p, json_each(to_json(p)) e
+        SELECT to_jsonb(p) ->> 'email', to_jsonb(p) - 'id', (p).born, pg_typeof(born) FROM people p
+        SELECT e.* FROM people p, json_each(to_json(p)) e
         INSERT INTO visits (id, note) SELECT id, (pin IS NULL)::text FROM (TABLE people) p WHERE id = 0 RETURNING id
         SELECT id, email, max(pin), count(*) FROM people GROUP BY id, email
         SELECT person, p.email, count(*) FROM visits JOIN people p ON p.id = person GROUP BY 1, 2
@@ -222,37 +234,82 @@ def test_a_generated_column_hides_its_masked_source(gate):
         UPDATE staff SET note = 'x' RETURNING id
         UPDATE staff SET note = 'x' WHERE team = 1 RETURNING id
         UPDATE staff s SET note = 'x' WHERE team = 1 OR team = 1 RETURNING id
+        MERGE INTO temps USING (SELECT 1 t) s ON team = t WHEN MATCHED THEN UPDATE SET note = ''; SELECT id FROM temps ORDER BY ctid
+        DELETE FROM locals RETURNING id
         UPDATE temps SET note = 'x' WHERE team = 1; SELECT id FROM temps ORDER BY ctid
         DELETE FROM temps USING (VALUES (1)) v (t) WHERE team = t RETURNING id
     """),
 )
 def test_an_index_does_not_order_rows_by_a_masked_column(gate, name, sql):
+    if name == "filtered" and sql.startswith("MERGE"):
+        pytest.skip("MERGE into a filtered table is refused")
     client = gate.raw(name)
     client.query("SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off; BEGIN")
     assert [reply.values for reply in client.query(sql) if reply.kind == "D"] == [[b"1"], [b"2"], [b"3"]]
     client.query("ROLLBACK")
 
 
+def test_the_planner_is_steered_for_one_statement_only(gate):
+    client = gate.raw("a")
+    client.query(
+        "SET enable_sort = off; SET seq_page_cost = 1e12; SET enable_bitmapscan = off; SET enable_seqscan = off"
+    )
+    shown = (
+        "SELECT current_setting('enable_indexscan'), current_setting('enable_sort'), current_setting('seq_page_cost')"
+    )
+    for begin in ("", "BEGIN"):
+        client.query(begin)
+        for request in (
+            [raw.query("TABLE first_locals")],
+            [raw.extended("TABLE first_locals"), raw.SYNC],
+            [raw.query("PREPARE p AS TABLE first_locals; EXECUTE p; DEALLOCATE p")],
+            [raw.query("DECLARE c CURSOR WITH HOLD FOR TABLE first_locals; FETCH ALL c; CLOSE c")],
+        ):
+            assert [reply.values for reply in client.exchange(*request) if reply.kind == "D"] == [[b"1"], [b"2"]]
+            assert client.query(shown)[1].values == [b"on", b"off", b"1e+12"]
+    assert raw.sqlstates(client.query("SELECT 1 / (id - id) FROM locals")) == ["22012"]
+    assert raw.sqlstates(client.query("TABLE locals")) == ["25P02"]
+    client.query("ROLLBACK")
+    assert client.query(shown)[1].values == [b"on", b"off", b"1e+12"]
+
+
 @pytest.mark.parametrize(
-    ("sql", "rule"),
-    [
-        ("TABLE first_locals", "privacy"),
-        ("DELETE FROM locals RETURNING id", "privacy"),
-        ("MERGE INTO staff USING (SELECT 1 AS t) s ON team = t WHEN MATCHED THEN UPDATE SET note = ''", "privacy"),
-        (
-            "MERGE INTO staff USING (SELECT 1 AS t) s ON team = 1 AND id = s.t WHEN MATCHED THEN UPDATE SET note = ''",
-            None,
-        ),
-        ("INSERT INTO locals VALUES (9, 'x')", None),
-        ("TABLE ranks", None),
-    ],
+    "sql",
+    lines("""
+        UPDATE staff SET note = 'x' WHERE team = 1 AND id = $1
+        SELECT id FROM staff WHERE team = 1 ORDER BY note, id LIMIT 5
+        TABLE ranks
+    """),
 )
-def test_what_cannot_be_kept_from_such_an_index_is_refused(judge, sql, rule):
-    assert rule_against(judge, sql) == rule
+def test_what_no_index_can_order_is_planned_as_usual(judge, sql):
+    assert judge.admit(sql.encode()).routine
+    assert "ctid" not in sent(judge, sql)
 
 
-def test_a_write_by_its_key_is_left_as_it_is(judge):
-    assert "CASE" not in sent(judge, "UPDATE staff SET note = 'x' WHERE team = 1 AND id = $1")
+@pytest.mark.parametrize(
+    "sql",
+    lines("""
+        UPDATE people p SET name = r.name FROM json_to_recordset(%(json)s::json) r (id int, name text) WHERE p.id = r.id
+        UPDATE people p SET born = r.born FROM json_to_recordset(%(json)s::json) r (id int, born date) WHERE p.id = r.id
+        UPDATE people p SET (ref, city) = (r.ref, 'x') FROM json_to_recordset(%(json)s::json) r (ref int) WHERE p.id = 1
+        UPDATE people SET email = lower(%(json)s::json -> 0 ->> 'email') WHERE id = 1 RETURNING id
+        UPDATE people SET pin = %(json)s::json -> 0 ->> 'pin' WHERE id = 1
+        WITH w AS (UPDATE people SET token = (%(json)s::json -> 0 ->> 'token')::uuid WHERE id = 1) SELECT 1
+        UPDATE people SET name = 'deleted+' || upper(%(name)s) WHERE id = 1
+        INSERT INTO people (id) VALUES (1) ON CONFLICT (id) DO UPDATE SET born = excluded.born
+    """),
+)
+def test_nor_can_a_mask_be_saved_by_way_of_a_computation(gate, sql):
+    agent = gate.connect("a")
+    json, name = agent.execute("SELECT json_agg(p)::text, max(name) FROM people p WHERE id = 1 GROUP BY id").fetchone()
+    with pytest.raises(psycopg.errors.InsufficientPrivilege, match=r"value for people\.\w+ is a mask"):
+        agent.execute(sql, {"json": json, "name": name})
+
+
+def test_a_computed_value_that_is_no_mask_is_stored(gate):
+    sql = "UPDATE people SET born = CASE id WHEN 1 THEN %s::date ELSE NULL END, name = lower('N') || id WHERE id = 1"
+    updated = gate.connect("a").execute(sql, ["2000-01-01"])
+    assert (updated.rowcount, updated.description) == (1, None)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from sqlgate.admission.privacy.guard import Guard
 from sqlgate.catalog.model import Catalog, Relation
+from sqlgate.sql.facts import RelationUse
+from sqlgate.sql.grammar import strings
+from sqlgate.sql.source import nodes
 
 
 class IndexOrder(NamedTuple):
@@ -15,7 +18,7 @@ class IndexOrder(NamedTuple):
     unindexed: Collection[str] = ()
     """Columns to hide from the planner."""
     sorts: bool = False
-    """Rows leave in their physical order, whichever index found them. A view's leave in the order of their text."""
+    """Rows leave in their physical order, whichever index found them."""
 
 
 def revealing_columns(guard: Guard, catalog: Catalog) -> set[str]:
@@ -35,16 +38,32 @@ def _hidden_indexes(guard: Guard, catalog: Catalog) -> list[set[str]]:
     return [columns for columns in indexed if not columns.isdisjoint(guard.masks)]
 
 
-def index_order(guard: Guard, catalog: Catalog, searched: set[str]) -> IndexOrder:
-    """`searched` are the columns by which the statement filters, joins, groups or sorts."""
+def index_order(guard: Guard, catalog: Catalog, searched: set[str], equated: set[str]) -> IndexOrder:
+    """The statement filters, joins, groups or sorts by the `searched` columns, and requires some to equal a value."""
     if guard.relation.is_system or not _hidden_indexes(guard, catalog):
         return IndexOrder()
     revealing = revealing_columns(guard, catalog)
     key = set(catalog.linked_columns("key", guard.relation, guard.relation))
     used = revealing & searched
-    if not (revealing and guard.conditions) and key and key <= searched - used:
+    if not (revealing and guard.conditions) and key and key <= equated - used:
         return IndexOrder(visits_table=True, unindexed=used)  # a sort would keep a join from using the key
     return IndexOrder(visits_table=True, sorts=bool(used or (revealing and guard.conditions)))
+
+
+def has_total_order(use: RelationUse, key: set[str]) -> bool:
+    """Whether its query reads this table alone, sorts by its whole key, and has nothing that sees rows before that."""
+    select = use.statement or {}
+    if not key or select.get("fromClause") != [{"RangeVar": use.node}] or "colnames" in use.node.get("alias", {}):
+        return False
+    if "groupClause" in select or "distinctClause" in select or any(nodes(select, "FuncCall")):
+        return False
+    labels = {target["ResTarget"].get("name") for target in select.get("targetList", ())}
+    keys = (
+        strings(item["SortBy"]["node"].get("ColumnRef", {}).get("fields", [])) for item in select.get("sortClause", ())
+    )
+    return key <= {
+        parts[-1] for parts in keys if parts[:-1] == [use.alias] or (len(parts) == 1 and parts[0] not in labels)
+    }
 
 
 def is_revealing_view(view: Relation, guards: Mapping[int, Guard], catalog: Catalog) -> bool:

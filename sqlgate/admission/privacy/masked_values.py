@@ -7,7 +7,13 @@ from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.privacy.masked_columns import MaskedColumns
 from sqlgate.admission.privacy.meaning import Meaning
 from sqlgate.admission.privacy.value_checks import ValueChecks, has_marker, scan_markers, written_back
-from sqlgate.admission.privacy.write_back import check_assignment, check_copied, markers_for_copy, may_replace_rows
+from sqlgate.admission.privacy.write_back import (
+    check_assignment,
+    check_copied,
+    is_computed,
+    markers_for_copy,
+    may_replace_rows,
+)
 from sqlgate.admission.verdict import ValueCheck
 from sqlgate.catalog.model import Relation
 from sqlgate.sql.columns import mentions_in
@@ -15,7 +21,7 @@ from sqlgate.sql.facts import Facts, Kind, RelationUse
 from sqlgate.sql.grammar import Node, strings, too_deep
 from sqlgate.sql.leakproof import conjuncts
 from sqlgate.sql.lineage import Lineage
-from sqlgate.sql.origins import stored_in
+from sqlgate.sql.origins import Compared, Stored, stored_in
 from sqlgate.sql.shape import is_sound, shape_of
 from sqlgate.sql.source import nodes
 
@@ -42,17 +48,31 @@ class MaskedValues:
         deciding = (column for decision in self._lineage.decisions for column in stored_in(decision.value))
         return {column.column for column in deciding if column.use == id(use.node)}
 
+    def equated(self, use: RelationUse) -> set[str]:
+        """Those that a filter or a join compares."""
+        deciding = (each.value for each in self._lineage.decisions if each.purpose in ("filter", "join"))
+        compared = frozenset(origin for value in deciding for origin in value if isinstance(origin, Compared))
+        return {column.column for column in stored_in(compared) if column.use == id(use.node)}
+
+    def computed_for_masked(self, use: RelationUse) -> list[tuple[str, ValueCheck]]:
+        """The masked columns to which a write gives anything but a constant or a parameter."""
+        found = set()
+        for each in self._lineage.assignments:
+            target = Stored(each.use, each.column)
+            if each.use == id(use.node) and (mask := self._columns.mask(target)) and is_computed(each):
+                action = "update" if each.overwrites else "insert"
+                found.add((each.column, ValueCheck(action, mask, self._columns.name(target))))
+        return sorted(found)
+
     def fixed(self, use: RelationUse) -> set[str]:
-        """The columns of a write's target that its own condition holds to one value, or in a MERGE to its source's."""
+        """The columns of a write's target that its own condition holds to one value."""
         statement, found = use.statement or {}, set()
-        for test in conjuncts(statement.get("whereClause") or statement.get("joinCondition")):
+        for test in conjuncts(statement.get("whereClause")):
             compared = test.get("A_Expr", {})
             if compared.get("kind") == "AEXPR_OP" and strings(compared["name"]) == ["="] and "lexpr" in compared:
                 for one, other in permutations((compared["lexpr"], compared["rexpr"])):
                     *table, column = strings(one.get("ColumnRef", {}).get("fields", [])) or [""]
-                    others = {mention.qualifier for mention in mentions_in(other)}
-                    is_fixed = others.isdisjoint((None, use.alias)) if "joinCondition" in statement else not others
-                    if is_fixed and table in ([], [use.alias]) and not any(nodes(other, "FuncCall")):
+                    if table in ([], [use.alias]) and not (mentions_in(other) or any(nodes(other, "FuncCall"))):
                         found.add(column)
         return found
 

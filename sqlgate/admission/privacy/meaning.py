@@ -3,6 +3,7 @@
 `hash` and `partial` keep which values are NULL, and `hash` keeps which are equal. Nothing else stays true.
 """
 
+from collections.abc import Iterable
 from typing import Final
 
 from sqlgate.admission.privacy.masked_columns import MaskedColumns
@@ -10,7 +11,7 @@ from sqlgate.admission.privacy.value_checks import ValueChecks
 from sqlgate.admission.verdict import ValueCheck
 from sqlgate.errors import Refusal
 from sqlgate.sql.lineage import Decision, Lineage, Purpose
-from sqlgate.sql.origins import Compared, Given, NullTested, Stored, Value, stored_in
+from sqlgate.sql.origins import Compared, Given, NullTested, Origin, Stored, Value, stored_in
 
 _DOING: Final[dict[Purpose, tuple[str, str]]] = {
     "filter": ("filtering by", "find the rows by another column"),
@@ -21,7 +22,7 @@ _DOING: Final[dict[Purpose, tuple[str, str]]] = {
     "test": ("a test of", "select the column itself, or test another"),
     "compute": ("computing with", "select the column itself, or leave it out"),
     "cut": ("taking a part of", "select the column itself, or leave it out"),
-    "default": ("COALESCE on", "select the column itself, or leave it out"),
+    "default": ("COALESCE or concat on", "select the column itself, or leave it out"),
     "aggregate": ("an aggregate of", "use count(*) or another column"),
 }
 
@@ -55,12 +56,15 @@ class Meaning:
         both = test.left | test.right
         if not self._holds_only_hashes(both):
             return False
-        column = min(stored_in(both), key=self._columns.name)
+        self._expect_hashes(both, both)
+        return True
+
+    def _expect_hashes(self, value: Value, among: Iterable[Origin]) -> None:
+        column = min(stored_in(value), key=self._columns.name)
         check = ValueCheck("compare", self._columns.mask(column) or "", self._columns.name(column))
-        for given in both:
+        for given in among:
             if isinstance(given, Given):
                 self._checks.add(given, check)
-        return True
 
     def _holds_only_hashes(self, value: Value) -> bool:
         columns = [origin for origin in value if not isinstance(origin, Given)]
@@ -74,6 +78,9 @@ class Meaning:
         if decision.purpose == "default":
             return mask != "null"
         if decision.purpose in ("group", "combine") and self._holds_only_hashes(decision.value):
+            # A branch is a label for the rows that have no hash.
+            met = (each for each in decision.value if isinstance(each, Given) and each.role != "branch")
+            self._expect_hashes(decision.value, met)
             return True
         if decision.purpose == "combine":  # the key settles it only among the rows of one table
             others = {self._columns.name(each) for each in stored_in(decision.value)} - {self._columns.name(column)}
@@ -87,7 +94,7 @@ class Meaning:
         for test in self._lineage.equal:
             left, right = self._plain_columns(test.left), self._plain_columns(test.right)
             if left and right and not found.isdisjoint(left | right):
-                found |= left | right
+                found |= (left | right) & self._lineage.fills.get(test, left | right)
         return found
 
     def _plain_columns(self, value: Value) -> set[Stored]:

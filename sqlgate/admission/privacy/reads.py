@@ -108,9 +108,7 @@ class Substitution:
             pieces.append(f" WHERE {' AND '.join(conditions)}")
         if guard.fenced:
             pieces += self._safe_conditions()
-        if self._order.sorts and guard.relation.kind == "v":
-            pieces.append(f' ORDER BY ROW({quote_name(alias)}.*)::pg_catalog.text COLLATE pg_catalog."C"')
-        elif self._order.sorts:
+        if self._order.sorts:
             pieces.append(f" ORDER BY {quote_name(alias)}.tableoid, {quote_name(alias)}.ctid")
         return [*pieces, " OFFSET 0" * guard.fenced + ")"]
 

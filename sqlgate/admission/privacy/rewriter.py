@@ -8,14 +8,22 @@ from sqlgate.admission.pins import Pins
 from sqlgate.admission.privacy.function_bodies import guard_calls, mask_bodies
 from sqlgate.admission.privacy.guard import Guard, unsafe
 from sqlgate.admission.privacy.hiding import catalog_guard
-from sqlgate.admission.privacy.index_order import IndexOrder, index_order, is_revealing_view, revealing_columns
+from sqlgate.admission.privacy.index_order import (
+    IndexOrder,
+    has_total_order,
+    index_order,
+    is_revealing_view,
+    revealing_columns,
+)
 from sqlgate.admission.privacy.masked_values import MaskedValues
 from sqlgate.admission.privacy.reads import Substitution, safe_columns
+from sqlgate.admission.privacy.stored_masks import holds_no_mask
 from sqlgate.admission.privacy.writable import check_written_columns
 from sqlgate.admission.privacy.writes import Target
 from sqlgate.admission.tables import column_denied
 from sqlgate.admission.unknown_columns import bare_names, guard_target
 from sqlgate.catalog.model import Relation, SearchPath
+from sqlgate.errors import Refusal
 from sqlgate.sql.columns import ColumnReads
 from sqlgate.sql.facts import Facts, Kind, RelationUse
 from sqlgate.sql.grammar import Node, strings
@@ -35,7 +43,7 @@ class Rewriter:
         self.meets_masks = False
         """The statement may read or write a column that the policy masks."""
         self.edits: list[Edit] = []
-        self.hides_rows = self.counts_rows = False
+        self.hides_rows = self.counts_rows = self.avoids_index_scans = False
         self.checked: int | None = None
         """The filtered table whose every written row the statement checks."""
         self.replaced: set[int] = set()
@@ -88,12 +96,15 @@ class Rewriter:
                 guard = self._catalog_guard(relation)
             elif self._guards:
                 self._refuse_view(use, relation)
+                self.avoids_index_scans |= self._may_follow_hidden_index(use, relation, values)
                 guard = self._guards.get(relation.oid) or Guard(relation)
             else:
                 continue
-            if self._must_sort(use, relation) or guard.private or guard.conditions:
+            if guard.private or guard.conditions:
                 self._guard(use, guard, relations, values)
         self.edits += guard_calls(self._permissions, self._facts, self._pins)
+        if self.avoids_index_scans:  # or a statement that was prepared before could keep its plan
+            self.edits.append(Edit(0, 0, ["/* no index scans */ "]))
         if self._renamed:
             self._drop_schemas()
         if self.fenced and self._facts.explains:
@@ -132,36 +143,35 @@ class Rewriter:
             read = self._reads.possibly(use, columns, guard.private)
             self.meets_masks |= not read.isdisjoint(guard.kinds)
             revealing = revealing_columns(guard, self._catalog)
-            sorts = self._must_sort(use, guard.relation)
-            if guard.conditions or may_be_renamed or read or revealing or sorts:
-                searched = values.searched(use) if revealing else set()
-                order = IndexOrder(sorts=True) if sorts else index_order(guard, self._catalog, searched)
+            if guard.conditions or may_be_renamed or read or revealing:
+                is_steered = revealing and not has_total_order(use, self._key(guard.relation))
+                searched, equated = (values.searched(use), values.equated(use)) if is_steered else (set(), set())
+                order = (
+                    index_order(guard, self._catalog, searched, equated)
+                    if is_steered or not revealing
+                    else IndexOrder()
+                )
                 self.edits += Substitution(use, guard, self._catalog, self._source, self._facts, order).edits()
                 self._renamed.add(guard.relation.name)
                 self.replaced.add(use.node["location"])
 
-    def _must_sort(self, use: RelationUse, view: Relation) -> bool:
-        """The gate cannot reach into a view to keep it from an index, so it sorts the view's rows."""
-        catalog = self._catalog
-        if view.kind != "v" or view.is_system or not use.statement or use.operations == {"insert"}:
-            return False
-        if not is_revealing_view(view, self._guards, catalog):
-            return False
-        readers = catalog.reachable(view, "source")
-        if use.is_target or any(catalog.is_marked("needs_order", reader.oid) for reader in readers):
-            hint = "An index could put its rows in the order of a hidden column. Use the tables under it instead."
-            raise unsafe(f"the view {use.name}", hint)
-        return True
+    def _key(self, relation: Relation) -> set[str]:
+        return set(self._catalog.linked_columns("key", relation, relation))
 
-    def _unindexed(self, use: RelationUse, guard: Guard, values: MaskedValues) -> set[str]:
-        """The columns by which a write must not find its rows, as it would return or store them in that order."""
-        statement, revealing = use.statement or {}, revealing_columns(guard, self._catalog)
+    def _may_follow_hidden_index(self, use: RelationUse, relation: Relation, values: MaskedValues) -> bool:
+        """For a view and for the target of a write, whose scans no subquery can sort."""
+        statement = use.statement or {}
+        if not statement or use.operations == {"insert"} or (use.is_target and "onConflictClause" in statement):
+            return False
+        if relation.kind == "v":
+            return is_revealing_view(relation, self._guards, self._catalog)
+        guard = self._guards.get(relation.oid)
+        # An update stores its rows in the order in which it finds them.
         keeps_order = use.operations & {"update", "delete"} if returned(statement) else "update" in use.operations
-        if not (revealing and keeps_order) or "onConflictClause" in statement:
-            return set()
-        key = set(self._catalog.linked_columns("key", guard.relation, guard.relation))
-        is_steered = guard.conditions or revealing & values.searched(use)
-        return revealing if is_steered and not (key and key <= values.fixed(use)) else set()
+        if not (guard and use.is_target and keeps_order and (revealing := revealing_columns(guard, self._catalog))):
+            return False
+        is_steered, key = guard.conditions or revealing & values.searched(use), self._key(relation)
+        return bool(is_steered) and not (key and key <= values.fixed(use))
 
     def _target(
         self, use: RelationUse, guard: Guard, relations: list[tuple[RelationUse, Relation]], values: MaskedValues
@@ -171,24 +181,29 @@ class Rewriter:
             for other, relation in relations
             if other.statement is use.statement and other is not use and "colnames" not in other.node.get("alias", {})
         ]
-        in_with = any(
-            use.statement is next(iter(cte["ctequery"].values())) for cte in nodes(self._tree, "CommonTableExpr")
-        )
+        ctes = nodes(self._tree, "CommonTableExpr")
+        cte = next((cte["ctename"] for cte in ctes if use.statement is next(iter(cte["ctequery"].values()))), None)
 
         def joined(parts: list[str]) -> str | None:
             return next(filter(None, (find(parts) for find in finders)), None)
 
-        target = Target(use, guard, self._catalog, self._source, joined, in_with=in_with)
-        self.edits += target.edits(self._unindexed(use, guard, values))
+        no_masks = holds_no_mask(use.alias, values.computed_for_masked(use) if guard.kinds else ())
+        target = Target(use, guard, self._catalog, self._source, joined, no_masks, in_with=bool(cte))
+        self.edits += target.edits()
         self._renamed.add(guard.relation.name)
-        if not guard.conditions:
-            return
-        self.checked, self.counts_rows = guard.relation.oid, target.counts_rows
-        if sum(other.is_target for other, _ in relations) > 1:
-            raise unsafe(f"this write to {use.name} beside another in WITH", "Make it a statement of its own.")
-        self.hides_rows = target.adds_returning and not in_with
+        if (
+            target.adds_returning
+            and cte
+            and any(table["relname"] == cte and "schemaname" not in table for table in nodes(self._tree, "RangeVar"))
+        ):
+            raise Refusal("syntax", f'WITH query "{cte}" does not have a RETURNING clause', sqlstate="0A000")
+        self.hides_rows |= target.adds_returning and not cte
         if self.hides_rows and self._facts.kind is Kind.COPY_OUT:
             raise unsafe("COPY of a write with no RETURNING", "Add RETURNING.")
+        if guard.conditions:
+            self.checked, self.counts_rows = guard.relation.oid, target.counts_rows
+            if sum(other.is_target for other, _ in relations) > 1:
+                raise unsafe(f"this write to {use.name} beside another in WITH", "Make it a statement of its own.")
 
     def _refuse_view(self, use: RelationUse, view: Relation) -> None:
         """A view's own query cannot be rewritten."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from sqlgate.admission.privacy.guard import Guard
+from sqlgate.admission.privacy.stored_masks import WITH_TEXT_HASH
 from sqlgate.admission.verdict import ValueCheck
 from sqlgate.catalog.model import Catalog
 from sqlgate.errors import Refusal
@@ -23,6 +24,7 @@ _HASHES: Final = {
     "int4 hash": re.compile(_NEGATIVE, re.DOTALL),
     "int8 hash": re.compile(_NEGATIVE, re.DOTALL),
 }
+_WITH_TEXT_HASH: Final = re.compile(WITH_TEXT_HASH.encode(), re.IGNORECASE).search
 _ONE_DIMENSION: Final = b"\0\0\0\1"
 _ARRAY_HEADER: Final = 20
 
@@ -58,6 +60,8 @@ def _is_mask(check: ValueCheck, value: bytes | None) -> bool:
         return check.action == "update" and (value is None or (value[:1] in b"{\0" and None in _elements(value)))
     if check.shown == "partial":
         return value is not None and b"****" in value
+    if check.shown == "text hash":
+        return value is not None and _WITH_TEXT_HASH(value) is not None
     if check.shown in _HASHES:
         return any(each and _HASHES[check.shown].fullmatch(each) for each in _elements(value))
     return False

@@ -39,6 +39,10 @@ def check_copied(value: Value, columns: MaskedColumns, place: str) -> None:
         raise Refusal("mask", f"{message}: leave that column out", "Copy the row's key, and join on that later.")
 
 
+def is_computed(assignment: Assignment) -> bool:
+    return not all(isinstance(origin, Given) and origin.role == "whole" for origin in assignment.value)
+
+
 def check_assignment(
     assignment: Assignment, permissions: Permissions, columns: MaskedColumns, checks: ValueChecks, *, has_marker: bool
 ) -> None:
@@ -48,11 +52,8 @@ def check_assignment(
     check_copied(assignment.value, columns, name)
     if not (mask or assignment.overwrites or may_replace_rows(permissions, table)):
         return
-    for source in (origin for origin in assignment.value if isinstance(origin, Stored)):
-        other = columns.relations[source.use]
-        if mask and assignment.overwrites and other is not table and permissions.on(other) - {"select"}:
-            message = f"{name} is masked, and {columns.name(source)} could hold a copy of the mask"
-            raise Refusal("mask", f"{message}: give the new values as constants or parameters")
+    if mask and is_computed(assignment):
+        return  # the server looks at what is stored
     kinds = (permissions.catalog.base_type(column.type) for column in table.columns if column.name == target.column)
     is_scanned = scan_markers(permissions.agent.scan) and any(
         kind.category not in _NEVER_SCANNED and kind.name != "uuid" for kind in kinds

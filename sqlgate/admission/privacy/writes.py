@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from sqlgate.admission.pins import full_name
 from sqlgate.admission.privacy.guard import LATER_COLUMN, Guard, fails_with, unsafe
 from sqlgate.admission.privacy.reads import safe_columns, select_list
 from sqlgate.admission.tables import column_denied
 from sqlgate.catalog.model import Catalog
+from sqlgate.errors import Refusal
 from sqlgate.sql.columns import SYSTEM_COLUMNS, columns_named, mentions_in, target_names
 from sqlgate.sql.facts import Mention, RelationUse
 from sqlgate.sql.grammar import Node, quote_name, strings
@@ -27,8 +27,18 @@ _COUNT_ROW = (
 
 class Target:
     def __init__(
-        self, use: RelationUse, guard: Guard, catalog: Catalog, source: Source, joined: ColumnFinder, *, in_with: bool
+        self,
+        use: RelationUse,
+        guard: Guard,
+        catalog: Catalog,
+        source: Source,
+        joined: ColumnFinder,
+        no_masks: str,
+        *,
+        in_with: bool,
     ) -> None:
+        """`no_masks` is a further condition to test on each written row, or empty."""
+        self._no_masks, self._in_with = no_masks, in_with
         self._use, self._guard, self._catalog, self._source, self._joined = (use, guard, catalog, source, joined)
         self._statement = use.statement or {}
         self._first = source.relation(use.node)[1]
@@ -36,17 +46,15 @@ class Target:
         self._checks_rows = bool(guard.conditions and use.operations & {"insert", "update"})
         may_lack_tag = in_with or returned(self._statement)  # a row limit can suspend it
         self.counts_rows = bool(guard.conditions and may_lack_tag and guard.relation.kind != "v")
-        self.adds_returning = (self._checks_rows or self.counts_rows) and not returned(self._statement)
+        self.adds_returning = bool(self._checks_rows or self.counts_rows or no_masks) and not returned(self._statement)
         """The statement now returns rows that the agent did not ask for, and must not see."""
 
-    def edits(self, unindexed: set[str]) -> Iterator[Edit]:
-        """`unindexed` are the columns by which it must not find its rows."""
+    def edits(self) -> Iterator[Edit]:
         self._refuse_masked_reads()
-        if unindexed and "mergeWhenClauses" in self._statement:
-            hint = "An index could put its rows in the order of a hidden column. Match them by their primary key."
-            raise unsafe(f"this MERGE into {self._use.name}", hint)
-        if self._guard.conditions or unindexed:
-            yield from self._filter(unindexed)
+        if self._no_masks and "mergeWhenClauses" in self._statement:
+            raise unsafe("a MERGE that computes a masked column", "Give it constants or parameters, or use UPDATE.")
+        if self._guard.conditions:
+            yield from self._filter()
         yield from self._guard_returning()
 
     def _masked_in(self, mentions: set[Mention], names: set[str]) -> set[str]:
@@ -81,7 +89,7 @@ class Target:
         if named := {name for qualifier, name in mentions if qualifier in (None, *names)} & self._guard.unlisted:
             raise column_denied(self._use, named)
 
-    def _filter(self, unindexed: set[str]) -> Iterator[Edit]:
+    def _filter(self) -> Iterator[Edit]:
         statement, source = self._statement, self._source
         if "mergeWhenClauses" in statement:
             raise unsafe("MERGE into a filtered table", "Use INSERT ... ON CONFLICT, UPDATE or DELETE.")
@@ -92,31 +100,15 @@ class Target:
             first, where = source.find(source.at(upsert["location"]), ("DO",)), upsert.get("whereClause")
         if where and "CurrentOfExpr" in where:
             raise unsafe("WHERE CURRENT OF on a filtered table", "Name the row by its key.")
-        condition, end = self._guard.condition(self._use.alias) or "true", source.end_of(self._returning)
-        own = safe_columns(self._use, self._guard, self._catalog, alone=True)
-        indexed: Pieces = [condition, *([] if upsert else safe_copies(where, source, own, self._joined))]
-        if unindexed:
-            indexed = self._found_by_key(condition, where, own, unindexed)
+        condition, end = self._guard.condition(self._use.alias), source.end_of(self._returning)
         if not where:
-            yield Edit(end, end, [" WHERE ", *indexed])
+            yield Edit(end, end, [f" WHERE {condition}"])
             return
+        own = safe_columns(self._use, self._guard, self._catalog, alone=True)
+        safe: Pieces = [] if upsert else safe_copies(where, source, own, self._joined)
         start = source.tokens[source.find(first, ("WHERE",))].end
-        # COALESCE keeps it from any index even if the planner finds that the filter is always true.
-        yield Edit(start, start, [" ", *indexed, f" AND CASE WHEN {condition} THEN COALESCE(("])
-        yield Edit(end, end, ["), false) ELSE false END"])
-
-    def _found_by_key(self, condition: str, where: Node | None, own: ColumnFinder, unindexed: set[str]) -> Pieces:
-        """The index may still find the rows' keys, which are then looked up in their own order."""
-        relation, alias = self._guard.relation, quote_name(self._use.alias)
-        pieces: Pieces = [f"COALESCE({condition}, false)"]
-        pieces += safe_copies(where, self._source, lambda p: None if p[-1] in unindexed else own(p), self._joined)
-        key = self._catalog.linked_columns("key", relation, relation)
-        copies = safe_copies(where, self._source, own, lambda _: None)
-        if len(key) == 1 and key[0] not in unindexed and (column := own(key)) and (copies or self._guard.conditions):
-            table = full_name(relation, self._catalog)
-            pieces += [f" AND {column} = ANY (ARRAY(SELECT {column} FROM {table} AS {alias} WHERE {condition}"]
-            pieces += [*copies, "))"]
-        return pieces
+        yield Edit(start, start, [f" {condition}", *safe, f" AND CASE WHEN {condition} THEN ("])
+        yield Edit(end, end, [") ELSE false END"])
 
     def _guard_returning(self) -> Iterator[Edit]:
         source, alias = self._source, quote_name(self._use.alias)
@@ -125,6 +117,7 @@ class Target:
         if self._checks_rows:
             passed, failure = check or "true", fails_with(OUTSIDE_FILTER)
             check = f"CASE WHEN {self._guard.condition(self._use.alias)} THEN {passed} ELSE {failure} END"
+        check = " AND ".join(filter(None, (check, self._no_masks)))
         if self.adds_returning:
             end = source.end_of(self._returning)
             yield Edit(end, end, [f" RETURNING {check}"], order=2)
@@ -143,11 +136,16 @@ class Target:
                     raise unsafe("this star in RETURNING", "Name the columns.")
             else:
                 before, after = self._wrapping(mentions_in(item), check)
+                calls = nodes(item, "FuncCall", skip=("SubLink",))
+                if before and any("over" in call or "agg_star" in call for call in calls):  # a subquery would allow it
+                    raise Refusal(
+                        "syntax", "aggregate and window functions are not allowed in RETURNING", sqlstate="42803"
+                    )
                 yield Edit(start, start, [before])
                 yield Edit(end, end, [after])
                 check = ""
         if check and not self.adds_returning:
-            if self._checks_rows:
+            if self._checks_rows or self._no_masks or self._in_with:
                 raise unsafe("RETURNING only stars of other rows", "Return a column of the table too.")
             self.counts_rows = False
 
