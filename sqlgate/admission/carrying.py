@@ -4,28 +4,30 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-from sqlgate.catalog.model import Catalog, Entry
+from sqlgate.catalog.model import Catalog
 from sqlgate.policy.model import Agent
 
 T = TypeVar("T")
 
 
-class TableChange(NamedTuple):
-    """Two catalogs that differ in nothing but some relations and their row types."""
+class Change(NamedTuple):
+    """How two catalogs of one server differ."""
 
     before: Catalog
     after: Catalog
     relations: list[int]
+    redefines_a_type: bool
+    is_only_tables: bool
+    """Nothing differs but those relations, and the row types that came or went with them."""
 
     @classmethod
-    def between(cls, before: Catalog, after: Catalog) -> "TableChange | None":
-        old, new = (catalog.defined.rest | {"temp_schema": None} for catalog in (before, after))
-        if before.built_in is not after.built_in or old != new:
-            return None
+    def between(cls, before: Catalog, after: Catalog) -> "Change":
         pairs = {oid: (before.entry(oid), after.entry(oid)) for oid in before.differs_at(after)}
-        if any(_is_more_than_a_table(*pair) for pair in pairs.values()):
-            return None
-        return cls(before, after, [oid for oid, (one, other) in pairs.items() if one.relation or other.relation])
+        relations = [oid for oid, (old, new) in pairs.items() if old.relation or new.relation]
+        redefines = any(old.type and new.type and old.type != new.type for old, new in pairs.values())
+        has_others = any(entry.function or entry.routines or entry.objects for pair in pairs.values() for entry in pair)
+        old_rest, new_rest = (catalog.defined.rest | {"temp_schema": None} for catalog in (before, after))
+        return cls(before, after, relations, redefines, not (redefines or has_others or old_rest != new_rest))
 
     def reachable(self, *kinds: str) -> set[int]:
         """The changed relations, and all that such links lead to in either catalog."""
@@ -40,10 +42,6 @@ class TableChange(NamedTuple):
         return found
 
 
-def _is_more_than_a_table(old: Entry, new: Entry) -> bool:
-    return bool(old.type and new.type) or any(e.function or e.routines or e.objects for e in (old, new))
-
-
 class Carried(Generic[T]):
     """`adjust` must give just what `afresh` would, or None. It starts from the agent's latest value."""
 
@@ -51,11 +49,11 @@ class Carried(Generic[T]):
         self._latest = WeakKeyDictionary[Agent, tuple[Catalog, T]]()
 
     def get(
-        self, agent: Agent, catalog: Catalog, afresh: Callable[[], T], adjust: Callable[[T, TableChange], T | None]
+        self, agent: Agent, catalog: Catalog, afresh: Callable[[], T], adjust: Callable[[T, Change], T | None]
     ) -> T:
         value = None
-        if (latest := self._latest.get(agent)) and (change := TableChange.between(latest[0], catalog)):
-            value = adjust(latest[1], change) if change.relations else latest[1]
+        if (latest := self._latest.get(agent)) and latest[0].built_in is catalog.built_in:
+            value = adjust(latest[1], Change.between(latest[0], catalog))
         if value is None:
             value = afresh()
         self._latest[agent] = catalog, value

@@ -5,7 +5,7 @@ from functools import cache, cached_property, lru_cache
 from typing import Final, NamedTuple
 
 from sqlgate.admission import builtins
-from sqlgate.admission.carrying import Carried, TableChange
+from sqlgate.admission.carrying import Carried, Change
 from sqlgate.admission.privacy.guard import Guard
 from sqlgate.admission.privacy.hidden_columns import HiddenColumns
 from sqlgate.admission.privacy.rules import Rules, rules_for
@@ -147,9 +147,10 @@ class Permissions:
             calls = (r for r in catalog.defined.routines if r.is_attached or self.may_call(catalog.functions[r.oid]))
             return sorted(self.reach.of(self.writes, calls)[1])
 
-        def unless_code_is_near(earlier: list[Routine], change: TableChange) -> list[Routine] | None:
+        def unless_code_is_near(earlier: list[Routine], change: Change) -> list[Routine] | None:
             marked = (each.marked(kind) for each in (change.before, change.after) for kind in _LEADS_TO_CODE)
-            return earlier if all(each.isdisjoint(change.relations) for each in marked) else None
+            is_far = change.is_only_tables and all(each.isdisjoint(change.relations) for each in marked)
+            return earlier if is_far else None
 
         return _ROUTINES.get(self.agent, catalog, afresh, unless_code_is_near) if catalog.has_routines else []
 

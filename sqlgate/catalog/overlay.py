@@ -109,6 +109,3 @@ class LazyList(Sequence[V]):
 
     def __len__(self) -> int:
         return len(self._items)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (self._items,)

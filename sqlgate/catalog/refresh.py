@@ -44,6 +44,8 @@ class Refresh:
         self.bookmark = catalog.bookmark
         self.own: frozenset[int] = frozenset()
         """The owners of the rows that the reading transaction wrote itself, and what depends on them."""
+        self.is_torn = False
+        """Above READ COMMITTED, a row that others and then this transaction changed is seen in both versions."""
         self._has_sent_counts = False
         self.sql, self.parameters = queries.EVERYTHING, tuple[str, ...](NO_BOOKMARK)
         if self.bookmark:
@@ -53,6 +55,7 @@ class Refresh:
         answer = decode_json(value, Answer)
         known, snapshot, read = self.bookmark, Snapshot.parse(answer.snapshot), answer.read
         self.own = frozenset(answer.own)
+        self.is_torn = bool(read and self.own and _has_duplicates(read.rows))
         if read and (known is None or self.sql is queries.EVERYTHING):
             words = self._apply(read, list(self.catalog.entries), {})
             self.bookmark = Bookmark(
@@ -109,6 +112,17 @@ class Refresh:
                 rescanned[oid] = msgspec.structs.replace(entry, routines=routines)
         self.catalog = catalog.changed(entries | rescanned, typed_fields(read.state | (read.rest or {})))
         return words
+
+
+def _has_duplicates(rows: Document) -> bool:
+    keys: list[list[object]] = [
+        [each.oid for each in rows.relations],
+        [each.oid for each in rows.types],
+        [each.oid for each in rows.functions],
+        [(relation.oid, column.number) for relation in rows.relations for column in relation.columns],
+        [part[:2] for part in rows.parts],
+    ]
+    return any(len(each) > len(set(each)) for each in keys)
 
 
 def _renames(known: Bookmark, read: Read) -> bool:

@@ -62,7 +62,8 @@ COMMON: Final = f"""extension_links AS MATERIALIZED ({EXTENSION_LINKS}),
                 AND refobjid = n.oid AND classid IN ('pg_type'::regclass, 'pg_proc'::regclass) OFFSET 0) AS members
             WHERE nspname ^@ 'pg_temp_'),
     temporary AS MATERIALIZED (SELECT DISTINCT own AS oid, schema IN {_MY_TEMP_SCHEMAS} AS is_mine
-        FROM temporary_roots r, unnest(ARRAY[r.oid, type, (SELECT typarray FROM pg_type WHERE oid = type)]) AS own
+        FROM temporary_roots r, unnest(ARRAY[r.oid, type, (SELECT max(typarray) FROM pg_type WHERE oid = type)])
+            AS own
         WHERE own <> 0)"""
 """Common table expressions that every query on the owner's objects needs."""
 
@@ -89,6 +90,7 @@ def counts(condition: str) -> str:
     return f"SELECT owner, count(*) FROM {_rows(_COUNTED)} WHERE {condition} AND {_IS_LASTING} GROUP BY owner"
 
 
+# An old snapshot can show two versions of one row (see `Refresh.is_torn`), hence each `max`.
 # $1 to $7 are `Bookmark.parameters`. A transaction's own subtransactions can be up to 2^28 past any snapshot.
 WATCH: Final = f"""{COMMON},
     ages AS MATERIALIZED (SELECT age(coalesce(nullif($1::text, '')::xid8, pg_snapshot_xmin(now))::xid) AS oldest,
@@ -114,8 +116,9 @@ WATCH: Final = f"""{COMMON},
     changed AS MATERIALIZED (SELECT owner, is_own FROM new
         UNION SELECT dependent, is_own FROM new, LATERAL (SELECT CASE
                 WHEN classid IN ('pg_class'::regclass, 'pg_type'::regclass, 'pg_proc'::regclass) THEN objid
-                WHEN classid = 'pg_constraint'::regclass THEN (SELECT conrelid FROM pg_constraint WHERE oid = objid)
-                WHEN classid = 'pg_trigger'::regclass THEN (SELECT tgrelid FROM pg_trigger WHERE oid = objid)
+                WHEN classid = 'pg_constraint'::regclass
+                    THEN (SELECT max(conrelid) FROM pg_constraint WHERE oid = objid)
+                WHEN classid = 'pg_trigger'::regclass THEN (SELECT max(tgrelid) FROM pg_trigger WHERE oid = objid)
                 WHEN classid IN ('pg_operator'::regclass, 'pg_cast'::regclass) THEN 0 END
             FROM pg_depend WHERE refclassid = catalog AND refobjid = owner OFFSET 0) AS dependents (dependent)
             WHERE dependent IS NOT NULL

@@ -1,5 +1,6 @@
 """How the ledger holds a catalog: a small one whole, and a large one as a packed copy and then by difference."""
 
+from functools import lru_cache
 from typing import Any, Final, NamedTuple
 
 import msgspec
@@ -31,7 +32,7 @@ def own_content(shared: Catalog, own: Catalog) -> Content:
 
 
 class SharedContents:
-    """For one chain's `schema` events."""
+    """For one chain's `schema` events, or for another process that needs one catalog after another."""
 
     def __init__(self) -> None:
         self._packed: tuple[Catalog, bytes] | None = None
@@ -65,15 +66,18 @@ def _difference(before: Catalog, after: Catalog) -> dict[str, Any]:
 
 def catalog_in(content: dict[str, Any], shared: Catalog | None) -> Catalog | None:
     """`shared` is the catalog of the latest `schema` event. None if that is needed, and was pruned."""
-    documents = content
     if "packed" in content:
-        text = isal_zlib.decompress(msgspec.convert(content["packed"], bytes))
-        documents = msgspec.json.decode(text, type=dict[str, Document])
-    if "built_in" in documents:
-        shared = Catalog(*(msgspec.convert(documents[key], Document) for key in ("built_in", "defined")))
-    elif shared and "defined" in documents:
-        shared = Catalog(shared.built_in, msgspec.convert(documents["defined"], Document))
+        shared = _unpacked(msgspec.convert(content["packed"], bytes))
+    elif "built_in" in content:
+        shared = Catalog(*(msgspec.convert(content[key], Document) for key in ("built_in", "defined")))
+    elif shared and "defined" in content:
+        shared = Catalog(shared.built_in, msgspec.convert(content["defined"], Document))
     if not (shared and (difference := content.get("difference"))):
         return shared
     entries = dict.fromkeys(difference["owners"], NO_ENTRY) | msgspec.convert(difference["rows"], Document).entries()
     return shared.changed(entries, typed_fields(difference["rest"]))
+
+
+@lru_cache(maxsize=2)
+def _unpacked(packed: bytes) -> Catalog:
+    return Catalog(**msgspec.json.decode(isal_zlib.decompress(packed), type=dict[str, Document]))

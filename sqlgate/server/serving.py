@@ -124,6 +124,7 @@ async def _work(
     loaded: LoadedPolicy, sockets: list[socket], number: int, workers: int, advise: Adviser, stop: asyncio.Event
 ) -> None:
     policy = loaded.policy
+    gc.set_threshold(_GC_THRESHOLD)
     tls = ServerTls(policy.tls.cert, policy.tls.key) if policy.tls else None
     with contextlib.ExitStack() as resources:
         reader = CatalogReader(Upstream.parse(policy.upstream, policy.password_command))
@@ -149,7 +150,6 @@ async def _work(
         upkeep = Upkeep(gate, is_first=number == 0)
         store.hurry(policy.store_timeout)
         listener = Listener(sockets, logins.welcome)
-        gc.set_threshold(_GC_THRESHOLD)
         gc.freeze()  # the catalog and the modules are here to stay; scanning them would cost every session
         log.info("listening on %s, guarding %s", policy.listen, reader.connection.upstream.describe())
         chores = [

@@ -85,6 +85,9 @@ class Measurer(Stage):
         self, tally: Tally, step: Step, judged: Catalog, before: Catalog, asked: Effects | None
     ) -> Refusal | None:
         after, locked = self._context.catalog, step.tables.keys() - tally.changed_objects
+        if self._refresher.is_torn:
+            message = "it changed an object that another session has changed since this transaction's snapshot"
+            return rolled_back("unmeasurable", message, "Roll back, and run the transaction again.")
         found = differences(before, after)
         committed = await RefreshCatalog() if found or locked else judged
         if committed is None:

@@ -40,6 +40,8 @@ class Refresher(Stage):
         """The session's own catalog is as old as its transaction, and has not been compared with the shared one."""
         self.own_objects: frozenset[int] = frozenset()
         """Those whose rows the transaction had written when it last read the catalog."""
+        self.is_torn = False
+        """That reading showed an object both as it was in the snapshot and as the transaction has left it."""
 
     async def refresh(self) -> None:
         """Returns with a current stamp."""
@@ -85,7 +87,7 @@ class Refresher(Stage):
             await upstream.succeed()
             if refresh.take(rows[0][0] or b""):
                 break
-        catalog, self.own_objects = refresh.catalog, refresh.own
+        catalog, self.own_objects, self.is_torn = refresh.catalog, refresh.own, refresh.is_torn
         if known is None or catalog.differs_at(known) or catalog.defined.rest != known.defined.rest:
             content, version = own_content(self._host.catalog, catalog)
             self._journal.event("own_schema", content, version=version)

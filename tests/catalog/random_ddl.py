@@ -6,6 +6,7 @@ CREATE TYPE e0 AS ENUM ('a'); CREATE DOMAIN d0 AS int;
 CREATE FUNCTION g0() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END';
 CREATE FUNCTION f0(int) RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT 1';
 CREATE FUNCTION looks_up() RETURNS regclass LANGUAGE plpgsql AS $$BEGIN RETURN 't4'::regclass; END$$;
+CREATE FUNCTION latest() RETURNS text STABLE LANGUAGE plpgsql AS 'BEGIN RETURN (SELECT max(at) FROM t5); END';
 CREATE TABLE t0 (id serial PRIMARY KEY, c0 int, c1 text, c2 e0);
 CREATE TABLE t1 (id int PRIMARY KEY REFERENCES t0 ON DELETE CASCADE, c0 d0, c1 text, whole t0);
 CREATE TABLE t2 (id int, c0 int, c1 text) PARTITION BY LIST (id);
@@ -15,7 +16,7 @@ CREATE TRIGGER x0 BEFORE INSERT ON t0 FOR EACH ROW EXECUTE FUNCTION g0();
 
 # T: table, V: view, C: column, F: function, G: trigger function, X: any other name. Each is numbered at random.
 STATEMENTS = """
-CREATE TABLE {T} (id serial PRIMARY KEY, c0 int DEFAULT {F}(1), c1 text)
+CREATE TABLE {T} (id serial PRIMARY KEY, c0 int DEFAULT {F}(1), c1 text, at timestamptz)
 CREATE TABLE {T} (id int PRIMARY KEY, c0 int, c1 text, c2 int GENERATED ALWAYS AS (c0 + 1) STORED)
 CREATE TABLE {T} (id int NOT NULL, c0 int, c1 text) PARTITION BY LIST (id)
 CREATE TABLE {T} PARTITION OF {T} FOR VALUES IN ({N})

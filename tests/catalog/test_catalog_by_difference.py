@@ -20,13 +20,17 @@ from sqlgate.replay import recorded_catalog
 from sqlgate.replay.recorded_catalog import SharedContents, catalog_in, own_content
 from sqlgate.wire.conninfo import Upstream
 
-SEEDS = range(int(os.environ.get("SQLGATE_TEST_CATALOG_SEEDS", "2")))
+SEEDS = range(int(os.environ.get("SQLGATE_TEST_CATALOG_SEEDS", "3")))
 RULES = {
     "tables": {"t0": ["select", "insert"], "t2": ["select", "update"], "s1.*": ["select"], "v*": ["select"]},
     "masks": {"*.t*.c1": "redact", "customers.ssn": "deny"},
     "columns": {"*.t*": {"update": ["id"]}},
 }
-FILTERS = {"row_filters": {"*.t*": "id > 0", "orders": "id IN (SELECT id FROM public.tickets)"}}
+FILTERS = [
+    {},
+    {"*.t*": "1 > 0", "orders": "id IN (SELECT id FROM customers)"},
+    {"orders": "note = latest()"},
+]
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +62,7 @@ def as_session_sees(connection, shared):
     refresh = Refresh(shared)
     while not refresh.take(ask(connection, refresh.sql, refresh.parameters)):
         pass
-    return refresh.catalog
+    return None if refresh.is_torn else refresh.catalog
 
 
 def described(catalog):
@@ -100,13 +104,14 @@ def through_json(content):
 def test_random_changes(shop, seed):
     shop.run(SET_UP, admin=True)
     chance, role_prefix = random.Random(seed), f"{shop.name}_r"
-    agent = Agent.model_validate(RULES | (FILTERS if seed % 2 else {}))
+    agent = Agent.model_validate(RULES | {"row_filters": FILTERS[seed % len(FILTERS)]})
     with contextlib.ExitStack() as stack:
         current, watcher = stack.enter_context(following(shop)), stack.enter_context(shop.connect(admin=True))
         sessions = [stack.enter_context(shop.connect(admin=True, options="-c lock_timeout=1")) for _ in range(3)]
         shared, contents = current(), SharedContents()
         replayed = catalog_in(through_json(contents.whole(shared)), None)
-        for _ in range(40):
+        fits = 0
+        for _ in range(24):
             # Transactions stay open across readings, and so end out of order.
             session = chance.choice(sessions)
             is_open = session.info.transaction_status != psycopg.pq.TransactionStatus.IDLE
@@ -119,6 +124,9 @@ def test_random_changes(shop, seed):
                 session.execute(chance.choice(["COMMIT", "COMMIT", "ROLLBACK"]))
 
             own = as_session_sees(session, shared)
+            if own is None:
+                session.execute("ROLLBACK")
+                continue
             assert_same(own, afresh(session, shared.built_in))
             assert described(catalog_in(through_json(own_content(shared, own)), replayed)) == described(own)
 
@@ -127,7 +135,9 @@ def test_random_changes(shop, seed):
             replayed = catalog_in(through_json(contents.after(earlier, 0, shared)), replayed)
             assert described(replayed) == described(shared)
             assert worked_out(agent, own) == worked_out(agent.model_copy(), own)
+            fits += not Permissions(agent, own).misfit
             assert worked_out(agent, shared) == worked_out(agent.model_copy(), fresh)
+        assert fits > 8
         assert described(catalog_in(through_json(contents.whole(shared)), None)) == described(shared)
 
 

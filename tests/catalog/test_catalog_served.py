@@ -182,3 +182,22 @@ def test_a_byte_that_the_servers_encoding_leaves_undefined_does_not_stop_the_gat
         owner.execute(b"CREATE FUNCTION f\x81() RETURNS text LANGUAGE sql AS 'SELECT ''\x8d'''")
     agent = start_gate(POLICY, upstream=legacy.url).connect("a", client_encoding="UTF8")
     assert agent.execute("SELECT né FROM customers").fetchall() == [(1,)]
+
+
+def test_a_long_statement_is_judged_elsewhere_under_the_sessions_own_large_catalog(shop, start_gate):
+    shop.run(MANY_TABLES)
+    agent, padding = start_gate(POLICY).connect("a"), f" /* {'x' * 70_000} */"
+    assert is_refused(agent, "SELECT ssn FROM customers" + padding)
+    agent.execute("CREATE TEMP TABLE customers AS SELECT 1 AS ssn")
+    shop.run("CREATE FUNCTION f(int) RETURNS int RETURN 1; CREATE OPERATOR !!! (RIGHTARG = int, FUNCTION = f)")
+    eventually(lambda: is_refused(agent, "SELECT !!! 1" + padding))
+    assert agent.execute("SELECT ssn FROM customers" + padding).fetchall() == [(1,)]
+
+
+def test_a_change_under_an_old_snapshot_cannot_hide_behind_the_rows_old_version(shop, start_gate):
+    shop.run("CREATE FUNCTION share() RETURNS void LANGUAGE plpgsql AS 'BEGIN ALTER TABLE scratch RENAME id TO n; END'")
+    agent = start_gate(POLICY + 'functions = ["share"]').connect("a")
+    agent.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    shop.run("ALTER TABLE scratch ALTER id SET STATISTICS 10")
+    with pytest.raises(psycopg.Error, match="since this transaction's snapshot"):
+        agent.execute("SELECT share()")

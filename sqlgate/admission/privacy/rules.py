@@ -6,7 +6,7 @@ from typing import Final, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from sqlgate.admission.carrying import Carried, TableChange
+from sqlgate.admission.carrying import Carried, Change
 from sqlgate.admission.privacy.column_lists import kin, listed_columns, matching
 from sqlgate.admission.privacy.filters import row_filter
 from sqlgate.admission.privacy.guard import Condition, Guard, PathRule
@@ -47,12 +47,12 @@ def _afresh(agent: Agent, catalog: Catalog) -> Rules:
     return Rules(guards_for(agent, catalog), *lists)
 
 
-def _adjusted(agent: Agent, earlier: Rules, change: TableChange) -> Rules | None:
+def _adjusted(agent: Agent, earlier: Rules, change: Change) -> Rules | None:
     """A rule reaches no further than the inheritance family of the tables that it names."""
     family = change.reachable("parent", "child")
     catalogs = change.before, change.after
     relations = [relation for each in catalogs for oid in family if (relation := each.relations.get(oid))]
-    if agent.row_filters and _may_change_a_filter(agent, change, relations):
+    if change.redefines_a_type or (agent.row_filters and _may_change_a_filter(agent, change, relations)):
         return None
     names = {relation.name for relation in relations}
 
@@ -82,8 +82,10 @@ def _adjusted(agent: Agent, earlier: Rules, change: TableChange) -> Rules | None
     return None
 
 
-def _may_change_a_filter(agent: Agent, change: TableChange, family: list[Relation]) -> bool:
-    """A filter can read any relation. One that came or went matters only to a filter that names its family."""
+def _may_change_a_filter(agent: Agent, change: Change, family: list[Relation]) -> bool:
+    """A filter can read any relation. One that came or went matters only if it names that family, or calls code."""
+    if not change.is_only_tables:
+        return True
     for oid in change.relations:
         old, new = change.before.entry(oid), change.after.entry(oid)
         if old.relation and new.relation:
@@ -92,7 +94,8 @@ def _may_change_a_filter(agent: Agent, change: TableChange, family: list[Relatio
                 return True
     text = " ".join(set(agent.row_filters.values())).lower()
     has_escapes = any(mark in text for mark in ("u&", "\\", '""', "''", "'\n"))
-    return has_escapes or any(relation.name.lower() in text for relation in family)
+    names = {relation.name for relation in family} | {routine.name for routine in change.after.defined.routines}
+    return has_escapes or any(name.lower() in text for name in names if name)
 
 
 def guards_for(agent: Agent, catalog: Catalog) -> dict[int, Guard]:
