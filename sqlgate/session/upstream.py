@@ -12,6 +12,7 @@ from sqlgate.admission import settings
 from sqlgate.admission.authorize import check_input
 from sqlgate.admission.permit import Permit, Statement
 from sqlgate.admission.verdict import Routine
+from sqlgate.errors import Refusal
 from sqlgate.integrity import snapshot
 from sqlgate.ledger.records import Durable
 from sqlgate.session import planner
@@ -87,6 +88,8 @@ class Upstream:
         self._replies = replies = Replies(context, transaction, downstream, journal, clock)
         self._pipeline = pipeline = Pipeline(replies, transaction, downstream)
         self.owed = replies.owed
+        self._just_named: Statement | None = None
+        """The latest to be parsed or bound, if nothing has run or been closed since."""
         self.receive, self.receive_whole, self.take = replies.receive, replies.receive_whole, pipeline.take
         self.key, self.forget_unnamed = names.key, names.forget_unnamed
         self._forget_unnamed_portal: Undo = names.forget_unnamed_portal
@@ -153,6 +156,7 @@ class Upstream:
         self._before_naming(statement)
         undo = self._names.set_prepared(key, prepared)
         self._pipeline.send(request, Expected(PARSED, for_agent=True, statement=statement, undo=undo))
+        self._just_named = statement
         if describe and statement.admission.kind is Kind.QUERY:
             self._pipeline.describe(name, prepared)  # if it must be prepared again, its columns must stay the same
         return prepared
@@ -189,6 +193,7 @@ class Upstream:
         self._pipeline.send(request, Expected(BOUND, for_agent, statement=statement, undo=undo))
         if is_steered:
             self._pipeline.run(planner.AS_BEFORE)
+        self._just_named = statement
         return portal
 
     def describe(self, subject: bytes, name: bytes) -> None:
@@ -201,6 +206,8 @@ class Upstream:
             portal = self.find_portal(key) if key else self.portal(key)
             statement = portal.statement if portal else None
             self._transaction.advance(_SEND)
+        if statement and statement.admission.runs_another:
+            self._before_describing(statement)
         source = statement
         if statement and (executes := statement.admission.executes) and not statement.admission.explains:
             named = self.find_prepared(executes.encode())
@@ -209,8 +216,20 @@ class Upstream:
         expected = Expected(DESCRIBED, for_agent=True, statement=statement, described=prepared, hides_rows=hides_rows)
         self._pipeline.send(messages.describe(subject, name), expected)
 
+    def _before_describing(self, statement: Statement) -> None:
+        """Postgres follows an EXECUTE or a FETCH to what it names, and crashes if that ends at a closed cursor."""
+        admission = statement.admission
+        key = (admission.executes or admission.target or "").encode()
+        named = self.find_prepared(key) if admission.executes else self.find_portal(key)
+        inner = named.statement.admission if named else None
+        # A statement that executes itself has no columns, so the server stops there.
+        if inner and inner.runs_another and not (admission.executes and inner.executes == admission.executes):
+            raise Refusal("statement", "EXECUTE, FETCH and MOVE can name only a query", "Send the statement itself.")
+        if admission.kind is Kind.FETCH and statement is not self._just_named and self._transaction.state is not FAILED:
+            self._pipeline.send(messages.describe(PORTAL, statement.stamp.encode(key)), Expected(DESCRIBED))
+
     def close(self, subject: bytes, name: bytes) -> None:
-        key = self.key(name)
+        key, self._just_named = self.key(name), None
         self._transaction.advance(_SEND)
         undo = self._names.set_prepared(key, None) if subject == STATEMENT else self._names.close_portal(key)
         self._pipeline.send(messages.close(subject, name), Expected(CLOSED, for_agent=True, undo=undo))
@@ -226,6 +245,8 @@ class Upstream:
             if permit.risk.score and context.agent.timeout_at(permit.risk.score):
                 request = FLUSH_MESSAGE + request + FLUSH_MESSAGE  # so that it can be timed
         is_new_block = self._transaction.block is None
+        if context.scanner and portal.name is not None and statement.admission.runs_another:
+            self._before_describing(statement)
         execution = self.stand_in(permit, portal)
         if context.scanner and portal.name is not None:
             # The agent need not ask for a portal's column types, but scanning needs them.
@@ -249,7 +270,7 @@ class Upstream:
     def stand_in(self, permit: Permit, portal: Portal) -> Execution:
         """Takes the permit and sends nothing, for a COMMIT, which the gate's own will stand in for."""
         statement, transaction = permit.statement, self._transaction
-        admission, result = statement.admission, portal
+        admission, result, self._just_named = statement.admission, portal, None
         self._require_current(statement)
         if portal.statement is not statement or not self._names.holds(portal):
             raise BrokenInvariant("a permit was offered for another portal")
@@ -397,7 +418,7 @@ class Upstream:
 
     def advance(self, event: Event, to_portal: int = 0) -> None:
         """Moves the transaction along a row of the table, and takes up what its end means for names and settings."""
-        ending = self._transaction.advance(event)
+        ending, self._just_named = self._transaction.advance(event), None
         if ending is Ending.UNDONE_TO_SAVEPOINT:
             self._names.go_back(to_portal)
             self._context.transaction_ended(whole=False, undone=True)

@@ -131,3 +131,26 @@ def test_a_held_cursor_outlives_its_table(start_gate, then):
     declare = "DECLARE c CURSOR WITH HOLD FOR TABLE w"
     client.query(f"BEGIN; CREATE TEMP TABLE w ON COMMIT DROP AS SELECT 1; {declare}; COMMIT; {then}")
     assert raw.kinds(client.query("FETCH 1 FROM c")) == "TDCZ"
+
+
+@pytest.mark.parametrize("scan", ["", 'agents.a.scan.redact = "card"'])
+def test_describing_a_fetch_from_a_closed_cursor_does_not_crash_the_server(start_gate, scan):
+    client = start_gate(f'agents.a.tables.customers = ["select"]\n{scan}').raw("a")
+    for request in (
+        raw.describe("S", "fetch"),
+        raw.describe("P", "fetch"),
+        raw.describe("S", "execute"),
+        raw.describe("P", "outer"),
+        raw.execute("fetch"),
+    ):
+        client.query("DEALLOCATE ALL; BEGIN; DECLARE c CURSOR FOR SELECT 1")
+        inner = (
+            raw.parse("FETCH c", "fetch"),
+            raw.bind("fetch", portal="fetch"),
+            raw.parse('EXECUTE "fetch"', "execute"),
+        )
+        outer = raw.parse('FETCH "fetch"'), raw.bind(portal="outer")
+        assert raw.sqlstates(client.exchange(*inner, *outer, raw.describe("S", "fetch"), SYNC)) == []
+        client.query("CLOSE c")
+        assert raw.sqlstates(client.exchange(request, SYNC)) in (["34000"], ["42501"])
+        assert raw.kinds(client.query("ROLLBACK; SELECT 1")) == "CTDCZ"
