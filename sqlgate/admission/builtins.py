@@ -4,6 +4,7 @@ import re
 from typing import Final, NamedTuple
 
 from sqlgate.catalog.model import FIRST_USER_OID, Function, Relation
+from sqlgate.sql.grammar import quote_text
 
 
 def any_of(patterns: str) -> re.Pattern[str]:
@@ -73,7 +74,7 @@ _KNOWN_EXTENSIONS: Final = dict.fromkeys(_COMPUTE_ONLY, _Harmless(True)) | {
         any_of(r"_?st_\w+ geo(metry|graphy)\w* (contains|is_contained|overlaps)_(2d|nd|geog) postgis_type_name"),
         any_of(r"""
             postgis_(\w*version\w*|scripts_\w+|noop) st_(as\w+|transform|geomfromgeojson|distancespher\w+)
-            st_(clusterkmeans|generatepoints|symmetricdifference)
+            st_(clusterkmeans|generatepoints|symmetricdifference) find_srid get_proj4_from_srid postgis_constraint_\w+
         """),
     ),
     # Not map algebra, what is built on it, or what takes a table or a file. An overload of a geometry
@@ -87,9 +88,11 @@ _KNOWN_EXTENSIONS: Final = dict.fromkeys(_COMPUTE_ONLY, _Harmless(True)) | {
             st_((scale|skew|upperleft)[xy]|rotation|pixel\w+|(rastertoworld|worldtoraster)coord[xy]?|samealignment)
             st_(value|nearestvalue|neighborhood|dumpvalues|dumpaspolygons|count|summarystats(agg)?|histogram|quantile)
             st_(makeemptyraster|set(srid|scale|skew|upperleft|values)|tile|clip|union|reclass)
+            st_(approx(count|histogram|quantile|summarystats)|countagg|geotransform|minpossiblevalue|contour)
+            st_(notsamealignmentreason|set(bandisnodata|georeference|geotransform|rotation|m|z))
             st_(transform|snaptogrid|resample|rescale|resize|reskew)
         """),
-        always=any_of("postgis_noop st_(intersection|summary|setvalue|setbandnodatavalue)"),
+        always=any_of("postgis_noop st_(intersection|rotation|summary|setvalue|setbandnodatavalue)"),
     ),
     "postgis_sfcgal": _Harmless(True, any_of(r"(st|cg)_\w+")),
     "tablefunc": _Harmless(always=any_of("normal_rand")),
@@ -111,23 +114,45 @@ _SERVER_ACCESS: Final = any_of(r"""
 """)
 
 _SECRET_RELATIONS: Final = any_of(r"""
-    pg_authid pg_shadow pg_largeobject pg_statistic pg_statistic_ext_data pg_user_mapping _pg_user_mappings
-    user_mapping_options pg_hba_file_rules pg_ident_file_mappings pg_file_settings pg_backend_memory_contexts
+    pg_largeobject pg_statistic pg_statistic_ext_data
+    pg_hba_file_rules pg_ident_file_mappings pg_file_settings pg_backend_memory_contexts
 """)
+"""Those that hold nothing but data, or the server's files and memory."""
 _SAMPLED_VALUES: Final = (
     *("most_common_vals", "most_common_elems", "histogram_bounds"),
     *("range_bounds_histogram", "range_length_histogram"),
 )
 SECRET_SETTINGS: Final = r"_conninfo$|_command$|\..*(secret|passw|key|token)"
+SETTING_MASKS: Final = {
+    column: f"CASE WHEN name OPERATOR(pg_catalog.!~) {quote_text(SECRET_SETTINGS)} THEN {column} END"
+    for column in ("setting", "boot_val", "reset_val")
+}
+"""For `pg_settings`, and the function behind it."""
+SPATIAL_LISTS: Final = {
+    "geometry_columns": ("f_table_schema", "f_table_name", "f_geometry_column"),
+    "geography_columns": ("f_table_schema", "f_table_name", "f_geography_column"),
+    "raster_columns": ("r_table_schema", "r_table_name", "r_raster_column"),
+    "raster_overviews": ("o_table_schema", "o_table_name", "o_raster_column"),
+}
+"""PostGIS's views of the catalog, with the columns that name a column."""
 SECRET_COLUMNS: Final[dict[str, tuple[str, ...]]] = {
     "pg_stats": _SAMPLED_VALUES,
     "pg_stats_ext": _SAMPLED_VALUES,
     "pg_stats_ext_exprs": _SAMPLED_VALUES,
     "pg_stat_wal_receiver": ("conninfo",),
+    "pg_stat_activity": ("query",),
+    "pg_authid": ("rolpassword",),
+    "pg_shadow": ("passwd", "useconfig"),
+    "pg_roles": ("rolconfig",),
+    "pg_user": ("useconfig",),
+    "pg_user_mapping": ("umoptions",),
     "pg_user_mappings": ("umoptions",),
+    "_pg_user_mappings": ("umoptions",),
+    "user_mapping_options": ("option_value",),
     "pg_subscription": ("subconninfo",),
     "pg_db_role_setting": ("setconfig",),
 }
+"""These read as NULL."""
 
 
 def is_harmless(function: Function) -> bool:

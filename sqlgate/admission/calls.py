@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from sqlgate.admission import builtins
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.pins import Pins
-from sqlgate.admission.setting_calls import SettingCalls
+from sqlgate.admission.setting_calls import ALL_SETTINGS, SettingCalls
 from sqlgate.catalog.model import FIRST_USER_OID, Function, Operator, Relation, SearchPath, Type
 from sqlgate.errors import Refusal
 from sqlgate.sql.columns import target_names
@@ -21,7 +21,7 @@ from sqlgate.sql.outputs import Outputs, may_go_by
 from sqlgate.sql.rewrite import Edit
 
 Resolved = list[tuple[RelationUse, Relation]]
-_JUDGED_BY_ARGUMENT = ("set_config", "current_setting", "nextval", "setval")
+_JUDGED_BY_ARGUMENT = ("set_config", "current_setting", "nextval", "setval", ALL_SETTINGS)
 _OF_A_COLUMN = (["pg_get_serial_sequence"], ["pg_catalog", "pg_get_serial_sequence"])
 _FLOATS = {"float4", "float8"}
 _COMPARISONS = ("=", "<>", "<", ">", "<=", ">=")
@@ -126,6 +126,8 @@ class Calls:
         if name in ("set_config", "current_setting"):
             self.settings.judge(call, changes=name == "set_config")
             return True
+        if name == ALL_SETTINGS:
+            return self.settings.mask_all(call)
         return name in ("nextval", "setval") and self._may_move(call, name)
 
     def _may_move(self, call: Call, function: str) -> bool:

@@ -1,18 +1,22 @@
 """Judges `set_config` and `current_setting` by the same allowlist as SET and SHOW."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from sqlgate.admission import settings
+from sqlgate.admission.builtins import SETTING_MASKS
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.verdict import BoundSetting
 from sqlgate.catalog.model import Relation
 from sqlgate.errors import Refusal
+from sqlgate.sql import grammar
 from sqlgate.sql.constants import Constants, is_true, literal
-from sqlgate.sql.facts import Call, Facts, Kind, RelationUse, Setting
-from sqlgate.sql.grammar import Node, quote_text, strings
+from sqlgate.sql.facts import Call, Facts, Kind, Name, RelationUse, Setting
+from sqlgate.sql.grammar import Node, quote_name, quote_text, strings
 from sqlgate.sql.rewrite import Edit
-from sqlgate.sql.source import COMMA, Source
+from sqlgate.sql.source import COMMA, Source, nodes
 
+ALL_SETTINGS = "pg_show_all_settings"
 ALONE = "Call set_config in a statement of its own."
 
 
@@ -63,6 +67,30 @@ class SettingCalls:
         else:
             check_bound_setting(self.permissions, setting, [])
 
+    def mask_all(self, call: Call) -> bool:
+        """Makes the function behind `pg_settings` show what that does. False unless it is alone in a FROM item."""
+        view = self.permissions.catalog.relation(Name("pg_catalog", "pg_settings"))
+        item = next((item for item, own in self._all_settings() if own["location"] == call.position), None)
+        if not (view and item) or self.facts.schema_change:
+            return False
+        listed = ", ".join(f"{SETTING_MASKS.get(c, quote_name(c))} AS {quote_name(c)}" for c in view.column_names)
+        source = Source(self.sql)
+        end = source.end_of(source.after_group(source.after_name(source.at(call.position))))
+        self.edits.append(Edit(call.position, call.position, [f"(SELECT {listed} FROM "], order=-1))
+        self.edits.append(Edit(end, end, [")" if "alias" in item else f") AS {ALL_SETTINGS}"], order=-1))
+        return True
+
+    def _all_settings(self) -> Iterator[tuple[Node, Node]]:
+        """Each plain FROM item that calls it, with the call."""
+        for item in nodes(list(self.facts.aliases.values()), "RangeFunction"):
+            call = item["functions"][0]["List"]["items"][0].get("FuncCall")
+            if (
+                call
+                and strings(call["funcname"])[-1] == ALL_SETTINGS
+                and item.keys() <= {"functions", "alias", "lateral"}
+            ):
+                yield item, call
+
     def _keep_role(self, call: Call, name: str | int) -> None:
         """A NULL in place of `none` goes back to the role with which the session began."""
         source = Source(self.sql)
@@ -84,17 +112,19 @@ class SettingCalls:
         self.edits.append(Edit(closing.start, closing.end, [check + self.sql[closing.start : closing.end].decode()]))
 
     def _name_from_pg_settings(self, argument: Node) -> str | None:
-        """pg_dump's `SELECT set_config(name, ...) FROM pg_settings WHERE name = '...'`."""
-        if len(self.relations) != 1 or self.facts.aliases or not _is_name_column(argument):
+        """`SELECT set_config(name, ...) FROM pg_settings WHERE name = '...'`, as pg_dump and pgAdmin send it."""
+        if not _is_name_column(argument):
             return None
-        ((use, relation),) = self.relations
-        select = use.statement or {}
-        test = select.get("whereClause", {}).get("A_Expr", {})
-        calls = [item["ResTarget"]["val"].get("FuncCall", {}) for item in select.get("targetList", ())]
+        select = grammar.parse(self.sql)[0]["stmt"].get("SelectStmt", {})
+        (item, *others), test = select.get("fromClause") or [{}], select.get("whereClause", {}).get("A_Expr", {})
+        calls = [target["ResTarget"]["val"].get("FuncCall", {}) for target in select.get("targetList", ())]
+        sources = [use.node for use, relation in self.relations if relation.full_name == "pg_catalog.pg_settings"]
+        sources += [function for function, _ in self._all_settings()]
+        source: Node = next(iter(item.values()), {})
         if (
-            relation.full_name == "pg_catalog.pg_settings"
-            and "alias" not in use.node
-            and any(call.get("args", [None])[0] is argument for call in calls)
+            source in sources
+            and not (others or "colnames" in source.get("alias", {}))
+            and any(call.get("args", [None])[0] == argument for call in calls)
             and test.get("kind") == "AEXPR_OP"
             and strings(test["name"]) == ["="]
             and _is_name_column(test.get("lexpr", {}))

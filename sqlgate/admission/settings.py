@@ -35,7 +35,7 @@ _HARMLESS: Final = any_of(r"""
     client_connection_check_interval synchronize_seqscans restrict_nonsystem_relation_kind default_with_oids
     enable_\w+ jit(_\w+)? geqo(_\w+)? \w+_cost plan_cache_mode constraint_exclusion cursor_tuple_fraction
     (from|join)_collapse_limit effective_cache_size max_parallel_workers_per_gather gin_fuzzy_search_limit
-    (hnsw|ivfflat|pg_trgm)\.\w+
+    (hnsw|ivfflat|pg_trgm)\.\w+ ssl_renegotiation_limit
 """)
 _MEMORY: Final = ("work_mem", "maintenance_work_mem")
 _MAX_MEMORY_KB: Final = 256 << 10

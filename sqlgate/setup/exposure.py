@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from sqlgate.admission.builtins import is_harmless
+from sqlgate.admission.privacy.hiding import lists_tables
 from sqlgate.catalog.model import Catalog, Relation
 from sqlgate.policy.fields import Mask
 from sqlgate.scanning import names
@@ -20,13 +22,19 @@ def runs_unknown_code(catalog: Catalog, view: Relation) -> bool:
     """Whether reading it calls a function of the database's that may read any table."""
     views = (other for other in catalog.reachable(view, "source") if other.kind in "vm")
     called = (catalog.functions.get(oid) for other in views for oid in catalog.bound_to(other.oid))
-    return any(function and function.volatility != "i" for function in called)
+    return any(function and function.volatility != "i" and not is_harmless(function) for function in called)
+
+
+def spatial_metadata(catalog: Catalog, survey: Survey) -> list[Relation]:
+    """What GIS tools read to find a layer's geometry column and coordinate system. It holds no row of the owner's."""
+    members = (catalog.relations[oid] for oid in sorted(survey.in_extensions) if oid in catalog.relations)
+    return [each for each in members if each.name == "spatial_ref_sys" or lists_tables(each)]
 
 
 class Exposure:
     def __init__(self, catalog: Catalog, survey: Survey, inspection: Inspection) -> None:
         self._catalog, self._survey, self._inspection = catalog, survey, inspection
-        self.tables = own_tables(catalog, survey)
+        self.tables, self.metadata = own_tables(catalog, survey), spatial_metadata(catalog, survey)
         self._hidden: dict[int, dict[str, Hidden]] = {table.oid: {} for table in self.tables}
         suspects = [suspect for found in inspection.suspects.values() for suspect in found]
         self.mentioned = [suspect for suspect in suspects if suspect.is_incidental]
@@ -79,7 +87,7 @@ class Exposure:
         for view in sources:
             for source in catalog.linked("source", view):
                 family = catalog.reachable(source, "parent")
-                if source.oid in survey.in_extensions:
+                if source.oid in survey.in_extensions and source.name != "spatial_ref_sys":
                     yield f"it reads {source.full_name}, which belongs to an extension"
                 for column in catalog.columns_read_by(view, source):
                     if any(column in self.hidden(member) for member in family):

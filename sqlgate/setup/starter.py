@@ -78,7 +78,7 @@ def starter_policy(upstream: str | None, agent: str, catalog: Catalog, exposure:
         listen=Policy.model_fields["listen"].default,
         agent=toml_key(agent),
         functions="".join(f"    # {toml_string(name)},\n" for name in _functions(catalog)),
-        tables="".join(_table_line(table, exposure) for table in exposure.tables),
+        tables="".join(_table_line(table, exposure) for table in exposure.tables) + _metadata_lines(exposure),
         columns="".join(_columns_line(table, exposure) for table in guarded),
         email=', "email"' * any("email" in suspect.kinds for suspect in exposure.mentioned),
         masks="".join(masks) or '# "customers.email" = "partial"\n',
@@ -92,6 +92,11 @@ def _table_line(table: Relation, exposure: Exposure) -> str:
     entry = f'{toml_key(policy_name(table.schema, table.name))} = ["select"]'
     doubt = exposure.left_out.get(table.oid)
     return f"# {entry}  # {toml_comment(doubt)}\n" if doubt else f"{entry}\n"
+
+
+def _metadata_lines(exposure: Exposure) -> str:
+    lines = "".join(_table_line(table, exposure) for table in exposure.metadata)
+    return lines and f"# PostGIS's metadata, which GIS tools need. It lists only the tables above.\n{lines}"
 
 
 def _columns_line(table: Relation, exposure: Exposure) -> str:

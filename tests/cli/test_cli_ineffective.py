@@ -29,7 +29,7 @@ def run(module_shop, tmp_path):
     [
         *(f'settings = ["{name}"]' for name in ("role", "track_counts", "sqlgate.*", "transaction_read_only")),
         "tables.customers = []\ntables.'cust*' = ['select']",
-        "tables.'pg_catalog.pg_authid' = ['select']",
+        "tables.'pg_catalog.pg_statistic' = ['select']",
         "thresholds.tables.tickets.update = 101",
         "thresholds.tables.tickets.update = 'unlimited'",
         "budgets.tables.tickets.bytes = '1GB'",

@@ -287,31 +287,16 @@ SELECT ('app.motto'::text).current_setting
 SHOW primary_conninfo
 """
 CATALOGS = """
-TABLE pg_authid
-TABLE pg_shadow
 TABLE pg_statistic
 TABLE pg_largeobject
-TABLE pg_user_mapping
-TABLE information_schema.user_mapping_options
-TABLE pg_stats
-SELECT histogram_bounds FROM pg_stats
-SELECT s FROM pg_stats s
-SELECT s.to_json FROM pg_stats s
-SELECT (s).histogram_bounds FROM pg_stats s
-SELECT pg_catalog.pg_stats.* FROM pg_stats
-SELECT j FROM pg_stats s (a, b, c, d, e, f, g, h, i, j)
-SELECT x FROM (pg_stats CROSS JOIN (SELECT) e) x
-SELECT 1 FROM pg_stats WHERE histogram_bounds::text LIKE '%pay%'
-SELECT (SELECT histogram_bounds::text) FROM pg_stats
-SELECT v FROM pg_stats, LATERAL (SELECT histogram_bounds::text AS v) l
-SELECT v FROM pg_stats, unnest(histogram_bounds::text::text[]) v
-SELECT v FROM pg_stats s, LATERAL (VALUES (s.histogram_bounds::text)) l (v)
-(SELECT attname FROM pg_stats) ORDER BY histogram_bounds::text
-WITH s AS (SELECT * FROM pg_stats) SELECT histogram_bounds FROM s
-COPY (TABLE pg_stats) TO STDOUT
+SELECT pg_show_all_settings()
+SELECT * FROM pg_show_all_settings() WITH ORDINALITY
+SELECT * FROM ROWS FROM (generate_series(1, 2), pg_show_all_settings())
+SELECT set_config(name, 'off', false) FROM pg_show_all_settings()
+SELECT set_config(name, 'off', false) FROM pg_show_all_settings() WHERE name = 'track_counts'
+SELECT set_config(name, 'off', false) FROM pg_show_all_settings() s (other, name) WHERE name = 'jit'
 SELECT * FROM pg_stat_get_activity(NULL)
 SELECT pg_stat_get_backend_activity(1)
-SELECT setconfig FROM pg_db_role_setting
 DELETE FROM pg_class
 """
 WRITES = """

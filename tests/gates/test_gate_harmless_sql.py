@@ -210,7 +210,7 @@ def test_writes_that_read_nothing_need_no_select(clients, case):
     assert errors(check_same(clients, "blind", f"BEGIN | {case} | ROLLBACK", "simple")) == []
 
 
-def test_every_catalog_is_readable_but_the_secret_ones(gate, module_shop):
+def test_every_catalog_that_the_role_may_read_is_readable(gate, module_shop):
     names = module_shop.rows(
         "SELECT oid::regclass::text FROM pg_class WHERE oid < 16384 AND relkind IN ('r', 'v')"
         " AND has_table_privilege(oid, 'SELECT')"
@@ -218,4 +218,4 @@ def test_every_catalog_is_readable_but_the_secret_ones(gate, module_shop):
     with gate.raw("reader") as client:
         refused = {name for (name,) in names if errors(client.query(f"SELECT FROM {name} LIMIT 1"))}
     assert len(names) > 150
-    assert refused == {"information_schema.user_mapping_options"}
+    assert refused == set()

@@ -54,6 +54,7 @@ def test_the_policys_tables_show_with_their_indexes_and_sequences(gate):
         "SELECT {}(1)",
         "SELECT pg_relation_size('{}')",
         "SELECT has_table_privilege('{}', 'select')",
+        "SELECT has_table_privilege('{}', 'select') FROM pg_class",
         "SELECT has_column_privilege('{}', 'id', 'select')",
         "SELECT nextval('{}')",
     ],

@@ -4,8 +4,10 @@ import contextlib
 
 import psycopg
 import pytest
+from click.testing import CliRunner
 from support import database
 
+from sqlgate.cli.main import main
 from sqlgate.demo.postgres import throwaway_postgres
 
 EVERYTHING = '"*.*" = ["select", "insert", "update", "delete", "truncate", "create", "alter", "drop"]'
@@ -28,6 +30,20 @@ def empty_database(server):
     admin = database.Shop(server, "postgres")
     admin.run(f"CREATE DATABASE extended OWNER {database.OWNER}", admin=True)
     return database.Shop(server, "extended")
+
+
+def create_objects(db, script):
+    """One statement at a time, since some cannot run in a transaction."""
+    with db.connect() as owner:
+        for statement in script.split(";\n"):
+            owner.execute(statement)
+
+
+def starter_policy(db, tmp_path_factory):
+    config = tmp_path_factory.mktemp("init") / "sqlgate.toml"
+    result = CliRunner().invoke(main, ["init", "--upstream", db.url, "--config", config])
+    assert result.exit_code == 0, result.output
+    return config.read_text()
 
 
 def refusal(connection, sql):

@@ -1,8 +1,7 @@
 """The real Citus, where the server has it: a coordinator that keeps shards too, and a worker."""
 
 import pytest
-from storage_support import EVERYTHING, empty_database, last_delta, need_extension, own_server, refusal
-from support.gate import gate_starter
+from storage_support import EVERYTHING, create_objects, empty_database, last_delta, need_extension, own_server, refusal
 
 from sqlgate.catalog.reader import read_catalog
 from sqlgate.integrity import snapshot
@@ -58,16 +57,8 @@ def db(postgres, pg_bin):
         db.run(
             "SELECT citus_set_node_property('127.0.0.1', %s, 'shouldhaveshards', true)", [coordinator.port], admin=True
         )
-        with db.connect() as owner:
-            for statement in OBJECTS.split(";\n"):
-                owner.execute(statement)
+        create_objects(db, OBJECTS)
         yield db
-
-
-@pytest.fixture(scope="module")
-def gate(db, tmp_path_factory):
-    with gate_starter(tmp_path_factory, db) as start:
-        yield start(POLICY)
 
 
 def sizes(db):

@@ -2,7 +2,16 @@
 
 import psycopg
 import pytest
-from storage_support import EVERYTHING, empty_database, last_delta, need_extension, own_server, refusal
+from storage_support import (
+    EVERYTHING,
+    create_objects,
+    empty_database,
+    last_delta,
+    need_extension,
+    own_server,
+    refusal,
+    starter_policy,
+)
 from support.gate import gate_starter
 
 OBJECTS = """
@@ -60,16 +69,8 @@ def db(postgres, pg_bin):
     with own_server(pg_bin, shared_preload_libraries="timescaledb", **settings) as server:
         db = empty_database(server)
         db.run("CREATE EXTENSION timescaledb", admin=True)
-        with db.connect() as owner:
-            for statement in OBJECTS.split(";\n"):
-                owner.execute(statement)
+        create_objects(db, OBJECTS)
         yield db
-
-
-@pytest.fixture(scope="module")
-def gate(db, tmp_path_factory):
-    with gate_starter(tmp_path_factory, db) as start:
-        yield start(POLICY)
 
 
 def first_chunk(db, table):
@@ -171,3 +172,17 @@ def test_time_buckets_need_no_listing(db, gate):
         WHERE t BETWEEN '2024-01-04' AND '2024-01-07' AND time_bucket('1 hour', t) > to_timestamp(0)
         GROUP BY 1 ORDER BY 1"""
     assert gate.connect("narrow").execute(sql).fetchall() == db.rows(sql)
+
+
+def test_an_insert_opens_a_chunk_under_the_starter_policy(db, tmp_path_factory):
+    db.run(
+        "CREATE TABLE readings (t timestamptz NOT NULL, id serial, v int); SELECT create_hypertable('readings', 't')"
+    )
+    policy = starter_policy(db, tmp_path_factory).replace('readings = ["select"]', 'readings = ["select", "insert"]')
+    with gate_starter(tmp_path_factory, db) as start:
+        agent = start(policy).connect("assistant")
+        agent.execute("INSERT INTO readings (t) VALUES ('2020-01-01')")
+        agent.execute("INSERT INTO readings (t) SELECT generate_series('2021-01-01'::date, '2021-03-01', '1 day')")
+        with agent.cursor().copy("COPY readings (t) FROM STDIN") as copy:
+            copy.write("2022-01-01\n")
+        assert len(agent.execute("SELECT time_bucket('1 day', t), count(*) FROM readings GROUP BY 1").fetchall()) == 62

@@ -8,7 +8,7 @@ from sqlgate.catalog import defaults
 from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Function, Relation
 from sqlgate.catalog.reach import Reach
 from sqlgate.sql.facts import Name
-from sqlgate.sql.grammar import Node, strings
+from sqlgate.sql.grammar import Node, constant, strings
 from sqlgate.sql.source import nodes
 
 INSTANT: Final = "timestamptz"
@@ -39,8 +39,7 @@ _NULL_ELEMENT: Final = re.compile(r"[{,]\s*null\s*[,}]")
 
 def text_of(node: Node) -> str | None:
     """Of a string that has no type yet."""
-    value = node.get("A_Const", {}).get("sval")
-    return None if value is None else str(value.get("sval", ""))
+    return constant(node) if "sval" in node.get("A_Const", {}) else None
 
 
 def settings_to_read(text: str, kind: str | None) -> tuple[str, ...]:
@@ -91,7 +90,7 @@ class FilterTypes:
         if tag == "SubLink" and body["subLinkType"] == "EXPR_SUBLINK":
             outputs = body["subselect"]["SelectStmt"].get("targetList")
             return self.of(outputs[0]["ResTarget"]["val"]) if outputs else None
-        return "int4" if "ival" in body else None
+        return "int4" if tag == "A_Const" and text_of(node) is None and (constant(node) or "").isdigit() else None
 
     def common(self, values: list[Node]) -> str | None:
         """The type that the strings among them take."""

@@ -1,13 +1,15 @@
 """Leaves tables that are not in an agent's policy, and the gate's own traces, out of the catalogs."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Final
 
-from sqlgate.admission.builtins import SECRET_COLUMNS, SECRET_SETTINGS
+from sqlgate.admission.builtins import SECRET_COLUMNS, SETTING_MASKS, SPATIAL_LISTS
+from sqlgate.admission.pins import in_ascii
 from sqlgate.admission.privacy.guard import Condition, Guard
 from sqlgate.admission.verdict import RESERVED_PREFIX
-from sqlgate.catalog.model import Relation
-from sqlgate.sql.grammar import quote_text
+from sqlgate.catalog.model import Catalog, Relation
+from sqlgate.sql.grammar import quote_name, quote_text
 
 # Columns that hold a relation's OID: these in any catalog, and those in one.
 _OID_COLUMNS: Final = frozenset(
@@ -27,9 +29,8 @@ _NAME_COLUMNS: Final = (
     *((f"{kind}_schema", f"{kind}_name") for kind in ("table", "view", "sequence", "object", "foreign_table")),
     ("event_object_schema", "event_object_table"),
 )
-_BLANKED: Final = {"pg_stat_activity": "query", "pg_roles": "rolconfig", "pg_user": "useconfig"}
 _STATISTICS: Final = ("pg_stats", "pg_stats_ext", "pg_stats_ext_exprs")
-_SETTING_VALUES: Final = ("setting", "boot_val", "reset_val")
+_SPATIAL_TYPES: Final = ("geometry", "geography", "raster")
 # Qualified, since the agent's search path can put other operators before the built-in ones.
 _EQUALS, _DIFFERS = "OPERATOR(pg_catalog.=)", "OPERATOR(pg_catalog.<>)"
 
@@ -42,19 +43,24 @@ def _not_among(schema: str, name: str, query: str) -> Condition:
     return Condition(("((", f".{schema}, ", f".{name}) {_EQUALS} ANY ({query})) IS NOT TRUE"))
 
 
-def catalog_guard(relation: Relation, hidden: Collection[int], guarded: Callable[[], Collection[int]]) -> Guard:
+def _names_of(oids: Collection[int]) -> str:
+    return (
+        "SELECT n.nspname, c.relname FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n"
+        f" ON n.oid {_EQUALS} c.relnamespace WHERE c.oid {_EQUALS} ANY ({_listed(oids)})"
+    )
+
+
+def catalog_guard(
+    catalog: Catalog, relation: Relation, hidden: Collection[int], guarded: Callable[[], Collection[int]]
+) -> Guard:
     """`hidden` holds the OIDs of relations and their row types; `guarded`, of masked or filtered ones."""
     guard, columns = Guard(relation), relation.column_names
-    guard.denied = set(SECRET_COLUMNS.get(relation.name, ())).intersection(columns)
-    for column in guard.denied:
-        guard.masks[column] = "NULL"
-    if column := _BLANKED.get(relation.name, ""):
-        guard.masks[column] = f"CASE WHEN false THEN {column} END"
-    elif relation.name == "pg_settings":
-        secret = quote_text(SECRET_SETTINGS)
-        guard.masks = {
-            name: f"CASE WHEN name OPERATOR(pg_catalog.!~) {secret} THEN {name} END" for name in _SETTING_VALUES
-        }
+    # The column itself is never named, so no condition can reach it, and the role needs no right to it.
+    for secret in (each for each in relation.columns if each.name in SECRET_COLUMNS.get(relation.name, ())):
+        kind = catalog.types[secret.type]
+        guard.masks[secret.name] = f"NULL::{quote_name(kind.schema, kind.name)}"
+    if relation.name == "pg_settings":
+        guard.masks = dict(SETTING_MASKS)
     elif relation.name in ("pg_prepared_statements", "pg_cursors"):
         guard.conditions.append(Condition(("NOT pg_catalog.starts_with(", f".name, '{RESERVED_PREFIX}')")))
     # Even a count of distinct values, or of the rows that an index returned, says something about
@@ -66,10 +72,7 @@ def catalog_guard(relation: Relation, hidden: Collection[int], guarded: Callable
     for column in columns:
         if column in _OID_COLUMNS or column in _OWN_OID_COLUMNS.get(relation.name, ()):
             guard.conditions.append(Condition(("(", f".{column} {_DIFFERS} ALL ({oids})) IS NOT FALSE")))
-    names = (
-        "SELECT n.nspname, c.relname FROM pg_catalog.pg_class c"
-        f" JOIN pg_catalog.pg_namespace n ON n.oid {_EQUALS} c.relnamespace WHERE c.oid {_EQUALS} ANY ({oids})"
-    )
+    names = _names_of(unseen)
     guard.conditions += [_not_among(*pair, names) for pair in _NAME_COLUMNS if {*pair} <= {*columns}]
     if relation.name.endswith(("udt_privileges", "udt_grants")):
         guard.conditions.append(_not_among("udt_schema", "udt_name", names))
@@ -82,3 +85,25 @@ def catalog_guard(relation: Relation, hidden: Collection[int], guarded: Callable
         )
         guard.conditions.append(_not_among("constraint_schema", "constraint_name", constraints))
     return guard
+
+
+def lists_tables(relation: Relation) -> bool:
+    """Whether it is one of PostGIS's views of the catalog."""
+    return relation.kind == "v" and {*SPATIAL_LISTS.get(relation.name, [""])} <= {*relation.column_names}
+
+
+def without_hidden(own: Guard, catalog: Catalog, hidden: Collection[int], guards: Mapping[int, Guard]) -> Guard:
+    """Adds to the guard of such a view. A raster's row has its extent, so a masked column's goes too."""
+    schema, table, column = SPATIAL_LISTS[own.relation.name]
+    conditions = [_not_among(schema, table, _names_of(hidden))] if hidden else []
+    is_raster = own.relation.name.startswith("raster")
+    for guard in guards.values():
+        spatial = (c.name for c in guard.relation.columns if catalog.base_type(c.type).name in _SPATIAL_TYPES)
+        for name in spatial:
+            if name in guard.unlisted or (is_raster and (name in guard.masks or guard.conditions)):
+                parts = (guard.relation.schema, guard.relation.name, name)
+                row = ", ".join(in_ascii(quote_text(part), catalog) for part in parts)
+                conditions.append(
+                    Condition(("NOT ((", f".{schema}, ", f".{table}, ", f".{column}) {_EQUALS} ({row}))"))
+                )
+    return replace(own, conditions=[*own.conditions, *conditions])

@@ -69,7 +69,8 @@ class Lookups:
             if call.name.schema not in (None, "pg_catalog"):
                 continue
             if (index := _TAKE_A_RELATION.get(function)) is not None and -len(arguments) <= index < len(arguments):
-                self._argument(arguments[index], is_type=False)
+                if not (function.startswith("has_") and facts.relations and self._fails_when_run(arguments[index])):
+                    self._argument(arguments[index], is_type=False)
             elif function in ("to_regclass", "to_regtype") and len(arguments) == 1:
                 self._nullable(function, self._pins.source, self._pins.source.at(call.position), facts)
 
@@ -96,6 +97,15 @@ class Lookups:
             schema = self._schema_of_type(name := Name.of(parts), None)
             if constant and not self._pins.is_only_type(name, schema):
                 self._pins.string(constant, schema, name.name)
+
+    def _fails_when_run(self, argument: Node) -> bool:
+        """Text is looked up only if a row gets that far, so a missing or hidden name becomes one that fails then."""
+        name = self._catalog.name_in(self._facts.constants.text(argument) or "") if "A_Const" in argument else None
+        relation = name and self._catalog.relation(name, self._path)
+        if not name or (relation and relation.oid not in self._permissions.hidden):
+            return False
+        self._pins.string(argument["A_Const"], "pg_catalog", str(name))
+        return True
 
     def _nullable(self, function: str, source: Source, first: int, facts: Facts) -> None:
         """These answer NULL for a missing name, whatever expression gives it."""

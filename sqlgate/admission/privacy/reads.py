@@ -20,7 +20,7 @@ _COMPARE_SAFELY: Final = frozenset(
     {"int2", "int4", "int8", "oid", "bool", "text", "varchar", "bpchar", "name", "uuid"}
     | {"date", "timestamp", "timestamptz"}
 )
-_CANNOT_BE_GROUPED: Final = frozenset({"json", "xml", "jsonpath", "pg_node_tree", "anyarray", "aclitem"})
+_CANNOT_BE_GROUPED: Final = frozenset({"json", "xml", "jsonpath", "anyarray"})
 _PLAIN_SAMPLE: Final = frozenset({OPEN, CLOSE, COMMA, "ICONST", "FCONST", "SCONST", "PARAM", "REPEATABLE"})
 
 
@@ -76,6 +76,9 @@ class Substitution:
         if self._select.get("relation") is use.node:
             yield self._copy(first, after)
             return
+        if self._keeps_its_key(after):
+            yield from self._joined_to_conditions(first, after)
+            return
         system: list[str] = []
         if self._guard.relation.kind != "v" and any(name in SYSTEM_COLUMNS for _, name in self._facts.mentions):
             system = sorted(columns_named(mentions_in(self._select), {use.alias}, ()) & SYSTEM_COLUMNS)
@@ -95,6 +98,27 @@ class Substitution:
         if "groupClause" in self._select:
             read = columns_named(self._facts.mentions, {use.alias}, self._guard.shown)
             yield from self._complete_grouping(read - SYSTEM_COLUMNS, system)
+
+    def _after_alias(self, after: int) -> int:
+        source = self._source
+        if "alias" in self._use.node:
+            after = source.after_word(after + (source.name(after) == "AS"))
+            after = source.after_group(after) if source.name(after) == OPEN else after
+        return after
+
+    def _keeps_its_key(self, after: int) -> bool:
+        """A catalog that only loses rows can stay in place. Its `aclitem` columns could not be sorted for grouping."""
+        guard, is_renamed = self._guard, "colnames" in self._use.node.get("alias", {})
+        names_system = any(name in SYSTEM_COLUMNS for qualifier, name in self._facts.mentions if not qualifier)
+        is_plain = not (guard.private or is_renamed or names_system or self._sample(after))
+        return guard.relation.is_system and guard.relation.kind == "r" and "groupClause" in self._select and is_plain
+
+    def _joined_to_conditions(self, first: int, after: int) -> Iterator[Edit]:
+        source, use = self._source, self._use
+        table = "ONLY " * (not use.node.get("inh")) + full_name(self._guard.relation, self._catalog)
+        nothing = f'(SELECT) AS "sqlgate.{first}"'
+        joined = f"({table} AS {quote_name(use.alias)} JOIN {nothing} ON {self._guard.condition(use.alias)})"
+        yield Edit(*source.span(first, self._after_alias(after)), [joined])
 
     def _subquery(self, columns: list[str], only: bool, sample: Pieces) -> Pieces:
         guard, alias = self._guard, self._use.alias
@@ -139,10 +163,7 @@ class Substitution:
 
     def _sample(self, after: int) -> Edit | None:
         """Only a table can be sampled, so the clause moves inside."""
-        source = self._source
-        if "alias" in self._use.node:
-            after = source.after_word(after + (source.name(after) == "AS"))
-            after = source.after_group(after) if source.name(after) == OPEN else after
+        source, after = self._source, self._after_alias(after)
         if source.name(after) != "TABLESAMPLE":
             return None
         end = source.after_group(source.after_name(after + 1))

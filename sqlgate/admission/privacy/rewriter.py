@@ -7,7 +7,7 @@ from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.pins import Pins
 from sqlgate.admission.privacy.function_bodies import guard_calls, mask_bodies
 from sqlgate.admission.privacy.guard import Guard, unsafe
-from sqlgate.admission.privacy.hiding import catalog_guard
+from sqlgate.admission.privacy.hiding import catalog_guard, lists_tables, without_hidden
 from sqlgate.admission.privacy.index_order import (
     IndexOrder,
     has_total_order,
@@ -76,7 +76,7 @@ class Rewriter:
         permissions = self._permissions
         columns = permissions.hidden_columns if permissions.agent.columns and self._guards else None
         hidden = permissions.hidden | columns.indexes if columns else permissions.hidden
-        guard = catalog_guard(relation, hidden, self._guarded_with_indexes)
+        guard = catalog_guard(self._catalog, relation, hidden, self._guarded_with_indexes)
         if columns:
             columns.leave_out(guard)
         mask_bodies(guard, permissions)
@@ -94,10 +94,12 @@ class Rewriter:
                 check_written_columns(self._permissions, use, relation)
             if relation.is_system:
                 guard = self._catalog_guard(relation)
-            elif self._guards:
+            elif self._guards or lists_tables(relation):
                 self._refuse_view(use, relation)
                 self.avoids_index_scans |= self._may_follow_hidden_index(use, relation, values)
                 guard = self._guards.get(relation.oid) or Guard(relation)
+                if lists_tables(relation) and not use.is_target:
+                    guard = without_hidden(guard, self._catalog, self._permissions.hidden, self._guards)
             else:
                 continue
             if guard.private or guard.conditions:
