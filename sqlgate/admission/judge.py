@@ -164,6 +164,7 @@ class Judge:
             read_only=facts.read_only,
             options=facts.options,
             settings=tuple(facts.settings),
+            setting_names=frozenset({*calls.settings.names, *(setting.name.lower() for setting in facts.settings)}),
             bound_settings=tuple(calls.settings.bound_settings),
             bound_relations=tuple(lookups.parameters),
             bound_values=bound_values,

@@ -1,6 +1,7 @@
 """One allowlist of settings, for SET, RESET, SHOW, their function forms and startup parameters."""
 
 import re
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Final
 
@@ -25,6 +26,8 @@ TIMEOUTS: Final = {
 OWNERS_TIMEOUTS: Final = {"idle_session_timeout": 14, "transaction_timeout": 17}
 """The policy has no key for these, so the value that the owner gave the session is the limit. From which version."""
 ASKED_AT_STARTUP: Final = "sqlgate.startup_"
+LISTED_AT_STARTUP: Final = "sqlgate.listed_at_startup"
+"""The names of the startup parameters that only the policy's `settings` allows."""
 
 _HARMLESS: Final = any_of(r"""
     application_name client_min_messages search_path datestyle intervalstyle timezone timezone_abbreviations
@@ -70,6 +73,11 @@ def _listed(agent: Agent, name: str) -> bool:
     return not _NEVER.fullmatch(name) and any(fnmatchcase(name, glob) for glob in agent.settings)
 
 
+def listed_among(agent: Agent, names: Iterable[str]) -> list[str]:
+    """Those that only the policy allows. The owner's code may read them, so they can change a statement's effect."""
+    return [name for name in names if _listed(agent, name) and not anyone_may_set(name)]
+
+
 def anyone_may_set(name: str) -> bool:
     return bool(_HARMLESS.fullmatch(name)) or name in (*FOR_THE_GATE, *_MEMORY, "client_encoding")
 
@@ -89,6 +97,8 @@ def checked_at_startup(agent: Agent, asked: dict[str, str]) -> dict[str, str]:
         check_change(agent, Setting(name, value))
     # They would take the place of the owner's, so the session sets them once it has seen those.
     moved = {ASKED_AT_STARTUP * (name.lower() in OWNERS_TIMEOUTS) + name.lower(): value for name, value in kept.items()}
+    if listed := listed_among(agent, map(str.lower, kept)):
+        moved[LISTED_AT_STARTUP] = " ".join(listed)
     return {ASKED_AT_STARTUP + name: "0" for name in OWNERS_TIMEOUTS} | moved
 
 

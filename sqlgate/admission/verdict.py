@@ -203,6 +203,8 @@ class Admission:
     read_only: bool | None = None
     options: frozenset[str] = frozenset()
     settings: tuple[Setting, ...] = ()
+    setting_names: frozenset[str] = frozenset()
+    """Those that SET or a function names with a constant."""
     bound_settings: tuple[BoundSetting, ...] = ()
     bound_relations: tuple[int, ...] = ()
     """Parameters that name a relation."""

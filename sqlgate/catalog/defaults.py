@@ -1,5 +1,6 @@
 """The settings that any agent may change, and that change what SQL means. The server's own values are the reference."""
 
+import re
 from typing import Final
 
 TIME: Final = ("TimeZone", "DateStyle", "IntervalStyle", "timezone_abbreviations")
@@ -17,6 +18,17 @@ TRIGRAMS: Final = {
     "pg_trgm.strict_word_similarity_threshold": "0.5",
 }
 """With the values that they take when the extension's library is loaded. Until then they may not exist."""
+WITH_ZONE: Final = re.compile(r"-?infinity|epoch|\d{4}-\d\d-\d\d[ t]\d\d:\d\d(:\d\d(\.\d+)?)? ?[-+]\d\d(:?\d\d)?")
+_LIKE_A_TIME: Final = re.compile(
+    r"""[\[({\s",]*(today|tomorrow|yesterday|now|\d{1,4}([-/.])\w{1,3}\2\d{1,4}|(19|20)\d{6}"""
+    r"|(\w+,? )?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*,? \d+)(\W.*|t\d.*)?"
+)
+
+
+def may_be_local_time(text: str) -> bool:
+    """Whether a string of unknown type looks like a time that these settings would read in different ways."""
+    text = text.strip().lower()
+    return bool(_LIKE_A_TIME.fullmatch(text)) and not WITH_ZONE.fullmatch(text)
 
 
 def value_of(name: str) -> str:

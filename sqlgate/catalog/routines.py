@@ -11,6 +11,8 @@ from typing import Final, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sqlgate.catalog.defaults import may_be_local_time
+
 _TOKEN: Final = re.compile(
     r"""\s+|--[^\n\r]*|/\*(?:(?!/\*).)*?\*/
     |(?P<string>[eE]'(?:[^'\\]|\\.|'')*+'|'(?:[^']|'')*+'|(?P<tag>\$(?:[^\W\d]\w*)?\$).*?(?P=tag))
@@ -43,6 +45,8 @@ class Routine(Struct, order=True):
     """The names that follow a dot."""
     temporary: list[str] = []
     """The temporary tables that it creates."""
+    has_local_time: bool = False
+    """One of its strings may be a time that the session's settings interpret."""
 
     def words(self) -> "Words":
         return _scan(self.source)
@@ -56,6 +60,7 @@ class Routine(Struct, order=True):
             qualified=sorted(words.qualified),
             temporary=sorted(words.temporary),
             is_dynamic=self.is_dynamic or words.is_dynamic,
+            has_local_time=any(map(may_be_local_time, words.bare_in_strings)),
         )
 
 

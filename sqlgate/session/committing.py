@@ -1,10 +1,8 @@
 """Judges a transaction, and commits it if it passes: settle, measure, seal, decide, record, fsync, COMMIT."""
 
-from functools import cache
 from typing import Final, NoReturn
 
 from sqlgate.admission.pins import in_ascii
-from sqlgate.catalog.defaults import TRIGRAMS
 from sqlgate.errors import HELD, Refusal
 from sqlgate.integrity.commit import Clearance
 from sqlgate.integrity.guesses import too_many_guesses
@@ -16,18 +14,15 @@ from sqlgate.session.commands import CheckAccess, RefreshCatalog, SyncLedger
 from sqlgate.session.deciding import Decider, Decision
 from sqlgate.session.exceptions import Failed
 from sqlgate.session.execution import Execution
-from sqlgate.session.internal import InternalStatement
 from sqlgate.session.measuring import Measurer
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.refreshing import Refresher
 from sqlgate.session.states import Event
 from sqlgate.session.waste import Waste
 from sqlgate.sql.grammar import quote_name
-from sqlgate.trust.meaning import further_settings
 from sqlgate.trust.requests import Held
 
 _MAX_SETTLING_ROUNDS: Final = 16
-_value: Final = cache(lambda name: InternalStatement(f"SELECT pg_catalog.current_setting('{name}', true)"))
 
 
 class AwaitsReview(Failed):
@@ -43,8 +38,6 @@ class Committer(Stage):
         self._refresher, self._decider = refresher, decider
         self._measurer, self._history = Measurer(parts, refresher), self._host.history(self._journal.agent)
         self.waste = Waste(parts, decider)
-        self._further: dict[str, list[Row]] = {}
-        """The answers about further settings, which an approval is bound to."""
 
     async def check(self, block: Block) -> None:
         """Judges the transaction so far, and releases the buffered replies if it may go on."""
@@ -62,17 +55,12 @@ class Committer(Stage):
 
     def _request(self, block: Block) -> list[Row]:
         self.waste.request(block)
-        if block.proposal and block.unjudged:
-            names = further_settings(self._context.agent, self._context.catalog)
-            self._further = {name: self._upstream.run_internal(_value(name)) for name in names}
+        self._decider.listed_settings.request(block)
         return self._measurer.request(block.tally)
 
     async def _measure(self, block: Block, rows: list[Row], ran: list[Execution]) -> Refusal | None:
         await self._upstream.succeed()
-        further, self._further = self._further, {}
-        if further and block.proposal:
-            values = ((name, self._context.decode(rows[0][0])) for name, rows in further.items())
-            block.proposal.add_settings(tuple((n, value) for n, value in values if value not in ("", TRIGRAMS.get(n))))
+        self._decider.listed_settings.add_to(block)
         tally, before = block.tally, block.tally.delta
         refusal = await self._measurer.add(tally, rows, ran)
         self.waste.measured(block, before)

@@ -15,6 +15,7 @@ from sqlgate.integrity.tally import Tally
 from sqlgate.integrity.verdicts import is_about_size, is_over_budget, rolled_back
 from sqlgate.session.block import Block
 from sqlgate.session.execution import Execution
+from sqlgate.session.listed_settings import ListedSettings
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.store.grants import Allowance, Grant
 from sqlgate.trust.proposal import Proposal
@@ -37,6 +38,7 @@ class Decider(Stage):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self._accounts, self._grants = self._host.accounts(self._journal.agent), self._host.grants(self._journal.agent)
+        self.listed_settings = ListedSettings(parts)
 
     def judge(self, block: Block, *, is_final: bool) -> Decision:
         """Spends nothing."""

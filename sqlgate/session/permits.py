@@ -55,6 +55,9 @@ class Permits(Stage):
             verdict = self.ask(statement, named, approved=True)
         if isinstance(verdict, Refusal):
             raise verdict
+        if verdict.effects.changes_settings:
+            for each in filter(None, (statement, named)):
+                self._decider.listed_settings.note(each)
         return verdict
 
     def used(self) -> None:

@@ -54,8 +54,12 @@ class Grants:
         sql = f"SELECT 1 FROM grants WHERE agent || '' = ? AND fingerprint <> '' AND {_STANDING} LIMIT 1"
         return bool(self._database.run(sql, agent, now))
 
-    def all_standing(self, agent: str, now: float) -> list[Grant]:
-        return self._select(f"agent || '' = ? AND fingerprint <> '' AND {_STANDING}", agent, now)
+    def standing_without_rows(self, agent: str, now: float) -> list[str]:
+        """The ids of the standing requests that change no row."""
+        sql = (
+            f"SELECT id FROM grants WHERE agent || '' = ? AND fingerprint <> '' AND allowance = '{{}}' AND {_STANDING}"
+        )
+        return [grant_id for (grant_id,) in self._database.run(sql, agent, now)]
 
     def add(
         self,

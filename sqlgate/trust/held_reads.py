@@ -4,6 +4,7 @@ import time
 
 from sqlgate.admission.permit import Permit
 from sqlgate.errors import HELD, Refusal
+from sqlgate.store.grants import Grant
 from sqlgate.store.store import Store
 from sqlgate.trust.proposal import Proposal
 
@@ -14,10 +15,14 @@ class HeldReads:
         self.tables: set[tuple[str, ...]] = set()
         """Those of each. Only a read of just these tables is compared, which takes a parse."""
         self._fingerprints: set[str] = set()
+        self._requests: dict[str, Grant | None] = {}
 
     def refresh(self) -> bool:
         """True if there are new tables to watch."""
-        reads = [each for each in self._store.grants.all_standing(self._agent, time.time()) if "reads" in each.about]
+        grants, known = self._store.grants, self._requests
+        ids = grants.standing_without_rows(self._agent, time.time())
+        self._requests = {each: known.get(each) or grants.get(each) for each in ids}
+        reads = [request for request in self._requests.values() if request and "reads" in request.about]
         earlier, self.tables = self.tables, {tuple(request.about["reads"]) for request in reads}
         self._fingerprints = {request.fingerprint for request in reads}
         return not self.tables <= earlier

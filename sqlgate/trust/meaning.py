@@ -1,18 +1,14 @@
 """A statement and its parameters without their spelling. Two forms are equal only if Postgres reads them alike."""
 
-import re
 import struct
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Final
 
 from sqlgate.admission.permit import Statement
-from sqlgate.catalog.defaults import TRIGRAMS
 from sqlgate.catalog.model import Catalog
-from sqlgate.policy.model import Agent
 from sqlgate.sql import grammar
 from sqlgate.sql.extents import without_positions
-from sqlgate.sql.facts import Name
 from sqlgate.sql.shape import without_comments
 from sqlgate.wire import messages
 from sqlgate.wire.parameters import decoded_parameters
@@ -23,7 +19,6 @@ _TEXT_TYPES: Final = frozenset({19, 25, 705, 1042, 1043})
 """Their binary form is their text."""
 _DECODED_EXACTLY: Final = frozenset({16, 17, 20, 21, 23, 26, 700, 701, 1082, 1083, 1114, 1184, 2950})
 """The text that they are decoded to means that same value under any setting."""
-_NAME: Final = re.compile(r"[\w.]+", re.ASCII)
 _NUMERIC, _UUID = 1700, 2950
 
 
@@ -39,12 +34,6 @@ def _effect(name: str, value: str) -> str:
     if name == "extra_float_digits":
         return str(min(int(value), 1))
     return "UTC" if name == "TimeZone" and value.removeprefix("Etc/") in ("UTC", "GMT") else value
-
-
-def further_settings(agent: Agent, catalog: Catalog) -> list[str]:
-    """Those that may not exist in a session, and so cannot be read with SHOW: pg_trgm's, and those the policy names."""
-    has_trigrams = catalog.overloads(Name(None, "similarity_op"), catalog.any_path)
-    return [*(TRIGRAMS if has_trigrams else ()), *sorted(name for name in agent.settings if _NAME.fullmatch(name))]
 
 
 def canonical_text(statement: Statement) -> bytes:

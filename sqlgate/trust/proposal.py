@@ -33,7 +33,7 @@ class Proposal:
     _unparsed: list[tuple[Statement, Statement | None, bytes]] = field(default_factory=list)
     """Not in `_meaning` yet. Most transactions are never held, and so are spared the parsing."""
     _copied: int = 0
-    _further: Sequence[tuple[str, str]] = ()
+    _further: Sequence[tuple[str, str]] = field(default_factory=list)
 
     @classmethod
     def of_read(cls, statement: Statement, named: Statement | None, risk: Risk) -> "Proposal":

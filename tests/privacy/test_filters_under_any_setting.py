@@ -18,6 +18,9 @@ FROM generate_series(1, 400) g, LATERAL (SELECT CASE WHEN g <= 200 THEN timestam
 CREATE FUNCTION is_today(int) RETURNS bool STABLE LANGUAGE plpgsql
     AS 'BEGIN RETURN (SELECT at::date = current_date FROM every WHERE id = $1); END';
 CREATE FUNCTION hour_now() RETURNS int STABLE LANGUAGE sql AS 'SELECT extract(hour FROM timestamptz ''epoch'')::int';
+CREATE FUNCTION recent(timestamptz) RETURNS bool STABLE LANGUAGE sql AS $$SELECT $1 > '2024-01-02'$$;
+CREATE FUNCTION outer_recent(timestamptz) RETURNS bool STABLE LANGUAGE sql AS 'SELECT recent($1)';
+CREATE FUNCTION fenced(timestamptz) RETURNS bool STABLE LANGUAGE sql SET search_path = public AS 'SELECT recent($1)';
 CREATE VIEW by_day AS SELECT id, at::date AS local_day FROM every;
 CREATE TABLE big AS SELECT g AS id, timestamptz '2024-01-03' - g * interval '1 hour' AS at FROM generate_series(1, 9000) g;
 CREATE INDEX ON big (at); ANALYZE big
@@ -54,6 +57,7 @@ FILTERS = [
     "to_tsvector(word) @@ 'cat'",
     "word % 'cat'",
     "is_today(id)",
+    "fenced(at)",
     "id > hour_now()",
     "id IN (SELECT id FROM every WHERE at < '2024-01-02' AND day IS NOT NULL)",
     "id IN (SELECT id FROM by_day WHERE local_day = '2024-01-02')",
@@ -155,6 +159,7 @@ def test_a_filter_that_no_setting_bends_costs_nothing(catalog, text):
     [
         "CASE WHEN id > 0 THEN at END > '2024-01-02'",
         "at <@ ANY ('{\"[2024-01-01,)\"}')",
+        "outer_recent(at)",
         "word = current_setting('application_name')",
     ],
 )

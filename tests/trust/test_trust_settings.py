@@ -37,12 +37,23 @@ def test_nor_a_statement_that_was_prepared_under_them(new_agent):
     assert (sqlstate(other, "EXECUTE p"), sqlstate(agent, "EXECUTE p")) == (HELD, None)
 
 
-def test_nor_another_value_of_a_setting_that_the_policy_names(new_agent):
-    desk, agent = new_agent('review.delete = 100\nsettings = ["app.tenant"]')
-    assert sqlstate(agent, f"SET app.tenant = 1; {BY_TENANT}") == HELD
+@pytest.mark.parametrize("way", ["set", "function", "parameter", "startup"])
+def test_nor_another_value_of_a_setting_that_the_policy_lists(new_agent, way):
+    desk, _ = new_agent('review.delete = 100\nsettings = ["app.*"]')
+
+    def as_tenant(number):
+        agent = desk.connect(options=f"-c app.tenant={number}" * (way == "startup"))
+        if way == "parameter":
+            agent.execute("SELECT set_config(%s, %s, false)", ["App.Tenant", str(number)])
+        elif way != "startup":
+            agent.execute(
+                f"SET app.tenant = {number}" if way == "set" else f"SELECT set_config('app.tenant', '{number}', false)"
+            )
+        return sqlstate(agent, BY_TENANT)
+
+    assert as_tenant(1) == HELD
     desk.approve()
-    assert sqlstate(agent, f"SET app.tenant = 2; {BY_TENANT}") == HELD
-    assert sqlstate(agent, f"SET app.tenant = 1; {BY_TENANT}") is None
+    assert (as_tenant(2), as_tenant(1)) == (HELD, None)
 
 
 @both_protocols

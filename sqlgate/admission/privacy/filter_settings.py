@@ -35,7 +35,13 @@ def under_server_settings(catalog: Catalog, tables: list[Relation], predicate: s
     """`tables`: all that the predicate reads. `problem` begins the message of an error."""
     sql = _SELECT + predicate.encode()
     where = grammar.parse(sql)[0]["stmt"]["SelectStmt"]["whereClause"]
-    edits = list(_Fixer(catalog, FilterTypes(catalog, tables, where), sql, problem).condition(where))
+    types = FilterTypes(catalog, tables, where)
+    for function in types.inlined_with_times(where):
+        raise SqlgateError(
+            f"{problem} calls {function}, which has a time with no zone that an agent's settings could change:"
+            " give the function a SET search_path clause, so that it is not inlined"
+        )
+    edits = list(_Fixer(catalog, types, sql, problem).condition(where))
     return Rewrite(sql, edits, for_shape=False).apply(sql).removeprefix(_SELECT).decode()
 
 

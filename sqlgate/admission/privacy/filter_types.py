@@ -7,6 +7,7 @@ from typing import Any, Final
 from sqlgate.catalog import defaults
 from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Function, Relation
 from sqlgate.catalog.reach import Reach
+from sqlgate.catalog.routines import Routine
 from sqlgate.sql.facts import Name
 from sqlgate.sql.grammar import Node, constant, strings
 from sqlgate.sql.source import nodes
@@ -28,13 +29,12 @@ _OF_THE_CLOCK: Final = {
     "LOCALTIMESTAMP": "timestamp",
 }
 _NO_ZONE: Final = re.compile(r"-?infinity|epoch|allballs|\d{4}-\d\d-\d\d([ t]\d\d:\d\d(:\d\d(\.\d+)?)?)?|[\d:.]+:\d\d")
-_WITH_ZONE: Final = re.compile(r"-?infinity|epoch|\d{4}-\d\d-\d\d[ t]\d\d:\d\d(:\d\d(\.\d+)?)? ?[-+]\d\d(:?\d\d)?")
-_LIKE_A_TIME: Final = re.compile(
-    r"""[\[({\s",]*(today|tomorrow|yesterday|now|\d{1,4}([-/.])\w{1,3}\2\d{1,4}|(19|20)\d{6}"""
-    r"|(\w+,? )?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*,? \d+)(\W.*|t\d.*)?"
-)
 _SIGN_MAY_SPREAD: Final = re.compile(r"@? ?-\d\S* .*\d.*")
 _NULL_ELEMENT: Final = re.compile(r"[{,]\s*null\s*[,}]")
+
+
+def has_trigrams(catalog: Catalog) -> bool:
+    return bool(catalog.overloads(Name(None, "similarity_op"), catalog.any_path))
 
 
 def text_of(node: Node) -> str | None:
@@ -48,11 +48,11 @@ def settings_to_read(text: str, kind: str | None) -> tuple[str, ...]:
     found = ("array_nulls",) if (kind or "_").startswith("_") and _NULL_ELEMENT.search(text) else ()
     is_plain: object
     if kind is None:
-        is_plain = not (_SIGN_MAY_SPREAD.fullmatch(text) or _LIKE_A_TIME.fullmatch(text)) or _WITH_ZONE.fullmatch(text)
+        is_plain = not (_SIGN_MAY_SPREAD.fullmatch(text) or defaults.may_be_local_time(text))
     elif kind == "interval":
         is_plain = not _SIGN_MAY_SPREAD.fullmatch(text)
     elif kind in (INSTANT, "time", *LOCAL_TIMES):
-        is_plain = _WITH_ZONE.fullmatch(text) or (kind != INSTANT and _NO_ZONE.fullmatch(text))
+        is_plain = defaults.WITH_ZONE.fullmatch(text) or (kind != INSTANT and _NO_ZONE.fullmatch(text))
     else:
         is_plain = not _TIME.fullmatch(kind)
     return found + defaults.TIME * (not is_plain) + defaults.LOCALE * (kind in ("money", "_money"))
@@ -124,16 +124,30 @@ class FilterTypes:
                 words.add(tag.lower())
         kinds = self._of_columns(self._tables, columns | words if "*" not in columns else None)
         kinds.update(self._base(oid) for f in calls for oid in (f.returns, f.first_argument))
-        if oids := {function.oid for function in calls}:
-            tables, routines = Reach(self._catalog).of((), (r for r in self._catalog.defined.routines if r.oid in oids))
+        if calls:
+            tables, routines = Reach(self._catalog).of((), self._routines(calls))
             in_code = {word for routine in routines for word in (*routine.bare, *routine.qualified)}
             kinds |= self._of_columns(tables, in_code) | {INSTANT for routine in routines if routine.is_dynamic}
             words |= in_code
         return self._by_words(words | {INSTANT if self.is_computed(node) else ""}, kinds)
 
+    def inlined_with_times(self, where: Node) -> Iterator[str]:
+        """The SQL functions whose strings the planner may read, which is before any setting can be swapped."""
+        todo = [function for call in nodes(where, "FuncCall") for function in self._overloads(call)]
+        seen: set[int] = set()
+        while routines := [r for r in self._routines(todo) if r.oid not in seen]:
+            seen.update(routine.oid for routine in routines)
+            inlined = [routine for routine in routines if routine.path is None and "begin" not in routine.bare]
+            yield from (routine.name for routine in inlined if routine.has_local_time)
+            names = (Name(None, word) for routine in inlined for word in (*routine.bare, *routine.qualified))
+            todo = [function for name in names for function in self._catalog.overloads(name, self._catalog.any_path)]
+
+    def _routines(self, functions: list[Function]) -> list[Routine]:
+        oids = {function.oid for function in functions if function.oid >= FIRST_USER_OID}
+        return [routine for routine in self._catalog.defined.routines if routine.oid in oids] if oids else []
+
     def _by_words(self, words: set[str], kinds: set[str]) -> list[str]:
         both, makes_text = words | kinds, any(map(_TO_TEXT.fullmatch, words))
-        has_trigrams = self._catalog.overloads(Name(None, "similarity_op"), self._catalog.any_path)
         needs = [
             (defaults.TIME, any(map(_TIME.fullmatch, both))),
             (defaults.LOCALE, any(map(_LOCALE.fullmatch, both))),
@@ -142,7 +156,10 @@ class FilterTypes:
             (("bytea_output",), makes_text and any("bytea" in word or word.startswith("sha") for word in both)),
             (("quote_all_identifiers",), words & {"quote_ident", "format", "regclass"}),
             (("default_text_search_config",), any(map(_TEXT_SEARCH.fullmatch, words))),
-            (tuple(defaults.TRIGRAMS), has_trigrams and words & {"%", "<%", "%>", "<<%", "%>>", "show_limit"}),
+            (
+                tuple(defaults.TRIGRAMS),
+                has_trigrams(self._catalog) and words & {"%", "<%", "%>", "<<%", "%>>", "show_limit"},
+            ),
         ]
         return [name for names, is_needed in needs if is_needed for name in names]
 
