@@ -68,6 +68,7 @@ UNCHANGED = [
     "at >= '2024-01-02 00:00+01' AND day = '2024-01-02' AND local < timestamp '2024-01-02 10:00'",
     "at IS NULL OR at < now() OR span > interval '30 days' OR ratio > 0.5",
     "id IN (SELECT id FROM every WHERE at > current_timestamp)",
+    "EXISTS (SELECT * FROM big WHERE big.id = every.id)",
 ]
 BENT = {
     "DateStyle": "SQL, DMY",

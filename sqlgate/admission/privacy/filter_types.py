@@ -208,4 +208,10 @@ def _walk(tree: Any, skip: tuple[str, ...]) -> Iterator[tuple[str, Node]]:
         if key not in skip and not (key == "NullTest" and "ColumnRef" in child["arg"]):
             if isinstance(child, dict):
                 yield key, child
-            yield from _walk(child, skip)
+            is_exists = key == "SubLink" and child["subLinkType"] == "EXISTS_SUBLINK"
+            yield from _walk(_without_outputs(child["subselect"]["SelectStmt"]) if is_exists else child, skip)
+
+
+def _without_outputs(select: Node) -> Node:
+    """EXISTS ignores them, unless a grouping can refer to them."""
+    return select if "groupClause" in select else {key: each for key, each in select.items() if key != "targetList"}
