@@ -49,11 +49,20 @@ def _shared(operations: frozenset[str]) -> frozenset[str]:
     return operations
 
 
+def _with_types(catalog: Catalog, relations: Iterable[Relation]) -> set[int]:
+    """Their OIDs, and those of their row types and of arrays of these."""
+    found: set[int] = set()
+    for relation in relations:
+        found |= {relation.oid, relation.row_type, catalog.types[relation.row_type].array if relation.row_type else 0}
+    return found - {0}
+
+
 def may_write(agent: Agent) -> bool:
     return any(rights.has_writes for rights in _indexed(agent))
 
 
 _OPERATIONS: Final = Carried[Mapping[int, frozenset[str]]]()
+_HIDDEN: Final = Carried[frozenset[int]]()
 _ROUTINES: Final = Carried[list[Routine]]()
 _LEADS_TO_CODE: Final = ("runs", "source", "child", "referenced_by")
 
@@ -107,10 +116,18 @@ class Permissions:
     @cached_property
     def hidden(self) -> frozenset[int]:
         """The OIDs of the relations that are not in the policy, and of their row types."""
-        closed = (self.catalog.relations[oid] for oid, operations in self._on_all.items() if not operations)
-        relations = [relation for relation in closed if relation.kind != "c"]
-        types = [self.catalog.types[relation.row_type] for relation in relations if relation.row_type]
-        return frozenset([*(r.oid for r in relations), *(t.oid for t in types), *(t.array for t in types)]) - {0}
+
+        def closed(oids: Iterable[int]) -> set[int]:
+            relations = (self.catalog.relations[oid] for oid in oids if self._on_all.get(oid) == frozenset())
+            return _with_types(self.catalog, (relation for relation in relations if relation.kind != "c"))
+
+        def adjusted(earlier: frozenset[int], change: Change) -> frozenset[int] | None:
+            oids = change.reachable("child", "owned")
+            old = earlier & _with_types(change.before, filter(None, map(change.before.relations.get, oids)))
+            new = closed(oids)
+            return None if change.redefines_a_type else earlier if old == new else earlier - old | new
+
+        return _HIDDEN.get(self.agent, self.catalog, lambda: frozenset(closed(self._on_all)), adjusted)
 
     @cached_property
     def _on_all(self) -> Mapping[int, frozenset[str]]:
