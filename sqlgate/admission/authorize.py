@@ -98,6 +98,11 @@ def check_input(statement: Statement) -> None:
         raise admission.refusal.with_traceback(None)
     if statement.types:
         judge.check_types(statement.types)
+    if admission.needs_server_settings:
+        changed = [name for name, _ in statement.stamp.settings if name != "extra_float_digits"]
+        if changed or admission.effects.changes_settings:
+            hint = "Reset it, or ask the owner to cast the times in the row filter to their types."
+            raise unsafe(f"this statement, with {changed[0] if changed else 'a setting'} changed,", hint)
     scan = judge.agent.scan
     if not (admission.checks_parameters or scan.deny_patterns):
         return
@@ -133,7 +138,7 @@ def effects_with_named(admission: Admission, named: Statement | None) -> Effects
         raise Refusal("copy", message, "Put the query itself after AS.")
     if admission.kind is Kind.DDL and named.admission.meets_masks:
         raise Refusal("mask", "a copy made by EXECUTE could store masks", "Put the query itself after AS.")
-    if effects.avoids_index_scans and admission.effects.changes_settings:
+    if (effects.avoids_index_scans or named.admission.needs_server_settings) and admission.effects.changes_settings:
         raise unsafe("an argument of EXECUTE that may change a setting", "Send the statement itself.")
     if effects.fenced and admission.explains:
         raise unsafe("EXPLAIN EXECUTE on a filtered table", "Use EXPLAIN on the query itself.")

@@ -169,6 +169,7 @@ class Judge:
             bound_relations=tuple(lookups.parameters),
             bound_values=bound_values,
             meets_masks=rewriter.meets_masks,
+            needs_server_settings=rewriter.needs_server_settings,
             not_in_copy=values.not_in_copy(),
             shadowed=calls.shadowed,
         )

@@ -20,7 +20,7 @@ class Stamp(Struct, frozen=True, eq=False, gc=False):
     codec: str = "utf-8"
     """The client encoding."""
     settings: tuple[tuple[str, str], ...] = ()
-    """Under review: those that change what text means, where they are not the server's own."""
+    """Under review or row filters: those that change what text means, where they are not the server's own."""
 
     def to_utf8(self, text: bytes, errors: str = "strict") -> bytes:
         if self.codec == "utf-8" or text.isascii():

@@ -212,6 +212,8 @@ class Admission:
     """Parameters that meet a masked or scanned column."""
     meets_masks: bool = False
     """It may read or write a masked column."""
+    needs_server_settings: bool = False
+    """It has a row filter whose meaning another TimeZone or DateStyle could change."""
     not_in_copy: tuple[bytes, ...] = ()
     """Text that the data of a COPY FROM must not hold."""
     shadowed: dict[str, str] = field(default_factory=dict)
@@ -224,7 +226,9 @@ class Admission:
 
     def __post_init__(self) -> None:
         effects, self.routine = self.effects, None
-        self.checks_parameters = bool(self.bound_settings or self.bound_relations or self.bound_values)
+        self.checks_parameters = self.needs_server_settings or bool(
+            self.bound_settings or self.bound_relations or self.bound_values
+        )
         self.runs_another = self.executes is not None or self.kind is Kind.FETCH
         if self.plain and not (self.checks_parameters or effects.reads_catalog or effects.avoids_index_scans):
             if not effects.needs_write:

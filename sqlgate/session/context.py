@@ -10,6 +10,7 @@ from sqlgate.admission.permissions import Permissions, may_write
 from sqlgate.admission.permit import Stamp
 from sqlgate.admission.verdict import Admission
 from sqlgate.catalog.model import Catalog
+from sqlgate.policy.model import Agent
 from sqlgate.policy.scope import Principal
 from sqlgate.scanning.scanner import Scanner, scanner_for
 from sqlgate.session.exceptions import Fatal
@@ -34,6 +35,11 @@ class Settings:
     """In seconds; 0 is none."""
     interpreting: tuple[tuple[str, str], ...] = ()
     """For the stamp."""
+
+
+def watches_meaning(agent: Agent) -> bool:
+    """Whether a verdict can depend on settings such as TimeZone."""
+    return agent.review.is_on or bool(agent.row_filters)
 
 
 class Context:
@@ -157,7 +163,7 @@ class Context:
         if self._host.policy is not self.policy:
             agent = self._host.agent(self.principal)
             self.settings_are_stale |= (agent.timeouts, agent.masks) != (self.agent.timeouts, self.agent.masks)
-            self.settings_are_stale |= agent.review.is_on != self.agent.review.is_on
+            self.settings_are_stale |= watches_meaning(agent) != watches_meaning(self.agent)
             self.policy, self.agent = self._host.policy, agent
             self._outdate()
 

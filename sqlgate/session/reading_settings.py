@@ -12,7 +12,7 @@ from sqlgate.admission.row_guards import GRANTED_ROWS
 from sqlgate.admission.verdict import UNLIMITED
 from sqlgate.catalog.defaults import INTERPRETING
 from sqlgate.errors import Refusal
-from sqlgate.session.context import REQUIRED, Settings
+from sqlgate.session.context import REQUIRED, Settings, watches_meaning
 from sqlgate.session.exceptions import Failed, Fatal
 from sqlgate.session.internal import InternalStatement
 from sqlgate.session.late_settings import show
@@ -86,7 +86,7 @@ class SettingsReader(Stage):
             wishes_read_only=bool(settings.boolean(values[settings.WISHED_READ_ONLY])),
             notes={name: value[:_LONGEST_NOTE] for name, value in notes.items() if value},
             timeouts={settings.TIMEOUTS[name]: allowed / 1000 for name, allowed in timeouts.items()},
-            interpreting=unusual_settings(values, context.catalog) if context.agent.review.is_on else (),
+            interpreting=unusual_settings(values, context.catalog) if watches_meaning(context.agent) else (),
         )
         if read.wishes_read_only != context.settings.wishes_read_only:
             wish = b"on" if read.wishes_read_only else b"off"
@@ -104,7 +104,7 @@ class SettingsReader(Stage):
         context, upstream = self._context, self._upstream
         at_login = [] if self._owners_limits else [settings.ASKED_AT_STARTUP + name for name in self._owners]
         answers = {name: upstream.run_internal(_show(name)) for name in (*_READ, *self._owners, *at_login)}
-        answers |= {name: upstream.run_internal(_show(name)) for name in INTERPRETING if context.agent.review.is_on}
+        answers |= {name: upstream.run_internal(_show(name)) for name in INTERPRETING if watches_meaning(context.agent)}
         answers |= {name: upstream.run_once(show(name)) for name in self._late.names if name not in answers}
         try:
             await upstream.succeed()

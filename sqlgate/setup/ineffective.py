@@ -3,6 +3,7 @@
 A setting that only repeats a restriction is left alone, such as a low threshold for an agent that cannot write.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -17,6 +18,7 @@ from sqlgate.policy.model import QUANTITIES, Agent, Limit, Policy, Thresholds
 from sqlgate.policy.names import NamePattern, PatternIndex
 from sqlgate.sql.facts import Setting
 
+_SETTING_READ: Final = re.compile(r"current_setting\s*\(\s*'([^']+)'")
 _DEFAULT: Final = Agent()
 _COUNTS_AS: Final[dict[str, set[str]]] = {
     "select": {"bytes"},
@@ -89,12 +91,18 @@ class _Inspection:
     def findings(self) -> Iterator[Finding]:
         yield from self._tables()
         yield from self._settings()
+        yield from self._row_filters()
         for section in ("thresholds", "budgets"):
             yield from self._overall_limits(section)
             yield from self._table_limits(section)
         yield from self._review()
         yield from self._hours()
         yield from self._timeouts()
+
+    def _row_filters(self) -> Iterator[Finding]:
+        for pattern, predicate in self._agent.row_filters.items():
+            free = [name for name in _SETTING_READ.findall(predicate.lower()) if settings.anyone_may_set(name)]
+            yield Finding(f"row_filters.{pattern}", f"it reads {free[0]}, which any agent can set" if free else "")
 
     def _tables(self) -> Iterator[Finding]:
         tables, index = self._agent.tables, PatternIndex(self._agent.tables)

@@ -5,7 +5,6 @@ import pytest
 
 from sqlgate.admission.privacy.filters import row_filter
 from sqlgate.catalog.reader import read_catalog
-from sqlgate.errors import SqlgateError
 from sqlgate.sql.facts import Name
 from sqlgate.wire.conninfo import Upstream
 
@@ -161,9 +160,31 @@ def test_a_filter_that_no_setting_bends_costs_nothing(catalog, text):
         "CASE WHEN id > 0 THEN at END > '2024-01-02'",
         "at <@ ANY ('{\"[2024-01-01,)\"}')",
         "outer_recent(at)",
-        "word = current_setting('application_name')",
     ],
 )
-def test_one_that_cannot_be_held_to_a_meaning_does_not_load(catalog, text):
-    with pytest.raises(SqlgateError, match="agent"):
-        row_filter(catalog, catalog.relation(Name("public", "every")), text)
+def test_one_that_cannot_be_held_to_a_meaning_is_marked(catalog, text):
+    assert row_filter(catalog, catalog.relation(Name("public", "every")), text)[0].needs_server_settings
+
+
+def test_it_loads_and_serves_under_the_servers_settings_only(start_gate):
+    gate = start_gate("""[agents.a]
+tables.orders = ["select"]
+row_filters.orders = "CASE WHEN id > 0 THEN now() END > '2024-01-02'"
+""")
+    agent, count = gate.connect("a"), "SELECT count(*) FROM orders"
+    assert agent.execute(count, prepare=True).fetchone()[0]
+    agent.execute("SET TimeZone = 'Asia/Tokyo'")
+    for prepare in (True, False):
+        with pytest.raises(psycopg.errors.InsufficientPrivilege, match="TimeZone"):
+            agent.execute(count, prepare=prepare)
+    agent.execute("RESET TimeZone")
+    with pytest.raises(psycopg.errors.InsufficientPrivilege):
+        agent.execute("SELECT set_config('TimeZone', 'Asia/Tokyo', true) FROM orders")
+    assert agent.execute(count).fetchone()[0]
+
+
+def test_one_that_reads_a_setting_of_the_agents_fails_the_check(start_gate):
+    filtered = """row_filters.orders = "note = current_setting('application_name')" """
+    checked = start_gate(f'[agents.a]\ntables.orders = ["select"]\n{filtered}').cli("policy", "check")
+    assert checked.returncode == 1
+    assert "any agent can set" in checked.stdout + checked.stderr

@@ -9,10 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Final
 
 from sqlgate.admission.privacy.filter_types import INSTANT, LOCAL_TIMES, FilterTypes, settings_to_read, text_of
-from sqlgate.admission.settings import anyone_may_set
 from sqlgate.catalog import defaults
 from sqlgate.catalog.model import Catalog, Relation
-from sqlgate.errors import SqlgateError
 from sqlgate.sql import grammar
 from sqlgate.sql.extents import extent
 from sqlgate.sql.grammar import Node, quote_name, quote_text, strings
@@ -31,23 +29,27 @@ _FIRST_TWO_ARGUMENTS: Final = dict.fromkeys(("to_date", "to_timestamp", "concat"
 _NOW: Final = ("now", "statement_timestamp", "transaction_timestamp", "clock_timestamp")
 
 
-def under_server_settings(catalog: Catalog, tables: list[Relation], predicate: str, problem: str) -> str:
-    """`tables`: all that the predicate reads. `problem` begins the message of an error."""
+class _CannotFix(Exception):
+    pass
+
+
+def under_server_settings(catalog: Catalog, tables: list[Relation], predicate: str) -> str | None:
+    """`tables`: all that the predicate reads. None if it has a time that the gate cannot put a cast on."""
     sql = _SELECT + predicate.encode()
     where = grammar.parse(sql)[0]["stmt"]["SelectStmt"]["whereClause"]
     types = FilterTypes(catalog, tables, where)
-    for function in types.inlined_with_times(where):
-        raise SqlgateError(
-            f"{problem} calls {function}, which has a time with no zone that an agent's settings could change:"
-            " give the function a SET search_path clause, so that it is not inlined"
-        )
-    edits = list(_Fixer(catalog, types, sql, problem).condition(where))
+    if any(types.inlined_with_times(where)):
+        return None
+    try:
+        edits = list(_Fixer(catalog, types, sql).condition(where))
+    except _CannotFix:
+        return None
     return Rewrite(sql, edits, for_shape=False).apply(sql).removeprefix(_SELECT).decode()
 
 
 class _Fixer:
-    def __init__(self, catalog: Catalog, types: FilterTypes, sql: bytes, problem: str) -> None:
-        self._catalog, self._types, self._sql, self._problem = catalog, types, sql, problem
+    def __init__(self, catalog: Catalog, types: FilterTypes, sql: bytes) -> None:
+        self._catalog, self._types, self._sql = catalog, types, sql
         self._source = Source(sql)
 
     def condition(self, node: Node) -> Iterator[Edit]:
@@ -145,15 +147,10 @@ class _Fixer:
         named = text_of(arguments[0]) if arguments else None
         if function == "timezone" and named:  # the planner would look it up among the session's abbreviations
             yield arguments[0], f"pg_catalog.concat({quote_text(named)})", defaults.TIME
-        elif function == "current_setting" and named and anyone_may_set(named.lower()):
-            raise SqlgateError(f"{self._problem} reads the setting {named}, which any agent can change")
 
     def _read_later(self, text: str, kind: str | None, cast: Node | None) -> str:
         if kind is None or (cast and kind == "interval" and "typmods" in cast["typeName"]):
-            raise SqlgateError(
-                f"{self._problem} has {quote_text(text)}, whose meaning an agent's settings could change:"
-                " cast it to its type, as in '2024-01-02'::date"
-            )
+            raise _CannotFix
         modifiers = [grammar.constant(each) or "0" for each in cast["typeName"].get("typmods", ())] if cast else []
         (schema, *_), precision = (each.schema for each in self._catalog.types_named[kind]), ", ".join(modifiers)
         return f"({quote_text(text)}::pg_catalog.text::{quote_name(schema, kind)}{precision and f'({precision})'})"
@@ -179,7 +176,7 @@ class _Fixer:
         try:
             return extent(self._sql, self._source, node)
         except ValueError:
-            raise SqlgateError(f"{self._problem} cannot be made independent of an agent's settings") from None
+            raise _CannotFix from None
 
 
 def _setting(name: str) -> str:

@@ -47,8 +47,9 @@ def row_filter(catalog: Catalog, table: Relation, predicate: str) -> tuple[Condi
     names.pin_calls()
     edits += names.pin_operators() + names.pins.edits
     text = Rewrite(sql, edits, for_shape=False).apply(sql).removeprefix(_SELECT).decode()
-    text = under_server_settings(catalog, tables, text, problem)
-    return _for_any_alias(catalog, table, text, has_subquery=any(nodes(where, "SubLink"))), sorted(names.rules)
+    fixed = under_server_settings(catalog, tables, text)
+    condition = _for_any_alias(catalog, table, fixed or text, has_subquery=any(nodes(where, "SubLink")))
+    return Condition(condition.pieces, needs_server_settings=not fixed), sorted(names.rules)
 
 
 class _Names:

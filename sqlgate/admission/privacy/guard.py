@@ -18,6 +18,8 @@ class Condition:
     """A predicate on a relation's rows, split at each place where the relation's name belongs."""
 
     pieces: tuple[str, ...]
+    needs_server_settings: bool = False
+    """Another TimeZone or DateStyle could change its meaning."""
 
     def on(self, alias: str) -> str:
         return f"({quote_name(alias).join(self.pieces)}\n)"

@@ -39,7 +39,7 @@ class Rewriter:
         self._permissions, self._catalog = permissions, permissions.catalog
         self._path, self._tree, self._facts, self._reads, self._pins = path, tree, facts, reads, pins
         self._renamed: set[str] = set()
-        self.fenced = False
+        self.fenced = self.needs_server_settings = False
         self.meets_masks = False
         """The statement may read or write a column that the policy masks."""
         self.edits: list[Edit] = []
@@ -121,6 +121,7 @@ class Rewriter:
         self, use: RelationUse, guard: Guard, relations: list[tuple[RelationUse, Relation]], values: MaskedValues
     ) -> None:
         self.fenced |= guard.fenced
+        self.needs_server_settings |= any(condition.needs_server_settings for condition in guard.conditions)
         if use.statement and not all(rule.holds(self._path) for rule in guard.path_rules):
             hint = "Its row filter needs the schemas of its operators on the path, and no others that have them too."
             raise unsafe(f"{use.name} under this search path", f"{hint} Try RESET search_path.")

@@ -167,7 +167,8 @@ def _filter(
         if relation in family:
             guard.conditions.append(condition)
         elif set(table.column_names) <= set(relation.column_names):
-            guard.conditions.append(Condition(("", f"{others} OR {first}", *rest)))  # for this table's rows only
+            pieces = "", f"{others} OR {first}", *rest  # for this table's rows only
+            guard.conditions.append(Condition(pieces, condition.needs_server_settings))
         else:
             guard.conditions.append(Condition(("", others)))  # it may lack the columns that the filter needs
 
