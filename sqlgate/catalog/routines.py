@@ -77,11 +77,17 @@ def _name(word: str) -> str:
     return name[:63].decode(errors="ignore")
 
 
+def tokens_of(source: str) -> list[tuple[str, str]]:
+    """Each `string`, `word` and `mark`, with its kind. A word is spelt as the name that it stands for."""
+    found = ((match.lastgroup, match[0]) for match in _TOKEN.finditer(source))
+    return [(kind, _name(text) if kind == "word" else text) for kind, text in found if kind]
+
+
 @lru_cache(maxsize=4096)
 def _scan(source: str) -> Words:
-    found = [(match.lastgroup, match[0]) for match in _TOKEN.finditer(source) if match.lastgroup]
+    found = tokens_of(source)
     kinds = [kind for kind, _ in found] + [""] * 3
-    texts = [_name(text) if kind == "word" else text for kind, text in found] + [""] * 3
+    texts = [text for _, text in found] + [""] * 3
     names = Words(set(), set(), set(), set(), False)
     is_dynamic = "/*" in texts  # a nested comment, after which a quote may not be what it seems
     for index, (kind, _) in enumerate(found):

@@ -44,6 +44,20 @@ def relation_named(permissions: Permissions, path: SearchPath, text: str) -> Rel
     return relation
 
 
+def around_subquery(function: str, start: int, facts: Facts) -> tuple[str, str]:
+    """What must stand before and after a subquery that replaces this call: FROM takes a call, not a value."""
+    in_from = [
+        item["RangeFunction"]
+        for items in facts.aliases.values()
+        for item in items
+        for entry in item.get("RangeFunction", {}).get("functions", ())
+        if entry["List"]["items"][0].get("FuncCall", {}).get("location") == start
+    ]
+    if not in_from:
+        return "", ""
+    return "COALESCE(", ")" if in_from[0].keys() & {"alias", "ordinality", "is_rowsfrom"} else f") AS {function}"
+
+
 class Lookups:
     def __init__(self, permissions: Permissions, path: SearchPath, facts: Facts, pins: Pins) -> None:
         self._permissions, self._catalog, self._path = permissions, permissions.catalog, path
@@ -111,17 +125,8 @@ class Lookups:
         """These answer NULL for a missing name, whatever expression gives it."""
         start, end = source.span(first, source.after_group(source.after_name(first)))
         hidden = ",".join(map(str, sorted(self._permissions.hidden)))
-        in_from = [
-            item["RangeFunction"]
-            for items in facts.aliases.values()
-            for item in items
-            for entry in item.get("RangeFunction", {}).get("functions", ())
-            if entry["List"]["items"][0].get("FuncCall", {}).get("location") == start
-        ]
         if not facts.schema_change:
-            before, after = ("COALESCE(", ")") if in_from else ("", "")  # FROM takes a call, not a value
-            if in_from and not in_from[0].keys() & {"alias", "ordinality", "is_rowsfrom"}:
-                after += f" AS {function}"
+            before, after = around_subquery(function, start, facts)
             shown = f"{function}::pg_catalog.oid OPERATOR(pg_catalog.<>) ALL ('{{{hidden}}}')"
             self.edits += [
                 Edit(start, start, [f"{before}(SELECT {function} FROM (SELECT "]),
