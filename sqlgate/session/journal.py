@@ -18,7 +18,7 @@ from sqlgate.session.context import Context
 from sqlgate.session.execution import Execution
 from sqlgate.session.host import Host
 from sqlgate.sql.facts import Kind
-from sqlgate.sql.passwords import without_passwords
+from sqlgate.sql.passwords import without_password_values, without_passwords
 
 _COPY_PIECE: Final = 1 << 20
 _LONGEST_REASON: Final = 1000
@@ -36,7 +36,10 @@ def _text_to_keep(statement: Statement) -> bytes:
     """Of a statement that never ran. One that no policy can allow, such as ALTER ROLE, may carry a password."""
     refusal = statement.admission.refusal
     is_foreign = refusal.rule.startswith(_NEVER_DATA) if refusal else statement.admission.kind is Kind.SCRIPT
-    return without_passwords(statement.sql) if is_foreign else statement.sql
+    if is_foreign:
+        return without_passwords(statement.sql)
+    lacks_a_right = refusal and refusal.rule.startswith(("table", "column"))
+    return without_password_values(statement.sql) if lacks_a_right else statement.sql
 
 
 class Journal:
