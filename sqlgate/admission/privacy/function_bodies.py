@@ -1,53 +1,73 @@
-"""Shows the body and the settings of the owner's functions only where the agent may call them: they can hold keys."""
+"""Shows a function's body, settings and defaults, and the arguments that a trigger gives it, only to an agent that may
+call it: they can hold keys."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Final
 
 from sqlgate.admission.permissions import Permissions
-from sqlgate.admission.pins import Pins
 from sqlgate.admission.privacy.guard import Guard
 from sqlgate.catalog.model import FIRST_USER_OID
-from sqlgate.errors import Refusal
 from sqlgate.scanning.markers import WITHHELD
-from sqlgate.sql.facts import Facts
-from sqlgate.sql.rewrite import Edit
+from sqlgate.sql.grammar import quote_text
 
-_SHOW_A_BODY: Final = frozenset({"pg_get_functiondef", "pg_get_function_sqlbody"})
+_EQUALS: Final = "OPERATOR(pg_catalog.=)"
+_WITHHELD: Final = quote_text(WITHHELD.decode())
+_STRING: Final = "'(?:[^']|'')*'"
+_TRIGGER_ARGUMENTS: Final = quote_text(f"[(]{_STRING}(?:, {_STRING})*[)]$")
+_OWN_FUNCTION: Final = "pg_catalog.split_part(specific_name::pg_catalog.text, '_', -1)::pg_catalog.oid"
+_TRIGGERS_FUNCTION: Final = (
+    "(SELECT t.tgfoid FROM pg_catalog.pg_trigger t"
+    f" JOIN pg_catalog.pg_class c ON c.oid {_EQUALS} t.tgrelid"
+    f" JOIN pg_catalog.pg_namespace n ON n.oid {_EQUALS} c.relnamespace"
+    f" WHERE (n.nspname, c.relname, t.tgname) {_EQUALS} (event_object_schema, event_object_table, trigger_name))"
+)
 
 
-def _is_shown(permissions: Permissions, oid: str) -> str:
+def _is_among(functions: Iterable[int], oid: str) -> str:
     """By those that may be seen, so that a function created since the catalog was read is not."""
-    shown = ",".join(map(str, permissions.readable_functions))
     return (
         f"({oid} OPERATOR(pg_catalog.<) {FIRST_USER_OID}::pg_catalog.oid"
-        f" OR {oid} OPERATOR(pg_catalog.=) ANY ('{{{shown}}}'::pg_catalog.oid[]))"
+        f" OR {oid} {_EQUALS} ANY ('{{{','.join(map(str, functions))}}}'::pg_catalog.oid[]))"
     )
+
+
+def is_shown(permissions: Permissions, oid: str) -> str:
+    return _is_among(permissions.readable_functions, oid)
+
+
+def _shows_arguments(permissions: Permissions, oid: str) -> str:
+    """An extension's code is public, but what the owner passes to it is not."""
+    catalog = permissions.catalog
+    readable = (catalog.functions[each] for each in permissions.readable_functions)
+    triggers = (f for f in readable if catalog.types[f.returns].name == "trigger")
+    return _is_among((function.oid for function in triggers if permissions.may_call(function)), oid)
+
+
+def trigger_text(permissions: Permissions, text: str, function: str) -> str:
+    """Of SQL for a text that ends in a trigger's call, and for the OID of its function."""
+    withheld = f"pg_catalog.regexp_replace({text}, {_TRIGGER_ARGUMENTS}, {quote_text(f'({_WITHHELD})')})"
+    return f"CASE WHEN {_shows_arguments(permissions, function)} THEN {text} ELSE {withheld} END"
+
+
+def arguments_of(permissions: Permissions, oid: str) -> str:
+    """A function's identity has its arguments without their defaults."""
+    whole, bare = (f"pg_catalog.pg_get_function_{part}({oid})" for part in ("arguments", "identity_arguments"))
+    return f"CASE WHEN {is_shown(permissions, oid)} THEN {whole} ELSE {bare} END"
 
 
 def mask_bodies(guard: Guard, permissions: Permissions) -> None:
     """Adds to the guard of a catalog."""
-    if guard.relation.name == "pg_proc":
-        shown = _is_shown(permissions, "oid")
-        guard.masks |= {name: f"CASE WHEN {shown} THEN {name} END" for name in ("prosqlbody", "proconfig")}
-        guard.masks["prosrc"] = f"CASE WHEN {shown} THEN prosrc ELSE '{WITHHELD.decode()}' END"
-    elif guard.relation.name == "routines":
-        shown = _is_shown(permissions, "pg_catalog.split_part(specific_name::pg_catalog.text, '_', -1)::pg_catalog.oid")
-        masked = f"CASE WHEN {shown} THEN routine_definition END::information_schema.character_data"
-        guard.masks["routine_definition"] = masked
-
-
-def guard_calls(permissions: Permissions, facts: Facts, pins: Pins) -> Iterator[Edit]:
-    """Turns the argument into NULL, for which these functions return NULL."""
-    for call in facts.calls:
-        if call.name.name in _SHOW_A_BODY and call.name.schema in (None, "pg_catalog") and call.arguments:
-            source = pins.source
-            opening = source.after_name(source.at(call.position))
-            start, end = source.tokens[opening].end, source.tokens[source.after_group(opening) - 1].start
-            yield Edit(start, start, ["(SELECT f.oid FROM (SELECT ("])
-            yield Edit(end, end, [f")::pg_catalog.oid) AS f (oid) WHERE {_is_shown(permissions, 'f.oid')})"])
-    # `(x).f` is a call too, and so is `t.f` where `t` is a function's result.
-    fields = set(facts.fields)
-    if any("RangeFunction" in item for items in facts.aliases.values() for item in items):
-        fields.update(name for qualifier, name in facts.mentions if qualifier)
-    if called := fields & _SHOW_A_BODY:
-        raise Refusal("function", f"permission denied for .{min(called)}", f"Write {min(called)}(oid).")
+    name = guard.relation.name
+    if name == "pg_proc":
+        shown = is_shown(permissions, "oid")
+        guard.masks |= {c: f"CASE WHEN {shown} THEN {c} END" for c in ("prosqlbody", "proconfig", "proargdefaults")}
+        guard.masks["prosrc"] = f"CASE WHEN {shown} THEN prosrc ELSE {_WITHHELD} END"
+    elif column := {"routines": "routine_definition", "parameters": "parameter_default"}.get(name):
+        shown = is_shown(permissions, _OWN_FUNCTION)
+        guard.masks[column] = f"CASE WHEN {shown} THEN {column} END::information_schema.character_data"
+    elif name == "pg_trigger":
+        withheld = f"pg_catalog.decode(pg_catalog.repeat('{WITHHELD.hex()}00', tgnargs), 'hex')"
+        guard.masks["tgargs"] = f"CASE WHEN {_shows_arguments(permissions, 'tgfoid')} THEN tgargs ELSE {withheld} END"
+    elif name == "triggers":
+        text = trigger_text(permissions, "action_statement::pg_catalog.text", _TRIGGERS_FUNCTION)
+        guard.masks["action_statement"] = f"{text}::information_schema.character_data"

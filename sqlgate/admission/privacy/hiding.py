@@ -29,6 +29,11 @@ _NAME_COLUMNS: Final = (
     *((f"{kind}_schema", f"{kind}_name") for kind in ("table", "view", "sequence", "object", "foreign_table")),
     ("event_object_schema", "event_object_table"),
 )
+# The parts of a relation that have an OID, and so a comment, of their own.
+_PARTS: Final = (
+    *(("pg_constraint", "conrelid"), ("pg_constraint", "confrelid"), ("pg_trigger", "tgrelid")),
+    *(("pg_rewrite", "ev_class"), ("pg_policy", "polrelid"), ("pg_statistic_ext", "stxrelid")),
+)
 _STATISTICS: Final = ("pg_stats", "pg_stats_ext", "pg_stats_ext_exprs")
 _SPATIAL_TYPES: Final = ("geometry", "geography", "raster")
 # Qualified, since the agent's search path can put other operators before the built-in ones.
@@ -72,6 +77,10 @@ def catalog_guard(
     for column in columns:
         if column in _OID_COLUMNS or column in _OWN_OID_COLUMNS.get(relation.name, ()):
             guard.conditions.append(Condition(("(", f".{column} {_DIFFERS} ALL ({oids})) IS NOT FALSE")))
+    if relation.name == "pg_description":
+        parts = (f"SELECT p.oid FROM pg_catalog.{c} p WHERE p.{key} {_EQUALS} ANY (h.oids)" for c, key in _PARTS)
+        of_hidden = f"SELECT p.oid FROM (SELECT {oids}) AS h (oids), LATERAL ({' UNION ALL '.join(parts)}) p"
+        guard.conditions.append(Condition(("(", f".objoid {_EQUALS} ANY ({of_hidden})) IS NOT TRUE")))
     names = _names_of(unseen)
     guard.conditions += [_not_among(*pair, names) for pair in _NAME_COLUMNS if {*pair} <= {*columns}]
     if relation.name.endswith(("udt_privileges", "udt_grants")):

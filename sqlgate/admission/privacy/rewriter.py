@@ -5,7 +5,8 @@ from functools import cached_property
 
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.pins import Pins
-from sqlgate.admission.privacy.function_bodies import guard_calls, mask_bodies
+from sqlgate.admission.privacy.definitions import Definitions
+from sqlgate.admission.privacy.function_bodies import mask_bodies
 from sqlgate.admission.privacy.guard import Guard, unsafe
 from sqlgate.admission.privacy.hiding import catalog_guard, lists_tables, without_hidden
 from sqlgate.admission.privacy.index_order import (
@@ -104,7 +105,7 @@ class Rewriter:
                 continue
             if guard.private or guard.conditions:
                 self._guard(use, guard, relations, values)
-        self.edits += guard_calls(self._permissions, self._facts, self._pins)
+        self.edits += Definitions(self._permissions, self._facts, self._pins, self._catalog_guard).edits()
         if self.avoids_index_scans:  # or a statement that was prepared before could keep its plan
             self.edits.append(Edit(0, 0, ["/* no index scans */ "]))
         if self._renamed:
