@@ -42,6 +42,9 @@ class Column(NamedTuple):
     category: str = ""
     """The letter in pg_type.typcategory, if it is known."""
     name: bytes = b""
+    table: int = 0
+    number: int = 0
+    """With `table`, the stored column that it shows unchanged, if there is one."""
 
     @property
     def scalar_syntax(self) -> Syntax | None:
@@ -65,8 +68,8 @@ def columns_of(row_description: bytes, category_of: Callable[[int], str]) -> lis
     columns, at = [], 7
     for _ in range(INT16.unpack_from(row_description, 5)[0]):
         start, at = at, row_description.index(b"\0", at) + 1
-        _, _, oid, _, _, binary = _FIELD.unpack_from(row_description, at)
-        columns.append(Column(oid, bool(binary), category_of(oid), row_description[start : at - 1]))
+        table, number, oid, _, _, binary = _FIELD.unpack_from(row_description, at)
+        columns.append(Column(oid, bool(binary), category_of(oid), row_description[start : at - 1], table, number))
         at += _FIELD.size
     return columns
 

@@ -7,20 +7,18 @@ from typing import Final, NamedTuple, get_args
 from sqlgate.catalog.model import Catalog, Column, Relation
 from sqlgate.policy.fields import Mask
 from sqlgate.policy.scan import Scan, Secret
-from sqlgate.scanning import labels, names
+from sqlgate.scanning import credentials, labels, names
 from sqlgate.scanning.presidio import Recognizers
 from sqlgate.scanning.sampling import Sample, holds_text
 from sqlgate.scanning.secrets import could_be_card
 from sqlgate.scanning.text import Findings, Patterns
 
-_ANYWHERE: Final = re.compile(
-    rb"\$(?:2[abxy]|argon2\w+|scrypt|[156yP])\$\S{20}|pbkdf2[_:]sha\d+[$:]|SCRAM-SHA-256\$|://[^\s:/@]*+:[^\s/@]++@"
-)
 _SHAPES: Final = {
     "phone": re.compile(rb"\+[1-9](?:[ ().-]{0,2}\d){8,14}|\(\d{3}\) \d{3}-\d{4}"),
     "bank_account": re.compile(rb"[A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){3,7}(?: ?[A-Z0-9]{1,3})?"),
 }
 _RANDOM: Final = re.compile(rb"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+/]{24,}=*")
+_PIN: Final = re.compile(rb"\d{4,8}")
 # A key with a value in JSON, hstore, YAML or a query string.
 _KEY: Final = re.compile(
     rb'(?m)(?:"([\w .-]{2,64})\\*"\s*(?::|=>)|^ *:?(\w{2,64}):\s|(?<!\w)(\w{2,64})=)'
@@ -65,13 +63,19 @@ class Classifier:
         kind, is_text = self._catalog.base_type(column.type), holds_text(self._catalog, column)
         by_name = list(names.column_kinds(table, column.name))
         if not is_text and kind.name != "uuid":  # prompt_tokens is a count, and password_set a flag
-            is_code = re.search(r"(^|_)(pin|otp|passcode)(_code)?$", column.name.lower())
+            is_code = re.search(r"(^|_)(pin|otp|passcode)(_code)?$", column.name.lower()) or names.admits(
+                table, column.name
+            )
             by_name = [k for k in by_name if kind.category != "B" and (k in _CAN_BE_NUMBERS or is_code)] + [
                 k for k in by_name if k == "ip_address" and kind.category == "I"
             ]
+        if column.name in sample.references and names.admits(table, column.name):
+            by_name = []
         values = sample.values.get(column.name, [])
         mentions = self._mentions(column.name, values)
         shaped = self._shapes(table, column.name, values, is_text)
+        if column.name not in sample.in_foreign_keys and _holds_codes(column.name, values):
+            shaped.add("secret")
         keyed = _kinds_under_keys(table, column.name, sample) if is_text else set()
         by_value = sorted({*mentions, *shaped, *keyed})
         if not (by_name or by_value):
@@ -96,8 +100,7 @@ class Classifier:
         kinds = {kind for kind, shape in _SHAPES.items() if sum(map(bool, map(shape.fullmatch, values))) > most}
         if "bank_account" in kinds and sum(map(_passes_iban_check, values)) <= most:
             kinds.remove("bank_account")
-        if _ANYWHERE.search(b"\n".join(values)):
-            kinds.add("password")
+        kinds |= credentials.kinds_in(b"\n".join(values))
         if not labels.says_identifier(b"", 0, column.encode()):
             # One identifier in ten passes the Luhn check by chance, and nearly every card number does.
             if sum(value.isdigit() and could_be_card(value) for value in values) > most:
@@ -105,6 +108,15 @@ class Classifier:
             if names.holds_accounts(table) and sum(map(bool, map(_RANDOM.fullmatch, values))) > most:
                 kinds.add("secret")
         return kinds.union(self._recognizers.kinds(values) if self._recognizers and is_text else ())
+
+
+def _holds_codes(column: str, values: list[bytes]) -> bool:
+    if labels.says_identifier(b"", 0, column.encode()) or not names.may_hold_codes(column):
+        return False
+    is_pin = names.is_pin(column)
+    return (
+        sum(bool(is_pin and _PIN.fullmatch(each)) or credentials.is_random(each) for each in values) > len(values) / 2
+    )
 
 
 def _passes_iban_check(value: bytes) -> bool:

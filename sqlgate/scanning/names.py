@@ -10,7 +10,8 @@ _WORD_BREAK: Final = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|\W+")
 _CREDENTIAL: Final = (
     r"\w*pass(wor|w)ds?|passphrase|passcode|pwd|pw_?hash|\w*secrets?|credentials?|t?otp|jwt|cookies?"
     r"|(api|access|private|signing|encryption|session|ssh|auth|master|licen[cs]e|activation|reset)_?keys?"
-    r"|(recovery|backup|auth|authorization|reset|verification)_codes?|(access|refresh|auth|api)?tokens?"
+    r"|(recovery|backup|auth|authorization|reset|verification|invite|invitation|activation|login|magic)_codes?"
+    r"|(access|refresh|auth|api)?tokens?|^(http_|proxy_|x_)?authorization(_headers?)?$|(basic_auth|auth_headers?)$"
     r"|(mfa|2fa|two_factor)_(seed|key|code)s?|security_answer|mnemonic|seed_phrase|session_data|dsn"
     r"|(smtp|db|mail|ftp|user|admin|proxy)_(pass|pw)|connection_string"
 )
@@ -20,6 +21,15 @@ _ABOUT_A_SECRET: Final = re.compile(
     r"|expiry|expires|ttl|enabled|required|used|usages?|limit|consent|prices?|transfers?|balances?)$"
 )
 _SECRET_IN_AN_ACCOUNT: Final = re.compile(r"(^|_)(salt|pass|pw|pin|verifier)$|^(hash|digest|seed|key|nonce)$")
+_ADMISSIONS: Final = re.compile(
+    r"(^|_)(invit(e|ation)|reset|verification|confirmation|activation|challenge|magic_link|mfa|2fa|two_factor)s?"
+    r"(_(code|key|link|request)s?)?$"
+)
+_CODE: Final = re.compile(r"(^|_)(code|key|pin)s?$")
+_NAMES_A_THING: Final = re.compile(
+    r"(^|_)(idempoten\w+|dedup\w*|cache|s3|object|storage|file|blob|image|public|publishable|primary|foreign|natural"
+    r"|surrogate|business|hash|partition|sort|row|routing|external|lookup|unique)_keys?$"
+)
 # Personal data counts by how a name ends: billing_email holds one, and email_verified does not.
 _ENDINGS: Final = {
     "card": r"credit_?card|card_?(number|num|no)|cc_?(number|num)|pan|cvv2?|cvc|(card|atm)_pin",
@@ -79,9 +89,26 @@ def column_kinds(table: Relation, column: str) -> tuple[str, ...]:
         return ("person_name",)
     if _SECRET_IN_AN_ACCOUNT.search(name) and holds_accounts(table):
         return ("secret",)
+    if admits(table, column):
+        return ("secret",)
     if _ROW_COPY.fullmatch(name) and _AUDIT.search(table_name):
         return ("row_copy",)
     return kinds_of(column)
+
+
+def admits(table: Relation, column: str) -> bool:
+    """An invitation's code lets its holder in, however short it is."""
+    return _words(column) in ("code", "key", "pin") and bool(_ADMISSIONS.search(_words(table.name)))
+
+
+def may_hold_codes(column: str) -> bool:
+    """Only its values tell an access code from a country's."""
+    return bool(_CODE.search(_words(column))) and not _NAMES_A_THING.search(_words(column))
+
+
+def is_pin(column: str) -> bool:
+    """Not `pin_code`, which is India's postcode."""
+    return _words(column).rpartition("_")[2] == "pin"
 
 
 def holds_accounts(table: Relation) -> bool:

@@ -38,11 +38,20 @@ class Sample(NamedTuple):
     unreadable: frozenset[str] = frozenset()
     problem: str = ""
     """Why there is no sample."""
+    references: frozenset[str] = frozenset()
+    """The columns of its foreign keys."""
+    in_foreign_keys: frozenset[str] = frozenset()
+    """Those, and the ones that foreign keys point at."""
 
 
 def holds_text(catalog: Catalog, column: Column) -> bool:
     base = catalog.base_type(column.type)
     return base.oid in _BYTEA_AND_TSVECTOR or columns.Column(base.oid, False, base.category).syntax is not None
+
+
+def _is_telling(catalog: Catalog, column: Column) -> bool:
+    is_wide = catalog.base_type(column.type).oid in _BIGINT_AND_NUMERIC
+    return holds_text(catalog, column) or is_wide or names.is_pin(column.name)
 
 
 class Sampler:
@@ -83,8 +92,7 @@ class Sampler:
         wanted = [
             column.name
             for column in table.columns
-            if (holds_text(catalog, column) or catalog.base_type(column.type).oid in _BIGINT_AND_NUMERIC)
-            and (column.name not in unreadable or not readable)
+            if _is_telling(catalog, column) and (column.name not in unreadable or not readable)
         ]
         values: dict[str, list[bytes]] = {}
         for first in range(0, len(wanted), _COLUMNS_PER_QUERY):
@@ -99,7 +107,18 @@ class Sampler:
                 source = f"SELECT {quote_name(key)} FROM {quote_name(table.schema, table.name)} LIMIT {_MAX_KEYS}"
                 found = await self._fetch(f"SELECT DISTINCT left(k::text, 100) FROM ({source}) AS t (k)")
                 keys += [name for (name,) in found if name]
-        return Sample(values, tuple(keys), unreadable)
+        if not any(map(names.may_hold_codes, table.column_names)):
+            return Sample(values, tuple(keys), unreadable)
+        references = await self._in_foreign_keys(table, "conrelid", "conkey")
+        referenced = await self._in_foreign_keys(table, "confrelid", "confkey")
+        return Sample(values, tuple(keys), unreadable, references=references, in_foreign_keys=references | referenced)
+
+    async def _in_foreign_keys(self, table: Relation, side: str, key: str) -> frozenset[str]:
+        found = await self._fetch(
+            f"SELECT attname::text FROM pg_constraint JOIN pg_attribute ON attrelid = {side} AND attnum = ANY ({key})"
+            f" WHERE contype = 'f' AND {side} = {table.oid}"
+        )
+        return frozenset((name or b"").decode() for (name,) in found)
 
     async def _rows_of(self, table: Relation, wanted: list[str]) -> list[list[bytes | None]]:
         texts = ", ".join(f"left(t.{quote_name(name)}::text, {_LONGEST_VALUE})" for name in wanted)

@@ -12,6 +12,7 @@ from sqlgate.policy.scan import Scan, owner_regex
 from sqlgate.scanning import copy_lines, literals
 from sqlgate.scanning.columns import JSONB, JSONB_VERSION, UNKNOWN, Column, Syntax, columns_of, with_texts
 from sqlgate.scanning.markers import WITHHELD
+from sqlgate.scanning.sources import CopyLabels, Sources
 from sqlgate.scanning.text import Findings, Patterns
 from sqlgate.wire.messages import INT32, message
 
@@ -22,6 +23,7 @@ _COPY_EXTENSION_AT: Final = len(_COPY_SIGNATURE) + 4
 _UNKNOWN_TEXT: Final = Column(UNKNOWN, False)
 _UNKNOWN_BINARY: Final = Column(UNKNOWN, True)
 _TEXT: Final = Column(25, False)
+_NO_LABELS: Final = CopyLabels([], b"")
 _BEYOND: Final = (1 << 62, 1 << 62)
 _int32_at: Final = INT32.unpack_from
 
@@ -59,13 +61,13 @@ class Scanner:
         ]
         self.reads_results = bool(self._passes)
 
-    def rows(self, data: bytes, columns: Sequence[Column]) -> tuple[bytes, Findings]:
+    def rows(self, data: bytes, columns: Sequence[Column], sources: Sources | None = None) -> tuple[bytes, Findings]:
         """Whole DataRow messages. A cell beyond `columns` is scanned as one of unknown type."""
-        return self._scan(data, columns, _UNKNOWN_TEXT)
+        return self._scan(data, columns, _UNKNOWN_TEXT, sources)
 
-    def copy_rows(self, data: bytes, binary: bool) -> tuple[bytes, Findings]:
+    def copy_rows(self, data: bytes, binary: bool, sources: Sources | None = None) -> tuple[bytes, Findings]:
         """Whole CopyData messages from the server, which sends a row in each."""
-        return self._scan(data, (), _UNKNOWN_BINARY) if binary else self._scan(data, None, _UNKNOWN_TEXT)
+        return self._scan(data, () if binary else None, _UNKNOWN_BINARY if binary else _UNKNOWN_TEXT, sources)
 
     def text(self, value: bytes) -> tuple[bytes, Findings]:
         """A field of an error, a notice or a notification."""
@@ -79,12 +81,23 @@ class Scanner:
         """The index of the first deny pattern found in a statement or a parameter."""
         return next((index for index, regex in enumerate(self._denied) if regex.search(data)), None)
 
-    def _scan(self, data: bytes, columns: Sequence[Column] | None, other: Column) -> tuple[bytes, Findings]:
+    def _scan(
+        self, data: bytes, columns: Sequence[Column] | None, other: Column, sources: Sources | None
+    ) -> tuple[bytes, Findings]:
         """Without `columns`, each message is a line of text."""
         findings = Findings()
         for regex, change in self._passes:
-            if (hit := _Hit(regex, data)).start < len(data):
-                data = self._revise(data, hit, columns, other, change, findings)
+            if (hit := _Hit(regex, data)).start >= len(data):
+                continue
+            labelled, fields = columns, _NO_LABELS
+            if sources and change == self._redact:
+                if columns is None:
+                    fields = sources.of_copy()
+                elif other.binary:
+                    labelled = [Column(25, True, name=label) if label else other for label in sources.of_copy().fields]
+                else:
+                    labelled = sources.of_row(columns)
+            data = self._revise(data, hit, labelled, fields, other, change, findings)
         return data, findings
 
     def _revise(
@@ -92,6 +105,7 @@ class Scanner:
         data: bytes,
         hit: _Hit,
         columns: Sequence[Column] | None,
+        labels: CopyLabels,
         other: Column,
         change: Change,
         findings: Findings,
@@ -103,7 +117,7 @@ class Scanner:
             if end <= hit.start:
                 continue
             if columns is None:
-                body = self._line(data[start + 5 : end], change, findings)
+                body = self._line(data[start + 5 : end], labels, change, findings)
             else:
                 body = _cells(data, start + 5, end, hit, columns, other, change, findings)
             hit.move_past(end)
@@ -112,9 +126,13 @@ class Scanner:
                 copied = end
         return b"".join((*parts, data[copied:])) if parts else data
 
-    def _line(self, body: bytes, change: Change, findings: Findings) -> bytes | None:
+    def _line(self, body: bytes, labels: CopyLabels, change: Change, findings: Findings) -> bytes | None:
         line = body.removesuffix(b"\n")
-        if change == self._redact:  # no secret's pattern crosses a tab or a comma
+        if labels != _NO_LABELS:
+            fields, delimiter = copy_lines.split(line)
+            names = labels.fields if len(labels.fields) == len(fields) else [labels.other] * len(fields)
+            changed = delimiter.join(self._field(*pair, findings) for pair in zip(fields, names, strict=True))
+        elif change == self._redact:  # no secret's pattern crosses a tab or a comma
             changed = self._patterns.redact(line, findings)
         else:
             fields, delimiter = copy_lines.split(line)
@@ -123,6 +141,11 @@ class Scanner:
                     fields[at] = copy_lines.changed(field, delimiter, self._withheld_literal)
             changed = delimiter.join(fields)
         return None if changed == line else changed + body[len(line) :]
+
+    def _field(self, field: bytes, label: bytes, findings: Findings) -> bytes:
+        """A label is that of the value's start, which in CSV may follow a quote."""
+        quote = b'"' * field.startswith(b'"')
+        return quote + self._patterns.redact(field[len(quote) :], findings, label)
 
     def _redact(self, value: bytes, column: Column, findings: Findings) -> bytes:
         label = column.name if column.scalar_syntax is Syntax.PLAIN else b""

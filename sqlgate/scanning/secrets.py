@@ -10,6 +10,7 @@ from typing import Final, NamedTuple
 
 from sqlgate.policy.scan import Secret
 from sqlgate.scanning import labels
+from sqlgate.scanning.credentials import changes_of_class
 
 Span = tuple[int, int]
 
@@ -46,7 +47,6 @@ _API_KEYS: Final = (
 )
 _RANDOM_LOOKING: Final = re.compile(rb"[A-Za-z0-9]{16}|[a-z][A-Z]")
 _ALSO_STARTS_NAMES: Final = (b"sk-", b"xai-", b"xapp-", b"hf_", b"npm_", b"gsk_", b"ASIA")
-_CHANGE_OF_CLASS: Final = re.compile(rb"[a-z](?=[A-Z][^a-z]|[A-Z].[^a-z]|\d)|\d(?=[A-Za-z])|[A-Z](?=\d)")
 _UUID: Final = re.compile(rb"(?:-[0-9a-f]{4}){3}-")
 
 
@@ -117,7 +117,7 @@ def _api_keys(value: bytes, start: int, end: int, _column: bytes) -> Iterator[Sp
     key = value[start:end]
     if not key.startswith(b".") and value[start - 1 : start].isalnum():
         return
-    if key.startswith(_ALSO_STARTS_NAMES) and (len(_CHANGE_OF_CLASS.findall(key)) < 3 or _UUID.search(key)):
+    if key.startswith(_ALSO_STARTS_NAMES) and (changes_of_class(key) < 3 or _UUID.search(key)):
         return
     if _RANDOM_LOOKING.search(key):
         yield start, end

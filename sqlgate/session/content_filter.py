@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from sqlgate.admission.authorize import Exposure
 from sqlgate.scanning.scanner import Column, Findings, Scanner, columns_of
+from sqlgate.scanning.sources import Sources
 from sqlgate.session.context import Context
 from sqlgate.session.execution import Execution
 from sqlgate.trust.injection import CredentialExposure
@@ -35,10 +36,11 @@ class ContentFilter:
         self._columns = columns_of(row_description, lambda oid: types[oid].category if oid in types else "")
 
     def rows(self, scanner: Scanner, execution: Execution, data: bytes) -> bytes:
+        sources = Sources(self._context.catalog, execution.effects.columns_read, execution.statement.sql)
         if data[0] == messages.COPY_DATA:
-            data, findings = scanner.copy_rows(data, "binary" in execution.statement.admission.options)
+            data, findings = scanner.copy_rows(data, "binary" in execution.statement.admission.options, sources)
         else:
-            data, findings = scanner.rows(data, self._columns)
+            data, findings = scanner.rows(data, self._columns, sources)
         if findings:
             self._note(execution, findings)
         return data
