@@ -20,6 +20,7 @@ from sqlgate.setup.inspection import inspect, own_tables
 from sqlgate.setup.spelling import column_name
 from sqlgate.setup.starter import starter_policy
 from sqlgate.setup.survey import read_survey
+from sqlgate.setup.trigger_copies import read_code
 from sqlgate.setup.versions import newer_server
 from sqlgate.wire.conninfo import Upstream
 
@@ -42,7 +43,8 @@ def init(upstream: str | None, agent: str, force: bool, seconds: int, config: Pa
     database = Upstream.parse(url)
     catalog, survey = read_survey(database)
     sampled = [table for table in own_tables(catalog, survey) if not runs_unknown_code(catalog, table)]
-    exposure = Exposure(catalog, survey, inspect(database, catalog, sampled, sampling.ROWS, seconds))
+    inspection = inspect(database, catalog, sampled, sampling.ROWS, seconds)
+    exposure = Exposure(catalog, survey, inspection, read_code(database))
     content = starter_policy(upstream, agent, catalog, exposure).encode()
     policy = parse(content, config).policy
     private = bool({"password", "sslpassword"} & conninfo_to_dict(upstream or "").keys())
@@ -73,8 +75,7 @@ def _report(exposure: Exposure) -> None:
             click.echo(printable(f"Left out {table.full_name}: {doubt}"))
             continue
         for column, hidden in exposure.hidden(table).items():
-            action = f"Masked ({hidden.mask})" if hidden.mask else "Left out"
-            click.echo(printable(f"{action} {column_name(table, column)}: {hidden.reason}"))
+            click.echo(printable(f"Masked ({hidden.mask}) {column_name(table, column)}: {hidden.reason}"))
     for suspect in exposure.mentioned:
         click.echo(printable(f"Left to redaction {column_name(suspect.table, suspect.column)}: {suspect.reason}"))
 

@@ -13,6 +13,7 @@ from sqlgate.policy import file
 from sqlgate.replay.learning import Learner, as_diff
 from sqlgate.setup.advice import settings_without_effect, upstream_advice
 from sqlgate.setup.survey import read_survey
+from sqlgate.setup.trigger_copies import published_copies, read_code
 from sqlgate.wire.conninfo import Upstream
 
 
@@ -38,10 +39,12 @@ def check(path: Path | None, as_json: bool, config: Path) -> None:
     except SqlgateError as error:
         problems = str(error).split("\n")
     else:
-        catalog, survey = read_survey(Upstream.parse(rules.upstream, rules.password_command))
+        upstream = Upstream.parse(rules.upstream, rules.password_command)
+        catalog, survey = read_survey(upstream)
         problems = [*filter(None, [rules.exposure_problem()]), *settings_without_effect(rules, catalog)]
         try:
             check_rules(rules, catalog)
+            problems += published_copies(rules, catalog, read_code(upstream))
             advice = upstream_advice(rules, catalog, survey)
             if rules.shadow_policy:
                 file.load(rules.shadow_policy, own_rules=True)

@@ -1,7 +1,8 @@
 """What a starter policy leaves out and what it masks, each with its reason."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+import re
+from collections.abc import Collection, Iterator
+from typing import Final, NamedTuple
 
 from sqlgate.admission.builtins import is_harmless
 from sqlgate.admission.privacy.hiding import lists_tables
@@ -10,11 +11,14 @@ from sqlgate.policy.fields import Mask
 from sqlgate.scanning import names
 from sqlgate.setup.inspection import Inspection, own_tables
 from sqlgate.setup.survey import Survey
+from sqlgate.setup.trigger_copies import Code, copies
+
+_KEY_OR_TIME: Final = re.compile(r"(^|_)id$|Id$|_at$|At$")
 
 
 class Hidden(NamedTuple):
-    mask: Mask | None
-    """None leaves the column off its table's list: a mask would show a number or a date as NULL."""
+    mask: Mask
+    """The column stays on its table's list, since an ORM names every column."""
     reason: str
 
 
@@ -32,7 +36,7 @@ def spatial_metadata(catalog: Catalog, survey: Survey) -> list[Relation]:
 
 
 class Exposure:
-    def __init__(self, catalog: Catalog, survey: Survey, inspection: Inspection) -> None:
+    def __init__(self, catalog: Catalog, survey: Survey, inspection: Inspection, code: Code) -> None:
         self._catalog, self._survey, self._inspection = catalog, survey, inspection
         self.tables, self.metadata = own_tables(catalog, survey), spatial_metadata(catalog, survey)
         self._hidden: dict[int, dict[str, Hidden]] = {table.oid: {} for table in self.tables}
@@ -45,19 +49,23 @@ class Exposure:
         has_sessions = any(map(names.holds_sessions, self.tables))
         for table in self.tables:
             self._hide_copies(table, has_sessions)
+        self._filled: dict[int, str] = {}
+        """The tables into which a trigger or a rule inserts hidden values, with the cause."""
+        while self._hide_what_triggers_copy(code):
+            pass
         self.left_out = {table.oid: doubt for table in self.tables if (doubt := next(self._doubts(table), None))}
 
     def hidden(self, table: Relation) -> dict[str, Hidden]:
         return self._hidden.get(table.oid, {})
 
-    def _hide(self, table: Relation, name: str, mask: Mask | None, reason: str) -> None:
+    def _hide(self, table: Relation, name: str, mask: Mask, reason: str) -> None:
         """In its parents and children too, which show the same rows."""
         for other in self._catalog.reachable(table, "parent", "child"):
             for column in other.columns:
                 if column.name == name and other.oid in self._hidden:
                     kind = self._catalog.base_type(column.type)
                     shows_marker = kind.category == "S" or kind.name in ("json", "jsonb")
-                    self._hidden[other.oid].setdefault(name, Hidden(mask if shows_marker else None, reason))
+                    self._hidden[other.oid].setdefault(name, Hidden(mask if shows_marker else "null", reason))
 
     def _hide_copies(self, table: Relation, has_sessions: bool) -> None:
         hidden = self.hidden(table)
@@ -65,14 +73,38 @@ class Exposure:
             kind = self._catalog.base_type(column.type)
             if column.name in self._inspection.unreadable.get(table.oid, ()) and table.oid in self._survey.privileges:
                 if "SELECT" in self._survey.privileges[table.oid]:
-                    self._hide(table, column.name, None, "the upstream role cannot read it")
+                    self._hide(table, column.name, "null", "the upstream role cannot read it")
             elif has_sessions and column.name in ("session_id", "sessionId", "sid") and kind.category == "S":
                 self._hide(table, column.name, "hash", "a session's id may be its cookie")
         for column in table.columns:
             if hidden.keys() & self._catalog.generated_from(table, column):
                 self._hide(table, column.name, "redact", "generated from a hidden column")
             elif hidden and self._catalog.base_type(column.type).name == "tsvector":
-                self._hide(table, column.name, None, "may index a hidden column")
+                self._hide(table, column.name, "null", "may index a hidden column")
+
+    def _private(self, table: Relation) -> Collection[str]:
+        """Of a table that is left out for its contents, that is all but its keys and times."""
+        family = self._catalog.reachable(table, "parent")
+        hidden = {name for member in family for name in self.hidden(member)}
+        if any(member.oid in self._filled or _closed(member) for member in family):
+            hidden.update(name for name in table.column_names if not _KEY_OR_TIME.search(name))
+        return hidden
+
+    def _hide_what_triggers_copy(self, code: Code) -> bool:
+        """True if it found more, which another trigger may copy further."""
+        found = False
+        for copy in list(copies(self._catalog, code, self._private)):
+            target = copy.target
+            if target.oid in self._filled:
+                continue
+            can_be_masked = any(member.oid in self._hidden for member in self._catalog.reachable(target, "parent"))
+            if copy.column and not copy.is_insert and can_be_masked:
+                self._hide(target, copy.column, "redact", f"may be filled {copy.cause}")
+                self._hide_copies(target, has_sessions=False)
+            else:
+                self._filled[target.oid] = copy.cause
+            found = True
+        return found
 
     def _doubts(self, table: Relation) -> Iterator[str]:
         catalog, survey, unsampled = self._catalog, self._survey, self._inspection.unsampled
@@ -84,6 +116,8 @@ class Exposure:
         for other in (*catalog.reachable(table, "source", "child"), *catalog.reachable(table, "parent")):
             if what := _closed(other):
                 yield f"it shares rows with {other.full_name}, which may hold {what}"
+            if cause := self._filled.get(other.oid):
+                yield f"{'it' if other is table else other.full_name} may be filled {cause}"
         for view in sources:
             for source in catalog.linked("source", view):
                 family = catalog.reachable(source, "parent")
@@ -98,7 +132,7 @@ class Exposure:
         is_known = len(sources) > 1 and not any(other.oid in unsampled for other in sources[1:])
         if table.oid in unsampled and not (table.kind == "v" and is_known and "57014" in unsampled[table.oid]):
             yield f"it could not be sampled ({unsampled[table.oid]})"
-        if table.columns and sum(not each.mask for each in self.hidden(table).values()) == len(table.columns):
+        if table.columns and sum(each.mask == "null" for each in self.hidden(table).values()) == len(table.columns):
             yield "all of its columns look private"
 
 

@@ -36,7 +36,7 @@ functions = [
 [agents.{agent}.side_effects]
 # audit_log = ["insert"]
 
-# Tables with private columns list the ones that may be read, so a column that is added later stays closed.
+# Tables with private columns list all that they have today, so a column that is added later stays closed.
 [agents.{agent}.columns]
 {columns}
 # Columns to hide in a table that is otherwise readable: redact, null, hash, partial or deny.
@@ -68,10 +68,10 @@ def starter_policy(upstream: str | None, agent: str, catalog: Catalog, exposure:
     guarded = [table for table in exposure.tables if exposure.hidden(table) and table.oid not in exposure.left_out]
     # A table that is left out keeps its masks, for its views and for the day that it is let in.
     masks = [
-        f'{toml_string(column_name(table, column))} = "{hidden.mask}"  # {hidden.reason}\n'
+        f'{toml_string(column_name(table, column))} = "{hidden.mask}"  # {toml_comment(hidden.reason)}\n'
         for table in exposure.tables
         for column, hidden in exposure.hidden(table).items()
-        if hidden.mask and (table.kind not in "vm" or table.oid not in exposure.left_out)
+        if table.kind not in "vm" or table.oid not in exposure.left_out
     ]
     return _TEMPLATE.format(
         upstream=f"upstream = {toml_string(upstream)}" if upstream else "# SQLGATE_UPSTREAM names the database.",
@@ -79,7 +79,7 @@ def starter_policy(upstream: str | None, agent: str, catalog: Catalog, exposure:
         agent=toml_key(agent),
         functions="".join(f"    # {toml_string(name)},\n" for name in _functions(catalog)),
         tables="".join(_table_line(table, exposure) for table in exposure.tables) + _metadata_lines(exposure),
-        columns="".join(_columns_line(table, exposure) for table in guarded),
+        columns="".join(map(_columns_line, guarded)),
         email=', "email"' * any("email" in suspect.kinds for suspect in exposure.mentioned),
         masks="".join(masks) or '# "customers.email" = "partial"\n',
         thresholds="".join(_limits(Thresholds(bytes=_RESULT_BYTES))),
@@ -99,11 +99,9 @@ def _metadata_lines(exposure: Exposure) -> str:
     return lines and f"# PostGIS's metadata, which GIS tools need. It lists only the tables above.\n{lines}"
 
 
-def _columns_line(table: Relation, exposure: Exposure) -> str:
-    closed = {name: hidden.reason for name, hidden in exposure.hidden(table).items() if not hidden.mask}
-    listed = ", ".join(toml_string(policy_name("public", name)) for name in table.column_names if name not in closed)
-    reasons = "".join(toml_comment(f"# Without {name}: {reason}") + "\n" for name, reason in closed.items())
-    return f"{reasons}{toml_key(policy_name(table.schema, table.name))} = {{ select = [{listed}] }}\n"
+def _columns_line(table: Relation) -> str:
+    listed = ", ".join(toml_string(policy_name("public", name)) for name in table.column_names)
+    return f"{toml_key(policy_name(table.schema, table.name))} = {{ select = [{listed}] }}\n"
 
 
 def _functions(catalog: Catalog) -> list[str]:

@@ -45,6 +45,23 @@ def test_init_hides_private_data_and_nothing_else(shop, tmp_path, start_gate):
         agent.execute("SELECT json_agg(t) FROM tickets t, generate_series(1, 100)")
 
 
+def test_an_orm_can_read_a_row_but_not_save_its_masks(shop, tmp_path, start_gate):
+    shop.run("CREATE TABLE contacts AS SELECT 1 AS id, date '1970-01-02' AS date_of_birth, 'new' AS status")
+    config = tmp_path / "sqlgate.toml"
+    run(config, "init", "--upstream", shop.url)
+    shop.run("ALTER TABLE contacts ADD later text")
+    policy = config.read_text().replace('contacts = ["select"]', 'contacts = ["select", "update"]')
+    agent = start_gate(policy).connect("assistant")
+    row = agent.execute("SELECT contacts.date_of_birth, contacts.status FROM contacts WHERE id = 1").fetchone()
+    assert row == (None, "new")
+    with pytest.raises(psycopg.errors.InsufficientPrivilege, match="date_of_birth"):
+        agent.execute("UPDATE contacts SET date_of_birth = %s, status = %s WHERE id = 1", row)
+    with pytest.raises(psycopg.errors.InsufficientPrivilege, match="later"):
+        agent.execute("SELECT later FROM contacts")
+    agent.execute("UPDATE contacts SET status = 'seen' WHERE id = 1")
+    assert shop.rows("SELECT date_of_birth::text, status FROM contacts") == [("1970-01-02", "seen")]
+
+
 def test_scan_agrees_with_init_about_a_rare_mention(shop, tmp_path):
     shop.run("CREATE TABLE chat AS SELECT 'hello there' AS body FROM generate_series(1, 50)")
     shop.run("INSERT INTO chat VALUES ('my card is 4111 1111 1111 1111')")
