@@ -56,15 +56,15 @@ def _reading(counters: str) -> str:
         ';', pg_catalog.current_setting('transaction_isolation'), ';', pg_catalog.current_setting('search_path'))"""
 
 
-# Every table, at a cost that grows with their number: for when the counters may not start from zero.
-BASELINE: Final = _reading(
-    f"ARRAY({_SELECT} FROM (SELECT oid AS relation FROM pg_catalog.pg_class) AS everything WHERE {_MOVED})"
-)
-
-
 _OWN_LOCKS: Final = f"""pg_catalog.pg_lock_status()
     WHERE pid OPERATOR(pg_catalog.=) (SELECT pg_catalog.pg_backend_pid())
         AND relation OPERATOR(pg_catalog.>=) '{FIRST_USER_OID}'"""
+# Every table, at a cost that grows with their number: for when the counters may not start from zero.
+# The locks add those that the transaction has dropped.
+BASELINE: Final = _reading(
+    f"""ARRAY({_SELECT} FROM (SELECT oid AS relation FROM pg_catalog.pg_class UNION ALL SELECT relation
+        FROM {_OWN_LOCKS} AND mode OPERATOR(pg_catalog.=) 'AccessExclusiveLock') AS everything WHERE {_MOVED})"""
+)
 _LOCKED: Final = f"""{_SELECT} FROM {_OWN_LOCKS}
         AND mode OPERATOR(pg_catalog.<>) ALL ('{{AccessShareLock,RowShareLock,SIReadLock}}')"""
 _SCANNED: Final = f"""{_SELECT} FROM (SELECT oid AS relation, relkind FROM pg_catalog.pg_class) AS everything

@@ -169,7 +169,7 @@ class Tally:
             relation = after.relations.get(oid)
             if relation is None:
                 # Dropped, which the schema's verdict covers; or a rewrite's scratch copy, or TOAST.
-                if any(counts) and not step.catalogs and oid not in after.toast:
+                if max(counts) > 0 and not step.catalogs and oid not in after.toast:
                     refusal = unmeasurable("it wrote to a table that was created after the transaction began")
             elif min(counts) < 0 and not reshaped:
                 refusal = unmeasurable(f"{relation.full_name} was truncated")

@@ -4,6 +4,8 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Final
 
+from msgspec.structs import replace
+
 from sqlgate.admission import settings
 from sqlgate.admission.judge import LARGE, Judge
 from sqlgate.admission.permissions import Permissions, may_write
@@ -149,7 +151,9 @@ class Context:
 
     def adopt_own_catalog(self, catalog: Catalog, beside: Catalog, *, provisional: bool) -> None:
         """`provisional`: it holds only for this transaction."""
-        self._own, self._own_read_beside = Permissions(self.agent, catalog), beside
+        if catalog is not self.own_catalog:
+            self._own = Permissions(self.agent, catalog)
+        self._own_read_beside = beside
         self._has_uncommitted |= provisional
         self._has_temporary = catalog.has_temporary or (self._has_temporary and self._has_uncommitted)
 
@@ -189,6 +193,10 @@ class Context:
         is_stale = self.settings_are_stale or self.own_catalog_is_stale
         self.stamp = None if is_stale and not in_failed_block else self.latest_stamp
         self.epoch = -1 if is_stale else self._host.epoch
+
+    def renew_for_inert(self) -> None:
+        """Issues a stamp though the session's own catalog is stale. No earlier statement has it."""
+        self.stamp = self.latest_stamp = replace(self.latest_stamp)
 
     def judge_for(self, search_path: str) -> Judge:
         if self._own is None:

@@ -50,6 +50,7 @@ from sqlgate.wire.messages import (
 )
 
 _SECOND_STATEMENT: Final = b"SELECT;"
+_MAX_TRIES: Final = 100
 
 
 class Conversation(Stage):
@@ -128,7 +129,7 @@ class Conversation(Stage):
 
     async def _under_current_stamp(self, step: Callable[[], Awaitable[None]]) -> None:
         """Waiting for the server or for a person can outdate a verdict before it is used."""
-        while True:
+        for _ in range(_MAX_TRIES):
             if self._eviction:
                 raise self._eviction
             if not self._context.is_current:
@@ -138,6 +139,7 @@ class Conversation(Stage):
                 return await step()
             except Outdated:
                 pass
+        raise Refusal("stale", "the schema or the policy keeps changing under this statement", "Try again.", "40001")
 
     async def _ready(self) -> None:
         upstream, downstream, batch = self._upstream, self._downstream, self._batch

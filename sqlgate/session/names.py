@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final, TypeVar
 
+from msgspec.structs import replace
+
 from sqlgate.admission.judge import reserved_name
 from sqlgate.admission.permit import Statement, unknown_cursor
 from sqlgate.admission.verdict import RESERVED_PREFIX
@@ -76,6 +78,24 @@ class Names:
         statement = self.prepared(admission.executes.encode()).statement
         return Portal(statement, search_path=self._context.settings.search_path)
 
+    def _target(self, statement: Statement) -> Prepared | Portal | None:
+        admission = statement.admission
+        if admission.executes is None:
+            return self.portal((admission.target or "").encode())
+        return self.find_prepared(admission.executes.encode())
+
+    def check_target(self, portal: Portal) -> None:
+        """Postgres 15 would read the rows of another statement or cursor as the first one's types, and may crash."""
+        target = self._target(portal.statement) if portal.bound_to and not portal.has_run else None
+        # One that is gone fails by itself, and so does one that names another.
+        if (
+            target
+            and target is not portal.bound_to
+            and target.statement.sql
+            and not target.statement.admission.runs_another
+        ):
+            raise Refusal("stale", "what this portal names has changed since it was bound", "Bind it again.", "0A000")
+
     def holds(self, portal: Portal) -> bool:
         return portal.name is None or self._portals.get(portal.name[:_SIGNIFICANT_BYTES]) is portal
 
@@ -91,6 +111,8 @@ class Names:
     def open_portal(self, key: bytes, name: bytes, statement: Statement) -> tuple[Portal, Undo]:
         self.latest_portal += 1
         portal = Portal(statement, name, self._context.settings.search_path, self.latest_portal)
+        if statement.admission.runs_another:
+            portal = replace(portal, bound_to=self._target(statement))
         return portal, _assign(self._portals, key, portal)
 
     def close_portal(self, key: bytes) -> Undo:

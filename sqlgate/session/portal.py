@@ -71,6 +71,8 @@ class Portal(Struct, eq=False, gc=False):
     notices: int = 0
     granted_rows: int = 0
     """What a token has raised its row threshold to."""
+    bound_to: "Prepared | Portal | None" = None
+    """What its EXECUTE or FETCH named at Bind, from which the server took its columns."""
     is_undone: bool = False
     """It ran, and was rolled back before gate 2 had passed it."""
 

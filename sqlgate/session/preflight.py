@@ -3,7 +3,7 @@
 import msgspec
 
 from sqlgate.admission.permissions import table_limits
-from sqlgate.admission.permit import Permit, Statement
+from sqlgate.admission.permit import Permit
 from sqlgate.admission.row_limits import stop_at
 from sqlgate.admission.verdict import Destruction
 from sqlgate.errors import OVER_LIMIT, Refusal
@@ -45,7 +45,7 @@ class Preflight(Stage):
         await self._endings.catch_up()
         self._upstream.touch(is_measured=effects.needs_measurement)
         if max_cost and plans:
-            await self._check_cost(permit.statement, max_cost)
+            await self._check_cost(permit, max_cost)
         if effects.sweeps and effects.sweeps != self._probed:
             await self._check_sweep(*effects.sweeps)
         self._probed = None
@@ -67,8 +67,8 @@ class Preflight(Stage):
         if int.from_bytes(count or b"") == most:
             raise sure_to_exceed(relation.full_name, most, min(limits, key=lambda limit: limit.amount))
 
-    async def _check_cost(self, statement: Statement, max_cost: float) -> None:
-        effects = statement.admission.effects
+    async def _check_cost(self, permit: Permit, max_cost: float) -> None:
+        statement, effects = permit.statement, permit.statement.admission.effects
         if effects.reads_catalog and not (effects.tables or effects.needs_write):
             return  # a driver's own queries can be costly on paper, and must always work
         if statement.admission.executes and (effects.needs_write or effects.calls_volatile):  # EXPLAIN would run them
@@ -76,7 +76,7 @@ class Preflight(Stage):
             raise Refusal("max_cost", message, "Send the statement itself.", OVER_LIMIT)
         if (query := plannable(statement.query())) is None:
             return
-        rows = self._upstream.explain(statement, query)
+        rows = self._upstream.explain(permit, query)
         await self._upstream.succeed()
         plans = msgspec.json.decode((rows[0][0] or b"").decode(self._context.codec, "replace"))
         if sum(plan["Plan"]["Total Cost"] for plan in plans if isinstance(plan, dict)) > max_cost:

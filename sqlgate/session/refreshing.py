@@ -1,5 +1,6 @@
 """Brings the context up to date, and judges text under it."""
 
+import re
 from time import perf_counter
 from typing import Final
 
@@ -15,6 +16,8 @@ from sqlgate.session.commands import AdmitElsewhere, RefreshCatalog
 from sqlgate.session.internal import InternalStatement
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.reading_settings import SettingsReader
+from sqlgate.session.states import EXPLICIT
+from sqlgate.session.upstream import INERT
 from sqlgate.sql.facts import Kind
 from sqlgate.sql.grammar import quote_name, quote_text
 
@@ -25,6 +28,8 @@ _CONFIGURE: Final = InternalStatement(
         f", pg_catalog.set_config('{name}', {quote_text(value)}, true)" for name, value in _CATALOG_SETTINGS.items()
     )
 )
+# Anything but the start of a query, whose verdict must wait for a look at the catalog.
+_MAY_BE_INERT: Final = re.compile(rb"(?i)(?!\s*(select|insert|update|delete|merge|with)\b)").match
 _SAVEPOINT: Final = quote_name(RESERVED_PREFIX + "catalog")  # if reading fails it stays, so no agent may name it
 
 
@@ -43,8 +48,14 @@ class Refresher(Stage):
         self.is_torn = False
         """That reading showed an object both as it was in the snapshot and as the transaction has left it."""
 
-    async def refresh(self) -> None:
-        """Returns with a current stamp."""
+    @property
+    def _may_lack_snapshot(self) -> bool:
+        """Reading the catalog would take it, before the agent has set its isolation level or waited for its locks."""
+        block = self._transaction.block
+        return bool(block and not block.tally.started) and self._transaction.state is EXPLICIT
+
+    async def refresh(self, *, for_query: bool = False) -> None:
+        """Returns with a current stamp. Unless `for_query`, it may serve only statements that take no snapshot."""
         context = self._context
         context.renew(in_failed_block=self._transaction.has_failed)
         while context.stamp is None:
@@ -54,6 +65,10 @@ class Refresher(Stage):
                 if earlier_path not in ("", context.settings.search_path):  # it may name a schema that was just made
                     await RefreshCatalog()
             if context.own_catalog_is_stale and context.needs_own_catalog:
+                if self._may_lack_snapshot and not for_query:
+                    context.renew()
+                    context.renew_for_inert()
+                    return
                 await self._read_own_catalog()
             elif context.own_catalog_is_stale:
                 context.drop_own_catalog()
@@ -91,6 +106,8 @@ class Refresher(Stage):
         if known is None or catalog.differs_at(known) or catalog.defined.rest != known.defined.rest:
             content, version = own_content(self._host.catalog, catalog)
             self._journal.event("own_schema", content, version=version)
+        else:
+            catalog = known  # so that what was judged under it keeps its stamp
         self._read_under_snapshot = bool(block) and not (configured[0][0] or b"").startswith(b"read ")
         context.adopt_own_catalog(catalog, shared, provisional=self._read_under_snapshot)
 
@@ -106,6 +123,12 @@ class Refresher(Stage):
         started, context = perf_counter(), self._context
         if context.stamp is None:
             await self.refresh()
+        if self._may_lack_snapshot and _MAY_BE_INERT(sql):
+            inert = await self._admit(sql, search_path)
+            if inert.kind in INERT or inert.kind is Kind.SCRIPT:
+                return Statement(sql, inert, context.latest_stamp, perf_counter() - started)
+        if context.own_catalog_is_stale:
+            await self.refresh(for_query=True)
         if self._read_under_snapshot:
             await self._compare_own_catalog()
         admission = self._judge(search_path).known(sql)
@@ -143,4 +166,4 @@ class Refresher(Stage):
             elif not self._transaction.has_failed:
                 await self.adopt_own_catalog()
         if not self._context.is_current:
-            await self.refresh()
+            await self.refresh(for_query=True)

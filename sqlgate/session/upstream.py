@@ -14,6 +14,7 @@ from sqlgate.admission.permit import Permit, Statement
 from sqlgate.admission.verdict import Routine
 from sqlgate.errors import Refusal
 from sqlgate.integrity import snapshot
+from sqlgate.integrity.snapshot import Row
 from sqlgate.ledger.records import Durable
 from sqlgate.session import planner
 from sqlgate.session.block import Block
@@ -94,10 +95,9 @@ class Upstream:
         self.key, self.forget_unnamed = names.key, names.forget_unnamed
         self._forget_unnamed_portal: Undo = names.forget_unnamed_portal
         self.prepared, self.find_prepared, self.named_by = names.prepared, names.find_prepared, names.named_by
-        self.portal, self.find_portal = names.portal, names.find_portal
+        self.portal, self.find_portal, self.check_target = names.portal, names.find_portal, names.check_target
         # The gate's own statements, whose text is none of the agent's or is only parsed or planned.
         self.run_internal, self.run_once, self.parse_once = pipeline.run, pipeline.run_once, pipeline.parse_once
-        self.explain = pipeline.explain
         self.sync, self.wait, self.succeed = pipeline.sync, pipeline.wait, pipeline.succeed
 
     @property
@@ -157,7 +157,7 @@ class Upstream:
         undo = self._names.set_prepared(key, prepared)
         self._pipeline.send(request, Expected(PARSED, for_agent=True, statement=statement, undo=undo))
         self._just_named = statement
-        if describe and statement.admission.kind is Kind.QUERY:
+        if describe and statement.admission.kind is Kind.QUERY and not statement.admission.runs_another:
             self._pipeline.describe(name, prepared)  # if it must be prepared again, its columns must stay the same
         return prepared
 
@@ -165,7 +165,9 @@ class Upstream:
         """Has the server describe new text for a prepared statement, and leaves that statement as it is."""
         prepared, trial = self.prepared(key), Prepared(statement)
         self._before_naming(statement)
-        if not prepared.parameter_types:  # a decoder sent it
+        if statement.admission.runs_another:
+            self._before_describing(statement)
+        if not prepared.parameter_types:  # it has not been described
             self._pipeline.describe(statement.stamp.encode(key), prepared)
         text, types = statement.stamp.encode(statement.query()), prepared.parameter_types or statement.types
         self._pipeline.parse_once(text, statement, types)
@@ -261,6 +263,14 @@ class Upstream:
             if effects.changes_settings:
                 context.settings_may_have_changed(statement.admission)
         return execution
+
+    def explain(self, permit: Permit, query: bytes) -> list[Row]:
+        """It is planned as it would run, since the server may keep the plan."""
+        is_steered = permit.effects.avoids_index_scans and self._avoid_index_scans()
+        rows = self._pipeline.explain(permit.statement, query)
+        if is_steered:
+            self._pipeline.run(planner.AS_BEFORE)
+        return rows
 
     def _avoid_index_scans(self) -> bool:
         if self._transaction.state is not FAILED:

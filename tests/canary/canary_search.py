@@ -70,7 +70,11 @@ class Search:
         for seed in seeds:
             played = []
             for turn in CanaryAuthor(seed).batch():
-                performances = stage.play(turn)
+                try:
+                    performances = stage.play(turn)
+                except Exception as error:  # such as a server that has crashed
+                    error.add_note("\n\n".join([f"Seed {seed} was playing:", *map(printed, turn)]))
+                    raise
                 for seat, performance in enumerate(performances):
                     self._count(performance)
                     origins[performance] = Origin(seed, self.tally["conversations"], played[seat::SEATS])

@@ -4,6 +4,7 @@ For a long run: SQLGATE_TEST_SECONDS=3600 pytest -s --timeout 0 tests/canary/tes
 """
 
 import os
+import re
 import shlex
 
 import pytest
@@ -29,6 +30,7 @@ def test_generated_conversations(postgres, tmp_path_factory, monkeypatch):
         search.run(setting("SEED", 0), CONVERSATIONS, SECONDS)
     except Exception as error:  # such as a gate that has died
         error.add_note("\n\n".join(map(str, search.findings)))
+        error.add_note("".join(re.findall(r".*was terminated by signal.*\n.*\n", postgres.log.read_text())))
         raise
     finally:
         print(f"\n{search.summary()}")

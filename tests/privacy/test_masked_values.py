@@ -53,6 +53,7 @@ def gate(start_module_gate, judge):
     scanned += '\n[agents.c]\ntables = { visits = ["select", "insert", "delete"] }\nscan.redact = "card"'
     scanned += '\n[agents.d]\ntables = { visits = ["insert"] }\nscan.redact = "card"'
     scanned += f'\n[agents.filtered]\n{RULES}row_filters = {{ staff = "team = 1", temps = "team = 1" }}'
+    scanned += f"\n[agents.costed]\n{RULES}max_cost = 1e30"
     return start_module_gate(f"[agents.a]\n{RULES}\n{scanned}")
 
 
@@ -249,8 +250,9 @@ def test_an_index_does_not_order_rows_by_a_masked_column(gate, name, sql):
     client.query("ROLLBACK")
 
 
-def test_the_planner_is_steered_for_one_statement_only(gate):
-    client = gate.raw("a")
+@pytest.mark.parametrize("name", ["a", "costed"])
+def test_the_planner_is_steered_for_one_statement_only(gate, name):
+    client = gate.raw(name)
     client.query(
         "SET enable_sort = off; SET seq_page_cost = 1e12; SET enable_bitmapscan = off; SET enable_seqscan = off"
     )

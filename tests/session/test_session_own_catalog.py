@@ -2,6 +2,7 @@
 
 import contextlib
 
+import psycopg
 import pytest
 from support import raw
 from support.waiting import eventually
@@ -66,3 +67,50 @@ def test_a_transactions_own_changes_are_no_reason_to_retry(start_gate):
     client = start_gate('agents.a.tables."*" = ["create", "alter", "insert", "select"]').raw("a")
     work = ["CREATE TABLE made (id serial PRIMARY KEY)", "ALTER TABLE scratch ADD z int", "INSERT INTO made VALUES (1)"]
     assert errors(client, "BEGIN ISOLATION LEVEL SERIALIZABLE", *work, "TABLE made", "COMMIT") == []
+
+
+OWN_TABLES = 'agents.a.tables = { "pg_temp.*" = ["create", "drop", "select", "insert"], scratch = ["select"] }'
+
+
+@pytest.mark.parametrize("by_neighbour", [False, True])
+def test_reading_it_again_does_not_take_the_transactions_snapshot(start_gate, shop, by_neighbour):
+    gate = start_gate(OWN_TABLES)
+    client = gate.raw("a")
+    client.query("BEGIN; CREATE TEMP TABLE own (i int); COMMIT AND CHAIN")
+    if by_neighbour:
+        client.query("COMMIT; TABLE own")
+        client.query("BEGIN")
+        shop.run("CREATE TABLE theirs (i int)")
+        gate.raw("a").query("SELECT FROM pg_class LIMIT 1")  # so that the gate has seen it
+    assert (
+        raw.sqlstates(
+            client.query("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; LOCK scratch IN ACCESS SHARE MODE")
+        )
+        == []
+    )
+    shop.run("INSERT INTO scratch (id) VALUES (777)")
+    assert raw.kinds(client.query("SELECT FROM scratch WHERE id = 777")) == "TDCZ"
+    assert raw.kinds(client.query("TABLE own")) == "TCZ"
+
+
+@pytest.mark.parametrize("ending", ["RELEASE s", "SAVEPOINT t; SELECT 1; ROLLBACK TO t"])
+def test_a_table_that_was_filled_and_dropped_under_a_savepoint_commits(start_gate, ending):
+    client = start_gate(OWN_TABLES).raw("a")
+    client.query("CREATE TEMP TABLE own (i int)")
+    assert (
+        raw.sqlstates(client.query(f"BEGIN; INSERT INTO own VALUES (1); SAVEPOINT s; DROP TABLE own; {ending}; COMMIT"))
+        == []
+    )
+
+
+def test_a_session_that_must_read_it_alone_still_fetches_and_executes(start_gate, shop):
+    client = start_gate(OWN_TABLES).raw("a")
+    client.query("PREPARE p AS TABLE scratch")
+    with psycopg.connect(shop.server.url(), autocommit=True) as admin:
+        admin.execute(f"ALTER DATABASE {shop.name} ALLOW_CONNECTIONS false")
+        own = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = %s"
+        assert admin.execute(f"{own} AND application_name = 'sqlgate'", [shop.name]).rowcount == 1
+        script = "BEGIN; SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
+        script += " DECLARE c CURSOR FOR TABLE scratch; FETCH c; EXECUTE p"
+        assert raw.sqlstates(client.query(script)) == []
+        admin.execute(f"ALTER DATABASE {shop.name} ALLOW_CONNECTIONS true")

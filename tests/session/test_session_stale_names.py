@@ -154,3 +154,16 @@ def test_describing_a_fetch_from_a_closed_cursor_does_not_crash_the_server(start
         client.query("CLOSE c")
         assert raw.sqlstates(client.exchange(request, SYNC)) in (["34000"], ["42501"])
         assert raw.kinds(client.query("ROLLBACK; SELECT 1")) == "CTDCZ"
+        assert raw.kinds(client.exchange(raw.parse('EXECUTE "fetch"'), SYNC)) == "1Z"
+
+
+@pytest.mark.parametrize(
+    ("make", "run", "drop"),
+    [("DECLARE c CURSOR FOR", "FETCH c", "CLOSE c"), ("PREPARE c AS", "EXECUTE c", "DEALLOCATE c")],
+)
+def test_a_portal_cannot_read_other_rows_as_those_that_it_was_bound_to(gate, make, run, drop):
+    client = gate.raw("a")
+    client.query(f"BEGIN; {make} SELECT 'a'::text")
+    client.exchange(raw.parse(run), raw.bind(portal="o"), SYNC)
+    client.query(f"{drop}; {make} SELECT 2147483644::int4")
+    assert raw.sqlstates(client.exchange(raw.execute("o"), SYNC)) == ["0A000"]
