@@ -16,11 +16,13 @@ from sqlgate.sql.source import CLOSE, COMMA, OPEN, Source
 _NAME: Final = rb"pas+w(?:or|ro|o|r)?d|passphrase|(?<![a-z])pwd\b|secret(?!s\b|ar)|api_?key"
 _NAMES_ONE: Final = re.compile(_NAME, re.IGNORECASE)
 _GAP: Final = rb"(?:\s|/\*.{0,200}?\*/|--[^\n]{0,200}\n){1,200}+"
+# It stops at the next URL, or a run of them would take quadratic time.
+_IN_A_URL: Final = rb"://[^\s/:@']*+:(?=(?:(?!://)[^\s@'])*+@)"
 _HAS_A_LOGIN: Final = rb"role|user|group|login|subscription|server|foreign"
 # The verb at the start may be misspelt.
 _MAY_CARRY_ONE: Final = re.compile(
-    rb"(?is)%b|identified\s+by|://[^\s/:@']*:(?=[^\s@']*@)|(?:\b(?:alter|create|import)|\A\s*+(?:alt|cr)\w*+)%b(?:%b)\b"
-    % (_NAME, _GAP, _HAS_A_LOGIN)
+    rb"(?is)%b|identified\s+by|%b|(?:\b(?:alter|create|import)|\A\s*+(?:alt|cr)\w*+)%b(?:%b)\b"
+    % (_NAME, _IN_A_URL, _GAP, _HAS_A_LOGIN)
 )
 _STARTS_FREE_TEXT: Final = re.compile(rb"""['"$]|--|/\*""")
 # Their first argument is what the agent was after, and the verdict depends on it.

@@ -72,7 +72,9 @@ def test_no_route_shows_what_is_hidden(gate, module_shop):
 
 
 def test_what_is_visible_reads_as_it_does_directly(gate, module_shop):
-    sql = """SELECT pg_get_viewdef('open_view'), pg_get_viewdef('open_view'::regclass, true), pg_get_triggerdef(t.oid),
+    view = module_shop.value("SELECT 'open_view'::regclass::oid")
+    sql = f"""SELECT pg_get_viewdef('{view}', 80),
+            pg_get_viewdef('open_view'), pg_get_viewdef('open_view'::regclass, true), pg_get_triggerdef(t.oid),
             pg_get_constraintdef(k.oid), pg_get_expr(conbin, conrelid), obj_description(conrelid, 'pg_class'),
             col_description(conrelid, 1), pg_get_function_arguments('make_interval'::regproc), tgargs,
             (SELECT action_statement FROM information_schema.triggers WHERE trigger_name = 'plain')
