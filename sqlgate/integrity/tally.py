@@ -1,6 +1,6 @@
 """One transaction's measurements: from readings of the counters to its delta."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Final, NamedTuple
 
@@ -58,6 +58,8 @@ class Tally:
     """Its counters began at zero, and have only grown, in known tables."""
     precounted: dict[Destruction, int] = field(default_factory=dict)
     changed_objects: frozenset[int | str] = frozenset()
+    created: frozenset[int] = frozenset()
+    """The relations that no other session can have written to, since this transaction made them."""
     last_measured: Catalog | None = None
     """What the next reading must be compared with, if the catalog was read again while something was unmeasured."""
     copied: Mapping[Limit, int] = field(default_factory=dict)
@@ -86,8 +88,10 @@ class Tally:
         """The rows of the baseline query, which may be yet to come."""
         self.baseline, self.needs_baseline, self.is_ordinary = baseline, False, False
 
-    def touch(self) -> None:
+    def touch(self, catalog: Catalog) -> None:
         """The database's code is about to run."""
+        if not self.started:
+            self.before = catalog
         self.started = self.unmeasured = True
 
     def precount(self, destruction: Destruction, rows: int, *, is_lower_bound: bool = False) -> None:
@@ -112,6 +116,9 @@ class Tally:
         kept = [difference for difference in found if difference.subject in self.changed_objects]
         self.delta = replace(self.delta, schema_changes=(*self.delta.schema_changes, *(each.text for each in kept)))
         return kept
+
+    def add_created(self, oids: Iterable[int]) -> None:
+        self.created = self.created.union(oids)
 
     def mark(self) -> Mark:
         return Mark(self.delta, self.changed_objects, self.copied)

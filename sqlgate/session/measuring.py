@@ -93,6 +93,7 @@ class Measurer(Stage):
         if committed is None:
             return rolled_back("unmeasurable", "sqlgate has lost its own connection to the database", "Try again.")
         if found:
+            tally.add_created(oid for oid in step.tables if oid in after.relations and oid not in committed.relations)
             touched = self._refresher.own_objects.union(step.tables)
             found = tally.add_schema_changes(found, own_subjects(before, after, committed, touched, step.catalogs))
         found, moved_catalogs = without_upkeep(found, step.catalogs, before, after, asked)

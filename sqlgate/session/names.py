@@ -87,13 +87,8 @@ class Names:
     def check_target(self, portal: Portal) -> None:
         """Postgres 15 would read the rows of another statement or cursor as the first one's types, and may crash."""
         target = self._target(portal.statement) if portal.bound_to and not portal.has_run else None
-        # One that is gone fails by itself, and so does one that names another.
-        if (
-            target
-            and target is not portal.bound_to
-            and target.statement.sql
-            and not target.statement.admission.runs_another
-        ):
+        # A statement that is gone fails by itself, and so does one that names another.
+        if target and target is not portal.bound_to and not target.statement.admission.runs_another:
             raise Refusal("stale", "what this portal names has changed since it was bound", "Bind it again.", "0A000")
 
     def holds(self, portal: Portal) -> bool:

@@ -82,6 +82,9 @@ class Portal(Struct, eq=False, gc=False):
     def start(self, named: "Portal | None") -> None:
         self.has_run, self.named = True, named
 
+    def reset(self) -> None:
+        self.has_run, self.named = False, None
+
     def count_notice(self, size: int) -> None:
         self.notices += 1
         self.size += size

@@ -91,7 +91,7 @@ class Preflight(Stage):
         bound = self._decider.most_rows(operation, lineage)
         most = None if bound is None else bound + 1
         ((count, believable),) = await self._ask(*counting.count_queries(relation, destruction, most))
-        if believable != b"\1" and destruction.oid in tally.before.relations:
+        if believable != b"\1" and not (relation.temporary or relation.oid in tally.created):
             raise unmeasurable(f"row security or the isolation level may hide rows of {relation.full_name}")
         rows = int.from_bytes(count or b"")
         tally.precount(destruction, rows, is_lower_bound=rows == most)

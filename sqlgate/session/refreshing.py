@@ -9,6 +9,7 @@ from sqlgate.admission.permit import Statement
 from sqlgate.admission.verdict import RESERVED_PREFIX, Admission
 from sqlgate.catalog import queries
 from sqlgate.catalog.diff import differences
+from sqlgate.catalog.model import TEMP
 from sqlgate.catalog.refresh import Refresh
 from sqlgate.errors import Refusal
 from sqlgate.replay.recorded_catalog import own_content
@@ -125,7 +126,9 @@ class Refresher(Stage):
             await self.refresh()
         if self._may_lack_snapshot and _MAY_BE_INERT(sql):
             inert = await self._admit(sql, search_path)
-            if inert.kind in INERT or inert.kind is Kind.SCRIPT:
+            # A temporary table that a LOCK names may have gone with the last transaction.
+            may_be_gone = any(name.startswith(f"{TEMP}.") for name in inert.effects.tables)
+            if (inert.kind in INERT or inert.kind is Kind.SCRIPT) and not may_be_gone:
                 return Statement(sql, inert, context.latest_stamp, perf_counter() - started)
         if context.own_catalog_is_stale:
             await self.refresh(for_query=True)

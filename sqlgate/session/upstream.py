@@ -249,13 +249,14 @@ class Upstream:
         is_new_block = self._transaction.block is None
         if context.scanner and portal.name is not None and statement.admission.runs_another:
             self._before_describing(statement)
+        undo = None if statement.admission.plain or portal.has_run else portal.reset  # the server may skip it
         execution = self.stand_in(permit, portal)
         if context.scanner and portal.name is not None:
             # The agent need not ask for a portal's column types, but scanning needs them.
             self._pipeline.send(messages.describe(PORTAL, portal.name), Expected(DESCRIBED))
         is_planned = (portal.name is not None and statement.admission.plain) or statement.admission.kind is Kind.FETCH
         is_steered = effects.avoids_index_scans and not is_planned and self._avoid_index_scans()
-        self._pipeline.send_run(request, Expected(ends, True, execution, hides_rows=effects.hides_rows))
+        self._pipeline.send_run(request, Expected(ends, True, execution, undo=undo, hides_rows=effects.hides_rows))
         if is_steered:
             self._pipeline.run(planner.AS_BEFORE)
         if not statement.admission.plain:
@@ -462,7 +463,7 @@ class Upstream:
     def _start_counting(self, block: Block) -> None:
         if block.tally.needs_baseline:
             block.tally.start_from(self._pipeline.run(_BASELINE))
-        block.tally.touch()
+        block.tally.touch(self._context.catalog)
         self._transaction.counters_may_have_moved()
 
     def settle(self, block: Block) -> None:

@@ -114,3 +114,30 @@ def test_a_session_that_must_read_it_alone_still_fetches_and_executes(start_gate
         script += " DECLARE c CURSOR FOR TABLE scratch; FETCH c; EXECUTE p"
         assert raw.sqlstates(client.query(script)) == []
         admin.execute(f"ALTER DATABASE {shop.name} ALLOW_CONNECTIONS true")
+
+
+@pytest.mark.parametrize("chained", [False, True])
+def test_a_table_that_is_new_to_the_transaction_is_not_taken_for_its_own(start_gate, shop, chained):
+    client = start_gate('agents.a.tables."new*" = ["select", "truncate", "drop"]').raw("a")
+    if chained:
+        shop.run("CREATE TABLE new (i int)")
+        client.query("BEGIN; DROP TABLE new; ROLLBACK AND CHAIN; SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+    else:
+        client.query("BEGIN ISOLATION LEVEL REPEATABLE READ")
+        shop.run("CREATE TABLE new (i int)")
+    assert raw.sqlstates(client.query("TABLE new")) == []
+    shop.run("INSERT INTO new SELECT generate_series(1, 5000)")
+    assert raw.sqlstates(client.query("TRUNCATE new; COMMIT")) == ["54000"]
+
+
+def test_its_own_can_be_truncated_under_any_snapshot(start_gate):
+    client = start_gate('agents.a.tables."new*" = ["create", "insert", "truncate"]').raw("a")
+    script = "CREATE TABLE new (i int); INSERT INTO new VALUES (1); TRUNCATE new"
+    assert raw.sqlstates(client.query(f"BEGIN ISOLATION LEVEL SERIALIZABLE; {script}; COMMIT")) == []
+
+
+def test_a_lock_does_not_go_to_a_temporary_table_that_was_rolled_back(start_gate):
+    client = start_gate(OWN_TABLES).raw("a")
+    client.query("CREATE TEMP TABLE own (i int)")
+    script = "BEGIN; CREATE TEMP TABLE scratch (i int); ROLLBACK AND CHAIN; LOCK scratch IN ACCESS SHARE MODE"
+    assert raw.sqlstates(client.query(script)) == []

@@ -152,7 +152,7 @@ def test_describing_a_fetch_from_a_closed_cursor_does_not_crash_the_server(start
         outer = raw.parse('FETCH "fetch"'), raw.bind(portal="outer")
         assert raw.sqlstates(client.exchange(*inner, *outer, raw.describe("S", "fetch"), SYNC)) == []
         client.query("CLOSE c")
-        assert raw.sqlstates(client.exchange(request, SYNC)) in (["34000"], ["42501"])
+        assert raw.sqlstates(client.exchange(request, SYNC)) in (["34000"], ["42501"], ["0A000"])
         assert raw.kinds(client.query("ROLLBACK; SELECT 1")) == "CTDCZ"
         assert raw.kinds(client.exchange(raw.parse('EXECUTE "fetch"'), SYNC)) == "1Z"
 
@@ -167,3 +167,15 @@ def test_a_portal_cannot_read_other_rows_as_those_that_it_was_bound_to(gate, mak
     client.exchange(raw.parse(run), raw.bind(portal="o"), SYNC)
     client.query(f"{drop}; {make} SELECT 2147483644::int4")
     assert raw.sqlstates(client.exchange(raw.execute("o"), SYNC)) == ["0A000"]
+
+
+def test_an_execute_that_the_server_skipped_has_not_run(start_gate):
+    client = start_gate('agents.a = { tables.scratch = ["select", "delete"], scan.redact = "card" }').raw("a")
+    client.query("SET DateStyle = 'ISO, DMY'; PREPARE p AS SELECT '13/1/2020'::date::text")
+    client.query("BEGIN")
+    client.exchange(raw.parse("EXECUTE p"), raw.bind(portal="f"), SYNC)
+    client.query("SAVEPOINT s; SET DateStyle = 'ISO, MDY'; DISCARD PLANS")
+    assert raw.sqlstates(client.exchange(raw.execute("f"), SYNC)) == ["22008"]  # from the gate's own Describe
+    client.query("ROLLBACK TO s; DEALLOCATE p")
+    replies = client.exchange(raw.parse("DELETE FROM scratch", "p"), raw.execute("f"), SYNC)
+    assert raw.sqlstates(replies) == ["0A000"]
