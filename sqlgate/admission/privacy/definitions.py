@@ -71,8 +71,9 @@ class Definitions:
             return self._null_unless(call, 0, f"EXISTS (SELECT {row})")
         # pg_get_expr takes 0 for no relation, and pg_get_viewdef takes a name too.
         is_visible = f"(SELECT {visible} FROM (SELECT f.oid::pg_catalog.regclass::pg_catalog.oid) AS g (oid))"
-        has_a_width = "ival" in call.arguments[-1].get("A_Const", {})
-        may_be_a_name = name == "pg_get_viewdef" and not has_a_width
+        may_be_a_name = (
+            name == "pg_get_viewdef" and not (self._facts.constants.text(call.arguments[-1]) or "").isdecimal()
+        )
         return self._null_unless(call, int(name == "pg_get_expr"), is_visible, keeps_type=may_be_a_name)
 
     def _bounds(self, call: Call) -> list[int]:
