@@ -10,7 +10,8 @@ from sqlgate.admission.privacy.masked_columns import MaskedColumns
 from sqlgate.admission.privacy.value_checks import ValueChecks
 from sqlgate.admission.verdict import ValueCheck
 from sqlgate.errors import Refusal
-from sqlgate.sql.lineage import Decision, Lineage, Purpose
+from sqlgate.sql.expressions import Decision, Purpose
+from sqlgate.sql.lineage import Lineage
 from sqlgate.sql.origins import Compared, Given, NullTested, Origin, Stored, Value, stored_in
 
 _DOING: Final[dict[Purpose, tuple[str, str]]] = {
