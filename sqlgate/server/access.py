@@ -47,6 +47,10 @@ class Access:
     def look_again(self) -> None:
         self._unchecked = set(self._holders)
 
+    def end_all(self, reason: str, sqlstate: str) -> None:
+        for holder in list(self._holders.values()):
+            holder.end(reason, sqlstate)
+
     def keep_room_for_others(self, agent: str, slots: int) -> None:
         """For an agent with no limit of its own: it may take most of the server's slots, but not all."""
         seats = slots - min(_SPARE_SLOTS, slots // 4)

@@ -41,6 +41,7 @@ T = TypeVar("T")
 log: Final = logging.getLogger(__name__)
 _POLL_SECONDS: Final = 0.005
 _CATALOG_SHARE: Final = 20  # checking the catalog unasked takes at most one part in this many of the time
+_BLIND_SECONDS: Final = 1.0  # for which a catalog is trusted while the gate cannot check it
 _EXPECTED_SECONDS: Final = 10.0
 _ANOMALY_SECONDS: Final = 60.0
 _MAX_JUDGES: Final = 64
@@ -56,6 +57,9 @@ class Gate:
         self._refusals = defaultdict[str, Refusals](Refusals)
         self.epoch = 0
         """Moves whenever the policy or the catalog does."""
+        self.catalog_doubt = 0.0
+        """When sessions were last told to check the catalog for themselves. 0 while the gate does it."""
+        self._catalog_checked, self._has_check_failed = time.monotonic(), False
         self.next_poll = 0.0
         self.unsettled: list[Verdict] = ledger.unsettled()
         """Commits whose outcome the gate did not hear."""
@@ -75,6 +79,7 @@ class Gate:
         self._contents = SharedContents()
         self._recorded, self._recorded_in = self.catalog, 0
         """The catalog that the ledger has, and its record."""
+        reader.connection.on_unfit_pooler = self._end_sessions_behind_pooler
         self._record_policy()
         self._follow_shadow()
         self._record_whole_catalog()
@@ -188,6 +193,8 @@ class Gate:
 
     def poll(self) -> None:
         """Takes up a changed policy file, revoked, expired or exposed credentials, freezes and budget resets."""
+        if self._has_check_failed or self.catalog_doubt or not self.reader.connection.is_open:
+            self._doubt_catalog()
         try:
             if changed := self._watcher.changed(self.catalog):
                 self._adopt(changed)
@@ -201,6 +208,14 @@ class Gate:
         if store_changed:
             self._follow_budget_resets()
         self.next_poll = time.monotonic() + _POLL_SECONDS  # not before: if the store has failed, all must hear
+
+    def _doubt_catalog(self) -> None:
+        if (now := time.monotonic()) > max(self._catalog_checked, self.catalog_doubt) + _BLIND_SECONDS:
+            self.catalog_doubt = now
+            self.epoch += 1
+
+    def _end_sessions_behind_pooler(self) -> None:
+        self.access.end_all("terminating connection because the pooler no longer keeps sessions apart", "08006")
 
     def _follow_budget_resets(self) -> None:
         resets = self.store.budget_resets()
@@ -256,8 +271,14 @@ class Gate:
     async def _refresh_catalog(self) -> Catalog:
         started = time.monotonic()
         self._next_catalog_check = max(self._next_catalog_check, started + _POLL_SECONDS)
-        catalog = await self.reader.refresh()
+        try:
+            catalog = await self.reader.refresh()
+        except Exception:
+            self._has_check_failed = True
+            raise
         now = time.monotonic()
+        self.epoch += bool(self.catalog_doubt)
+        self._catalog_checked, self._has_check_failed, self.catalog_doubt = now, False, 0.0
         self._next_catalog_check = now + min(max((now - started) * _CATALOG_SHARE, 0.02), 0.5)
         if catalog is not self.catalog:
             self.catalog = catalog

@@ -157,6 +157,7 @@ async def _work(
             for chore in (
                 partial(_keep_house, gate, logins),
                 partial(_follow_database, gate, logins.idling),
+                reader.connection.probe_pooler,
                 logins.cancel_router.answer,
                 upkeep.tend_store,
                 upkeep.watch_disk,

@@ -72,6 +72,7 @@ class Context:
         # Uncommitted schema changes and temporary tables are visible to this session alone.
         self._own: Permissions | None = None
         self._own_read_beside: Catalog | None = None
+        self._own_read_in_doubt = 0.0
         self._has_temporary = self._has_uncommitted = False
 
     @property
@@ -98,11 +99,13 @@ class Context:
 
     @property
     def own_catalog_is_stale(self) -> bool:
-        return self._own is not None and self._own_read_beside is not self._host.catalog
+        if self._own is None and not self._host.catalog_doubt:
+            return False
+        return self._own_read_beside is not self._host.catalog or self._own_read_in_doubt != self._host.catalog_doubt
 
     @property
     def needs_own_catalog(self) -> bool:
-        return self._has_temporary or self._has_uncommitted
+        return self._has_temporary or self._has_uncommitted or bool(self._host.catalog_doubt)
 
     def settings_may_have_changed(self, by: Admission | None = None) -> None:
         self.changed_by = by
@@ -153,7 +156,7 @@ class Context:
         """`provisional`: it holds only for this transaction."""
         if catalog is not self.own_catalog:
             self._own = Permissions(self.agent, catalog)
-        self._own_read_beside = beside
+        self._own_read_beside, self._own_read_in_doubt = beside, self._host.catalog_doubt
         self._has_uncommitted |= provisional
         self._has_temporary = catalog.has_temporary or (self._has_temporary and self._has_uncommitted)
 

@@ -26,6 +26,8 @@ class Host(Protocol):
     catalog: Catalog
     epoch: int
     """Moves whenever the policy or the catalog does."""
+    catalog_doubt: float
+    """0 while the shared catalog is being followed. Otherwise it moves, with the epoch, whenever sessions must look."""
     shadow: Shadow | None
 
     @property

@@ -65,6 +65,8 @@ class Refresher(Stage):
                 await self._settings.read()
                 if earlier_path not in ("", context.settings.search_path):  # it may name a schema that was just made
                     await RefreshCatalog()
+            if self._host.catalog_doubt and context.own_catalog_is_stale:
+                await RefreshCatalog()  # if the gate's connection is back, one reading serves all sessions
             if context.own_catalog_is_stale and context.needs_own_catalog:
                 if self._may_lack_snapshot and not for_query:
                     context.renew()

@@ -63,7 +63,11 @@ class Logins:
             raise UpstreamError(self.objection)
         if self.delivery is Delivery.LATE:
             named = {name: value for name, value in settings.items() if name in _OWN_NAME}
-            return await connect(self._upstream, named), dict(settings)
+            link = await connect(self._upstream, named)
+            if self.objection:  # found during the login
+                link.close()
+                raise UpstreamError(self.objection)
+            return link, dict(settings)
         early = dict(settings)
         late = {_READ_ONLY_DEFAULT: early.pop(_READ_ONLY_DEFAULT)} if self.has_login_trigger else {}
         try:

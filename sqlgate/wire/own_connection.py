@@ -5,7 +5,7 @@ import contextlib
 import logging
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Final
 
 from sqlgate.errors import SqlgateError
@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 log: Final = logging.getLogger(__name__)
 _OLDEST_SERVER: Final = 15
 _PERMISSION_DENIED: Final = "42501"
+_ON_ANOTHER_BACKEND: Final = ("26000", "42P05")  # a prepared statement is missing, or is there already
 _SLOW_FAILURE_SECONDS: Final = 1.0
+PROBE_SECONDS = 5.0
 _PINNED: Final = {
     "client_encoding": "UTF8",
     "default_transaction_read_only": "on",
@@ -59,6 +61,9 @@ class OwnConnection:
         """Tells this database from any copy of it."""
         self.slots = 0
         """The most connections that the server gives the gate's role."""
+        self.on_unfit_pooler: Callable[[], None] = lambda: None
+        """Called on finding that sessions which are already open can no longer count on their backends."""
+        self._next_probe = 0.0
         self._settings = {**settings, **_PINNED}
         self._link: AsyncpgLink | None = None
         self._pid = 0
@@ -91,6 +96,24 @@ class OwnConnection:
                     return await self._ask(self._link, sql, *values)
             return await self._explained(self._link or await self._connect_unless_hopeless(), sql, *values)
 
+    async def probe_pooler(self) -> None:
+        """In a quiet pool all clients can take turns on this connection's backend, which then never changes."""
+        link, now = self._link, time.monotonic()
+        if not link or self.logins.delivery is not Delivery.LATE or now < self._next_probe:
+            return
+        self._next_probe = now + PROBE_SECONDS
+        with contextlib.suppress(UpstreamError), contextlib.closing(await self.logins.own()) as other:
+            if await poolers.backend_of(other) == self._pid and link is self._link:
+                async with self._lock:
+                    raise self._object(poolers.shares_backends(self.upstream))
+
+    def _object(self, error: poolers.UnfitPooler) -> poolers.UnfitPooler:
+        """Until a new connection finds the pooler fit."""
+        self.close()
+        self.logins.objection = str(error)
+        self.on_unfit_pooler()
+        return error
+
     async def hang_up(self) -> None:
         """Until the next `fetch`."""
         async with self._lock:
@@ -102,6 +125,19 @@ class OwnConnection:
         self._link = None
 
     async def _ask(self, link: "AsyncpgLink", sql: str, *values: str) -> list[list[bytes | None]]:
+        """A pooler's mode can be changed under its clients, and another backend lacks this connection's settings."""
+        try:
+            rows = await self._answer(link, sql, *values)
+            if self.logins.delivery is not Delivery.LATE:
+                return rows
+            if await self._answer(link, "SELECT pg_catalog.pg_backend_pid()::text") == [[b"%d" % self._pid]]:
+                return rows
+        except UpstreamError as error:
+            if error.sqlstate not in _ON_ANOTHER_BACKEND:
+                raise
+        raise self._object(poolers.shares_backends(self.upstream))
+
+    async def _answer(self, link: "AsyncpgLink", sql: str, *values: str) -> list[list[bytes | None]]:
         answer = asyncio.ensure_future(link.fetch(sql, *values))
         try:
             if await self._liveness.wait(answer, link, self._pid, self.identity["server_started"]):
@@ -138,7 +174,7 @@ class OwnConnection:
             self.close()
             self._slow_failure = None
             if isinstance(error, poolers.UnfitPooler):
-                self.logins.objection = str(error)
+                self._object(error)
             elif isinstance(error, UpstreamError) and (now := time.monotonic()) > began + _SLOW_FAILURE_SECONDS:
                 self._slow_failure = now + _SLOW_FAILURE_SECONDS / 10, error
             raise
@@ -164,14 +200,15 @@ class OwnConnection:
         is_late = self.logins.delivery is Delivery.LATE
         self._pid = await poolers.backend_of(login)
         # A pooler makes up its own cancel key. So does a proxy, which is cleared once and for all.
-        if not is_late and (self.generation or self._pid == int.from_bytes(login.process_id)):
+        is_cleared = bool(self.generation) and not self.logins.objection
+        if not is_late and (is_cleared or self._pid == int.from_bytes(login.process_id)):
             return
         try:
             await poolers.require_own_backend(login, self.logins.own, self.upstream)
             if is_late and not self.generation:
                 await poolers.require_reset(self.logins.own, self.upstream)
         except UpstreamError as error:
-            if not self.generation:  # later, a pool that is full must not cost the gate this connection too
+            if not is_cleared:  # later, a pool that is full must not cost the gate this connection too
                 raise UpstreamError(f"cannot open a second connection beside the first: {error}") from None
         if is_late:
             await poolers.require_options(login, self.upstream)

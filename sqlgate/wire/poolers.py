@@ -39,10 +39,14 @@ async def require_own_backend(link: ServerLink, connect: Connect, upstream: Upst
     """Comes before any SET, which in a shared backend would land on other applications."""
     with contextlib.closing(await connect()) as other:
         if await _share_backends(link, other):
-            raise UnfitPooler(
-                f"{upstream.describe()} is a pooler in transaction or statement mode, where a session "
-                f"would lose the settings that keep it read-only. Use {way_round(upstream)}"
-            )
+            raise shares_backends(upstream)
+
+
+def shares_backends(upstream: Upstream) -> UnfitPooler:
+    return UnfitPooler(
+        f"{upstream.describe()} is a pooler in transaction or statement mode, where a session "
+        f"would lose the settings that keep it read-only. Use {way_round(upstream)}"
+    )
 
 
 async def require_reset(connect: Connect, upstream: Upstream) -> None:

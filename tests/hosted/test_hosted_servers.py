@@ -3,20 +3,22 @@
 import asyncio
 import contextlib
 import sys
+from functools import partial
 
 import psycopg
 import pytest
 from msgspec.structs import replace
 from support import gate as gates
+from support import raw
 from support.gate import Gate
-from support.proxies import Filter, at_port, pgbouncer
+from support.proxies import Filter, at_port, pgbouncer, set_pool_mode
 from support.waiting import eventually
 
 from sqlgate.catalog.model import Catalog
 from sqlgate.catalog.reader import read_catalog
 from sqlgate.errors import SqlgateError
 from sqlgate.setup.versions import newer_server
-from sqlgate.wire import liveness, poolers
+from sqlgate.wire import liveness, own_connection, poolers
 from sqlgate.wire.conninfo import Upstream
 from sqlgate.wire.link import UpstreamError
 from sqlgate.wire.own_connection import OwnConnection
@@ -57,6 +59,46 @@ def test_init_and_serve_both_refuse_transaction_mode(shop, tmp_path):
         for command in (["serve"], ["init", "--force"]):
             done = gate.cli(*command)
             assert (done.returncode, "pool_mode = session" in done.stderr) == (2, True), done.stderr
+
+
+def test_a_change_of_pool_mode_ends_sessions_and_refuses_logins_until_it_is_undone(shop, start_gate):
+    with pgbouncer(shop.server) as port:
+        gate = start_gate(POLICY, upstream=at_port(shop.url, port))
+        connection = gate.connect("clerk")
+        connection.execute("SELECT 1")
+        set_pool_mode(shop.server, port, "transaction")
+        with psycopg.connect(at_port(shop.url, port), autocommit=True) as neighbour:
+            # It holds the backend that was given back last, which is soon the gate's.
+            eventually(lambda: neighbour.execute("COMMIT; BEGIN") and "transaction or statement mode" in gate.log)
+        with pytest.raises(psycopg.OperationalError, match="no longer keeps sessions apart"):
+            connection.execute("SELECT 1")
+        with pytest.raises(psycopg.OperationalError, match="sqlgate cannot connect"):
+            gate.connect("clerk")
+        set_pool_mode(shop.server, port, "session")
+
+        def is_served():
+            with contextlib.suppress(psycopg.OperationalError):
+                return gate.connect("clerk").execute("SELECT 1").fetchone()
+
+        eventually(is_served)
+
+
+def test_a_change_of_pool_mode_is_found_though_the_backend_stays_the_same(shop, monkeypatch):
+    monkeypatch.setattr(own_connection, "PROBE_SECONDS", 0)
+
+    async def run(port):
+        with contextlib.closing(OwnConnection(Upstream.parse(at_port(shop.url, port)), {})) as connection:
+            await connection.fetch("SELECT ''")
+            await connection.probe_pooler()
+            set_pool_mode(shop.server, port, "transaction")
+            await connection.fetch("SELECT ''")
+            with pytest.raises(poolers.UnfitPooler):
+                await connection.probe_pooler()
+            with pytest.raises(UpstreamError, match="transaction or statement mode"):
+                await connection.logins.session({})
+
+    with pgbouncer(shop.server) as port:
+        asyncio.run(run(port))
 
 
 def test_a_pooler_that_drops_the_owners_options_is_refused(shop):
@@ -186,3 +228,34 @@ def test_sessions_go_on_while_the_gate_cannot_get_its_own_connection_back(shop, 
         connection.execute("SELECT count(*) FROM customers")
     connection.execute("ROLLBACK")
     assert connection.execute("SELECT count(*) FROM customers").fetchone() == (50,)
+
+
+def test_old_verdicts_run_out_while_the_gate_cannot_get_its_own_connection_back(shop, start_gate):
+    shop.run("CREATE TABLE open (a int); INSERT INTO open VALUES (1)")
+    rights = 'tables = { "public.*" = ["select"], "pg_temp.*" = ["create"] }'
+    gate = start_gate(f'[agents.clerk]\n{rights}\nmasks = {{ "*.ssn" = "null" }}\n')
+    requests = {
+        gate.raw("clerk"): (before, sql)
+        for before, sql in (
+            ("", "SELECT * FROM open"),
+            ("", "BEGIN; TABLE open; COMMIT"),
+            ("CREATE TEMP TABLE own (a int)", "SELECT * FROM open"),
+        )
+    }
+    for client, (before, sql) in requests.items():
+        assert not raw.sqlstates(client.query(before) + client.query(sql))
+
+    def shows_the_mask(client, sql):
+        answer = client.query(sql)
+        return not raw.sqlstates(answer) and "ssn" in repr(answer) and "CANARY" not in repr(answer)
+
+    with psycopg.connect(shop.admin_url, autocommit=True) as admin:
+        admin.execute(f"ALTER DATABASE {shop.name} CONNECTION LIMIT 1")
+        admin.execute(f"SELECT pg_terminate_backend(pid) FROM ({OWN_BACKEND}) AS own")
+        eventually(lambda: "too many connections" in gate.log)
+        admin.execute("ALTER TABLE open ADD ssn text DEFAULT 'CANARY'")
+        for client, (_, sql) in requests.items():
+            eventually(partial(shows_the_mask, client, sql))
+        admin.execute(f"ALTER DATABASE {shop.name} CONNECTION LIMIT -1")
+        eventually(lambda: admin.execute(OWN_BACKEND).fetchone())
+    assert all(shows_the_mask(client, sql) for client, (_, sql) in requests.items())

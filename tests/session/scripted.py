@@ -44,6 +44,7 @@ class MemoryHost:
 
     def __init__(self, policy, catalog, store):
         self.catalog, self.ledger, self.records, self.epoch, self._store = catalog, self, [], 0, store
+        self.catalog_doubt = 0.0
         self.load(policy)
 
     def load(self, text):

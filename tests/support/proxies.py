@@ -9,6 +9,7 @@ import subprocess
 import threading
 from urllib.parse import urlsplit
 
+import psycopg
 import pytest
 
 from sqlgate.demo.postgres import as_server, free_port
@@ -109,6 +110,13 @@ def through_chosen_filter(url):
     return at_port(url, _shared_filter(urlsplit(url).port, like).port) if like else url
 
 
+def set_pool_mode(server, port, mode):
+    """As an operator would, under the clients that are connected."""
+    console = {"host": "127.0.0.1", "port": port, "user": "shop", "password": server.password, "dbname": "pgbouncer"}
+    with psycopg.connect(**console, autocommit=True, cursor_factory=psycopg.ClientCursor) as admin:
+        admin.execute(f"SET pool_mode = '{mode}'")
+
+
 @contextlib.contextmanager
 def pgbouncer(server, **settings):
     """Yields its port. It logs the shop's owner in to any database of the server."""
@@ -120,6 +128,7 @@ def pgbouncer(server, **settings):
         "listen_addr": "127.0.0.1",
         "listen_port": port,
         "unix_socket_dir": "",
+        "admin_users": "shop",
         "auth_type": "scram-sha-256",
         "auth_file": server.write(f"users-{port}", f'"shop" "{server.password}"\n'.encode()),
     }
