@@ -53,6 +53,18 @@ def test_the_ledger_can_be_judged_again(sample):
     assert run(sample, "replay", "--policy", sample / "sqlgate.toml", "--json") == ""
 
 
+def test_a_catalog_that_was_recorded_by_difference_still_decides_verdicts(tmp_path):
+    sample = shutil.copytree(SAMPLES[1], tmp_path / "sample")
+    records = rows((sample / "state/ledger/gate-0.000000000001.jsonl").read_text())
+    assert {record["event"] for record in records if record["v"] == 2} == {"schema", "own_schema"}
+    # A neighbour made the table a partition of one that the agent may write to, and later detached it.
+    outcomes = [row["outcome"] for row in rows(run(sample, "ledger", "show", "--json")) if "scratch_low" in row["sql"]]
+    assert outcomes == ["committed", "denied"]
+    policy = sample / "sqlgate.toml"
+    result = CliRunner().invoke(main, ["--config", str(policy), "replay", "--policy", str(policy)])
+    assert "12 statements judged: 0 would differ, 0 cannot be known" in result.output
+
+
 def test_the_store_keeps_credentials_freezes_grants_and_spending(sample):
     with Store(load(sample / "sqlgate.toml").policy) as store:
         (credential,) = store.credentials("support")
