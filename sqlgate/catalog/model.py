@@ -424,7 +424,14 @@ class Catalog:
         return next((found[schema] for schema in schemas if schema in found), None)
 
     def base_type(self, oid: int) -> Type:
-        return self.base_type(self.types[oid].base) if self.types[oid].base else self.types[oid]
+        kind = self.types[oid]
+        while kind.base:
+            kind = self.types[kind.base]
+        return kind
+
+    def is_missing_row_type(self, oid: int) -> bool:
+        """Whether a relation is left whose row type, with this OID, has gone."""
+        return oid not in self.types and bool(self._look_up("relation of type", oid))
 
     def types_within(self, oids: Iterable[int]) -> set[int]:
         """These types, and all that their values can yield: base types, fields, elements and arrays."""
@@ -444,8 +451,9 @@ class Catalog:
     def linked(self, kind: str, relation: Relation) -> list[Relation]:
         """`parent`, `child`, `table` (of an index or sequence), `owned`, `referenced_by`, `cascades_update`,
         `cascades_delete`, `sequence` (that a default draws from) or `source` (of a view); and see `extension_links`."""
-        oids = dict.fromkeys(oid for oid, _ in self._look_up(kind, relation.oid))
-        return [self.relations[oid] for oid in oids if oid in self.relations]
+        if not (links := self._look_up(kind, relation.oid)):
+            return []
+        return [self.relations[oid] for oid in dict(links) if oid in self.relations]
 
     def marked(self, kind: str) -> Set[int]:
         """The relations or functions that have a link of this kind, or are `temporary` or `foreign`."""
@@ -485,11 +493,12 @@ class Catalog:
 
         None for an extension's internal storage, which would show a table's values past its masks and limits.
         """
-        if self.is_marked("internal", relation.oid) or self.is_marked("raw_storage", relation.oid):
-            return
-        yield relation
-        for other in self.linked("table", relation) or self.linked("parent", relation) * relation.is_partition:
-            yield from self.governors(other)
+        todo = [relation]
+        while todo:
+            current = todo.pop()
+            if not (self.is_marked("internal", current.oid) or self.is_marked("raw_storage", current.oid)):
+                yield current
+                todo += reversed(self.linked("table", current) or self.linked("parent", current) * current.is_partition)
 
     def ancestry(self, relation: Relation) -> tuple[tuple[tuple[str, str], ...], str]:
         """The schema and name of a table and of its ancestors; and the name that its changes are shown under."""

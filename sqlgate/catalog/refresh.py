@@ -45,7 +45,8 @@ class Refresh:
         self.own: frozenset[int] = frozenset()
         """The owners of the rows that the reading transaction wrote itself, and what depends on them."""
         self.is_torn = False
-        """Above READ COMMITTED, a row that others and then this transaction changed is seen in both versions."""
+        """Above READ COMMITTED, a row that others and then this transaction changed is seen in both versions,
+        and one that others changed and this transaction deleted is still seen."""
         self._has_sent_counts = False
         self.sql, self.parameters = queries.EVERYTHING, tuple[str, ...](NO_BOOKMARK)
         if self.bookmark:
@@ -111,6 +112,8 @@ class Refresh:
                 routines = tuple(routine.scanned(its, is_relation) for routine, its in pairs)
                 rescanned[oid] = msgspec.structs.replace(entry, routines=routines)
         self.catalog = catalog.changed(entries | rescanned, typed_fields(read.state | (read.rest or {})))
+        row_types = (relation.row_type for relation in read.rows.relations)
+        self.is_torn |= any(map(self.catalog.is_missing_row_type, (*scope, *row_types)))
         return words
 
 

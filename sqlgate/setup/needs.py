@@ -59,17 +59,19 @@ class Needs:
 
     def _on_table(self, table: Relation, operations: Iterable[str]) -> None:
         wanted = {operation.upper() for operation in operations}
-        if table.is_system or wanted <= self.relations.get(table.oid, set()):
-            return
-        self._grant(table, wanted)
-        if "INSERT" in wanted:
-            # A default runs as the inserting role, even behind a view.
-            for filled in self.catalog.reachable(table, "source"):
-                for sequence in self.catalog.linked("sequence", filled):
-                    self._grant(sequence, {"USAGE"})
-        if "security_invoker=" in table.storage:
-            for source in self.catalog.linked("source", table):
-                self._on_table(source, wanted)
+        todo = [table]
+        while todo:
+            table = todo.pop()
+            if table.is_system or wanted <= self.relations.get(table.oid, set()):
+                continue
+            self._grant(table, wanted)
+            if "INSERT" in wanted:
+                # A default runs as the inserting role, even behind a view.
+                for filled in self.catalog.reachable(table, "source"):
+                    for sequence in self.catalog.linked("sequence", filled):
+                        self._grant(sequence, {"USAGE"})
+            if "security_invoker=" in table.storage:
+                todo += self.catalog.linked("source", table)
 
     def _grant(self, relation: Relation, privileges: set[str]) -> None:
         self.relations[relation.oid] |= privileges

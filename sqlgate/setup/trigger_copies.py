@@ -36,6 +36,7 @@ _QUERY: Final = f"""SELECT convert_to(json_build_object(
     )::text, CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END)"""
 _ROWS: Final = ("new", "old")
 _LOG: Final = re.compile(r"audit|histor|archive|journal|(^|_)(logs?|logged|changes|versions)($|_)")
+_DEEPEST_CALL: Final = 50
 _statements: Final = cache(trigger_code.statements)
 
 HiddenIn = Callable[[Relation], Collection[str]]
@@ -117,12 +118,17 @@ class _Run:
         self._catalog, self._code, self._hidden, self._trigger, self._table = catalog, code, hidden, trigger, table
         self._writes: list[tuple[Write, Words, str]] = []
         self._returns: dict[tuple[int, str], str] = {}
+        self._depth = 0
+        self._put_off: list[tuple[int, str]] = []
+        """Calls that lie too deep to follow by recursion."""
 
     def copies(self) -> Iterator[Copy]:
         trigger = self._trigger
         source = self._code.bodies.get(trigger.function, trigger.text)
         whole = self._whole_row(self._table) if trigger.function in self._code.opaque else ""
         self._follow(source, whole)
+        while self._put_off:
+            self._call(*self._put_off.pop())
         if whole:  # as temporal_tables does, which is told its history table
             self._writes += [(Write(name.split("."), None, (), True), (), whole) for name in trigger.arguments if name]
         for write, words, origin in self._writes:
@@ -161,8 +167,13 @@ class _Run:
 
     def _call(self, oid: int, given: str) -> str:
         if (oid, given) not in self._returns:
+            if self._depth == _DEEPEST_CALL:
+                self._put_off.append((oid, given))
+                return given or self._whole_row(self._table) or "a deeply nested call"
             self._returns[oid, given] = ""  # it may call itself
+            self._depth += 1
             self._returns[oid, given] = self._follow(self._code.bodies[oid], given)
+            self._depth -= 1
         return self._returns[oid, given]
 
     def _origin(self, words: Words, variables: dict[str, str]) -> str:

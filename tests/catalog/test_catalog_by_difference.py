@@ -170,3 +170,14 @@ def test_a_neighbours_temporary_table_changes_nothing(shop):
         for sql in ("CREATE TEMP TABLE t (id serial PRIMARY KEY, note text DEFAULT '')", "DROP TABLE t"):
             neighbour.execute(sql)
             assert current() is before
+
+
+@pytest.mark.parametrize("columns", ["a int", "id serial PRIMARY KEY"])
+def test_a_dropped_table_that_an_old_snapshot_still_shows_is_a_torn_reading(shop, columns):
+    shop.run(f"CREATE TABLE gone ({columns})")
+    with following(shop) as current, shop.connect() as session:
+        shared = current()
+        session.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        shop.run("TRUNCATE gone")
+        session.execute("DROP TABLE gone")
+        assert as_session_sees(session, shared) is None

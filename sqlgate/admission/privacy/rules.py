@@ -94,8 +94,10 @@ def _may_change_a_filter(agent: Agent, change: Change, family: list[Relation]) -
                 return True
     text = " ".join(set(agent.row_filters.values())).lower()
     has_escapes = any(mark in text for mark in ("u&", "\\", '""', "''", "'\n"))
-    names = {relation.name for relation in family} | {routine.name for routine in change.after.defined.routines}
-    return has_escapes or any(name.lower() in text for name in names if name)
+    tables, routines = {relation.name for relation in family}, change.after.defined.routines
+    if has_escapes or not all(tables.isdisjoint((*routine.bare, *routine.qualified)) for routine in routines):
+        return True  # a view or an operator can lead to code that the filter does not name
+    return any(name.lower() in text for name in tables | {routine.name for routine in routines} if name)
 
 
 def guards_for(agent: Agent, catalog: Catalog) -> dict[int, Guard]:
