@@ -1,6 +1,7 @@
 """`sqlgate serve`."""
 
 import asyncio
+import gc
 import logging
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 def serve(workers: int, config: Path) -> None:
     """Run the gate until it is sent SIGTERM or SIGINT. Changes to the policy file apply at once."""
     log_to_stderr()
+    gc.disable()  # until the gate is up: nearly all that it makes by then is kept
     loaded = load(config)
     companions: dict[str, serving.Job] = {}
     if loaded.policy.console:

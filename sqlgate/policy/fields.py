@@ -20,12 +20,13 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from sqlgate.policy import units
-from sqlgate.policy.names import MAX_NAME_BYTES, NamePattern, parse_column
+from sqlgate.policy.names import MAX_NAME_BYTES, NamePattern, is_plain, parse_column
 
 Mask = Literal["partial", "hash", "redact", "null", "deny"]  # weakest first
 Operation = Literal["select", "insert", "update", "delete", "truncate", "create", "alter", "drop"]
 T = TypeVar("T")
 
+_MASKS = get_args(Mask)
 _LONGEST_TIMEOUT_DAYS = 24  # Postgres keeps timeouts as 32-bit milliseconds
 
 
@@ -123,7 +124,7 @@ def by_dotted_name(merge: Callable[[T, T], T]) -> WrapValidator:
 
 
 def stronger(*masks: Mask) -> Mask:
-    return max(masks, key=get_args(Mask).index)
+    return max(masks, key=_MASKS.index)
 
 
 def both(one: str, other: str) -> str:
@@ -176,6 +177,8 @@ def _pattern(value: object) -> NamePattern:
 
 
 def _column_name(value: object) -> str:
+    if isinstance(value, str) and is_plain(value):
+        return value
     try:
         table, column = parse_column(f"t.{value}")
     except ValueError:

@@ -69,18 +69,33 @@ def parse(content: bytes, path: Path, own_rules: bool = False) -> LoadedPolicy:
     except SqlgateError as error:
         raise SqlgateError(f"{_place(['upstream'], document, given, text, path)}: {error}") from None
     _refuse_ambiguous_quotes(document, text, path)
-    other_rules = {one.keys[0]: one for one in given if one.keys[0] in RULES}
     try:
         recordable = source.without_passwords(document, text)
     except TOMLKitError as error:
         raise SqlgateError(f"{path} is not valid TOML: {error}") from None
-    for key, one in sorted(other_rules.items()):
-        content += json.dumps({key: one.value}).encode()
+    for key, one in _other_rules(given):
         try:
             recordable = source.replacing(recordable, key, one.value)
         except TOMLKitError:
             raise SqlgateError(f"{one.place}: a policy has no null; leave that key out") from None
-    return LoadedPolicy(policy, hashlib.sha256(content).hexdigest(), recordable, path.absolute(), own_rules)
+    return LoadedPolicy(policy, _digest(content, given), recordable, path.absolute(), own_rules)
+
+
+def load_if_changed(current: LoadedPolicy) -> LoadedPolicy | None:
+    """A long policy takes a while to parse, so its digest comes first."""
+    content = read(current.path)
+    if _digest(content, [] if current.own_rules else overrides.find()) == current.digest:
+        return None
+    return parse(content, current.path, current.own_rules)
+
+
+def _other_rules(given: list[Override]) -> list[tuple[str, Override]]:
+    return sorted({one.keys[0]: one for one in given if one.keys[0] in RULES}.items())
+
+
+def _digest(content: bytes, given: list[Override]) -> str:
+    others = "".join(json.dumps({key: one.value}) for key, one in _other_rules(given))
+    return hashlib.sha256(content + others.encode()).hexdigest()
 
 
 def rules(content: bytes, path: Path, own_rules: bool = True) -> Policy:

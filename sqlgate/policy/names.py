@@ -13,6 +13,8 @@ _PART = r'(?:"(?:[^"\x00]|"")++"|[A-Za-z0-9_$*]|[^\x00-\xa0\s])++'
 _QUALIFIED = re.compile(rf"\s*(?:({_PART})\s*\.\s*)?({_PART})\s*")
 _COLUMN = re.compile(rf"\s*((?:{_PART}\s*\.\s*)?{_PART})\s*\.\s*({_PART})\s*")
 _PIECE = re.compile(r'"((?:[^"]|"")++)"|(\*+)|([^"*]+)')
+is_plain = re.compile(rf"[a-z0-9_]{{1,{MAX_NAME_BYTES}}}").fullmatch
+"""Whether text is one name, just as the catalog has it. Nearly all of a long policy's are."""
 _NEEDS_NO_QUOTES = re.compile(r"(?:[a-z0-9_$]|[^\x00-\xa0\s])*")
 # In a multibyte encoding Postgres folds ASCII letters only.
 _FOLD = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
@@ -30,6 +32,8 @@ class NamePattern:
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        if is_plain(text):
+            return cls(("public",), (text,), False)
         found = _QUALIFIED.fullmatch(text)
         if found is None:
             raise ValueError(
@@ -90,6 +94,8 @@ def parse_column(text: str) -> tuple[NamePattern, str]:
 
 
 def _parse_part(text: str) -> _Glob:
+    if is_plain(text):
+        return (text,)
     runs = [""]
     for quoted, stars, bare in _PIECE.findall(text):
         if stars:

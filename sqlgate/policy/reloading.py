@@ -42,8 +42,7 @@ class PolicyWatcher:
         if seen == self._seen or (seen and 0 <= time.time_ns() - seen[3] < _QUIET_NANOSECONDS):
             return None
         self._seen = seen
-        loaded = file.load(self._current.path, self._current.own_rules)
-        if loaded.digest == self._current.digest:
+        if (loaded := file.load_if_changed(self._current)) is None:
             return None
         self._check_rules(loaded.policy, catalog)
         for key in READ_AT_START:

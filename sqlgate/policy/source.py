@@ -1,10 +1,11 @@
 """The policy file as text: where a key is written, and a copy that is safe to record."""
 
 import bisect
+import contextlib
 import functools
 import re
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import tomlkit
@@ -65,11 +66,22 @@ def without_passwords(document: dict[str, Any], text: str) -> str:
     }
     hidden |= {key: _HIDDEN for key in document if key.lower() == "password_command"}
     hidden |= {key: {"url": f"https://{_HIDDEN}"} for key in document if key.lower() == "webhook"}
-    if any(document[key] != value for key, value in hidden.items()):  # tomlkit is slow on a long file
-        editable = tomlkit.parse(text)
+    if hidden := {key: value for key, value in hidden.items() if document[key] != value}:
+        head, rest = _split_after(hidden, document, text)
+        editable = tomlkit.parse(head)
         editable.update(hidden)
-        text = editable.as_string()
+        text = editable.as_string() + rest
     return re.sub(r"#[^\r\n]*", lambda comment: _hide(comment[0]), text)
+
+
+def _split_after(keys: Iterable[str], document: dict[str, Any], text: str) -> tuple[str, str]:
+    """A beginning that has these top-level keys whole, and the rest. tomlkit takes seconds on a long file."""
+    if rules := re.search(r"(?m)^\[(agents|roles)\b", text):
+        with contextlib.suppress(tomllib.TOMLDecodeError):  # the cut fell inside a value
+            head = tomllib.loads(text[: rules.start()])
+            if all(head.get(key) == document[key] for key in keys):
+                return text[: rules.start()], text[rules.start() :]
+    return text, ""
 
 
 def replacing(text: str, key: str, value: object) -> str:
@@ -83,6 +95,8 @@ def replacing(text: str, key: str, value: object) -> str:
 
 def _hide(text: str) -> str:
     """The forms can overlap in a malformed string, so each is looked for in the original."""
+    if "=" not in text and "@" not in text:  # as in most comments
+        return text
     spans = sorted(found.span(1) for pattern in _PASSWORDS for found in pattern.finditer(text))
     kept, position = [], 0
     for start, end in spans:

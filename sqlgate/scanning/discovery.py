@@ -72,6 +72,8 @@ class Classifier:
         if column.name in sample.references and names.admits(table, column.name):
             by_name = []
         values = sample.values.get(column.name, [])
+        if not (by_name or values or names.is_value(table, column.name)):
+            return None
         mentions = self._mentions(column.name, values)
         shaped = self._shapes(table, column.name, values, is_text)
         if column.name not in sample.in_foreign_keys and _holds_codes(column.name, values):
@@ -105,7 +107,7 @@ class Classifier:
             # One identifier in ten passes the Luhn check by chance, and nearly every card number does.
             if sum(value.isdigit() and could_be_card(value) for value in values) > most:
                 kinds.add("card")
-            if names.holds_accounts(table) and sum(map(bool, map(_RANDOM.fullmatch, values))) > most:
+            if sum(map(bool, map(_RANDOM.fullmatch, values))) > most and names.holds_accounts(table):
                 kinds.add("secret")
         return kinds.union(self._recognizers.kinds(values) if self._recognizers and is_text else ())
 
@@ -130,7 +132,7 @@ def _kinds_under_keys(table: Relation, column: str, sample: Sample) -> set[str]:
     """Keys inside the column's documents, or beside it in a key-value table. Only their kinds come out."""
     documents = (v for v in sample.values.get(column, []) if v[:1] in b'{["(-' or b"\n" in v or b"=" in v)
     keys = {b"".join(found) for value in documents for found in _KEY.findall(value)}
-    if column in names.keys_and_values(table)[1]:
+    if names.is_value(table, column):
         if names.holds_settings(table) and not sample.keys:
             return {"secret"}  # nothing shows yet what will be kept here
         keys.update(key for key in sample.keys if _PLAIN_KEY.fullmatch(key) or names.holds_settings(table))

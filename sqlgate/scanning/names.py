@@ -65,6 +65,7 @@ _VALUE: Final = re.compile(r"(\w+_)?(value|val)(_\w+)?|v|data|content")
 _SETTINGS: Final = re.compile(r"(^|_)(settings?|config(s|urations?)?|env|variables)$")
 
 
+@lru_cache(maxsize=4096)
 def _words(name: str) -> str:
     return _WORD_BREAK.sub("_", name).lower().strip("_")
 
@@ -73,11 +74,12 @@ def is_credential(name: str) -> bool:
     return bool(_SECRET.search(_words(name))) and not _ABOUT_A_SECRET.search(_words(name))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1 << 16)
 def kinds_of(name: str) -> tuple[str, ...]:
     if is_credential(name):
         return ("password",) if re.search("pass|pw", name, re.IGNORECASE) else ("secret",)
-    return tuple(kind for kind, ending in _PERSONAL.items() if ending.search(_words(name)))
+    words = _words(name)
+    return tuple(kind for kind, ending in _PERSONAL.items() if ending.search(words))
 
 
 def column_kinds(table: Relation, column: str) -> tuple[str, ...]:
@@ -117,9 +119,9 @@ def holds_accounts(table: Relation) -> bool:
 
 def holds_sessions(table: Relation) -> bool:
     """Those of people who logged in, where the id is the cookie. A conference's have titles."""
-    name, columns = _words(table.name), {_words(column) for column in table.column_names}
-    if not _SESSIONS.search(name):
+    if not _SESSIONS.search(name := _words(table.name)):
         return False
+    columns = {_words(column) for column in table.column_names}
     if _WEB.search(name) or any(map(_SESSION_COLUMN.fullmatch, columns)):
         return True
     return bool(_SESSIONS.match(name)) and columns.isdisjoint(("title", "name", "topic", "room", "speaker"))
@@ -127,6 +129,11 @@ def holds_sessions(table: Relation) -> bool:
 
 def holds_settings(table: Relation) -> bool:
     return bool(_SETTINGS.search(_words(table.name)))
+
+
+def is_value(table: Relation, column: str) -> bool:
+    """Of a key-value table."""
+    return bool(_VALUE.fullmatch(_words(column)) and keys_and_values(table)[0])
 
 
 def keys_and_values(table: Relation) -> tuple[list[str], list[str]]:

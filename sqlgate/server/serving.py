@@ -87,6 +87,7 @@ async def _supervise(loaded: LoadedPolicy, workers: int, advise: Adviser, compan
         fixed = {key: getattr(loaded.policy, key) for key in READ_AT_START}
         for number in range(workers):
             jobs[f"worker {number}"] = partial(_work_in_child, loaded.path, fixed, sockets, number, workers, advise)
+        gc.enable()
     children = [asyncio.create_task(keep_running(name, job)) for name, job in jobs.items()]
     main = asyncio.create_task(stop.wait() if workers > 1 else _work(loaded, sockets, 0, 1, advise, stop))
     await asyncio.wait([main, *children], return_when=asyncio.FIRST_COMPLETED)
@@ -151,6 +152,7 @@ async def _work(
         store.hurry(policy.store_timeout)
         listener = Listener(sockets, logins.welcome)
         gc.freeze()  # the catalog and the modules are here to stay; scanning them would cost every session
+        gc.enable()
         log.info("listening on %s, guarding %s", policy.listen, reader.connection.upstream.describe())
         chores = [
             asyncio.create_task(_repeat(chore))

@@ -77,7 +77,7 @@ class Exposure:
             elif has_sessions and column.name in ("session_id", "sessionId", "sid") and kind.category == "S":
                 self._hide(table, column.name, "hash", "a session's id may be its cookie")
         for column in table.columns:
-            if hidden.keys() & self._catalog.generated_from(table, column):
+            if column.generated and hidden.keys() & self._catalog.generated_from(table, column):
                 self._hide(table, column.name, "redact", "generated from a hidden column")
             elif hidden and self._catalog.base_type(column.type).name == "tsvector":
                 self._hide(table, column.name, "null", "may index a hidden column")

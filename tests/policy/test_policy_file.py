@@ -202,6 +202,8 @@ def test_exposure(write, lines, exposed):
         "upstream = 'host=host password=a\\ b=hunter2'",
         UPSTREAM + '# upstream = "postgresql://u:hunter2@host/db"',
         UPSTREAM + 'password_command = "echo hunter2"',
+        UPSTREAM + "password_command = '''cat\n[agents]\nhunter2'''",
+        UPSTREAM + '[roles.early]\n[webhook]\nurl = "https://host/hunter2"',
         UPSTREAM + '# password_command = "X=1 Y=hunter2 fetch"',
     ],
 )

@@ -15,6 +15,8 @@ def matching(catalog: Catalog, pattern: NamePattern) -> list[Relation]:
 
 def kin(catalog: Catalog, table: Relation) -> list[Relation]:
     """Every relation through which some of a table's rows can be reached."""
+    if not (catalog.is_marked("child", table.oid) or catalog.is_marked("parent", table.oid)):
+        return [table]
     family = catalog.reachable(table, "child")
     return list({other.oid: other for member in family for other in catalog.reachable(member, "parent")}.values())
 
