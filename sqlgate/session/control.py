@@ -6,8 +6,8 @@ from sqlgate.admission.permit import Permit
 from sqlgate.admission.verdict import Admission
 from sqlgate.errors import Refusal
 from sqlgate.session.block import Block
+from sqlgate.session.doubt import sure_of
 from sqlgate.session.endings import Endings
-from sqlgate.session.exceptions import BrokenInvariant
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.portal import Portal
 from sqlgate.session.states import WRAPPED, Event
@@ -53,8 +53,8 @@ class Control(Stage):
         if admission.kind is Kind.COMMIT:
             await upstream.commit(None, upstream.stand_in(permit, portal), chain="chain" in admission.options)
         else:
-            upstream.run(permit, portal)
-            await upstream.succeed()
+            with sure_of(upstream.run(permit, portal)):
+                await upstream.succeed()
             upstream.advance(Event.ROLLBACK)
         # With no Sync, the server has not reported a read-only default that a function has turned off or reset.
         self._context.settings_may_have_changed()
@@ -64,7 +64,9 @@ class Control(Stage):
         chain, read_only = "chain" in admission.options, block.read_only
         if chain and not block.by_agent:
             raise _needs_block(f"{admission.kind.name} AND CHAIN")
-        if has_failed and not block.savepoints:  # the failure has undone any other mode
+        if has_failed and block.savepoints:  # the failure has undone any later mode
+            read_only = block.savepoints[-1].read_only
+        elif has_failed:
             inherited = block.chained_read_only
             read_only = self._context.settings.wishes_read_only if inherited is None else inherited
         commits = admission.kind is Kind.COMMIT and not has_failed
@@ -76,7 +78,8 @@ class Control(Stage):
         else:  # the server was given a COMMIT as a ROLLBACK
             if block.asked_to_write:
                 block.enrol_ending(execution)
-            await upstream.succeed()
+            with sure_of(execution):
+                await upstream.succeed()
             self._endings.rolled_back(block, "rolled_back" if block.asked_to_write else "read")
         if chain:
             upstream.chain(block, read_only)
@@ -87,9 +90,8 @@ class Control(Stage):
         if not block.by_agent:
             raise _needs_block(_SAVEPOINTS[admission.kind])
         execution = upstream.run(permit, portal)
-        await upstream.succeed()
-        if not execution.tag or not _SAVEPOINTS[admission.kind].startswith(execution.tag.decode()):
-            raise BrokenInvariant(f"a savepoint command gave the tag {execution.tag!r}")
+        with sure_of(execution):
+            await upstream.succeed()
         name = admission.target or ""
         if admission.kind is Kind.SAVEPOINT:
             block.save(name, self._journal.latest, upstream.latest_portal)

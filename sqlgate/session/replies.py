@@ -85,6 +85,8 @@ class Expected(Struct, eq=False, gc=False):
     hides_rows: bool = False
     repeats: bool = False
     """Its execution differs from the one before only in its values."""
+    on_error: Callable[[], object] | None = None
+    """Follows `undo` if the request itself fails."""
     shift: int | None = None
     """Set if the statement is only planned: the characters to add to an error's position."""
 
@@ -319,6 +321,8 @@ class Replies:
             self._skip_to_sync()
         elif head.undo:
             head.undo()
+        if head.on_error:
+            head.on_error()
 
     def _skip_to_sync(self) -> None:
         skipped = []

@@ -5,6 +5,7 @@ from sqlgate.admission.permit import Permit
 from sqlgate.errors import Refusal
 from sqlgate.session.control import CONTROLS, Control
 from sqlgate.session.copying import copy_in
+from sqlgate.session.doubt import sure_of
 from sqlgate.session.endings import Endings
 from sqlgate.session.execution import Execution
 from sqlgate.session.parts import Parts, Stage
@@ -98,5 +99,6 @@ class Runner(Stage):
         is_last = portal.name is None or (admission.kind is Kind.DDL and self._inbox and self._inbox[0] == SYNC_MESSAGE)
         if execution.is_measured and is_last and admission.kind is not Kind.DECLARE:
             return  # its measurement can share a trip with the commit, and its reply can wait for a review
-        await self._endings.catch_up()
+        with sure_of(execution):
+            await self._endings.catch_up()
         self._upstream.follow(portal)

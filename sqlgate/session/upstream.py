@@ -192,7 +192,9 @@ class Upstream:
         portal, undo = self._names.open_portal(key, portal_name, statement)
         request = messages.bind(portal_name, name, statement.bound)
         is_steered = statement.admission.effects.avoids_index_scans and self._avoid_index_scans()
-        self._pipeline.send(request, Expected(BOUND, for_agent, statement=statement, undo=undo))
+        # A Bind that fails may have left an empty portal in the unnamed one's place.
+        on_error = None if key else self._forget_unnamed_portal
+        self._pipeline.send(request, Expected(BOUND, for_agent, statement=statement, undo=undo, on_error=on_error))
         if is_steered:
             self._pipeline.run(planner.AS_BEFORE)
         self._just_named = statement
@@ -288,6 +290,8 @@ class Upstream:
         is_measured, block = transaction.must_measure(permit, portal), transaction.block
         if is_measured and not block:
             raise BrokenInvariant("a write has no transaction to be measured in")
+        if not block and self._replies.status != b"I":
+            raise BrokenInvariant("the server is in a block that the gate has ended")
         if not admission.plain:
             result = self._start_alone(permit, portal)
             block = transaction.block

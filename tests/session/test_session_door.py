@@ -13,7 +13,7 @@ from sqlgate.admission.permit import Statement
 from sqlgate.catalog.reader import read_catalog
 from sqlgate.ledger.records import Durable
 from sqlgate.session import commands
-from sqlgate.session.exceptions import BrokenInvariant, Outdated
+from sqlgate.session.exceptions import BrokenInvariant, Fatal, Outdated
 from sqlgate.session.portal import Portal
 from sqlgate.session.states import IDLE, STATUS_AT_REST, TRANSITIONS, Ending, Event, State
 from sqlgate.session.upstream import WholeEnding
@@ -64,6 +64,23 @@ def test_a_refused_write_is_rolled_back_and_its_success_is_never_seen(script):
     replies = script.send(raw.query(WRITE))
     assert (raw.kinds(replies), raw.sqlstates(replies)) == ("EZ", ["54000"])
     assert script.ran == [*MEASURED, "CheckAccess", "ROLLBACK"]
+
+
+@pytest.mark.parametrize("sql", ["SAVEPOINT s", "ROLLBACK", "DEALLOCATE ALL", "CLOSE ALL"])
+def test_a_cancel_that_follows_a_statements_tag_ends_the_session(script, monkeypatch, sql):
+    script.send(raw.query("BEGIN"))
+    run, cancel = script._run, raw.message("E", b"SERROR\0VERROR\0C57014\0Mcanceled\0\0")
+    monkeypatch.setattr(script, "_run", lambda text: run(text) + cancel * (text == sql))
+    with pytest.raises(Fatal, match="cannot tell"):
+        script.send(raw.query(sql))
+
+
+def test_nothing_runs_while_the_server_is_in_a_block_that_the_gate_has_ended(script, monkeypatch):
+    script.send(raw.query("BEGIN"))
+    monkeypatch.setattr(script, "_ready", lambda: raw.message("Z", b"T"))
+    with pytest.raises(BrokenInvariant, match="has ended"):
+        script.send(raw.extended("ROLLBACK"), raw.extended("COMMIT"), raw.SYNC)
+    assert "COMMIT" not in script.ran
 
 
 def test_a_sync_that_stops_short_of_the_verdict_commits_nothing(script):

@@ -179,3 +179,19 @@ def test_an_execute_that_the_server_skipped_has_not_run(start_gate):
     client.query("ROLLBACK TO s; DEALLOCATE p")
     replies = client.exchange(raw.parse("DELETE FROM scratch", "p"), raw.execute("f"), SYNC)
     assert raw.sqlstates(replies) == ["0A000"]
+
+
+def test_a_failed_bind_does_not_bring_back_the_portal_before_it(start_gate, shop):
+    client = start_gate('agents.a.tables.scratch = ["select", "insert"]').raw("a")
+    client.query("SET sqlgate.dry_run = on; BEGIN; INSERT INTO scratch (id) VALUES (777); SAVEPOINT s")
+    client.exchange(raw.parse("ROLLBACK"), raw.bind(), raw.parse("SELECT 1 / 0"), raw.bind(), SYNC)
+    replies = client.exchange(raw.execute(), raw.extended("ROLLBACK TO s"), raw.extended("COMMIT"), SYNC)
+    assert (raw.sqlstates(replies), replies[-1].body) == (["34000"], b"E")
+    assert shop.value("SELECT count(*) FROM scratch WHERE id = 777") == 0
+
+
+def test_a_chain_forgets_the_mode_that_a_failure_undid(start_gate):
+    client = start_gate('agents.a.tables.scratch = ["insert"]').raw("a")
+    client.query("BEGIN; SAVEPOINT s; SET TRANSACTION READ ONLY; SELECT 1 / 0")
+    client.query("ROLLBACK AND CHAIN")
+    assert raw.sqlstates(client.query("INSERT INTO scratch (id) VALUES (777)")) == []
