@@ -176,7 +176,7 @@ class Connection:
             case commands.SyncLedger():
                 return (self._outbox.is_alone and self._ledger.commit_now()) or self._ledger.commit()
             case commands.RefreshCatalog():
-                return None if gate.reader.connection.is_unreachable else gate.spawn(self._current_catalog())
+                return None if gate.cannot_check_catalog else gate.spawn(self._current_catalog())
             case commands.CancelQuery():
                 return self._cancel()
             case commands.AdmitElsewhere(judge, sql):

@@ -262,6 +262,12 @@ class Gate:
         event = Event(event="policy", facts={"policy": self.policy.digest})
         self.ledger.append_preamble(event, Details(content=self.policy.text))
 
+    @property
+    def cannot_check_catalog(self) -> bool:
+        """Sessions then do not wait for the gate's next login, which a full pool holds up for seconds."""
+        connection = self.reader.connection
+        return connection.is_unreachable or (bool(self.catalog_doubt) and not connection.is_open)
+
     def catalog_check_is_due(self) -> bool:
         return time.monotonic() > self._next_catalog_check or not self.reader.connection.is_open
 

@@ -8,6 +8,7 @@ from typing import Final
 
 from sqlgate.errors import SqlgateError
 from sqlgate.server.gate import Gate
+from sqlgate.wire.link import UpstreamError
 
 IDLE_SECONDS = 8.0
 _FAILOVER_SECONDS: Final = 300.0
@@ -20,19 +21,25 @@ class Idling:
         self._catalog_is_old = False
         self._policy_files = self._stamps()
 
-    async def wake(self) -> None:
-        """Comes before a login. The schema may have changed in any way while nobody looked."""
+    async def _wake(self) -> None:
+        """The schema may have changed in any way while nobody looked."""
         self._last_needed = time.monotonic()
         if self._catalog_is_old:
             await asyncio.shield(self._gate.refresh_catalog())
             self._catalog_is_old = False
+
+    async def wake_for_login(self) -> None:
+        await self._wake()
+        if self._gate.catalog_doubt:  # the server may have restarted, and then sessions cannot tell what has changed
+            with contextlib.suppress(UpstreamError):
+                await asyncio.shield(self._gate.refresh_catalog())
 
     async def wake_for_policy(self) -> None:
         """Comes before a look at the policy file. An edit may be about a table that is newer than the catalog."""
         if (stamps := self._stamps()) != self._policy_files:
             self._policy_files = stamps
             with contextlib.suppress(SqlgateError):  # the policy must be followed even so
-                await self.wake()
+                await self._wake()
 
     async def is_idle(self) -> bool:
         """Hangs up once it is. A COMMIT whose fate is not known keeps the gate asking for a while longer."""

@@ -108,7 +108,7 @@ class LoginHandler:
 
     async def _log_in(self, hello: Hello, credential: Credential) -> None:
         gate = self._gate
-        await self.idling.wake()
+        await self.idling.wake_for_login()
         gate.poll()
         agent = gate.policy.policy.agents.get(hello.user)
         if agent is None:
