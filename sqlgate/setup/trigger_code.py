@@ -12,6 +12,7 @@ from sqlgate.catalog.routines import tokens_of
 Words = Sequence[str]
 """Names, marks and strings. A string keeps only its opening quote."""
 
+_DEEPEST_STRING: Final = 20  # of SQL in a string in SQL
 _HOLDS_SQL: Final = re.compile(r"(?is)\b(insert\s+into|update\s.*\bset|merge\s+into|select\s.*\bfrom)\b")
 _BEGINS_A_BLOCK: Final = ("begin", "atomic", "declare", "else", "loop", "exception", "(")
 _BEGINS_A_TEST: Final = ("if", "elsif", "elseif", "when", "while", "case")
@@ -28,14 +29,14 @@ class Write(NamedTuple):
     is_insert: bool = False
 
 
-def _words(source: str) -> Iterator[str]:
+def _words(source: str, depth: int = 0) -> Iterator[str]:
     for kind, text in tokens_of(source):
         if kind != "string":
             yield text
             continue
         inner = re.sub(r"\A(?:[eE]?'|\$\w*\$)|(?:'|\$\w*\$)\Z", "", text)
-        if _HOLDS_SQL.search(inner):
-            yield from (word for word in _words(inner.replace("''", "'")) if word != ";")
+        if depth < _DEEPEST_STRING and _HOLDS_SQL.search(inner):
+            yield from (word for word in _words(inner.replace("''", "'"), depth + 1) if word != ";")
         else:
             yield f"'{inner}"
 

@@ -11,6 +11,7 @@ from sqlgate.admission.permissions import Permissions
 from sqlgate.catalog.reader import read_catalog
 from sqlgate.cli.main import main
 from sqlgate.policy.model import Agent, Policy
+from sqlgate.setup import trigger_code
 from sqlgate.setup.needs import Needs
 from sqlgate.wire.conninfo import Upstream
 
@@ -60,3 +61,10 @@ def test_init_follows_a_value_down_a_long_chain_of_calls(shop, tmp_path, frames_
     frames_left(900)
     result = CliRunner().invoke(main, ["init", "--upstream", shop.url, "--config", str(tmp_path / "sqlgate.toml")])
     assert "Left out public.kept: it may be filled from public.customers.ssn" in result.output
+
+
+def test_strings_within_strings(frames_left):
+    body = "".join(f"EXECUTE $s{n}$ INSERT INTO t SELECT " for n in range(DEPTH))
+    body += "".join(f" $s{n}$" for n in reversed(range(DEPTH)))
+    frames_left(DEPTH - 20)
+    assert trigger_code.statements(body)[0][:2] == ["execute", "insert"]

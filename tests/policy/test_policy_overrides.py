@@ -154,3 +154,13 @@ def test_a_replay_takes_the_gates_environment_and_not_its_own(start_gate, tmp_pa
     gate.env |= {"SQLGATE_AGENTS": "{}", "SQLGATE_LISTEN": "nonsense"}
     (same := tmp_path / "same.toml").write_text('[agents.Bot]\ntables.tickets = "select"')
     assert "1 statements judged: 0 would differ, 0 cannot" in gate.cli("replay", "--policy", same).stderr
+
+
+def test_an_unchanged_file_is_parsed_again_only_for_other_rules(tmp_path, monkeypatch):
+    (path := tmp_path / "sqlgate.toml").write_text('upstream = "postgresql://u@host/db"\n[agents.bot]\n')
+    loaded = file.load(path)
+    with monkeypatch.context() as patch:
+        patch.delattr(file, "parse")
+        assert file.load_if_changed(loaded) is None
+    monkeypatch.setenv("SQLGATE_AGENTS", '{"other": {}}')
+    assert list(file.load_if_changed(loaded).policy.agents) == ["other"]
