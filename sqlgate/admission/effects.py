@@ -13,6 +13,7 @@ from sqlgate.admission.verdict import UNLIMITED, Attempts, Effects, Limit, Quoti
 from sqlgate.catalog.model import Relation
 from sqlgate.policy.model import Quantity, Thresholds
 from sqlgate.sql.facts import Facts, Kind
+from sqlgate.sql.walk import returned
 
 
 def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter, attempts: Attempts | None) -> Effects:
@@ -49,6 +50,8 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter, attempts: 
         leaves_traces=notifies or calls.moves_sequence,
         needs_write=measured or asks_for_writing or bool(calls.named),
         needs_measurement=measured or bool(attempts),
+        may_write_unmeasured=not measured and _reaches_volatile_code(calls),
+        returns_data=bool(names) and _returns_data(facts, relations),
         calls_volatile=bool(facts.executes) and any(function.volatility == "v" for function in candidates),
         changes_settings=calls.settings.changes_settings or volatile or facts.kind in (Kind.SET, Kind.DISCARD_ALL),
         sets_locally="local" in facts.options
@@ -69,6 +72,28 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter, attempts: 
     )
     effects = with_read_limits(permissions, effects, facts, [r for _, r in relations], bool(names or calls.named))
     return planned_only(effects) if facts.only_plans else effects
+
+
+def _reaches_volatile_code(calls: Calls) -> bool:
+    """A view, or a function that is declared stable, can still call one that writes."""
+    catalog, named = calls.permissions.catalog, {function.oid for function in calls.named}
+    views = [(relation, "select") for _, relation in calls.relations if relation.kind == "v" and not relation.is_system]
+    if not (views or named):
+        return False
+    called = [routine for routine in catalog.defined.routines if routine.oid in named] if named else []
+    reached = (catalog.functions.get(routine.oid) for routine in calls.permissions.reach.of(views, called)[1])
+    return len(called) < len(named) or any(function and function.volatility == "v" for function in reached)
+
+
+def _returns_data(facts: Facts, relations: Resolved) -> bool:
+    """Whether its result can hold stored values, and not only those that it inserts."""
+    targets = [use for use, _ in relations if use.is_target]
+    if facts.kind in (Kind.DDL, Kind.COPY_IN) or facts.only_plans:
+        return False
+    if not targets or facts.command not in ("INSERT", "UPDATE", "DELETE", "MERGE"):
+        return True
+    only_inserts = len(relations) == 1 and targets[0].operations.isdisjoint(("update", "delete"))
+    return not only_inserts and any(returned(use.statement or {}) for use in targets)
 
 
 def _quoting(
@@ -114,7 +139,12 @@ def _overcounted(permissions: Permissions, facts: Facts, targets: list[tuple[Rel
         return None
     *_, table = tables.written(permissions, targets[0][0])
     moves = table.kind == "p" and {operation for _, operation in targets} == {"update"}
-    return table.oid if moves or (facts.upserts and not permissions.catalog.triggers_may_write(table)) else None
+    cascades = permissions.catalog.reachable(table, "cascades_update")
+    return (
+        table.oid
+        if moves or (facts.upserts and not any(map(permissions.catalog.triggers_may_write, cascades)))
+        else None
+    )
 
 
 def with_read_limits(

@@ -12,6 +12,7 @@ WEIGHTS: Final = {
     "new_shape": 0.05,
     "unusual_volume": 0.1,
 }
+_OF_WRITING: Final = ("mutating", "critical", "missing_where")
 PER_REFUSAL: Final = 0.05
 MAX_REFUSAL_WEIGHT: Final = 0.2
 
@@ -25,6 +26,10 @@ class Risk(NamedTuple):
         if refusals:
             factors["recent_refusals"] = round(min(refusals * PER_REFUSAL, MAX_REFUSAL_WEIGHT), 2)
         return Risk(min(round(sum(factors.values()), 2), 1.0), factors)
+
+    def as_read(self) -> "Risk":
+        """Without what writing adds."""
+        return Risk(0.0, {name: weight for name, weight in self.factors.items() if name not in _OF_WRITING}).plus()
 
     def __str__(self) -> str:
         factors = ", ".join(f"{name} {weight:g}" for name, weight in self.factors.items())

@@ -121,6 +121,10 @@ class Effects:
     """Postgres may refuse it in a read-only transaction."""
     needs_measurement: bool = False
     """It is measured and judged before the agent sees any reply to it."""
+    may_write_unmeasured: bool = False
+    """It is not measured by itself, but the owner's code behind it could write in a read-write block."""
+    returns_data: bool = False
+    """Its result can hold values from tables."""
     calls_volatile: bool = False
     """It is an EXECUTE whose arguments call a function such as `random`."""
     changes_settings: bool = False
@@ -160,6 +164,7 @@ class Effects:
             needs_write=self.needs_write or stored.needs_write,
             needs_measurement=self.needs_measurement or stored.needs_measurement,
             avoids_index_scans=self.avoids_index_scans or stored.avoids_index_scans,
+            may_write_unmeasured=self.may_write_unmeasured or stored.may_write_unmeasured,
             leaves_traces=self.leaves_traces or stored.leaves_traces,
             changes_settings=self.changes_settings or stored.changes_settings,
             quoting=max(self.quoting, stored.quoting),

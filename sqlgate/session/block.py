@@ -59,6 +59,7 @@ class Block:
     verdict: Verdict | None = None
     """Once it allows the commit."""
     _unjudged_weight: int = 0
+    _may_have_written: bool = False
 
     @property
     def needs_verdict(self) -> bool:
@@ -97,6 +98,14 @@ class Block:
                 self.proposal = self.proposal or Proposal()
                 self.proposal.add(statement, execution.named, execution.risk, effects.tables)
 
+    def note_unmeasured(self, execution: Execution, agent: Agent, *, dry_run: bool) -> None:
+        """For a read whose code may write. The next measurement finds what it did."""
+        if self.writable:
+            self.is_dry_run, self._may_have_written = self.is_dry_run or dry_run, True
+            if agent.review.is_on:
+                self.proposal = self.proposal or Proposal()
+                self.proposal.add(execution.statement, execution.named, execution.risk, execution.effects.tables)
+
     def enrol_ending(self, execution: Execution) -> None:
         """The agent's COMMIT or ROLLBACK of a transaction that wrote has that transaction's outcome."""
         self.has_pending = True
@@ -112,10 +121,10 @@ class Block:
         return effects.needs_measurement and alike and has_room and self.unjudged[-1].result is not portal
 
     def must_measure_before(self, effects: Effects, row_limit: bytes) -> bool:
-        """With no tag, rows that move between partitions cannot be told from what an earlier read has changed."""
+        """What is taken off the counts for an upsert or a moved row must not be an earlier read's doing."""
         if not effects.overcounts or self.unjudged or not self.tally.unmeasured:
             return False
-        return row_limit != ALL_ROWS or effects.command not in ("INSERT", "UPDATE")
+        return self._may_have_written or row_limit != ALL_ROWS or effects.command not in ("INSERT", "UPDATE")
 
     def forget_unjudged(self) -> None:
         """They have been judged."""

@@ -149,7 +149,9 @@ class Committer(Stage):
             return None
         # A deferred trigger can defer itself again; what is left after the seal could only fail.
         repeats, ran = defined.defers_triggers, block.unjudged
-        if repeats and ran and ran[-1].effects.checked:  # or the triggers' changes could pass for its own
+        if (
+            repeats and ran and (ran[-1].effects.checked or ran[-1].effects.overcounts)
+        ):  # or the triggers' changes could pass for its own
             if refusal := await self._measure(block, self._request(block), ran):
                 return refusal
             ran = []

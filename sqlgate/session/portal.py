@@ -73,8 +73,13 @@ class Portal(Struct, eq=False, gc=False):
     """What a token has raised its row threshold to."""
     bound_to: "Prepared | Portal | None" = None
     """What its EXECUTE or FETCH named at Bind, from which the server took its columns."""
+    was_fetched: bool = False
+    """By FETCH or by MOVE, which returns no rows."""
     is_undone: bool = False
     """It ran, and was rolled back before gate 2 had passed it."""
+
+    def note_fetch(self) -> None:
+        self.was_fetched = True
 
     def undo(self) -> None:
         self.is_undone = True

@@ -97,7 +97,7 @@ class Runner(Stage):
         if admission.kind is Kind.COPY_IN:
             await copy_in(self._parts, execution)
         is_last = portal.name is None or (admission.kind is Kind.DDL and self._inbox and self._inbox[0] == SYNC_MESSAGE)
-        if execution.is_measured and is_last and admission.kind is not Kind.DECLARE:
+        if execution.is_measured and is_last and admission.kind not in (Kind.DECLARE, Kind.FETCH):
             return  # its measurement can share a trip with the commit, and its reply can wait for a review
         with sure_of(execution):
             await self._endings.catch_up()

@@ -56,7 +56,7 @@ class Transaction:
         return self.block
 
     def must_measure(self, permit: Permit, portal: Portal) -> bool:
-        if portal.rows and permit.effects.writes:
+        if (portal.rows or portal.was_fetched) and permit.effects.writes:
             return False  # a write runs to its end at the first Execute; later ones only fetch what it returned
         if permit.statement.admission.kind is Kind.SET_CONSTRAINTS:
             # Before any other statement no trigger can be waiting, and measuring would take a snapshot.

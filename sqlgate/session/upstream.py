@@ -303,6 +303,8 @@ class Upstream:
         execution = Execution(statement, permit.effects, result, permit.issued, permit.risk, permit.named, unnamed)
         if is_measured or "hold" in admission.options:
             transaction.defer(permit.effects)
+        if block and permit.effects.may_write_unmeasured:
+            block.note_unmeasured(execution, self._context.agent, dry_run=self._context.settings.dry_run)
         if block and permit.effects.needs_write and transaction.state is not FAILED:
             context = self._context
             if is_measured or not permit.effects.needs_measurement:
@@ -337,6 +339,8 @@ class Upstream:
         """Takes up what a statement that succeeded did to the session."""
         admission = portal.statement.admission
         kind = admission.kind
+        if kind is Kind.FETCH and portal.named:
+            portal.named.note_fetch()
         if stored := self._names.follow(portal):
             self._pipeline.describe(portal.statement.stamp.encode((admission.target or "").encode()), stored)
         if kind is Kind.DISCARD_ALL or (kind is Kind.DEALLOCATE and admission.target is None):
@@ -391,6 +395,8 @@ class Upstream:
         if block := self._transaction.block:
             self.touch()
             block.enrol_read(execution)
+            if permit.effects.may_write_unmeasured:
+                block.note_unmeasured(execution, self._context.agent, dry_run=self._context.settings.dry_run)
         self._pipeline.send_whole(request, Expected(QUERIED, True, execution, None, undo, self._forget_unnamed_portal))
 
     def run_whole_begin(self, permit: Permit) -> None:
