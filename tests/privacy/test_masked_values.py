@@ -230,6 +230,10 @@ def test_a_generated_column_hides_its_masked_source(gate):
         SELECT id FROM people WHERE city = 'x'
         SELECT id FROM people WHERE city = 'x' AND id > 0
         SELECT id FROM people ORDER BY city
+        SELECT p.id FROM people p, visits v WHERE city = v.note
+        SELECT p.id FROM people p JOIN visits v ON city = v.note ORDER BY v.id
+        SELECT id FROM people WHERE city = 'x' FOR UPDATE
+        SELECT unnest(array_agg(id)) FROM people WHERE city = 'x' GROUP BY ROLLUP (id) ORDER BY id OFFSET 3
         SELECT id FROM locals
         SELECT id FROM locals l ORDER BY city
         UPDATE staff SET note = 'x' RETURNING id
@@ -246,6 +250,7 @@ def test_an_index_does_not_order_rows_by_a_masked_column(gate, name, sql):
         pytest.skip("MERGE into a filtered table is refused")
     client = gate.raw(name)
     client.query("SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off; BEGIN")
+    client.query("SET enable_hashjoin = off")  # a hash table gives equal keys back in reverse
     assert [reply.values for reply in client.query(sql) if reply.kind == "D"] == [[b"1"], [b"2"], [b"3"]]
     client.query("ROLLBACK")
 
@@ -280,6 +285,7 @@ def test_the_planner_is_steered_for_one_statement_only(gate, name):
     lines("""
         UPDATE staff SET note = 'x' WHERE team = 1 AND id = $1
         SELECT id FROM staff WHERE team = 1 ORDER BY note, id LIMIT 5
+        SELECT s.id, lower(v.note) FROM staff s JOIN visits v ON v.id = s.team ORDER BY s.id LIMIT 5
         TABLE ranks
     """),
 )
@@ -306,6 +312,13 @@ def test_nor_can_a_mask_be_saved_by_way_of_a_computation(gate, sql):
     json, name = agent.execute("SELECT json_agg(p)::text, max(name) FROM people p WHERE id = 1 GROUP BY id").fetchone()
     with pytest.raises(psycopg.errors.InsufficientPrivilege, match=r"value for people\.\w+ is a mask"):
         agent.execute(sql, {"json": json, "name": name})
+
+
+def test_two_workers_take_different_rows_of_a_queue(gate):
+    take = "BEGIN; SELECT id FROM staff WHERE team = 1 ORDER BY note LIMIT 1 FOR UPDATE SKIP LOCKED"
+    with gate.raw("a") as first, gate.raw("a") as second:
+        taken = [reply.values for client in (first, second) for reply in client.query(take) if reply.kind == "D"]
+    assert len(taken) == 2 and taken[0] != taken[1]
 
 
 def test_a_computed_value_that_is_no_mask_is_stored(gate):

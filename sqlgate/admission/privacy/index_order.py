@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from sqlgate.admission.privacy.guard import Guard
 from sqlgate.catalog.model import Catalog, Relation
-from sqlgate.sql.facts import RelationUse
+from sqlgate.sql.facts import Facts, RelationUse
 from sqlgate.sql.grammar import strings
 from sqlgate.sql.source import nodes
+from sqlgate.sql.walk import from_items
 
 
 class IndexOrder(NamedTuple):
@@ -50,19 +51,22 @@ def index_order(guard: Guard, catalog: Catalog, searched: set[str], equated: set
     return IndexOrder(visits_table=True, sorts=bool(used or (revealing and guard.conditions)))
 
 
-def has_total_order(use: RelationUse, key: set[str]) -> bool:
-    """Whether its query reads this table alone, sorts by its whole key, and has nothing that sees rows before that."""
+def has_total_order(use: RelationUse, key: set[str], facts: Facts, catalog: Catalog) -> bool:
+    """Whether its query sorts by the table's whole key, and has nothing that sees the rows before that."""
     select = use.statement or {}
-    if not key or select.get("fromClause") != [{"RangeVar": use.node}] or "colnames" in use.node.get("alias", {}):
+    items = [node for _, node in from_items(select.get("fromClause", []))]
+    is_renamed = "colnames" in use.node.get("alias", {}) or any("alias" in join for join in nodes(select, "JoinExpr"))
+    if not key or is_renamed or not any(node is use.node for node in items) or any(nodes(select, "GroupingSet")):
         return False
-    if "groupClause" in select or "distinctClause" in select or any(nodes(select, "FuncCall")):
+    functions = (function for call in facts.calls for function in catalog.overloads(call.name, catalog.any_path))
+    if any("over" in call for call in nodes(select, "FuncCall")) or any(f.volatility == "v" for f in functions):
         return False
     labels = {target["ResTarget"].get("name") for target in select.get("targetList", ())}
-    keys = (
-        strings(item["SortBy"]["node"].get("ColumnRef", {}).get("fields", [])) for item in select.get("sortClause", ())
-    )
+    keys = (item["SortBy"]["node"].get("ColumnRef", {}).get("fields", []) for item in select.get("sortClause", ()))
     return key <= {
-        parts[-1] for parts in keys if parts[:-1] == [use.alias] or (len(parts) == 1 and parts[0] not in labels)
+        parts[-1]
+        for parts in map(strings, keys)
+        if parts[:-1] == [use.alias] or (len(parts) == len(items) == 1 and parts[0] not in labels)
     }
 
 

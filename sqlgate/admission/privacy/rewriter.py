@@ -148,16 +148,23 @@ class Rewriter:
             self.meets_masks |= not read.isdisjoint(guard.kinds)
             revealing = revealing_columns(guard, self._catalog)
             if guard.conditions or may_be_renamed or read or revealing:
-                is_steered = revealing and not has_total_order(use, self._key(guard.relation))
-                searched, equated = (values.searched(use), values.equated(use)) if is_steered else (set(), set())
-                order = (
-                    index_order(guard, self._catalog, searched, equated)
-                    if is_steered or not revealing
-                    else IndexOrder()
-                )
+                order = self._index_order(use, guard, values, is_alone=len(relations) == 1)
                 self.edits += Substitution(use, guard, self._catalog, self._source, self._facts, order).edits()
                 self._renamed.add(guard.relation.name)
                 self.replaced.add(use.node["location"])
+
+    def _index_order(self, use: RelationUse, guard: Guard, values: MaskedValues, *, is_alone: bool) -> IndexOrder:
+        catalog = self._catalog
+        if not revealing_columns(guard, catalog):
+            return index_order(guard, catalog, set(), set())
+        if has_total_order(use, self._key(guard.relation), self._facts, catalog):
+            return IndexOrder()
+        order = index_order(guard, catalog, values.searched(use), values.equated(use))
+        # Under a sort, a join would read every row, and FOR UPDATE would lock more than LIMIT returns.
+        if order.sorts and not guard.fenced and (self._facts.locks_rows or not is_alone):
+            self.avoids_index_scans = True
+            return IndexOrder()
+        return order
 
     def _key(self, relation: Relation) -> set[str]:
         return set(self._catalog.linked_columns("key", relation, relation))
