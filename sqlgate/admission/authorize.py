@@ -87,9 +87,11 @@ def authorize(
     if risk.score and not (approved or effects.needs_measurement) and (hold := too_risky(risk, agent)):
         return Denial(hold, now, risk)
     # That hold never comes for one that is rolled back, and by then the agent has its rows.
-    returns_early = effects.needs_measurement and effects.returns_data and too_risky(risk, agent)
+    returns_early = effects.needs_measurement and effects.exposes_data and too_risky(risk, agent)
     if returns_early and (hold := too_risky(risk.as_read(), agent)):
-        message = f"permission denied: a statement that may write cannot return rows, since as a read {hold.message}"
+        message = (
+            f"permission denied: a statement that may write cannot return or copy rows, since as a read {hold.message}"
+        )
         return Denial(Refusal("risk.rows", message, "Read them in a statement of their own."), now, risk)
     if approved and not effects.needs_measurement:
         effects = replace(effects, budgets=())  # they bound what the agent does on its own

@@ -51,7 +51,7 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter, attempts: 
         needs_write=measured or asks_for_writing or bool(calls.named),
         needs_measurement=measured or bool(attempts),
         may_write_unmeasured=not measured and _reaches_volatile_code(calls),
-        returns_data=bool(names) and _returns_data(facts, relations),
+        exposes_data=_exposes_data(facts, relations),
         calls_volatile=bool(facts.executes) and any(function.volatility == "v" for function in candidates),
         changes_settings=calls.settings.changes_settings or volatile or facts.kind in (Kind.SET, Kind.DISCARD_ALL),
         sets_locally="local" in facts.options
@@ -85,15 +85,14 @@ def _reaches_volatile_code(calls: Calls) -> bool:
     return len(called) < len(named) or any(function and function.volatility == "v" for function in reached)
 
 
-def _returns_data(facts: Facts, relations: Resolved) -> bool:
-    """Whether its result can hold stored values, and not only those that it inserts."""
-    targets = [use for use, _ in relations if use.is_target]
-    if facts.kind in (Kind.DDL, Kind.COPY_IN) or facts.only_plans:
+def _exposes_data(facts: Facts, relations: Resolved) -> bool:
+    """Whether it can return stored values, or put another table's where the transaction can read them."""
+    if facts.only_plans or (facts.schema_change and not facts.schema_change.runs_query) or facts.kind is Kind.COPY_IN:
         return False
-    if not targets or facts.command not in ("INSERT", "UPDATE", "DELETE", "MERGE"):
-        return True
-    only_inserts = len(relations) == 1 and targets[0].operations.isdisjoint(("update", "delete"))
-    return not only_inserts and any(returned(use.statement or {}) for use in targets)
+    uses = [use for use, relation in relations if not relation.is_system]
+    return any(
+        not use.is_target or (returned(use.statement or {}) and use.operations & {"update", "delete"}) for use in uses
+    )
 
 
 def _quoting(

@@ -123,8 +123,8 @@ class Effects:
     """It is measured and judged before the agent sees any reply to it."""
     may_write_unmeasured: bool = False
     """It is not measured by itself, but the owner's code behind it could write in a read-write block."""
-    returns_data: bool = False
-    """Its result can hold values from tables."""
+    exposes_data: bool = False
+    """It can return values from tables, or copy them."""
     calls_volatile: bool = False
     """It is an EXECUTE whose arguments call a function such as `random`."""
     changes_settings: bool = False

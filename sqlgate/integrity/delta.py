@@ -88,8 +88,10 @@ def snapshot_hash(delta: Delta, schema_digest: str, permission_digest: str) -> s
     return digest_of({"rows": delta.by_name, "schema": schema_digest, "permissions": permission_digest})
 
 
-def corrected(step: dict[int, Counts], ran: Sequence[Ran], catalog: Catalog) -> dict[int, Counts]:
-    """What the counters of some statements mean, given their command tags."""
+def corrected(
+    step: dict[int, Counts], ran: Sequence[Ran], catalog: Catalog, *, is_mixed: bool = False
+) -> dict[int, Counts]:
+    """What the counters of some statements mean, given their tags. With `is_mixed`, others may have moved them too."""
     step = dict(step)
     overcounted = {each.effects.overcounts for each in ran}
     if len(overcounted) == 1 and (relation := catalog.relations.get(overcounted.pop() or 0)):
@@ -101,13 +103,13 @@ def corrected(step: dict[int, Counts], ran: Sequence[Ran], catalog: Catalog) -> 
             # A write in WITH has no tag to tell its moves from what a trigger deletes and inserts.
             reached = catalog.reachable(relation, "referenced_by", "child")
             is_untagged = commands == {"select"} or not all(each.is_exact for each in ran)
-            is_alone = is_untagged and not any(map(catalog.triggers_may_write, reached))
+            is_alone = is_untagged and not is_mixed and not any(map(catalog.triggers_may_write, reached))
             most = deleted if is_alone else claimed - updated
             moved = max(min(inserted, deleted, most), 0)
             # A row that moves to another partition is counted as a delete and an insert.
             for oid, left in _take(step, family, moved).items():
                 step[oid] = step[oid].plus(Counts(update=left))
-        elif commands == {"insert"} and inserted + updated - deleted == claimed:
+        elif commands == {"insert"} and not is_mixed and inserted + updated - deleted == claimed:
             # An upsert that loses a race inserts its row and deletes it again.
             _take(step, family, deleted)
     # A tag can claim more than the counters saw, as through an INSTEAD OF trigger. Believe the larger.

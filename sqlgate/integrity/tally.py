@@ -54,6 +54,9 @@ class Tally:
     measured_at: float = 0.0
     started: bool = False
     unmeasured: bool = False
+    only_cause: Effects | None = None
+    is_mixed: bool = False
+    """What is unmeasured has several causes, so none of it can be put down to an upsert's race."""
     is_ordinary: bool = True
     """Its counters began at zero, and have only grown, in known tables."""
     precounted: dict[Destruction, int] = field(default_factory=dict)
@@ -88,8 +91,12 @@ class Tally:
         """The rows of the baseline query, which may be yet to come."""
         self.baseline, self.needs_baseline, self.is_ordinary = baseline, False, False
 
-    def touch(self, catalog: Catalog) -> None:
-        """The database's code is about to run."""
+    def touch(self, catalog: Catalog, by: Effects | None) -> None:
+        """The database's code is about to run, for that statement or for the gate."""
+        if not self.unmeasured:
+            self.only_cause, self.is_mixed = by, False
+        elif by and by is not self.only_cause:
+            self.only_cause, self.is_mixed = by, self.is_mixed or self.only_cause is not None
         if not self.started:
             self.before = catalog
         self.started = self.unmeasured = True
@@ -131,7 +138,8 @@ class Tally:
 
     def advance_by_cache(self, cache: "DeltaCache", reading: Reading, tags: Tags) -> bool:
         """False, with nothing changed, if the reading is not that of an ordinary transaction."""
-        outcome = cache[self.delta, self.counters, reading.counters, tags] if self.is_ordinary else None
+        may_cache = self.is_ordinary and not (self.is_mixed and any(effects.overcounts for (effects, _), _ in tags))
+        outcome = cache[self.delta, self.counters, reading.counters, tags] if may_cache else None
         if outcome:
             (self.delta, self.counters), self.xid, self.measured_at = outcome, reading.xid, reading.at
             self.unmeasured, self.last_measured = False, None
@@ -171,7 +179,12 @@ class Tally:
             if relation := before.relations.get(oid):
                 asked.add(((relation.schema, relation.name), operation))
         upkeep = after.marked("bookkeeping") - {oid for oid, _ in written}
-        changes = corrected({oid: counts for oid, counts in step.tables.items() if oid not in upkeep}, ran, after)
+        changes = corrected(
+            {oid: counts for oid, counts in step.tables.items() if oid not in upkeep},
+            ran,
+            after,
+            is_mixed=self.is_mixed,
+        )
         for oid, counts in changes.items():
             relation = after.relations.get(oid)
             if relation is None:

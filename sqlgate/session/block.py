@@ -11,7 +11,6 @@ from sqlgate.policy.model import Agent
 from sqlgate.session.execution import Execution
 from sqlgate.session.portal import Portal
 from sqlgate.trust.proposal import Proposal
-from sqlgate.wire.messages import ALL_ROWS
 
 MAX_UNJUDGED: Final = MAX_REPEATS
 _MAX_UNJUDGED_WEIGHT: Final = 32 << 20
@@ -59,7 +58,6 @@ class Block:
     verdict: Verdict | None = None
     """Once it allows the commit."""
     _unjudged_weight: int = 0
-    _may_have_written: bool = False
 
     @property
     def needs_verdict(self) -> bool:
@@ -101,7 +99,7 @@ class Block:
     def note_unmeasured(self, execution: Execution, agent: Agent, *, dry_run: bool) -> None:
         """For a read whose code may write. The next measurement finds what it did."""
         if self.writable:
-            self.is_dry_run, self._may_have_written = self.is_dry_run or dry_run, True
+            self.is_dry_run |= dry_run
             if agent.review.is_on:
                 self.proposal = self.proposal or Proposal()
                 self.proposal.add(execution.statement, execution.named, execution.risk, execution.effects.tables)
@@ -120,11 +118,12 @@ class Block:
         # Only its reply tells whether a portal's first Execute has run the write.
         return effects.needs_measurement and alike and has_room and self.unjudged[-1].result is not portal
 
-    def must_measure_before(self, effects: Effects, row_limit: bytes) -> bool:
-        """What is taken off the counts for an upsert or a moved row must not be an earlier read's doing."""
-        if not effects.overcounts or self.unjudged or not self.tally.unmeasured:
+    def must_measure_before(self, effects: Effects) -> bool:
+        """What is taken off the counts for an upsert or a moved row must not be another statement's doing."""
+        tally = self.tally
+        if not effects.overcounts or self.unjudged or not tally.unmeasured:
             return False
-        return self._may_have_written or row_limit != ALL_ROWS or effects.command not in ("INSERT", "UPDATE")
+        return tally.is_mixed or tally.only_cause not in (effects, None)
 
     def forget_unjudged(self) -> None:
         """They have been judged."""

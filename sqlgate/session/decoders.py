@@ -49,7 +49,7 @@ class Decoders(Stage):
         admission = stamp.judge.known(sql)
         if admission is None or (routine := admission.routine) is None:
             return None
-        if routine is not _READ and not self._can_take(routine, admission.effects, ALL_ROWS):
+        if routine is not _READ and not self._can_take(routine, admission.effects):
             return None
         if type(permit := self._permits.ask(Statement(sql, admission, stamp))) is not Permit:
             return None
@@ -59,9 +59,9 @@ class Decoders(Stage):
             self._query(routine, permit)
         return routine
 
-    def _can_take(self, routine: Routine, effects: Effects, row_limit: bytes) -> bool:
+    def _can_take(self, routine: Routine, effects: Effects) -> bool:
         if routine is _WRITE:
-            if (block := self._transaction.block) and block.must_measure_before(effects, row_limit):
+            if (block := self._transaction.block) and block.must_measure_before(effects):
                 return False
             # A write that waits for a person is sent again, from messages that only the session keeps.
             return not self._context.agent.review.wait
@@ -101,9 +101,7 @@ class Decoders(Stage):
             return None
         admission = prepared.statement.admission
         routine = admission.routine
-        if not (
-            routine is _READ or (routine is _WRITE and self._can_take(routine, admission.effects, ending.row_limit))
-        ):
+        if not (routine is _READ or (routine is _WRITE and self._can_take(routine, admission.effects))):
             return None
         if self._context.scanner and not ending.describes:  # scanning needs the columns
             return None

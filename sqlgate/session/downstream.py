@@ -265,6 +265,7 @@ class Downstream:
 
     def _stop(self, execution: Execution, refusal: Refusal) -> None:
         execution.refuse(refusal)
+        execution.result.undo()  # the server has moved past the rows that are dropped
         self._journal.finished(execution)
         self.discard_buffered(execution if self._buffered is None else self._first_buffered)
         self.refuse(refusal, execution.record)

@@ -138,7 +138,7 @@ class Extended(Stage):
     async def _look_ahead(self, statement: Statement, key: bytes, *, binds: bool) -> None:
         self._wrap_for(statement, key, binds=binds)
         if (sweep := statement.admission.effects.sweeps) and any(m[0] == EXECUTE for m in islice(self._inbox, 4)):
-            self._upstream.touch()
+            self._upstream.touch(statement.admission.effects)
             await self._preflight.before_binding(sweep)
 
     def _wrap_for(self, statement: Statement, key: bytes, *, binds: bool) -> None:

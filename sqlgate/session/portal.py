@@ -76,7 +76,7 @@ class Portal(Struct, eq=False, gc=False):
     was_fetched: bool = False
     """By FETCH or by MOVE, which returns no rows."""
     is_undone: bool = False
-    """It ran, and was rolled back before gate 2 had passed it."""
+    """It has lost rows to a refusal, or was rolled back before gate 2 had passed it."""
 
     def note_fetch(self) -> None:
         self.was_fetched = True

@@ -43,7 +43,7 @@ class Preflight(Stage):
         if self._transaction.has_failed or not (plans or effects.sweeps or effects.destroys):
             return
         await self._endings.catch_up()
-        self._upstream.touch(is_measured=effects.needs_measurement)
+        self._upstream.touch(admission.effects, is_measured=effects.needs_measurement)
         if max_cost and plans:
             await self._check_cost(permit, max_cost)
         if effects.sweeps and effects.sweeps != self._probed:

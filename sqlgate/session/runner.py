@@ -40,7 +40,7 @@ class Runner(Stage):
             self._wrap_for(permit, portal)
         elif block.unjudged and not block.can_measure_together(effects, portal):
             await self._endings.catch_up()
-        elif block.must_measure_before(effects, row_limit):
+        elif block.must_measure_before(effects):
             await self._endings.catch_up(exactly=True)
         self._refuse_undone(portal)
         if effects.sweeps or effects.destroys or self._context.agent.max_cost:
@@ -55,10 +55,10 @@ class Runner(Stage):
             await self._run_alone(permit, portal, row_limit, ends_query)
 
     def _refuse_undone(self, portal: Portal) -> None:
-        """A portal that was bound before a savepoint outlives the rollback, with the rows that were withheld."""
+        """A held cursor outlives a rollback, and so does a portal that is older than the savepoint."""
         named = self._upstream.named_by(portal) if portal.statement.admission.runs_another else None
         if (portal.is_undone or (named and named.is_undone)) and not self._transaction.has_failed:
-            raise Refusal("stale", "this portal's statement was rolled back", "Bind it again.", "0A000")
+            raise Refusal("stale", "this cursor or portal was refused or rolled back", "Open it again.", "0A000")
 
     def _end_own_pipeline(self) -> None:
         """From 18, a Query behind an Execute with no Sync leaves that pipeline's transaction open."""

@@ -11,7 +11,7 @@ from typing import Final
 from sqlgate.admission import settings
 from sqlgate.admission.authorize import check_input
 from sqlgate.admission.permit import Permit, Statement
-from sqlgate.admission.verdict import Routine
+from sqlgate.admission.verdict import Effects, Routine
 from sqlgate.errors import Refusal
 from sqlgate.integrity import snapshot
 from sqlgate.integrity.snapshot import Row
@@ -298,7 +298,7 @@ class Upstream:
         if admission.kind in INERT and not is_measured:
             transaction.advance(_SEND)
         else:
-            self.touch(is_measured=is_measured)
+            self.touch(admission.effects, is_measured=is_measured)
         unnamed = self.find_prepared(b"")
         execution = Execution(statement, permit.effects, result, permit.issued, permit.risk, permit.named, unnamed)
         if is_measured or "hold" in admission.options:
@@ -393,7 +393,7 @@ class Upstream:
         unnamed = self.find_prepared(b"")
         execution = Execution(statement, permit.effects, portal, permit.issued, permit.risk, None, unnamed)
         if block := self._transaction.block:
-            self.touch()
+            self.touch(permit.effects)
             block.enrol_read(execution)
             if permit.effects.may_write_unmeasured:
                 block.note_unmeasured(execution, self._context.agent, dry_run=self._context.settings.dry_run)
@@ -420,7 +420,7 @@ class Upstream:
         self._require_prepared(name, own)
         if not block or own.admission.routine is not Routine.WRITE or context.scanner:
             raise BrokenInvariant("only the rows of a routine write in a block can be sent together")
-        self.touch(is_measured=True)
+        self.touch(effects, is_measured=True)
         self._transaction.defer(effects)
         ending = _unnamed_ending(describes, row_limit) + FLUSH_MESSAGE * bool(context.agent.timeout_at(risk.score))
         unnamed = self.find_prepared(b"")
@@ -463,22 +463,22 @@ class Upstream:
         self.advance(Event.BEGIN)
         self._set_mode(read_only, as_asked=False)
 
-    def touch(self, *, is_measured: bool = False) -> None:
+    def touch(self, by: Effects, *, is_measured: bool = False) -> None:
         """Comes before any message that could run the database's code, so that gate 2 counts what it does."""
         transaction = self._transaction
         transaction.advance(_SNAPSHOT)
         if (block := transaction.block) and (block.writable or is_measured) and transaction.state is not FAILED:
-            self._start_counting(block)
+            self._start_counting(block, by)
 
-    def _start_counting(self, block: Block) -> None:
+    def _start_counting(self, block: Block, by: Effects | None) -> None:
         if block.tally.needs_baseline:
             block.tally.start_from(self._pipeline.run(_BASELINE))
-        block.tally.touch(self._context.catalog)
+        block.tally.touch(self._context.catalog, by)
         self._transaction.counters_may_have_moved()
 
     def settle(self, block: Block) -> None:
         """Fires the deferred triggers, which would otherwise run after the measurement."""
-        self._start_counting(block)
+        self._start_counting(block, None)
         self._pipeline.run(_SETTLE)
 
     def seal(self, block: Block) -> None:
@@ -551,6 +551,6 @@ class Upstream:
         if statement.admission.refusal:
             raise BrokenInvariant("a refused statement was to be sent")
         if takes_snapshot(statement):
-            self.touch()
+            self.touch(statement.admission.effects)
         else:
             self._transaction.advance(_SEND)

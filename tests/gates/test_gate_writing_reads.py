@@ -11,6 +11,9 @@ CREATE TABLE pay AS SELECT 'CANARY' AS amount;
 CREATE FUNCTION refill() RETURNS int LANGUAGE sql
     AS 'DELETE FROM cache; INSERT INTO cache SELECT generate_series(1, 50); SELECT 1';
 CREATE VIEW refilling AS SELECT refill();
+CREATE DOMAIN refills AS int CHECK (refill() = 1);
+CREATE FUNCTION stable_refill() RETURNS int STABLE LANGUAGE plpgsql AS 'BEGIN RETURN refill(); END';
+CREATE VIEW planned AS SELECT * FROM source WHERE v = stable_refill();
 CREATE FUNCTION later() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM refill(); RETURN NULL; END';
 CREATE CONSTRAINT TRIGGER later AFTER UPDATE ON source INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION later();
 CREATE FUNCTION credit(int) RETURNS int LANGUAGE sql AS 'UPDATE account SET balance = $1 RETURNING 1';
@@ -18,7 +21,11 @@ CREATE FUNCTION stable_credit(int) RETURNS int STABLE LANGUAGE plpgsql AS 'BEGIN
 """
 POLICY = """
 [agents.a]
-tables = { cache = ["select", "insert", "update"], source = ["update"], refilling = ["select"], account = ["update"] }
+tables.cache = ["select", "insert", "update"]
+tables.source = ["update"]
+tables.account = ["update"]
+tables.refilling = ["select"]
+tables.planned = ["select"]
 functions = ["stable_credit"]
 [agents.reviewed]
 tables = { cache = ["select", "update"], account = ["update"] }
@@ -40,10 +47,15 @@ def gate(module_shop, start_module_gate):
     return start_module_gate(POLICY)
 
 
-@pytest.mark.parametrize("script", [f"UPDATE source SET v = 1; {UPSERT}", f"BEGIN; TABLE refilling; {UPSERT}; COMMIT"])
-def test_an_upsert_does_not_cancel_out_other_deletes(gate, script):
+@pytest.mark.parametrize("first", ["UPDATE source SET v = 1", "TABLE refilling", "SELECT 1::refills"])
+def test_an_upsert_does_not_cancel_out_other_deletes(gate, first):
     with gate.raw("a") as client:
-        assert raw.sqlstates(client.query(script)) == ["54000"]
+        assert raw.sqlstates(client.query(f"{first}; {UPSERT}")) == ["54000"]
+
+
+def test_nor_those_of_a_statement_that_is_only_bound(gate):
+    request = raw.extended(UPSERT), raw.parse("TABLE planned"), raw.bind(), raw.SYNC
+    assert raw.sqlstates(gate.raw("a").exchange(*request)) == ["54000"]
 
 
 def test_a_dry_run_covers_it(gate, module_shop):
@@ -68,6 +80,7 @@ def test_an_approval_covers_only_the_read_that_was_shown(gate):
     [
         "SELECT amount, pg_sleep(0) FROM pay",
         "BEGIN; WITH w AS (UPDATE cache SET id = 0 WHERE false) TABLE pay",
+        "BEGIN; UPDATE cache SET id = (SELECT amount FROM pay)::int WHERE id = 1",
         "BEGIN; UPDATE pay SET amount = amount RETURNING amount",
     ],
 )

@@ -195,3 +195,9 @@ def test_a_chain_forgets_the_mode_that_a_failure_undid(start_gate):
     client.query("BEGIN; SAVEPOINT s; SET TRANSACTION READ ONLY; SELECT 1 / 0")
     client.query("ROLLBACK AND CHAIN")
     assert raw.sqlstates(client.query("INSERT INTO scratch (id) VALUES (777)")) == []
+
+
+def test_a_cursor_does_not_go_on_past_the_rows_of_a_refused_fetch(gate):
+    client = gate.raw("a")
+    client.query("DECLARE c CURSOR WITH HOLD FOR TABLE tickets")
+    assert [raw.sqlstates(client.query(f"FETCH {rows} c")) for rows in (26, 1)] == [["54000"], ["0A000"]]
