@@ -133,7 +133,9 @@ class Block:
     def drop_unjudged(self) -> None:
         """They have failed, or were refused."""
         for execution in self.unjudged:
-            if execution.claim or execution.refusal or execution.sqlstate in ("", "25P02"):  # or the server refuses it
+            if (
+                execution.claim or execution.refusal or execution.sqlstate == "25P02"
+            ):  # any other failed, or was skipped
                 execution.result.undo()
         self.forget_unjudged()
 

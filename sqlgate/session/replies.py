@@ -57,6 +57,7 @@ LONGEST_REPORT: Final = 1 << 20
 _ROWS: Final = frozenset({DATA_ROW, COPY_DATA})
 _AT_ANY_TIME: Final = frozenset({ERROR, NOTICE, NOTIFICATION, PARAMETER_STATUS, COPY_IN})
 _BINARY_COPY_TRAILER: Final = b"d\0\0\0\6\xff\xff"
+_EMPTY_BINARY_COPY: Final = messages.message(COPY_DATA, b"PGCOPY\n\xff\r\n\0" + bytes(8) + b"\xff\xff")
 _REFUSED_AS: Final[dict[str, Outcome]] = {"57014": "failed", OVER_LIMIT: "rolled_back"}
 _NO_DATA: Final = messages.message(messages.NO_DATA)
 # The commonest replies, to be taken whole. Their messages go by their first bytes, such as 2 for BindComplete.
@@ -243,7 +244,7 @@ class Replies:
         """Takes a run of rows as one piece. Unless they must be whole, the last may be incomplete."""
         rows, after = count_run(data, at, whole=whole)
         if data[at] == COPY_DATA:
-            rows -= _framing_rows(execution, data, after)
+            rows -= _framing_rows(execution, data, at, after)
         self._downstream.rows(execution, data[at:after], rows, after - at)
         self._unfinished = max(after - len(data), 0)
         return after
@@ -334,9 +335,13 @@ class Replies:
         self.is_skipping = not self._queue
 
 
-def _framing_rows(execution: Execution, data: bytes, after: int) -> int:
+def _framing_rows(execution: Execution, data: bytes, at: int, after: int) -> int:
     """COPY sends one message per row, and one each for a CSV header and a binary trailer."""
     options = execution.statement.admission.options
     if "binary" in options:
-        return data.endswith(_BINARY_COPY_TRAILER, 0, after) and after <= len(data)
+        # A row can end in the same bytes, so the trailer must start where a message does.
+        start = after - len(_BINARY_COPY_TRAILER)
+        if after <= len(data) and start >= at and data.startswith(_BINARY_COPY_TRAILER, start):
+            return start == at or count_run(data[:start], at)[1] == start
+        return data.startswith(_EMPTY_BINARY_COPY, at)
     return "header" in options and not execution.size

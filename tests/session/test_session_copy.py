@@ -1,9 +1,13 @@
 """COPY is counted against the same thresholds and budgets as any other statement."""
 
+from types import SimpleNamespace
+
 import psycopg
 import pytest
 from session_talk import brief, value
 from support import raw
+
+from sqlgate.session.replies import _framing_rows
 
 POLICY = """
 [agents.loader]
@@ -102,3 +106,20 @@ def test_leaving_in_the_middle_of_a_copy_keeps_nothing(gate, module_shop):
     with module_shop.connect(autocommit=False) as owner:
         owner.execute("SET lock_timeout = '15s'; LOCK scratch")
         assert owner.execute("TABLE scratch").fetchall() == []
+
+
+def test_an_empty_binary_copy_has_no_rows(gate):
+    gate.raw("loader").query("COPY (SELECT WHERE false) TO STDOUT (FORMAT binary)")
+    assert gate.ledger()[-1]["rows"] == 0
+
+
+TRAILER = raw.message("d", b"\xff\xff")
+LOOKALIKE = raw.message("d", b"\0\1" + len(TRAILER).to_bytes(4) + TRAILER)
+
+
+@pytest.mark.parametrize(
+    ("data", "trailers"), [(LOOKALIKE, 0), (LOOKALIKE * 2, 0), (LOOKALIKE + TRAILER, 1), (TRAILER, 1)]
+)
+def test_a_binary_row_that_ends_like_the_trailer_is_a_row(data, trailers):
+    execution = SimpleNamespace(statement=SimpleNamespace(admission=SimpleNamespace(options={"binary"})))
+    assert _framing_rows(execution, data, 0, len(data)) == trailers

@@ -201,3 +201,9 @@ def test_a_cursor_does_not_go_on_past_the_rows_of_a_refused_fetch(gate):
     client = gate.raw("a")
     client.query("DECLARE c CURSOR WITH HOLD FOR TABLE tickets")
     assert [raw.sqlstates(client.query(f"FETCH {rows} c")) for rows in (26, 1)] == [["54000"], ["0A000"]]
+
+
+def test_a_refused_query_does_not_keep_what_it_set(start_gate):
+    client = start_gate("agents.a.thresholds.select = 10").raw("a")
+    refused = client.query("SELECT set_config('application_name', 'kept', false) FROM generate_series(1, 50)")
+    assert (raw.sqlstates(refused), client.query("SHOW application_name")[1].values) == (["54000"], [b""])
