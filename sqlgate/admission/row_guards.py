@@ -7,7 +7,7 @@ from sqlgate.errors import OVER_LIMIT, Refusal
 
 GRANTED_ROWS: Final = "sqlgate.granted_rows"
 """A setting that the gate makes, and the agent cannot: the inserts that the session's token allows."""
-_FAILURE: Final = re.compile(rb"sqlgate: over (\d+) (rows|ids)")
+_FAILURE: Final = re.compile(rb"sqlgate: over (\d{1,19}) (rows|ids)")
 
 
 class RowGuard(NamedTuple):
@@ -43,9 +43,9 @@ def _number(setting: str) -> str:
     return f"pg_catalog.concat('0', pg_catalog.current_setting({setting}, true))::pg_catalog.int8"
 
 
-def refusal_for(message: bytes) -> Refusal | None:
-    """If this error of the server's is a check's."""
-    if not (found := _FAILURE.search(message)):
+def refusal_for(message: bytes, sent: bytes) -> Refusal | None:
+    """If this error of the server's is that of a check in the text that was sent."""
+    if not (found := _FAILURE.search(message)) or found[0] not in sent:
         return None
     most, what = int(found[1]), found[2]
     did = f"draw more than {most} ids from sequences" if what == b"ids" else f"try to insert more than {most} rows"

@@ -182,6 +182,7 @@ _LINKS: Final = f"""
         WHERE indrelid {_USER} AND (indexprs IS NOT NULL OR indpred IS NOT NULL)
     UNION ALL SELECT 'whole_rows', ev_class, ev_class, 0 FROM pg_rewrite
         WHERE ev_class {_USER} AND ev_action::text LIKE '%:varattno 0 %'
+    UNION ALL SELECT 'defers', tgrelid, tgrelid, 0 FROM pg_trigger WHERE tginitdeferred AND NOT tgisinternal
     UNION ALL SELECT 'may_write', tgrelid, tgrelid, 0 FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid
         WHERE NOT tgisinternal
           AND (prosrc !~* '\\mbegin\\M'

@@ -5,6 +5,7 @@ from typing import Final, NoReturn
 from sqlgate.admission.pins import in_ascii
 from sqlgate.errors import HELD, Refusal
 from sqlgate.integrity.commit import Clearance
+from sqlgate.integrity.deferred import judge_nesting, may_nest
 from sqlgate.integrity.guesses import too_many_guesses
 from sqlgate.integrity.snapshot import Row
 from sqlgate.integrity.verdicts import dry_run_notice, is_about_size, unmeasurable
@@ -149,9 +150,10 @@ class Committer(Stage):
             return None
         # A deferred trigger can defer itself again; what is left after the seal could only fail.
         repeats, ran = defined.defers_triggers, block.unjudged
-        if (
-            repeats and ran and (ran[-1].effects.checked or ran[-1].effects.overcounts)
-        ):  # or the triggers' changes could pass for its own
+        nests = repeats and may_nest(self._context.catalog)
+        # Or the triggers' changes could pass for the statement's own.
+        is_sensitive = bool(ran and (ran[-1].effects.checked or ran[-1].effects.overcounts))
+        if (nests and tally.unmeasured) or (repeats and is_sensitive):
             if refusal := await self._measure(block, self._request(block), ran):
                 return refusal
             ran = []
@@ -160,11 +162,13 @@ class Committer(Stage):
             rows = self._request(block)
             if not repeats:
                 upstream.seal(block)
-            earlier = tally.delta.rows
+            earlier = tally.delta
             refusal = await self._measure(block, rows, [] if done else ran)
+            if nests and not refusal:
+                refusal = judge_nesting(earlier, tally.delta, self._context.catalog)
             if refusal or not repeats:
                 return refusal
-            repeats = tally.delta.rows != earlier
+            repeats = tally.delta.rows != earlier.rows
         return unmeasurable("its deferred triggers keep deferring more")
 
     def _refuse(

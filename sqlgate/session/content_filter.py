@@ -52,6 +52,15 @@ class ContentFilter:
                 self._note(execution, findings)
         return value
 
+    def notification(self, payload: bytes) -> tuple[bytes, list[str]]:
+        """With what was found in it."""
+        if scanner := self._context.scanner:
+            payload, findings = scanner.text(payload)
+            if findings:
+                self._note(None, findings)
+                return payload, [*findings.redacted, *(f"injection.{name}" for name in findings.injections)]
+        return payload, []
+
     def _note(self, execution: Execution | None, findings: Findings) -> None:
         if findings.injections:
             self._seen = Exposure.SEEN

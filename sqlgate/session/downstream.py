@@ -156,7 +156,11 @@ class Downstream:
 
     def notification(self, whole: bytes) -> None:
         channel, payload, _ = whole[9:].split(b"\0")
-        payload = WITHHELD if payload and self._meter.notification(len(payload)) else self._filter.text(None, payload)
+        if payload and self._meter.notification(len(payload)):
+            payload = WITHHELD
+        elif size := len(payload):
+            payload, found = self._filter.notification(payload)
+            self._journal.event("notified", size=size, found=found)
         self._out.append(messages.message(whole[0], b"%b%b\0%b\0" % (whole[5:9], channel, payload)))
 
     def start_copy_in(self, whole: bytes) -> None:

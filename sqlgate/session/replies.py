@@ -160,9 +160,10 @@ class Replies:
             execution = head.execution
             if kind in _ROWS and execution and not head.hides_rows:
                 scans = self._context.scanner is not None and not downstream.refused
-                if after > end and scans and length <= execution.effects.size.amount:
+                may_be_framing = kind == COPY_DATA and length < len(_EMPTY_BINARY_COPY)
+                if after > end and (may_be_framing or (scans and length <= execution.effects.size.amount)):
                     break
-                at = self._rows(execution, data, at, whole=scans)
+                at = self._rows(execution, data, at, whole=scans or kind == COPY_DATA)
                 continue
             if kind in _AT_ANY_TIME:
                 if (wanted := min(after, at + LONGEST_REPORT)) > end:
@@ -282,10 +283,10 @@ class Replies:
 
     def _unasked(self, kind: int, head: Expected, whole: bytes) -> None:
         if kind == ERROR:
-            self._error(head, messages.report_fields(whole))
+            self._error(head, _fields_of(whole))
         elif kind == NOTICE:
             if head.shift is None:  # or it comes again when the statement runs
-                self._downstream.notice(messages.report_fields(whole), head.execution, head.statement)
+                self._downstream.notice(_fields_of(whole), head.execution, head.statement)
         elif kind == NOTIFICATION:
             self._downstream.notification(whole)
         elif kind == COPY_IN:
@@ -333,6 +334,11 @@ class Replies:
             if expected.undo:
                 expected.undo()
         self.is_skipping = not self._queue
+
+
+def _fields_of(report: bytes) -> reports.Fields:
+    fields = messages.report_fields(report)
+    return reports.cut_short(fields) if len(report) <= _header(report)[1] else fields
 
 
 def _framing_rows(execution: Execution, data: bytes, at: int, after: int) -> int:

@@ -20,6 +20,9 @@ TEXT_FIELDS: Final = (b"M", b"D", b"H", b"W", b"q")
 REDACTED_IN_COPY: Final = b"sqlgate: redacted text"
 _UNDEFINED_FUNCTION: Final = b"42883"
 _STORED_A_MASK: Final = re.compile(STORED_A_MASK.encode() + rb"((?:[0-9a-f]{2}){1,200})").search
+# Too long, out of range, a bad date, division by zero, bad input; and names that a cast looked up.
+_QUOTE_THE_VALUE: Final = (b"22001", b"22003", b"22007", b"22012", b"22P02", b"3F000", b"42602", b"42704", b"42P01")
+_A_VALUE: Final = re.compile(rb'(?s)".*"|(?<![\w(,])\d[\w.+-]*')
 _ABOUT_A_PARAMETER: Final = re.compile(rb"(unnamed portal|portal \".*\") parameter \$\d+( = '\.\.\.')?")
 
 
@@ -30,17 +33,19 @@ def characters(sql: bytes, position: int) -> int:
 def as_refusal(execution: Execution, fields: Fields) -> Refusal | None:
     """An error that the gate itself caused, in order to refuse."""
     message = fields.get(b"M", b"")
+    # An agent can make stored data look like a marker. So a refusal quotes only what the statement itself holds.
+    sent = b"".join(each.sent() for each in (execution.statement, execution.named) if each and b"sqlgate: " in message)
     if execution.timed_out and fields.get(b"C") == b"57014":
         text = f"canceling statement due to statement timeout, which its risk of {execution.risk} has shortened"
         return Refusal("timeout", text, "Narrow the statement.", "57014")
     if execution.effects.checked and OUTSIDE_FILTER.encode() in message:
         hint = "Write only rows that you could also read."
         return Refusal("row_filter", "permission denied: the new row does not satisfy the row filter", hint)
-    if execution.effects.writes and (stored := _STORED_A_MASK(message)):
+    if execution.effects.writes and (stored := _STORED_A_MASK(message)) and stored[0] in sent:
         return written_back(bytes.fromhex(stored[1].decode()).decode(errors="replace"))
     if REDACTED_IN_COPY in message and execution.statement.admission.not_in_copy:
         return written_back("a column of this COPY")
-    if execution.effects.needs_write and (refusal := row_guards.refusal_for(message)):
+    if execution.effects.needs_write and (refusal := row_guards.refusal_for(message, sent)):
         return refusal
     if fields.get(b"C") == _UNDEFINED_FUNCTION:
         # A call that was kept from a denied overload, and fits no other, was a call of that one.
@@ -71,12 +76,22 @@ def without_values(fields: Fields) -> Fields:
     if not fields.get(b"W", b"COPY").startswith(b"COPY"):
         why = b"a trigger or a function reported something that sqlgate withholds, as it may quote private values"
         return with_only(fields, why)
-    if fields.get(b"C", b"")[:2] in (b"23", b"44"):
+    sqlstate = fields.get(b"C", b"")
+    if sqlstate[:2] in (b"23", b"44"):
         return {code: value for code, value in fields.items() if code != b"D"}
-    if fields.get(b"C", b"")[:2] == b"22":  # from a CHECK or a generated column
+    if sqlstate in _QUOTE_THE_VALUE:  # from a CHECK, a generated column or a view
         kept = {code: value for code, value in fields.items() if code not in (b"D", b"H")}
-        return kept | {b"M": re.sub(rb'(?s)".*"', b'"..."', fields.get(b"M", b""))}
+        return kept | {
+            b"M": _A_VALUE.sub(lambda found: b'"..."' if b'"' in found[0] else b"...", fields.get(b"M", b""))
+        }
+    if sqlstate[:2] == b"22":
+        return with_only(fields, b"a value was not valid; sqlgate withholds the error's text, as it may be private")
     return fields
+
+
+def cut_short(fields: Fields) -> Fields:
+    """Of a report whose later fields were lost. They would have told where it came from, so it could be any code's."""
+    return fields | {b"W": b"sqlgate has cut this report short"}
 
 
 def with_only(fields: Fields, message: bytes) -> Fields:

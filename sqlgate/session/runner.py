@@ -70,9 +70,10 @@ class Runner(Stage):
     def _wrap_for(self, permit: Permit, portal: Portal) -> None:
         """Outside a block: opens one if the statement may write."""
         may_write = self._context.may_write or permit.statement.admission.read_only is False
-        effects, is_query = permit.effects, permit.statement.admission.kind is Kind.QUERY
+        effects, has_rows = permit.effects, permit.statement.admission.kind in (Kind.QUERY, Kind.COPY_OUT)
+        sets = has_rows and effects.changes_settings and not effects.sets_locally
         # A Query would commit by itself: the planner's settings would be gone, and a refusal could not undo its own.
-        needs_block = portal.name is None and (effects.avoids_index_scans or (is_query and effects.changes_settings))
+        needs_block = portal.name is None and (effects.avoids_index_scans or sets)
         if needs_block or self._transaction.must_measure(permit, portal) or (effects.needs_write and may_write):
             self._upstream.wrap()
 

@@ -6,6 +6,7 @@ that very statement or portal, a write has a measured transaction, and a COMMIT 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Final
 
 from sqlgate.admission import settings
@@ -155,7 +156,8 @@ class Upstream:
         request = messages.parse(name, statement.encoded(), statement.types or b"\0\0")
         self._before_naming(statement)
         undo = self._names.set_prepared(key, prepared)
-        self._pipeline.send(request, Expected(PARSED, for_agent=True, statement=statement, undo=undo))
+        on_error = None if key else partial(self.forget_prepared, key)  # the server drops the old one first
+        self._pipeline.send(request, Expected(PARSED, True, statement=statement, undo=undo, on_error=on_error))
         self._just_named = statement
         if describe and statement.admission.kind is Kind.QUERY and not statement.admission.runs_another:
             self._pipeline.describe(name, prepared)  # if it must be prepared again, its columns must stay the same

@@ -1,5 +1,6 @@
 """Errors, notices and notifications can carry data, so they count against the limits on reading."""
 
+import json
 import re
 
 import pytest
@@ -104,3 +105,11 @@ def test_a_constraint_does_not_quote_a_table_that_a_function_reached(gate):
     replies = gate.raw("few").query("SELECT bump()")
     assert raw.sqlstates(replies) == ["23514"]
     assert not any(b"CANARY" in reply.body for reply in replies)
+
+
+def test_a_notifications_payload_is_recorded(start_gate):
+    gate = start_gate('agents.a = { functions = ["pg_notify"], scan.redact = "ssn" }')
+    assert "A" in raw.kinds(gate.raw("a").query("LISTEN c; NOTIFY c, 'ssn 536-22-1987'"))
+    shown = gate.cli("ledger", "show", "--events", "--json").stdout.splitlines()
+    (event,) = (record for record in map(json.loads, shown) if record.get("event") == "notified")
+    assert event["facts"] == {"size": 15, "found": ["ssn"]}

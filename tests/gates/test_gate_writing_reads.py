@@ -100,3 +100,22 @@ def test_a_write_that_was_moved_over_counts_once(gate):
         assert raw.kinds(client.exchange(raw.execute("w"), raw.SYNC)) == "DDDDCZ"
         client.query("COMMIT")
     assert gate.ledger()[-1]["delta"] == {"public.cache": {"update": 5}}
+
+
+NESTED = """
+CREATE TABLE baskets (items int); CREATE TABLE items (n int); CREATE TABLE totals (n int);
+CREATE FUNCTION fill() RETURNS trigger LANGUAGE plpgsql
+    AS 'BEGIN FOR n IN 1..new.items LOOP INSERT INTO items VALUES (n); END LOOP; RETURN NULL; END';
+CREATE FUNCTION total() RETURNS trigger LANGUAGE plpgsql
+    AS 'BEGIN INSERT INTO totals SELECT count(*) FROM items; RETURN NULL; END';
+CREATE CONSTRAINT TRIGGER t AFTER INSERT ON baskets INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION fill();
+CREATE CONSTRAINT TRIGGER t AFTER INSERT ON items INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION total()
+"""
+
+
+def test_a_deferred_trigger_stores_nothing_that_it_made_of_anothers_half_done_work(start_gate, shop):
+    shop.run(NESTED)
+    client = start_gate('agents.a.tables = { baskets = ["insert"], items = ["insert"], totals = ["insert"] }').raw("a")
+    statements = "INSERT INTO baskets VALUES (2)", "INSERT INTO baskets VALUES (1)", "INSERT INTO items VALUES (2), (3)"
+    assert [raw.sqlstates(client.query(sql)) for sql in statements] == [["54000"], [], []]
+    assert shop.rows("SELECT n FROM totals ORDER BY n") == [(1,), (3,), (3,)]

@@ -34,9 +34,15 @@ CREATE TRIGGER t BEFORE INSERT ON stays FOR EACH ROW EXECUTE FUNCTION on_stay();
 CREATE TABLE pins (id int, pin text); INSERT INTO pins VALUES (1, 'CANARY'); CREATE VIEW pin_ids AS SELECT id FROM pins;
 CREATE FUNCTION on_pin() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'fixed: %', OLD; END $$;
 CREATE TRIGGER t BEFORE UPDATE ON pins FOR EACH ROW EXECUTE FUNCTION on_pin();
+CREATE TABLE births (month int, year int, born date GENERATED ALWAYS AS (make_date(year, month, 1)) STORED);
+INSERT INTO births VALUES (1, 1987); CREATE VIEW months AS SELECT month FROM births;
+CREATE TABLE long (note text, pin text, CHECK (note = '' OR (pin || note)::int > 0));
+INSERT INTO long VALUES ('', 'CANARY'); CREATE VIEW notes AS SELECT note FROM long;
 """
 TABLES = ("names", "computed", "numbers", "teams", "pets", "visits", "bookings", "ruled", "rooms", "stays", "pin_ids")
-POLICY = "[agents.a.tables]\n" + "".join(f'{name} = ["select", "insert", "update", "delete"]\n' for name in TABLES)
+POLICY = "[agents.a.tables]\n" + "".join(
+    f'{name} = ["select", "insert", "update", "delete"]\n' for name in (*TABLES, "months", "notes")
+)
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +56,7 @@ def gate(module_shop, start_module_gate):
     [
         ("UPDATE names SET name = NULL WHERE id = 1", "23502"),
         ("TABLE numbers", "22P02"),
+        ("UPDATE notes SET note = repeat('x', 1100000) WHERE note = ''", "22P02"),
         ("TABLE computed", "22P02"),
         ("DELETE FROM teams WHERE id = 1", "23502"),
         ("UPDATE pets SET name = 'max' WHERE name = 'rex'", "22P02"),
@@ -87,3 +94,14 @@ def test_an_error_about_readable_tables_is_whole(gate, sql, said):
 def test_an_error_about_the_agents_own_parameter_is_whole(gate):
     replies = gate.raw("a").exchange(raw.extended("UPDATE names SET id = $1 WHERE id = 1", b"eleven"), raw.SYNC)
     assert any(b"eleven" in reply.body for reply in replies)
+
+
+def test_nor_does_a_value_that_stands_without_quotes(gate):
+    (error, _) = gate.raw("a").query("UPDATE months SET month = 13 WHERE month = 1")
+    assert error.fields["C"] == "22008"
+    assert b"1987" not in error.body
+
+
+@pytest.mark.parametrize("marker", ["'sqlgate: stored a mask in ' || '6162'", "'sqlgate: over ' || 42 || ' rows'"])
+def test_data_cannot_pass_for_one_of_the_gates_own_refusals(gate, marker):
+    assert raw.sqlstates(gate.raw("a").query(f"INSERT INTO rooms SELECT ({marker})::int FROM rooms")) == ["22P02"]

@@ -203,7 +203,20 @@ def test_a_cursor_does_not_go_on_past_the_rows_of_a_refused_fetch(gate):
     assert [raw.sqlstates(client.query(f"FETCH {rows} c")) for rows in (26, 1)] == [["54000"], ["0A000"]]
 
 
-def test_a_refused_query_does_not_keep_what_it_set(start_gate):
+@pytest.mark.parametrize("form", ["{}", "COPY ({}) TO STDOUT"])
+def test_a_refused_query_does_not_keep_what_it_set(start_gate, form):
     client = start_gate("agents.a.thresholds.select = 10").raw("a")
-    refused = client.query("SELECT set_config('application_name', 'kept', false) FROM generate_series(1, 50)")
+    refused = client.query(
+        form.format("SELECT set_config('application_name', 'kept', false) FROM generate_series(1, 50)")
+    )
     assert (raw.sqlstates(refused), client.query("SHOW application_name")[1].values) == (["54000"], [b""])
+
+
+def test_an_unnamed_statement_that_a_failed_parse_dropped_is_not_prepared_again(start_gate):
+    client = start_gate('agents.a.tables = { tickets = ["select"], "pg_temp.*" = ["create", "select"] }').raw("a")
+    client.exchange(
+        raw.parse("CREATE TEMP TABLE tickets (id int)", "shadow"), raw.parse("SELECT FROM tickets LIMIT 1"), SYNC
+    )
+    client.exchange(raw.parse("SELECT 'x'::int"), SYNC)
+    assert raw.sqlstates(client.exchange(raw.bind("shadow"), raw.execute(), SYNC)) == []
+    assert raw.sqlstates(client.exchange(raw.bind(), raw.execute(), SYNC)) == ["26000"]
