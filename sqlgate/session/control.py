@@ -64,8 +64,8 @@ class Control(Stage):
         chain, read_only = "chain" in admission.options, block.read_only
         if chain and not block.by_agent:
             raise _needs_block(f"{admission.kind.name} AND CHAIN")
-        if has_failed and block.savepoints:  # the failure has undone any later mode
-            read_only = block.savepoints[-1].read_only
+        if block.savepoints and (has_failed or admission.kind is Kind.ROLLBACK):  # their modes are undone first
+            read_only = block.savepoints[0].read_only
         elif has_failed:
             inherited = block.chained_read_only
             read_only = self._context.settings.wishes_read_only if inherited is None else inherited

@@ -78,6 +78,8 @@ class Endings(Stage):
             await self._fail(block)
         else:
             upstream.advance(Event.ERROR if downstream.failed else Event.SYNC)
+        if downstream.failed:
+            await upstream.close_strays()
         if STATUS_AT_REST.get(transaction.state) != upstream.status:
             raise BrokenInvariant(f"the server's status is {upstream.status!r} in state {transaction.state.name}")
         return held

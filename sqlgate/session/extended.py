@@ -23,6 +23,7 @@ from sqlgate.session.upstream import takes_snapshot
 from sqlgate.sql.facts import Kind
 from sqlgate.wire.framing import fields
 from sqlgate.wire.messages import (
+    ALL_ROWS,
     BIND,
     CLOSE,
     DESCRIBE,
@@ -106,6 +107,11 @@ class Extended(Stage):
 
     async def execute(self, whole: bytes) -> None:
         name, row_limit = fields(whole, 1)
+        if len(row_limit) != len(ALL_ROWS):  # the server never sees the Execute of a COMMIT
+            message = (
+                "invalid message format" if len(row_limit) > len(ALL_ROWS) else "insufficient data left in message"
+            )
+            raise Refusal("syntax", message, sqlstate="08P01")
         portal = self._upstream.portal(self._upstream.key(name) if name else b"")
         self._batch.is_about(portal.statement)
         self._refuse_in_failed_block(portal)

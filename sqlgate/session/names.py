@@ -36,6 +36,7 @@ class Names:
         self.find_prepared, self.find_portal = self._statements.get, self._portals.get
         self.latest_portal = 0
         self._latest_committed = 0
+        self._strays: list[bytes] = []
 
     def key(self, name: bytes) -> bytes:
         """For a name in a protocol message."""
@@ -144,6 +145,16 @@ class Names:
     def go_back(self, serial: int) -> None:
         """A rollback drops the portals made since, and a function may then open a cursor of the same name."""
         _keep(self._portals, lambda _, portal: portal.serial <= serial)
+
+    def note_failed_commit(self) -> None:
+        """Postgres stores held cursors one by one as it commits, and one that is stored outlives a failure."""
+        new = (portal for portal in self._portals.values() if portal.serial > self._latest_committed)
+        self._strays += [portal.statement.stamp.encode(portal.name or b"") for portal in new if _is_holdable(portal)]
+
+    def take_strays(self) -> list[bytes]:
+        """The cursors that the server may hold though they are forgotten here."""
+        strays, self._strays = self._strays, []
+        return strays
 
     def end_transaction(self, *, committed: bool) -> None:
         if committed:

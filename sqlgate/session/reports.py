@@ -20,8 +20,19 @@ TEXT_FIELDS: Final = (b"M", b"D", b"H", b"W", b"q")
 REDACTED_IN_COPY: Final = b"sqlgate: redacted text"
 _UNDEFINED_FUNCTION: Final = b"42883"
 _STORED_A_MASK: Final = re.compile(STORED_A_MASK.encode() + rb"((?:[0-9a-f]{2}){1,200})").search
-# Too long, out of range, a bad date, division by zero, bad input; and names that a cast looked up.
-_QUOTE_THE_VALUE: Final = (b"22001", b"22003", b"22007", b"22012", b"22P02", b"3F000", b"42602", b"42704", b"42P01")
+# Too long, out of range, a bad date, division by zero, a bad argument or input; and names that a cast looked up.
+_QUOTE_THE_VALUE: Final = (
+    b"22001",
+    b"22003",
+    b"22007",
+    b"22012",
+    b"22023",
+    b"22P02",
+    b"3F000",
+    b"42602",
+    b"42704",
+    b"42P01",
+)
 _A_VALUE: Final = re.compile(rb'(?s)".*"|(?<![\w(,])\d[\w.+-]*')
 _ABOUT_A_PARAMETER: Final = re.compile(rb"(unnamed portal|portal \".*\") parameter \$\d+( = '\.\.\.')?")
 

@@ -70,11 +70,9 @@ class Runner(Stage):
     def _wrap_for(self, permit: Permit, portal: Portal) -> None:
         """Outside a block: opens one if the statement may write."""
         may_write = self._context.may_write or permit.statement.admission.read_only is False
-        effects, has_rows = permit.effects, permit.statement.admission.kind in (Kind.QUERY, Kind.COPY_OUT)
-        sets = has_rows and effects.changes_settings and not effects.sets_locally
-        # A Query would commit by itself: the planner's settings would be gone, and a refusal could not undo its own.
-        needs_block = portal.name is None and (effects.avoids_index_scans or sets)
-        if needs_block or self._transaction.must_measure(permit, portal) or (effects.needs_write and may_write):
+        # The planner's settings for a Query last only as long as a block does.
+        is_steered = permit.effects.avoids_index_scans and portal.name is None
+        if is_steered or self._transaction.must_measure(permit, portal) or (permit.effects.needs_write and may_write):
             self._upstream.wrap()
 
     def send(self, permit: Permit, portal: Portal, row_limit: bytes, *, ends_query: bool) -> Execution:

@@ -441,7 +441,12 @@ class Upstream:
 
     def advance(self, event: Event, to_portal: int = 0) -> None:
         """Moves the transaction along a row of the table, and takes up what its end means for names and settings."""
+        may_have_begun_commit = self._transaction.state is COMMITTING or (
+            event is Event.ERROR and self._transaction.is_implicit
+        )
         ending, self._just_named = self._transaction.advance(event), None
+        if may_have_begun_commit and ending is Ending.UNDONE:
+            self._names.note_failed_commit()
         if ending is Ending.UNDONE_TO_SAVEPOINT:
             self._names.go_back(to_portal)
             self._context.transaction_ended(whole=False, undone=True)
@@ -450,6 +455,13 @@ class Upstream:
             self._context.transaction_ended(whole=True, undone=ending is Ending.UNDONE)
         elif event is Event.BEGIN and (block := self._transaction.block):
             block.claim()
+
+    async def close_strays(self) -> None:
+        """Or they would pass for cursors that a function opened, and shed their verdicts."""
+        if strays := self._names.take_strays():
+            for name in strays:
+                self._pipeline.send(messages.close(PORTAL, name), Expected(CLOSED))
+            await self.wait()
 
     def wrap(self) -> Block:
         """Opens the gate's own block, round what would have been an implicit transaction."""

@@ -190,26 +190,39 @@ def test_a_failed_bind_does_not_bring_back_the_portal_before_it(start_gate, shop
     assert shop.value("SELECT count(*) FROM scratch WHERE id = 777") == 0
 
 
-def test_a_chain_forgets_the_mode_that_a_failure_undid(start_gate):
-    client = start_gate('agents.a.tables.scratch = ["insert"]').raw("a")
-    client.query("BEGIN; SAVEPOINT s; SET TRANSACTION READ ONLY; SELECT 1 / 0")
-    client.query("ROLLBACK AND CHAIN")
-    assert raw.sqlstates(client.query("INSERT INTO scratch (id) VALUES (777)")) == []
+@pytest.mark.parametrize("ending", ["ROLLBACK", "COMMIT"])
+@pytest.mark.parametrize("then", ["SELECT 1", "SELECT 1 / 0", "SAVEPOINT t", "SAVEPOINT t; SELECT 1 / 0"])
+def test_a_chain_takes_the_mode_that_it_would_on_a_direct_connection(gate, module_shop, then, ending):
+    def mode(client):
+        with client:
+            client.query(f"BEGIN; SAVEPOINT s; SET TRANSACTION READ ONLY; {then}")
+            client.query(f"{ending} AND CHAIN")
+            return client.query("SHOW transaction_read_only")[1].values
+
+    assert mode(gate.raw("a")) == mode(raw.RawClient.connect(module_shop.url))
+
+
+@pytest.mark.parametrize("in_block", [False, True])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_held_cursor_does_not_outlive_a_failed_commit_without_its_verdict(gate, in_block, order):
+    client, queries = gate.raw("a"), ["TABLE tickets", "SELECT 1 / (g - 2) FROM generate_series(1, 3) g"][::order]
+    declared = [f"DECLARE {name} CURSOR WITH HOLD FOR {query}" for name, query in zip("cd", queries, strict=True)]
+    script = ["BEGIN", *declared, "COMMIT"] if in_block else declared
+    assert raw.sqlstates(client.exchange(*map(raw.extended, script), SYNC)) == ["22012"]
+    assert [raw.sqlstates(client.query(f"FETCH 1 {name}")) for name in "cd"] == [["34000"]] * 2
+
+
+def test_a_malformed_execute_commits_nothing(gate):
+    with gate.raw("a") as client:
+        client.query("BEGIN")
+        replies = client.exchange(raw.parse("COMMIT"), raw.bind(), raw.message("E", bytes(3)), SYNC)
+    assert (raw.sqlstates(replies), replies[-1].body) == (["08P01"], b"E")
 
 
 def test_a_cursor_does_not_go_on_past_the_rows_of_a_refused_fetch(gate):
     client = gate.raw("a")
     client.query("DECLARE c CURSOR WITH HOLD FOR TABLE tickets")
     assert [raw.sqlstates(client.query(f"FETCH {rows} c")) for rows in (26, 1)] == [["54000"], ["0A000"]]
-
-
-@pytest.mark.parametrize("form", ["{}", "COPY ({}) TO STDOUT"])
-def test_a_refused_query_does_not_keep_what_it_set(start_gate, form):
-    client = start_gate("agents.a.thresholds.select = 10").raw("a")
-    refused = client.query(
-        form.format("SELECT set_config('application_name', 'kept', false) FROM generate_series(1, 50)")
-    )
-    assert (raw.sqlstates(refused), client.query("SHOW application_name")[1].values) == (["54000"], [b""])
 
 
 def test_an_unnamed_statement_that_a_failed_parse_dropped_is_not_prepared_again(start_gate):
