@@ -68,6 +68,8 @@ class Link:
         self._revision, self._notified = 0, False
         self._heard = -math.inf
         """When the heartbeat was sent that brought the revision."""
+        self._unlocked_at = -math.inf
+        """When the last heartbeat was sent that found no table locked."""
         self._asked = self._locked_since = math.inf
         """When the heartbeat under way was sent, and the first of those that found a table locked."""
         self._rest = self._resting_until = 0.0
@@ -122,7 +124,7 @@ class Link:
         with contextlib.suppress(StoreError):
             while True:
                 self.refresh()
-                if self._heard > began - _PROBE_SECONDS and self._locked_since == math.inf:
+                if self._unlocked_at >= began:
                     return
                 self._send_heartbeat()
                 if time.monotonic() > min(self._asked, self._locked_since) + self._patience:
@@ -186,7 +188,7 @@ class Link:
         elif result.error_field(psycopg.pq.DiagnosticField.SQLSTATE) == _LOCK_NOT_AVAILABLE:
             self._locked_since = min(self._locked_since, self._asked)
         else:
-            self._locked_since = math.inf
+            self._locked_since, self._unlocked_at = math.inf, self._asked
 
     def close(self) -> None:
         self._closed.set()
