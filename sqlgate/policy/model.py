@@ -16,6 +16,7 @@ from sqlgate.policy.fields import CountLimit, Section, SizeLimit, Timeout
 from sqlgate.policy.fields import Operation as Operation
 from sqlgate.policy.roles import inherit
 from sqlgate.policy.scan import Scan
+from sqlgate.policy.undo import Undo
 
 Quantity = Literal["insert", "update", "delete", "select", "bytes"]
 QUANTITIES: tuple[Quantity, ...] = get_args(Quantity)
@@ -142,6 +143,7 @@ class Agent(Section):
     thresholds: Thresholds = Field(default=Thresholds(), description="Limits per transaction or result.")
     budgets: Budgets = Field(default=Budgets(), description="Limits per rolling window.")
     timeouts: Timeouts = Field(default=Timeouts(), description="Statement, lock and idle timeouts.")
+    undo: Undo = Field(default=Undo(), description="How changed rows are kept.")
     review: Review = Field(default=Review(), description="What is held for a person instead of refused.")
     risk: Risk = Field(default=Risk(), description="What the risk score weighs.")
     max_cost: float | None = Field(
@@ -163,6 +165,11 @@ class Agent(Section):
     def hides_values(self) -> bool:
         """Whether a table that the agent may read can hold values that it may not."""
         return bool(self.masks or self.row_filters) or any(each.select is not None for each in self.columns.values())
+
+    @property
+    def needs_rows(self) -> bool:
+        """Whether the rows that its transactions change must be found."""
+        return self.undo.keep is not None or self.review.is_on
 
     def timeout_at(self, score: float) -> float | None:
         """The statement timeout that a risk score imposes, if it imposes one."""

@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 from sqlgate.policy import units
 from sqlgate.policy.model import Policy
 
-_SIZES = ("bytes", "max_statement_size")
+_SIZES = ("bytes", "max_size", "max_statement_size")
 
 
 def reference() -> str:

@@ -8,6 +8,7 @@ from sqlgate.admission.verdict import Effects
 from sqlgate.integrity.tally import Mark, Tally
 from sqlgate.ledger.records import MAX_REPEATS, Verdict
 from sqlgate.policy.model import Agent
+from sqlgate.rows.model import ChangedRows
 from sqlgate.session.execution import Execution
 from sqlgate.session.portal import Portal
 from sqlgate.trust.proposal import Proposal
@@ -55,6 +56,8 @@ class Block:
     is_sealed: bool = False
     commit: Execution | None = None
     """The agent's COMMIT, if it has come and waits for the Sync."""
+    rows: ChangedRows | None = None
+    """As last found: before a commit's verdict, and in a dry run. None if the policy has no need of them."""
     verdict: Verdict | None = None
     """Once it allows the commit."""
     _unjudged_weight: int = 0

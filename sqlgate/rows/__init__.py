@@ -1,0 +1,1 @@
+"""The rows that a transaction changed: finding, keeping and showing them."""
