@@ -26,12 +26,12 @@ def full_name(relation: Relation, catalog: Catalog) -> str:
 
 class Pins:
     def __init__(self, catalog: Catalog, sql: bytes) -> None:
-        self._catalog, self._sql = catalog, sql
+        self._catalog, self.sql = catalog, sql
         self._edits: dict[int, Edit] = {}
 
     @cached_property
     def source(self) -> Source:
-        return Source(self._sql)
+        return Source(self.sql)
 
     @property
     def edits(self) -> list[Edit]:
@@ -60,5 +60,5 @@ class Pins:
 
     def _put(self, start: int, end: int, text: str) -> None:
         # Without a space, `u&f(x)` would become the name U&"public".
-        space = "" if self._sql[start - 1 : start] in b" \n(" else " "
+        space = "" if self.sql[start - 1 : start] in b" \n(" else " "
         self._edits[start] = Edit(start, end, [space + text])

@@ -1,7 +1,7 @@
 """The conditions that are safe to test on rows that the agent may not see.
 
-A row filter is fenced off from the agent's own conditions, because a failing one can quote the row.
-That would cost every index, so comparisons that cannot fail are repeated inside the fence.
+A failing condition can quote the row, so some are kept behind the row filter by a fence or a CASE.
+That would cost every index, so the comparisons that cannot fail are repeated in front.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ Pieces = list[str | Span]
 ColumnFinder = Callable[[list[str]], str | None]
 """From a column reference to the SQL for it, if it is one whose comparisons cannot fail."""
 
-COMPARISONS: Final = frozenset({"=", "<", ">", "<=", ">="})
+COMPARISONS: Final = frozenset({"=", "<>", "<", ">", "<=", ">="})
 _CONSTANTS: Final = frozenset({"SCONST", "ICONST", "FCONST", "PARAM", "TRUE_P", "FALSE_P"})
 _CASTS: Final = frozenset(
     {"int2", "int4", "int8", "text", "varchar", "uuid", "date", "timestamp", "timestamptz", "bool"}
@@ -63,16 +63,25 @@ def safe_copies(condition: Node | None, source: Source, own: ColumnFinder, other
     return pieces
 
 
-def _constant(node: Node, source: Source) -> Pieces | None:
-    """A constant or a parameter, perhaps under the casts that drivers add."""
+def is_constant(node: Node) -> bool:
+    """A constant or a parameter, perhaps under one of the casts that drivers add."""
     if cast := node.get("TypeCast"):
+        *schema, name = strings(cast["typeName"]["names"])
+        if name not in _CASTS or schema not in ([], ["pg_catalog"]) or "typmods" in cast["typeName"]:
+            return False
+        node = cast["arg"]
+    if "A_ArrayExpr" in node:
+        return all(each.keys() & {"A_Const", "ParamRef"} for each in node["A_ArrayExpr"].get("elements", ()))
+    return "A_Const" in node or "ParamRef" in node
+
+
+def _constant(node: Node, source: Source) -> Pieces | None:
+    cast = node.get("TypeCast")
+    leaf = next(iter((cast["arg"] if cast else node).values())) if is_constant(node) else {}
+    if leaf.get("location", -1) < 0 or source.name(index := source.at(leaf["location"])) not in _CONSTANTS:
+        return None
+    pieces: Pieces = [source.span(index, index + 1)]
+    if cast:
         target = cast["typeName"]
-        *schema, name = strings(target["names"])
-        value = _constant(cast["arg"], source)
-        if not value or name not in _CASTS or schema not in ([], ["pg_catalog"]) or "typmods" in target:
-            return None
-        return [*value, f"::pg_catalog.{name}" + "[]" * ("arrayBounds" in target)]
-    leaf = node.get("A_Const") or node.get("ParamRef")
-    if leaf and leaf.get("location", -1) >= 0 and source.name(index := source.at(leaf["location"])) in _CONSTANTS:
-        return [source.span(index, index + 1)]
-    return None
+        pieces.append(f"::pg_catalog.{strings(target['names'])[-1]}" + "[]" * ("arrayBounds" in target))
+    return pieces

@@ -67,11 +67,26 @@ class Guard:
     path_rules: list[PathRule] = field(default_factory=list)
     fenced: bool = False
     """The rows that fail the conditions are secret, not merely left out."""
+    passed_on: set[str] = field(default_factory=set)
+    """Of a view: the columns that are known to be a table's own."""
 
     @property
     def shown(self) -> list[str]:
         """The columns of a star."""
         return [name for name in self.relation.column_names if name not in self.unlisted]
+
+    @property
+    def stored(self) -> set[str]:
+        """The columns that are only read, so that no expression is worked out for them."""
+        if self.relation.kind == "v":
+            return self.passed_on - self.masks.keys()
+        # A generated column may be a virtual one.
+        return {column.name for column in self.relation.columns if not column.generated} - self.masks.keys()
+
+    @property
+    def can_be_unfenced(self) -> bool:
+        """Whether its conditions are sure to be tested as its rows are read."""
+        return self.relation.kind in "rpm" or not self.conditions
 
     @property
     def private(self) -> set[str]:

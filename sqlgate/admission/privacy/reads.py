@@ -1,38 +1,34 @@
-"""Puts a subquery in a guarded relation's place, so that every expression sees only what the agent may."""
+"""Joins a relation to its filter, or puts a subquery in its place, so that expressions see only what the agent may."""
 
 from collections.abc import Collection, Iterator
 from typing import Final
 
 from sqlgate.admission.pins import full_name
+from sqlgate.admission.privacy.barriers import Barrier, comparable_columns
 from sqlgate.admission.privacy.guard import Guard, unsafe
 from sqlgate.admission.privacy.index_order import IndexOrder
-from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Column
+from sqlgate.catalog.model import Catalog, Column
 from sqlgate.errors import Refusal
 from sqlgate.sql.columns import SYSTEM_COLUMNS, columns_named, mentions_in
 from sqlgate.sql.facts import Facts, RelationUse
 from sqlgate.sql.grammar import Node, quote_name, strings
-from sqlgate.sql.leakproof import COMPARISONS, ColumnFinder, Pieces, safe_copies
+from sqlgate.sql.leakproof import ColumnFinder, Pieces, safe_copies
 from sqlgate.sql.rewrite import Edit
-from sqlgate.sql.source import CLOSE, COMMA, OPEN, Source
+from sqlgate.sql.source import CLOSE, COMMA, OPEN, Source, nodes
 from sqlgate.sql.walk import from_items
 
-_COMPARE_SAFELY: Final = frozenset(
-    {"int2", "int4", "int8", "oid", "bool", "text", "varchar", "bpchar", "name", "uuid"}
-    | {"date", "timestamp", "timestamptz"}
-)
 _CANNOT_BE_GROUPED: Final = frozenset({"json", "xml", "jsonpath", "anyarray"})
 _PLAIN_SAMPLE: Final = frozenset({OPEN, CLOSE, COMMA, "ICONST", "FCONST", "SCONST", "PARAM", "REPEATABLE"})
 
 
-def select_list(guard: Guard, catalog: Catalog, names: list[str], unindexed: Collection[str] = ()) -> str:
+def select_list(guard: Guard, catalog: Catalog, names: list[str], opaque: Collection[str] = ()) -> str:
+    """The planner finds neither an index nor statistics for an `opaque` column."""
+
     def shown(column: Column) -> str:
         name = quote_name(column.name)
         if column.name in guard.masks:
             return f"{guard.masks[column.name]} AS {name}"
-        # The planner tries the agent's operators on a plain column's statistics, which sample every row.
-        if column.name in unindexed or (guard.fenced and catalog.base_type(column.type).category in "SUAC"):
-            return f"COALESCE({name}) AS {name}"
-        return name
+        return f"COALESCE({name}) AS {name}" if column.name in opaque else name
 
     columns = {column.name: column for column in guard.relation.columns}
     return ", ".join(shown(columns[name]) if name in columns else quote_name(name) for name in names)
@@ -40,19 +36,7 @@ def select_list(guard: Guard, catalog: Catalog, names: list[str], unindexed: Col
 
 def safe_columns(use: RelationUse, guard: Guard, catalog: Catalog, *, alone: bool) -> ColumnFinder:
     """`alone`: no other FROM item could have a column of the same name."""
-    # Under some search path, a comparison could be one of the owner's, which may fail.
-    operands = (operator.operands for operator in catalog.defined.operators if operator.name in COMPARISONS)
-    overloaded = {
-        catalog.base_type(oid).category for pair in operands if max(pair) < FIRST_USER_OID for oid in pair if oid
-    }
-    safe = {
-        column.name
-        for column in guard.relation.columns
-        if column.name not in guard.masks
-        and (kind := catalog.base_type(column.type)).schema == "pg_catalog"
-        and kind.name in _COMPARE_SAFELY
-        and overloaded.isdisjoint((kind.category, "P"))
-    }
+    safe = comparable_columns(guard, catalog)
 
     def find(parts: list[str]) -> str | None:
         is_own = parts[:-1] == [use.alias] or (len(parts) == 1 and alone)
@@ -63,12 +47,26 @@ def safe_columns(use: RelationUse, guard: Guard, catalog: Catalog, *, alone: boo
 
 class Substitution:
     def __init__(
-        self, use: RelationUse, guard: Guard, catalog: Catalog, source: Source, facts: Facts, order: IndexOrder
+        self,
+        use: RelationUse,
+        guard: Guard,
+        catalog: Catalog,
+        source: Source,
+        facts: Facts,
+        order: IndexOrder,
+        barrier: Barrier,
+        *,
+        needs_masks: bool,
     ) -> None:
-        self._order = order
+        self._order, self._is_fenced, self._needs_masks = order, barrier.is_fenced, needs_masks
+        # Only these can make an operator fail, or quote them.
+        quotable = (c.name for c in guard.relation.columns if catalog.base_type(c.type).category in "SUAC")
+        self._opaque = {*order.unindexed, *barrier.opaque.intersection(quotable)}
         self._use, self._guard, self._catalog = use, guard, catalog
         self._source, self._facts = source, facts
         self._select = use.statement or {}
+        self._through_text: dict[str, str] = {}
+        """For a column that is grouped by its text, the SQL that gives its value."""
 
     def edits(self) -> Iterator[Edit]:
         source, use = self._source, self._use
@@ -76,7 +74,7 @@ class Substitution:
         if self._select.get("relation") is use.node:
             yield self._copy(first, after)
             return
-        if self._keeps_its_key(after):
+        if self._stays_in_place(first, after):
             yield from self._joined_to_conditions(first, after)
             return
         system: list[str] = []
@@ -93,11 +91,11 @@ class Substitution:
             listed = ", ".join(map(quote_name, self._guard.shown))
             first, subquery, system = first - 1, [f"SELECT {listed} FROM ", *subquery], []
         yield Edit(*source.span(first, after), subquery)
-        if system:
-            yield from self._expand_stars()
         if "groupClause" in self._select:
             read = columns_named(self._facts.mentions, {use.alias}, self._guard.shown)
             yield from self._complete_grouping(read - SYSTEM_COLUMNS, system)
+        if system or self._through_text:
+            yield from self._expand_stars(has_system_columns=bool(system))
 
     def _after_alias(self, after: int) -> int:
         source = self._source
@@ -106,12 +104,16 @@ class Substitution:
             after = source.after_group(after) if source.name(after) == OPEN else after
         return after
 
-    def _keeps_its_key(self, after: int) -> bool:
-        """A catalog that only loses rows can stay in place. Its `aclitem` columns could not be sorted for grouping."""
-        guard, is_renamed = self._guard, "colnames" in self._use.node.get("alias", {})
+    def _stays_in_place(self, first: int, after: int) -> bool:
+        """A table that only loses rows keeps its key, its row type and its system columns."""
+        relation, is_renamed = self._guard.relation, "colnames" in self._use.node.get("alias", {})
         names_system = any(name in SYSTEM_COLUMNS for qualifier, name in self._facts.mentions if not qualifier)
-        is_plain = not (guard.private or is_renamed or names_system or self._sample(after))
-        return guard.relation.is_system and guard.relation.kind == "r" and "groupClause" in self._select and is_plain
+        if is_renamed or names_system or self._sample(after) or self._source.name(first - 1) == "TABLE":
+            return False
+        if relation.is_system:  # its `aclitem` columns could not be sorted for grouping
+            return relation.kind == "r" and "groupClause" in self._select and not self._guard.private
+        needs_subquery = self._needs_masks or self._is_fenced or self._opaque or any(self._order)
+        return relation.kind in "rpm" and bool(self._guard.conditions) and not needs_subquery
 
     def _joined_to_conditions(self, first: int, after: int) -> Iterator[Edit]:
         source, use = self._source, self._use
@@ -123,18 +125,18 @@ class Substitution:
     def _subquery(self, columns: list[str], only: bool, sample: Pieces) -> Pieces:
         guard, alias = self._guard, self._use.alias
         table = full_name(guard.relation, self._catalog)
-        listed = select_list(guard, self._catalog, columns, self._order.unindexed)
+        listed = select_list(guard, self._catalog, columns, self._opaque)
         pieces: Pieces = [f"(SELECT {listed} FROM {'ONLY ' * only}{table} AS {quote_name(alias)}", *sample]
         conditions = [guard.condition(alias)] if guard.conditions else []
         if self._order.visits_table:  # true of every row, but no index can tell
             conditions.append(f"{quote_name(alias)}.ctid OPERATOR(pg_catalog.<>) '(0,0)'::pg_catalog.tid")
         if conditions:
             pieces.append(f" WHERE {' AND '.join(conditions)}")
-        if guard.fenced:
+        if self._is_fenced:
             pieces += self._safe_conditions()
         if self._order.sorts:
             pieces.append(f" ORDER BY {quote_name(alias)}.tableoid, {quote_name(alias)}.ctid")
-        return [*pieces, " OFFSET 0" * guard.fenced + ")"]
+        return [*pieces, " OFFSET 0" * self._is_fenced + ")"]
 
     def _safe_conditions(self) -> Pieces:
         """Each rejects a row of NULLs too, so applying it early changes no outer join's answer."""
@@ -172,13 +174,14 @@ class Substitution:
             raise unsafe("TABLESAMPLE with an expression", "Give it a number.")
         return Edit(*source.span(after, end), [])
 
-    def _expand_stars(self) -> Iterator[Edit]:
-        """The subquery has gained system columns, which a star must not show."""
+    def _expand_stars(self, *, has_system_columns: bool) -> Iterator[Edit]:
+        """A star must not show the system columns that the subquery has gained, nor a column that is not grouped."""
         use, select = self._use, self._select
         items = select.get("fromClause", [])
         values = [target["ResTarget"]["val"] for target in select.get("targetList", ())]
         stars = [v for v in values if strings(v.get("ColumnRef", {}).get("fields", []))[-1:] == ["*"]]
-        if mentions_in([value for value in values if value not in stars]) & {(None, use.alias), (use.alias, "*")}:
+        others = mentions_in([value for value in values if value not in stars])
+        if has_system_columns and others & {(None, use.alias), (use.alias, "*")}:
             raise unsafe("a whole row beside a system column", "Name the columns.")
         for target in select.get("targetList", ()):
             reference = target["ResTarget"]["val"].get("ColumnRef")
@@ -187,9 +190,10 @@ class Substitution:
                 continue
             covers_others = parts == ["*"] and (len(items) > 1 or "JoinExpr" in items[0])
             if covers_others or "colnames" in use.node.get("alias", {}):
-                raise unsafe("a star beside a system column", "Name the columns.")
+                beside = "a system column" if has_system_columns else f"GROUP BY the key of {use.name}"
+                raise unsafe(f"a star beside {beside}", "Name the columns.")
             first = self._source.at(reference["location"])
-            columns = ", ".join(quote_name(use.alias, name) for name in self._guard.shown)
+            columns = ", ".join(self._through_text.get(name, quote_name(use.alias, name)) for name in self._guard.shown)
             yield Edit(*self._source.span(first, self._source.after_name(first)), [columns])
 
     def _complete_grouping(self, read: set[str], system: list[str]) -> Iterator[Edit]:
@@ -207,14 +211,29 @@ class Substitution:
             return  # the mask has made the key a constant
         if not key or grouped.keys() != key or "colnames" in self._use.node.get("alias", {}):
             return
-        others = [c.name for c in relation.columns if c.name in read - key - in_sets and self._can_be_grouped(c)]
-        added = [quote_name(alias, name) for name in [*others, *system]]
+        added = [quote_name(alias, name) for name in system]
+        for column in (column for column in relation.columns if column.name in read - key - in_sets):
+            added.append(quote_name(alias, column.name) + "::pg_catalog.text" * (not self._can_be_grouped(column)))
+            if not self._can_be_grouped(column):
+                kind = self._catalog.base_type(column.type)
+                self._through_text[column.name] = f"({added[-1]}::{quote_name(kind.schema, kind.name)})"
+        yield from self._read_through_text()
         if (None, alias) in mentions_in(self._select) and alias not in relation.column_names:
             added += [quote_name(alias)] * all(  # the whole row
                 self._can_be_grouped(c) for c in relation.columns if c.name not in self._guard.unlisted
             )
         end = self._source.end_of(self._source.after_name(self._source.at(max(grouped.values()))))
         yield Edit(end, end, [f", {name}" for name in added])
+
+    def _read_through_text(self) -> Iterator[Edit]:
+        keys = [item["SortBy"]["node"] for item in self._select.get("sortClause", ())]
+        clauses = [self._select.get(name) for name in ("targetList", "havingClause", "windowClause")]
+        # A bare sort key may be an output's label.
+        for reference in nodes([clauses, [k for k in keys if "ColumnRef" not in k]], "ColumnRef", skip=("subselect",)):
+            *qualifier, name = strings(reference["fields"])
+            if name in self._through_text and qualifier in ([], [self._use.alias]):
+                first = self._source.at(reference["location"])
+                yield Edit(*self._source.span(first, self._source.after_name(first)), [self._through_text[name]])
 
     def _grouped_column(self, item: Node) -> Node:
         """GROUP BY can name an output column by its number or its label."""

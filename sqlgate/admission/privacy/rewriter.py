@@ -5,6 +5,7 @@ from functools import cached_property
 
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.pins import Pins
+from sqlgate.admission.privacy.barriers import Barrier, Barriers
 from sqlgate.admission.privacy.definitions import Definitions
 from sqlgate.admission.privacy.function_bodies import mask_bodies
 from sqlgate.admission.privacy.guard import Guard, unsafe
@@ -40,6 +41,7 @@ class Rewriter:
         self._permissions, self._catalog = permissions, permissions.catalog
         self._path, self._tree, self._facts, self._reads, self._pins = path, tree, facts, reads, pins
         self._renamed: set[str] = set()
+        self._barriers: Barriers | None = None
         self.fenced = self.needs_server_settings = False
         self.meets_masks = False
         """The statement may read or write a column that the policy masks."""
@@ -85,6 +87,8 @@ class Rewriter:
 
     def guard(self, relations: list[tuple[RelationUse, Relation]], values: MaskedValues) -> None:
         agent = self._permissions.agent
+        if agent.row_filters:
+            self._place_barriers(relations)
         for use, relation in relations:
             if use.is_target:
                 self._guard_new_names(use, relation)
@@ -112,6 +116,12 @@ class Rewriter:
             self._drop_schemas()
         if self.fenced and self._facts.explains:
             self._hide_estimates()
+
+    def _place_barriers(self, relations: list[tuple[RelationUse, Relation]]) -> None:
+        if any(not relation.is_system and relation.oid in self._guards for _, relation in relations):
+            uses = [(use, self._guards.get(relation.oid) or Guard(relation)) for use, relation in relations]
+            self._barriers = Barriers(self._catalog, uses, self._pins, self._tree, self._facts)
+            self.edits += self._barriers.edits
 
     def _guard_new_names(self, use: RelationUse, relation: Relation) -> None:
         guard = self._guards.get(relation.oid) or Guard(relation)
@@ -148,12 +158,18 @@ class Rewriter:
             self.meets_masks |= not read.isdisjoint(guard.kinds)
             revealing = revealing_columns(guard, self._catalog)
             if guard.conditions or may_be_renamed or read or revealing:
-                order = self._index_order(use, guard, values, is_alone=len(relations) == 1)
-                self.edits += Substitution(use, guard, self._catalog, self._source, self._facts, order).edits()
+                barrier = self._barriers.of(use) if self._barriers else Barrier()
+                order = self._index_order(use, guard, values, barrier, is_alone=len(relations) == 1)
+                needs_masks = bool(read or (guard.private and may_be_renamed))
+                self.edits += Substitution(
+                    use, guard, self._catalog, self._source, self._facts, order, barrier, needs_masks=needs_masks
+                ).edits()
                 self._renamed.add(guard.relation.name)
                 self.replaced.add(use.node["location"])
 
-    def _index_order(self, use: RelationUse, guard: Guard, values: MaskedValues, *, is_alone: bool) -> IndexOrder:
+    def _index_order(
+        self, use: RelationUse, guard: Guard, values: MaskedValues, barrier: Barrier, *, is_alone: bool
+    ) -> IndexOrder:
         catalog = self._catalog
         if not revealing_columns(guard, catalog):
             return index_order(guard, catalog, set(), set())
@@ -161,7 +177,7 @@ class Rewriter:
             return IndexOrder()
         order = index_order(guard, catalog, values.searched(use), values.equated(use))
         # Under a sort, a join would read every row, and FOR UPDATE would lock more than LIMIT returns.
-        if order.sorts and not guard.fenced and (self._facts.locks_rows or not is_alone):
+        if order.sorts and not barrier.is_fenced and (self._facts.locks_rows or not is_alone):
             self.avoids_index_scans = True
             return IndexOrder()
         return order
