@@ -1,0 +1,75 @@
+"""Asks the two connections for row versions, within a transaction's limits on memory."""
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Final, NamedTuple
+from weakref import WeakKeyDictionary
+
+from sqlgate.catalog.model import Catalog, Relation, decode_json
+from sqlgate.rows.layout import DESCRIBE, PAGES, Layout, Queries
+from sqlgate.rows.trail import ROW_OVERHEAD
+from sqlgate.rows.versions import Tuples, Versions
+from sqlgate.sql.grammar import quote_name
+
+Rows = Sequence[Sequence[bytes | None]]
+Ask = Callable[[str, Sequence[str]], Awaitable[Rows | None]]
+"""Runs a query under `layout.SETTINGS`. Gives None if it fails."""
+Found = list[tuple[bytes, int, bytes | None]]
+"""Each version's ctid, xmax and text."""
+
+TOO_LARGE: Final = "the rows are larger than undo.max_size"
+_UNKNOWN: Final = Layout(False, False, (), (), (), (), (), ())
+_layouts: Final = WeakKeyDictionary[Catalog, dict[int, tuple[Relation, Layout, Queries]]]()
+
+
+class Connections(NamedTuple):
+    writer: Ask
+    """In the transaction itself, which sees the new versions."""
+    witness: Ask
+    """Outside it, and at READ COMMITTED. It still sees the old ones."""
+
+
+class Reader:
+    def __init__(self, connections: Connections, catalog: Catalog, xid: int, room: int) -> None:
+        self.writer, self.witness = connections
+        self.catalog, self.xid, self.room = catalog, xid, room
+
+    async def versions(self, relation: Relation, tuples: Tuples, *, afresh: bool = False) -> Versions:
+        """With none found yet."""
+        catalog = self.catalog
+        known = _layouts.get(catalog) or _layouts.setdefault(catalog, {})
+        if afresh or not (described := known.get(relation.oid)):
+            *_, top = relation, *catalog.governors(relation)
+            encoding = "SQL_ASCII" if catalog.built_in.encoding == "SQL_ASCII" else "UTF8"
+            answer = await self.writer(DESCRIBE, (str(relation.oid), str(top.oid), encoding))
+            layout = decode_json(answer[0][0] or b"", Layout) if answer else _UNKNOWN
+            names = (quote_name(each.schema, each.name) for each in (relation, top))
+            described = top, layout, Queries(layout, relation.oid, next(names), next(names), encoding)
+            if answer:
+                known[relation.oid] = described
+        inserted, updated, deleted = tuples
+        is_exact = not catalog.defined.catches_errors
+        return Versions(relation, *described, inserted + updated, updated + deleted, updated, is_exact)
+
+    async def pages(self, table: Versions) -> int | None:
+        answer = await self.writer(PAGES, (str(table.relation.oid),))
+        return int(answer[0][0] or 0) if answer else None
+
+    async def ask(self, side: Ask, sql: str, wanted: str, most: int = 0) -> Rows | None:
+        return await side(sql, (str(self.xid), str(max(self.room, 0)), wanted, str(most)))
+
+    async def rows(self, side: Ask, table: Versions, sql: str, wanted: str, most: int | None = None) -> Found | None:
+        """Unless `most` is given, a limit on memory that cuts the answer short is a gap."""
+        fitting = max(self.room, 0) // ROW_OVERHEAD + 1
+        if (rows := await self.ask(side, sql, wanted, min(fitting, most or fitting))) is None:
+            return None
+        if most is None and (len(rows) >= fitting or (rows and rows[-1][2] is None)):
+            table.note_gap(TOO_LARGE)
+        return [(ctid or b"", int(xmax or 0), text) for ctid, xmax, text in rows]
+
+    def keep(self, text: bytes | None) -> bytes | None:
+        self.room -= len(text or b"") + ROW_OVERHEAD
+        return text
+
+
+def tid_array(ctids: Iterable[bytes]) -> str:
+    return '{"' + b'","'.join(ctids).decode() + '"}'

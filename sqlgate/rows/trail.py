@@ -1,0 +1,80 @@
+"""What a transaction has shown of its rows while it ran: what its writes returned, and what it was about to destroy."""
+
+from collections.abc import Mapping, Sequence
+from typing import Final, NamedTuple
+
+from sqlgate.catalog.model import Relation
+
+MAX_RETURNED: Final = 1 << 16
+"""Characters of one hidden column. A row that is longer is read again."""
+ROW_OVERHEAD: Final = 200
+"""Bytes that each version of a row counts for, beyond its text."""
+
+
+class Returning(NamedTuple):
+    """The columns that the gate has added to the end of a write's RETURNING."""
+
+    sides: tuple[str, ...]
+    """`old`, `new` or both, in that order."""
+    columns: tuple[str, ...]
+    """Of the rows whose text they carry."""
+
+
+class Version(NamedTuple):
+    oid: int
+    ctid: bytes
+    text: bytes | None
+
+
+class Destroyed(NamedTuple):
+    """A table's rows as they were before the transaction, taken just before a TRUNCATE, a drop or a rewrite."""
+
+    relation: Relation
+    top: Relation
+    columns: tuple[str, ...]
+    types: tuple[str, ...]
+    key: tuple[str, ...]
+    rows: Mapping[bytes, bytes]
+    """By ctid."""
+    only_columns: tuple[str, ...]
+    """If there are any, only these were dropped, and the rows are those that had a value in one."""
+    only_if_rewritten: bool
+    gap: str
+
+
+class Mark(NamedTuple):
+    length: int
+    size: int
+    destroyed: Mapping[int, Destroyed]
+
+
+class Trail:
+    __slots__ = ("destroyed", "returned", "size")
+
+    def __init__(self) -> None:
+        self.returned: list[tuple[Returning, Sequence[bytes | None]]] = []
+        self.size = 0
+        self.destroyed: Mapping[int, Destroyed] = {}
+
+    def add_returned(self, returning: Returning, values: Sequence[bytes | None], size: int, max_size: int) -> None:
+        if self.size < max_size:
+            self.returned.append((returning, values))
+            self.size += size + ROW_OVERHEAD * len(values)
+
+    def add_destroyed(self, destroyed: Destroyed) -> None:
+        self.destroyed = {**self.destroyed, destroyed.relation.oid: destroyed}
+
+    def mark(self) -> Mark:
+        return Mark(len(self.returned), self.size, self.destroyed)
+
+    def go_back(self, mark: Mark) -> None:
+        del self.returned[mark.length :]
+        self.size, self.destroyed = mark.size, mark.destroyed
+
+
+def version_in(value: bytes | None) -> Version | None:
+    """None for the side that an upsert's or a MERGE's row does not have."""
+    if not value or value[0] == 32:
+        return None
+    oid, ctid, text = value.split(b" ", 2)
+    return Version(int(oid), ctid, text if text and len(value) < MAX_RETURNED else None)
