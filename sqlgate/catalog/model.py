@@ -74,6 +74,10 @@ class Relation(Struct, order=True, gc=False):
         return self.oid < FIRST_USER_OID
 
     @property
+    def has_row_security(self) -> bool:
+        return self.grants.endswith((" t f", " t t"))
+
+    @property
     def column_names(self) -> list[str]:
         return [column.name for column in self.columns]
 

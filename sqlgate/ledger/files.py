@@ -4,7 +4,7 @@ import errno
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -140,6 +140,19 @@ class Appender:
         except OSError as error:
             self.has_failed = True
             raise LedgerError(f"cannot write {self.path}: {error}") from error
+
+    def append_whole(self, data: bytes) -> None:
+        """Writes all of it now, or none of it."""
+        self.buffer += data
+        before = self.written
+        try:
+            self.flush()
+        except LedgerError:
+            self.buffer.clear()
+            with suppress(OSError):  # or the piece stays, and nothing points at it
+                os.ftruncate(self.descriptor, before)
+                self.written = before
+            raise
 
     def sync(self) -> None:
         """Safe to call while another thread appends."""

@@ -17,6 +17,7 @@ from sqlgate.locks import require_locks
 _READ_BYTES = 1 << 17
 CHAIN_NAME = re.compile(r"[a-z][a-z0-9-]{0,39}")
 SEGMENT_NAME = re.compile(rf"({CHAIN_NAME.pattern})\.([0-9]{{12}})\.jsonl(\.gz)?")
+_ROWS_NAME = re.compile(rf"({CHAIN_NAME.pattern})\.([0-9]+)\.rows")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,15 @@ class Layout:
     @property
     def public_key(self) -> Path:
         return self.root / "keys" / "ledger.pub"
+
+    @property
+    def rows_key(self) -> Path:
+        return self.root / "keys" / "rows.key"
+
+    @property
+    def has_rows(self) -> bool:
+        """An auditor's copy has neither the kept rows nor their key."""
+        return self.rows_key.exists() or (self.root / "rows").exists()
 
     def private_key(self, number: int) -> Path:
         return self.root / "keys" / f"ledger-{number}.key"
@@ -50,6 +60,16 @@ class Layout:
 
     def details(self, chain: str, segment: int) -> Path:
         return self.root / "details" / f"{chain}.{segment:012d}.jsonl"
+
+    def rows(self, chain: str, deleted_at: int) -> Path:
+        return self.root / "rows" / f"{chain}.{deleted_at}.rows"
+
+    def row_files(self) -> list[tuple[str, int, Path]]:
+        """Each with its chain and the second at which it is deleted."""
+        with suppress(FileNotFoundError):
+            names = filter(None, (_ROWS_NAME.fullmatch(path.name) for path in (self.root / "rows").iterdir()))
+            return sorted((name[1], int(name[2]), self.root / "rows" / name[0]) for name in names)
+        return []
 
     def segments(self, folder: str = "ledger") -> dict[str, list[int]]:
         """Each chain's segments, oldest first."""

@@ -8,7 +8,7 @@ from typing import Final
 from msgspec import json
 
 from sqlgate.ledger.reader import ChainReader, Line, Place
-from sqlgate.ledger.records import End, Event, Statement, Verdict
+from sqlgate.ledger.records import End, Event, Record, Statement, Verdict
 
 _ID: Final = re.compile(r"(.*):([0-9]{1,18})(?:\.[0-9]+)?")
 _RESTART: Final = b'{"kind":"event","event":"start"'
@@ -18,18 +18,28 @@ Lines = Generator[Line | None, None, None]
 
 def lines_for(reader: ChainReader, record_id: str) -> tuple[Place, Lines] | None:
     """From where outcomes must be worked out, and the lines that may match: the record, or a verdict's statements."""
+    if not (found := _line_of(reader, record_id)):
+        return None
+    place, line = found
+    record = reader.decode(line)
+    if isinstance(record, Statement | Verdict) and record.transaction:
+        place = _beginning(reader, record) or place
+    return place, _statements(reader, place, record) if isinstance(record, Verdict) else (only for only in [line])
+
+
+def record_at(reader: ChainReader, record_id: str) -> tuple[Place, Record] | None:
+    """With a place shortly before it."""
+    return (found[0], reader.decode(found[1])) if (found := _line_of(reader, record_id)) else None
+
+
+def _line_of(reader: ChainReader, record_id: str) -> tuple[Place, Line] | None:
     named = _ID.fullmatch(record_id)
     if not named or named[1] != reader.chain or (seq := int(named[2])) < reader.segments()[0]:
         return None
     place = reader.place_of(seq)
     with closing(reader.lines(place)) as lines:
         line = next((line for line in iter(lines.__next__, None) if line[1] == seq), None)
-    if line is None:
-        return None
-    record = reader.decode(line)
-    if isinstance(record, Statement | Verdict) and record.transaction:
-        place = _beginning(reader, record) or place
-    return place, _statements(reader, place, record) if isinstance(record, Verdict) else (only for only in [line])
+    return (place, line) if line else None
 
 
 def _field(name: str, value: object) -> bytes:

@@ -15,7 +15,11 @@ CHAIN = "operator"
 def record_action(state_dir: Path, action: str, agent: str = "", **facts: Any) -> None:
     """On disk when this returns. Facts go in the chain itself, so they must hold no secret."""
     with closing(Ledger(state_dir, CHAIN, wait=True)) as ledger:
-        ledger.append(Event("operator", agent, facts={"action": action, **facts, "os_user": _os_user()}))
+        ledger.append(action_event(action, agent, **facts))
+
+
+def action_event(action: str, agent: str = "", **facts: Any) -> Event:
+    return Event("operator", agent, facts={"action": action, **facts, "os_user": _os_user()})
 
 
 def _os_user() -> str:

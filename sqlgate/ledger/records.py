@@ -80,6 +80,18 @@ class CopyData(Record, tag="copy"):
     statement: int
 
 
+class Kept(Struct, omit_defaults=True, gc=False):
+    """Where a transaction's changed rows are, in its chain's row files."""
+
+    digest: str
+    file: int
+    offset: int
+    size: int
+    expires: int  # microseconds since the epoch
+    complete: bool
+    gaps: dict[str, str] | None = None  # by table, why rows may be missing
+
+
 class Verdict(Record, tag="verdict"):
     """Gate 2's judgement of a transaction so far. One that allows is on disk before the COMMIT."""
 
@@ -102,6 +114,7 @@ class Verdict(Record, tag="verdict"):
     xid: int = 0
     server_started: str = ""  # a crashed server may reuse transaction ids
     measured_at: float = 0.0  # by the server's clock; a standby that replayed a later commit has seen the id
+    kept: Kept | None = None
 
 
 class End(Record, tag="end"):
@@ -126,6 +139,7 @@ class Event(Record, tag="event"):
     agent: str = ""
     connection: str = ""
     facts: dict[str, Any] | None = None
+    kept: Kept | None = None  # of an operator's own transaction
 
 
 class Details(Struct, omit_defaults=True, gc=False):
@@ -140,7 +154,7 @@ class Details(Struct, omit_defaults=True, gc=False):
 
 
 class Durable(Struct, frozen=True, gc=False):
-    """Proof that a chain is signed and on disk up to a record. Only the ledger's writer makes one."""
+    """Proof that a chain is signed and on disk up to a record, with its rows. Only the ledger's writer makes one."""
 
     seq: int
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from queue import SimpleQueue
 from threading import Thread
 
@@ -49,17 +49,17 @@ class Syncer:
     def is_behind(self) -> bool:
         return self._head_has_moved or bool(self.log and self.log.used)
 
-    def stage(self, segment: int, details: Appender, records: Appender) -> bool:
+    def stage(self, segment: int, details: Appender, records: Appender, rows: Mapping[int, Appender]) -> bool:
         """Copies what is not yet durable to the commit log, if there is one and it has room."""
-        return bool(self.log and self._attempt(self.log.add, segment, details, records))
+        return bool(self.log and self._attempt(self.log.add, segment, details, records, rows))
 
     def sync_log(self) -> None:
         if self.log:
             self._attempt(self.log.sync)
 
-    def sync_in_place(self, details: Appender, records: Appender) -> None:
-        self._attempt(details.sync)
-        self._attempt(records.sync)
+    def sync_in_place(self, *files: Appender) -> None:
+        for file in files:
+            self._attempt(file.sync)
         if self.log:
             self._attempt(self.log.clear)
         self.sync_head()

@@ -17,8 +17,9 @@ from sqlgate.ledger.commit_log import CommitLog, restore
 from sqlgate.ledger.files import Appender, Damage, LedgerError, failing_as, locked, sync_folder
 from sqlgate.ledger.group_commit import DiskWait, GroupCommit
 from sqlgate.ledger.layout import CHAIN_NAME, Layout
-from sqlgate.ledger.records import Details, Durable, End, Event, Record, Verdict
+from sqlgate.ledger.records import Details, Durable, End, Event, Kept, Record, Verdict
 from sqlgate.ledger.recovery import Tail, find_tail, track
+from sqlgate.ledger.row_files import RowFiles
 from sqlgate.ledger.syncer import Syncer, Worker, compress_before
 
 __all__ = ["Ledger", "LedgerError"]
@@ -45,6 +46,7 @@ class Ledger:
         self._layout = layout = Layout(state_dir)
         self._salts: list[bytes] = []
         self._group, self._archiver = GroupCommit(self._prepare, self._finish), Worker("ledger-compress")
+        self._rows = RowFiles(layout, chain)
         self._closed = False
         with failing_as(f"open the ledger in {state_dir}"), ExitStack() as resources:
             layout.create()
@@ -57,8 +59,8 @@ class Ledger:
                 tail = find_tail(layout, self._head)
             except Damage as damage:
                 raise LedgerError(
-                    f"the ledger is damaged, so nothing more is added to it: {damage}. Restore it, or move"
-                    f" ledger/, details/, commits/, heads/ and keys/ledger* out of {state_dir} to begin a new one"
+                    f"the ledger is damaged, so nothing more is added to it: {damage}. Restore it, or move ledger/,"
+                    f" details/, rows/, commits/, heads/ and keys/ledger* out of {state_dir} to begin a new one"
                 ) from damage
             self._durable = self._head
             self._seq, self._hash, self._unsettled = tail.seq, tail.hash, tail.unsettled
@@ -67,6 +69,7 @@ class Ledger:
             resources.callback(self._syncer.close)
             self._open_segment(tail.segment, tail.size, tail.details_size)
             resources.callback(self._close_segment)
+            resources.callback(self._rows.close)
             self._day = self._head.at // DAY
             self._replace_commit_log(wanted=commits)
             self._repair(tail, restored)
@@ -105,6 +108,13 @@ class Ledger:
         self._seq = seq
         self._hash = sha256(line).hexdigest()
         return seq
+
+    def keep_rows(self, content: bytes, now: float, keep: float, gaps: dict[str, str]) -> Kept:
+        """For a record that is appended next. They are on disk when it is, and are kept for `keep` seconds."""
+        kept = self._rows.add(content, now, keep, gaps)
+        if not self._syncer.log:
+            self._syncer.sync_in_place(*self._rows.unsynced.values())
+        return kept
 
     def append_preamble(self, record: Record, details: Details) -> int:
         """For what every segment must hold. It takes none of a segment's room, or a large one would fill them all."""
@@ -176,6 +186,8 @@ class Ledger:
         """Signs and writes what is new, and returns what then waits for the disk, if anything must."""
         if self._syncer.failure == _CLOSED and self._seq == self._durable.seq:
             return None
+        if in_place:
+            self._rows.close_synced()
         if self._seq != self._head.seq:
             size = self._records.size + self._details.size - self._preamble
             if _now() // DAY != self._day or size > SEGMENT_BYTES or size > self._segment_bytes:
@@ -184,9 +196,9 @@ class Ledger:
         self.flush()
         if self._head is self._durable and not (in_place and self._syncer.is_behind):
             return None
-        if not in_place and self._syncer.stage(self._segment, self._details, self._records):
+        if not in_place and self._syncer.stage(self._segment, self._details, self._records, self._rows.unsynced):
             return self._syncer.sync_log
-        return partial(self._syncer.sync_in_place, self._details, self._records)
+        return partial(self._syncer.sync_in_place, *self._rows.unsynced.values(), self._details, self._records)
 
     def _finish(self) -> None:
         if (head := self._head) is self._durable:
@@ -224,7 +236,7 @@ class Ledger:
         """Blocks, because a segment must be whole on disk before the next one exists."""
         self.flush()
         finished = self._details, self._records
-        self._syncer.sync_in_place(*finished)
+        self._syncer.sync_in_place(*self._rows.unsynced.values(), *finished)
         try:
             self._open_segment(self._seq + 1)
         except OSError as error:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Final
 
 from sqlgate.errors import SqlgateError
-from sqlgate.ledger import reserve, retention
+from sqlgate.ledger import reserve, retention, row_files
 from sqlgate.ledger.records import Event
 from sqlgate.policy.model import Retention
 from sqlgate.server.gate import Gate
@@ -59,6 +59,7 @@ class Upkeep:
             return
         self._next_disk_check = now + _DISK_SECONDS
         await asyncio.to_thread(reserve.keep, self._state_dir)
+        await asyncio.to_thread(row_files.expire, self._state_dir, self._safe_now())
         disk = shutil.disk_usage(self._state_dir)
         if disk.free < min(disk.total // 5, _PLENTY_BYTES) and now > self._next_warning:
             self._next_warning = now + _WARN_SECONDS

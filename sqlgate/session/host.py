@@ -5,7 +5,7 @@ from typing import Protocol
 from sqlgate.admission.judge import Judge
 from sqlgate.catalog.model import Catalog
 from sqlgate.integrity.budgets import Accounts
-from sqlgate.ledger.records import Details, Record, Statement, Verdict
+from sqlgate.ledger.records import Details, Kept, Record, Statement, Verdict
 from sqlgate.policy.file import LoadedPolicy
 from sqlgate.policy.model import Agent
 from sqlgate.policy.scope import Principal
@@ -19,6 +19,7 @@ class LedgerBuffer(Protocol):
     chain: str
 
     def append(self, record: Record, details: Details | None = None, at: int = 0) -> int: ...
+    def keep_rows(self, content: bytes, now: float, keep: float, gaps: dict[str, str]) -> Kept: ...
 
 
 class Host(Protocol):

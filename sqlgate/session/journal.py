@@ -8,11 +8,13 @@ from msgspec import Raw, json
 from msgspec.structs import replace
 
 from sqlgate.admission.permit import Statement
+from sqlgate.admission.privacy.row_masks import with_masks
 from sqlgate.errors import HELD, Refusal
 from sqlgate.integrity.commit import Circumstances
 from sqlgate.integrity.delta import NO_CHANGE, Delta, snapshot_hash
 from sqlgate.ledger import records
 from sqlgate.ledger.records import Details, Outcome
+from sqlgate.rows.packing import pack
 from sqlgate.session.block import Block
 from sqlgate.session.context import Context
 from sqlgate.session.execution import Execution
@@ -214,9 +216,18 @@ class Journal:
             xid=tally.xid,
             measured_at=tally.measured_at,
             server_started=host.server_started,
+            kept=None if refusal else self._keep_rows(block, now),
         )
         self.latest = self._ledger.append(verdict, _details_of(delta), round(now * 1e6))
         return verdict
+
+    def _keep_rows(self, block: Block, now: float) -> records.Kept | None:
+        """The sync that the COMMIT waits for takes them to the disk with their verdict."""
+        rows, keep, tally = block.rows, self._context.agent.undo.keep, block.tally
+        if rows is None or keep is None or not (rows.tables or tally.delta.rows or tally.delta.schema_changes):
+            return None
+        kept = with_masks(rows, self._context.judge.permissions, tally.before)
+        return self._ledger.keep_rows(pack(kept), now, keep, rows.gaps)
 
     def ended(self, transaction: int, outcome: Outcome, after: int = 0, refusal: Refusal | None = None) -> None:
         rule, reason = (refusal.rule, refusal.message) if refusal else ("", "")

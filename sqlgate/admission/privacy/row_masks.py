@@ -1,0 +1,57 @@
+"""Works out what an agent's policy hides in the rows that a transaction changed."""
+
+from typing import Final
+from weakref import WeakKeyDictionary
+
+from sqlgate.admission.permissions import Permissions, side_effects
+from sqlgate.admission.privacy.column_lists import kin
+from sqlgate.catalog.model import Catalog, Relation
+from sqlgate.rows.masking import TableMasks, masks_of
+from sqlgate.rows.model import ChangedRows
+from sqlgate.rows.packing import KeptRows
+
+_KNOWN: Final = WeakKeyDictionary[Permissions, dict[int, TableMasks]]()
+
+
+def with_masks(rows: ChangedRows, permissions: Permissions, before: Catalog | None = None) -> KeptRows:
+    """`before` is the catalog at the transaction's start, which still has the tables and columns that it dropped."""
+    earlier, tables = None, {}
+    for table in rows.tables:
+        source = permissions
+        if before and (table.dropped or table.dropped_columns):
+            source = earlier = earlier or Permissions(permissions.agent, before)
+        if masks := _cached(source, table.oid):
+            tables[table.oid] = masks
+    return KeptRows(rows, masks_of(permissions.agent, tables))
+
+
+def _cached(permissions: Permissions, oid: int) -> TableMasks | None:
+    known = _KNOWN.get(permissions) or _KNOWN.setdefault(permissions, {})
+    if oid not in known and not permissions.misfit and (table := permissions.catalog.relations.get(oid)):
+        known[oid] = _table_masks(permissions, table)
+    return known.get(oid)
+
+
+def _table_masks(permissions: Permissions, table: Relation) -> TableMasks:
+    catalog, guard = permissions.catalog, permissions.guards.get(table.oid)
+    family, is_readable = kin(catalog, table), "select" in permissions.on(table)
+    # Without side effects, a filtered table changes only by rows that passed its filter.
+    is_unchecked = bool(guard and guard.fenced) and any(
+        side_effects(permissions.agent, permissions.lineage(other)) for other in family
+    )
+    return TableMasks(
+        shown=tuple([name for name in guard.shown if name not in guard.denied] if guard else table.column_names),
+        masks=dict(guard.kinds) if guard else {},
+        is_readable=is_readable,
+        has_hidden_rows=is_unchecked or any(other.has_row_security for other in family),
+        may_hold_copies=not is_readable and _is_written_by_code(permissions, family),
+        ancestors=permissions.lineage(table)[1:],
+        generated={column.name: catalog.generated_from(table, column) for column in table.columns if column.generated},
+    )
+
+
+def _is_written_by_code(permissions: Permissions, family: list[Relation]) -> bool:
+    catalog, names, oids = permissions.catalog, {table.name for table in family}, {table.oid for table in family}
+    if any(each.is_dynamic or not names.isdisjoint((*each.bare, *each.qualified)) for each in permissions.routines):
+        return True
+    return any(not oids.isdisjoint(catalog.bound_to(oid)) for oid in catalog.marked("runs") if oid not in oids)
