@@ -25,6 +25,7 @@ COMMANDS = {
     "review": ("cli.review", "review", "List, approve and reject held changes."),
     "token": ("cli.token", "token", "Let an agent exceed a threshold once."),
     "ledger": ("cli.ledger", "ledger", "Read and verify the record of decisions."),
+    "undo": ("cli.undo", "undo", "Put back the rows that a transaction, or an agent, changed."),
     "policy": ("cli.policy", "policy", "Check a policy against the schema, or learn one from traffic."),
     "replay": ("cli.replay", "replay", "Play the ledger back: as a story, under a policy, or on a copy."),
     "console": ("cli.console", "console", "Run the web console; mint operators' keys."),

@@ -14,7 +14,7 @@ from starlette.responses import HTMLResponse, PlainTextResponse, RedirectRespons
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from sqlgate.console import actions, health
+from sqlgate.console import actions, health, undoing
 from sqlgate.console.chart import OUTCOMES
 from sqlgate.console.feed import Feed
 from sqlgate.console.guards import Guard, read_form
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 Form = Mapping[str, str]
 
 _SESSION_COOKIE, _LOGIN_COOKIE = "sqlgate_session", "sqlgate_login"
-_ACTIONS = {"reviews": actions.decide, "agents": actions.change_access}
+_ACTIONS = {"reviews": actions.decide, "agents": actions.change_access, "undo": undoing.commit}
 _STALE_FORM = "This form is out of date. Reload the page and try again."
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from sqlgate.console import health
+from sqlgate.console import health, undoing
 from sqlgate.console.actions import known_agents
 from sqlgate.console.budget_use import current_use
 from sqlgate.console.feed import Feed
@@ -67,4 +67,8 @@ def ledger(visit: Visit) -> dict[str, Any]:
         return values | {"problem": str(error)}
 
 
-PAGES = {"live": live, "reviews": reviews, "agents": agents, "ledger": ledger}
+def undo(visit: Visit) -> dict[str, Any]:
+    return undoing.preview(visit.site, visit.query.get("record", "").strip())
+
+
+PAGES = {"live": live, "reviews": reviews, "agents": agents, "ledger": ledger, "undo": undo}

@@ -32,6 +32,11 @@ class Site:
             log.warning("the console keeps the old policy: %s", error)
         return self._policy
 
+    def served_policy(self) -> Policy:
+        """The current rules, with the database and the state folder that the gate started with."""
+        fixed = {name: getattr(self._first, name) for name in ("upstream", "password_command", "state_dir")}
+        return self.policy().model_copy(update=fixed)
+
     def open_store(self) -> Store:
         """For one request, since a store belongs to one thread."""
         return Store(self._first)

@@ -19,10 +19,10 @@ def record_action(state_dir: Path, action: str, agent: str = "", **facts: Any) -
 
 
 def action_event(action: str, agent: str = "", **facts: Any) -> Event:
-    return Event("operator", agent, facts={"action": action, **facts, "os_user": _os_user()})
+    return Event("operator", agent, facts={"action": action, **facts, "os_user": os_user()})
 
 
-def _os_user() -> str:
+def os_user() -> str:
     """From the process's user id, since the environment can claim any name."""
     try:
         return pwd.getpwuid(os.getuid()).pw_name

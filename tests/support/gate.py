@@ -75,12 +75,16 @@ class Gate:
             timeout=60,
         )
 
-    def output(self, *args):
-        """The stdout of a command that must succeed. It runs in this process, which is much quicker."""
+    def result(self, *args):
+        """Run a command in this process, which is much quicker. Returns click's Result, whatever its exit code."""
         with _one_runner:
-            result = CliRunner().invoke(
+            return CliRunner().invoke(
                 main, ["--config", str(self.config), *map(str, args)], env=self.env, catch_exceptions=False
             )
+
+    def output(self, *args):
+        """The stdout of a command that must succeed."""
+        result = self.result(*args)
         assert result.exit_code == 0, result.output
         return result.stdout
 

@@ -1,0 +1,1 @@
+"""Putting back the rows that committed transactions changed."""

@@ -1,0 +1,132 @@
+"""What an operator is told of an undo, under the masks of the agents whose work it is about."""
+
+import hmac
+import secrets
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Final, NamedTuple
+
+from msgspec import structs
+
+from sqlgate.ledger.rows import timestamp
+from sqlgate.rows.masking import Masks
+from sqlgate.rows.model import Change, Values
+from sqlgate.rows.showing import ShownRow, TableView, line
+from sqlgate.undo.engine import Choices
+from sqlgate.undo.history import History, facts_of
+from sqlgate.undo.plan import Plan, Reversal
+from sqlgate.undo.tables import Row, Table
+
+_FINGERPRINT_KEY: Final = secrets.token_bytes()
+"""Without a key, a masked value could be found by trying each one against a fingerprint."""
+
+
+class Summary(NamedTuple):
+    """Of one transaction."""
+
+    id: str
+    time: str
+    by: str
+    statements: list[str]
+
+
+class Line(NamedTuple):
+    text: str
+    conflict: str
+
+
+@dataclass
+class Report:
+    history: History
+    plan: Plan
+    choices: Choices
+    unmasked: bool
+    obstacle: str = ""
+    """What the preview found that would stop the undo from running."""
+    record: str = ""
+    """The undo's own, once it has committed."""
+    inexact: list[Reversal] = field(default_factory=list)
+
+    @property
+    def is_blocked(self) -> bool:
+        return self.choices.stop(self.plan)
+
+    def transactions(self) -> list[Summary]:
+        """Newest first."""
+        summaries = []
+        for one in reversed(self.history.asked):
+            if facts := facts_of(one):
+                by, statements = facts["operator"], [f"undo {' '.join(facts['undoes'])}"]
+            else:
+                by, statements = one.agent, [row.sql for row in self.history.statements.get(one.id, ())]
+            summaries.append(Summary(one.id, timestamp(one.record.at), by, statements))
+        return summaries
+
+    def notes(self) -> list[str]:
+        left = [f"{table.name} is not restored: {reason}." for table, reason in self.plan.left.items()]
+        return [*self.history.notes, *self.plan.notes, *left]
+
+    def outcome(self) -> str:
+        """Of one that has committed."""
+        parts = [f"Put back {amount(len(self.plan.to_apply()))}, recorded as {self.record}."]
+        if conflicts := len(self.plan.conflicts()):
+            parts.append(f"Skipped {amount(conflicts)} in conflict.")
+        if self.inexact:
+            tables = ", ".join(dict.fromkeys(one.table.name for one in self.inexact))
+            parts.append(f"Triggers left {amount(len(self.inexact))} of {tables} different.")
+        return " ".join(parts)
+
+    def counts(self) -> dict[str, dict[str, int]]:
+        counts = defaultdict[str, Counter[str]](Counter)
+        for one in self.plan.to_apply():
+            counts[one.table.name][one.operation] += 1
+        return {table: dict(operations) for table, operations in counts.items()}
+
+    def masks(self) -> Masks:
+        """By the tables' present OIDs."""
+        masks, kept_as = self.history.masks, self.plan.kept_as
+        present = {table.relation.oid: masks.tables[oid] for table, oid in kept_as.items() if oid in masks.tables}
+        return structs.replace(masks, tables=masks.tables | present)
+
+    def fingerprint(self) -> str:
+        """Equal, within one process, for plans that would do the same."""
+        reversals = (one for its in self.plan.reversals.values() for one in its)
+        rows = sorted(ascii((one.table.name, one.expected, one.wanted, bool(one.conflict))) for one in reversals)
+        return hmac.digest(_FINGERPRINT_KEY, "\n".join(rows).encode(), "sha256").hex()
+
+    def lines(self, reversals: Sequence[Reversal], most: int | None) -> list[Line]:
+        return [Line(line(row), one.conflict) for one, row in self._shown(reversals[:most])]
+
+    def as_json(self) -> Iterator[dict[str, Any]]:
+        done = "restored" if self.record else "planned"
+        groups = (("conflict", self.plan.conflicts()), (done, self.plan.to_apply()), ("inexact", self.inexact))
+        for status, reversals in groups:
+            for one, row in self._shown(reversals):
+                yield {"status": status, "reason": one.conflict, **structs.asdict(row), "record": self.record}
+
+    def _shown(self, reversals: Sequence[Reversal]) -> Iterator[tuple[Reversal, ShownRow]]:
+        masks, views = self.masks(), dict[Table, TableView]()
+        for one in reversals:
+            if (table := one.table) not in views:
+                views[table] = TableView(table.as_kept([]), masks, "unmasked" if self.unmasked else "operator")
+            yield one, views[table].row(_change(one))
+
+
+def _change(one: Reversal) -> Change:
+    """Leaves out the columns that are newer than the kept row."""
+    table = one.table
+
+    def values(row: Row | None) -> Values | None:
+        if row is None:
+            return None
+        fields = zip(table.names, row, one.expected or row, one.wanted or row, strict=True)
+        return {name: value for name, value, *sides in fields if value is not ... and ... not in sides}
+
+    before, after = values(one.expected), values(one.wanted)
+    latest = after or before or {}
+    return Change(one.operation, {table.names[at]: latest.get(table.names[at]) for at in table.key}, before, after)
+
+
+def amount(rows: int) -> str:
+    return f"{rows:,} row{'s' * (rows != 1)}"
