@@ -16,6 +16,7 @@ from sqlgate.policy.model import Agent
 from sqlgate.policy.units import format_duration
 from sqlgate.store.model import Lease, budget_key
 from sqlgate.store.store import Store
+from sqlgate.store.waiting import Mutex
 
 _ROUNDING: Final = 1e-6
 _SLICES: Final = 100
@@ -62,10 +63,16 @@ class Accounts:
         self._left: dict[Limit, int] = {}
         self._leases: dict[Limit, Lease] = {}
         self._good_until = math.inf
+        self._leasing = Mutex()
+        """While one session waits for the store, others may still spend what is in hand, and give back."""
 
     def follow(self, agent: Agent) -> None:
-        self.settle()
+        self.end_leases()
         self._agent = agent
+
+    def end_leases(self) -> None:
+        """What is in hand goes back before anything more is spent."""
+        self._good_until = -math.inf
 
     def spend_on_read(
         self, limits: Sequence[Limit], rows: int, size: int, now: float, rows_before: int = 0, size_before: int = 0
@@ -88,10 +95,15 @@ class Accounts:
 
     def spend(self, amounts: Mapping[Limit, int], now: float) -> None:
         """All of the amounts, or raises."""
-        if refusal := self.check(amounts, now):
-            raise refusal
+        if now >= self._good_until:
+            self.settle()
+        taken: dict[Limit, int] = {}
         for limit, amount in amounts.items():
-            self._in_hand[limit] -= amount
+            if refusal := self._cover(limit, amount, now):
+                self.give_back(taken)
+                raise self._with_retry_time(refusal, amounts, now)
+            self._in_hand[limit] -= amount  # before another session can
+            taken[limit] = amount
 
     def overdraw(self, amounts: Mapping[Limit, int], now: float) -> None:
         """For what has happened already, and so counts whether or not it fits."""
@@ -116,10 +128,11 @@ class Accounts:
 
     def settle(self) -> None:
         """Returns what was leased and not spent."""
-        self._left.clear()
-        for limit in list(self._in_hand):
-            self._return(limit)
-        self._good_until = math.inf
+        with self._leasing:
+            self._left.clear()
+            while self._in_hand:
+                self._return(next(iter(self._in_hand)))
+            self._good_until = math.inf
 
     def _return(self, limit: Limit) -> None:
         if unspent := self._in_hand.pop(limit):
@@ -146,6 +159,10 @@ class Accounts:
         """Leases more unless that much is in hand."""
         if need <= self._in_hand.setdefault(limit, 0):
             return None
+        with self._leasing:
+            return None if need <= self._in_hand.setdefault(limit, 0) else self._lease(limit, need, now)
+
+    def _lease(self, limit: Limit, need: int, now: float) -> Refusal | None:
         # Only a busy agent takes more than it needs, and less as the budget runs out: other workers need it too.
         ahead = min(limit.amount // _SLICES, self._left.get(limit, 0) // _SLICES_OF_THE_REST)
         self._return(limit)
@@ -156,6 +173,7 @@ class Accounts:
         self._left[limit] = max(limit.amount - lease.spent - lease.amount, 0)
         if not lease.amount:
             return over_budget(limit, need, lease.spent, window)
-        self._in_hand[limit], self._leases[limit] = lease.amount, lease
+        self._leases[limit] = lease
+        self.give_back({limit: lease.amount})
         self._good_until = min(self._good_until, lease.bucket / 1000 - _ROUNDING)
         return None

@@ -219,7 +219,7 @@ class Policy(Section):
         "budgets, reviews and copies of their ledgers.",
     )
     store_timeout: fields.Duration = Field(
-        default=0.5, description="How long a worker waits for `store` before it refuses those who need it."
+        default=0.5, description="How long a session waits for an answer from `store` before it is refused."
     )
     retention: Retention | None = Field(default=None, description="When the ledger is pruned. Never, if absent.")
     tls: Tls | None = Field(default=None, description="The certificate and key for agents' connections.")

@@ -4,11 +4,13 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Container
+from functools import partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from sqlgate.store.model import Credential, StoreError
 from sqlgate.store.store import Store
+from sqlgate.store.waiting import Mutex, start
 from sqlgate.trust.injection import CredentialExposure
 from sqlgate.wire.greeting import LoginFailed
 
@@ -34,11 +36,14 @@ class Access:
         self._next_expiry = 0.0
         self._unchecked: set[str] = set()
         """The connections whose standing in the store may have changed."""
+        self._checking = Mutex()
 
     def admit(self, connection: str, holder: Holder) -> None:
         self._holders[connection] = holder
-        self._unchecked.add(connection)  # it may have been revoked while it logged in
         self._next_expiry = 0.0
+
+    def confirm(self, connection: str) -> None:
+        self._check({connection}, time.time())
 
     def exposure(self, connection: str) -> CredentialExposure:
         credential = self._holders[connection].credential
@@ -73,26 +78,29 @@ class Access:
         now = time.time()
         if self._seats and abs(now - self._seats_renewed) > _SEAT_SECONDS / 3:
             for topic in set(self._seats.values()):
-                seated = [c for c, its_topic in self._seats.items() if its_topic == topic]
                 with self._store.exclusively(topic):
-                    self._store.expiring_keys.post_all(topic, seated, now, _SEAT_SECONDS)
+                    if seated := [c for c, its_topic in self._seats.items() if its_topic == topic]:
+                        self._store.expiring_keys.post_all(topic, seated, now, _SEAT_SECONDS)
             self._seats_renewed = now
 
     def leave(self, connection: str) -> None:
         self._holders.pop(connection, None)
         self._unchecked.discard(connection)
         if topic := self._seats.pop(connection, None):
-            with contextlib.suppress(StoreError):  # it will expire
-                self._store.expiring_keys.remove(topic, connection)
+            start(partial(self._free_seat, connection, topic))
 
-    def enforce(self, agents: Container[str], store_changed: bool) -> None:
+    def _free_seat(self, connection: str, topic: str) -> None:
+        with contextlib.suppress(StoreError), self._store.exclusively(topic):  # or else it will expire
+            self._store.expiring_keys.remove(topic, connection)
+
+    def enforce(self, agents: Container[str]) -> None:
         """Ends the connections that may no longer be open. Cheap while nothing has changed."""
         now = time.time()
-        if store_changed:
-            self.look_again()
         if self._unchecked:  # and stays so if the store fails, so that all are tried again and fail too
-            self._check(self._unchecked, now)
-            self._unchecked = set()
+            with self._checking:
+                if unchecked := self._unchecked:
+                    self._check(unchecked, now)
+                    unchecked.clear()  # not a newer set, for a change that came during the check
         if agents is self._agents and now < self._next_expiry:
             return
         for credential, end in list(self._holders.values()):

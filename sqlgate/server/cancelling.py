@@ -49,7 +49,6 @@ class CancelRouter:
         """Carries out the requests that other workers received for this one's connections."""
         if not self.connections:
             return
-        await self._store.probe()
         for note in self._store.expiring_keys.notes(_TOPIC, time.time()):
             if connection := self.connections.get(note):
                 await asyncio.shield(connection.interrupt())

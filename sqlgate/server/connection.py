@@ -40,7 +40,7 @@ class Connection:
         late: Mapping[str, str],
         on_close: Callable[[], object],
     ) -> None:
-        self._gate, self._link, self._on_close = gate, link, on_close
+        self._gate, self._name, self._link, self._on_close = gate, name, link, on_close
         self._session = Session(gate, principal, name, link.parameters, time.time, late)
         self._agent = Peer(self._from_agent, self._agent_lost, self._throttle, self._agent_finished)
         self._server = Peer(self._from_server, self._server_lost, self._throttle)
@@ -54,8 +54,15 @@ class Connection:
         from_agent = self._agent.take_over(agent)
         self._outbox.join()
         self._agent.write(greeting)
-        self._handle(self._session.server_sent, from_server)
+        self._handle(self._begin, from_server)
         self._from_agent(from_agent)
+
+    def _begin(self, from_server: bytes) -> Outcome:
+        self._gate.access.confirm(self._name)  # it may have been revoked while it logged in
+        return WAITING if self._is_closed else self._session.server_sent(from_server)
+
+    def _poll(self) -> None:
+        self._gate.poll()
 
     @property
     def is_busy(self) -> bool:
@@ -83,7 +90,7 @@ class Connection:
     def _from_agent(self, data: bytes) -> None:
         try:
             if (now := time.monotonic()) > self._gate.next_poll:
-                self._gate.poll()
+                self._poll()
             if self._is_closed:
                 return
             if (outcome := self._session.agent_sent(data)) is SENT_WHOLE:
@@ -142,7 +149,7 @@ class Connection:
     def _handle(self, event: Callable[..., Outcome], *arguments: Any) -> None:
         try:
             if time.monotonic() > self._gate.next_poll:
-                self._gate.poll()
+                self._poll()
             if not self._is_closed:
                 self._carry_out(event(*arguments))
         except Exception as error:
@@ -172,7 +179,7 @@ class Connection:
         match command:
             case commands.CheckAccess():
                 gate.store.require_recent()
-                return gate.poll()
+                return self._poll()
             case commands.SyncLedger():
                 return (self._outbox.is_alone and self._ledger.commit_now()) or self._ledger.commit()
             case commands.RefreshCatalog():

@@ -1,6 +1,7 @@
 """What all sessions share: the current policy and catalog, the ledger, the store and the budgets."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import defaultdict
@@ -30,8 +31,9 @@ from sqlgate.server.floods import Refusals
 from sqlgate.server.measurement_strategy import MeasurementStrategy
 from sqlgate.server.outbox import Outbox
 from sqlgate.session.exceptions import Fatal
-from sqlgate.store.model import Credential
+from sqlgate.store.model import Credential, StoreError
 from sqlgate.store.store import Store
+from sqlgate.store.waiting import Mutex, bridged, start
 from sqlgate.trust import webhook
 from sqlgate.trust.agent_grants import AgentGrants
 from sqlgate.trust.history import AgentHistory
@@ -71,7 +73,9 @@ class Gate:
         self._announcer = webhook.Announcer()
         self.shadow: Shadow | None = None
         self._accounts: dict[str, Accounts] = {}
-        self._budget_resets = store.budget_resets()
+        self._budget_resets, self._may_have_resets = store.budget_resets(), False
+        self._expected_catalogs: set[str] = set()
+        self._adopting_catalog = Mutex()
         self._on_reload: list[Callable[[], None]] = []
         self._tasks: set[asyncio.Task[Any]] = set()
         self._next_catalog_check = 0.0
@@ -125,7 +129,7 @@ class Gate:
 
     def history(self, agent: str) -> AgentHistory:
         if agent not in self._histories:
-            self._histories[agent] = AgentHistory(self.store, agent)
+            self._histories.setdefault(agent, AgentHistory(self.store, agent))  # another login may have been quicker
         return self._histories[agent]
 
     def save(self) -> None:
@@ -136,10 +140,11 @@ class Gate:
             self._record_whole_catalog()
             self._segment = self.ledger.segment
         self._record_catalog_change()  # if the ledger could not take it at the time
+        self._follow_budget_resets()
         self.access.keep_seats()
-        for accounts in self._accounts.values():
+        for accounts in list(self._accounts.values()):
             accounts.settle()
-        for agent, history in self._histories.items():
+        for agent, history in list(self._histories.items()):
             if history.tick():
                 self.anomaly(agent, "it is reading or changing far more rows than it ever has")
 
@@ -176,6 +181,10 @@ class Gate:
                 hook.url, webhook.secret(hook, self.store), webhook.payload(event, agent, text, **facts)
             )
 
+    def bridge(self, work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
+        """For a task that may ask the store, so that the worker goes on while it waits."""
+        return bridged(work) if self.store.is_shared else work
+
     def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         task = asyncio.ensure_future(work)
         self._tasks.add(task)  # the loop holds tasks only weakly
@@ -204,9 +213,11 @@ class Gate:
             log.error("the old policy stays in force: %s", error)
             self.ledger.append(Event(event="policy_rejected"), Details(content=str(error)))
         store_changed = self.store.changed()
-        self.access.enforce(self.policy.policy.agents, store_changed)
         if store_changed:
-            self._follow_budget_resets()
+            self.access.look_again()
+            self._may_have_resets = True
+            start(self._follow_budget_resets)  # no session needs to wait for that
+        self.access.enforce(self.policy.policy.agents)
         self.next_poll = time.monotonic() + _POLL_SECONDS  # not before: if the store has failed, all must hear
 
     def _doubt_catalog(self) -> None:
@@ -218,14 +229,21 @@ class Gate:
         self.access.end_all("terminating connection because the pooler no longer keeps sessions apart", "08006")
 
     def _follow_budget_resets(self) -> None:
-        resets = self.store.budget_resets()
-        for agent, quantity, _ in sorted(resets - self._budget_resets):
-            self.accounts(agent).settle()  # a slice in hand is no longer booked
+        if not self._may_have_resets:
+            return
+        self._may_have_resets = False
+        try:
+            resets = self.store.budget_resets() - self._budget_resets
+        except StoreError:
+            self._may_have_resets = True
+            return
+        self._budget_resets |= resets
+        for agent, quantity, _ in sorted(resets):
+            self.accounts(agent).end_leases()  # a slice in hand is no longer booked
             if self.shadow:
                 self.shadow.reset_budget(agent, quantity)
             # The command's own record may be on another host, and does not say when this worker followed.
             self.ledger.append(Event(event="budget_reset", agent=agent, facts={"operation": quantity}))
-        self._budget_resets = resets
 
     def on_reload(self, callback: Callable[[], None]) -> None:
         self._on_reload.append(callback)
@@ -272,7 +290,7 @@ class Gate:
         return time.monotonic() > self._next_catalog_check or not self.reader.connection.is_open
 
     def refresh_catalog(self) -> "asyncio.Task[Catalog]":
-        return self.spawn(self._refresh_catalog())
+        return self.spawn(self.bridge(self._refresh_catalog()))
 
     async def _refresh_catalog(self) -> Catalog:
         started = time.monotonic()
@@ -287,17 +305,25 @@ class Gate:
         self._catalog_checked, self._has_check_failed, self.catalog_doubt = now, False, 0.0
         self._next_catalog_check = now + min(max((now - started) * _CATALOG_SHARE, 0.02), 0.5)
         if catalog is not self.catalog:
-            self.catalog = catalog
-            self._outdate()
-            self.measurement_strategy.follow(catalog)
-            self._record_catalog_change()
-        return catalog
+            with self._adopting_catalog:
+                self._adopt_catalog(self.reader.catalog)
+        return self.catalog
+
+    def _adopt_catalog(self, catalog: Catalog) -> None:
+        if catalog is self.catalog:
+            return
+        # The store is asked first, so that no statement is recorded between the change and its record.
+        if _digests(catalog) != _digests(self.catalog):
+            with contextlib.suppress(StoreError):  # the change then counts as drift
+                self._expected_catalogs = self.store.expiring_keys.notes("schema", time.time())
+        self.catalog = catalog
+        self._outdate()
+        self.measurement_strategy.follow(catalog)
+        self._record_catalog_change()
 
     def expect_catalog(self, catalog: Catalog) -> None:
         """An agent's schema change is about to commit, so no worker should take this catalog for drift."""
-        self.store.expiring_keys.post(
-            "schema", catalog.schema_digest + catalog.permission_digest, time.time(), _EXPECTED_SECONDS
-        )
+        self.store.expiring_keys.post("schema", _digests(catalog), time.time(), _EXPECTED_SECONDS)
 
     def _catalog_facts(self) -> dict[str, Any]:
         catalog, database = self.catalog, self.reader.connection.identity
@@ -312,7 +338,7 @@ class Gate:
         earlier, catalog = self._recorded, self.catalog
         if earlier is catalog:
             return
-        before, after = (each.schema_digest + each.permission_digest for each in (earlier, catalog))
+        before, after = _digests(earlier), _digests(catalog)
         if earlier.built_in is not catalog.built_in:
             content, version = self._contents.whole(catalog)
         elif before != after or is_large(catalog):  # later differences build on this one
@@ -320,8 +346,12 @@ class Gate:
         else:
             return
         facts = self._catalog_facts() | {
-            "drift": after not in (before, *self.store.expiring_keys.notes("schema", time.time())),
+            "drift": after not in (before, *self._expected_catalogs),
             "changes": [difference.text for difference in differences(earlier, catalog)[:200]],
         }
         self._recorded_in = self.ledger.append(Event(event="schema", facts=facts, v=version), Details(content=content))
         self._recorded = catalog
+
+
+def _digests(catalog: Catalog) -> str:
+    return catalog.schema_digest + catalog.permission_digest

@@ -20,6 +20,7 @@ from sqlgate.server.access import Holder
 from sqlgate.server.connection import Connection
 from sqlgate.server.gate import Gate
 from sqlgate.server.idling import Idling
+from sqlgate.server.waiting_connection import WaitingConnection
 from sqlgate.session.context import PINNED
 from sqlgate.store.keyring import Keyring
 from sqlgate.store.model import Credential
@@ -170,7 +171,8 @@ class LoginHandler:
             *(messages.parameter_status(*item) for item in reported.items()),
             messages.message(startup.BACKEND_KEY, key),
         ]
-        connection = Connection(gate, principal, name, link, late, on_close)
+        kind = WaitingConnection if gate.store.is_shared else Connection
+        connection = kind(gate, principal, name, link, late, on_close)
         router.add(key, connection)
         gate.access.admit(name, Holder(credential, connection.evict))
         try:

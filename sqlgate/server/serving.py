@@ -150,14 +150,15 @@ async def _work(
         logins = LoginHandler(gate, tls, require_tls=bool(tls) and not policy.allow_plaintext)
         upkeep = Upkeep(gate, is_first=number == 0)
         store.hurry(policy.store_timeout)
-        listener = Listener(sockets, logins.welcome)
+        listener = Listener(sockets, lambda sock: gate.bridge(logins.welcome(sock)))
         gc.freeze()  # the catalog and the modules are here to stay; scanning them would cost every session
         gc.enable()
         log.info("listening on %s, guarding %s", policy.listen, reader.connection.upstream.describe())
         chores = [
-            asyncio.create_task(_repeat(chore))
+            asyncio.create_task(gate.bridge(_repeat(chore)))
             for chore in (
                 partial(_keep_house, gate, logins),
+                partial(_follow_store, gate, logins),
                 partial(_follow_database, gate, logins.idling),
                 reader.connection.probe_pooler,
                 logins.cancel_router.answer,
@@ -168,7 +169,7 @@ async def _work(
         ]
         await stop.wait()
         listener.close()
-        await _shut_down(gate, logins)
+        await gate.bridge(_shut_down(gate, logins))
         for chore in chores:
             chore.cancel()
 
@@ -191,7 +192,9 @@ async def _keep_house(gate: Gate, logins: LoginHandler) -> None:
     for connection in list(logins.cancel_router.connections.values()):
         connection.check_stalls(now)
     await gate.ledger.sync()
-    await gate.store.probe()
+
+
+async def _follow_store(gate: Gate, logins: LoginHandler) -> None:
     await logins.idling.wake_for_policy()
     gate.poll()
     gate.save()

@@ -46,11 +46,9 @@ class Upkeep:
     async def tend_store(self) -> None:
         store, offset = self._gate.store, time.time() - time.monotonic()
         if offset < self._offset - CLOCK_SKEW:
-            await store.probe()
             store.notice_clock(time.time())
         self._offset = offset
         if self._is_first and time.monotonic() > self._next_sweep:
-            await store.probe()
             deleted = store.delete_credentials(self._safe_now() - _EXPIRED_KEPT_SECONDS, _DELETED_AT_ONCE)
             self._next_sweep = time.monotonic() + _SWEEP_SECONDS * (deleted < _DELETED_AT_ONCE)
 

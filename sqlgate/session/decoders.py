@@ -1,7 +1,7 @@
 """The fast paths. Each recognises a common request in one step, and leaves anything else to the session.
 
 They skip only the parsing of messages one by one: each statement gets its permit from `authorize`, and goes
-through `Upstream`.
+through `Upstream`. Asking for a permit can wait for a shared store, so the policy may have changed afterwards.
 """
 
 from itertools import islice
@@ -51,7 +51,8 @@ class Decoders(Stage):
             return None
         if routine is not _READ and not self._can_take(routine, admission.effects):
             return None
-        if type(permit := self._permits.ask(Statement(sql, admission, stamp))) is not Permit:
+        permit = self._permits.ask(Statement(sql, admission, stamp))
+        if type(permit) is not Permit or context.epoch != self._host.epoch:
             return None
         if routine is _READ:
             self._upstream.run_whole_query(permit)
@@ -105,7 +106,8 @@ class Decoders(Stage):
             return None
         if self._context.scanner and not ending.describes:  # scanning needs the columns
             return None
-        if type(permit := self._permits.ask(prepared.bind(bound))) is not Permit:
+        permit = self._permits.ask(prepared.bind(bound))
+        if type(permit) is not Permit or self._context.epoch != self._host.epoch:
             return None
         if routine is _READ:
             upstream.run_whole_bind(permit, name, parsed, ending)
@@ -146,7 +148,7 @@ class Decoders(Stage):
             if type(permit := ask(prepared.bind(bind[values_at:]))) is not Permit:
                 break
             permits.append(permit)
-        if permits:
+        if permits and context.is_current:
             self._upstream.run_rows(name, permits, describes=describes, row_limit=execute[6:])
             for _ in range(len(permits) * size):
                 inbox.popleft()

@@ -42,7 +42,7 @@ _MIGRATIONS = (
 
 
 class Database(ABC):
-    """One connection, for one thread. Open it after a fork, never before. Every failure is a StoreError."""
+    """For one thread. Open it after a fork, never before. Every failure is a StoreError."""
 
     name: str
     """For messages, so it holds no password."""
@@ -72,11 +72,7 @@ class Database(ABC):
 
     @abstractmethod
     def hurry(self, seconds: float) -> None:
-        """From here on an event loop makes the calls, and none may wait longer than this for a server."""
-
-    @abstractmethod
-    async def probe(self) -> None:
-        """Waits, without blocking, until the calls that follow will be either answered or refused at once."""
+        """From here on sessions make the calls, and no statement may wait longer than this for a server."""
 
     @abstractmethod
     def close(self) -> None: ...

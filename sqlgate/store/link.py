@@ -1,241 +1,229 @@
-"""A connection to the shared store that an event loop can afford.
+"""The connections to the shared store. They live on a thread of their own, where every wait has a short deadline.
 
-A session needs the store's answer in the middle of a verdict, so those calls block, under a short deadline. Nothing
-else does: a heartbeat, sent and collected without waiting, brings the revision and shows whether the store is well.
-While it is not, calls fail at once, and the last revision is trusted for a few seconds. A thread replaces a lost link.
+One sends heartbeats, which bring the revision, and listens for changes to it. So the read path only looks at memory,
+and no locked table holds up a freeze. A few more do the work.
 """
 
 import asyncio
 import contextlib
+import dataclasses
 import math
-import selectors
 import threading
 import time
-from queue import Empty, SimpleQueue
-from typing import Any, Final
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Iterator
+from concurrent.futures import CancelledError
+from typing import Any, Final, TypeVar
 
-import psycopg
+import asyncpg
 
 from sqlgate.errors import SqlgateError
 from sqlgate.store.model import StoreError
+from sqlgate.store.waiting import wait
+from sqlgate.wire import upstream
+from sqlgate.wire.asyncpg_link import AsyncpgLink
 from sqlgate.wire.conninfo import Upstream
 
+T = TypeVar("T")
 CHANNEL: Final = "sqlgate"
 
 _SILENCE_SECONDS: Final = 3
-_FIRST_RETRY_SECONDS: Final = 0.25
+_RECENT_SECONDS: Final = 1.0
+_HEARTBEAT_SECONDS: Final = 0.5
+_RETRY_SECONDS: Final = 0.25
 _LONGEST_PAUSE_SECONDS: Final = 2.0
-_HEARTBEAT_SECONDS: Final = 1.0
-_PROBE_SECONDS: Final = 0.005
-_LONGEST_REST_SECONDS: Final = 4.0
-_HEARTBEAT: Final = b"""SELECT value FROM revision;
-    LOCK credentials, frozen, spending, grants, board, history IN ROW EXCLUSIVE MODE NOWAIT"""
-_LOCK_NOT_AVAILABLE: Final = b"55P03"
-# A gate that vanishes with a lock loses it before those who wait for it give up.
-_SETUP: Final = f"""
-    SET search_path = sqlgate; SET default_transaction_isolation = 'read committed';
-    SET synchronous_commit = on; SET idle_in_transaction_session_timeout = '2s';
-    SET statement_timeout = '2.5s'; LISTEN {CHANNEL}"""
-
-
-class _Connection(psycopg.Connection[Any]):
-    patience: float = _SILENCE_SECONDS
-
-    def wait(self, gen: Any, *args: Any, **options: Any) -> Any:
-        """psycopg would wait for a partitioned or frozen server for as long as TCP does."""
-
-        def impatient() -> Any:
-            ready, heard = None, time.monotonic()
-            try:
-                while True:
-                    if ready := (yield gen.send(ready)):
-                        heard = time.monotonic()
-                    elif time.monotonic() - heard > self.patience:
-                        raise psycopg.OperationalError(f"no answer in {self.patience:g} seconds")
-            except StopIteration as done:
-                return done.value
-
-        return super().wait(impatient(), *args, **options)
+_MAX_AT_WORK: Final = 3
+_FAILURES: Final = (
+    *(asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError),
+    *(OSError, UnicodeError, SqlgateError),
+)
+_SETTINGS: Final = {
+    "search_path": "sqlgate",
+    "default_transaction_isolation": "read committed",
+    "synchronous_commit": "on",
+    # A gate that vanishes with a lock loses it before those who wait for it give up.
+    "idle_in_transaction_session_timeout": "2s",
+    "statement_timeout": "2.5s",
+}
 
 
 class Link:
     def __init__(self, url: str) -> None:
         try:
-            self.name = Upstream.parse(url).describe()  # unlike libpq's, its errors quote no password
+            server = Upstream.parse(url)
         except SqlgateError as error:
             raise StoreError(f"store: {str(error).removeprefix('upstream: ')}") from None
+        self._server = dataclasses.replace(server, application_name=server.application_name or "sqlgate store")
+        self.name = server.describe()
         self._patience: float = _SILENCE_SECONDS
-        self._revision, self._notified = 0, False
-        self._heard = -math.inf
-        """When the heartbeat was sent that brought the revision."""
-        self._unlocked_at = -math.inf
-        """When the last heartbeat was sent that found no table locked."""
-        self._asked = self._locked_since = math.inf
-        """When the heartbeat under way was sent, and the first of those that found a table locked."""
-        self._rest = self._resting_until = 0.0
-        """A store that was too slow may still connect readily, only to stall the loop again."""
-        self._url, self._problem = url, ""
-        self._fresh: SimpleQueue[_Connection] = SimpleQueue()
-        self._closed = threading.Event()
+        self._revision, self._problem = 0, ""
+        self._heard = self._changed = -math.inf
+        """When the heartbeat was sent that brought the revision, and when that was last put in doubt."""
+        self._heartbeats: asyncio.Task[None] | None = None
+        self._is_wanted, self._has_beaten, self._is_closed = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._idle: list[asyncpg.Connection] = []
+        self._slots = asyncio.Semaphore(_MAX_AT_WORK)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._run, name="store", daemon=True)
+        self._thread.start()
         try:
-            self._connection: _Connection | None = self._connect()
-        except psycopg.Error as error:
-            raise StoreError(f"cannot open the store {self.name}: {_cause(error)}") from None
+            self._idle.append(self._call(self._connect(), f"cannot open the store {self.name}"))
+        except StoreError:
+            self.close()
+            raise
 
     def hurry(self, seconds: float) -> None:
         self._patience = seconds
 
-    def execute(self, sql: str, parameters: tuple[object, ...] = ()) -> list[Any]:
-        """Never reconnects, since the rest of a transaction must not run without its beginning."""
-        connection, now = self._await_heartbeat(), time.monotonic()
-        is_unwell = now < self._resting_until or now > self._locked_since + self._patience
-        if is_unwell and connection.info.transaction_status.name == "IDLE":  # an open transaction must be ended
-            raise StoreError(f"the store {self.name} is too slow, or its tables are locked")
+    @contextlib.contextmanager
+    def connection(self) -> Iterator[asyncpg.Connection]:
+        """A transaction that is still open at the end is rolled back."""
+        connection = self._call(self._acquire())
         try:
-            connection.patience = self._patience
-            cursor = connection.execute(sql, parameters or None)
-            return cursor.fetchall() if cursor.description else []
-        except (psycopg.Error, UnicodeError) as error:
-            status = connection.info.transaction_status.name
-            if timed_out := status == "ACTIVE" or isinstance(error, psycopg.errors.QueryCanceled):
-                is_repeat = now < self._resting_until + 2 * _LONGEST_REST_SECONDS
-                self._rest = min(2 * self._rest, _LONGEST_REST_SECONDS) if is_repeat else _FIRST_RETRY_SECONDS
-                self._resting_until = time.monotonic() + self._rest
-            if timed_out or status == "UNKNOWN":
-                self._lose(_cause(error), is_slow=timed_out)
-            raise StoreError(f"the store {self.name} failed: {_cause(error)}") from None
+            yield connection
+        finally:
+            with contextlib.suppress(RuntimeError):  # closed meanwhile
+                self._loop.call_soon_threadsafe(self._release, connection)
+
+    def execute(self, connection: asyncpg.Connection, sql: str, parameters: tuple[object, ...]) -> list[Any]:
+        return self._call(self._execute(connection, sql, parameters))
 
     def revision(self, recent: bool = False) -> int:
-        """Waits only if it is known to have changed, or is too old to trust."""
-        with contextlib.suppress(StoreError):
-            self.refresh()
-        age = time.monotonic() - self._heard
-        if self._notified or age > (_HEARTBEAT_SECONDS if recent else _SILENCE_SECONDS):
-            self._await_heartbeat()  # which may have left before the change
-            self._notified, self._heard = False, -math.inf
-            self._send_heartbeat()
-            self._await_heartbeat()
-        elif age > _HEARTBEAT_SECONDS:
-            self._send_heartbeat()
+        """Waits only if it may have changed, or is too old to trust."""
+        since = max(self._changed, time.monotonic() - (_RECENT_SECONDS if recent else _SILENCE_SECONDS))
+        if self._heard <= since:
+            self._call(self._hear(since))
         return self._revision
 
-    async def probe(self) -> None:
-        began = time.monotonic()
-        with contextlib.suppress(StoreError):
-            while True:
-                self.refresh()
-                if self._unlocked_at >= began:
-                    return
-                self._send_heartbeat()
-                if time.monotonic() > min(self._asked, self._locked_since) + self._patience:
-                    return
-                await asyncio.sleep(_PROBE_SECONDS)
-
-    def refresh(self) -> None:
-        """Between transactions: reads what the server has sent, and takes up a new connection."""
-        patience = 0.0
-        if self._connection:
-            self._collect(self._connection.pgconn)
-            if self._connection:
-                return
-            patience = _FIRST_RETRY_SECONDS * (self._heard == -math.inf)  # it may only have dropped an idle connection
-        try:
-            self._connection = self._fresh.get(timeout=patience)
-        except Empty:
-            raise self._unreachable() from None
-        self._send_heartbeat()  # notifications may have been missed
-
-    def _send_heartbeat(self) -> None:
-        if self._connection and self._asked == math.inf:
-            try:
-                self._connection.pgconn.send_query(_HEARTBEAT)
-                self._asked = time.monotonic()
-            except psycopg.Error as error:
-                self._lose(_cause(error))
-
-    def _await_heartbeat(self) -> _Connection:
-        while self._connection and self._asked < math.inf:
-            with selectors.PollSelector() as selector:
-                selector.register(self._connection.pgconn.socket, selectors.EVENT_READ)
-                if not selector.select(self._asked + self._patience - time.monotonic()):
-                    raise StoreError(f"the store {self.name} failed: no answer in {self._patience:g} seconds")
-            self._collect(self._connection.pgconn)
-        if self._connection is None:
-            raise self._unreachable()
-        return self._connection
-
-    def _collect(self, pgconn: psycopg.pq.abc.PGconn) -> None:
-        try:
-            for _ in range(2):  # a server that hangs up says why first
-                pgconn.consume_input()
-            while self._asked < math.inf and not pgconn.is_busy():
-                self._take(pgconn.get_result())
-            while pgconn.notifies():
-                self._notified = True
-        except psycopg.Error as error:
-            self._lose(_cause(error))
-        if time.monotonic() > self._asked + _SILENCE_SECONDS:
-            self._lose(f"no answer in {_SILENCE_SECONDS} seconds", is_slow=True)
-
-    def _take(self, result: psycopg.pq.abc.PGresult | None) -> None:
-        """One part of a heartbeat's answer."""
-        if result is None:
-            self._asked = math.inf
-        elif result.ntuples:
-            self._revision, self._heard = int(result.get_value(0, 0) or 0), self._asked
-        elif self._heard != self._asked:
-            raise psycopg.OperationalError(result.get_error_message())
-        elif result.error_field(psycopg.pq.DiagnosticField.SQLSTATE) == _LOCK_NOT_AVAILABLE:
-            self._locked_since = min(self._locked_since, self._asked)
-        else:
-            self._locked_since, self._unlocked_at = math.inf, self._asked
+    def doubt_revision(self) -> None:
+        self._changed = time.monotonic()
 
     def close(self) -> None:
-        self._closed.set()
-        if self._connection:
-            self._connection.close()
-        with contextlib.suppress(Empty):
-            self._fresh.get_nowait().close()
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._is_closed.set)
+        self._thread.join(_SILENCE_SECONDS)
 
-    def _unreachable(self) -> StoreError:
-        return StoreError(f"the store {self.name} is unreachable: {self._problem}")
-
-    def _connect(self) -> _Connection:
-        connection = _Connection.connect(
-            self._url,
-            autocommit=True,
-            cursor_factory=psycopg.RawCursor,
-            connect_timeout=_SILENCE_SECONDS,
-            client_encoding="UTF8",
-            fallback_application_name="sqlgate store",
-        )
-        connection.add_notify_handler(lambda _: setattr(self, "_notified", True))
+    def _call(self, work: Coroutine[Any, Any, T], failure: str = "") -> T:
         try:
-            connection.execute(_SETUP)
-        except psycopg.Error:
-            connection.close()
+            if self._is_closed.is_set():
+                work.close()
+                raise CancelledError("it is closed")
+            return wait(asyncio.run_coroutine_threadsafe(work, self._loop))
+        except (*_FAILURES, CancelledError) as error:
+            raise StoreError(f"{failure or f'the store {self.name} failed'}: {_cause(error)}") from None
+
+    # All that follows runs on the link's thread.
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._is_closed.wait())
+            self._drop_idle()
+
+    async def _connect(self) -> asyncpg.Connection:
+        async def connect() -> asyncpg.Connection:
+            login = await upstream.connect(self._server, {"client_encoding": "UTF8"})
+            with login.closed_on_error():
+                await login.configure(_SETTINGS)
+                return (await AsyncpgLink.over(login)).connection
+
+        return await _within(_SILENCE_SECONDS, connect())
+
+    async def _acquire(self) -> asyncpg.Connection:
+        try:
+            async with asyncio.timeout(max(_SILENCE_SECONDS, self._patience)):
+                await self._slots.acquire()
+        except TimeoutError:
+            raise TimeoutError("it is too slow for all who wait") from None
+        try:
+            self._idle = [each for each in self._idle if not each.is_closed()]
+            return self._idle.pop() if self._idle else await self._connect()
+        except BaseException:
+            self._slots.release()
             raise
-        return connection
 
-    def _lose(self, problem: str, is_slow: bool = False) -> None:
-        if self._connection:
-            self._connection.close()
-        self._connection, self._problem, self._asked = None, problem, math.inf
-        if not is_slow:
-            self._heard = -math.inf
-        threading.Thread(target=self._reconnect, name="store-reconnect", daemon=True).start()
+    def _release(self, connection: asyncpg.Connection) -> None:
+        self._slots.release()
+        if self._is_closed.is_set() or connection.is_closed() or connection.is_in_transaction():
+            connection.terminate()
+        else:
+            self._idle.append(connection)
 
-    def _reconnect(self) -> None:
+    def _drop_idle(self) -> None:
+        while self._idle:
+            self._idle.pop().terminate()
+
+    async def _execute(self, connection: asyncpg.Connection, sql: str, parameters: tuple[object, ...]) -> list[Any]:
+        try:
+            return [tuple(row) for row in await _within(self._patience, connection.fetch(sql, *parameters))]
+        except (TimeoutError, asyncio.CancelledError):
+            connection.terminate()
+            raise
+
+    async def _hear(self, since: float) -> None:
+        self._heartbeats = self._heartbeats or asyncio.create_task(self._keep_listening())
+
+        async def hear() -> None:
+            while self._heard <= since:
+                self._is_wanted.set()
+                self._has_beaten.clear()
+                await self._has_beaten.wait()
+
+        try:
+            await _within(self._patience, hear())
+        except TimeoutError as silence:
+            raise TimeoutError(self._problem or str(silence)) from None
+
+    async def _keep_listening(self) -> None:
         pause = 0.0
-        while not self._closed.wait(pause):
+        while True:
             try:
-                self._fresh.put(self._connect())
-                return
-            except psycopg.Error as error:
+                async with self._listening() as connection:
+                    while True:
+                        await self._beat(connection)
+                        pause = 0.0
+            except _FAILURES as error:
                 self._problem = _cause(error)
-                pause = min(2 * pause or _FIRST_RETRY_SECONDS, _LONGEST_PAUSE_SECONDS)
+                self._drop_idle()  # they may be as dead, without having been told
+            await asyncio.sleep(pause)
+            pause = min(2 * pause or _RETRY_SECONDS, _LONGEST_PAUSE_SECONDS)
+
+    @contextlib.asynccontextmanager
+    async def _listening(self) -> AsyncIterator[asyncpg.Connection]:
+        def doubt(*_: object) -> None:
+            self.doubt_revision()
+            self._is_wanted.set()
+
+        connection = await self._connect()
+        try:
+            connection.add_termination_listener(doubt)
+            await _within(_SILENCE_SECONDS, connection.add_listener(CHANNEL, doubt))
+            yield connection
+        finally:
+            connection.terminate()
+
+    async def _beat(self, connection: asyncpg.Connection) -> None:
+        self._is_wanted.clear()
+        asked = time.monotonic()
+        self._revision = await _within(_SILENCE_SECONDS, connection.fetchval("SELECT value FROM revision"))
+        self._heard, self._problem = asked, ""
+        self._has_beaten.set()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_HEARTBEAT_SECONDS):
+                await self._is_wanted.wait()
 
 
-def _cause(error: Exception) -> str:
-    """The first line only, since DETAIL can quote a row."""
+async def _within(seconds: float, work: Awaitable[T]) -> T:
+    """Unlike `asyncio.timeout`, it takes an answer that came in time while this process was not running."""
+    task = asyncio.ensure_future(work)
+    try:
+        if not (await asyncio.wait([task], timeout=seconds))[0]:
+            raise TimeoutError(f"no answer in {seconds:g} seconds")
+        return task.result()
+    finally:
+        task.cancel()
+
+
+def _cause(error: BaseException) -> str:
+    """Without what could quote a row or a parameter."""
+    if isinstance(error.__cause__, UnicodeError | TypeError | OverflowError):
+        return "a value does not suit its column"
     return str(error).partition("\n")[0]

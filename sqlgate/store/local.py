@@ -66,9 +66,6 @@ class LocalDatabase(Database):
     def hurry(self, seconds: float) -> None:
         """There is no server."""
 
-    async def probe(self) -> None:
-        """There is no server."""
-
     def close(self) -> None:
         self._connection.close()
 

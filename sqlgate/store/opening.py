@@ -18,7 +18,7 @@ def open_database(site: Site) -> Database:
             )
         return LocalDatabase(site.state_dir)
 
-    from sqlgate.store.shared import SharedDatabase  # psycopg is slow to import
+    from sqlgate.store.shared import SharedDatabase  # asyncpg is slow to import
 
     database = SharedDatabase(site)
     site.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -7,12 +7,18 @@ import itertools
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, Final
+from weakref import WeakValueDictionary
+
+import asyncpg
+from greenlet import getcurrent, greenlet
 
 from sqlgate.catalog.reader import CatalogReader
 from sqlgate.store.database import Database
 from sqlgate.store.link import CHANNEL, Link
 from sqlgate.store.model import Site, StoreError
+from sqlgate.store.waiting import Mutex
 from sqlgate.wire.conninfo import Upstream
 
 _COLLECTED: Final = "collected timestamptz NOT NULL DEFAULT now()"
@@ -28,11 +34,18 @@ _REFUSE_CHANGE: Final = """CREATE FUNCTION refuse_change() RETURNS trigger LANGU
     AS $$ BEGIN RAISE '% is append-only', TG_TABLE_NAME; END $$"""
 
 
+@dataclass
+class _Transaction:
+    connection: asyncpg.Connection
+    has_announced: bool = False
+
+
 class SharedDatabase(Database):
     def __init__(self, site: Site) -> None:
         self._site, self._link = site, Link(site.store or "")
         self.name = self._link.name
-        self._in_transaction = False
+        self._transactions: dict[greenlet, _Transaction] = {}
+        self._scopes = WeakValueDictionary[str, Mutex]()
         try:
             if self._is_behind(self._version()):
                 self.refuse_if_guarded()
@@ -42,34 +55,38 @@ class SharedDatabase(Database):
             raise
 
     def run(self, sql: str, *parameters: object) -> list[Any]:
-        if not self._in_transaction:
-            self._link.refresh()
-        numbers = itertools.count(1)
-        return self._link.execute(re.sub(r"\?", lambda _: f"${next(numbers)}", sql), parameters)
+        numbers, transaction = itertools.count(1), self._transactions.get(getcurrent())
+        with contextlib.nullcontext(transaction.connection) if transaction else self._link.connection() as connection:
+            return self._link.execute(connection, re.sub(r"\?", lambda _: f"${next(numbers)}", sql), parameters)
 
     @contextlib.contextmanager
     def transaction(self, scope: str = "") -> Iterator[None]:
-        if self._in_transaction:
+        if (caller := getcurrent()) in self._transactions:
             raise StoreError("the store's transactions do not nest")
-        lock = int.from_bytes(hashlib.sha256(scope.encode(errors="surrogatepass")).digest()[:7])
-        self._link.refresh()
-        self._in_transaction = True
-        try:
-            self.run(f"BEGIN; SELECT pg_advisory_xact_lock({lock})" if scope else "BEGIN")
-            yield
-            self.run("COMMIT")
-        except BaseException:
-            with contextlib.suppress(StoreError):  # a lost link has rolled back
-                self.run("ROLLBACK")
-            raise
-        finally:
-            self._in_transaction = False
+        # A worker's own sessions queue here, where they take no connection and no deadline runs.
+        with self._scopes.setdefault(scope, Mutex()) if scope else Mutex(), self._link.connection() as connection:
+            self._transactions[caller] = transaction = _Transaction(connection)
+            try:
+                self.run("BEGIN")
+                if scope:
+                    self.run("SELECT pg_advisory_xact_lock(?)", scope_lock(scope))
+                yield
+                self.run("COMMIT")
+            except BaseException:
+                with contextlib.suppress(StoreError):  # a lost link has rolled back
+                    self.run("ROLLBACK")
+                raise
+            finally:
+                del self._transactions[caller]
+                if transaction.has_announced:  # sooner than the notification
+                    self._link.doubt_revision()
 
     def durable_transaction(self) -> contextlib.AbstractContextManager[None]:
         """They all are: a lease that the store forgot in a crash would be spent twice."""
         return self.transaction()
 
     def announce(self) -> None:
+        self._transactions[getcurrent()].has_announced = True
         self.run(f"NOTIFY {CHANNEL}")
 
     def revision(self, recent: bool = False) -> int:
@@ -77,9 +94,6 @@ class SharedDatabase(Database):
 
     def hurry(self, seconds: float) -> None:
         self._link.hurry(seconds)
-
-    async def probe(self) -> None:
-        await self._link.probe()
 
     def close(self) -> None:
         self._link.close()
@@ -117,6 +131,10 @@ class SharedDatabase(Database):
                         " EXECUTE FUNCTION refuse_change()"
                     )
             self.run("UPDATE version SET value = ?", self._migrate(version))
+
+
+def scope_lock(scope: str) -> int:
+    return int.from_bytes(hashlib.sha256(scope.encode(errors="surrogatepass")).digest()[:7])
 
 
 async def _identity_of_upstream(site: Site) -> tuple[str, str]:

@@ -38,13 +38,13 @@ class Store:
     def __init__(self, site: Site) -> None:
         """Takes the policy and not a folder, so that no caller can overlook a shared store."""
         self._database = open_database(site)
-        self._is_shared = site.store is not None
+        self.is_shared = site.store is not None
         self._secret: bytes = self._database.run("SELECT value FROM secret")[0][0]
         self._seen_revision = self._database.revision()
         self.approvers, self.operators = Approvers(self._database), Operators(self._database)
         self.grants, self.expiring_keys = Grants(self._database), ExpiringKeys(self._database)
         self.durably = self._database.durable_transaction
-        self.hurry, self.probe = self._database.hurry, self._database.probe
+        self.hurry = self._database.hurry
 
     def __enter__(self) -> Self:
         return self
@@ -66,7 +66,7 @@ class Store:
 
     def require_recent(self) -> None:
         """Before a commit, which cannot be taken back: raises if a freeze of a second ago could have been missed."""
-        if self._is_shared:
+        if self.is_shared:
             self._database.revision(recent=True)
 
     def secret(self, purpose: str) -> bytes:

@@ -101,7 +101,7 @@ class AgentHistory:
         self.unusual_volume = self._shapes >= WARM_UP_SHAPES and self._rows > _VOLUME_FACTOR * self._busiest_minute
         self.refusals = self._store.spent(self._agent, "refusals", RECENT_SECONDS, now)
         self.follow_holds()
-        if self._unsaved:
-            self._store.add_history(self._agent, self._unsaved)
-            self._unsaved = []
+        if learnt := self._unsaved[:]:  # sessions add more while the store answers
+            self._store.add_history(self._agent, learnt)
+            del self._unsaved[: len(learnt)]
         return self.unusual_volume and not was_unusual

@@ -64,7 +64,7 @@ class _Loop:
 
 class AsyncpgLink:
     def __init__(self, connection: asyncpg.Connection, socket: _Socket) -> None:
-        self._connection, self._socket = connection, socket
+        self.connection, self._socket = connection, socket
 
     @classmethod
     async def over(cls, link: ServerLink) -> Self:
@@ -82,16 +82,16 @@ class AsyncpgLink:
 
     @property
     def is_standby(self) -> bool:
-        return getattr(self._connection.get_settings(), "in_hot_standby", "") == "on"
+        return getattr(self.connection.get_settings(), "in_hot_standby", "") == "on"
 
     @property
     def is_closed(self) -> bool:
-        return bool(self._connection.is_closed())
+        return bool(self.connection.is_closed())
 
     async def fetch(self, sql: str, *values: str) -> list[list[bytes | None]]:
         """For columns of text or bytea."""
         try:
-            rows = await self._connection.fetch(sql, *values)
+            rows = await self.connection.fetch(sql, *values)
         except (asyncpg.PostgresConnectionError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError) as error:
             self.close()
             raise UpstreamError(f"lost the connection to the database: {error}") from None
@@ -102,4 +102,4 @@ class AsyncpgLink:
         return [[value.encode() if isinstance(value, str) else value for value in row] for row in rows]
 
     def close(self) -> None:
-        self._connection.terminate()
+        self.connection.terminate()

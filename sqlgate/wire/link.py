@@ -5,7 +5,7 @@ import contextlib
 import socket
 import ssl
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Final
 
@@ -152,6 +152,11 @@ class ServerLink:
                 return await self.fetch(sql)
         except TimeoutError:
             raise UpstreamError(f"no answer in {seconds:g} seconds; if there is a pooler, its pool is full") from None
+
+    async def configure(self, settings: Mapping[str, str]) -> None:
+        """For the gate's own constants, which need no quoting."""
+        calls = (f"pg_catalog.set_config('{name}', '{value}', false)" for name, value in settings.items())
+        await self.fetch_soon(f"SELECT {', '.join(calls)}")
 
     def close(self) -> None:
         self.channel.write(messages.message(messages.TERMINATE))

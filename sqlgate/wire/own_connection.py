@@ -189,8 +189,7 @@ class OwnConnection:
             if float(login.parameters.get(b"server_version", b"0")[:2]) < _OLDEST_SERVER:
                 raise SqlgateError(f"sqlgate needs PostgreSQL {_OLDEST_SERVER} or newer")
             await self._check_pooler(login)
-            calls = (f"pg_catalog.set_config('{name}', '{value}', false)" for name, value in self._settings.items())
-            await login.fetch_soon(f"SELECT {', '.join(calls)}")
+            await login.configure(self._settings)
             self._link = link = await AsyncpgLink.over(login)
         self.is_standby = link.is_standby
         await self._identify(link)

@@ -126,6 +126,8 @@ class Cable:
     def __init__(self, port):
         self.state = "up"
         self.trips = 0
+        self.stall_at, self.stalled = b"", set()
+        """A connection that sends these bytes is never answered again, nor closed."""
         self._target, self._peers = port, {}
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
@@ -140,7 +142,7 @@ class Cable:
 
     def _run(self):
         while self.state != "closed":
-            for end in select.select([self._listener, *self._peers], [], [], 0.02)[0]:
+            for end in select.select([self._listener, *self._peers.keys() - self.stalled], [], [], 0.02)[0]:
                 if end is self._listener:
                     near, far = end.accept()[0], socket.create_connection(("127.0.0.1", self._target))
                     self._peers |= {near: far, far: near}
@@ -152,7 +154,9 @@ class Cable:
     def _relay(self, end):
         with contextlib.suppress(ConnectionError):
             if data := end.recv(1 << 16):
-                if self.state == "up":
+                if self.stall_at and self.stall_at in data:
+                    self.stalled |= {end, self._peers[end]}
+                elif self.state == "up":
                     self.trips += end.getsockname()[1] == self.port
                     self._peers[end].sendall(data)
                 return

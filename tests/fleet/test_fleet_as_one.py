@@ -22,7 +22,8 @@ def pair(request, postgres, module_shop, start_module_gate):
             gates = [start_module_gate(POLICY, serve_args=("--workers", "2"))]
             yield [Worker(gates[0], number) for number in range(2)]
         else:
-            gates = [start_module_gate(POLICY, env={"SQLGATE_STORE": url}) for _ in range(2)]
+            env = {"SQLGATE_STORE": url, "SQLGATE_STORE_TIMEOUT": "1m"}
+            gates = [start_module_gate(POLICY, env=env) for _ in range(2)]
             yield [Host(gate, gates[0]) for gate in gates]
         for gate in gates:
             gate.stop()

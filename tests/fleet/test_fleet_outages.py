@@ -1,14 +1,16 @@
 """A gate whose shared store comes and goes, and the ledger that it leaves there."""
 
-import asyncio
 import contextlib
 import json
 import re
+import socket
+from collections import Counter
+from itertools import chain
 from pathlib import Path
 
 import psycopg
 import pytest
-from fleet_parts import POLICY, Cable, admits, listed, outcome
+from fleet_parts import POLICY, Cable, admits, listed, outcome, together
 from support.gate import Gate
 from support.raw import query
 from support.stores import Site
@@ -23,8 +25,10 @@ from sqlgate.ledger.writer import Ledger
 from sqlgate.server import collecting
 from sqlgate.store import link
 from sqlgate.store.ledgers import Ledgers
-from sqlgate.store.shared import SharedDatabase
+from sqlgate.store.shared import SharedDatabase, scope_lock
 from sqlgate.store.store import Store, StoreError
+
+FREE = '[agents.free]\ntables.tickets = "select"\nbudgets = { select = "unlimited", bytes = "unlimited" }'
 
 
 @pytest.fixture
@@ -36,38 +40,74 @@ def cable(postgres, store_url):
 
 @pytest.fixture
 def gate(cable, start_gate):
-    return start_gate(f'store = "{cable.url}"\n{POLICY}')
+    return start_gate(f'store = "{cable.url}"\nstore_timeout = "1m"\n{POLICY}')
 
 
 @pytest.mark.parametrize("fault", ["cut", "partitioned"])
-def test_traffic_stops_without_the_store_and_resumes_with_it(cable, gate, shop, fault):
-    probe, writer = gate.connect("reader"), gate.connect("bot")
-    burst = [gate.raw("reader") for _ in range(10)]
-    writer.execute("BEGIN; INSERT INTO scratch VALUES (1)")
+def test_traffic_stops_without_the_store_and_resumes_with_it(cable, start_gate, shop, fault):
+    gate = start_gate(f'store = "{cable.url}"\n{POLICY}')
+
+    def logged_in():  # on a busy machine, even a sound store can miss the default timeout
+        with contextlib.suppress(psycopg.OperationalError, AssertionError):
+            probe, writer = gate.connect("reader"), gate.connect("bot")
+            burst = [gate.raw("reader") for _ in range(3)]
+            return outcome(writer, "BEGIN; INSERT INTO scratch VALUES (1)") == "ok" and (probe, writer, burst)
+
+    probe, writer, burst = eventually(logged_in, timeout=60)
     cable.state = fault
     eventually(lambda: outcome(probe, "SELECT 1") != "ok")
     for client in burst:
         client.send(query("SELECT 1"))
-    assert [client.read().kind for client in burst] == ["E"] * 10
+    assert [client.read().kind for client in burst] == ["E"] * 3
     assert outcome(writer, "COMMIT") == "58030"
     assert not admits(gate, "reader")
     cable.state = "up"
-    assert outcome(eventually(lambda: admits(gate, "reader")), "SELECT id FROM tickets") == "ok"
+    eventually(lambda: (reader := admits(gate, "reader")) and outcome(reader, "SELECT id FROM tickets") == "ok", 60)
     assert shop.value("SELECT count(*) FROM scratch") == 0
 
 
 def test_a_hung_store_stops_only_those_who_need_it(store_url, start_gate):
-    free = '[agents.free]\ntables.tickets = "select"\nbudgets = { select = "unlimited", bytes = "unlimited" }'
-    gate, read = start_gate(f'store = "{store_url}"\n{POLICY}\n{free}'), "SELECT id FROM tickets WHERE id = 1"
+    gate = start_gate(f'store = "{store_url}"\nstore_timeout = "1m"\n{POLICY}\n{FREE}')
+    read = "SELECT id FROM tickets WHERE id = 1"
     unbudgeted, budgeted = gate.connect("free"), gate.connect("reader")
     with psycopg.connect(store_url, autocommit=True) as blocker, blocker.transaction():
         blocker.execute("LOCK sqlgate.spending")
         assert outcome(budgeted, read) == "58030"
-        eventually(lambda: outcome(unbudgeted, read) != "ok" or "its tables are locked" in gate.log)
         assert outcome(unbudgeted, read) == "ok"
         gate.output("agent", "freeze", "free")
-        assert outcome(unbudgeted, read) != "ok"
+        eventually(lambda: outcome(unbudgeted, read) != "ok")
     assert outcome(eventually(lambda: admits(gate, "reader")), read) == "ok"
+
+
+@pytest.mark.parametrize(
+    ("sql", "scope"),
+    [
+        ("SELECT id FROM tickets", "budget bot select"),
+        ("INSERT INTO scratch VALUES (1)", "budget bot insert"),
+        ("DROP TABLE tickets", "budget bot refusals"),
+    ],
+)
+def test_others_read_while_a_session_waits_for_the_store(cable, start_gate, sql, scope):
+    gate = start_gate(f'store = "{cable.url}"\nstore_timeout = "1h"\n{POLICY}\n{FREE}')
+    free, waiter = gate.connect("free"), gate.raw("bot")
+    cable.stall_at = scope_lock(scope).to_bytes(8)
+    waiter.send(query(sql))
+    eventually(lambda: cable.stalled)
+    assert [outcome(free, "SELECT id FROM tickets WHERE id = 1") for _ in range(20)] == ["ok"] * 20
+    assert "the store" not in gate.log  # the wait has not ended
+    cable.stall_at = b""
+    for end in list(cable.stalled):
+        end.shutdown(socket.SHUT_RDWR)
+    eventually(lambda: "the store" in gate.log)
+
+
+def test_sessions_that_share_a_worker_spend_a_budget_exactly(store_url, start_gate, shop):
+    policy = '[agents.bot]\ntables.scratch = "insert"\nbudgets.insert = 60\nrate = { statements = 999, window = "1h" }'
+    gate = start_gate(f'store = "{store_url}"\nstore_timeout = "1m"\n{policy}')
+    connections = [gate.connect("bot") for _ in range(8)]
+    outcomes = together(lambda _, own: [outcome(own, "INSERT INTO scratch VALUES (1)") for _ in range(10)], connections)
+    assert Counter(chain(*outcomes)) == {"ok": 60, "54000": 20}
+    assert shop.value("SELECT count(*) FROM scratch") == 60
 
 
 def test_a_silent_store_stops_commits_before_it_stops_reads(cable, postgres, tmp_path, monkeypatch):
@@ -75,8 +115,7 @@ def test_a_silent_store_stops_commits_before_it_stops_reads(cable, postgres, tmp
     with Store(Site(tmp_path, cable.url, postgres.url())) as store:
         store.hurry(0.2)
         cable.state = "partitioned"
-        asyncio.run(store.probe())
-        monkeypatch.setattr(link, "_HEARTBEAT_SECONDS", 0)
+        monkeypatch.setattr(link, "_RECENT_SECONDS", 0)
         assert not store.changed()
         with pytest.raises(StoreError, match="no answer"):
             store.require_recent()

@@ -188,3 +188,20 @@ def test_no_part_of_the_session_writes_the_fields_of_another():
     fields = [(path, node) for path, node in targets if isinstance(node, ast.Attribute)]
     assert len(fields) > 100
     assert [f"{path}: {ast.unparse(node)}" for path, node in fields if ast.unparse(node.value) != "self"] == []
+
+
+@pytest.mark.parametrize("request_", [[raw.query(READ)], [raw.extended(READ), raw.SYNC]])
+def test_a_policy_that_changes_while_the_store_is_asked_judges_the_statement(script, monkeypatch, request_):
+    script.send(*request_)
+    script.ran.clear()
+    permits = script.session._conversation.decoders._permits
+    ask = permits.ask
+
+    def ask_slowly(*arguments):
+        permit = ask(*arguments)
+        script.host.load("agents.a = {}")
+        return permit
+
+    monkeypatch.setattr(permits, "ask", ask_slowly)
+    assert raw.sqlstates(script.send(*request_)) == ["42501"]
+    assert READ not in script.ran

@@ -18,8 +18,20 @@ from sqlgate.store import link, local
 from sqlgate.store.keyring import Keyring
 from sqlgate.store.model import BUCKETS_PER_WINDOW
 from sqlgate.store.store import Store, StoreError
+from sqlgate.store.waiting import bridged
 
 NOW = 1_800_000_000.0
+IDLE_TIMEOUT = link._SETTINGS["idle_in_transaction_session_timeout"]
+
+
+@pytest.fixture(autouse=True)
+def no_deadlines(monkeypatch):
+    """A busy machine must not pass for a silent store. A test that wants a deadline sets its own."""
+    monkeypatch.setattr(local, "_LOCK_WAIT_SECONDS", 600)
+    monkeypatch.setattr(link, "_SILENCE_SECONDS", 600)
+    monkeypatch.setattr(link, "_HEARTBEAT_SECONDS", 600)
+    monkeypatch.setitem(link._SETTINGS, "statement_timeout", "0")
+    monkeypatch.setitem(link._SETTINGS, "idle_in_transaction_session_timeout", "0")
 
 
 @pytest.fixture
@@ -322,54 +334,62 @@ def test_one_budgets_lock_leaves_the_others_free(shared_site):
         assert reserve(other, 1, 1, key="update").amount == 1
 
 
-def test_a_gate_that_vanishes_with_a_lock_loses_it_and_its_work(shared_site):
-    with Store(shared_site) as one, Store(shared_site) as other:
-        with pytest.raises(StoreError), one.exclusively("budget bot delete"):
-            one.expiring_keys.post("topic", "a", NOW, 5)
-            assert reserve(other, 1, 1).amount == 1
-        assert eventually(lambda: works(one))
-        assert one.expiring_keys.notes("topic", NOW) == set()
+def test_a_gate_that_vanishes_with_a_lock_loses_it_and_its_work(shared_site, monkeypatch):
+    with Store(shared_site) as other:
+        monkeypatch.setitem(link._SETTINGS, "idle_in_transaction_session_timeout", IDLE_TIMEOUT)
+        with Store(shared_site) as one:
+            with pytest.raises(StoreError), one.exclusively("budget bot delete"):
+                one.expiring_keys.post("topic", "a", NOW, 5)
+                assert reserve(other, 1, 1).amount == 1
+            assert eventually(lambda: works(one))
+            assert one.expiring_keys.notes("topic", NOW) == set()
 
 
-def test_a_store_that_timed_out_is_left_alone_for_a_while(shared_site, monkeypatch):
-    monkeypatch.setattr(link, "_FIRST_RETRY_SECONDS", 3600)
+def test_a_locked_table_fails_only_the_calls_that_need_it(shared_site):
     with Store(shared_site) as store, psycopg.connect(shared_site.store) as blocker:
         store.hurry(0.2)
         blocker.execute("LOCK sqlgate.operators")
         with pytest.raises(StoreError, match=r"no answer in 0\.2 seconds"):
             store.operators.by_name()
-        eventually(lambda: "too slow" in failure(store))
+        store.hurry(60)
         assert not store.changed()
+        assert works(store)
+        with Store(shared_site) as other:
+            other.set_frozen("bot", False)
+        eventually(store.changed)
 
 
-def test_a_locked_table_is_found_without_waiting_for_it(shared_site):
-    with Store(shared_site) as store:
-        store.hurry(0.2)
-        with psycopg.connect(shared_site.store) as blocker:
-            blocker.execute("LOCK sqlgate.spending")
-            asyncio.run(store.probe())
-            assert "its tables are locked" in failure(store)
-            with Store(shared_site) as other:
-                other.set_frozen("bot", False)
-            eventually(store.changed)
-        eventually(lambda: store.changed() or works(store))
+def test_a_call_that_waits_leaves_the_loop_free_and_outlasts_a_cancellation(shared_site):
+    heard = []
 
+    async def ask(store):
+        heard.append(store.frozen())
+        await asyncio.Event().wait()
 
-def failure(store):
-    with pytest.raises(StoreError) as raised:
-        store.frozen()
-    return str(raised.value)
+    async def main(store, blocker):
+        asking = asyncio.create_task(bridged(ask(store)))
+        await asyncio.sleep(0)
+        asking.cancel()
+        await asyncio.sleep(0)
+        assert (heard, asking.done()) == ([], False)
+        blocker.rollback()
+        await asyncio.wait([asking])
+        assert (heard, asking.cancelled()) == ([set()], True)
+
+    with Store(shared_site) as store, psycopg.connect(shared_site.store) as blocker:
+        blocker.execute("LOCK sqlgate.frozen")
+        asyncio.run(main(store, blocker))
 
 
 def test_a_dropped_idle_connection_is_replaced_and_misses_no_freeze(shared_site):
     others = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
     with Store(shared_site) as store, psycopg.connect(shared_site.store) as admin:
         assert not store.changed()
-        admin.execute(f"SELECT pg_terminate_backend(pid, 5000) {others} AND usename = current_user")
+        admin.execute(f"SELECT pg_terminate_backend(pid, 60000) {others} AND usename = current_user")
         with Store(shared_site) as other:
             other.revoke("bot")
         eventually(lambda: works(store))
-        assert store.changed()
+        eventually(store.changed)
 
 
 def works(store):
@@ -379,17 +399,14 @@ def works(store):
         return False
 
 
-def test_a_freeze_is_heard_without_asking(shared_site, monkeypatch):
-    monkeypatch.setattr(link, "_HEARTBEAT_SECONDS", 3600)
-    monkeypatch.setattr(link, "_SILENCE_SECONDS", 3600)
+def test_a_freeze_is_heard_without_asking(shared_site):
     with Store(shared_site) as one, Store(shared_site) as other:
         assert not one.changed()
-        asked, ask = [], one._database._link._send_heartbeat
-        monkeypatch.setattr(one._database._link, "_send_heartbeat", lambda: asked.append(1) or ask())
-        assert not any(one.changed() for _ in range(1000))
+        with psycopg.connect(shared_site.store) as blocker:
+            blocker.execute("LOCK sqlgate.revision")
+            assert not any(one.changed() for _ in range(1000))
         other.set_frozen("bot", True)
         eventually(one.changed)
-        assert asked == [1]
 
 
 def test_a_folder_that_has_used_a_shared_store_refuses_the_local_one(shared_site, folder):
