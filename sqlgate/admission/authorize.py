@@ -72,7 +72,8 @@ def authorize(
         if not admission.plain:
             effects = effects_with_named(admission, named)
     except Refusal as refusal:
-        return refusal
+        is_vague = refusal.rule in ("copy", "mask", "privacy")
+        return refusal.naming(named.admission.effects.tables) if named and is_vague else refusal
     risk = history.assess(admission, effects, exposure > 0)
     if exposure is _EXPOSED_READ_ONLY and (effects.writes or admission.kind is Kind.DDL):
         return Denial(read_only_after_injection(), now, risk)

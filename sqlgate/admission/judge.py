@@ -135,7 +135,8 @@ class Judge:
         lookups.judge()
         rewriter = Rewriter(self.permissions, self.path, tree, facts, reads, pins)
         values = MaskedValues(self.permissions, sql, tree, facts, relations)
-        rewriter.guard(relations, values)
+        with tables.naming_guarded(self.permissions, relations):
+            rewriter.guard(relations, values)
         bound_values = values.judge(meets_masks=rewriter.meets_masks)
         check_fields(self.catalog, tree, facts, relations)
         for use, relation in relations:

@@ -14,7 +14,7 @@ from sqlgate.catalog.model import Catalog, Function, Relation
 from sqlgate.catalog.overlay import overlaid
 from sqlgate.catalog.reach import Reach, Use
 from sqlgate.catalog.routines import Routine
-from sqlgate.errors import Refusal, SqlgateError
+from sqlgate.errors import Refusal
 from sqlgate.policy.model import Agent, Operation, Quantity, Thresholds
 from sqlgate.policy.names import NamePattern, PatternIndex
 
@@ -74,20 +74,24 @@ class Permissions:
         self._operations: dict[int, frozenset[str]] = {}
 
     @cached_property
-    def misfit(self) -> Refusal | None:
-        """Set if a mask, a filter or a column list no longer fits the schema."""
-        try:
-            _ = self._rules
-        except SqlgateError as error:
-            hint = "The schema has changed under the policy. Ask the owner to update it."
-            return Refusal("privacy", f"refusing until the policy is put right: {error}", hint)
+    def misfit(self) -> frozenset[str]:
+        """What is wrong with each mask, filter or column list that no longer fits the schema."""
+        return frozenset(misfit.problem for misfit in self._rules.misfits)
+
+    def blocked(self, relation: Relation) -> Refusal | None:
+        """Set if such a rule may have been meant for this table, or for one under this view."""
+        if not (blocked := self._rules.blocked):
+            return None
+        for table in self.catalog.reachable(relation, "source"):
+            if table.oid in blocked:
+                problem = f"a {blocked[table.oid].rule} that may cover {relation.full_name} no longer fits the schema"
+                hint = "Other tables still work. Ask the owner to update the policy."
+                return Refusal("privacy", f"refusing until the policy is put right: {problem}", hint)
         return None
 
     @cached_property
     def guards(self) -> dict[int, Guard]:
-        """Masks and row filters, by relation. Raises `misfit`."""
-        if self.misfit:
-            raise self.misfit.with_traceback(None)
+        """Masks and row filters, by relation."""
         return self._rules.guards
 
     @cached_property

@@ -47,7 +47,7 @@ class SettingCalls:
         ):
             raise Refusal("setting", "set_config cannot be used together with a table or EXECUTE", ALONE)
         if self.facts.schema_change and isinstance(name, int):
-            raise Refusal("setting", "a schema change cannot take a setting's name as a parameter")
+            raise Refusal("setting", "a schema change cannot take a setting's name as a parameter", "Write it out.")
         self.changes_settings |= changes
         self.sets_for_session |= changes and not is_true(call.arguments[-1])
         self.names.add(str(name).lower())

@@ -1,6 +1,7 @@
 """Judges the relations that a statement names."""
 
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 from sqlgate.admission.permissions import ROW_CHANGES, Permissions
@@ -49,6 +50,8 @@ def resolve(permissions: Permissions, path: SearchPath, use: RelationUse, facts:
     for operation in sorted(use.operations):
         if not (held & locking if operation == "lock" else operation in held):
             raise denied(use.name, operation, held, position)
+    if blocked := permissions.blocked(relation):
+        raise blocked
     if "select" not in held and columns_named(use.mentions, target_names(use), relation.column_names):
         refusal = denied(use.name, "select", held, position)
         refusal.hint = "WHERE, RETURNING and ON CONFLICT read the table, and you may not. " + refusal.hint
@@ -58,6 +61,19 @@ def resolve(permissions: Permissions, path: SearchPath, use: RelationUse, facts:
         message = f"changes to the {kind} {use.name} cannot be measured"
         raise Refusal("table.unmeasurable", message, "Ask the owner to make the change.", position=position)
     return relation
+
+
+@contextmanager
+def naming_guarded(permissions: Permissions, relations: list[tuple[RelationUse, Relation]]) -> Iterator[None]:
+    """Has a refusal for the sake of a mask or a filter say which of the statement's tables has one."""
+    try:
+        yield
+    except Refusal as refusal:
+        if refusal.rule != "privacy":
+            raise
+        guards, reachable = permissions.guards, permissions.catalog.reachable
+        guarded = (named for _, named in relations if any(r.oid in guards for r in reachable(named, "source")))
+        raise refusal.naming(relation.full_name for relation in guarded) from None
 
 
 def column_denied(use: RelationUse, columns: Collection[str]) -> Refusal:

@@ -143,6 +143,7 @@ class _Story:
         except psycopg.Error as error:
             outcome = _REFUSALS.get(error.sqlstate or "", "failed")
             answer = (error.diag.message_primary or str(error)).removeprefix("rolled back: ")
+            answer = answer.removesuffix(f". {error.diag.message_hint}")  # the advice is for the agent
         else:
             outcome, answer = "committed", cursor.statusmessage or ""
             if cursor.description:

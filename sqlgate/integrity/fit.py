@@ -1,4 +1,4 @@
-"""A schema change must leave the policy fitting: a rule that no longer fits locks its agent out."""
+"""A schema change must leave the policy fitting: a rule that no longer fits blocks its table."""
 
 from sqlgate.admission.permissions import Permissions
 from sqlgate.catalog.model import Catalog
@@ -9,7 +9,7 @@ from sqlgate.policy.model import Policy
 
 def judge_fit(policy: Policy, before: Catalog, after: Catalog) -> Refusal | None:
     for agent in policy.agents.values():
-        if Permissions(agent, after).misfit and not Permissions(agent, before).misfit:
+        if Permissions(agent, after).misfit - Permissions(agent, before).misfit:
             # The rule may be another agent's, so it is not quoted.
             message = "a mask, a row filter or a column list in the policy would not fit the changed schema"
             return rolled_back("schema_change", message, "Ask the owner to change the policy first.")

@@ -37,9 +37,9 @@ def pay_for_result(
         effects, charged_before = effects.with_rows(granted), max(rows_before - granted, 0)
         charged = max(rows_before + rows - granted, 0) - charged_before
     if rows_before + rows > effects.rows.amount and rows:
-        return _over(effects.rows).noting(kept_back=(effects.rows.amount, size_before, 1, 0))
+        return _over(effects.rows).naming(effects.tables).noting(kept_back=(effects.rows.amount, size_before, 1, 0))
     if size_before + size > effects.size.amount:
-        return _over(effects.size).noting(kept_back=(rows_before, effects.size.amount, 0, 1))
+        return _over(effects.size).naming(effects.tables).noting(kept_back=(rows_before, effects.size.amount, 0, 1))
     limits = effects.budgets
     if limits and (refusal := accounts.spend_on_read(limits, charged, size, now, charged_before, size_before)):
         return refusal.noting(kept_back=(rows_before, size_before, rows, size))

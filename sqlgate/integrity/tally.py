@@ -204,7 +204,7 @@ class Tally:
             or storage.judge_destroyed((oid for oid, _ in destroyed), before)
             or storage.judge_code(step.uncounted, now)
             or refusal
-            or (judge_filtered(changes, ran, now) if now.agent.row_filters else None)
+            or (judge_filtered(changes, ran, now) if now.agent.row_filters or now.misfit else None)
         )
 
     def _take_destroyed(self, before: Catalog, after: Catalog) -> Mapping[tuple[int, str], int]:

@@ -122,14 +122,14 @@ def sure_to_exceed(table: str, rows: int, limit: Limit) -> Refusal:
 def judge_filtered(step: dict[int, Counts], ran: Sequence[Ran], permissions: Permissions) -> Refusal | None:
     """Cascades, triggers and functions ignore row filters, so a filtered table may change only by the
     rows that a statement checked itself, or as `side_effects` allows."""
-    if permissions.misfit and any(map(any, step.values())):
-        return permissions.misfit
     catalog = permissions.catalog
     own = [each for each in ran if each.effects.checked]  # a step has runs of one such statement at most
     table, credit = own[0].effects.checked if own else None, sum(each.rows for each in own)
     asked = {operation for each in own for _, operation in each.effects.writes}
     for oid, counts in step.items():
         if any(counts) and (guard := permissions.guards.get(oid)) and guard.conditions:
+            if blocked := permissions.blocked(guard.relation):
+                return blocked
             is_target = any(other.oid == table for other in catalog.reachable(guard.relation, "parent"))
             listed = side_effects(permissions.agent, permissions.lineage(guard.relation))
             # An upsert's tag does not say how many of its rows were inserts, so its operations are paid for together.

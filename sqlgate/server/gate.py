@@ -29,6 +29,7 @@ from sqlgate.server.access import Access
 from sqlgate.server.admission_pool import AdmissionPool
 from sqlgate.server.floods import Refusals
 from sqlgate.server.measurement_strategy import MeasurementStrategy
+from sqlgate.server.misfits import MisfitReports
 from sqlgate.server.outbox import Outbox
 from sqlgate.session.exceptions import Fatal
 from sqlgate.store.model import Credential, StoreError
@@ -80,7 +81,7 @@ class Gate:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._next_catalog_check = 0.0
         self._segment = ledger.segment
-        self._contents = SharedContents()
+        self._contents, self._misfits = SharedContents(), MisfitReports()
         self._recorded, self._recorded_in = self.catalog, 0
         """The catalog that the ledger has, and its record."""
         reader.connection.on_unfit_pooler = self._end_sessions_behind_pooler
@@ -320,6 +321,8 @@ class Gate:
         self._outdate()
         self.measurement_strategy.follow(catalog)
         self._record_catalog_change()
+        for event in self._misfits.new(self.policy.policy, catalog):
+            self.ledger.append(event)
 
     def expect_catalog(self, catalog: Catalog) -> None:
         """An agent's schema change is about to commit, so no worker should take this catalog for drift."""

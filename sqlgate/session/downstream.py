@@ -186,7 +186,7 @@ class Downstream:
             self._host.refused(self._journal.agent)
         error = messages.error(
             refusal.sqlstate,
-            refusal.message,
+            refusal.in_full,
             detail=f"sqlgate rule {refusal.rule}; ledger record {self._journal.reference(record)}.",
             hint=refusal.hint,
             position=position,

@@ -51,11 +51,13 @@ def as_refusal(execution: Execution, fields: Fields) -> Refusal | None:
         return Refusal("timeout", text, "Narrow the statement.", "57014")
     if execution.effects.checked and OUTSIDE_FILTER.encode() in message:
         hint = "Write only rows that you could also read."
-        return Refusal("row_filter", "permission denied: the new row does not satisfy the row filter", hint)
+        return Refusal("row_filter", "permission denied: the new row does not satisfy the row filter", hint).naming(
+            _written(execution)
+        )
     if execution.effects.writes and (stored := _STORED_A_MASK(message)) and stored[0] in sent:
         return written_back(bytes.fromhex(stored[1].decode()).decode(errors="replace"))
     if REDACTED_IN_COPY in message and execution.statement.admission.not_in_copy:
-        return written_back("a column of this COPY")
+        return written_back("a column of this COPY").naming(execution.effects.tables)
     if execution.effects.needs_write and (refusal := row_guards.refusal_for(message, sent)):
         return refusal
     if fields.get(b"C") == _UNDEFINED_FUNCTION:
@@ -64,6 +66,13 @@ def as_refusal(execution: Execution, fields: Fields) -> Refusal | None:
             if f"{qualified}(".encode() in message:
                 return calls.denied(function, ", and no other of that name fits these arguments")
     return None
+
+
+def _written(execution: Execution) -> list[str]:
+    """Of the tables that it names: one under a view may be hidden."""
+    effects, relations = execution.effects, execution.statement.stamp.judge.catalog.relations
+    written = {relations[oid].full_name for oid, _ in effects.writes if oid in relations}
+    return [name for name in effects.tables if name in written]
 
 
 def may_quote_secrets(fields: Fields, quoting: Quoting, permissions: Permissions, codec: str) -> bool:
@@ -75,7 +84,7 @@ def may_quote_secrets(fields: Fields, quoting: Quoting, permissions: Permissions
         relation = permissions.catalog.relation(Name(*(fields[c].decode(codec, "replace") for c in (b"s", b"t"))))
         if relation is None or "select" not in permissions.on(relation):
             return True
-        if permissions.misfit or relation.oid in permissions.guards:
+        if relation.oid in permissions.guards:
             return True
         if not context:
             return quoting is Quoting.ANY

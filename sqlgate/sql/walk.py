@@ -184,7 +184,9 @@ class Walker:
             self.visit(node, ctes)
 
     def _stray_relation(self, name: str, ctes: Ctes) -> None:
-        raise Refusal("statement", f'relation "{name}" is named where sqlgate cannot judge its use')
+        raise Refusal(
+            "statement", f'relation "{name}" is named where sqlgate cannot judge its use', "Leave that clause out."
+        )
 
 
 def _locked(select: Node, names: set[str]) -> Iterator[Node]:

@@ -85,7 +85,7 @@ def documented_digests(catalog):
 
 def worked_out(agent, catalog):
     found = Permissions(agent, catalog)
-    rules = str(found.misfit) if found.misfit else (found.guards, found.insertable, found.updatable)
+    rules = found.misfit or (found.guards, found.insertable, found.updatable)
     return rules, found.hidden, found.writes, found.routines
 
 

@@ -34,7 +34,7 @@ def test_a_rejections_reason_reaches_the_agent_and_stays_text(gate, visit):
     bot, sql = gate.connect("bot"), "DELETE FROM tickets WHERE id <= 10"
     page = visit("reviews", request=hold(bot, sql), action="reject", reason=HOSTILE)
     assert "&lt;script&gt;alert(2)" in page and "<script>" not in page
-    assert refusal(bot, sql).diag.message_primary.endswith(HOSTILE)
+    assert HOSTILE in refusal(bot, sql).diag.message_primary
 
 
 def test_a_request_held_before_totp_needs_a_code(gate, console, visit):

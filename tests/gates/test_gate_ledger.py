@@ -168,7 +168,7 @@ def test_a_refusal_names_its_rule_and_its_record(gate, sql):
     with gate.raw("clerk") as client:
         (error,) = (reply.fields for reply in client.query(sql) if reply.kind == "E")
     (row,) = gate.ledger("--record", error["D"].split()[-1].removesuffix("."))
-    assert (row["sql"], row["reason"]) == (sql, error["M"])
+    assert (row["sql"], f"{row['reason']}. {error['H']}") == (sql, error["M"])
     assert f"rule {row['rule']};" in error["D"]
     assert error["H"]
 

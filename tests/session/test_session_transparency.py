@@ -79,7 +79,7 @@ class Comparison:
     def outcomes(self, conversation, seed=0):
         direct, gated = (self.outcome(url, conversation, seed) for url in self._urls)
         for index, seen in enumerate(gated):
-            if seen[0] == "E" and seen[1]["M"] in DELIBERATE:
+            if seen[0] == "E" and seen[1]["M"].startswith(DELIBERATE):
                 return direct[:index], gated[:index]
         return direct, gated
 

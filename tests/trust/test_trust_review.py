@@ -153,7 +153,7 @@ def test_a_rejections_reason_reaches_the_agent_as_one_line(new_agent):
     assert "at most 500" in desk.fails("review", "reject", request, "--reason", "x" * 501)
     desk.run("review", "reject", request, "--reason", "use\x1b[2J the\n<b>café</b>\0\udcff table")
     reason = "use [2J the <b>café</b> table"
-    assert refusal(agent, FILL.lower() + ";").diag.message_primary.endswith(f"rejected request {request}: {reason}")
+    assert f"rejected request {request}: {reason}" in refusal(agent, FILL.lower() + ";").diag.message_primary
     assert reason in desk.run("review", "show", request)
     assert desk.action("review reject")[0]["reason"] == reason
 

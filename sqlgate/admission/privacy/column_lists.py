@@ -1,11 +1,22 @@
 """Turns the policy's `columns` into the columns that each relation of one catalog allows."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 from sqlgate.catalog.model import Catalog, Relation
-from sqlgate.errors import SqlgateError
 from sqlgate.policy.model import Agent, ColumnOperation
 from sqlgate.policy.names import NamePattern
+
+
+class Misfit(NamedTuple):
+    """A rule that does not fit the schema."""
+
+    about: NamePattern | int
+    """The tables that it names, or the OID of the one among them that it fails on."""
+    rule: str
+    """For the agent, so it names nothing but the kind of rule and a masked column."""
+    problem: str
+    """For the owner."""
 
 
 def matching(catalog: Catalog, pattern: NamePattern) -> list[Relation]:
@@ -21,16 +32,19 @@ def kin(catalog: Catalog, table: Relation) -> list[Relation]:
     return list({other.oid: other for member in family for other in catalog.reachable(member, "parent")}.values())
 
 
-def listed_columns(agent: Agent, catalog: Catalog, operation: ColumnOperation) -> dict[int, set[str]]:
-    """By the OID of each relation that a list covers. Raises SqlgateError for a list that does not fit the schema."""
+def listed_columns(
+    agent: Agent, catalog: Catalog, operation: ColumnOperation, misfits: list[Misfit]
+) -> dict[int, set[str]]:
+    """By the OID of each relation that a list covers. Adds to `misfits`."""
     own: dict[int, set[str]] = defaultdict(set)
     for pattern, lists in agent.columns.items():
         if (names := lists.of(operation)) is None:
             continue
         if not (tables := matching(catalog, pattern)):
-            raise SqlgateError(f"`columns` names the table {pattern}, which does not exist")
-        if missing := names.difference(*(table.column_names for table in tables)):
-            raise SqlgateError(f"`columns` lists {pattern}.{min(missing)} for {operation}, which does not exist")
+            misfits.append(Misfit(pattern, "column list", f"`columns` names the table {pattern}, which does not exist"))
+        elif missing := names.difference(*(table.column_names for table in tables)):
+            problem = f"`columns` lists {pattern}.{min(missing)} for {operation}, which does not exist"
+            misfits.append(Misfit(pattern, "column list", problem))
         for table in tables:
             own[table.oid] |= names
     allowed: dict[int, set[str]] = {}

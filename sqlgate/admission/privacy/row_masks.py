@@ -27,7 +27,7 @@ def with_masks(rows: ChangedRows, permissions: Permissions, before: Catalog | No
 
 def _cached(permissions: Permissions, oid: int) -> TableMasks | None:
     known = _KNOWN.get(permissions) or _KNOWN.setdefault(permissions, {})
-    if oid not in known and not permissions.misfit and (table := permissions.catalog.relations.get(oid)):
+    if oid not in known and (table := permissions.catalog.relations.get(oid)) and not permissions.blocked(table):
         known[oid] = _table_masks(permissions, table)
     return known.get(oid)
 

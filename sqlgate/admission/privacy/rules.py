@@ -1,15 +1,17 @@
 """Turns the policy's masks and row filters into guards on the relations of one catalog."""
 
-from contextlib import suppress
+from collections.abc import Mapping
 from functools import partial
+from types import MappingProxyType
 from typing import Final, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
 from sqlgate.admission.carrying import Carried, Change
-from sqlgate.admission.privacy.column_lists import kin, listed_columns, matching
+from sqlgate.admission.privacy.column_lists import Misfit, kin, listed_columns, matching
 from sqlgate.admission.privacy.filters import row_filter
 from sqlgate.admission.privacy.guard import Condition, Guard, PathRule
+from sqlgate.admission.privacy.misfits import blocked_tables, closed
 from sqlgate.catalog.model import Catalog, Column, Relation
 from sqlgate.errors import SqlgateError
 from sqlgate.policy.fields import Mask, stronger
@@ -30,25 +32,37 @@ class Rules(NamedTuple):
     guards: dict[int, Guard]
     insertable: dict[int, set[str]]
     updatable: dict[int, set[str]]
+    misfits: tuple[Misfit, ...] = ()
+    blocked: Mapping[int, Misfit] = MappingProxyType({})
 
 
 _RULES: Final = Carried[Rules]()
 
 
 def rules_for(agent: Agent, catalog: Catalog) -> Rules:
-    """Raises SqlgateError for a rule that does not fit the catalog."""
     if not (agent.columns or agent.masks or agent.row_filters):
         return Rules({}, {}, {})
-    return _RULES.get(agent, catalog, partial(_afresh, agent, catalog), partial(_adjusted, agent))
+    rules = _RULES.get(agent, catalog, partial(_afresh, agent, catalog), partial(_adjusted, agent))
+    if not (blocked := blocked_tables(agent, catalog, rules.misfits)):
+        return rules
+    guards = {oid: closed(catalog.relations[oid], rules.guards.get(oid)) for oid in blocked}
+    for oid, misfit in blocked.items():
+        if misfit.rule == "column list" and oid not in rules.guards:  # under its new name, no list hides its columns
+            guards[oid].unlisted = set(guards[oid].masks)
+    return rules._replace(guards=rules.guards | guards, blocked=blocked)
 
 
 def _afresh(agent: Agent, catalog: Catalog) -> Rules:
-    lists = (listed_columns(agent, catalog, operation) for operation in ("insert", "update"))
-    return Rules(guards_for(agent, catalog), *lists)
+    misfits: list[Misfit] = []
+    guards = _guards(agent, catalog, misfits)
+    insertable, updatable = (listed_columns(agent, catalog, operation, misfits) for operation in ("insert", "update"))
+    return Rules(guards, insertable, updatable, tuple(dict.fromkeys(misfits)))
 
 
 def _adjusted(agent: Agent, earlier: Rules, change: Change) -> Rules | None:
     """A rule reaches no further than the inheritance family of the tables that it names."""
+    if earlier.misfits:
+        return None
     family = change.reachable("parent", "child")
     catalogs = change.before, change.after
     relations = [relation for each in catalogs for oid in family if (relation := each.relations.get(oid))]
@@ -72,14 +86,14 @@ def _adjusted(agent: Agent, earlier: Rules, change: Change) -> Rules | None:
         kept = {oid: value for oid, value in old.items() if oid not in family}
         return dict(sorted((kept | {oid: value for oid, value in new.items() if oid in family}).items()))
 
-    with suppress(SqlgateError):  # the whole policy's first problem is the one to report
-        new = _afresh(agent.model_copy(update=narrowed), change.after)
-        return Rules(
-            merged(earlier.guards, new.guards),
-            merged(earlier.insertable, new.insertable),
-            merged(earlier.updatable, new.updatable),
-        )
-    return None
+    new = _afresh(agent.model_copy(update=narrowed), change.after)
+    if new.misfits:
+        return None
+    return Rules(
+        merged(earlier.guards, new.guards),
+        merged(earlier.insertable, new.insertable),
+        merged(earlier.updatable, new.updatable),
+    )
 
 
 def _may_change_a_filter(agent: Agent, change: Change, family: list[Relation]) -> bool:
@@ -100,37 +114,45 @@ def _may_change_a_filter(agent: Agent, change: Change, family: list[Relation]) -
     return any(name.lower() in text for name in tables | {routine.name for routine in routines} if name)
 
 
-def guards_for(agent: Agent, catalog: Catalog) -> dict[int, Guard]:
-    """Raises SqlgateError for a rule that matches nothing: a renamed column must not lose its mask."""
+def _guards(agent: Agent, catalog: Catalog, misfits: list[Misfit]) -> dict[int, Guard]:
+    """A rule that matches nothing is a misfit too: a renamed column must not lose its mask."""
     guards: dict[int, Guard] = {}
-    for oid, listed in listed_columns(agent, catalog, "select").items():
+    for oid, listed in listed_columns(agent, catalog, "select", misfits).items():
         relation = catalog.relations[oid]
         unlisted = set(relation.column_names) - listed
         guards[oid] = Guard(relation, dict.fromkeys(unlisted, "NULL"), has_select_list=True, unlisted=unlisted)
-    for (oid, column), mask in _masks(agent, catalog, guards).items():
+    for (oid, column), mask in _masks(agent, catalog, guards, misfits).items():
         relation = catalog.relations[oid]
         for found in relation.columns:
             if found.name == column and column not in (guard := guards.setdefault(oid, Guard(relation))).unlisted:
-                guard.masks[column], guard.kinds[column] = _masked(catalog, relation, found, mask), mask
+                try:
+                    guard.masks[column], guard.kinds[column] = _masked(catalog, relation, found, mask), mask
+                except SqlgateError as error:
+                    misfits.append(Misfit(relation.oid, f"mask on {column}", str(error)))
                 if mask == "deny":
                     guard.denied.add(column)
     for pattern, predicate in agent.row_filters.items():
         if not (tables := matching(catalog, pattern)):
-            raise SqlgateError(f"the row filter on {pattern} names a table that does not exist")
+            misfits.append(
+                Misfit(pattern, "row filter", f"the row filter on {pattern} names a table that does not exist")
+            )
         for table in tables:
-            _filter(guards, catalog, table, *row_filter(catalog, table, predicate))
+            try:
+                _filter(guards, catalog, table, *row_filter(catalog, table, predicate))
+            except SqlgateError as error:
+                misfits.append(Misfit(table.oid, "row filter", str(error)))
     return dict(sorted(guards.items()))
 
 
 def check_rules(policy: Policy, catalog: Catalog) -> None:
     for name, agent in policy.agents.items():
-        try:
-            rules_for(agent, catalog)
-        except SqlgateError as error:
-            raise SqlgateError(f"agents.{name}: {error}") from None
+        if misfits := rules_for(agent, catalog).misfits:
+            raise SqlgateError(f"agents.{name}: {misfits[0].problem}")
 
 
-def _masks(agent: Agent, catalog: Catalog, with_lists: dict[int, Guard]) -> dict[tuple[int, str], Mask]:
+def _masks(
+    agent: Agent, catalog: Catalog, with_lists: dict[int, Guard], misfits: list[Misfit]
+) -> dict[tuple[int, str], Mask]:
     masks: dict[tuple[int, str], Mask] = {}
 
     def add(table: Relation, column: str, mask: Mask) -> None:
@@ -140,7 +162,8 @@ def _masks(agent: Agent, catalog: Catalog, with_lists: dict[int, Guard]) -> dict
 
     for (pattern, name), mask in agent.masks.items():
         if not (tables := [table for table in matching(catalog, pattern) if name in table.column_names]):
-            raise SqlgateError(f"the mask on {pattern}.{name} names a column that does not exist")
+            problem = f"the mask on {pattern}.{name} names a column that does not exist"
+            misfits.append(Misfit(pattern, f"mask on {name}", problem))
         for table in tables:
             add(table, name, mask)
     for oid in sorted({*with_lists, *(oid for oid, _ in masks)}):
