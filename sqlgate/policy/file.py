@@ -78,6 +78,7 @@ def parse(content: bytes, path: Path, own_rules: bool = False) -> LoadedPolicy:
             recordable = source.replacing(recordable, key, one.value)
         except TOMLKitError:
             raise SqlgateError(f"{one.place}: a policy has no null; leave that key out") from None
+    recordable = source.without_jwt_secrets(recordable)
     return LoadedPolicy(policy, _digest(content, given), recordable, path.absolute(), own_rules)
 
 

@@ -1,7 +1,6 @@
 """The policy file's model. The reference in the docs is generated from the descriptions."""
 
 import functools
-import ipaddress
 import operator
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
@@ -9,7 +8,7 @@ from typing import Annotated, Literal, Self, get_args
 from pydantic import Field, StrictBool, ValidationInfo, field_validator, model_validator
 
 from sqlgate.errors import SqlgateError
-from sqlgate.policy import fields, units
+from sqlgate.policy import fields, identity, units
 from sqlgate.policy.conditions import Breaker, Periods, Rate, Review, Risk, TimeZone, Webhook
 from sqlgate.policy.console import Console
 from sqlgate.policy.fields import CountLimit, Section, SizeLimit, Timeout
@@ -80,6 +79,9 @@ class Budgets(Thresholds):
     """Limits per rolling window, over all of an agent's connections. They survive restarts."""
 
     window: fields.Duration = Field(default=3600.0, description="How long spending counts against a budget.")
+    per: identity.ClaimName | None = Field(
+        default=None, description="A claim. Each of its values then has these budgets to itself."
+    )
     insert: CountLimit = Field(default=10_000, description="Rows inserted per window.")
     update: CountLimit = Field(default=1_000, description="Rows updated per window.")
     delete: CountLimit = Field(default=1_000, description="Rows deleted per window.")
@@ -139,6 +141,16 @@ class Agent(Section):
     row_filters: fields.RowFilters = Field(
         default={}, description="Table to a SQL condition. Other rows can be neither seen, changed nor created."
     )
+    claims: Annotated[tuple[identity.ClaimName, ...], fields.one_or_many] = Field(
+        default=(), description="The [claims](claims.md) that each credential must carry. `:name` stands for one."
+    )
+    pinned_settings: identity.PinnedSettings = Field(
+        default={}, description="Setting to a value or a claim. The agent can neither change nor reset it."
+    )
+    database_role: identity.RoleName | None = Field(
+        default=None, description="The Postgres role that this agent's statements run as."
+    )
+    jwt: identity.Jwt | None = Field(default=None, description="Accepts the application's JWT as the password.")
     scan: Scan = Field(default=Scan(), description="Patterns to redact, notice or deny.")
     thresholds: Thresholds = Field(default=Thresholds(), description="Limits per transaction or result.")
     budgets: Budgets = Field(default=Budgets(), description="Limits per rolling window.")
@@ -170,6 +182,18 @@ class Agent(Section):
     def needs_rows(self) -> bool:
         """Whether the rows that its transactions change must be found."""
         return self.undo.keep is not None or self.review.is_on
+
+    @property
+    def terms_of_login(self) -> tuple[object, ...]:
+        """What a session takes on when it starts. If a reload changes any of it, the session ends."""
+        return set(self.claims), self.pinned_settings, self.database_role, self.jwt, self.budgets.per
+
+    def check_claims(self) -> None:
+        """Once its roles are merged in."""
+        if self.budgets.per not in (None, *self.claims):
+            raise ValueError(f'budgets.per is not a listed claim: add claims = ["{self.budgets.per}"]')
+        conditions = {f"row_filters.{table}": condition for table, condition in self.row_filters.items()}
+        identity.check_uses(self.claims, conditions, self.pinned_settings)
 
     def timeout_at(self, score: float) -> float | None:
         """The statement timeout that a risk score imposes, if it imposes one."""
@@ -251,7 +275,15 @@ class Policy(Section):
             bases = [resolved(info.data["roles"][name], (*seen, name)) for name in agent.roles]
             return functools.reduce(inherit, [*bases, agent])
 
-        return {name: resolved(agent, ()) for name, agent in agents.items()} if "roles" in info.data else agents
+        if "roles" not in info.data:
+            return agents
+        merged = {name: resolved(agent, ()) for name, agent in agents.items()}
+        for name, agent in merged.items():
+            try:
+                agent.check_claims()
+            except ValueError as error:
+                raise ValueError(f"{name}.{error}") from None
+        return merged
 
     @property
     def address(self) -> tuple[str, int]:
@@ -265,16 +297,9 @@ class Policy(Section):
 
     def exposure_problem(self) -> str | None:
         """Why the gate must not listen where it is told to, if there is a reason."""
-        if self.tls or self.allow_plaintext or _is_loopback(self.address[0]):
+        if self.tls or self.allow_plaintext or units.is_loopback(self.address[0]):
             return None
         return (
             f"listen = {self.listen!r} reaches beyond this machine, and traffic would not be encrypted: "
             "add a [tls] section with cert and key, or set allow_plaintext = true on a network that you trust"
         )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"

@@ -13,7 +13,7 @@ from sqlgate.policy.model import Policy
 log: Final = logging.getLogger(__name__)
 PREFIX: Final = "SQLGATE_"
 RULES: Final = ("agents", "roles", "max_statement_size")
-"""The keys that verdicts depend on. They hold no secret."""
+"""The keys that verdicts depend on."""
 _FOLDER: Final = "secrets_dir"
 _NESTED: Final = "__"
 _WHOLE: Final = ("agents", "roles")

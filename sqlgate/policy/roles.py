@@ -15,6 +15,8 @@ def inherit(base: Model, own: Model) -> Model:
 
 
 def _merged(name: str, base: Any, own: Any) -> Any:
+    if name == "jwt":
+        return own
     if isinstance(base, BaseModel) and isinstance(own, BaseModel):
         return inherit(base, own)
     if isinstance(own, dict):
@@ -25,7 +27,7 @@ def _merged(name: str, base: Any, own: Any) -> Any:
 
 
 def _entry(name: str, base: Any, own: Any) -> Any:
-    if name == "hours":
+    if name in ("hours", "pinned_settings"):
         return own
     if name == "masks":
         return stronger(base, own)

@@ -10,16 +10,20 @@ from typing import Any
 
 import tomlkit
 
+from sqlgate.policy.identity import SHORTEST_SECRET
+
 KeyPath = tuple[str, ...]
 
 _HIDDEN = "***"
+HIDDEN_SECRET = "*" * SHORTEST_SECRET
+"""Long enough for the recorded policy to load."""
 _PASSWORDS = [
     re.compile(pattern, re.DOTALL | re.IGNORECASE)
     for pattern in (
         r"://[^:/]*:(.*)@",  # up to the last @, since people leave an @ or a / unescaped
         r"[?&](?:\w*password|\w*%[\w%]*)=(.*?)(?=&\w+=|$)",  # libpq percent-decodes the keyword too
         r"(?<![?&])\b\w*password\s*=\s*('(?:\\.|[^'\\])*'|.*?(?=(?<!\\)\s+\w+\s*=|$))",
-        r"password_command\s*=\s*(.*)",
+        r"(?:password_command|\bsecret)\s*=\s*(.*)",
     )
 ]
 
@@ -72,6 +76,21 @@ def without_passwords(document: dict[str, Any], text: str) -> str:
         editable.update(hidden)
         text = editable.as_string() + rest
     return re.sub(r"#[^\r\n]*", lambda comment: _hide(comment[0]), text)
+
+
+def without_jwt_secrets(text: str) -> str:
+    if "secret" not in text.lower():
+        return text
+    paths = [path for path in key_paths(tomllib.loads(text)) if _dotted(path[2:]) == "jwt.secret."]
+    if not paths:
+        return text
+    editable = tomlkit.parse(text)
+    for *parents, key in paths:
+        table: Any = editable
+        for parent in parents:
+            table = table[parent]
+        table[key] = HIDDEN_SECRET
+    return editable.as_string()
 
 
 def _split_after(keys: Iterable[str], document: dict[str, Any], text: str) -> tuple[str, str]:

@@ -102,3 +102,11 @@ def _text_of(value: object, expected: str) -> str:
 
 def _whole(digits: str) -> int:
     return int(re.sub(r"\D", "", digits))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.lower() == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback

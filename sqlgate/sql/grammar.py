@@ -78,6 +78,14 @@ def tokens(sql: bytes, only: Container[str] | None = None) -> list[Token]:
     return [Token(offsets[token.start], offsets[token.end + 1], token.name) for token in found]
 
 
+def tokens_if_any(sql: bytes) -> list[Token]:
+    """Of text that need not be SQL. None at all if a string or a comment does not end."""
+    try:
+        return tokens(sql)
+    except parser.ParseError:
+        return []
+
+
 def strings(nodes: list[Node]) -> list[str]:
     """The parts of a dotted name; a star is `*`."""
     return [node["String"].get("sval", "") if "String" in node else "*" for node in nodes]
