@@ -9,6 +9,7 @@ from sqlgate.admission.carrying import Carried, Change
 from sqlgate.admission.privacy.guard import Guard
 from sqlgate.admission.privacy.hidden_columns import HiddenColumns
 from sqlgate.admission.privacy.rules import Rules, rules_for
+from sqlgate.admission.privacy.views import with_views
 from sqlgate.admission.verdict import Limit
 from sqlgate.catalog.model import Catalog, Function, Relation
 from sqlgate.catalog.overlay import overlaid
@@ -92,7 +93,7 @@ class Permissions:
     @cached_property
     def guards(self) -> dict[int, Guard]:
         """Masks and row filters, by relation."""
-        return self._rules.guards
+        return with_views(self.agent, self._rules.guards, self.catalog)
 
     @cached_property
     def _rules(self) -> Rules:

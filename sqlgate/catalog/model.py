@@ -151,6 +151,8 @@ class Document(Struct):
     """Other than heap."""
     defaults: dict[str, str] = {}
     """The server's values of the settings that change what SQL means."""
+    views: dict[int, str] = {}
+    """The query of each, as far as it is known; see `catalog.views`."""
 
     def for_judging(self) -> "Document":
         """Without what only the digests need, for the ledger."""

@@ -36,7 +36,7 @@ _WITH_GAPS: Final = (
 _GAPS: Final = " ".join(f"WHEN '{encoding}' THEN '[{_undefined_bytes(encoding)}]'" for encoding in _WITH_GAPS)
 
 
-def _as_bytes(text: str) -> str:
+def as_bytes(text: str) -> str:
     """UTF-8, but for SQL_ASCII, whose bytes need not be valid in any encoding. See `model.decode_json`."""
     return f"""(SELECT CASE WHEN getdatabaseencoding() IN ('UTF8', 'SQL_ASCII') THEN convert_to(text, 'SQL_ASCII')
         ELSE convert_to(regexp_replace(text, CASE getdatabaseencoding() {_GAPS} ELSE chr(127) END, chr(127), 'g'),
@@ -44,7 +44,7 @@ def _as_bytes(text: str) -> str:
 
 
 def _digest(text: str) -> str:
-    return f"encode(sha256({_as_bytes(text)}), 'hex')"
+    return f"encode(sha256({as_bytes(text)}), 'hex')"
 
 
 def _portable(tree: str) -> str:
@@ -319,7 +319,7 @@ _SHARED_NAMES: Final = f"""(SELECT json_object_agg(tableoid || ' ' || oid, name)
 
 
 def _json(fields: str) -> str:
-    return f"SELECT {_as_bytes(f'json_build_object({fields})::text')}"
+    return f"SELECT {as_bytes(f'json_build_object({fields})::text')}"
 
 
 def _answer(within: Scope, is_wanted: str) -> str:

@@ -4,10 +4,11 @@ import asyncio
 import gc
 import time
 
-from sqlgate.catalog import queries
+from sqlgate.catalog import queries, views
 from sqlgate.catalog.model import Catalog, Document
 from sqlgate.catalog.refresh import Refresh
 from sqlgate.wire.conninfo import Upstream
+from sqlgate.wire.link import UpstreamError
 from sqlgate.wire.own_connection import OwnConnection
 
 
@@ -20,6 +21,7 @@ class CatalogReader:
         self._generation = 0
         self._activity = b""
         self._checked = 0.0
+        self._lacks_views = False
         self._lock = asyncio.Lock()
 
     async def refresh(self) -> Catalog:
@@ -38,17 +40,36 @@ class CatalogReader:
     async def _check(self) -> None:
         activity, generation = await self._value(queries.ACTIVITY), self.connection.generation
         if (generation, activity) == (self._generation, self._activity):
+            if self._lacks_views:
+                bookmark = self.catalog.bookmark
+                self.catalog = await self._with_views(self.catalog)
+                self.catalog.bookmark = bookmark
             return
         refresh = Refresh(self.catalog if generation == self._generation else await self._start_again())
         # In a thread, since hashing a large catalog would keep every session waiting.
         while not await asyncio.to_thread(_take, refresh, await self._value(refresh.sql, *refresh.parameters)):
             pass
+        catalog = await self._with_views(refresh.catalog)
         if self.connection.generation != generation:
             await self._check()  # the answers may be of two servers
             return
-        self.catalog = refresh.catalog
+        self.catalog = catalog
         self.catalog.bookmark = refresh.bookmark
         self._generation, self._activity = generation, activity
+
+    async def _with_views(self, catalog: Catalog) -> Catalog:
+        """A text that cannot be had, as under a lock, is asked for again at the next check."""
+        wanted, rows = views.missing(catalog), []
+        for first in range(0, len(wanted), views.AT_ONCE):
+            oids = ",".join(map(str, wanted[first : first + views.AT_ONCE]))
+            try:
+                rows += await self.connection.fetch(views.QUERIES, f"{{{oids}}}")
+            except UpstreamError:
+                if not self.connection.is_open:
+                    raise
+        found = {int(oid): text.decode(errors="replace") for oid, text in rows if oid and text}
+        self._lacks_views = len(found) < len(wanted)
+        return catalog.changed({}, {"views": catalog.defined.views | found}) if found else catalog
 
     async def _start_again(self) -> Catalog:
         """With no bookmark: another server, or one that has restarted, may give out the same transaction ids."""

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from sqlgate.catalog import queries
+from sqlgate.catalog import queries, views
 from sqlgate.catalog.bookmark import NO_BOOKMARK, Bookmark, Snapshot
 from sqlgate.catalog.model import NO_ENTRY, Catalog, Document, Entry, decode_json
 from sqlgate.catalog.overlay import overlaid
@@ -111,7 +111,8 @@ class Refresh:
                 pairs = zip(entry.routines, scans, strict=True)
                 routines = tuple(routine.scanned(its, is_relation) for routine, its in pairs)
                 rescanned[oid] = msgspec.structs.replace(entry, routines=routines)
-        self.catalog = catalog.changed(entries | rescanned, typed_fields(read.state | (read.rest or {})))
+        changed = catalog.changed(entries | rescanned, typed_fields(read.state | (read.rest or {})))
+        self.catalog = views.without_outdated(catalog, changed)
         row_types = (relation.row_type for relation in read.rows.relations)
         self.is_torn |= any(map(self.catalog.is_missing_row_type, (*scope, *row_types)))
         return words

@@ -61,7 +61,10 @@ def _difference(before: Catalog, after: Catalog) -> dict[str, Any]:
     owners = before.differs_at(after)
     rows = Document(**rows_of({oid: after.entry(oid) for oid in owners})).for_judging()
     rest = {field: value for field, value in after.defined.rest.items() if value != getattr(before.defined, field)}
-    return {"owners": owners, "rows": rows, "rest": rest}
+    # A field of its own, since an older reader fails on a name in `rest` that it does not know.
+    old, new = before.defined.views, rest.pop("views", before.defined.views)
+    views = {oid: new.get(oid, "") for oid in sorted({*old, *new}) if old.get(oid) != new.get(oid)}
+    return {"owners": owners, "rows": rows, "rest": rest} | ({"views": views} if views else {})
 
 
 def catalog_in(content: dict[str, Any], shared: Catalog | None) -> Catalog | None:
@@ -69,13 +72,19 @@ def catalog_in(content: dict[str, Any], shared: Catalog | None) -> Catalog | Non
     if "packed" in content:
         shared = _unpacked(msgspec.convert(content["packed"], bytes))
     elif "built_in" in content:
-        shared = Catalog(*(msgspec.convert(content[key], Document) for key in ("built_in", "defined")))
+        shared = Catalog(*(_document(content[key]) for key in ("built_in", "defined")))
     elif shared and "defined" in content:
-        shared = Catalog(shared.built_in, msgspec.convert(content["defined"], Document))
+        shared = Catalog(shared.built_in, _document(content["defined"]))
     if not (shared and (difference := content.get("difference"))):
         return shared
-    entries = dict.fromkeys(difference["owners"], NO_ENTRY) | msgspec.convert(difference["rows"], Document).entries()
-    return shared.changed(entries, typed_fields(difference["rest"]))
+    entries = dict.fromkeys(difference["owners"], NO_ENTRY) | _document(difference["rows"]).entries()
+    views = shared.defined.views | {int(oid): text for oid, text in difference.get("views", {}).items()}
+    rest = typed_fields(difference["rest"]) | {"views": {oid: text for oid, text in views.items() if text}}
+    return shared.changed(entries, rest)
+
+
+def _document(fields: object) -> Document:
+    return msgspec.convert(fields, Document, str_keys=True)
 
 
 @lru_cache(maxsize=2)

@@ -31,6 +31,7 @@ class Needs:
             self._add_sequences(permissions)
             self._add_functions(permissions)
             self._add_row_filters(agent)
+            self._add_filtered_views(permissions)
             self._add_creation(agent)
 
     def surplus(self, survey: Survey) -> dict[int, set[str]]:
@@ -111,6 +112,20 @@ class Needs:
                     if function.oid >= FIRST_USER_OID:
                         self.functions.add(function.oid)
                         self.schemas[function.schema].add("USAGE")
+
+    def _add_filtered_views(self, permissions: Permissions) -> None:
+        """A view of a filtered table is replaced by its query, which then runs with this role's rights."""
+        replaced = {oid: guard.relation for oid, guard in permissions.guards.items() if guard.query}
+        todo = [view for view in replaced.values() if "select" in permissions.on(view)]
+        while todo:
+            view = todo.pop()
+            replaced.pop(view.oid, None)
+            for source in self.catalog.linked("source", view):
+                self._on_table(source, {"select"})
+                todo += [source] * (source.oid in replaced)
+            for function in filter(None, map(self.catalog.functions.get, self.catalog.bound_to(view.oid))):
+                if function.oid >= FIRST_USER_OID:
+                    self.schemas[function.schema].add("USAGE")
 
     def _add_creation(self, agent: Agent) -> None:
         own_schemas = [

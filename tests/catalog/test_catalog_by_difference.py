@@ -11,7 +11,7 @@ import pytest
 from random_ddl import SET_UP, random_statement
 
 from sqlgate.admission.permissions import Permissions
-from sqlgate.catalog import overlay, queries
+from sqlgate.catalog import overlay, queries, views
 from sqlgate.catalog.model import Catalog, Document, digest_of
 from sqlgate.catalog.reader import CatalogReader
 from sqlgate.catalog.refresh import Refresh
@@ -54,8 +54,17 @@ def ask(connection, sql, parameters=()):
         return cursor.execute(sql, parameters, prepare=True).fetchone()[0]
 
 
-def afresh(connection, built_in):
-    return Catalog(built_in, Document.decode(ask(connection, queries.DEFINED)))
+def afresh(connection, kept):
+    """Locks decide which views' queries are known, so those are taken from the kept catalog."""
+    defined = Document.decode(ask(connection, queries.DEFINED))
+    return Catalog(kept.built_in, msgspec.structs.replace(defined, views=kept.defined.views))
+
+
+def assert_views_are_current(connection, kept):
+    wanted = ",".join(map(str, [*kept.defined.views, *views.missing(kept)]))
+    as_one = f"SELECT json_object_agg(oid, convert_from(query, 'UTF8')) FROM ({views.QUERIES}) AS found (oid, query)"
+    unlocked = ask(connection, as_one, [f"{{{wanted}}}"]) or {}
+    assert {oid: kept.defined.views.get(int(oid)) for oid in unlocked} == unlocked
 
 
 def as_session_sees(connection, shared):
@@ -127,11 +136,12 @@ def test_random_changes(shop, seed):
             if own is None:
                 session.execute("ROLLBACK")
                 continue
-            assert_same(own, afresh(session, shared.built_in))
+            assert_same(own, afresh(session, own))
             assert described(catalog_in(through_json(own_content(shared, own)), replayed)) == described(own)
 
             earlier, shared = shared, current()
-            assert_same(shared, fresh := afresh(watcher, shared.built_in))
+            assert_same(shared, fresh := afresh(watcher, shared))
+            assert_views_are_current(watcher, shared)
             replayed = catalog_in(through_json(contents.after(earlier, 0, shared)), replayed)
             assert described(replayed) == described(shared)
             assert worked_out(agent, own) == worked_out(agent.model_copy(), own)

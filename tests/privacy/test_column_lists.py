@@ -86,7 +86,7 @@ def test_naming_an_unlisted_column_is_denied(judge, sql):
     assert rule_against(judge, sql) == "column"
 
 
-@pytest.mark.parametrize("sql", ["TABLE all_docs", 'UPDATE docs d SET "Title" = d::text', "UPDATE tags t SET tag = t"])
+@pytest.mark.parametrize("sql", ['UPDATE docs d SET "Title" = d::text', "UPDATE tags t SET tag = t"])
 def test_what_cannot_leave_them_out_is_refused(judge, sql):
     assert rule_against(judge, sql) == "privacy"
 

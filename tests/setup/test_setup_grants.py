@@ -52,6 +52,12 @@ def test_an_insert_through_a_view_may_draw_from_the_sequence_behind_it(apply, sh
         assert connection.execute("INSERT INTO jot_bodies VALUES ('x')").rowcount == 1
 
 
+def test_a_view_of_a_filtered_table_needs_its_tables_too(apply, shop, start_gate):
+    shop.run("CREATE VIEW total_count AS SELECT count(*) FROM order_totals")
+    policy = '[agents.a]\ntables.total_count = ["select"]\nrow_filters.orders = "customer_id = 7"'
+    assert start_gate(policy, upstream=apply(policy)).connect("a").execute("TABLE total_count").fetchone() == (4,)
+
+
 def test_the_role_does_all_that_the_policy_allows_and_no_more(apply, shop, start_gate):
     shop.run("""
         CREATE SCHEMA archive; CREATE SCHEMA work; CREATE TABLE archive."Old\nnotes\\" AS SELECT 1;

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 import pytest
-from storage_support import own_server, refusal
+from storage_support import own_server
 from support import database
 from support.waiting import eventually
 
@@ -62,4 +62,4 @@ def test_a_view_that_is_redefined_under_a_standing_snapshot_is_judged_anew(shop,
         assert "CANARY" not in str(agent.execute("TABLE people").fetchall())
         change.execute("CREATE OR REPLACE VIEW people AS SELECT ssn AS shown FROM customers; COMMIT")
         assert catch_up() == before
-        assert "cannot be made safe" in refusal(agent, "TABLE people")
+        assert set(agent.execute("TABLE people")) == {("[REDACTED]",)}

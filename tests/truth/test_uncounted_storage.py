@@ -108,5 +108,5 @@ def test_masks_cover_chunks_aggregates_and_views_of_shards(gate):
     agent = gate.connect("masked")
     assert agent.execute("SELECT secret FROM fresh").fetchall() == [("[REDACTED]",)]
     for view in ("aggregated", "over_a_shard"):
-        assert "cannot be made safe" in refusal(agent, f"TABLE {view}")
+        assert "reads a stored copy of" in refusal(agent, f"TABLE {view}")
         assert "CANARY" in str(gate.connect("all").execute(f"TABLE {view}").fetchall())

@@ -1,5 +1,6 @@
 """Turns a row filter into a condition that no CTE, alias, search path or setting of the agent's can change."""
 
+from collections.abc import Collection
 from typing import Final
 
 from sqlgate.admission.pins import Pins
@@ -10,7 +11,7 @@ from sqlgate.errors import Refusal, SqlgateError
 from sqlgate.sql import grammar, versions
 from sqlgate.sql.columns import SYSTEM_COLUMNS
 from sqlgate.sql.constants import literal
-from sqlgate.sql.facts import Facts, Name
+from sqlgate.sql.facts import Facts, Name, RelationUse
 from sqlgate.sql.grammar import quote_name, strings
 from sqlgate.sql.operators import as_built_in
 from sqlgate.sql.rewrite import Edit, Rewrite
@@ -41,7 +42,7 @@ def row_filter(catalog: Catalog, table: Relation, predicate: str) -> tuple[Condi
         if column not in known or qualifier not in ([], [table.name]):
             raise SqlgateError(f"{problem} names the column {column}, which the table does not have")
         edits += [Edit(reference["location"], reference["location"], [quote_name(table.name) + "."])] * (not qualifier)
-    names = _Names(catalog, sql, facts)
+    names = OwnersNames(catalog, sql, facts, FILTER_PATH)
     tables = names.pin_relations(table, problem)
     names.pin_types()
     names.pin_calls()
@@ -52,39 +53,42 @@ def row_filter(catalog: Catalog, table: Relation, predicate: str) -> tuple[Condi
     return Condition(condition.pieces, needs_server_settings=not fixed), sorted(names.rules)
 
 
-class _Names:
-    def __init__(self, catalog: Catalog, sql: bytes, facts: Facts) -> None:
-        self._catalog, self._sql, self._facts = catalog, sql, facts
+class OwnersNames:
+    """Qualifies the names in a text of the owner's, as they are found under `path`."""
+
+    def __init__(self, catalog: Catalog, sql: bytes, facts: Facts, path: SearchPath) -> None:
+        self._catalog, self._sql, self._facts, self._path = catalog, sql, facts, path
         self.pins = Pins(catalog, sql)
         self.rules: set[PathRule] = set()
         self._types: set[int] = set()
         """Those that the filter's values can have."""
 
-    def pin_relations(self, table: Relation, problem: str) -> list[Relation]:
+    def pin_relations(self, table: Relation, problem: str, skip: Collection[RelationUse] = ()) -> list[Relation]:
         catalog, facts, tables = self._catalog, self._facts, [table]
         for use in facts.relations:
-            if (relation := catalog.relation(use.name, FILTER_PATH)) is None:
+            if (relation := catalog.relation(use.name, self._path)) is None:
                 raise SqlgateError(f"{problem} names the table {use.name}, which does not exist")
-            self.pins.name(use.name, use.node["location"], relation.schema)
+            if not any(use is other for other in skip):
+                self.pins.name(use.name, use.node["location"], relation.schema)
             tables.append(relation)
         named = {name for _, name in facts.mentions}
         self._types.update(c.type for each in tables for c in each.columns if not named.isdisjoint((c.name, "*")))
         for cast in facts.casts:
             name = catalog.name_in(facts.constants.text(cast) or "")
-            if name and (found := catalog.relation(name, FILTER_PATH)) and (constant := literal(cast)):
+            if name and (found := catalog.relation(name, self._path)) and (constant := literal(cast)):
                 self.pins.string(constant, found.schema, found.name)
         return tables
 
     def pin_types(self) -> None:
         for name, position in self._facts.types:
-            if kind := self._catalog.type(name, FILTER_PATH + self._catalog.any_path):
+            if kind := self._catalog.type(name, self._path + self._catalog.any_path):
                 self.pins.type(name, position, kind.schema)
                 self._types.add(kind.oid)
 
     def pin_calls(self) -> None:
         for call in self._facts.calls:
             anywhere = self._catalog.overloads(call.name, self._catalog.any_path)
-            meant = [function for function in anywhere if function.schema in FILTER_PATH] or anywhere
+            meant = [function for function in anywhere if function.schema in self._path] or anywhere
             self._types.update(function.returns for function in meant)
             if len(schemas := {function.schema for function in meant}) == 1:
                 self.pins.name(call.name, call.position, schemas.pop())
@@ -104,7 +108,7 @@ class _Names:
                 continue
             # An extension's operators come with its types, whichever schema it is in.
             if (
-                operator.schema in FILTER_PATH
+                operator.schema in self._path
                 or is_new
                 or operator.schema in (catalog.types[t].schema for t in own_types)
             ):

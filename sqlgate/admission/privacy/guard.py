@@ -52,6 +52,14 @@ class PathRule(NamedTuple):
         return Condition((f"CASE WHEN {test} THEN true ELSE {failure} END",))
 
 
+class Obstacle(NamedTuple):
+    """Why a table's rules cannot be applied through a view. The reason completes "the view ..."."""
+
+    reason: str
+    way_forward: str
+    is_of_filter: bool = False
+
+
 @dataclass(slots=True)
 class Guard:
     relation: Relation
@@ -69,6 +77,11 @@ class Guard:
     """The rows that fail the conditions are secret, not merely left out."""
     passed_on: set[str] = field(default_factory=set)
     """Of a view: the columns that are known to be a table's own."""
+    guarded_source: str = ""
+    """Of a view that takes rules from the tables under it: the name of one."""
+    query: str = ""
+    """What is read in the view's place, if those tables have row filters."""
+    obstacle: Obstacle | None = None
 
     @property
     def shown(self) -> list[str]:
@@ -86,7 +99,7 @@ class Guard:
     @property
     def can_be_unfenced(self) -> bool:
         """Whether its conditions are sure to be tested as its rows are read."""
-        return self.relation.kind in "rpm" or not self.conditions
+        return self.relation.kind in "rpm" or bool(self.query)
 
     @property
     def private(self) -> set[str]:

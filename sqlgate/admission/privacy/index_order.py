@@ -71,9 +71,13 @@ def has_total_order(use: RelationUse, key: set[str], facts: Facts, catalog: Cata
 
 
 def is_revealing_view(view: Relation, guards: Mapping[int, Guard], catalog: Catalog) -> bool:
-    """Whether it reads a column through which it could scan an index that has a hidden one."""
+    """Whether it, or a filter, reads a column through which it could scan an index that has a hidden one."""
+
+    def steering(reader: Relation, guard: Guard) -> list[str]:
+        return guard.shown if guard.conditions else catalog.columns_read_by(reader, guard.relation)
+
     return any(
-        not revealing_columns(guards[table.oid], catalog).isdisjoint(catalog.columns_read_by(reader, table))
+        not revealing_columns(guards[table.oid], catalog).isdisjoint(steering(reader, guards[table.oid]))
         for reader in catalog.reachable(view, "source")
         if reader.kind == "v"
         for table in catalog.linked("source", reader)

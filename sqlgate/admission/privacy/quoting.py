@@ -14,6 +14,9 @@ def quoting(permissions: Permissions, read: list[Relation], written: list[Use]) 
     views = [(relation, "select") for relation in read if relation.kind == "v"]
     if views and any("select" not in permissions.on(relation) for relation in permissions.reach.of(views)[0]):
         return Quoting.ANY
+    under = (permissions.guards.get(each.oid) for view, _ in views for each in catalog.reachable(view, "source"))
+    if any(guard and guard.guarded_source for guard in under):
+        return Quoting.ANY  # a view's own expressions work on the stored values
     found = Quoting.NONE
     for relation in permissions.reach.of(written)[0] if written else ():
         if (guards := permissions.guards) and (

@@ -124,9 +124,9 @@ class Substitution:
 
     def _subquery(self, columns: list[str], only: bool, sample: Pieces) -> Pieces:
         guard, alias = self._guard, self._use.alias
-        table = full_name(guard.relation, self._catalog)
+        table = f"({guard.query}\n)" if guard.query else "ONLY " * only + full_name(guard.relation, self._catalog)
         listed = select_list(guard, self._catalog, columns, self._opaque)
-        pieces: Pieces = [f"(SELECT {listed} FROM {'ONLY ' * only}{table} AS {quote_name(alias)}", *sample]
+        pieces: Pieces = [f"(SELECT {listed} FROM {table} AS {quote_name(alias)}", *sample]
         conditions = [guard.condition(alias)] if guard.conditions else []
         if self._order.visits_table:  # true of every row, but no index can tell
             conditions.append(f"{quote_name(alias)}.ctid OPERATOR(pg_catalog.<>) '(0,0)'::pg_catalog.tid")

@@ -100,9 +100,9 @@ class Rewriter:
             if relation.is_system:
                 guard = self._catalog_guard(relation)
             elif self._guards or lists_tables(relation):
-                self._refuse_view(use, relation)
                 self.avoids_index_scans |= self._may_follow_hidden_index(use, relation, values)
                 guard = self._guards.get(relation.oid) or Guard(relation)
+                self._refuse_view(use, guard)
                 if lists_tables(relation) and not use.is_target:
                     guard = without_hidden(guard, self._catalog, self._permissions.hidden, self._guards)
             else:
@@ -232,17 +232,15 @@ class Rewriter:
             if sum(other.is_target for other, _ in relations) > 1:
                 raise unsafe(f"this write to {use.name} beside another in WITH", "Make it a statement of its own.")
 
-    def _refuse_view(self, use: RelationUse, view: Relation) -> None:
-        """A view's own query cannot be rewritten."""
+    def _refuse_view(self, use: RelationUse, guard: Guard) -> None:
         if use.statement is None:
             return
-        has_own_filter = view.oid in self._guards and self._guards[view.oid].conditions
-        for reader in self._catalog.reachable(view, "source"):
-            for table in self._catalog.linked("source", reader):
-                if guard := self._guards.get(table.oid):
-                    read = self._catalog.columns_read_by(reader, table)
-                    if guard.masks.keys() & read or (guard.conditions and not has_own_filter):
-                        raise unsafe(f"the view {use.name}", "Query the tables under it instead.")
+        if guard.obstacle:
+            problem = f"the view {use.name} {guard.obstacle.reason}"
+            raise Refusal("privacy", problem, guard.obstacle.way_forward)
+        if guard.guarded_source and (use.is_target or self._facts.kind is Kind.COPY_IN):
+            problem = f"a write through the view {use.name} would pass the rules on {guard.guarded_source}"
+            raise Refusal("privacy", problem, "Write to that table instead.")
 
     def _drop_schemas(self) -> None:
         """`schema.table.column` can mean only the table itself, never what now stands in its place."""

@@ -126,7 +126,7 @@ def _guards(agent: Agent, catalog: Catalog, misfits: list[Misfit]) -> dict[int, 
         for found in relation.columns:
             if found.name == column and column not in (guard := guards.setdefault(oid, Guard(relation))).unlisted:
                 try:
-                    guard.masks[column], guard.kinds[column] = _masked(catalog, relation, found, mask), mask
+                    guard.masks[column], guard.kinds[column] = masked(catalog, relation, found, mask), mask
                 except SqlgateError as error:
                     misfits.append(Misfit(relation.oid, f"mask on {column}", str(error)))
                 if mask == "deny":
@@ -198,7 +198,7 @@ def _filter(
             guard.conditions.append(Condition(("", others)))  # it may lack the columns that the filter needs
 
 
-def _masked(catalog: Catalog, relation: Relation, column: Column, mask: Mask) -> str:
+def masked(catalog: Catalog, relation: Relation, column: Column, mask: Mask) -> str:
     kind = catalog.base_type(column.type)
     name, is_text = quote_name(column.name), kind.category == "S" and kind.name != "char"
     text = f"{name}::pg_catalog.text"
