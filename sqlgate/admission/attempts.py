@@ -9,11 +9,13 @@ from sqlgate.admission.calls import Calls
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.row_guards import RowGuard
 from sqlgate.admission.verdict import Attempts, Limit
-from sqlgate.catalog.model import FIRST_USER_OID, Relation
-from sqlgate.sql.facts import Kind, RelationUse
+from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Relation
+from sqlgate.sql.facts import Kind, Name, RelationUse
 from sqlgate.sql.rewrite import Edit
+from sqlgate.sql.source import nodes
 
 _MAX_FOR_COPY = 100_000  # the check makes COPY insert row by row, and the agent pays for its own input
+_HYPERTABLES = Name("_timescaledb_catalog", "hypertable")
 
 
 def bound_attempts(calls: Calls) -> tuple[list[Edit], Attempts | None]:
@@ -34,11 +36,16 @@ def bound_attempts(calls: Calls) -> tuple[list[Edit], Attempts | None]:
             # `pg_get_serial_sequence` names a table, and so any of its sequences.
             sequences |= dict.fromkeys(_sequences(permissions, sequence), limits)
     for use, relation in calls.relations:
+        if "update" in use.operations and not relation.temporary and any(nodes(use.statement, "SetToDefault")):
+            limits = row_limits.wasted_ids(agent, _names(permissions, relation))
+            sequences = dict.fromkeys(_sequences(permissions, relation) if limits else (), limits) | sequences
         if "insert" not in use.operations or not use.statement:
             continue
         names = _names(permissions, relation)
         if (most := _most_rows(permissions, names)) is not None:
             guard = RowGuard("rows", row_limits.stop_at(most), relation.oid)
+            if "onConflictClause" in use.statement and _counts_its_rows(permissions.catalog, relation):
+                guard = guard._replace(sequences=tuple(_sequences(permissions, relation)))
             edits += (placed := _counter(calls, use, guard))
             at_worst = max(at_worst, guard.most if placed else _listed_rows(use))
         if not relation.temporary and (limits := row_limits.wasted_rows(agent, names)):
@@ -57,6 +64,14 @@ def _names(permissions: Permissions, relation: Relation) -> row_limits.Names:
 def _most_rows(permissions: Permissions, names: row_limits.Names) -> int | None:
     most = row_limits.most_rows(permissions.agent, "insert", names, by_budgets=True)
     return None if most is None or most > row_limits.OUT_OF_REACH else most
+
+
+def _counts_its_rows(catalog: Catalog, relation: Relation) -> bool:
+    """Whether each row that is written to it moves its own counters."""
+    is_plain = relation.kind == "r" and not (relation.access_method or catalog.triggers_may_skip(relation))
+    # A hypertable has no chunk to be known by until its first row comes.
+    has_extension = catalog.defined.has_citus or catalog.relation(_HYPERTABLES)
+    return is_plain and not (has_extension or catalog.linked("child", relation))
 
 
 def _sequences(permissions: Permissions, relation: Relation) -> list[int]:

@@ -107,7 +107,7 @@ def _in_query(source: Source, use: RelationUse, query: Node, guard: RowGuard) ->
     aliases = f" ({', '.join(names)})" if names else ""
     yield Edit(start, start, [" SELECT ", *(outputs or "*"), " FROM (SELECT * FROM ("], -_LAST)
     yield from (Edit(*span, [" NULL "]) for span in untyped if span)
-    yield Edit(end, end, [f") AS source OFFSET 0) AS source{aliases} WHERE {guard.check()}"], _LAST)
+    yield Edit(end, end, [f") AS source OFFSET 0) AS source{aliases} WHERE {guard.check_in_turn()}"], _LAST)
 
 
 def _without_moving(

@@ -75,14 +75,24 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter, attempts: 
 
 
 def _reaches_volatile_code(calls: Calls) -> bool:
-    """A view, or a function that is declared stable, can still call one that writes."""
-    catalog, named = calls.permissions.catalog, {function.oid for function in calls.named}
-    views = [(relation, "select") for _, relation in calls.relations if relation.kind == "v" and not relation.is_system]
+    """A view, row security, a domain's check or a function that is declared stable can still call one that writes."""
+    catalog, reach = calls.permissions.catalog, calls.permissions.reach
+    named = {function.oid for function in calls.named}
+    if not all(map(catalog.routines_known_as, named)):
+        return True
+    uses = [(relation, "select") for _, relation in calls.relations if not relation.is_system]
+    if catalog.marked("runs_on_read"):
+        types = {kind.oid for name, _ in calls.facts.types for kind in catalog.types_named.get(name.name, ())}
+        sources = (each.oid for relation, _ in uses for each in catalog.reachable(relation, "source"))
+        named.update(
+            function for oid in (*catalog.types_within(types), *sources) for function in catalog.run_on_read(oid)
+        )
+    views = [use for use in uses if use[0].kind == "v"]
     if not (views or named):
         return False
-    called = [routine for routine in catalog.defined.routines if routine.oid in named] if named else []
-    reached = (catalog.functions.get(routine.oid) for routine in calls.permissions.reach.of(views, called)[1])
-    return len(called) < len(named) or any(function and function.volatility == "v" for function in reached)
+    called = [routine for oid in named for routine in catalog.routines_known_as(oid)]
+    reached = (catalog.functions.get(routine.oid) for routine in reach.of(views, called)[1])
+    return any(function and function.volatility == "v" for function in reached)
 
 
 def _exposes_data(facts: Facts, relations: Resolved) -> bool:

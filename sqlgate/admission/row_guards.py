@@ -15,6 +15,8 @@ class RowGuard(NamedTuple):
     most: int
     oid: int
     """Of the table or the sequence, each of which has its own count."""
+    sequences: tuple[int, ...] | None = None
+    """Those of the table, if a row that its statement skips leaves nothing behind but the ids that it drew."""
 
     @property
     def counted(self) -> str:
@@ -29,6 +31,26 @@ class RowGuard(NamedTuple):
         counted = f"pg_catalog.int8pl({self.counted}, 1)::pg_catalog.text"
         before, after = self.around()
         return f"{before}pg_catalog.set_config({self._setting}, {counted}, true){after}"
+
+    def check_in_turn(self) -> str:
+        """For a place that each row passes just before it is inserted. One that wasted nothing is not counted."""
+        if self.sequences is None:
+            return self.check()
+        counters = [f"tuples_inserted({self.oid})", f"tuples_updated({self.oid})"]
+        counters += [f"blocks_fetched({oid})" for oid in self.sequences]
+        now = ", ' ', ".join(f"pg_catalog.pg_stat_get_xact_{counter}" for counter in counters)
+        last = f"'sqlgate.counted_at_{self.oid}'"
+        tests = [
+            f"pg_catalog.texteq(pg_catalog.concat(pg_catalog.current_setting({last}, true)),"
+            f" pg_catalog.set_config({last}, pg_catalog.concat({now}), true))",
+            "pg_catalog.current_setting('track_counts')::pg_catalog.bool",
+        ]
+        if self.sequences:  # ids that come from a cache move no counter
+            tests.append(
+                "NOT EXISTS (SELECT FROM pg_catalog.pg_sequence s WHERE pg_catalog.int8gt(s.seqcache, 1) AND s.seqrelid"
+                f" OPERATOR(pg_catalog.=) ANY ('{{{','.join(map(str, self.sequences))}}}'::pg_catalog.oid[]))"
+            )
+        return f"CASE WHEN {' AND '.join(tests)} THEN true ELSE {self.check()} END"
 
     def around(self) -> tuple[str, str]:
         """Makes a number true, or an error. The error's text is volatile, or the planner would raise it."""

@@ -527,6 +527,14 @@ class Catalog:
         """The functions and relations behind a relation's triggers and rules, a view's calls or a parsed body."""
         return [other for other, _ in self._look_up("runs", oid)]
 
+    def run_on_read(self, oid: int) -> list[int]:
+        """The functions behind a table's row security or a domain's checks."""
+        return [function for function, _ in self._look_up("runs_on_read", oid)]
+
+    def deferring(self, oid: int) -> Sequence[tuple[int, int]]:
+        """The function and the flags of each of a table's deferrable triggers."""
+        return self._look_up("defers", oid)
+
     def triggers_may_skip(self, relation: Relation) -> bool:
         return any(self.is_marked("may_skip", other.oid) for other in self.reachable(relation, "child"))
 

@@ -182,7 +182,12 @@ _LINKS: Final = f"""
         WHERE indrelid {_USER} AND (indexprs IS NOT NULL OR indpred IS NOT NULL)
     UNION ALL SELECT 'whole_rows', ev_class, ev_class, 0 FROM pg_rewrite
         WHERE ev_class {_USER} AND ev_action::text LIKE '%:varattno 0 %'
-    UNION ALL SELECT 'defers', tgrelid, tgrelid, 0 FROM pg_trigger WHERE tginitdeferred AND NOT tgisinternal
+    UNION ALL SELECT DISTINCT 'defers', tgrelid, tgfoid,
+            tgtype + CASE WHEN tgqual IS NULL AND tgattr::text = '' THEN 0 ELSE 128 END
+        FROM pg_trigger WHERE tgdeferrable AND NOT tgisinternal AND tgenabled <> 'D'
+    UNION ALL SELECT DISTINCT 'runs_on_read', owner, refobjid, 0 FROM (SELECT tableoid, oid, polrelid FROM pg_policy
+            UNION ALL SELECT tableoid, oid, contypid FROM pg_constraint WHERE contypid {_USER}) AS c (class, id, owner)
+        JOIN pg_depend ON classid = class AND objid = id WHERE refclassid = 'pg_proc'::regclass AND refobjid {_USER}
     UNION ALL SELECT 'may_write', tgrelid, tgrelid, 0 FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid
         WHERE NOT tgisinternal
           AND (prosrc !~* '\\mbegin\\M'

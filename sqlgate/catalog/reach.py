@@ -1,6 +1,6 @@
 """How far a statement can reach through the owner's schema and code. It errs towards too far."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Final
 
 from sqlgate.catalog.model import Catalog, Relation
@@ -9,13 +9,16 @@ from sqlgate.catalog.routines import Routine
 Use = tuple[Relation, str]
 """A relation with an operation on it."""
 _TABLES: Final = "rpvmf"
+_WRITING_WORDS: Final = frozenset({"insert", "update", "delete", "merge", "truncate"})
 
 
 class Reach:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
 
-    def of(self, uses: Iterable[Use], calls: Iterable[Routine] = ()) -> tuple[list[Relation], list[Routine]]:
+    def of(
+        self, uses: Iterable[Use], calls: Iterable[Routine] = (), skipping: Container[int] = ()
+    ) -> tuple[list[Relation], list[Routine]]:
         """The relations that may be touched, through views, inheritance, cascades, triggers and rules; and the code."""
         catalog = self._catalog
         todo: list[Use | Routine] = [*uses, *calls]
@@ -24,7 +27,7 @@ class Reach:
         while todo:
             step = todo.pop()
             if isinstance(step, Routine):
-                if step.oid in routines:
+                if step.oid in routines or step.oid in skipping:
                     continue
                 routines[step.oid] = step
                 if step.is_dynamic:
@@ -42,6 +45,19 @@ class Reach:
             for each in reached:  # a delete can cascade as an update, and code can do either
                 todo += [each] if isinstance(each, Routine) else [(each, "update"), (each, "delete")]
         return [catalog.relations[oid] for oid in sorted({oid for oid, _ in seen})], list(routines.values())
+
+    def may_write(self, function: int) -> bool:
+        """Whether its code, or that of a function which it calls, has a statement that writes. Unknown code may."""
+        todo, seen = list(self._catalog.routines_known_as(function)), set[int]()
+        while todo:
+            if (routine := todo.pop()).oid not in seen:
+                seen.add(routine.oid)
+                bound = self._catalog.bound_to(routine.oid)
+                # A body that is stored parsed has no words to go by.
+                if routine.is_dynamic or bound or not _WRITING_WORDS.isdisjoint(routine.bare):
+                    return True
+                todo += [each for each in self._find([*routine.bare, *routine.qualified]) if isinstance(each, Routine)]
+        return not seen
 
     def _find(self, keys: Iterable[int | str]) -> list[Routine | Relation]:
         """By OID and by name."""

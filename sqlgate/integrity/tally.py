@@ -67,10 +67,6 @@ class Tally:
     """What the next reading must be compared with, if the catalog was read again while something was unmeasured."""
     copied: Mapping[Limit, int] = field(default_factory=dict)
     """The rows that were filled from tables with each of these read thresholds."""
-    began_at_zero: bool = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.began_at_zero = not self.needs_baseline
 
     def add_copied(self, rows: Mapping[Limit, int]) -> None:
         self.copied = {**self.copied, **{limit: self.copied.get(limit, 0) + n for limit, n in rows.items()}}

@@ -25,6 +25,7 @@ class Transaction:
         self._blocks = 0
         self._counters_are_zero = True
         self._flush_is_due = False
+        self.counter_resets = 0
 
     @property
     def has_failed(self) -> bool:
@@ -83,4 +84,5 @@ class Transaction:
 
     def server_is_idle(self) -> None:
         self._counters_are_zero |= self._flush_is_due
+        self.counter_resets += self._flush_is_due
         self._flush_is_due = False

@@ -35,7 +35,7 @@ class Waste(Stage):
         self._draws: list[Row] = []
         self._page_reads: dict[int, int] = {}
         """By sequence, as last read. AND CHAIN carries the counters into the next transaction."""
-        self._block_number = 0
+        self._counter_resets = 0
 
     def request(self, block: Block) -> None:
         """Goes with each reading of the counters."""
@@ -74,7 +74,6 @@ class Waste(Stage):
         block.drop_unjudged()
 
     def ended(self, block: Block, *, committed: bool) -> None:
-        self._enter(block)
         tried, self._tried = self._tried, None
         if tried:
             self._book(tried.take_due(block.tally.delta if committed else NO_CHANGE, is_final=True))
@@ -84,22 +83,18 @@ class Waste(Stage):
             self._assume_the_worst(block)
         self.ended(block, committed=block.verdict is not None)
 
-    def _enter(self, block: Block) -> None:
-        if block.number != self._block_number and block.tally.began_at_zero:
-            self._page_reads = {}
-        self._block_number = block.number
-
     def _take_up(self, block: Block) -> list[Attempts]:
         """Those of the unjudged statements."""
         distinct = {execution.effects for execution in block.unjudged}
         found = [effects.attempts for effects in distinct if effects.attempts]
-        self._enter(block)
         for attempts in found:
             self._tried = self._tried or WasteTally()
             self._tried.watch(attempts)
         return found
 
     def _new_draws(self) -> Counter[int]:
+        if self._counter_resets != self._transaction.counter_resets:
+            self._counter_resets, self._page_reads = self._transaction.counter_resets, {}
         rows, self._draws, ids = self._draws, [], Counter[int]()
         for oid, reads, cached in (map(int, (text or b"").split()) for (text,) in rows):
             earlier, self._page_reads[oid] = self._page_reads.get(oid, 0), reads

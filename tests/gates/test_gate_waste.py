@@ -9,13 +9,15 @@ from support.waiting import eventually
 
 SCHEMA = """
 CREATE TABLE sink (id serial, n int CHECK (n <> 9000), tag int UNIQUE);
+CREATE TABLE stock (id serial, n int PRIMARY KEY); INSERT INTO stock (n) SELECT generate_series(1, 30000);
+CREATE TABLE cached (id int GENERATED ALWAYS AS IDENTITY (CACHE 100), n int UNIQUE);
 CREATE TABLE late (id serial, n int UNIQUE DEFERRABLE INITIALLY DEFERRED);
 CREATE FUNCTION fill() RETURNS void LANGUAGE sql AS 'INSERT INTO sink (n) SELECT 1 FROM generate_series(1, 9000)';
 INSERT INTO sink (tag) VALUES (1)
 """
 POLICY = """
 [agents.a]
-tables = { sink = ["select", "insert", "update"], late = ["insert"] }
+tables = { "s*k" = ["select", "insert", "update"], late = ["insert"], cached = ["insert"] }
 functions = ["fill"]
 budgets.insert = 1000
 review.insert = 1500
@@ -58,6 +60,8 @@ def is_used_up(client, *statements):
         ("", [DRAW], IDS),
         ("", [FAILING_DRAW], IDS),
         ("", ["BEGIN", DRAW, "ROLLBACK"], IDS),
+        ("", [DRAW, "BEGIN", "SELECT FROM sink LIMIT 1", "ROLLBACK"], IDS),
+        ("", ["BEGIN", "UPDATE stock SET id = DEFAULT WHERE n <= 90", "ROLLBACK"], IDS),
         ("BEGIN", [DRAW, "COMMIT AND CHAIN"], IDS),
         ("BEGIN", [DRAW, "RESET ALL"], IDS),
         ("BEGIN; SAVEPOINT s", [FAILING_DRAW, "ROLLBACK TO s"], IDS),
@@ -122,6 +126,22 @@ def test_an_approval_or_a_token_is_not_refused_for_waste(gate):
     token = gate.output("token", "mint", "a", "--operation", "insert", "--table", "sink", "--rows", 9000).strip()
     for sql in (f"SET sqlgate.token = '{token}'", *[DRAW] * 10, FILL(9000), DRAW):
         assert raw.sqlstates(client.query(sql)) == []
+
+
+@pytest.mark.parametrize(
+    ("sql", "is_stopped"),
+    [
+        ("INSERT INTO stock SELECT g, g FROM generate_series(1, 30005) g ON CONFLICT DO NOTHING", False),
+        ("INSERT INTO stock TABLE stock ON CONFLICT (n) DO UPDATE SET id = 0 WHERE stock.n = 7", False),
+        ("INSERT INTO stock SELECT g, g FROM generate_series(1, 300000) g ON CONFLICT DO NOTHING", True),
+        ("INSERT INTO stock TABLE stock ON CONFLICT (n) DO UPDATE SET id = 0", True),
+        ("INSERT INTO stock (n) SELECT n FROM stock ON CONFLICT DO NOTHING", True),
+        ("INSERT INTO cached (n) SELECT 1 FROM stock ON CONFLICT DO NOTHING", True),
+    ],
+)
+def test_a_row_that_is_skipped_counts_only_if_it_took_an_id(gate, sql, is_stopped):
+    errors = [reply.fields["M"] for reply in gate.raw("a").query(sql) if reply.kind == "E"]
+    assert ["try to insert more than 15000 rows" in error for error in errors] == [True] * is_stopped
 
 
 def test_replay_agrees(gate):

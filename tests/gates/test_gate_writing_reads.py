@@ -17,7 +17,10 @@ CREATE VIEW planned AS SELECT * FROM source WHERE v = stable_refill();
 CREATE FUNCTION later() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM refill(); RETURN NULL; END';
 CREATE CONSTRAINT TRIGGER later AFTER UPDATE ON source INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION later();
 CREATE FUNCTION credit(int) RETURNS int LANGUAGE sql AS 'UPDATE account SET balance = $1 RETURNING 1';
-CREATE FUNCTION stable_credit(int) RETURNS int STABLE LANGUAGE plpgsql AS 'BEGIN RETURN credit($1); END'
+CREATE FUNCTION stable_credit(int) RETURNS int STABLE LANGUAGE plpgsql AS 'BEGIN RETURN credit($1); END';
+CREATE DOMAIN credited AS int CHECK (credit(VALUE) = 1);
+CREATE TABLE watched AS SELECT 1 AS id; CREATE VIEW watching AS TABLE watched;
+ALTER TABLE watched ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY; CREATE POLICY p ON watched USING (credit(7) = 1)
 """
 POLICY = """
 [agents.a]
@@ -26,6 +29,7 @@ tables.source = ["update"]
 tables.account = ["update"]
 tables.refilling = ["select"]
 tables.planned = ["select"]
+tables."watch*" = ["select"]
 functions = ["stable_credit"]
 [agents.reviewed]
 tables = { cache = ["select", "update"], account = ["update"] }
@@ -58,8 +62,12 @@ def test_nor_those_of_a_statement_that_is_only_bound(gate):
     assert raw.sqlstates(gate.raw("a").exchange(*request)) == ["54000"]
 
 
-def test_a_dry_run_covers_it(gate, module_shop):
-    script = "SET sqlgate.dry_run = on; BEGIN; SELECT stable_credit(7); SET sqlgate.dry_run = off; COMMIT"
+@pytest.mark.parametrize(
+    "read",
+    ["SELECT stable_credit(7)", "SELECT 7::credited", "SELECT '{7}'::credited[]", "TABLE watched", "TABLE watching"],
+)
+def test_a_dry_run_covers_it(gate, module_shop, read):
+    script = f"SET sqlgate.dry_run = on; BEGIN; {read}; SET sqlgate.dry_run = off; COMMIT"
     assert raw.sqlstates(gate.raw("a").query(script)) == []
     assert module_shop.value("SELECT balance FROM account") == 0
 
@@ -100,22 +108,3 @@ def test_a_write_that_was_moved_over_counts_once(gate):
         assert raw.kinds(client.exchange(raw.execute("w"), raw.SYNC)) == "DDDDCZ"
         client.query("COMMIT")
     assert gate.ledger()[-1]["delta"] == {"public.cache": {"update": 5}}
-
-
-NESTED = """
-CREATE TABLE baskets (items int); CREATE TABLE items (n int); CREATE TABLE totals (n int);
-CREATE FUNCTION fill() RETURNS trigger LANGUAGE plpgsql
-    AS 'BEGIN FOR n IN 1..new.items LOOP INSERT INTO items VALUES (n); END LOOP; RETURN NULL; END';
-CREATE FUNCTION total() RETURNS trigger LANGUAGE plpgsql
-    AS 'BEGIN INSERT INTO totals SELECT count(*) FROM items; RETURN NULL; END';
-CREATE CONSTRAINT TRIGGER t AFTER INSERT ON baskets INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION fill();
-CREATE CONSTRAINT TRIGGER t AFTER INSERT ON items INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION total()
-"""
-
-
-def test_a_deferred_trigger_stores_nothing_that_it_made_of_anothers_half_done_work(start_gate, shop):
-    shop.run(NESTED)
-    client = start_gate('agents.a.tables = { baskets = ["insert"], items = ["insert"], totals = ["insert"] }').raw("a")
-    statements = "INSERT INTO baskets VALUES (2)", "INSERT INTO baskets VALUES (1)", "INSERT INTO items VALUES (2), (3)"
-    assert [raw.sqlstates(client.query(sql)) for sql in statements] == [["54000"], [], []]
-    assert shop.rows("SELECT n FROM totals ORDER BY n") == [(1,), (3,), (3,)]

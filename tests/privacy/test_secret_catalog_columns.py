@@ -5,7 +5,8 @@ from support import raw
 from support.transcripts import seen
 
 SCHEMA = """
-CREATE FOREIGN DATA WRAPPER w; CREATE SERVER s FOREIGN DATA WRAPPER w;
+CREATE FOREIGN DATA WRAPPER w OPTIONS (key 'CANARY'); CREATE SERVER s FOREIGN DATA WRAPPER w OPTIONS (key 'CANARY');
+CREATE FOREIGN TABLE feed (line text) SERVER s OPTIONS (program 'fetch --token CANARY');
 CREATE USER MAPPING FOR PUBLIC SERVER s OPTIONS (password 'CANARY');
 ALTER DATABASE {0} SET app.motto = 'CANARY';
 CREATE TABLE sampled AS SELECT 'CANARY' || g % 300 AS word, g % 3 AS n FROM generate_series(1, 900) g;
@@ -19,6 +20,15 @@ SECRETS = {
     "pg_user_mappings": "umoptions",
     "information_schema._pg_user_mappings": "umoptions",
     "information_schema.user_mapping_options": "option_value",
+    "pg_foreign_data_wrapper": "fdwoptions",
+    "information_schema._pg_foreign_data_wrappers": "fdwoptions",
+    "information_schema.foreign_data_wrapper_options": "option_value",
+    "pg_foreign_server": "srvoptions",
+    "information_schema._pg_foreign_servers": "srvoptions",
+    "information_schema.foreign_server_options": "option_value",
+    "pg_foreign_table": "ftoptions",
+    "information_schema._pg_foreign_tables": "ftoptions",
+    "information_schema.foreign_table_options": "option_value",
     "pg_subscription": "subconninfo",
     "pg_stats": "histogram_bounds",
     "pg_stats_ext": "most_common_vals",
@@ -62,7 +72,7 @@ def gate(module_shop, start_module_gate):
     options = "connect = false, slot_name = NONE"
     module_shop.run(f"CREATE SUBSCRIPTION u CONNECTION 'password=CANARY' PUBLICATION p WITH ({options})", admin=True)
     yield start_module_gate(
-        'agents.a.tables = { sampled = "select", tickets = "select" }', upstream=module_shop.admin_url
+        'agents.a.tables = { sampled = "select", tickets = "select", feed = "select" }', upstream=module_shop.admin_url
     )
     module_shop.run("DROP SUBSCRIPTION u", admin=True)
 
