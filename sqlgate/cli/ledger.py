@@ -12,9 +12,10 @@ import click
 from msgspec import json, to_builtins
 
 from sqlgate.cli.collected import collected, fetch
-from sqlgate.cli.common import json_option, print_rows, printable, remember_config
+from sqlgate.cli.common import json_option, note, print_rows, printable, remember_config
 from sqlgate.cli.evidence import progress
 from sqlgate.cli.ledger_options import age, filter_options, state_option
+from sqlgate.cli.rows import rows
 from sqlgate.errors import SqlgateError
 from sqlgate.ledger import history, manifest, retention
 from sqlgate.ledger.checkpoints import Head
@@ -28,7 +29,7 @@ from sqlgate.ledger.verify import ChainReport, verify
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-@click.group(commands=[collected, fetch])
+@click.group(commands=[collected, fetch, rows])
 @remember_config
 def ledger() -> None:
     """Read and verify the record of decisions."""
@@ -68,8 +69,8 @@ def export(state_dir: Path, wanted: history.Filter, form: str, output: Path | No
         file = sys.stdout
         if output:  # private, since exact statements hold values
             file = stack.enter_context(os.fdopen(open_private(output, os.O_EXCL), "w", encoding="utf-8", newline=""))
-        rows = history.history(state_dir, wanted, stack.enter_context(progress(state_dir, "Exporting", on_terminal)))
-        (write_csv if form == "csv" else write_json_lines)(rows, file)
+        advance = stack.enter_context(progress(state_dir, "Exporting", on_terminal))
+        (write_csv if form == "csv" else write_json_lines)(history.history(state_dir, wanted, advance), file)
 
 
 @ledger.command("verify")
@@ -85,11 +86,13 @@ def verify_command(
     without_details: bool,
     as_json: bool,
 ) -> None:
-    """Check the chains, signatures, heads and details. Exits 1 if anything was changed."""
+    """Check the chains, signatures, heads, details and kept rows. Exits 1 if anything was changed."""
     heads = [head for path in head_files for head in _read_heads(path)]
     try:
         with progress(state_dir, "Verifying") as advance:
-            reports = verify(state_dir, public_key, details=not without_details, heads=heads, on_segment=advance)
+            reports = verify(
+                state_dir, public_key, details=not without_details, rows=True, heads=heads, on_segment=advance
+            )
     except Damage as damage:
         reports = [ChainReport("", damage=damage)]
     if as_json:
@@ -116,11 +119,16 @@ def head(state_dir: Path) -> None:
 @state_option
 @click.option("--details", type=age, help="Delete exact text and parameters older than this, such as 7d.")
 @click.option("--records", type=age, help="Delete records older than this, such as 90d, keeping daily totals.")
+@click.option("--rows", "kept", type=age, help="Delete kept rows older than this, ahead of their expiry.")
 @json_option
-def prune(state_dir: Path, details: int | None, records: int | None, as_json: bool) -> None:
-    """Delete old segments. What remains still verifies."""
+def prune(state_dir: Path, details: int | None, records: int | None, kept: int | None, as_json: bool) -> None:
+    """Delete old segments or kept rows. What remains still verifies."""
+    if details is None and records is None and kept is None:
+        raise click.UsageError("say what to delete, with --details AGE, --records AGE or --rows AGE")
+    if kept is not None:
+        note(f"Deleted {retention.prune_rows(state_dir, kept):,} bytes of kept rows.")
     if details is None and records is None:
-        raise click.UsageError("say what to delete, with --details AGE, --records AGE or both")
+        return
     try:
         with progress(state_dir, "Verifying before pruning") as advance:
             pruned = retention.prune(state_dir, details or 0, records or 0, advance)
@@ -167,6 +175,8 @@ def _line(row: Row) -> str:
     notes += [f"{table} {op} {n}" for table, counts in row.delta.items() for op, n in counts.items() if n]
     if row.outcome == "read":
         notes.append(f"rows {row.rows}")
+    if row.kept and not row.kept.complete:
+        notes.append("rows incomplete")
     if row.reason:
         notes.append(f"{row.rule}: {row.reason}")
     return f"{start}  {row.outcome:<11}  {row.sql}" + (f"  [{'; '.join(notes)}]" if notes else "")
@@ -178,6 +188,10 @@ def _report_line(report: ChainReport) -> str:
     notes = [f"{report.last - report.first + 1:,} records intact", f"{report.unsigned:,} not yet signed"]
     if report.first > 1:
         notes.append(f"{report.first - 1:,} earlier ones pruned")
+    if report.kept:
+        notes.append(f"the kept rows of {report.kept:,} intact")
+    if report.unchecked:
+        notes.append(f"the kept rows of {report.unchecked:,} not in this copy")
     if report.retired:
         notes.append(f"{report.retired:,} signed only by a retired key")
     if report.torn_bytes:
@@ -189,5 +203,5 @@ def _report_fields(report: ChainReport) -> dict[str, Any]:
     fields: dict[str, Any] = {"chain": report.chain, "ok": report.damage is None}
     if damage := report.damage:
         return fields | {"file": damage.path, "record": damage.record, "problem": damage.problem}
-    names = ("first", "last", "unsigned", "retired", "torn_bytes")
+    names = ("first", "last", "unsigned", "retired", "torn_bytes", "kept", "unchecked")
     return fields | {name: getattr(report, name) for name in names}

@@ -7,16 +7,21 @@ from collections.abc import Callable
 from dataclasses import fields
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
 from sqlgate.cli.common import config_option, note, state_dir_of
+from sqlgate.errors import SqlgateError
 from sqlgate.ledger.history import ColumnFilter, Filter
 from sqlgate.ledger.records import Outcome
 from sqlgate.ledger.rows import EPOCH, MICROSECOND
 from sqlgate.policy.names import parse_column
 from sqlgate.policy.units import parse_duration
+
+if TYPE_CHECKING:
+    from sqlgate.policy.model import Policy
+    from sqlgate.rows.finding import RowFinder
 
 Command = Callable[..., None]
 
@@ -46,9 +51,6 @@ def column(text: str) -> ColumnFilter:
     """Without a schema, the table may be in any, as for --table."""
     table, name = parse_column(text)
 
-    def is_table(schema: str, relation: str) -> bool:
-        return table.matches(schema if table.has_schema else table.schema, relation)
-
     def may_begin_with(start: str) -> bool:
         if table.has_schema:
             return table.is_glob or f"{table.schema}.{table.name}".startswith(start)
@@ -58,11 +60,33 @@ def column(text: str) -> ColumnFilter:
     def warn() -> None:
         click.echo(_UNRECORDED, err=True)
 
-    return ColumnFilter(text, name, is_table, may_begin_with, warn)
+    return ColumnFilter(text, name, table.matches_anywhere, may_begin_with, warn)
 
 
-def _explain_no_match(column: ColumnFilter | None) -> None:
-    """A misspelt name must not pass for proof that nobody touched the column."""
+def _row_finder(state_dir: Path, text: str) -> "RowFinder":
+    from sqlgate.rows.finding import RowFinder
+
+    try:
+        return RowFinder(state_dir, text)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--row") from None
+
+
+def own_policy(state_dir: Path) -> "Policy | None":
+    """The policy file at hand, if it is this ledger's."""
+    from sqlgate.policy import file
+
+    try:
+        policy = file.load(click.get_current_context().params["config"]).policy
+    except SqlgateError:
+        return None
+    return policy if policy.state_dir.resolve() == state_dir.resolve() else None
+
+
+def _explain_no_match(column: ColumnFilter | None, row: "RowFinder | None") -> None:
+    """A misspelt name must not pass for proof that nobody touched the column or the row."""
+    if row and (warning := row.warning()):
+        note(f"Warning: {warning}")
     if column and (seen := column.alternatives()) is not None:
         nearest = difflib.get_close_matches(column.text, seen, n=3, cutoff=0)
         hint = f" The nearest that were: {', '.join(nearest)}." if nearest else ""
@@ -95,6 +119,7 @@ def filter_options(command: Command) -> Command:
     @click.option("--record", metavar="ID", help="Only the record that an error names, such as gate-0:123.")
     @click.option("--table", metavar="GLOB", help="Naming or changing this table, in any schema if none is given.")
     @click.option("--column", type=column, metavar="TABLE.COLUMN", help="Reading or writing this column.")
+    @click.option("--row", metavar="TABLE:KEY", help="Of the transactions that changed this row, such as orders:5.")
     @click.option("--outcome", "outcomes", type=click.Choice(get_args(Outcome)), multiple=True, help="Repeatable.")
     @click.option("--rule", metavar="GLOB", help="Decided by this rule.")
     @click.option("--text", help="With this in the SQL, parameters or reason, in any case.")
@@ -102,12 +127,13 @@ def filter_options(command: Command) -> Command:
     @functools.wraps(command)
     def with_filter(**options: Any) -> None:
         given = {field.name: options.pop(field.name) for field in fields(Filter)}
+        given["row"] = finder = None if given["row"] is None else _row_finder(options["state_dir"], given["row"])
         wanted = Filter(**{name: value for name, value in given.items() if value is not None})
         try:
             command(wanted=wanted, **options)
         except SystemExit:
-            _explain_no_match(wanted.column)
+            _explain_no_match(wanted.column, finder)
             raise
-        _explain_no_match(wanted.column)
+        _explain_no_match(wanted.column, finder)
 
     return with_filter

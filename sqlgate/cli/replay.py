@@ -3,21 +3,17 @@
 import sys
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 from msgspec import to_builtins
 
 from sqlgate.cli.common import json_option, note, print_rows, printable
 from sqlgate.cli.evidence import progress, verified
-from sqlgate.cli.ledger_options import filter_options, state_option
+from sqlgate.cli.ledger_options import filter_options, own_policy, state_option
 from sqlgate.errors import SqlgateError
 from sqlgate.ledger.history import Filter
 from sqlgate.replay.selection import Selection
 from sqlgate.replay.timeline import Narrator, reads_from, timeline
-
-if TYPE_CHECKING:
-    from sqlgate.policy.model import Policy
 
 _PATH = click.Path(path_type=Path)
 
@@ -124,11 +120,12 @@ def _rerun(state_dir: Path, url: str, commit: bool, is_copy: bool, wanted: Selec
     from sqlgate.replay.rerun import Rerunner, refuse_guarded
 
     replayed = diverged = 0
-    owner = _own_policy(state_dir)
+    owner = own_policy(state_dir)
     try:
         with closing(Copy(url, keeps=commit)) as copy, progress(state_dir, "Replaying") as advance:
             refuse_guarded(copy, state_dir, owner, is_copy)
-            for one in Rerunner(state_dir, copy, wanted, owner).transactions(advance):
+            rerunner = Rerunner(state_dir, copy, wanted, owner)
+            for one in rerunner.transactions(advance):
                 replayed += 1
                 if one.divergences:
                     diverged += 1
@@ -137,18 +134,8 @@ def _rerun(state_dir: Path, url: str, commit: bool, is_copy: bool, wanted: Selec
         raise SqlgateError(f"the copy cannot be used: {failure}") from None
     kept = "The changes are committed." if commit else "Nothing was kept, though sequences have moved."
     note(f"{replayed:,} transactions replayed: {diverged:,} diverged. {kept}")
+    note(f"The contents of all rows were compared in {rerunner.contents.compared:,} of them.")
     return diverged > 0
-
-
-def _own_policy(state_dir: Path) -> "Policy | None":
-    """The policy file at hand, if it is this ledger's."""
-    from sqlgate.policy import file
-
-    try:
-        policy = file.load(click.get_current_context().params["config"]).policy
-    except SqlgateError:
-        return None
-    return policy if policy.state_dir.resolve() == state_dir.resolve() else None
 
 
 def _show(finding: object, line: str, as_json: bool) -> None:

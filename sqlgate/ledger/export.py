@@ -9,7 +9,8 @@ from msgspec import structs, to_builtins
 
 from sqlgate.ledger.rows import EventRow, Row, StatementRow
 
-COLUMNS = list(dict.fromkeys(StatementRow.__struct_fields__ + EventRow.__struct_fields__))
+_FIELDS = dict.fromkeys(StatementRow.__struct_fields__ + EventRow.__struct_fields__)
+COLUMNS = sorted(_FIELDS, key="kept".__eq__)  # a newer column goes last, for readers that count them
 
 
 def write_json_lines(rows: Iterable[Row], file: TextIO) -> None:
@@ -28,4 +29,4 @@ def _cell(value: object) -> object:
     if isinstance(value, str):
         # A spreadsheet would run it as a formula.
         return "'" + value if value.lstrip().startswith(("=", "+", "-", "@")) else value
-    return value if isinstance(value, int | None) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, int | None) else json.dumps(to_builtins(value), ensure_ascii=False)

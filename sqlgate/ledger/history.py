@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from operator import attrgetter
 from pathlib import Path
+from typing import Protocol
 
 from sqlgate.ledger.layout import Layout
 from sqlgate.ledger.lookup import Lines, lines_for
@@ -68,6 +69,12 @@ class ColumnFilter:
         return any(self.is_table(table[:at], table[at + 1 :]) for at, letter in enumerate(table) if letter == ".")
 
 
+class RowFilter(Protocol):
+    """A row of a table. What a transaction changed is not in its records, but in the kept rows."""
+
+    def matches(self, row: Row) -> bool: ...
+
+
 @dataclass(frozen=True)
 class Filter:
     """Every field that is set must match."""
@@ -83,6 +90,7 @@ class Filter:
     text: str | None = None
     events: bool = False
     column: ColumnFilter | None = None
+    row: RowFilter | None = None
 
     def admits(self, record: Statement | Event) -> bool:
         """As far as the record alone can tell."""
@@ -90,7 +98,7 @@ class Filter:
             self.since <= record.at < self.until
             and self.agent in (None, record.agent)
             and self.connection in (None, record.connection)
-            and (self.events or isinstance(record, Statement))
+            and (self.events or isinstance(record, Statement) or bool(self.row and record.kept))
         )
 
     def matches(self, row: Row) -> bool:
@@ -99,6 +107,7 @@ class Filter:
                 not (self.table or self.column or self.outcomes or self.rule)
                 and self.record in (None, row.id)
                 and (not self.text or _mentions(self.text, row.event, *row.facts.values()))
+                and (not self.row or self.row.matches(row))
             )
         return (
             self.record in (None, row.id, row.id.partition(".")[0], row.verdict)
@@ -107,6 +116,7 @@ class Filter:
             and (not self.table or any(_is_table(name, self.table) for name in (*row.tables, *row.delta)))
             and (not self.text or _mentions(self.text, row.sql, row.reason, *filter(None, row.parameters)))
             and (not self.column or self.column.matches(row))
+            and (not self.row or self.row.matches(row))
         )
 
 

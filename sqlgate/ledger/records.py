@@ -91,6 +91,9 @@ class Kept(Struct, omit_defaults=True, gc=False):
     complete: bool
     gaps: dict[str, str] | None = None  # by table, why rows may be missing
 
+    def has_expired(self, now: float) -> bool:
+        return self.expires <= now * 1e6
+
 
 class Verdict(Record, tag="verdict"):
     """Gate 2's judgement of a transaction so far. One that allows is on disk before the COMMIT."""

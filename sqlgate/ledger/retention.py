@@ -1,8 +1,10 @@
 """Deletes old details and records, a segment at a time, so that what remains still verifies."""
 
+import fcntl
+import os
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -51,6 +53,25 @@ def prune(
             with locked(layout.lock(f"{report.chain}.archive")):
                 pruned.append(_prune_chain(layout, report, details_before, records_before))
     return pruned
+
+
+def prune_rows(state_dir: Path, before: int) -> int:
+    """Deletes the files of kept rows that were last written before then, ahead of their expiry. Returns their size."""
+    layout, sizes = Layout(state_dir), {}
+    with ExitStack() as held:
+        for _, _, path in layout.row_files():
+            # The lock is refused while a gate has the file open.
+            with suppress(FileNotFoundError, BlockingIOError):
+                if path.stat().st_mtime * 1e6 < before:
+                    fcntl.flock(file := held.enter_context(path.open("rb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    if (status := os.fstat(file.fileno())).st_mtime * 1e6 < before:
+                        sizes[path] = status.st_size
+        if sizes:
+            with reserve.borrowed(state_dir):
+                operator.record_action(state_dir, "ledger prune", row_files=[path.name for path in sizes])
+        for path in sizes:
+            path.unlink(missing_ok=True)
+    return sum(sizes.values())
 
 
 def is_due(state_dir: Path, details_before: int, records_before: int) -> bool:

@@ -82,8 +82,10 @@ def stored_entry(layout: Layout, chain: str, seq: int, kept: Kept) -> bytes:
     """Checked against the record's hash, which takes no key."""
     path = layout.rows(chain, kept.file)
     try:
-        with path.open("rb", buffering=0) as file:
-            entry = os.pread(file.fileno(), kept.size, kept.offset)
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size  # a damaged record can give any numbers
+            file.seek(min(max(kept.offset, 0), size))
+            entry = file.read(min(max(kept.size, 0), size))
     except FileNotFoundError:
         raise Damage(path, "its rows are missing, and have not expired", f"{chain}:{seq}") from None
     except OSError as error:

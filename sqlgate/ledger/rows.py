@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from msgspec import Struct
 
 from sqlgate.ledger.outcomes import Fate
-from sqlgate.ledger.records import Details, Event, Statement
+from sqlgate.ledger.records import Details, Event, Kept, Statement
 from sqlgate.wire.parameters import decoded_parameters
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -51,6 +51,7 @@ class StatementRow(Struct, tag_field="kind", tag="statement", gc=False):
     post: str = ""
     xid: int = 0
     grant: str = ""
+    kept: Kept | None = None
 
 
 class EventRow(Struct, tag_field="kind", tag="event", gc=False):
@@ -61,6 +62,7 @@ class EventRow(Struct, tag_field="kind", tag="event", gc=False):
     event: str
     facts: dict[str, Any]
     content: Any
+    kept: Kept | None = None
 
 
 Row = StatementRow | EventRow
@@ -73,7 +75,8 @@ def timestamp(at: int) -> str:
 
 def event_row(chain: str, event: Event, details: Details | None) -> EventRow:
     name, content = f"{chain}:{event.seq}", details.content if details else None
-    return EventRow(name, timestamp(event.at), event.agent, event.connection, event.event, event.facts or {}, content)
+    who = event.agent, event.connection
+    return EventRow(name, timestamp(event.at), *who, event.event, event.facts or {}, content, event.kept)
 
 
 def statement_id(chain: str, seq: int, run: int = 0) -> str:
@@ -119,6 +122,7 @@ def statement_row(chain: str, statement: Statement, details: Details | None, fat
     if verdict:
         row.verdict, row.delta, row.changes = f"{chain}:{verdict.seq}", verdict.delta, verdict.changes
         row.pre, row.post, row.xid, row.grant = verdict.pre, verdict.post, verdict.xid, verdict.grant
+        row.kept = verdict.kept if fate.outcome in ("committed", "unknown") else None
     return row
 
 

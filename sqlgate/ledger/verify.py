@@ -1,5 +1,6 @@
 """Checks a ledger with its public key alone, and names the first record that is not as it was written."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
@@ -15,7 +16,8 @@ from sqlgate.ledger.files import Damage, LedgerError
 from sqlgate.ledger.layout import SEGMENT_NAME, Layout, reading, stored
 from sqlgate.ledger.manifest import Manifest
 from sqlgate.ledger.reader import ChainReader, Place
-from sqlgate.ledger.records import VERSIONS
+from sqlgate.ledger.records import VERSIONS, Kept
+from sqlgate.ledger.row_checks import RowChecker
 
 
 class Link(Struct, gc=False):
@@ -27,6 +29,7 @@ class Link(Struct, gc=False):
     prev: str
     at: int
     details: str = ""
+    kept: Kept | None = None
 
 
 ALWAYS_CHECKED = 100_000
@@ -50,6 +53,8 @@ class ChainReport:
     retired: int = 0  # records since a key rotation that only a retired key has signed
     torn_bytes: int = 0
     skipped: int = 0  # records before `since` that were not checked
+    kept: int = 0  # transactions whose rows were checked
+    unchecked: int = 0  # those whose rows have not expired, and were not checked
     damage: Damage | None = None
     segments: dict[int, SegmentEnd] = field(default_factory=dict)
 
@@ -63,6 +68,7 @@ def verify(
     public_key: Path | None = None,
     *,
     details: bool = True,
+    rows: bool = False,
     heads: Sequence[Head] = (),
     since: int = 0,
     on_segment: Callable[[], None] = lambda: None,
@@ -70,6 +76,7 @@ def verify(
     """A report per chain. Raises `Damage` for what belongs to no one chain.
 
     With `since`, only what `history` reads for that time is checked. A head proves that without what came before.
+    With `rows`, so are the kept rows, unless this is a copy that has neither them nor their key.
     """
     layout = Layout(state_dir)
     if not (layout.manifest.exists() or layout.public_key.exists() or layout.segments()):
@@ -81,7 +88,7 @@ def verify(
         if unlisted := found - manifest.chains.keys():
             raise Damage(layout.manifest, f"chain {min(unlisted)} is not listed")
         reports = [
-            _verify_chain(layout, manifest, chain, details, heads, since, on_segment)
+            _verify_chain(layout, manifest, chain, details, rows and layout.has_rows, heads, since, on_segment)
             for chain in sorted(manifest.chains)
         ]
         if not any(report.damage for report in reports):
@@ -103,6 +110,7 @@ def _verify_chain(
     manifest: Manifest,
     chain: str,
     details: bool,
+    rows: bool,
     heads: Sequence[Head],
     since: int,
     on_segment: Callable[[], None],
@@ -115,9 +123,9 @@ def _verify_chain(
         kept = [other for other in heads if other.chain == chain]
         try:
             start = _start(ChainReader(layout, chain), head, since)
-            return _Walk(layout, manifest, head, kept, details, trusted=head.seq).run(on_segment, start)
+            return _Walk(layout, manifest, head, kept, details, rows, trusted=head.seq).run(on_segment, start)
         except _Unproven:
-            return _Walk(layout, manifest, head, kept, details, trusted=0).run(lambda: None)
+            return _Walk(layout, manifest, head, kept, details, rows, trusted=0).run(lambda: None)
     except Damage as damage:
         return ChainReport(chain, damage=damage)
 
@@ -138,10 +146,12 @@ class _Walk:
     """
 
     def __init__(
-        self, layout: Layout, manifest: Manifest, head: Head, kept: list[Head], details: bool, trusted: int
+        self, layout: Layout, manifest: Manifest, head: Head, kept: list[Head], details: bool, rows: bool, trusted: int
     ) -> None:
         self.layout, self.manifest, self.chain = layout, manifest, head.chain
         self.with_details, self.trusted = details, trusted
+        self.rows = RowChecker(layout, head.chain) if rows else None
+        self.rows_damage: Damage | None = None
         self.listed = listed = manifest.chains[head.chain]
         self.seq, self.hash = listed.first - 1, listed.prev
         self.signed, self.key = self.seq, head.key
@@ -195,6 +205,8 @@ class _Walk:
         if self.seq < self.required:
             problem = f"it is missing or cut short: a signed head says that the chain reaches {self.required}"
             raise self.damage(problem, self.seq + 1)
+        if self.rows_damage:
+            raise self.rows_damage
         report, anchor = self.report, self.listed.anchor
         report.last, report.unsigned = self.seq, self.seq - self.signed
         if anchor and self.key < len(self.manifest.keys):
@@ -225,6 +237,8 @@ class _Walk:
                         break
                     raise self.wrong_details(link, line, lines, (segment, offset))
             self.seq = seq = seq + 1
+            if link.kept:
+                self.check_rows(link, link.kept)
             if seq in heads or (seq > trusted and link.kind == "checkpoint"):
                 self.check_signature(seq, line, (segment, offset))
             previous, at = sha256(line).hexdigest(), link.at
@@ -235,6 +249,16 @@ class _Walk:
             raise self.damage("details follow for no record", seq, self.layout.details(self.chain, segment))
         self.hash = previous
         self.report.segments[segment] = SegmentEnd(seq, previous, at)
+
+    def check_rows(self, link: Link, kept: Kept) -> None:
+        """Damage to them is told only if the chain is sound, since the change may be in the record."""
+        if self.rows is None:
+            self.report.unchecked += not kept.has_expired(time.time())
+        elif self.rows_damage is None:
+            try:
+                self.report.kept += self.rows.check(link.seq, link.at, kept)
+            except Damage as damage:
+                self.rows_damage = damage
 
     def check_signature(self, seq: int, line: bytes, position: Position) -> None:
         claimed = head_of(self.chain, line, position)

@@ -65,6 +65,10 @@ class NamePattern:
         """Whether the pattern covers this object, named as in the catalog."""
         return _matches(self._name, name) and _matches(self._schema, schema)
 
+    def matches_anywhere(self, schema: str, name: str) -> bool:
+        """As `matches`, but with no schema written it means any, not `public`."""
+        return self.matches(schema if self.has_schema else self.schema, name)
+
     def __str__(self) -> str:
         return f"{_spell(self._schema)}.{_spell(self._name)}"
 

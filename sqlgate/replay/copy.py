@@ -1,6 +1,7 @@
 """The restored copy: one connection on which recorded transactions are run and measured as the gate does."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import Final, NamedTuple
 
@@ -17,7 +18,7 @@ from sqlgate.integrity.delta import Ran
 from sqlgate.integrity.snapshot import Row
 from sqlgate.integrity.tally import Tally
 from sqlgate.policy.model import Agent
-from sqlgate.sql.grammar import quote_name, quote_text
+from sqlgate.sql.grammar import quote_text
 from sqlgate.wire import messages
 from sqlgate.wire.encodings import codec_of
 
@@ -139,24 +140,27 @@ class Copy:
                     pass
         return self._check(last).command_status or b""
 
-    def commit(self) -> dict[str, dict[str, int]]:
-        """Fires what was deferred, ends the transaction, and returns its delta."""
+    def settle(self) -> dict[str, dict[str, int]]:
+        """Fires what was deferred, and returns the transaction's delta."""
         for _ in range(_MAX_SETTLING_ROUNDS):
             earlier = self._tally.delta.rows
             self.run(Request(b"SET CONSTRAINTS ALL IMMEDIATE"), Effects())
             if self._tally.delta.rows == earlier:
                 break
+        return self._tally.delta.by_name
+
+    def commit(self) -> None:
         self.ask("CLOSE ALL")
         self.ask("COMMIT" if self._keeps else "RELEASE replayed")
-        return self._tally.delta.by_name
 
     def roll_back(self) -> None:
         for sql in ("ROLLBACK",) if self._keeps else ("ROLLBACK TO replayed", "RELEASE replayed"):
             self.ask(sql)
         self.catalog = self._tally.before
 
-    def ask(self, sql: str) -> list[Row]:
-        result = self._check(self._link.exec_params(self._encoded(sql.encode()), None, result_format=pq.Format.BINARY))
+    def ask(self, sql: str, parameters: Sequence[str] = ()) -> list[Row]:
+        values = [each.encode(self.codec, "surrogateescape") for each in parameters]
+        result = self._check(self._link.exec_params(sql.encode(self.codec), values, result_format=pq.Format.BINARY))
         return [[result.get_value(row, column) for column in range(result.nfields)] for row in range(result.ntuples)]
 
     def _measure(self, ran: Sequence[Ran]) -> None:
@@ -167,13 +171,26 @@ class Copy:
         # Its verdict is of no interest here: the delta is compared, not judged.
         self._tally.add(step, ran, before, Permissions(Agent(), self.catalog))
 
+    @contextmanager
+    def using(self, settings: Mapping[str, str]) -> Iterator[None]:
+        """For reading under these settings, in UTF-8. A statement that fails leaves the transaction as it was."""
+        self.ask("SAVEPOINT reading")
+        codec, self.codec = self.codec, "utf-8"
+        try:
+            calls = (
+                f"pg_catalog.set_config({quote_text(name)}, {quote_text(value)}, true)"
+                for name, value in {"client_encoding": "UTF8", **settings}.items()
+            )
+            self.ask(f"SELECT {', '.join(calls)}")
+            yield
+        finally:
+            self.codec = codec
+            self.ask("ROLLBACK TO reading")
+            self.ask("RELEASE reading")
+
     def _document(self, query: str) -> Document:
-        self.ask("SAVEPOINT catalog")
-        for name, value in (_CATALOG_SETTINGS | {"client_encoding": "UTF8"}).items():
-            self.ask(f"SET LOCAL {quote_name(name)} = {', '.join(map(quote_text, value.split(', ')))}")
-        ((text,),) = self.ask(query)
-        self.ask("ROLLBACK TO catalog")
-        self.ask("RELEASE catalog")
+        with self.using(_CATALOG_SETTINGS):
+            ((text,),) = self.ask(query)
         return Document.decode(text or b"")
 
     def _encoded(self, sql: bytes) -> bytes:

@@ -22,10 +22,14 @@ from sqlgate.ledger.records import Event
 from sqlgate.ledger.rows import timestamp
 from sqlgate.policy.model import Policy
 from sqlgate.replay.commits import Commit, Commits, Step, is_replayed
+from sqlgate.replay.contents import Contents
 from sqlgate.replay.copy import Copy, Failure, Request
 from sqlgate.replay.recorded_context import RecordedContext
 from sqlgate.replay.recorded_statement import judged, named_by
 from sqlgate.replay.selection import OnSegment, Selection
+from sqlgate.rows import store
+from sqlgate.rows.masking import tightened
+from sqlgate.rows.packing import KeptRows
 from sqlgate.sql.facts import Kind
 from sqlgate.store.store import Store
 from sqlgate.wire.conninfo import Upstream
@@ -88,10 +92,12 @@ def _identity_now(upstream: Upstream) -> dict[str, str] | None:
 class Rerunner:
     def __init__(self, state_dir: Path, copy: Copy, wanted: Selection, owner: Policy | None) -> None:
         self._copy, self._commits = copy, Commits(state_dir, wanted)
+        self._state_dir, self._agents = state_dir, owner.agents if owner else {}
+        self.contents = Contents(copy)
         self._mask_key = secrets.token_hex(32)
         if owner:  # an auditor has no store, and so no key for hashed masks
-            with Store(owner) as store:
-                self._mask_key = store.secret("mask").hex()
+            with Store(owner) as opened:
+                self._mask_key = opened.secret("mask").hex()
         self._meaning: dict[str, str] = {}
         self._schemas = "", ""
 
@@ -114,20 +120,41 @@ class Rerunner:
         copy.begin()
         try:
             self._reset(context)
+            self.contents.before(self._kept_rows(commit, rerun))
             for step in chain(commit.settings, commit.steps):
                 at = step.id
                 self._step(step, context)
             at = "its commit"
-            rerun.replayed = copy.commit()
+            replayed = copy.settle()
+            contents = self.contents.after()
+            copy.commit()
         except (Failure, Refusal) as failure:
             copy.roll_back()
             rerun.divergences.append(f"failed at {at}: {failure}")
             return
-        rerun.divergences += _differences(rerun.recorded, rerun.replayed)
+        rerun.replayed = replayed
+        rerun.divergences += _differences(rerun.recorded, replayed)
+        for table, differences in contents.items():
+            if rerun.recorded.get(table) == replayed.get(table):  # or else the counts have said it
+                rerun.divergences += differences
         schemas = commit.measured.record.schema, copy.catalog.schema_digest
         if schemas[0] != schemas[1] and schemas != self._schemas:
             rerun.divergences.append(f"schema hash {schemas[1][:12]}, recorded {schemas[0][:12]}")
         self._schemas = schemas
+
+    def _kept_rows(self, commit: Commit, rerun: Rerun) -> KeptRows | None:
+        """None if they cannot be had, or if a schema change gave them another shape."""
+        verdict = commit.measured.record
+        if verdict.changes:
+            return None
+        try:
+            kept = store.read(self._state_dir, store.Transaction(commit.measured.chain, verdict, "committed"))
+        except store.NotKept as error:
+            rerun.divergences += [str(error)] * (error.cause == "damaged")
+            return None
+        if agent := self._agents.get(verdict.agent):
+            kept.masks = tightened(kept.masks, kept.rows, agent)
+        return kept
 
     def _reset(self, context: RecordedContext) -> None:
         self._copy.reset(self._startup(context))

@@ -31,7 +31,16 @@ def reads_from(wanted: Selection) -> int:
 
 def _picks(wanted: Selection) -> bool:
     return any(
-        (wanted.table, wanted.column, wanted.outcomes, wanted.rule, wanted.text, wanted.record, wanted.transaction)
+        (
+            wanted.table,
+            wanted.column,
+            wanted.row,
+            wanted.outcomes,
+            wanted.rule,
+            wanted.text,
+            wanted.record,
+            wanted.transaction,
+        )
     )
 
 

@@ -16,7 +16,8 @@ from sqlgate.ledger.layout import Layout
 from sqlgate.ledger.lookup import record_at
 from sqlgate.ledger.outcomes import Outcomes
 from sqlgate.ledger.reader import ChainReader, Place
-from sqlgate.ledger.records import Event, Outcome, Statement, Verdict
+from sqlgate.ledger.records import Event, Kept, Outcome, Statement, Verdict
+from sqlgate.ledger.row_checks import pruned_files
 from sqlgate.ledger.rows import timestamp
 from sqlgate.ledger.writer import Ledger
 from sqlgate.rows.masking import Masks
@@ -71,19 +72,26 @@ def _any_rows(counts: dict[str, int]) -> bool:
 
 def read(state_dir: Path, transaction: Transaction) -> KeptRows:
     """Checks them against the hash in the record. Raises NotKept."""
-    layout, kept, name = Layout(state_dir), transaction.record.kept, transaction.id
+    if transaction.record.kept is None and transaction.changed_nothing:
+        return KeptRows(ChangedRows([]), Masks())
+    return read_kept(state_dir, transaction.id, transaction.record.kept, transaction.record.at)
+
+
+def read_kept(state_dir: Path, name: str, kept: Kept | None, at: int = 0) -> KeptRows:
+    """By the id and the time of the record that holds `kept`."""
+    layout, (chain, _, seq) = Layout(state_dir), name.rpartition(":")
     if kept is None:
-        if transaction.changed_nothing:
-            return KeptRows(ChangedRows([]), Masks())
         raise NotKept("never kept", f"the rows of {name} were not kept: `undo.keep` was off, or it predates that")
-    if kept.expires <= time.time() * 1e6:
+    if kept.has_expired(time.time()):
         raise NotKept("expired", f"the rows of {name} expired at {timestamp(kept.expires)[:19]}Z")
     if not layout.rows_key.exists():
         problem = f"the rows of {name} are on the gate that kept them: {state_dir} lacks their key, keys/rows.key"
         raise NotKept("elsewhere", problem)
     try:
-        return unpack(row_files.content_of(layout, transaction.chain, transaction.record.seq, kept))
+        return unpack(row_files.content_of(layout, chain, int(seq), kept))
     except (Damage, WrongKey) as error:
+        if at and at <= pruned_files(layout).get(layout.rows(chain, kept.file).name, 0):
+            raise NotKept("expired", f"the rows of {name} were pruned") from None
         raise NotKept("damaged", f"the rows of {name} are damaged: {error}") from None
 
 

@@ -56,6 +56,9 @@ class MemoryHost:
         record.seq = len(self.records)
         return record.seq
 
+    def keep_rows(self, content, now, keep, gaps):
+        return None
+
     def agent(self, principal):
         return self.policy.policy.agents[principal.agent]
 
