@@ -16,7 +16,7 @@ MAX_NAMES = 500
 OTHERS = "(all others)"
 _MAX_PARAMETERS = 20
 _REMEMBERED_VERDICTS = 50_000
-_ROUTINE_EVENTS = frozenset({"login", "logout", "settings", "own_schema"})
+_ROUTINE_EVENTS = frozenset({"login", "session", "logout", "settings", "own_schema"})
 
 
 class Listing:

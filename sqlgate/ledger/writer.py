@@ -116,11 +116,11 @@ class Ledger:
             self._syncer.sync_in_place(*self._rows.unsynced.values())
         return kept
 
-    def append_preamble(self, record: Record, details: Details) -> int:
+    def append_preamble(self, record: Record, details: Details | None) -> int:
         """For what every segment must hold. It takes none of a segment's room, or a large one would fill them all."""
-        before = self._details.size
+        before = self._records.size + self._details.size
         seq = self.append(record, details)
-        self._preamble += self._details.size - before
+        self._preamble += self._records.size + self._details.size - before
         return seq
 
     def flush(self) -> None:

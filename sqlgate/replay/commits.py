@@ -86,6 +86,7 @@ class Commits:
                     # A transaction goes by the time of its commit, and is run whole.
                     if session.selected and verdict.at >= self._wanted.since:
                         context = None if session.incomplete else self.contexts.of(entry.chain, verdict)
+                        context = context if context and context.login.is_whole else None
                         steps = self._steps.items(verdict.connection)
                         yield Commit(entry, context, list(session.settings.values()), steps)
 

@@ -27,6 +27,8 @@ class Login:
     settings: dict[str, str] = field(default_factory=dict)
     """`search_path` and `client_encoding`, as the server last reported them."""
     own_catalog: Catalog | None = None
+    is_whole: bool = True
+    """Nothing since the login was pruned, so each SET of the session is known."""
 
 
 class RecordedContext(NamedTuple):
@@ -67,9 +69,13 @@ class RecordedContexts:
         if event.event == "logout":
             logins.pop(event.connection, None)
             return [event.connection]
-        if event.event == "login":
+        if event.event in ("login", "session"):
+            known = logins.get(event.connection)
             principal = Principal(event.agent, facts["read_only"], tuple(facts["tables"]))
             logins[event.connection] = Login(principal, content or {})
+            # A new segment repeats the login as `session`, and then its settings.
+            is_continued = bool(known and known.is_whole and known.settings)
+            logins[event.connection].is_whole = event.event == "login" or is_continued
         elif event.event == "policy" and content is not None:
             self._add_policy(facts["policy"], content, f"the policy in record {chain}:{event.seq}")
         elif event.event == "schema" and content:

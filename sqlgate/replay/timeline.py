@@ -13,7 +13,7 @@ from sqlgate.ledger.rows import EventRow, Row, StatementRow, timestamp
 from sqlgate.replay.selection import OnSegment, Selection
 
 _LOOK_BACK: Final = 600_000_000  # microseconds, for what was read just before a window
-_CHATTER: Final = ("settings", "own_schema")
+_CHATTER: Final = ("session", "settings", "own_schema")
 _MAX_DIFF_LINES: Final = 40
 _MAX_REMEMBERED: Final = 10_000
 

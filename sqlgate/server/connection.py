@@ -42,6 +42,7 @@ class Connection:
     ) -> None:
         self._gate, self._name, self._link, self._on_close = gate, name, link, on_close
         self._session = Session(gate, principal, name, link.parameters, time.time, late)
+        self.context_events = self._session.context_events
         self._agent = Peer(self._from_agent, self._agent_lost, self._throttle, self._agent_finished)
         self._server = Peer(self._from_server, self._server_lost, self._throttle)
         self._outbox, self._ledger = gate.outbox, gate.ledger

@@ -77,6 +77,7 @@ class Gate:
         self._budget_resets, self._may_have_resets = store.budget_resets(), False
         self._expected_catalogs: set[str] = set()
         self._adopting_catalog = Mutex()
+        self._sessions: dict[str, Callable[[], None]] = {}
         self._on_reload: list[Callable[[], None]] = []
         self._tasks: set[asyncio.Task[Any]] = set()
         self._next_catalog_check = 0.0
@@ -139,6 +140,8 @@ class Gate:
             # Old segments can be pruned, so each holds what it takes to judge its statements again.
             self._record_policy()
             self._record_whole_catalog()
+            for record_session in self._sessions.values():
+                record_session()
             self._segment = self.ledger.segment
         self._record_catalog_change()  # if the ledger could not take it at the time
         self._follow_budget_resets()
@@ -245,6 +248,13 @@ class Gate:
                 self.shadow.reset_budget(agent, quantity)
             # The command's own record may be on another host, and does not say when this worker followed.
             self.ledger.append(Event(event="budget_reset", agent=agent, facts={"operation": quantity}))
+
+    def on_each_segment(self, connection: str, record_session: Callable[[], None]) -> None:
+        self._sessions[connection] = record_session
+
+    def forget(self, connection: str) -> None:
+        self._sessions.pop(connection, None)
+        self.access.leave(connection)
 
     def on_reload(self, callback: Callable[[], None]) -> None:
         self._on_reload.append(callback)

@@ -9,6 +9,8 @@ import time
 from functools import partial
 from typing import Any, Final
 
+from msgspec.structs import replace
+
 from sqlgate.admission import settings
 from sqlgate.admission.privacy.rules import MASK_KEY
 from sqlgate.errors import Refusal, SqlgateError
@@ -162,7 +164,12 @@ class LoginHandler:
 
         def on_close() -> None:
             router.remove(key)
-            gate.access.leave(name)
+            gate.forget(name)
+
+        def record_session() -> None:
+            again = replace(login, event="session")
+            for event, details in ((again, Details(content=asked) if asked else None), *connection.context_events()):
+                gate.ledger.append_preamble(event, details)
 
         reported = link.parameters | {settings.READ_ONLY_DEFAULT.encode(): b"off"}
         greeting = [
@@ -174,6 +181,7 @@ class LoginHandler:
         kind = WaitingConnection if gate.store.is_shared else Connection
         connection = kind(gate, principal, name, link, late, on_close)
         router.add(key, connection)
+        gate.on_each_segment(name, record_session)
         gate.access.admit(name, Holder(credential, connection.evict))
         try:
             connection.start(hello.channel, b"".join(greeting))

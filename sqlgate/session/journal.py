@@ -1,7 +1,7 @@
 """What one session writes to the ledger."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import Any, Final
 
 from msgspec import Raw, json
@@ -14,6 +14,7 @@ from sqlgate.integrity.commit import Circumstances
 from sqlgate.integrity.delta import NO_CHANGE, Delta, snapshot_hash
 from sqlgate.ledger import records
 from sqlgate.ledger.records import Details, Outcome
+from sqlgate.replay.recorded_catalog import own_content
 from sqlgate.rows.packing import pack
 from sqlgate.session.block import Block
 from sqlgate.session.context import Context
@@ -54,10 +55,26 @@ class Journal:
         """A read whose record is written, so that its result's can wait until the reply has gone."""
         self._ahead_has_ended = False
         self._copied = bytearray()
+        self._meaning: dict[str, str] = {}
 
     def event(self, event: str, content: Any = None, *, version: int = 0, **facts: Any) -> None:
         record = records.Event(event=event, agent=self.agent, connection=self.connection, facts=facts, v=version)
         self.latest = self._ledger.append(record, Details(content=content) if content else None)
+
+    def settings(self, meaning: dict[str, str]) -> None:
+        """Those that decide what a statement's text means."""
+        if meaning != self._meaning:
+            self._meaning = meaning
+            self.event("settings", meaning)
+
+    def context_events(self) -> Iterator[tuple[records.Event, Details]]:
+        """What replay must know of the session, for a new segment that has just been given the shared catalog."""
+        event = partial(records.Event, agent=self.agent, connection=self.connection)
+        if self._meaning:
+            yield event(event="settings"), Details(content=self._meaning)
+        if own := self._context.own_catalog:
+            content, version = own_content(self._host.catalog, own)
+            yield event(event="own_schema", v=version), Details(content=content)
 
     def started(self, execution: Execution) -> None:
         """For a statement whose rows must go out, or whose input must be kept, before it ends."""

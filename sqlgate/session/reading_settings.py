@@ -38,7 +38,6 @@ class SettingsReader(Stage):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self._late = parts.late_settings
-        self._recorded: dict[str, str] = {}
         self._imposed: dict[str, int] = {}
         self._login_role = ""
         self._wants_dry_run = self._has_granted = False
@@ -56,9 +55,7 @@ class SettingsReader(Stage):
         self._late.saw(values)
         for name in REQUIRED:
             context.saw_setting(name, values[name], is_restored=True)
-        if (meaning := {name: values[name] for name in _MEANING}) != self._recorded:
-            self._recorded = meaning
-            self._journal.event("settings", meaning)
+        self._journal.settings({name: values[name] for name in _MEANING})
         timeouts = {name: self._allowed_timeout(name, values[name]) for name in settings.TIMEOUTS}
         corrections = {
             name: str(allowed)

@@ -50,6 +50,7 @@ class Session(Stage):
         self._is_decoded = self._awaits_command = False
         self._was_active = True
         self.take_for_server, self.take_for_agent = self._upstream.take, self._downstream.take
+        self.context_events = self._journal.context_events
 
     @property
     def has_output(self) -> bool:

@@ -80,6 +80,7 @@ def test_a_catalog_larger_than_a_segment_is_written_once_in_each(shop, start_gat
     gate = start_gate(POLICY)
     layout, filler = Layout(gate.state_dir), gate.connect("a")
     work_on_a_changing_schema(gate, shop, "early")
+    filler.execute("CREATE TEMP TABLE own (id int); SET search_path = information_schema, public")
     assert len(layout.segments()["gate-0"]) == 1
 
     filler.execute(f"SELECT '{'x' * altered.SMALL_SEGMENT}'")
@@ -87,6 +88,7 @@ def test_a_catalog_larger_than_a_segment_is_written_once_in_each(shop, start_gat
     cut, second = time.time_ns() // 1000, layout.segments()["gate-0"][1]
     eventually(lambda: any(record["seq"] > second for record in catalog_events(gate)))
     work_on_a_changing_schema(gate, shop, "late")
+    filler.execute("SELECT FROM own, schemata, tickets LIMIT 1")
     gate.stop()
     assert len(layout.segments()["gate-0"]) == 2
 

@@ -233,3 +233,18 @@ def test_an_unnamed_statement_that_a_failed_parse_dropped_is_not_prepared_again(
     client.exchange(raw.parse("SELECT 'x'::int"), SYNC)
     assert raw.sqlstates(client.exchange(raw.bind("shadow"), raw.execute(), SYNC)) == []
     assert raw.sqlstates(client.exchange(raw.bind(), raw.execute(), SYNC)) == ["26000"]
+
+
+def test_an_unnamed_statement_from_the_fast_path_keeps_its_columns(start_gate, shop):
+    answers = {"ADD c int": ["0A000"], "RENAME a TO c": ["42703"], "DROP a": ["42703"], "ALTER b SET DEFAULT ''": []}
+    shop.run(";".join(f"CREATE TABLE pair{n} AS SELECT 'shown' AS a, 'CANARY' AS b" for n in range(len(answers))))
+    gate = start_gate('agents.a = { tables."pair*" = "select", masks."pair*.b" = "redact" }')
+    client, other = gate.raw("a"), gate.raw("a")
+    for n, (migration, answer) in enumerate(answers.items()):
+        for _ in range(3):
+            client.exchange(raw.extended(f"TABLE pair{n}"), SYNC)
+        shop.run(f"ALTER TABLE pair{n} {migration}")
+        other.query("SELECT FROM pg_class LIMIT 0")  # which has the gate check its catalog
+        replies = client.exchange(raw.bind(), raw.execute(), SYNC)
+        assert raw.sqlstates(replies) == answer
+        assert [reply.values for reply in replies if reply.kind == "D"] == [[b"shown", b"[REDACTED]"]] * (not answer)
