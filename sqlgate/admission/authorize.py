@@ -12,6 +12,7 @@ from typing import Final, Protocol
 from sqlgate.admission.effects import planned_only
 from sqlgate.admission.permit import Permit, Statement
 from sqlgate.admission.privacy.guard import unsafe
+from sqlgate.admission.privacy.guessing import guess_usage
 from sqlgate.admission.risk import Risk
 from sqlgate.admission.schedule import judge_hours
 from sqlgate.admission.verdict import Admission, Effects, Limit
@@ -77,11 +78,20 @@ def authorize(
     risk = history.assess(admission, effects, exposure > 0)
     if exposure is _EXPOSED_READ_ONLY and (effects.writes or admission.kind is Kind.DDL):
         return Denial(read_only_after_injection(), now, risk)
-    counts_for_rate = False
+    charges = None
     if (agent.hours or agent.rate) and admission.kind not in ALWAYS_POSSIBLE:
         if closed := judge_hours(agent, effects.operations, now) or balances.check(rate_usage(agent), now):
             return Denial(closed, now, risk)
-        counts_for_rate = agent.rate is not None
+        charges = rate_usage(agent)
+    # A DECLARE has paid for its cursor, but FETCH can be the first to run a portal.
+    if effects.guesses and (admission.kind is not Kind.FETCH or (named and named.bound)):
+        try:
+            guessed = guess_usage(effects.guesses, (named or statement).bound, agent)
+        except Refusal as refusal:
+            return Denial(refusal, now, risk)
+        if spent := balances.check(guessed, now):
+            return Denial(spent.noting(f" (on {effects.guesses})"), now, risk)
+        charges = {**(charges or {}), **guessed}
     if effects.attempts and (wasted := balances.check(effects.attempts.room, now)):
         return Denial(wasted, now, risk)
     # A write is held at its commit instead, once it has been measured.
@@ -96,7 +106,7 @@ def authorize(
         return Denial(Refusal("risk.rows", message, "Read them in a statement of their own."), now, risk)
     if approved and not effects.needs_measurement:
         effects = replace(effects, budgets=())  # they bound what the agent does on its own
-    return Permit(statement, effects, risk, now, named, counts_for_rate)
+    return Permit(statement, effects, risk, now, named, charges)
 
 
 def check_input(statement: Statement) -> None:
@@ -141,6 +151,9 @@ def effects_with_named(admission: Admission, named: Statement | None) -> Effects
         message = f"the arguments of EXECUTE cannot be checked against the mask on {masked[0]}"
         raise Refusal("mask", f"{message}: send the statement itself, with constants or your driver's parameters")
     effects = admission.effects.running(named.admission.effects)
+    if effects.guesses and effects.guesses.arrays:
+        message = f"the values that EXECUTE would test against {effects.guesses} cannot be counted"
+        raise Refusal("mask", message, "Send the statement itself, or give each value a parameter of its own.")
     if admission.kind is Kind.DDL and any(limit.table for limit in (effects.rows, effects.size, *effects.budgets)):
         message = "permission denied: a copy made by EXECUTE could escape the read limit of a table"
         raise Refusal("copy", message, "Put the query itself after AS.")

@@ -46,7 +46,7 @@ def in_insert(source: Source, use: RelationUse, guard: RowGuard) -> Iterator[Edi
         yield from _in_merge(source, use, guard.check())
     elif query := statement.get("selectStmt", {}).get("SelectStmt"):
         rows = query.get("valuesLists", ())
-        if not rows or (len(rows) == 1 and _returns_set(rows)):
+        if not rows or (len(rows) == 1 and returns_set(rows)):
             yield from _in_query(source, use, query, guard)
 
 
@@ -99,7 +99,7 @@ def _in_query(source: Source, use: RelationUse, query: Node, guard: RowGuard) ->
     is_distinct = query.get("distinctClause") == [{}]  # which has given every output a type
     untyped = [None if is_distinct else _untyped(source, value) for value in values]
     if any(untyped) and not _can_move(query, values):
-        yield from _without_moving(source, query, first, after, guard, returns_set=_returns_set(values))
+        yield from _without_moving(source, query, first, after, guard, returns_set=returns_set(values))
         return
     # A string, a NULL or a parameter takes its column's type only in the INSERT's own list, so it moves there.
     names = [f"c{number}" for number in range(len(values))] if any(untyped) else []
@@ -137,7 +137,7 @@ def _without_moving(
     yield Edit(at, at, [f" {key},"], -_LAST)
 
 
-def _returns_set(values: list[Node]) -> bool:
+def returns_set(values: list[Node]) -> bool:
     calls = nodes(values, "FuncCall", skip=("subselect",))
     fields = nodes(values, "A_Indirection", skip=("subselect",))  # (x).unnest is a call too
     names = [strings(call["funcname"])[-1] for call in calls]

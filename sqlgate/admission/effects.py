@@ -68,6 +68,7 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter, attempts: 
         alters=frozenset(schema.alters),
         destroys=tuple(schema.destroys),
         attempts=attempts,
+        guesses=rewriter.guesses,
         copying=copies.copying(permissions, relations),
     )
     effects = with_read_limits(permissions, effects, facts, [r for _, r in relations], bool(names or calls.named))

@@ -14,6 +14,7 @@ from sqlgate.admission.pins import Pins
 from sqlgate.admission.privacy.lookups import Lookups, relation_named
 from sqlgate.admission.privacy.masked_values import MaskedValues
 from sqlgate.admission.privacy.rewriter import Rewriter
+from sqlgate.admission.privacy.searches import Searches
 from sqlgate.admission.privacy.value_checks import has_marker, judge_value, scan_markers
 from sqlgate.admission.schema_changes import SchemaJudge
 from sqlgate.admission.setting_calls import check_bound_setting
@@ -134,7 +135,8 @@ class Judge:
         lookups = Lookups(self.permissions, self.path, facts, pins)
         lookups.judge()
         rewriter = Rewriter(self.permissions, self.path, tree, facts, reads, pins)
-        values = MaskedValues(self.permissions, sql, tree, facts, relations)
+        searches = Searches(self.permissions, self.path, facts, pins, relations)
+        values = MaskedValues(self.permissions, sql, tree, facts, relations, searches)
         with tables.naming_guarded(self.permissions, relations):
             rewriter.guard(relations, values)
         bound_values = values.judge(meets_masks=rewriter.meets_masks)

@@ -1,5 +1,6 @@
 """A judged statement, the stamp of what its verdict depends on, and the permit to run it."""
 
+from collections.abc import Mapping
 from hashlib import sha256
 
 from msgspec import Struct
@@ -7,7 +8,7 @@ from msgspec.structs import replace
 
 from sqlgate.admission.judge import Judge
 from sqlgate.admission.risk import Risk
-from sqlgate.admission.verdict import Admission, Effects
+from sqlgate.admission.verdict import Admission, Effects, Limit
 from sqlgate.errors import Refusal
 from sqlgate.sql.plannable import prepared_query
 
@@ -108,4 +109,5 @@ class Permit(Struct, frozen=True, eq=False, gc=False):
     issued: float
     named: Statement | None
     """The prepared statement of an EXECUTE, or the cursor of a FETCH."""
-    counts_for_rate: bool
+    charges: Mapping[Limit, int] | None
+    """What running it takes of the agent's rate and its guesses."""

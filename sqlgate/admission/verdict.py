@@ -96,6 +96,23 @@ class Attempts(NamedTuple):
         return self.of(self.rows + other.rows, self.sequences | other.sequences, self.at_worst + other.at_worst)
 
 
+class Guesses(NamedTuple):
+    """The values that a statement tests against `searchable` columns."""
+
+    columns: frozenset[str]
+    values: int
+    arrays: tuple[int, ...] = ()
+    """The parameters that hold more, which are counted once they are bound."""
+
+    def plus(self, other: "Guesses | None") -> "Guesses":
+        if other is None:
+            return self
+        return Guesses(self.columns | other.columns, self.values + other.values, self.arrays + other.arrays)
+
+    def __str__(self) -> str:
+        return ", ".join(sorted(self.columns))
+
+
 class Copying(NamedTuple):
     """The limits on reading a table that apply to the rows which a statement fills from it."""
 
@@ -153,6 +170,7 @@ class Effects:
     destroys: tuple[Destruction, ...] = ()
     attempts: Attempts | None = None
     copying: Copying | None = None
+    guesses: Guesses | None = None
 
     def running(self, stored: "Effects") -> "Effects":
         """The effects of an EXECUTE, whose arguments have these, of a statement that has those."""

@@ -51,7 +51,7 @@ def over_budget(limit: Limit, need: int, spent: int, window: float) -> Refusal:
 
 
 def _unit(limit: Limit) -> str:
-    return limit.quantity if limit.quantity in ("bytes", "statements") else f"rows to {limit.quantity}"
+    return limit.quantity if limit.quantity in ("bytes", "statements", "guesses") else f"rows to {limit.quantity}"
 
 
 class Accounts:

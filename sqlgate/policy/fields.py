@@ -22,7 +22,7 @@ from pydantic_core import PydanticCustomError
 from sqlgate.policy import units
 from sqlgate.policy.names import MAX_NAME_BYTES, NamePattern, is_plain, parse_column
 
-Mask = Literal["partial", "hash", "redact", "null", "deny"]  # weakest first
+Mask = Literal["partial", "hash", "searchable", "redact", "null", "deny"]  # weakest first
 Operation = Literal["select", "insert", "update", "delete", "truncate", "create", "alter", "drop"]
 T = TypeVar("T")
 
@@ -124,7 +124,9 @@ def by_dotted_name(merge: Callable[[T, T], T]) -> WrapValidator:
 
 
 def stronger(*masks: Mask) -> Mask:
-    return max(masks, key=_MASKS.index)
+    """`searchable` answers guesses, which `hash` and `partial` do not, so only `redact` hides what both do."""
+    strongest = max(masks, key=_MASKS.index)
+    return "redact" if strongest == "searchable" and len(set(masks)) > 1 else strongest
 
 
 def both(one: str, other: str) -> str:

@@ -19,6 +19,8 @@ from sqlgate.policy.undo import Undo
 
 Quantity = Literal["insert", "update", "delete", "select", "bytes"]
 QUANTITIES: tuple[Quantity, ...] = get_args(Quantity)
+GUESSES = "guesses"
+"""A limit that no table has one of its own for."""
 ColumnOperation = Literal["select", "insert", "update"]
 Limit = int | None  # inclusive; None is "unlimited"
 
@@ -72,6 +74,7 @@ class Thresholds(TableLimits):
     delete: CountLimit = Field(default=100, description="Rows deleted per transaction, over all tables.")
     select: CountLimit = Field(default=10_000, description="Rows per result. A cursor's fetches add up.")
     bytes: SizeLimit = Field(default=16 << 20, description="Bytes per result. A cursor's fetches add up.")
+    guesses: CountLimit = Field(default=100, description="Values tested against `searchable` columns per statement.")
     tables: LimitsByTable = Field(default={}, description="Further thresholds, by table or glob.")
 
 
@@ -87,6 +90,7 @@ class Budgets(Thresholds):
     delete: CountLimit = Field(default=1_000, description="Rows deleted per window.")
     select: CountLimit = Field(default=100_000, description="Rows returned per window.")
     bytes: SizeLimit = Field(default=160 << 20, description="Bytes returned per window.")
+    guesses: CountLimit = Field(default=1_000, description="Values tested against `searchable` columns per window.")
     tables: LimitsByTable = Field(default={}, description="Further budgets, by table or glob.")
 
 
@@ -136,7 +140,7 @@ class Agent(Section):
         default={}, description="The columns allowed, by table or glob. Lists add up."
     )
     masks: fields.Masks = Field(
-        default={}, description="`table.column` to `redact`, `null`, `hash`, `partial` or `deny`."
+        default={}, description="`table.column` to `redact`, `null`, `hash`, `partial`, `searchable` or `deny`."
     )
     row_filters: fields.RowFilters = Field(
         default={}, description="Table to a SQL condition. Other rows can be neither seen, changed nor created."

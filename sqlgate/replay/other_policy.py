@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, Final, NamedTuple
 
-from sqlgate.admission.authorize import Exposure, authorize, rate_usage
+from sqlgate.admission.authorize import Exposure, authorize
 from sqlgate.admission.permit import Permit, Statement
 from sqlgate.admission.risk import Risk
 from sqlgate.admission.verdict import Admission, Effects
@@ -66,8 +66,8 @@ class OtherPolicy:
         is_read_only = run.rule == "injection" and agent.scan.injection == "read_only"
         exposure, history = Exposure.READ_ONLY if is_read_only else Exposure.NONE, RecordedHistory(run.risk)
         verdict = authorize(statement, run.started, history, accounts, exposure, named, run.was_approved(then))
-        if isinstance(verdict, Permit) and verdict.counts_for_rate:
-            accounts.book(rate_usage(agent))
+        if isinstance(verdict, Permit) and verdict.charges:
+            accounts.book(verdict.charges)
         return verdict
 
     def result(self, name: str, permit: Permit, run: Run) -> Refusal | None:

@@ -1,6 +1,6 @@
 """Asks `authorize` with the facts of this moment, and books what a permit takes."""
 
-from sqlgate.admission.authorize import Denial, authorize, rate_usage, too_risky
+from sqlgate.admission.authorize import Denial, authorize, too_risky
 from sqlgate.admission.permit import Permit, Statement
 from sqlgate.errors import Refusal
 from sqlgate.session.deciding import Decider
@@ -29,8 +29,8 @@ class Permits(Stage):
         if type(permit) is Permit:
             if permit.effects not in history.familiar and (hold := self._look_twice(permit, approved)):
                 return Denial(hold, permit.issued, permit.risk)
-            if permit.counts_for_rate:
-                self._accounts.spend(rate_usage(statement.stamp.judge.agent), permit.issued)
+            if permit.charges:
+                self._accounts.spend(permit.charges, permit.issued)
         return permit
 
     def _look_twice(self, permit: Permit, approved: bool) -> Refusal | None:

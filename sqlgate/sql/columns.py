@@ -100,14 +100,16 @@ class ColumnReads:
             self._resolved_alone[use.name] = resolve(self.scopes, {use.name: list(columns)})
         return read & _with_arbiters(use, columns, self._resolved_alone[use.name])
 
-    def by_name(self, use: RelationUse, columns: Sequence[str], guarded: Collection[str]) -> set[str]:
+    def by_name(
+        self, use: RelationUse, columns: Sequence[str], guarded: Collection[str], others: Mapping[Name, Sequence[str]]
+    ) -> set[str]:
         """Those of the guarded columns that the statement names. A star and a whole row name none."""
         if _is_copied(use):
             return set(strings((use.statement or {}).get("attlist", []))).intersection(guarded)
         named = (self._names_by_qualifier[None] | self._names_by_qualifier[use.alias]).intersection(guarded)
         if not named or self.scopes is None:
             return named
-        return named & resolve(self.scopes, {use.name: columns}, stars=False).get(TableKey.of(use), set())
+        return named & resolve(self.scopes, {**others, use.name: columns}, stars=False).get(TableKey.of(use), set())
 
     def of_each(self, columns: Mapping[Name, Sequence[str]]) -> list[set[str]]:
         """What each of the facts' relations has read from it, given the columns of them all."""

@@ -48,8 +48,18 @@ class Exposure:
 
 
 class Exposures(Flow):
-    def __init__(self, tree: Node, tables: Mapping[int, Table], is_built_in: Callable[[list[str]], bool]) -> None:
-        """`is_built_in` says whether a function's name can mean only Postgres's own."""
+    def __init__(
+        self,
+        tree: Node,
+        tables: Mapping[int, Table],
+        is_built_in: Callable[[list[str]], bool],
+        harmless: Collection[int],
+    ) -> None:
+        """`is_built_in` says whether a function's name can mean only Postgres's own.
+
+        `harmless` has the ids of the conditions for which the gate writes leakproof ones.
+        """
+        self._harmless = harmless
         self._tables, self._is_built_in = tables, is_built_in
         self.found: list[Exposure] = []
         self.equated: list[set[Stored]] = []
@@ -194,6 +204,8 @@ class Exposures(Flow):
         return sublink if is_plain and all(table and not table.is_view for table in tables) else None
 
     def _is_leakproof(self, node: Node, names: Names) -> bool:
+        if id(node) in self._harmless:
+            return True
         ((kind, test),) = node.items()
         if kind == "BoolExpr":
             return all(self._is_leakproof(argument, names) for argument in test["args"])

@@ -5,7 +5,7 @@ An expression that it does not know is taken to be computed from all of its part
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, Final, Literal, NamedTuple
 
 from sqlgate.sql.constants import Constants
@@ -52,8 +52,9 @@ class Decision(NamedTuple):
 
 
 class Expressions(ABC):
-    def __init__(self, constants: Constants) -> None:
-        self._constants = constants
+    def __init__(self, constants: Constants, ignored: Container[int] = ()) -> None:
+        """`ignored` has the ids of expressions that are not followed."""
+        self._constants, self._ignored = constants, ignored
         self.decisions: list[Decision] = []
         self.tests: list[Decision] = []
         """Comparisons and computations. They are believed even where only selected, as they do not look masked."""
@@ -85,7 +86,7 @@ class Expressions(ABC):
     def _value(self, node: Any, names: Names) -> Value:
         if type(node) is list:
             return union([self._value(item, names) for item in node])
-        if type(node) is not dict:
+        if type(node) is not dict or id(node) in self._ignored:
             return NOTHING
         if len(node) == 1:
             ((kind, inner),) = node.items()

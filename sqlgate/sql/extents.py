@@ -51,13 +51,13 @@ def extent(sql: bytes, source: Source, expression: Node) -> Span:
     raise ValueError("no text parses to the expression")
 
 
-def conjunct_extent(sql: bytes, source: Source, conjunct: Node) -> Span | None:
+def conjunct_extent(sql: bytes, source: Source, conjunct: Node, also_before: str = "AND") -> Span | None:
     """For one of the conditions that AND joins in a WHERE or an ON. It gives up after a few parses."""
     positions, wanted = _positions(conjunct), without_positions(conjunct)
     first = index = source.at(min(positions))
     last, tries = source.at(max(positions)), 0
     while tries < _MAX_TRIES:
-        index = source.find(index, _AFTER_A_CONDITION)
+        index = source.find(index, _AFTER_A_CONDITION | {also_before})
         if index > last:
             start, end = span = source.span(first, index)
             if _parses_to(sql[start:end], wanted):

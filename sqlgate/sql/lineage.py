@@ -3,7 +3,7 @@
 It reads Postgres's own tree, so it serves every statement.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Final, NamedTuple
 
@@ -35,9 +35,11 @@ class Assignment(NamedTuple):
 
 
 class Lineage(Expressions):
-    def __init__(self, tree: Node, columns: Mapping[int, Sequence[str]], constants: Constants) -> None:
+    def __init__(
+        self, tree: Node, columns: Mapping[int, Sequence[str]], constants: Constants, ignored: Container[int] = ()
+    ) -> None:
         """`columns` has those of each relation, by the id of its RangeVar."""
-        super().__init__(constants)
+        super().__init__(constants, ignored)
         self._columns = columns
         self._queries = 0
         self.assignments: list[Assignment] = []

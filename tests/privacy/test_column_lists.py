@@ -27,6 +27,7 @@ columns.docs = { select = ["id", "TENANT", '"Title"'], update = ['"Title"'], ins
 columns.public.logs_1 = { select = "day", insert = ["day"] }
 columns.tags = { select = ["id", "tag"], insert = ["id", "tag"] }
 """
+UPSERT = "INSERT INTO docs (id) VALUES (1) ON CONFLICT"
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +51,9 @@ def owner(module_shop, judge):
         ("SELECT b FROM docs d (a, b)", [(7,)]),
         ("SELECT d.*, count(*) FROM docs d GROUP BY id", [(1, 7, "one", 1)]),
         ("SELECT secret FROM notes WHERE id IN (SELECT id FROM docs)", [("open",)]),
+        ("SELECT id FROM docs WHERE id IN (SELECT id FROM notes WHERE secret = 'open')", [(1,)]),
+        ("DELETE FROM docs WHERE id IN (SELECT id FROM notes WHERE secret = 'open') RETURNING id", [(1,)]),
+        (f'{UPSERT} ON CONSTRAINT docs_pkey DO UPDATE SET "Title" = excluded.id RETURNING *', [(1, 7, "1")]),
         ("SELECT * FROM logs", [(1,)]),
         ("SELECT * FROM doc_titles", [("one",)]),
         ("INSERT INTO old_docs (id) VALUES (2) RETURNING *", [(2, None, None)]),
@@ -80,6 +84,16 @@ def test_copy_leaves_out_the_unlisted_columns(judge, owner):
         DELETE FROM docs RETURNING secret
         DELETE FROM docs d RETURNING d::text || secret
         UPDATE docs SET "Title" = secret
+        UPDATE docs SET "Title" = (SELECT secret FROM tags)
+        UPDATE docs SET "Title" = (SELECT secret FROM docs d)
+        INSERT INTO docs (id) VALUES (1) ON CONFLICT (secret) DO NOTHING
+        INSERT INTO docs (id) VALUES (1) ON CONFLICT (id) DO UPDATE SET "Title" = excluded.secret
+        INSERT INTO docs (id, secret) VALUES (1, DEFAULT) ON CONFLICT (id) DO UPDATE SET "Title" = excluded.secret
+        INSERT INTO docs (id) VALUES (1) ON CONFLICT (id) DO UPDATE SET "Title" = '' WHERE excluded.secret < 'D'
+        MERGE INTO docs d USING tags ON d.secret = tag WHEN MATCHED THEN DELETE
+        MERGE INTO tags USING docs d ON true WHEN MATCHED THEN UPDATE SET tag = d.secret
+        COPY docs (id) FROM STDIN WHERE secret < 'D'
+        COPY docs (id) FROM STDIN WHERE docs::text < 'D'
     """),
 )
 def test_naming_an_unlisted_column_is_denied(judge, sql):
@@ -135,6 +149,19 @@ def test_writing_an_unlisted_column_is_denied(judge, sql):
 )
 def test_a_write_that_gives_only_listed_columns_a_value_passes(judge, sql):
     assert rule_against(judge, sql) is None
+
+
+def test_an_upsert_reaches_no_unlisted_column_by_another_name(judge):
+    assert rule_against(judge, f'{UPSERT} (id) DO UPDATE SET "Title" = excluded::text') == "privacy"
+    for name in ("docs_secret_key", "nosuch"):
+        assert rule_against(judge, f'{UPSERT} ON CONSTRAINT {name} DO UPDATE SET "Title" = 1') == "constraint.unknown"
+
+
+def test_a_subquerys_column_never_falls_to_the_target(judge, owner):
+    text = sent(judge, 'UPDATE docs SET "Title" = (SELECT secret FROM notes) RETURNING "Title"')
+    owner.execute("ALTER TABLE notes DROP secret")
+    with pytest.raises(psycopg.errors.UndefinedColumn):
+        owner.execute(text)
 
 
 def test_a_list_that_names_a_missing_column_fails_closed(module_shop, judge):

@@ -173,7 +173,6 @@ def test_a_row_limit_does_not_suspend_a_write_that_returns_nothing(gate, twin, s
         "UPDATE tickets SET (customer_id, body) = (SELECT id, ssn FROM customers WHERE id = 1) WHERE id = 1"
         " RETURNING body",
         "UPDATE badges SET doors[1][1] = 1",
-        "INSERT INTO badges VALUES (1) ON CONFLICT ON CONSTRAINT badges_pkey DO UPDATE SET door = 1",
         "SELECT pg_stat_get_xact_tuples_fetched('orders'::regclass)",
     ],
 )

@@ -7,7 +7,7 @@ would cost a hash join, the table is *fenced*: it is read in a subquery that the
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Final, NamedTuple
 
 from sqlgate.admission.pins import Pins
@@ -59,8 +59,15 @@ def comparable_columns(guard: Guard, catalog: Catalog) -> dict[str, int]:
 
 class Barriers:
     def __init__(
-        self, catalog: Catalog, uses: list[tuple[RelationUse, Guard]], pins: Pins, tree: Node, facts: Facts
+        self,
+        catalog: Catalog,
+        uses: list[tuple[RelationUse, Guard]],
+        pins: Pins,
+        tree: Node,
+        facts: Facts,
+        searches: Collection[int] = (),
     ) -> None:
+        self._searches = searches
         self._catalog, self._pins = catalog, pins
         self._uses = {id(use.node): (use, guard) for use, guard in uses if use.statement is not None}
         self._filtered = {key for key, (use, guard) in self._uses.items() if guard.fenced and not use.is_target}
@@ -80,7 +87,7 @@ class Barriers:
             for key, (_, guard) in self._uses.items()
         }
         try:
-            exposures = Exposures(tree, tables, self._is_built_in)
+            exposures = Exposures(tree, tables, self._is_built_in, self._searches)
         except (RecursionError, Refusal):  # too large to follow
             self._fenced = self._filtered
             self._opaque = defaultdict(set, {key: set(tables[key].columns) for key in self._filtered})

@@ -91,10 +91,15 @@ class Guard:
     @property
     def stored(self) -> set[str]:
         """The columns that are only read, so that no expression is worked out for them."""
+        return self.stored_under_masks - self.masks.keys()
+
+    @property
+    def stored_under_masks(self) -> set[str]:
+        """The same, whether or not they are masked."""
         if self.relation.kind == "v":
-            return self.passed_on - self.masks.keys()
+            return self.passed_on
         # A generated column may be a virtual one.
-        return {column.name for column in self.relation.columns if not column.generated} - self.masks.keys()
+        return {column.name for column in self.relation.columns if not column.generated}
 
     @property
     def can_be_unfenced(self) -> bool:
@@ -105,6 +110,10 @@ class Guard:
     def private(self) -> set[str]:
         """The columns whose stored values the agent must not see."""
         return {*self.masks, LATER_COLUMN} if self.has_select_list else set(self.masks)
+
+    @property
+    def searchable(self) -> set[str]:
+        return {name for name, kind in self.kinds.items() if kind == "searchable"}
 
     @property
     def possible_columns(self) -> list[str]:

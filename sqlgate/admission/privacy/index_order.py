@@ -30,6 +30,11 @@ def revealing_columns(guard: Guard, catalog: Catalog) -> set[str]:
     return found
 
 
+def shares_an_index(guard: Guard, column: str, catalog: Catalog) -> bool:
+    """Whether a search on this hidden column could give its rows in the order of another."""
+    return any(column in each and len(each & guard.masks.keys()) > 1 for each in _hidden_indexes(guard, catalog))
+
+
 def _hidden_indexes(guard: Guard, catalog: Catalog) -> list[set[str]]:
     indexed = (
         set(catalog.linked_columns("indexed", index, table))

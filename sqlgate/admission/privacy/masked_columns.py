@@ -25,6 +25,9 @@ class MaskedColumns:
         guard = self._guards.get(self.relations[column.use].oid)
         return shown_as(guard, column.column, self._catalog) if guard and column.column in guard.kinds else None
 
+    def is_searchable(self, column: Stored) -> bool:
+        return column.column in self._guards[self.relations[column.use].oid].searchable
+
     def is_hash(self, column: Stored) -> bool:
         return column.is_exact and (self.mask(column) or "").endswith("hash")
 

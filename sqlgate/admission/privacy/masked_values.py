@@ -6,6 +6,7 @@ from itertools import permutations
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.privacy.masked_columns import MaskedColumns
 from sqlgate.admission.privacy.meaning import Meaning
+from sqlgate.admission.privacy.searches import Searches
 from sqlgate.admission.privacy.value_checks import ValueChecks, has_marker, scan_markers, written_back
 from sqlgate.admission.privacy.write_back import (
     check_assignment,
@@ -28,8 +29,15 @@ from sqlgate.sql.source import nodes
 
 class MaskedValues:
     def __init__(
-        self, permissions: Permissions, sql: bytes, tree: Node, facts: Facts, uses: list[tuple[RelationUse, Relation]]
+        self,
+        permissions: Permissions,
+        sql: bytes,
+        tree: Node,
+        facts: Facts,
+        uses: list[tuple[RelationUse, Relation]],
+        searches: Searches,
     ) -> None:
+        self.searches = searches
         self._permissions, self._sql, self._tree, self._facts, self._uses = permissions, sql, tree, facts, uses
 
     @cached_property
@@ -39,7 +47,7 @@ class MaskedValues:
     @cached_property
     def _lineage(self) -> Lineage:
         try:
-            return Lineage(self._tree, self._columns.visible, self._facts.constants)
+            return Lineage(self._tree, self._columns.visible, self._facts.constants, self.searches.found)
         except RecursionError:
             raise too_deep() from None
 

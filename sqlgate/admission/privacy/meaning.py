@@ -26,6 +26,10 @@ _DOING: Final[dict[Purpose, tuple[str, str]]] = {
     "default": ("COALESCE or concat on", "select the column itself, or leave it out"),
     "aggregate": ("an aggregate of", "use count(*) or another column"),
 }
+_HOW_TO_SEARCH: Final = (
+    "It is searchable: test the bare column with =, IN or = ANY against constants or parameters,"
+    " in the WHERE of the query that names its table."
+)
 
 
 class Meaning:
@@ -39,6 +43,8 @@ class Meaning:
                     doing, advice = _DOING[decision.purpose]
                     message = f"{self._columns.name(column)} is masked, so {doing} it would give a wrong answer"
                     hint = "You may select it. A hashed column can also be grouped, and compared with a hash."
+                    if self._columns.is_searchable(column):
+                        hint = _HOW_TO_SEARCH
                     raise Refusal("mask", f"{message}: {advice}", hint)
 
     def _spoilers(self, value: Value) -> set[Stored]:

@@ -1,6 +1,7 @@
 """Decides which relations of a statement need guarding, and collects the edits that guard them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 from functools import cached_property
 
 from sqlgate.admission.permissions import Permissions
@@ -20,10 +21,13 @@ from sqlgate.admission.privacy.index_order import (
 from sqlgate.admission.privacy.masked_values import MaskedValues
 from sqlgate.admission.privacy.reads import Substitution, safe_columns
 from sqlgate.admission.privacy.stored_masks import holds_no_mask
+from sqlgate.admission.privacy.target_reads import check_copy_condition, judge_target_reads
+from sqlgate.admission.privacy.upserts import judge_upsert
 from sqlgate.admission.privacy.writable import check_written_columns
 from sqlgate.admission.privacy.writes import Target
 from sqlgate.admission.tables import column_denied
 from sqlgate.admission.unknown_columns import bare_names, guard_target
+from sqlgate.admission.verdict import Guesses
 from sqlgate.catalog.model import Relation, SearchPath
 from sqlgate.errors import Refusal
 from sqlgate.sql.columns import ColumnReads
@@ -47,6 +51,7 @@ class Rewriter:
         """The statement may read or write a column that the policy masks."""
         self.edits: list[Edit] = []
         self.hides_rows = self.counts_rows = self.avoids_index_scans = False
+        self.guesses: Guesses | None = None
         self.checked: int | None = None
         """The filtered table whose every written row the statement checks."""
         self.replaced: set[int] = set()
@@ -86,9 +91,11 @@ class Rewriter:
         return guard
 
     def guard(self, relations: list[tuple[RelationUse, Relation]], values: MaskedValues) -> None:
-        agent = self._permissions.agent
+        agent, searches = self._permissions.agent, values.searches
+        self.edits += searches.edits
+        self.guesses, self.avoids_index_scans = searches.guesses, searches.may_follow_hidden_index
         if agent.row_filters:
-            self._place_barriers(relations)
+            self._place_barriers(relations, searches.found)
         for use, relation in relations:
             if use.is_target:
                 self._guard_new_names(use, relation)
@@ -117,10 +124,10 @@ class Rewriter:
         if self.fenced and self._facts.explains:
             self._hide_estimates()
 
-    def _place_barriers(self, relations: list[tuple[RelationUse, Relation]]) -> None:
+    def _place_barriers(self, relations: list[tuple[RelationUse, Relation]], searches: Collection[int]) -> None:
         if any(not relation.is_system and relation.oid in self._guards for _, relation in relations):
             uses = [(use, self._guards.get(relation.oid) or Guard(relation)) for use, relation in relations]
-            self._barriers = Barriers(self._catalog, uses, self._pins, self._tree, self._facts)
+            self._barriers = Barriers(self._catalog, uses, self._pins, self._tree, self._facts, searches)
             self.edits += self._barriers.edits
 
     def _guard_new_names(self, use: RelationUse, relation: Relation) -> None:
@@ -142,11 +149,13 @@ class Rewriter:
         elif self._facts.kind is Kind.COPY_IN:
             if guard.conditions:
                 raise unsafe("COPY into a filtered table", "Use INSERT.")
+            check_copy_condition(use, guard)
         elif use.is_target:
             self._target(use, guard, relations, values)
         else:
             columns = guard.possible_columns
-            if guard.unlisted and (denied := self._reads.by_name(use, columns, guard.unlisted)):
+            others = {other.name: table.column_names for other, table in relations} if guard.unlisted else {}
+            if guard.unlisted and (denied := self._reads.by_name(use, columns, guard.unlisted, others)):
                 raise column_denied(use, denied)
             if guard.denied and self._reads.possibly(use, columns, guard.denied):
                 if denied := self._reads.in_scope(use, columns, guard.denied):
@@ -161,8 +170,9 @@ class Rewriter:
                 barrier = self._barriers.of(use) if self._barriers else Barrier()
                 order = self._index_order(use, guard, values, barrier, is_alone=len(relations) == 1)
                 needs_masks = bool(read or (guard.private and may_be_renamed))
+                searched = replace(guard, conditions=guard.conditions + values.searches.conditions[id(use.node)])
                 self.edits += Substitution(
-                    use, guard, self._catalog, self._source, self._facts, order, barrier, needs_masks=needs_masks
+                    use, searched, self._catalog, self._source, self._facts, order, barrier, needs_masks=needs_masks
                 ).edits()
                 self._renamed.add(guard.relation.name)
                 self.replaced.add(use.node["location"])
@@ -214,6 +224,10 @@ class Rewriter:
         def joined(parts: list[str]) -> str | None:
             return next(filter(None, (find(parts) for find in finders)), None)
 
+        if guesses := judge_upsert(use, guard, self._catalog):
+            self.guesses = guesses.plus(self.guesses)
+        searched = {id(search.reference) for search in values.searches.found.values()}
+        self.edits += judge_target_reads(use, guard, relations, searched)
         no_masks = holds_no_mask(use.alias, values.computed_for_masked(use) if guard.kinds else ())
         target = Target(use, guard, self._catalog, self._source, joined, no_masks, in_with=bool(cte))
         self.edits += target.edits()

@@ -23,6 +23,9 @@ T = TypeVar("T")
 MASK_KEY: Final = "sqlgate.mask_key"
 """A setting of the upstream session that the agent cannot read, so the key is in no statement or plan."""
 
+_SEARCHABLE: Final = frozenset(
+    {"text", "varchar", "bpchar", "citext", "int2", "int4", "int8", "uuid", "bytea", "date", "inet", "macaddr"}
+)
 _INTEGER_BITS: Final = {"int4": 32, "int8": 64}
 
 
@@ -221,7 +224,10 @@ def masked(catalog: Catalog, relation: Relation, column: Column, mask: Mask) -> 
     elif mask in ("partial", "hash"):
         message = f"`{mask}` cannot keep the type of {relation.full_name}.{column.name}, which is {kind.name}"
         raise SqlgateError(f"{message}: use `redact`, `null` or `deny`")
-    elif mask == "redact" and (is_text or kind.name in ("json", "jsonb")):
+    elif mask == "searchable" and not (kind.name in _SEARCHABLE and (is_text or kind.schema == "pg_catalog")):
+        message = f"`searchable` cannot compare {relation.full_name}.{column.name}, which is {kind.name}"
+        raise SqlgateError(f"{message}: use `redact`, `null` or `deny`")
+    elif mask in ("redact", "searchable") and (is_text or kind.name in ("json", "jsonb")):
         value = "'[REDACTED]'" if is_text else """'"[REDACTED]"'"""
     else:
         value = "NULL"  # a made-up number or date would pass for a real one

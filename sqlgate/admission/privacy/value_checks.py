@@ -40,7 +40,7 @@ def has_marker(text: bytes, markers: tuple[bytes, ...] = MARKERS) -> bool:
 def shown_as(guard: Guard, column: str, catalog: Catalog) -> str:
     """`null`, `redact`, `partial`, or a kind of hash. Only hashes of one kind can be compared."""
     if (mask := guard.kinds[column]) != "hash":
-        return "null" if guard.masks[column].startswith("NULL") else mask
+        return "null" if guard.masks[column].startswith("NULL") else "redact" if mask == "searchable" else mask
     kind = next(catalog.base_type(each.type) for each in guard.relation.columns if each.name == column)
     return f"{'text' if kind.category == 'S' else kind.name} hash"
 

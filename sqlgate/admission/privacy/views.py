@@ -152,7 +152,7 @@ class _Columns:
         plain = [(self._sources[each.use], each.column) for each in plain_columns(value)]
         types = {c.type for source, name in plain for c in source.relation.columns if c.name == name}
         is_same = types == {column.type}
-        if is_same and all(name in source.stored for source, name in plain):
+        if is_same and all(name in source.stored_under_masks for source, name in plain):
             guard.passed_on.add(column.name)
         hidden = [(self._sources[each.use], each.column) for each in filter(self._is_masked, stored_in(value))]
         if not hidden or column.name in guard.unlisted:

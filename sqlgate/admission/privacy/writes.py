@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from sqlgate.admission.privacy.guard import LATER_COLUMN, Guard, fails_with, unsafe
+from sqlgate.admission.privacy.guard import Guard, fails_with, unsafe
 from sqlgate.admission.privacy.reads import safe_columns, select_list
-from sqlgate.admission.tables import column_denied
+from sqlgate.admission.privacy.target_reads import refuse_unlisted
 from sqlgate.catalog.model import Catalog
 from sqlgate.errors import Refusal
 from sqlgate.sql.columns import SYSTEM_COLUMNS, columns_named, mentions_in, target_names
@@ -13,7 +13,7 @@ from sqlgate.sql.grammar import Node, quote_name, strings
 from sqlgate.sql.leakproof import ColumnFinder, Pieces, safe_copies
 from sqlgate.sql.rewrite import Edit
 from sqlgate.sql.source import COMMA, STAR, Source, nodes
-from sqlgate.sql.walk import arbiters, returned
+from sqlgate.sql.walk import returned
 
 OUTSIDE_FILTER = "sqlgate: row outside the filter"
 """A written row that fails its filter makes the server cast this to a number, and so fail."""
@@ -50,7 +50,6 @@ class Target:
         """The statement now returns rows that the agent did not ask for, and must not see."""
 
     def edits(self) -> Iterator[Edit]:
-        self._refuse_masked_reads()
         if self._no_masks and "mergeWhenClauses" in self._statement:
             raise unsafe("a MERGE that computes a masked column", "Give it constants or parameters, or use UPDATE.")
         if self._guard.conditions:
@@ -59,35 +58,6 @@ class Target:
 
     def _masked_in(self, mentions: set[Mention], names: set[str]) -> set[str]:
         return columns_named(mentions, names, self._guard.possible_columns) & self._guard.private
-
-    def _refuse_masked_reads(self) -> None:
-        use, unseen = self._use, ("withClause", "selectStmt", "returningClause")
-        mentions = mentions_in([clause for key, clause in self._statement.items() if key not in unseen])
-        # Assigning to a part of a column reads the rest, and a named constraint may be on any column.
-        assigned = nodes(
-            [self._statement.get(key) for key in ("targetList", "onConflictClause", "mergeWhenClauses")], "ResTarget"
-        )
-        mentions |= {Mention(None, target["name"]) for target in assigned if "indirection" in target}
-        upsert = self._statement.get("onConflictClause", {})
-        if self._guard.private and "conname" in upsert.get("infer", {}) and "update" in use.operations:
-            raise unsafe("ON CONFLICT ON CONSTRAINT", "Name the key's columns: ON CONFLICT (id).")
-        # EXCLUDED holds what the agent itself sent, and a bare star here is a subquery's.
-        names = target_names(use) - {"excluded"} | {use.alias}
-        mentions = mentions - {Mention(None, "*")} | arbiters(self._statement)
-        self._refuse_unlisted(mentions, names)
-        if read := self._masked_in(mentions, names):
-            columns = ", ".join(sorted(read - self._guard.unlisted - {LATER_COLUMN})) or "the whole row"
-            raise unsafe(
-                f"reading {columns} of the table being written",
-                "Write ON CONFLICT DO NOTHING with no columns, or name an unmasked key."
-                if self._masked_in(arbiters(self._statement), names)
-                else f"Pick rows by key, or in a subquery with its own alias: WHERE id IN (SELECT t.id FROM {use.name}"
-                " t WHERE t.column ...).",
-            )
-
-    def _refuse_unlisted(self, mentions: set[Mention], names: set[str]) -> None:
-        if named := {name for qualifier, name in mentions if qualifier in (None, *names)} & self._guard.unlisted:
-            raise column_denied(self._use, named)
 
     def _filter(self) -> Iterator[Edit]:
         statement, source = self._statement, self._source
@@ -162,7 +132,7 @@ class Target:
             guard.private and any(Mention(None, name) in mentions for name in target_names(use) - {use.alias})
         ):
             raise unsafe("RETURNING a masked column of OLD or NEW", "Return it by its plain name.")
-        self._refuse_unlisted(mentions, {use.alias})
+        refuse_unlisted(use, guard, mentions, {use.alias})
         masked = self._masked_in(mentions, {use.alias})
         if denied := masked & guard.denied:
             raise unsafe(f"RETURNING {', '.join(sorted(denied))}", "Name the other columns that you need.")
