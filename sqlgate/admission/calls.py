@@ -21,7 +21,7 @@ from sqlgate.sql.outputs import Outputs, may_go_by
 from sqlgate.sql.rewrite import Edit
 
 Resolved = list[tuple[RelationUse, Relation]]
-_JUDGED_BY_ARGUMENT = ("set_config", "current_setting", "nextval", "setval", ALL_SETTINGS)
+JUDGED_BY_ARGUMENT = ("set_config", "current_setting", "nextval", "setval", ALL_SETTINGS)
 _OF_A_COLUMN = (["pg_get_serial_sequence"], ["pg_catalog", "pg_get_serial_sequence"])
 _FLOATS = {"float4", "float8"}
 _COMPARISONS = ("=", "<>", "<", ">", "<=", ">=")
@@ -61,7 +61,7 @@ class Calls:
         schemas: dict[tuple[Name, int], str | None] = {}
         for call in self.facts.calls:
             signature = (call.name, len(call.arguments))
-            if signature not in schemas or call.name.name in _JUDGED_BY_ARGUMENT:
+            if signature not in schemas or call.name.name in JUDGED_BY_ARGUMENT:
                 schemas[signature] = self._call(call)
             if schema := schemas[signature]:
                 self.pins.name(call.name, call.position, schema)

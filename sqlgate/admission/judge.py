@@ -16,8 +16,10 @@ from sqlgate.admission.privacy.masked_values import MaskedValues
 from sqlgate.admission.privacy.rewriter import Rewriter
 from sqlgate.admission.privacy.searches import Searches
 from sqlgate.admission.privacy.value_checks import has_marker, judge_value, scan_markers
+from sqlgate.admission.privileges import Privileges
 from sqlgate.admission.schema_changes import SchemaJudge
 from sqlgate.admission.setting_calls import check_bound_setting
+from sqlgate.admission.settings import POLICY
 from sqlgate.admission.unknown_columns import check_fields
 from sqlgate.admission.utility import judge_utility
 from sqlgate.admission.verdict import RESERVED_PREFIX, Admission, Effects
@@ -148,6 +150,7 @@ class Judge:
             schema.judge(facts.schema_change, facts.constants)
             rewriter.guard_schema_change({*schema.alters, *(destruction.oid for destruction in schema.destroys)})
         edits = rewriter.edits + lookups.edits + calls.edits + pins.edits + judge_utility(self.permissions, sql, facts)
+        edits += Privileges(self.permissions, facts, pins).edits()
         counters, attempts = bound_attempts(calls)
         edits += counters
         read, written = columns_used(self.catalog, facts, relations, reads)
@@ -175,6 +178,7 @@ class Judge:
             needs_server_settings=rewriter.needs_server_settings,
             not_in_copy=values.not_in_copy(),
             shadowed=calls.shadowed,
+            shows_policy=facts.kind is Kind.SHOW and (facts.target or "").lower() == POLICY,
         )
         if facts.kind is Kind.PREPARE:
             admission.stored = replace(admission, kind=Kind.QUERY, target=None)

@@ -18,6 +18,8 @@ WISHED_READ_ONLY: Final = "sqlgate.default_transaction_read_only"
 REASON, CONTEXT, TOKEN, DRY_RUN = (f"sqlgate.{name}" for name in ("reason", "context", "token", "dry_run"))
 FOR_THE_GATE: Final = {REASON: "", CONTEXT: "", TOKEN: "", DRY_RUN: "off"}
 """What an agent can tell the gate, with the defaults. The server keeps them, so they reset as others do."""
+POLICY: Final = "sqlgate.policy"
+"""The gate answers a SHOW of it, in the place of the server's answer to another."""
 TIMEOUTS: Final = {
     "statement_timeout": "statement",
     "lock_timeout": "lock",

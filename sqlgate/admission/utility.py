@@ -21,6 +21,8 @@ def judge_utility(permissions: Permissions, sql: bytes, facts: Facts) -> list[Ed
             raise Refusal("statement", "permission denied for LISTEN and NOTIFY", hint)
     elif facts.kind is Kind.SHOW:
         name = (facts.target or "").lower()
+        if name == settings.POLICY:
+            return [Edit(0, len(sql), ["SHOW server_version"])]
         settings.check_read(permissions.agent, permissions.catalog, name)
         if name == settings.READ_ONLY_DEFAULT:
             return [Edit(0, len(sql), [f"SHOW {settings.WISHED_READ_ONLY}"])]

@@ -244,6 +244,7 @@ class Admission:
     checks_parameters: bool = field(init=False)
     runs_another: bool = field(init=False)
     """It is an EXECUTE or a FETCH."""
+    shows_policy: bool = False
     routine: Routine | None = field(init=False)
     """Set if running it needs no question to the server first, so that a decoder may take it."""
 

@@ -122,6 +122,12 @@ class Accounts:
                 return self._with_retry_time(refusal, amounts, now)
         return None
 
+    def left(self, limit: Limit, now: float) -> int:
+        """What other workers have in hand counts as spent."""
+        self.settle()
+        key, window = budget_key(limit.quantity, limit.table), window_of(limit, self._agent)
+        return max(limit.amount - self._store.spent(self._name, key, window, now), 0)
+
     def give_back(self, amounts: Mapping[Limit, int]) -> None:
         for limit, amount in amounts.items():
             self._in_hand[limit] = self._in_hand.get(limit, 0) + amount

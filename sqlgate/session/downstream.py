@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Final
 
 from sqlgate.admission.permit import Statement
-from sqlgate.admission.settings import WISHED_READ_ONLY
+from sqlgate.admission.settings import POLICY, WISHED_READ_ONLY
 from sqlgate.admission.verdict import Quoting
 from sqlgate.errors import OVER_LIMIT, Refusal
 from sqlgate.integrity.delta import Ran, at_least
@@ -22,6 +22,7 @@ from sqlgate.session.meter import Meter
 from sqlgate.session.reports import TEXT_FIELDS, Fields
 from sqlgate.session.transaction import Transaction
 from sqlgate.sql.facts import Kind
+from sqlgate.trust.policy_summary import policy_summary
 from sqlgate.wire import messages
 from sqlgate.wire.messages import COMMAND_COMPLETE, ERROR, NOTICE, ROW_DESCRIPTION
 
@@ -100,10 +101,14 @@ class Downstream:
         if to_agent and not self.refused:
             if statement and statement.admission.kind is Kind.SHOW and whole.startswith(_WISH_COLUMN, 7):
                 whole = messages.message(ROW_DESCRIPTION, whole[5:7] + whole[7:].removeprefix(b"sqlgate."))
+            elif statement and statement.admission.shows_policy:
+                whole = messages.message(ROW_DESCRIPTION, whole[5:7] + POLICY.encode() + whole[whole.index(0, 7) :])
             self._emit_if_room(whole)
 
     def rows(self, execution: Execution, data: bytes, rows: int, size: int) -> None:
         """A run of rows, of which `data` may lack the end."""
+        if execution.statement.admission.shows_policy:
+            size = len(data := self._policy_row(execution.statement))
         if not self.refused and (refusal := self._room_to_buffer(size) or self._meter.rows(execution, rows, size)):
             self._stop(execution, refusal)
         if self.refused:
@@ -117,6 +122,13 @@ class Downstream:
                 self._emit(messages.error("01000", _REDACTED, severity="NOTICE"))
             data = scanned
         self._emit(data)
+
+    def _policy_row(self, statement: Statement) -> bytes:
+        name = self._journal.agent
+        summary = policy_summary(
+            name, statement.stamp.judge.permissions, self._meter.left, self._host.grants(name).open_requests()
+        )
+        return messages.data_row([summary.encode()])
 
     def rest_of_row(self, data: bytes) -> None:
         if self._owed:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Final
 
-from sqlgate.admission.verdict import Effects
+from sqlgate.admission.verdict import Effects, Limit
 from sqlgate.errors import Refusal
 from sqlgate.integrity.budgets import read_usage
 from sqlgate.integrity.results import pay_for_result, rows_granted
@@ -66,6 +66,9 @@ class Meter:
         """It belongs to no result, so only its own size meets a threshold."""
         effects = self._context.judge.unknown_cursor().effects.with_rows(1)
         return pay_for_result(effects, 0, 0, 1, size, self._accounts, self._clock())
+
+    def left(self, budget: Limit) -> int:
+        return self._accounts.left(budget, self._clock())
 
     def end_request(self) -> None:
         self._unowned_notices = self._unowned_size = 0

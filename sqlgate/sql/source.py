@@ -72,6 +72,13 @@ class Source:
                 return index
             index += 1
 
+    def delimiters(self, position: int) -> list[int]:
+        """The tokens round the arguments of the call that starts here: the brackets and the commas."""
+        found = [self.after_name(self.at(position))]
+        while len(found) == 1 or self.name(found[-1]) == COMMA:
+            found.append(self.find(found[-1] + 1, (COMMA,)))
+        return found
+
     def relation(self, node: Node) -> tuple[int, int]:
         """A RangeVar's tokens, with ONLY or a trailing star but without its alias."""
         first = self.at(node.get("location", 0))

@@ -49,6 +49,11 @@ class Grants:
         where = f"agent = ? AND fingerprint IN ({', '.join('?' * len(fingerprints))}) AND {_STANDING}"
         return next(iter(self._select(where, agent, *fingerprints, now)), None)
 
+    def open_requests(self, agent: str, now: float) -> list[Grant]:
+        """Those that are pending, or approved and not yet spent."""
+        where = "agent || '' = ? AND fingerprint <> '' AND status IN ('pending', 'approved') AND expires > ?"
+        return self._select(where, agent, now)
+
     def has_standing(self, agent: str, now: float) -> bool:
         # The concatenation picks the index on expiry, which skips the agent's month of closed requests.
         sql = f"SELECT 1 FROM grants WHERE agent || '' = ? AND fingerprint <> '' AND {_STANDING} LIMIT 1"

@@ -28,6 +28,9 @@ class AgentGrants:
             raise tokens.already_spent()
         return token.id
 
+    def open_requests(self) -> list[Grant]:
+        return self._store.grants.open_requests(self._agent, time.time())
+
     def earlier_hold(self, proposal: Proposal, delta: Allowance, *, is_over_budget: bool) -> Refusal | None:
         """Why it was held, where that still matters though it would not be held now.
 

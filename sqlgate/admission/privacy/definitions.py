@@ -15,7 +15,6 @@ from sqlgate.catalog.model import Relation
 from sqlgate.errors import Refusal
 from sqlgate.sql.facts import Call, Facts, Name
 from sqlgate.sql.rewrite import Edit
-from sqlgate.sql.source import COMMA
 
 _EQUALS: Final = "OPERATOR(pg_catalog.=)"
 _OF_A_BODY: Final = ("pg_get_functiondef", "pg_get_function_sqlbody", "pg_get_function_arg_default")
@@ -76,18 +75,12 @@ class Definitions:
         )
         return self._null_unless(call, int(name == "pg_get_expr"), is_visible, keeps_type=may_be_a_name)
 
-    def _bounds(self, call: Call) -> list[int]:
-        """The tokens that delimit its arguments: the brackets and the commas."""
-        source = self._pins.source
-        found = [source.after_name(source.at(call.position))]
-        while len(found) == 1 or source.name(found[-1]) == COMMA:
-            found.append(source.find(found[-1] + 1, (COMMA,)))
-        return found
-
     def _null_unless(self, call: Call, argument: int, condition: str, *, keeps_type: bool = False) -> list[Edit]:
         if argument >= len(call.arguments):
             return []
-        before, after = (self._pins.source.tokens[at] for at in self._bounds(call)[argument : argument + 2])
+        before, after = (
+            self._pins.source.tokens[at] for at in self._pins.source.delimiters(call.position)[argument : argument + 2]
+        )
         cast = "" if keeps_type else "::pg_catalog.oid"
         return [
             Edit(before.end, before.end, ["(SELECT f.oid FROM (SELECT ("]),
@@ -96,7 +89,7 @@ class Definitions:
 
     def _instead(self, call: Call, value: str, second_type: str = "") -> list[Edit]:
         """Puts an expression in the call's place."""
-        opening, *commas, closing = (self._pins.source.tokens[at] for at in self._bounds(call))
+        opening, *commas, closing = (self._pins.source.tokens[at] for at in self._pins.source.delimiters(call.position))
         if len(commas) > bool(second_type) or (call.name.name in _NEED_TWO_ARGUMENTS and not commas):
             return []  # the built-in takes no such arguments
         before, after = around_subquery(call.name.name, call.position, self._facts)

@@ -68,7 +68,7 @@ def _by_position(
 def _check(
     permissions: Permissions, use: RelationUse, relation: Relation, operation: ColumnOperation, columns: list[str]
 ) -> None:
-    if denied := _denied(permissions, relation, operation, columns):
+    if denied := unwritable(permissions, relation, operation, columns):
         message = f"permission denied: {operation} on column {', '.join(denied)} of {use.name}"
         hint = "The owner can list it under `columns` in the policy. A masked column is updatable only if listed."
         raise Refusal("column", f"{message}; leave it out of the statement", hint, position=use.node.get("location"))
@@ -76,14 +76,16 @@ def _check(
     catalog = permissions.catalog
     for view in catalog.reachable(relation, "source") if columns else ():
         for table in catalog.linked("source", view):
-            if _denied(permissions, table, operation, catalog.columns_read_by(view, table)):
+            if unwritable(permissions, table, operation, catalog.columns_read_by(view, table)):
                 message = (
                     f"permission denied: {operation} through {use.name} could reach a column that you may not write"
                 )
                 raise Refusal("column", f"{message}; write to its table")
 
 
-def _denied(permissions: Permissions, relation: Relation, operation: ColumnOperation, columns: list[str]) -> list[str]:
+def unwritable(
+    permissions: Permissions, relation: Relation, operation: ColumnOperation, columns: list[str]
+) -> list[str]:
     lists = permissions.updatable if operation == "update" else permissions.insertable
     if relation.oid in lists:
         return [name for name in columns if name not in lists[relation.oid]]

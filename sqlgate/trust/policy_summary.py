@@ -1,0 +1,107 @@
+"""The answer to `SHOW sqlgate.policy`: what an agent may do, and how much of it is left.
+
+It names only the tables and columns that the agent may use. A row filter's text could name others, so it is left out.
+"""
+
+import json
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
+from typing import Any, Final
+from weakref import WeakKeyDictionary
+
+from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.privacy.column_lists import matching
+from sqlgate.admission.rights import COLUMN_OPERATIONS, allowed_columns, operations_on
+from sqlgate.admission.verdict import Limit
+from sqlgate.catalog.model import Relation
+from sqlgate.policy.model import GUESSES, QUANTITIES, Agent, Thresholds
+from sqlgate.store.grants import Grant
+
+Json = dict[str, Any]
+Left = Callable[[Limit], int]
+_TABLES: Final = WeakKeyDictionary[Permissions, Json]()
+
+
+def policy_summary(name: str, permissions: Permissions, left: Left, requests: Iterable[Grant]) -> str:
+    agent = permissions.agent
+    if permissions not in _TABLES:
+        _TABLES[permissions] = _tables(permissions)
+    summary = {
+        "agent": name,
+        "tables": _TABLES[permissions],
+        "may_create": sorted(str(pattern) for pattern, operations in agent.tables.items() if "create" in operations),
+        "functions": list(map(str, agent.functions)),
+        "settings": agent.settings,
+        "thresholds": _limits(agent.thresholds, permissions, lambda limit: limit.amount),
+        "budgets": {
+            "window_seconds": agent.budgets.window,
+            **_limits(agent.budgets, permissions, lambda limit: {"limit": limit.amount, "left": left(limit)}),
+        },
+        **_conditions(agent),
+        "requests": [
+            {"id": each.id, "status": each.status, "rule": each.about["rule"], "expires": _moment(each.expires)}
+            for each in requests
+        ],
+    }
+    return json.dumps(summary)  # in ASCII, which every client encoding carries
+
+
+def _tables(permissions: Permissions) -> Json:
+    catalog = permissions.catalog
+    relations = (catalog.relations[relation.oid] for relation in catalog.defined.relations)
+    usable = (each for each in relations if each.kind in "rpvmf" and permissions.on(each))
+    return {
+        relation.full_name: _table(permissions, relation)
+        for relation in sorted(usable, key=lambda relation: relation.full_name)
+        if not (relation.is_partition and any(map(permissions.on, catalog.linked("parent", relation))))
+    }
+
+
+def _table(permissions: Permissions, relation: Relation) -> Json:
+    operations, guard = operations_on(permissions, relation), permissions.guards.get(relation.oid)
+    if blocked := permissions.blocked(relation):
+        return {"operations": [], "blocked": blocked.message}
+    if guard and guard.obstacle:
+        return {"operations": [], "blocked": f"its tables' rules cannot be applied: {guard.obstacle.way_forward}"}
+    lists = {"insert": permissions.insertable, "update": permissions.updatable}
+    columns = {}
+    for operation in (each for each in COLUMN_OPERATIONS if each in operations):
+        # A column that cannot be read is named only if the policy lists it for writing.
+        unnamed = guard.unlisted if guard and relation.oid not in lists.get(operation, ()) else ()
+        columns[operation] = [name for name in allowed_columns(permissions, relation, operation) if name not in unnamed]
+    table: Json = {"operations": sorted(operations), "columns": columns}
+    if guard and guard.kinds:
+        table["masks"] = guard.kinds
+    if guard and guard.fenced:
+        table["row_filter"] = True
+    return table
+
+
+def _limits(limits: Thresholds, permissions: Permissions, shown: Callable[[Limit], object]) -> Json:
+    """None stands for no limit."""
+    quantities = [*QUANTITIES, *[GUESSES] * ("searchable" in permissions.agent.masks.values())]
+    overall = {each: None if (most := limits.limit(each)) is None else shown(Limit(each, most)) for each in quantities}
+    tables = {}
+    for pattern, own in limits.tables.items():
+        if any(map(permissions.on, matching(permissions.catalog, pattern))):
+            amounts = ((each, most) for each in QUANTITIES if (most := own.limit(each)) is not None)
+            tables[str(pattern)] = {each: shown(Limit(each, most, str(pattern))) for each, most in amounts}
+    return overall | {"tables": tables}
+
+
+def _conditions(agent: Agent) -> Json:
+    """Those that the policy sets."""
+    review = agent.review.model_dump(include={"insert", "update", "delete", "risk"})
+    found = {
+        "statement_timeout_seconds": agent.timeouts.statement,
+        "max_cost": agent.max_cost,
+        "rate": agent.rate and {"statements": agent.rate.statements, "window_seconds": agent.rate.window},
+        "hours": {operation: [period.text for period in periods] for operation, periods in agent.hours.items()},
+        "time_zone": agent.hours and str(agent.time_zone),
+        "review": agent.review.is_on and review,
+    }
+    return {key: value for key, value in found.items() if value}
+
+
+def _moment(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"
