@@ -159,7 +159,8 @@ class ChainHistory:
             segment, self._seq, _ = line
             record = reader.decode(line)
             if record.seq == segment:
-                if segment == before or record.at >= wanted.until:
+                is_past = record.at >= wanted.until and not reader.returns_before(wanted.until, segment)
+                if segment == before or is_past:
                     break
                 on_segment()
             if isinstance(record, Statement | Event) and wanted.admits(record):

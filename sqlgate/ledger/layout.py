@@ -52,6 +52,9 @@ class Layout:
     def commit_log(self, chain: str) -> Path:
         return self.root / "commits" / f"{chain}.log"
 
+    def clock_steps(self, chain: str) -> Path:
+        return self.root / "clock" / f"{chain}.steps"
+
     def lock(self, name: str) -> Path:
         return self.root / "locks" / f"{name}.lock"
 

@@ -1,5 +1,6 @@
 """Streams a chain's records and details, also while it grows. Proving them is `verify`'s job."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Generator
 from hashlib import sha256
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, json
 
+from sqlgate.ledger import clock_steps
 from sqlgate.ledger.checkpoints import VERSION, AnyRecord, Checkpoint, decode_record
 from sqlgate.ledger.files import Damage
 from sqlgate.ledger.layout import Layout, reading, stored
@@ -83,11 +85,22 @@ class ChainReader:
     def segment_at(self, at: int) -> int:
         """The earliest segment that can hold records of this time or later."""
         segments = self.segments()
-        return segments[max(bisect_left(segments, at, key=lambda s: self.began(s, default=at)) - 1, 0)]
+        ordered = bisect_right(segments, self._ordered_up_to(at))
+        return segments[max(bisect_left(segments, at, hi=ordered, key=lambda s: self.began(s, default=at)) - 1, 0)]
 
     def place_at(self, at: int) -> Place:
         """Shortly before the first record of this time or later."""
-        return self._last_checkpoint(self.segment_at(at), lambda checkpoint: checkpoint.at < at)
+        last = self._ordered_up_to(at)
+        return self._last_checkpoint(self.segment_at(at), lambda each: each.at < at and each.seq <= last)
+
+    def _ordered_up_to(self, at: int) -> float:
+        """The record after which the clock first went back from that time or a later one."""
+        steps = clock_steps.read(self.layout, self.chain)
+        return min((step.seq for step in steps if step.latest_before >= at), default=math.inf)
+
+    def returns_before(self, at: int, seq: int) -> bool:
+        """Whether the clock went back to before that time, after that record."""
+        return any(step.seq >= seq and step.earliest_after < at for step in clock_steps.read(self.layout, self.chain))
 
     def place_of(self, seq: int) -> Place:
         """Shortly before that record."""

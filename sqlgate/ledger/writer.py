@@ -11,7 +11,7 @@ from time import time_ns
 
 from msgspec import json
 
-from sqlgate.ledger import manifest
+from sqlgate.ledger import clock_steps, manifest
 from sqlgate.ledger.checkpoints import VERSION, Checkpoint, seal
 from sqlgate.ledger.commit_log import CommitLog, restore
 from sqlgate.ledger.files import Appender, Damage, LedgerError, failing_as, locked, sync_folder
@@ -228,6 +228,8 @@ class Ledger:
         checkpoint = Checkpoint(
             self._signer.number, self._details.size, unsettled, v=VERSION, seq=seq, prev=self._hash, at=_now()
         )
+        if checkpoint.at < self._head.at:
+            clock_steps.note(self._layout, self.chain, self._head.seq, self._head.at, checkpoint.at)
         line, self._head = seal(self.chain, checkpoint, (self._segment, self._records.size), self._signer)
         self._lines += line + b"\n"
         self._seq, self._hash = seq, sha256(line).hexdigest()

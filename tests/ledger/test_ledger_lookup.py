@@ -96,3 +96,31 @@ def test_earlier_segments_are_left_unread_and_the_window_is_verified(state, monk
         refused = replay("--since", last.time)
         assert (refused.exit_code, refused.stdout, "does not verify" in refused.stderr) == (1, "", True)
         path.write_bytes(intact)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_window_is_whole_though_the_clock_went_back(tmp_path, monkeypatch, seed):
+    dice, now, times = random.Random(seed), START, []
+    monkeypatch.setattr(writer, "time_ns", lambda: now * 1000)
+
+    async def write():
+        nonlocal now
+        with opened(tmp_path) as ledger:
+            for _ in range(30):
+                now += dice.choice([60, 60, 60, 600, -500]) * 1_000_000
+                times.append(now)
+                ledger.append(statement())
+                if dice.random() < 0.5:
+                    ledger.begin_segment()
+                else:
+                    await ledger.sync()
+
+    def wrong_windows():
+        windows = [window for edge in times for window in (Filter(since=edge), Filter(until=edge))]
+        expected = {window: [timestamp(at) for at in times if window.since <= at < window.until] for window in windows}
+        return [window for window in windows if [row.time for row in history(tmp_path, window)] != expected[window]]
+
+    asyncio.run(write())
+    assert not wrong_windows()
+    Layout(tmp_path).clock_steps("gate-0").unlink()
+    assert wrong_windows()
