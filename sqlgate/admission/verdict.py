@@ -248,6 +248,11 @@ class Admission:
     routine: Routine | None = field(init=False)
     """Set if running it needs no question to the server first, so that a decoder may take it."""
 
+    @property
+    def named_key(self) -> bytes:
+        """The name that an EXECUTE or a FETCH gives."""
+        return (self.executes or self.target or "").encode()
+
     def __post_init__(self) -> None:
         effects, self.routine = self.effects, None
         self.checks_parameters = self.needs_server_settings or bool(

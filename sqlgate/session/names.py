@@ -74,16 +74,19 @@ class Names:
         admission = portal.statement.admission
         if portal.has_run or not admission.runs_another:
             return portal.named
-        if admission.executes is None:
-            return self.portal((admission.target or "").encode())
-        statement = self.prepared(admission.executes.encode()).statement
-        return Portal(statement, search_path=self._context.settings.search_path)
+        target = self._target(portal.statement) or self.prepared(admission.named_key)
+        if isinstance(target, Portal):
+            return target
+        return Portal(target.statement, search_path=self._context.settings.search_path)
+
+    def find_named(self, statement: Statement) -> Prepared | Portal | None:
+        """The prepared statement or the cursor that an EXECUTE or a FETCH names, if the gate knows of it."""
+        admission = statement.admission
+        return (self._portals if admission.executes is None else self._statements).get(admission.named_key)
 
     def _target(self, statement: Statement) -> Prepared | Portal | None:
         admission = statement.admission
-        if admission.executes is None:
-            return self.portal((admission.target or "").encode())
-        return self.find_prepared(admission.executes.encode())
+        return self.portal(admission.named_key) if admission.executes is None else self.find_named(statement)
 
     def check_target(self, portal: Portal) -> None:
         """Postgres 15 would read the rows of another statement or cursor as the first one's types, and may crash."""

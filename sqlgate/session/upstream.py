@@ -215,8 +215,8 @@ class Upstream:
         if statement and statement.admission.runs_another:
             self._before_describing(statement)
         source = statement
-        if statement and (executes := statement.admission.executes) and not statement.admission.explains:
-            named = self.find_prepared(executes.encode())
+        if statement and statement.admission.executes and not statement.admission.explains:
+            named = self._names.find_named(statement)
             source = named.statement if named else None
         hides_rows = bool(source and source.admission.effects.hides_rows)
         expected = Expected(DESCRIBED, for_agent=True, statement=statement, described=prepared, hides_rows=hides_rows)
@@ -224,15 +224,15 @@ class Upstream:
 
     def _before_describing(self, statement: Statement) -> None:
         """Postgres follows an EXECUTE or a FETCH to what it names, and crashes if that ends at a closed cursor."""
-        admission = statement.admission
-        key = (admission.executes or admission.target or "").encode()
-        named = self.find_prepared(key) if admission.executes else self.find_portal(key)
+        admission, named = statement.admission, self._names.find_named(statement)
         inner = named.statement.admission if named else None
         # A statement that executes itself has no columns, so the server stops there.
         if inner and inner.runs_another and not (admission.executes and inner.executes == admission.executes):
             raise Refusal("statement", "EXECUTE, FETCH and MOVE can name only a query", "Send the statement itself.")
         if admission.kind is Kind.FETCH and statement is not self._just_named and self._transaction.state is not FAILED:
-            self._pipeline.send(messages.describe(PORTAL, statement.stamp.encode(key)), Expected(DESCRIBED))
+            self._pipeline.send(
+                messages.describe(PORTAL, statement.stamp.encode(admission.named_key)), Expected(DESCRIBED)
+            )
 
     def close(self, subject: bytes, name: bytes) -> None:
         key, self._just_named = self.key(name), None
