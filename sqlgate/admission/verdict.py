@@ -150,8 +150,10 @@ class Effects:
     reads_catalog: bool = False
     overcounts: int | None = None
     """The table whose counters can exceed the truth: rows that move between partitions, or an upsert's."""
-    checked: int | None = None
-    """The filtered table whose written rows it checks itself."""
+    checked: dict[int, frozenset[str]] | None = None
+    """The filtered tables whose written rows it checks itself, each with the changes that those rows account for."""
+    strays_query: str = ""
+    """To be run right after it, if it cannot check them all: finds a written row that fails its filter."""
     counts_rows: bool = False
     """It counts those rows too, as it may get no command tag."""
     command: str = ""

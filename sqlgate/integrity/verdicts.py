@@ -124,24 +124,28 @@ def judge_filtered(step: dict[int, Counts], ran: Sequence[Ran], permissions: Per
     rows that a statement checked itself, or as `side_effects` allows."""
     catalog = permissions.catalog
     own = [each for each in ran if each.effects.checked]  # a step has runs of one such statement at most
-    table, credit = own[0].effects.checked if own else None, sum(each.rows for each in own)
-    asked = {operation for each in own for _, operation in each.effects.writes}
+    checked, credit = (own and own[0].effects.checked) or {}, sum(each.rows for each in own)
     for oid, counts in step.items():
-        if any(counts) and (guard := permissions.guards.get(oid)) and guard.conditions:
-            if blocked := permissions.blocked(guard.relation):
+        if not (any(counts) and (relation := catalog.relations.get(oid))):
+            continue
+        # An upsert's tag does not say how many of its rows were inserts, so all operations are paid for together.
+        paid = {
+            operation for table in catalog.reachable(relation, "parent") for operation in checked.get(table.oid, ())
+        }
+        changed: dict[str, int] = dict(zip(ROW_CHANGES, counts, strict=True))
+        credit -= sum(changed[operation] for operation in paid)  # also in a partition that has no filter
+        is_unpaid = False
+        if (guard := permissions.guards.get(oid)) and guard.conditions:
+            if blocked := permissions.blocked(relation):
                 return blocked
-            is_target = any(other.oid == table for other in catalog.reachable(guard.relation, "parent"))
-            listed = side_effects(permissions.agent, permissions.lineage(guard.relation))
-            # An upsert's tag does not say how many of its rows were inserts, so its operations are paid for together.
-            paid = asked if is_target and not asked <= listed else set()
-            changed: dict[str, int] = dict(zip(ROW_CHANGES, counts, strict=True))
-            credit -= sum(changed[operation] for operation in paid)
-            if credit < 0 or any(rows > 0 for operation, rows in changed.items() if operation not in paid | listed):
-                return rolled_back(
-                    "side_effect",
-                    f"a cascade, trigger or function would change {guard.relation.full_name} past its row filter",
-                    "Change those rows yourself first, or ask the owner, who can list it under `side_effects`.",
-                )
+            allowed = paid | side_effects(permissions.agent, permissions.lineage(relation))
+            is_unpaid = any(rows > 0 for operation, rows in changed.items() if operation not in allowed)
+        if credit < 0 or is_unpaid:
+            return rolled_back(
+                "side_effect",
+                f"a cascade, trigger or function would change {relation.full_name} past its row filter",
+                "Change those rows yourself first, or ask the owner, who can list it under `side_effects`.",
+            )
     return None
 
 

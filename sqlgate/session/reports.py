@@ -50,10 +50,7 @@ def as_refusal(execution: Execution, fields: Fields) -> Refusal | None:
         text = f"canceling statement due to statement timeout, which its risk of {execution.risk} has shortened"
         return Refusal("timeout", text, "Narrow the statement.", "57014")
     if execution.effects.checked and OUTSIDE_FILTER.encode() in message:
-        hint = "Write only rows that you could also read."
-        return Refusal("row_filter", "permission denied: the new row does not satisfy the row filter", hint).naming(
-            _written(execution)
-        )
+        return outside_filter(execution)
     if execution.effects.writes and (stored := _STORED_A_MASK(message)) and stored[0] in sent:
         return written_back(bytes.fromhex(stored[1].decode()).decode(errors="replace"))
     if REDACTED_IN_COPY in message and execution.statement.admission.not_in_copy:
@@ -66,6 +63,11 @@ def as_refusal(execution: Execution, fields: Fields) -> Refusal | None:
             if f"{qualified}(".encode() in message:
                 return calls.denied(function, ", and no other of that name fits these arguments")
     return None
+
+
+def outside_filter(execution: Execution) -> Refusal:
+    message = "permission denied: the new row does not satisfy the row filter"
+    return Refusal("row_filter", message, "Write only rows that you could also read.").naming(_written(execution))
 
 
 def _written(execution: Execution) -> list[str]:

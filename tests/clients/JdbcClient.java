@@ -2,7 +2,7 @@ import java.net.URI;
 import java.sql.*;
 import java.util.*;
 
-/** Usage: JdbcClient work|refusals URL. Prints a JSON array. */
+/** Usage: JdbcClient work|refusals|edit URL. Prints a JSON array. */
 public class JdbcClient {
     public static void main(String[] args) throws SQLException {
         URI url = URI.create(args[1]);
@@ -11,7 +11,8 @@ public class JdbcClient {
         try (Connection connection = DriverManager.getConnection(address, login[0], login[1])) {
             connection.setTransactionIsolation(Connection.TRANSACTION_REPEATABLE_READ);
             connection.setAutoCommit(false);
-            System.out.println(args[0].equals("work") ? work(connection) : refusals(connection));
+            if (args[0].equals("edit")) System.out.println(edit(connection));
+            else System.out.println(args[0].equals("work") ? work(connection) : refusals(connection));
         }
     }
 
@@ -44,6 +45,18 @@ public class JdbcClient {
         for (int run = 0; run < 8; run++) fetched += count(paged.executeQuery());
         connection.commit();
         return List.of(columns, foreignKeys, indexes, generated, undone, fetched);
+    }
+
+    /** The driver finds the table and its key from the result's columns. */
+    static List<Object> edit(Connection connection) throws SQLException {
+        ResultSet rows = connection
+                .createStatement(ResultSet.TYPE_SCROLL_INSENSITIVE, ResultSet.CONCUR_UPDATABLE)
+                .executeQuery("SELECT * FROM orders WHERE lower(status::text) <> '' ORDER BY id");
+        rows.next();
+        rows.updateString("note", "edited");
+        rows.updateRow();
+        connection.commit();
+        return List.of(rows.getInt("id"), '"' + rows.getMetaData().getTableName(1) + '"');
     }
 
     static List<Object> refusals(Connection connection) throws SQLException {

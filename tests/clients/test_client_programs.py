@@ -57,6 +57,16 @@ def test_pgjdbc(twins, pgjdbc):
     assert (generated, undone, fetched) == (20, 5, 240)
 
 
+def test_pgjdbc_updates_a_filtered_row_through_its_result_set(start_gate, shop, pgjdbc):
+    gate = start_gate("""[agents.a]
+        tables.orders = ["select", "update"]
+        row_filters.orders = "customer_id = 7"
+        masks."orders.customer_id" = "null"
+        """)
+    assert output(pgjdbc, "edit", gate.url("a")) == [25, "orders"]
+    assert shop.rows("SELECT id FROM orders WHERE note = 'edited'") == [(25,)]
+
+
 @pytest.mark.parametrize("client", ["django", "node", "pgjdbc"])
 def test_refusals(twins, request, client):
     assert output(request.getfixturevalue(client), "refusals", twins.url) == [DENIED, ROLLED_BACK, TICKETS]

@@ -246,8 +246,6 @@ def test_a_generated_column_hides_its_masked_source(gate):
     """),
 )
 def test_an_index_does_not_order_rows_by_a_masked_column(gate, name, sql):
-    if name == "filtered" and sql.startswith("MERGE"):
-        pytest.skip("MERGE into a filtered table is refused")
     client = gate.raw(name)
     client.query("SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off; BEGIN")
     client.query("SET enable_hashjoin = off")  # a hash table gives equal keys back in reverse

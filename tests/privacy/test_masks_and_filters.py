@@ -145,7 +145,6 @@ def test_stored_statements_are_guarded_too(gate, twin, script):
         "WITH moved AS (UPDATE orders SET customer_id = 8 WHERE id = 25) SELECT 1",
         "INSERT INTO orders (customer_id) VALUES (8)",
         "INSERT INTO events VALUES (1, 2026)",
-        "MERGE INTO orders USING scratch ON true WHEN MATCHED THEN DELETE",
         "COPY orders FROM STDIN",
         "EXPLAIN ANALYZE SELECT * FROM orders WHERE id = 1",
         "ALTER TABLE customers RENAME ssn TO open",

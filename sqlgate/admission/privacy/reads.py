@@ -15,7 +15,7 @@ from sqlgate.sql.grammar import Node, quote_name, strings
 from sqlgate.sql.leakproof import ColumnFinder, Pieces, safe_copies
 from sqlgate.sql.rewrite import Edit
 from sqlgate.sql.source import CLOSE, COMMA, OPEN, Source, nodes
-from sqlgate.sql.walk import from_items
+from sqlgate.sql.walk import from_items, returned
 
 _CANNOT_BE_GROUPED: Final = frozenset({"json", "xml", "jsonpath", "anyarray"})
 _PLAIN_SAMPLE: Final = frozenset({OPEN, CLOSE, COMMA, "ICONST", "FCONST", "SCONST", "PARAM", "REPEATABLE"})
@@ -178,6 +178,8 @@ class Substitution:
         """A star must not show the system columns that the subquery has gained, nor a column that is not grouped."""
         use, select = self._use, self._select
         items = select.get("fromClause", [])
+        if has_system_columns and mentions_in(returned(select)) & {(None, "*"), (use.alias, "*"), (None, use.alias)}:
+            raise unsafe("a star or a whole row in RETURNING beside a system column", "Name the columns.")
         values = [target["ResTarget"]["val"] for target in select.get("targetList", ())]
         stars = [v for v in values if strings(v.get("ColumnRef", {}).get("fields", []))[-1:] == ["*"]]
         others = mentions_in([value for value in values if value not in stars])

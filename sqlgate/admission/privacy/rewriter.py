@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import cached_property
 
-from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.permissions import ROW_CHANGES, Permissions, side_effects
 from sqlgate.admission.pins import Pins
 from sqlgate.admission.privacy.barriers import Barrier, Barriers
 from sqlgate.admission.privacy.definitions import Definitions
@@ -21,6 +21,7 @@ from sqlgate.admission.privacy.index_order import (
 from sqlgate.admission.privacy.masked_values import MaskedValues
 from sqlgate.admission.privacy.reads import Substitution, safe_columns
 from sqlgate.admission.privacy.stored_masks import holds_no_mask
+from sqlgate.admission.privacy.target_filter import TargetFilter
 from sqlgate.admission.privacy.target_reads import check_copy_condition, judge_target_reads
 from sqlgate.admission.privacy.upserts import judge_upsert
 from sqlgate.admission.privacy.writable import check_written_columns
@@ -52,8 +53,8 @@ class Rewriter:
         self.edits: list[Edit] = []
         self.hides_rows = self.counts_rows = self.avoids_index_scans = False
         self.guesses: Guesses | None = None
-        self.checked: int | None = None
-        """The filtered table whose every written row the statement checks."""
+        self.checked: dict[int, frozenset[str]] = {}
+        self.strays_queries: set[str] = set()
         self.replaced: set[int] = set()
         """The positions of the relations in whose place a subquery stands."""
 
@@ -229,8 +230,19 @@ class Rewriter:
         searched = {id(search.reference) for search in values.searches.found.values()}
         self.edits += judge_target_reads(use, guard, relations, searched)
         no_masks = holds_no_mask(use.alias, values.computed_for_masked(use) if guard.kinds else ())
-        target = Target(use, guard, self._catalog, self._source, joined, no_masks, in_with=bool(cte))
+        changes, is_alone = use.operations.intersection(ROW_CHANGES), sum(u.is_target for u, _ in relations) == 1
+        is_listed = changes <= side_effects(self._permissions.agent, self._permissions.lineage(guard.relation))
+        # All of a statement's writes share one count, so rows that need no excuse must not add to it.
+        needs_count = bool(guard.conditions and changes) and (is_alone or not is_listed)
+        given = use, guard, self._catalog, self._source, no_masks
+        target = Target(*given, needs_count=needs_count, is_alone=is_alone, in_with=bool(cte))
         self.edits += target.edits()
+        if guard.conditions:
+            self.edits += TargetFilter(use, guard, self._catalog, self._pins, joined).edits()
+            earlier = self.checked.get(guard.relation.oid, frozenset())
+            self.checked[guard.relation.oid] = earlier if is_listed else earlier | changes
+            self.counts_rows |= target.counts_rows
+            self.strays_queries |= {target.strays_query} - {""}
         self._renamed.add(guard.relation.name)
         if (
             target.adds_returning
@@ -241,10 +253,6 @@ class Rewriter:
         self.hides_rows |= target.adds_returning and not cte
         if self.hides_rows and self._facts.kind is Kind.COPY_OUT:
             raise unsafe("COPY of a write with no RETURNING", "Add RETURNING.")
-        if guard.conditions:
-            self.checked, self.counts_rows = guard.relation.oid, target.counts_rows
-            if sum(other.is_target for other, _ in relations) > 1:
-                raise unsafe(f"this write to {use.name} beside another in WITH", "Make it a statement of its own.")
 
     def _refuse_view(self, use: RelationUse, guard: Guard) -> None:
         if use.statement is None:

@@ -1,16 +1,18 @@
 """Guards the target of a writing statement, which no subquery can stand in for."""
 
 from collections.abc import Iterator
+from typing import Final
 
 from sqlgate.admission.privacy.guard import Guard, fails_with, unsafe
-from sqlgate.admission.privacy.reads import safe_columns, select_list
+from sqlgate.admission.privacy.late_checks import note_row, strays_among_noted, strays_by_scan
+from sqlgate.admission.privacy.reads import select_list
 from sqlgate.admission.privacy.target_reads import refuse_unlisted
 from sqlgate.catalog.model import Catalog
 from sqlgate.errors import Refusal
 from sqlgate.sql.columns import SYSTEM_COLUMNS, columns_named, mentions_in, target_names
 from sqlgate.sql.facts import Mention, RelationUse
+from sqlgate.sql.flow import called_in
 from sqlgate.sql.grammar import Node, quote_name, strings
-from sqlgate.sql.leakproof import ColumnFinder, Pieces, safe_copies
 from sqlgate.sql.rewrite import Edit
 from sqlgate.sql.source import COMMA, STAR, Source, nodes
 from sqlgate.sql.walk import returned
@@ -23,6 +25,7 @@ _COUNT_ROW = (
     f"pg_catalog.set_config('{CHECKED_ROWS}', pg_catalog.int8inc(pg_catalog.concat('0',"
     f" pg_catalog.current_setting('{CHECKED_ROWS}', true))::pg_catalog.int8)::pg_catalog.text, true)"
 )
+_MERGE_RETURNS_SINCE: Final = 170_000
 
 
 class Target:
@@ -32,53 +35,48 @@ class Target:
         guard: Guard,
         catalog: Catalog,
         source: Source,
-        joined: ColumnFinder,
         no_masks: str,
         *,
+        needs_count: bool,
+        is_alone: bool,
         in_with: bool,
     ) -> None:
-        """`no_masks` is a further condition to test on each written row, or empty."""
-        self._no_masks, self._in_with = no_masks, in_with
-        self._use, self._guard, self._catalog, self._source, self._joined = (use, guard, catalog, source, joined)
+        """`no_masks` is a further condition to test on each written row, or empty. `is_alone`: the statement has no
+        other write."""
+        self._no_masks, self._may_use_tag = no_masks, is_alone and not in_with
+        self._use, self._guard, self._catalog, self._source = use, guard, catalog, source
         self._statement = use.statement or {}
-        self._first = source.relation(use.node)[1]
-        self._returning = source.find(self._first, ("RETURNING",))
+        self._is_merge = "mergeWhenClauses" in self._statement
+        self._returning = source.find(source.relation(use.node)[1], ("RETURNING",))
         self._checks_rows = bool(guard.conditions and use.operations & {"insert", "update"})
-        may_lack_tag = in_with or returned(self._statement)  # a row limit can suspend it
-        self.counts_rows = bool(guard.conditions and may_lack_tag and guard.relation.kind != "v")
+        self.strays_query = ""
+        """See `late_checks`."""
+        if guard.conditions and self._is_merge and catalog.version < _MERGE_RETURNS_SINCE:
+            self._scan_instead(is_alone=is_alone)
+        elif self._checks_rows and not is_alone and guard.relation.kind != "v":
+            self.strays_query = strays_among_noted(guard, catalog)
+        may_lack_tag = not self._may_use_tag or returned(self._statement)  # a row limit can suspend it
+        self.counts_rows = bool(needs_count and may_lack_tag and guard.relation.kind != "v")
         self.adds_returning = bool(self._checks_rows or self.counts_rows or no_masks) and not returned(self._statement)
         """The statement now returns rows that the agent did not ask for, and must not see."""
 
     def edits(self) -> Iterator[Edit]:
-        if self._no_masks and "mergeWhenClauses" in self._statement:
+        if self._no_masks and self._is_merge:
             raise unsafe("a MERGE that computes a masked column", "Give it constants or parameters, or use UPDATE.")
-        if self._guard.conditions:
-            yield from self._filter()
         yield from self._guard_returning()
+
+    def _scan_instead(self, *, is_alone: bool) -> None:
+        """For a MERGE that can have no RETURNING."""
+        what = f"MERGE into {self._use.name} before PostgreSQL 17"
+        if not is_alone:  # its rows could not be counted
+            raise unsafe(f"{what}, beside a write in WITH,", "Make it a statement of its own.")
+        if self._checks_rows:
+            if self._guard.relation.has_row_security:  # which could hide a stray from the scan
+                raise unsafe(f"{what}, under row security,", "Use INSERT ... ON CONFLICT or UPDATE.")
+            self._checks_rows, self.strays_query = False, strays_by_scan(self._guard, self._catalog)
 
     def _masked_in(self, mentions: set[Mention], names: set[str]) -> set[str]:
         return columns_named(mentions, names, self._guard.possible_columns) & self._guard.private
-
-    def _filter(self) -> Iterator[Edit]:
-        statement, source = self._statement, self._source
-        if "mergeWhenClauses" in statement:
-            raise unsafe("MERGE into a filtered table", "Use INSERT ... ON CONFLICT, UPDATE or DELETE.")
-        if not self._use.operations & {"update", "delete"}:
-            return
-        first, where = self._first, statement.get("whereClause")
-        if upsert := statement.get("onConflictClause"):
-            first, where = source.find(source.at(upsert["location"]), ("DO",)), upsert.get("whereClause")
-        if where and "CurrentOfExpr" in where:
-            raise unsafe("WHERE CURRENT OF on a filtered table", "Name the row by its key.")
-        condition, end = self._guard.condition(self._use.alias), source.end_of(self._returning)
-        if not where:
-            yield Edit(end, end, [f" WHERE {condition}"])
-            return
-        own = safe_columns(self._use, self._guard, self._catalog, alone=True)
-        safe: Pieces = [] if upsert else safe_copies(where, source, own, self._joined)
-        start = source.tokens[source.find(first, ("WHERE",))].end
-        yield Edit(start, start, [f" {condition}", *safe, f" AND CASE WHEN {condition} THEN ("])
-        yield Edit(end, end, [") ELSE false END"])
 
     def _guard_returning(self) -> Iterator[Edit]:
         source, alias = self._source, quote_name(self._use.alias)
@@ -86,7 +84,8 @@ class Target:
         check = f"pg_catalog.concat({alias}.ctid, {_COUNT_ROW}) IS NOT NULL" if self.counts_rows else ""
         if self._checks_rows:
             passed, failure = check or "true", fails_with(OUTSIDE_FILTER)
-            check = f"CASE WHEN {self._guard.condition(self._use.alias)} THEN {passed} ELSE {failure} END"
+            later = f"WHEN {note_row(self._guard, self._use.alias)} THEN {passed} " if self.strays_query else ""
+            check = f"CASE WHEN {self._guard.condition(self._use.alias)} THEN {passed} {later}ELSE {failure} END"
         check = " AND ".join(filter(None, (check, self._no_masks)))
         if self.adds_returning:
             end = source.end_of(self._returning)
@@ -100,6 +99,9 @@ class Target:
                     before, after = self._wrapping({Mention(self._use.alias, name)}, check)
                     values.append(f"{before}{alias}.{quote_name(name)}{after}")
                     check = ""
+                if strings(item["val"]["ColumnRef"]["fields"]) == ["*"]:
+                    others = [f"{quote_name(name)}.*" for name in _names_in_star(self._other_items)]
+                    values = [*others, *values] if self._is_merge else [*values, *others]
                 yield Edit(start, end, [", ".join(values)])
             elif source.name(source.at(end) - 1) == STAR:  # several columns, which no scalar subquery can hold
                 if self._wrapping(mentions_in(item), "") != ("", ""):
@@ -115,14 +117,18 @@ class Target:
                 yield Edit(end, end, [after])
                 check = ""
         if check and not self.adds_returning:
-            if self._checks_rows or self._no_masks or self._in_with:
+            if self._checks_rows or self._no_masks or not self._may_use_tag:
                 raise unsafe("RETURNING only stars of other rows", "Return a column of the table too.")
             self.counts_rows = False
 
+    @property
+    def _other_items(self) -> list[Node]:
+        statement = self._statement
+        listed: list[Node] = statement.get("fromClause") or statement.get("usingClause", [])
+        return [statement["sourceRelation"]] if self._is_merge else listed
+
     def _star(self, item: Node) -> list[str] | None:
         parts = strings(item["val"].get("ColumnRef", {}).get("fields", []))
-        if parts == ["*"] and {"fromClause", "usingClause", "sourceRelation"} & self._statement.keys():
-            raise unsafe("RETURNING * with other tables", "Name the columns, or write alias.* for each table.")
         return self._guard.shown if parts[-2:] in (["*"], [self._use.alias, "*"]) else None
 
     def _wrapping(self, mentions: set[Mention], check: str) -> tuple[str, str]:
@@ -145,3 +151,21 @@ class Target:
         if not masked:
             return "(SELECT ", f"{where})"
         return "(SELECT ", f" FROM (SELECT {row} FROM (SELECT {names}{where}) AS {alias}) AS {alias})"
+
+
+def _names_in_star(items: list[Node]) -> Iterator[str]:
+    """The FROM items whose columns, one after another, are those of a bare star."""
+    for item in items:
+        ((kind, node),) = item.items()
+        if "alias" in node:
+            yield node["alias"]["aliasname"]
+        elif kind == "RangeVar":
+            yield node["relname"]
+        elif kind == "RangeTableSample":
+            yield from _names_in_star([node["relation"]])
+        elif kind == "JoinExpr" and not node.keys() & {"usingClause", "isNatural"}:
+            yield from _names_in_star([node["larg"], node["rarg"]])
+        elif len(calls := called_in(node)) == len(node.get("functions", ())) > 0:
+            yield calls[0][-1]
+        else:
+            raise unsafe("RETURNING * beside a USING join or a subquery with no name", "Give it an alias.")
