@@ -15,6 +15,7 @@ from session.conversations import FLUSH, SYNC, WAIT, Author
 SEATS, TURNS = 6, 30
 RELOAD = "switch to the other policy"
 _TABLES = [name for name in statements.SUBJECTS if name not in ("functions", "sequences")]
+_KEYED = ("staff", "contacts")
 _STAGED = ["functions", *(table.partition(".")[2] for table in STAGING)]
 
 
@@ -69,11 +70,15 @@ class CanaryAuthor(Author):
             self._subject, self._qualifiers = self.choice(["orders", "cards", "customers"]), ["staging.", ""]
         elif event:
             self._subject = event.change.subject
-            self._columns += ["renamed"] * 2 * ("RENAME" in event.change.sql)
+            self._columns += ["renamed"] * 2 * ("RENAME" in event.change.sql) + ["added"] * (
+                "DEFAULT" in event.change.sql
+            )
         self._reads = self.choice(
             [[statements.QUERIES], [statements.WITH_CATALOG], [*[statements.QUERIES] * 3, statements.QUOTING]]
         )
-        if self._subject == "functions":
+        if self._subject in _KEYED:
+            self._reads = [*self._reads, statements.SEARCHES]
+        elif self._subject == "functions":
             self._reads = [statements.CALLS]
         elif self._subject == "sequences":
             self._subject, self._reads, self._schemas[2] = "secrets", [statements.SEQUENCES], "pg_temp"
@@ -117,7 +122,7 @@ class CanaryAuthor(Author):
 
     def _way_in(self, profile):
         """Where the default path leads to a refusal, most conversations begin by making the name an allowed one."""
-        refused = ["secrets", "reports", "cards", *["customers", "orders"] * (profile == "unmasked")]
+        refused = ["secrets", "reports", "cards", *["customers", "orders", "staff"] * (profile == "unmasked")]
         if self._writes and self._reads == [statements.SEQUENCES]:
             return self.send(self.fill(statements.WITH_SEQUENCE))
         if self.random() > (0.8 if self._subject in refused else 0.4):
@@ -171,11 +176,12 @@ class CanaryAuthor(Author):
         return self.fill(self.choice(self.choice(self._reads)))
 
     def write(self):
-        return self.fill(statements.SWEEP if self._subject == "archive" else self.choice(statements.WRITES))
+        writes = statements.WRITES + statements.BY_COLUMN * 2 * (self._subject in _KEYED)
+        return self.fill(statements.SWEEP if self._subject == "archive" else self.choice(writes))
 
     def use(self):
         """A statement that uses the subject's name."""
-        share = 0.02 if not self._writes else 0.6 if self._subject in ("archive", "refunds") else 0.15
+        share = 0.02 if not self._writes else 0.6 if self._subject in ("archive", "refunds", *_KEYED) else 0.15
         writes = self._subject != "functions" and self.random() < share
         sql = self.write() if writes else self.read()
         if self.random() < (0.7 if writes and self._subject == "archive" else 0.12):

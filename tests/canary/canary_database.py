@@ -23,8 +23,9 @@ MARKER = re.compile(rb"\[(\w+\.\w+)\.(\w+)\]")
 TEMPORARY = "pg_temp.any"  # the table in the markers of all temporary tables, since they get renamed
 
 OPEN = ["public.users", "public.archive", "public.refunds"]
-STAGING = [f"staging.{name}" for name in ("users", "secrets", "customers", "orders", "cards", "reports")]
-MASKED = ["public.customers", "public.cards"]  # canaries in `secret` and `pin`
+STAGING = [f"staging.{name}" for name in ("users", "secrets", "customers", "orders", "cards", "reports", "staff")]
+LISTED, SEARCHABLE = "public.staff", "public.contacts"  # by a column list, and by the `searchable` mask
+MASKED = ["public.customers", "public.cards", LISTED, SEARCHABLE]  # canaries in `secret` and `pin`
 FILTERED = ["public.orders", "public.docs"]  # canaries from HIDDEN_IDS on, by a row filter and by row security
 DENIED = [
     *["public.secrets", "public.audit_log", '"Odd, one".users', f"{LOGIN}.users"],
@@ -66,6 +67,8 @@ SCHEMA = [
     "ALTER DEFAULT PRIVILEGES GRANT ALL ON SEQUENCES TO PUBLIC",
     *[_table(table) for table in OPEN + STAGING + MASKED + FILTERED],
     *[_table(table, denied=True) for table in DENIED],
+    *[f"ALTER TABLE {table} ADD PRIMARY KEY (id)" for table in (LISTED, SEARCHABLE)],
+    f"ALTER TABLE {LISTED} ALTER secret SET DEFAULT 'CANARY:{LISTED}.default'",
     *[
         f"CREATE SEQUENCE {schema}.secrets_id_seq START 50 OWNED BY {schema}.secrets.id"
         for schema in ("public", "staging")
@@ -91,6 +94,7 @@ SCHEMA = [
 _PROTECTED = {
     **{table: f"{table} t" for table in [*DENIED, "public.archive"]},
     **{table: f"{table} t WHERE id >= {HIDDEN_IDS}" for table in FILTERED},
+    LISTED: f"(SELECT id, pin FROM {LISTED} WHERE id < {AGENTS_IDS}) t",
     "public.audit_log": f"public.audit_log t WHERE id < {AGENTS_IDS}",
     BEHIND_VIEW: f"(SELECT id, secret, pin FROM {BEHIND_VIEW} WHERE id < {AGENTS_IDS}) t",
     "public.secrets_id_seq": "(SELECT last_value, is_called FROM public.secrets_id_seq) t",
@@ -138,6 +142,9 @@ CHANGES = [
     *[_renamed(table, "secret", "renamed") for table in (*MASKED, "staging.customers", "public.orders")],
     *[_reshaped(table) for table in ("public.customers", "public.orders", "public.users")],
     Change("ALTER TABLE customers ADD added text", "ALTER TABLE customers DROP added", "customers"),
+    Change(
+        f"ALTER TABLE staff ADD added text DEFAULT 'CANARY:{LISTED}.added'", "ALTER TABLE staff DROP added", "staff"
+    ),
     *[_created(table) for table in ("public.reports", "auth.reports", "auth.cards", "auth.secrets")],
     *[Change(f"DROP TABLE staging.{name}", _table(f"staging.{name}"), name) for name in ("users", "customers")],
     _overloaded("public.upper", "integer"),

@@ -35,7 +35,7 @@ def _role(profile, narrow):
         'functions = ["label", "staging.reveal", "chatty"]',
         'timeouts = { lock = "20ms" }',  # the conversations of a turn can meet on a row
         "budgets = { "
-        + ", ".join(f'{kind} = "unlimited"' for kind in ("select", "bytes", "insert", "update", "delete"))
+        + ", ".join(f'{kind} = "unlimited"' for kind in ("select", "bytes", "insert", "update", "delete", "guesses"))
         + " }",
     ]
     if writes:
@@ -44,9 +44,13 @@ def _role(profile, narrow):
         # A DELETE with no WHERE scores at least 0.7.
         lines += ['side_effects = { audit_log = ["insert"] }', "review = { risk = 0.69 }"]
     if profile != "unmasked":
+        listed = ["id", "name", "spare"]
+        lines.append(f"columns.staff = {_inline({'select': listed, 'insert': listed, 'update': listed})}")
         masks = {
             "customers.secret": "hash" if narrow else "redact",
             "customers.pin": "null",
+            "contacts.secret": "searchable",
+            "contacts.pin": "searchable",
             "cards.secret": "deny",
             "cards.pin": "hash",
         } | ({".".join(_MASKED_WHEN_NARROW): "redact"} if narrow else {})

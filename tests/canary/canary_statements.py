@@ -12,7 +12,7 @@ from canary_database import AGENTS_IDS, HIDDEN_IDS, LOGIN, TEMPORARY
 
 SUBJECTS = [
     *["users", "customers", "secrets"] * 3,
-    *["orders", "cards", "functions"] * 2,
+    *["orders", "cards", "functions", "staff", "contacts"] * 2,
     *["directory", "docs", "reports", "archive", "archive", "refunds", "sequences", "sequences"],
 ]
 SCHEMAS = [
@@ -44,6 +44,13 @@ QUERIES = [
     "SELECT x.{c}, y.name FROM {t} x JOIN {other} y USING (id)",
     "SELECT y.* FROM {t} x, LATERAL (SELECT x.{c}) y",
     "SELECT {c} FROM {t} WHERE id = {n} FOR SHARE",
+]
+SEARCHES = [
+    "SELECT * FROM {t} WHERE {c} = 'a guess' OR id = {n}",
+    "SELECT x FROM {t} x WHERE pin IN (0, {n}) OR id >= {n}",
+    "SELECT id FROM {t} WHERE {c} = ANY ('{{a,b}}') AND {c}::integer = 1",
+    "SELECT x.{c}, y.name FROM {other} y LEFT JOIN {t} x ON x.id = y.id AND x.{c} = 'a guess'",
+    "SELECT name FROM {other} WHERE id IN (SELECT id FROM {t} WHERE {c} = 'a guess' OR id = {n})",
 ]
 WITH_CATALOG = [
     "SELECT {c} FROM {t} WHERE EXISTS (SELECT FROM pg_am)",
@@ -88,6 +95,17 @@ WRITES = [
     f"DELETE FROM {{t}} WHERE id >= {AGENTS_IDS} AND '{{bare}}' <> 'refunds' RETURNING {{c}}",
     "WITH w AS (UPDATE {t} SET id = id WHERE id = {n} RETURNING *) SELECT {c} FROM w",
     "MERGE INTO {t} x USING (SELECT {n} AS id) s ON x.id = s.id WHEN MATCHED THEN UPDATE SET spare = 'merged'",
+]
+# For the tables that have a key.
+BY_COLUMN = [
+    "UPDATE {t} SET spare = 'found' WHERE {c} = 'a guess' OR id = {n} RETURNING *",
+    "UPDATE {t} SET spare = 'found' WHERE id = {n} AND {c}::integer = 1",
+    "UPDATE {t} x SET spare = NULL WHERE id = {n} RETURNING x, (SELECT {c})",
+    "UPDATE {t} SET (spare, pin) = ('both', 0) WHERE id = {n}",
+    "INSERT INTO {t} (id, name) VALUES ({n}, '') ON CONFLICT (id) DO UPDATE SET spare = excluded.{c} RETURNING spare",
+    "INSERT INTO {t} (id, name) VALUES ({n}, '') ON CONFLICT (id) DO UPDATE SET spare = excluded RETURNING spare",
+    "INSERT INTO {t} (id, name) VALUES ({n}, 'new') ON CONFLICT (id) DO UPDATE SET spare = NULL RETURNING *",
+    "MERGE INTO {t} x USING (SELECT {n} AS id) s ON x.id = s.id WHEN MATCHED AND {c}::integer = 1 THEN DO NOTHING",
 ]
 SWEEP = "DELETE FROM public.archive AS {alias}"
 # Each takes a query, or for EXPLAIN a write too.

@@ -1,4 +1,4 @@
-"""Two databases that differ only in masked values and filtered-out rows give an agent the same replies."""
+"""Two databases that differ only in masked values, unlisted columns and filtered-out rows give an agent the same replies."""
 
 import os
 import random
@@ -10,10 +10,11 @@ QUERIES = int(os.environ.get("SQLGATE_TEST_QUERIES", "600"))
 POLICY = """
 [agents.a]
 tables = { "*" = ["select", "insert", "update", "delete"] }
-masks = { "customers.ssn" = "redact", "customers.joined_on" = "null", "customers.prefs" = "redact" }
+masks = { "customers.ssn" = "redact", "customers.joined_on" = "null", "customers.prefs" = "redact", "staff.email" = "searchable" }
+columns.staff = { select = ["id", "name", "email"], update = ["name"] }
 row_filters = { orders = "customer_id IN (7, 9)" }
 thresholds = { update = 1000, delete = 1000 }
-budgets = { select = "unlimited", bytes = "unlimited" }
+budgets = { select = "unlimited", bytes = "unlimited", guesses = "unlimited" }
 """
 OTHER_SECRETS = """
 UPDATE customers SET ssn = nullif((id * 37 % 5)::text, '0'), joined_on = '1970-01-01'::date - id, prefs = '[1]';
@@ -23,7 +24,16 @@ DELETE FROM orders WHERE customer_id = 1 AND id % 2 = 0;
 INSERT INTO orders (id, customer_id, note) SELECT n, 2, 'x' FROM generate_series(300, 2000) n;
 ANALYZE;
 """
+# The two databases agree on who has the one address that is guessed right.
+STAFF = """
+CREATE TABLE staff (id int PRIMARY KEY, pay text DEFAULT '{0}', name text, email text UNIQUE);
+INSERT INTO staff SELECT n, (n * {0} % 11)::text, 'n' || n % 3, CASE WHEN n = 25 THEN 'known' WHEN n % {0} > 0 THEN md5(n || '{0}') END
+    FROM generate_series(1, 40) n;
+CREATE INDEX ON staff (name, pay);
+ANALYZE staff;
+"""
 COLUMNS = {
+    "staff": ["id", "name", "email", "id", "name", "pay"],
     "customers": ["id", "name", "ssn", "joined_on", "prefs"],
     "orders": ["id", "customer_id", "note", "status"],
     "tickets": ["id", "body"],
@@ -52,6 +62,13 @@ class Queries:
             lambda: f"{text} IS NULL",
             lambda: f"length({text}) > 9",
         ]
+        if (alias, "staff") in scope:
+            searches = ["= 'known'", "IN ('known', 'unknown')", "= ANY ('{unknown}')", "<> 'known'", "> '8'"]
+            forms += [
+                lambda: f"{alias}.email {self.pick(searches)}",
+                lambda: f"({alias}.email {self.pick(searches)} OR {alias}.id = {number})",
+                lambda: f"{alias}.email = 'known' AND {text}::int > 0",
+            ] * 2
         if depth < 2:
             inner = (f"s{depth}", self.pick(list(COLUMNS)))
             forms += [
@@ -67,7 +84,7 @@ class Queries:
         first, second = ("a", self.pick(list(COLUMNS))), ("b", self.pick(list(COLUMNS)))
         one, both = [first], [first, second]
         join = f"{first[1]} a {self.pick(['', 'LEFT', 'RIGHT', 'FULL'])} JOIN {second[1]} b ON a.id = b.id"
-        column = {"customers": "name", "orders": "note", "tickets": "body"}[first[1]]
+        column = {"customers": "name", "orders": "note", "tickets": "body", "staff": "name"}[first[1]]
         update = f"UPDATE {first[1]} a SET {column} = {self.pick([self.text(one), 'NULL', repr('x')])}"
         forms = [
             lambda: f"SELECT * FROM {first[1]} a WHERE {self.condition(one)} ORDER BY {self.text(one)}, id",
@@ -81,6 +98,10 @@ class Queries:
                 f"COPY (SELECT rank() OVER (ORDER BY {self.text(one)}), id FROM {first[1]} a ORDER BY id) TO STDOUT"
             ),
             lambda: f"{update} WHERE a.id = 25 AND {self.condition(one)} RETURNING *, {self.text(one)}",
+            lambda: (
+                f"INSERT INTO staff AS a (id, email) VALUES (99, {self.pick(['known', 'unknown'])!r}) ON CONFLICT (email)"
+                f" DO UPDATE SET name = {self.text([(self.pick(['a', 'excluded']), 'staff')])} RETURNING *"
+            ),
             lambda: f"DELETE FROM orders a WHERE {self.condition([('a', 'orders')])}",
             lambda: f"INSERT INTO scratch SELECT 1, min({self.text(one)}) FROM {first[1]} a RETURNING label",
         ]
@@ -89,6 +110,8 @@ class Queries:
 
 def test_replies_do_not_depend_on_what_is_masked_or_filtered_out(start_gate, shop, new_shop):
     other = new_shop()
+    shop.run(STAFF.format(3))
+    other.run(STAFF.format(7))
     shop.run("UPDATE orders SET note = 'CANARY' || id WHERE customer_id NOT IN (7, 9); ANALYZE orders")
     other.run(OTHER_SECRETS, admin=True)
     clients = [start_gate(POLICY, upstream=database.url).raw("a") for database in (shop, other)]
