@@ -62,7 +62,7 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter, attempts: 
         strays_query=" UNION ALL ".join(sorted(rewriter.strays_queries)),
         counts_rows=rewriter.counts_rows,
         command="" if facts.explains or sum(use.is_target for use in facts.relations) > 1 else facts.command,
-        hides_rows=rewriter.hides_rows,
+        hides_rows=rewriter.hides_rows and not facts.explains,
         fenced=rewriter.fenced,
         avoids_index_scans=rewriter.avoids_index_scans,
         quoting=_quoting(permissions, facts, relations, targets),
@@ -190,5 +190,4 @@ def planned_only(effects: Effects) -> Effects:
         attempts=None,
         copying=None,
         counts_rows=False,
-        hides_rows=False,
     )

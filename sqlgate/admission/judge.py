@@ -17,6 +17,7 @@ from sqlgate.admission.privacy.rewriter import Rewriter
 from sqlgate.admission.privacy.searches import Searches
 from sqlgate.admission.privacy.value_checks import has_marker, judge_value, scan_markers
 from sqlgate.admission.privileges import Privileges
+from sqlgate.admission.returning import hidden_returning
 from sqlgate.admission.schema_changes import SchemaJudge
 from sqlgate.admission.setting_calls import check_bound_setting
 from sqlgate.admission.settings import POLICY
@@ -75,8 +76,7 @@ class Judge:
             if len(statements) > 1:
                 spans = tuple(Span(*grammar.span(statement, sql)) for statement in statements)
                 return Admission(Kind.SCRIPT, text, statements=spans)
-            tree = statements[0]["stmt"] if statements else {}
-            admission, key = self._admit(sql, shape, tree, text)
+            admission, key = self._admit(sql, shape, statements[0] if statements else {}, text)
         except Refusal as refusal:
             return Admission(Kind.QUERY, text, refusal.with_traceback(None))
         if len(sql) <= LARGE:
@@ -120,7 +120,8 @@ class Judge:
             # Hits are not tracked, to keep them fast; a busy shape is soon judged and stored again.
             self._cache, self._cached_bytes = {}, 0
 
-    def _admit(self, sql: bytes, shape: bytes, tree: Node, text: str) -> tuple[Admission, bytes]:
+    def _admit(self, sql: bytes, shape: bytes, statement: Node, text: str) -> tuple[Admission, bytes]:
+        tree = statement.get("stmt", {})
         facts = facts_of(tree) if tree else Facts(Kind.EMPTY)
         if facts.kind is not Kind.SHOW:
             for name in (facts.target, facts.executes):
@@ -155,6 +156,9 @@ class Judge:
         edits += counters
         read, written = columns_used(self.catalog, facts, relations, reads)
         effects = replace(effects_of(calls, schema, rewriter, attempts), columns_read=read, columns_written=written)
+        if effects.writes and (hidden := hidden_returning(calls, tree, grammar.span(statement, sql)[1], effects)):
+            edit, effects = hidden
+            edits.append(edit)
 
         for_shape = facts.kind is Kind.QUERY and not facts.constants.were_read and len(sql) <= LARGE and is_sound(shape)
         admission = Admission(

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from sqlgate.admission.risk import NO_RISK, Risk
 from sqlgate.errors import Refusal
+from sqlgate.rows.trail import Returning
 from sqlgate.sql.facts import Kind, Setting
 from sqlgate.sql.rewrite import Rewrite, Span
 
@@ -159,7 +160,8 @@ class Effects:
     command: str = ""
     """The first word of its command tag, if it is a query or a lone write."""
     hides_rows: bool = False
-    """The check comes back as rows, which the agent did not ask for."""
+    """All of its RETURNING is the gate's, so the agent expects no rows."""
+    returning: Returning | None = None
     fenced: bool = False
     avoids_index_scans: bool = False
     """One could give its rows in the order of a hidden column."""
@@ -173,6 +175,11 @@ class Effects:
     attempts: Attempts | None = None
     copying: Copying | None = None
     guesses: Guesses | None = None
+
+    @property
+    def if_adding_columns(self) -> "Effects | None":
+        """Itself, if the result has columns that the agent must not see."""
+        return self if self.returning or self.hides_rows else None
 
     def running(self, stored: "Effects") -> "Effects":
         """The effects of an EXECUTE, whose arguments have these, of a statement that has those."""
@@ -264,7 +271,7 @@ class Admission:
         if self.plain and not (self.checks_parameters or effects.reads_catalog or effects.avoids_index_scans):
             if not effects.needs_write:
                 self.routine = Routine.READ
-            elif effects.needs_measurement and not (effects.sweeps or effects.hides_rows):
+            elif effects.needs_measurement and not effects.sweeps:
                 self.routine = Routine.WRITE
         elif "bare" in self.options:
             self.routine = Routine.BEGIN if self.kind is Kind.BEGIN else Routine.COMMIT

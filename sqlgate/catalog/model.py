@@ -134,6 +134,8 @@ class Document(Struct):
     version: int = GRAMMAR_VERSION
     encoding: str = "UTF8"
     role: str = ""
+    roles: dict[str, tuple[bool, bool, list[str]]] = {}
+    """Whether each is a superuser, and bypasses row security; and the roles whose rights it inherits."""
     temp_schema: str | None = None
     schemas: dict[str, bool] = {}
     toast: Sequence[int] = ()

@@ -301,6 +301,10 @@ _STATE: Final = f"""'temp_schema', nullif(pg_my_temp_schema(), 0)::regnamespace,
 
 # Read again with owner 0. A schema that has just been dropped has NULL for its privileges.
 _REST: Final = f"""{_output_names(_USER)}, 'role', current_user,
+    'roles', (SELECT json_object_agg(rolname, json_build_array(rolsuper, rolbypassrls, ARRAY(
+            SELECT DISTINCT pg_get_userbyid(roleid) FROM pg_auth_members
+            WHERE member = r.oid AND pg_has_role(r.oid, roleid, 'USAGE') ORDER BY 1)) ORDER BY oid)
+        FROM pg_roles r WHERE pg_has_role(oid, 'MEMBER')),
     'has_citus', EXISTS (SELECT FROM pg_extension WHERE extname = 'citus'),
     'has_table_access_methods', EXISTS (SELECT FROM pg_am WHERE amtype = 't' AND amname <> 'heap'),
     'schemas', (SELECT json_object_agg(nspname, has_schema_privilege(oid, 'USAGE') IS TRUE ORDER BY oid)

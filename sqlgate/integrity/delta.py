@@ -55,6 +55,8 @@ class Delta:
     """The changes that gate 1 admitted, by table: through a view, or by a schema change."""
     schema_changes: tuple[str, ...] = ()
     is_lower_bound: bool = False
+    tuples: Mapping[int, Counts] = field(default_factory=dict)
+    """What the counters of each lasting table gained, uncorrected. Only a live transaction has them."""
 
     def operations(self) -> set[str]:
         return {operation for operations in self.by_name.values() for operation in operations}

@@ -194,7 +194,12 @@ class Tally:
                 rows[table] = rows.get(table, NONE).plus(Counts(*(max(count, 0) for count in counts)))
                 if step.catalogs and oid not in before.relations and not after.is_marked("chunk", oid):
                     asked.add((table.lineage[0], "insert"))  # CREATE TABLE AS fills what it makes
-        self.delta = replace(self.delta, rows=rows, asked=frozenset(asked))
+        tuples = dict(self.delta.tuples)
+        for oid, counts in step.tables.items():
+            table_now = after.relations.get(oid)
+            if table_now and table_now.kind == "r" and max(counts) > 0 and not (table_now.temporary or oid in upkeep):
+                tuples[oid] = tuples.get(oid, NONE).plus(Counts(*(max(count, 0) for count in counts)))
+        self.delta = replace(self.delta, rows=rows, asked=frozenset(asked), tuples=tuples)
         return (
             storage.judge_writes(step.tables, step.uncounted, before, after)
             or storage.judge_destroyed((oid for oid, _ in destroyed), before)

@@ -3,15 +3,18 @@
 The queries expect `SETTINGS`. Their parameters are text, and their columns are text or bytea.
 """
 
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from msgspec import Struct
 
-from sqlgate.rows.model import TEXT_SETTINGS
+from sqlgate.catalog.model import Relation
+from sqlgate.rows.model import TEXT_SETTINGS, Pair, TableRows
 from sqlgate.sql.grammar import quote_name
 
 SETTINGS: Final = TEXT_SETTINGS | {
     "client_encoding": "UTF8",
+    "client_min_messages": "error",  # a statement's log entry has its parameters
+    "log_parameter_max_length_on_error": "0",
     "jit": "off",
     "max_parallel_workers_per_gather": "0",
     "plan_cache_mode": "force_generic_plan",
@@ -55,6 +58,8 @@ _TYPED: Final = "WITH parameters AS (SELECT $1::text, $2::text, $3::text, $4::te
 _AGE: Final = "(SELECT age($1::xid8::xid))"
 _FULL_XMIN: Final = f"($1::int8 + {_AGE} - age(t.xmin))"
 _NEVER_SEEN: Final = "(SELECT pg_snapshot_xmax(pg_current_snapshot())::text::int8)"
+_OLDEST_UNSEEN: Final = """(SELECT pg_snapshot_xmin(pg_current_snapshot())::text
+    WHERE NOT starts_with(current_setting('transaction_isolation'), 'read '))"""
 FURTHEST_SUBTRANSACTION: Final = 1 << 24
 _IS_OWN: Final = f"""CASE WHEN age(t.xmin) > {_AGE} THEN false
     WHEN {_FULL_XMIN} >= {_NEVER_SEEN} THEN {_FULL_XMIN} < $1::int8 + {FURTHEST_SUBTRANSACTION}
@@ -97,6 +102,9 @@ class Layout(Struct, frozen=True, gc=False):
     """Its own primary key, if that is checked at once."""
     links: tuple[Link, ...]
 
+    def table_rows(self, top: Relation, pairs: list[Pair], gap: str, **facts: Any) -> TableRows:
+        return TableRows(top.oid, top.schema, top.name, self.columns, self.types, self.key, pairs, gap, **facts)
+
 
 class Queries:
     """Those that give rows give a ctid, an xmax and the row's text, which is NULL once $2 bytes have been sent.
@@ -107,9 +115,7 @@ class Queries:
     def __init__(self, layout: Layout, oid: int, name: str, top_name: str, encoding: str) -> None:
         self._layout, self._oid = layout, oid
         # Rights on a partitioned table do not extend to naming its partitions.
-        self._from = (
-            f"FROM ONLY {name} t WHERE true" if layout.can_read else f"FROM {top_name} t WHERE t.tableoid = {oid}"
-        )
+        self._from = f"FROM {f'ONLY {name}' if layout.can_read else top_name} t WHERE t.tableoid = {oid}"
         is_in_order = layout.own_columns == layout.columns or not layout.can_read
         row = "t.*" if is_in_order else f"ROW({', '.join(f't.{quote_name(column)}' for column in layout.columns)})"
         self._select = f"SELECT t.ctid, t.xmax, convert_to(concat({row}), '{encoding}') {self._from}"
@@ -154,8 +160,16 @@ class Queries:
         return f"""{_TYPED} SELECT t.ctid::text, t.xmax::text, NULL::bytea {self._from}
             AND {_ON_PAGES} AND {_MAY_BE_REPLACED.format(self._oid)}"""
 
+    def newer(self) -> str:
+        """For the witness: the rows at the ctids in $3 that transaction $1, or a later one, has written."""
+        return self._rows(f"t.ctid = ANY ($3::tid[]) AND age(t.xmin) BETWEEN 0 AND {_AGE}")
+
     def successors(self) -> str:
-        """For the writer: those of the ctids in $3 at which it sees no row, and where it sees that row's latest."""
+        """For the writer: those of the ctids in $3 at which it sees no row, and where it sees that row's latest.
+
+        Unless it reads committed rows, also the oldest transaction whose rows it may not see.
+        """
         latest = f"currtid2({self._oid}::regclass::text, old)" if self._layout.can_read else "old"
-        return f"""{_TYPED} SELECT old::text, nullif({latest}, old)::text FROM (SELECT unnest($3::tid[])
+        return f"""{_TYPED} SELECT old::text, nullif({latest}, old)::text, {_OLDEST_UNSEEN}
+            FROM (SELECT unnest($3::tid[])
             EXCEPT SELECT t.ctid {self._from} AND t.ctid = ANY ($3::tid[])) AS unseen (old)"""

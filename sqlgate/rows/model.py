@@ -34,6 +34,13 @@ def fields_of(row: bytes) -> list[str | None]:
     return [field[2] if field[1] is None else _DOUBLED.sub(r"\1", field[1]) for field in matches]
 
 
+def spelt_fields(row: bytes) -> list[bytes]:
+    """As the row spells them, quotes included."""
+    return [
+        field[0][1:].encode(errors="surrogateescape") for field in _FIELD.finditer(row.decode(errors="surrogateescape"))
+    ]
+
+
 class Change(NamedTuple):
     operation: Literal["insert", "update", "delete"]
     key: Values

@@ -17,6 +17,7 @@ Found = list[tuple[bytes, int, bytes | None]]
 """Each version's ctid, xmax and text."""
 
 TOO_LARGE: Final = "the rows are larger than undo.max_size"
+UNREADABLE: Final = "the gate's role may not read the table, or row security applies to that role"
 _UNKNOWN: Final = Layout(False, False, (), (), (), (), (), ())
 _layouts: Final = WeakKeyDictionary[Catalog, dict[int, tuple[Relation, Layout, Queries]]]()
 
@@ -54,8 +55,8 @@ class Reader:
         answer = await self.writer(PAGES, (str(table.relation.oid),))
         return int(answer[0][0] or 0) if answer else None
 
-    async def ask(self, side: Ask, sql: str, wanted: str, most: int = 0) -> Rows | None:
-        return await side(sql, (str(self.xid), str(max(self.room, 0)), wanted, str(most)))
+    async def ask(self, side: Ask, sql: str, wanted: str, most: int = 0, xid: int = 0) -> Rows | None:
+        return await side(sql, (str(xid or self.xid), str(max(self.room, 0)), wanted, str(most)))
 
     async def rows(self, side: Ask, table: Versions, sql: str, wanted: str, most: int | None = None) -> Found | None:
         """Unless `most` is given, a limit on memory that cuts the answer short is a gap."""

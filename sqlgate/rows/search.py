@@ -13,7 +13,7 @@ from typing import Final
 from sqlgate.rows.layout import FURTHEST_SUBTRANSACTION, Link
 from sqlgate.rows.model import TableRows, fields_of
 from sqlgate.rows.pairing import paired
-from sqlgate.rows.reading import TOO_LARGE, Found, Reader, tid_array
+from sqlgate.rows.reading import TOO_LARGE, UNREADABLE, Found, Reader, tid_array
 from sqlgate.rows.trail import ROW_OVERHEAD, Trail, Version, version_in
 from sqlgate.rows.versions import Tuples, Versions
 
@@ -22,8 +22,9 @@ _WRAPAROUND: Final = _XID_SPACE - FURTHEST_SUBTRANSACTION
 """From this transaction id on, a frozen row's xmin can look like the writer's."""
 _SCAN_PAGES: Final = 2048
 _SPARE_CANDIDATES: Final = 1000
-_UNREADABLE: Final = "the gate's role may not read the table, or row security applies to that role"
 _UNSEEN: Final = "a second connection could not read the old rows: the table was locked, or the server is full"
+_UNBALANCED: Final = "the rows that were found do not match the table's counters or its columns"
+_TOO_NEW: Final = "under its isolation level, its changes cannot be told from another transaction's"
 _OUT_OF_TIME: Final = "no key leads to the rows, and a scan for them took longer than undo.search"
 
 
@@ -33,6 +34,8 @@ class Search:
         self._followed: dict[tuple[int, Link], set[tuple[str | None, ...]]] = {}
         self._blind: set[Versions] = set()
         """The tables that the witness cannot read."""
+        self._oldest_unseen = 0
+        """Set if the writer keeps one snapshot. It may not see the rows of this transaction, or of later ones."""
 
     async def find(self, tuples: Mapping[int, Tuples], trail: Trail, *, afresh: bool = False) -> list[Versions]:
         """`tuples` has the counters of each table that stores rows itself."""
@@ -45,9 +48,12 @@ class Search:
             await self._look_for(lacking, found)
         for table in found:
             await self._follow_changed_keys(table)
-        if not (afresh or all(map(_fits_layout, found))):  # another session has just added or dropped a column
-            reader.room, self._followed = room, {}
-            return await self.find(tuples, trail, afresh=True)
+        for table in found:
+            if not (afresh or _fits_layout(table)):  # another session has just added or dropped a column
+                reader.room, self._followed = room, {}
+                return await self.find(tuples, trail, afresh=True)
+            if (afresh and not _fits_layout(table)) or table.contradicts_counters:
+                table.note_gap(_UNBALANCED)
         return found
 
     def _take_returned(self, trail: Trail, tables: Mapping[int, Versions]) -> None:
@@ -67,7 +73,7 @@ class Search:
     async def _look_for(self, lacking: list[Versions], everything: list[Versions]) -> None:
         for table in lacking:
             if not table.is_readable:
-                table.note_gap(_UNREADABLE)
+                table.note_gap(UNREADABLE)
             elif max(table.created - len(table.own), table.missing_kills) * ROW_OVERHEAD > max(self._reader.room, 0):
                 table.note_gap(TOO_LARGE)
         for step in (self._read_own, self._by_primary_key, self._read_old, self._verify_own):
@@ -100,7 +106,7 @@ class Search:
         if not (ctids := ctids or [ctid for ctid, text in table.live() if text is None]):
             return
         if (rows := await reader.rows(reader.writer, table, table.queries.at, tid_array(ctids))) is None:
-            table.note_gap(_UNREADABLE)
+            table.note_gap(UNREADABLE)
             return
         for ctid, _, text in rows:
             table.add_own(ctid, table.own[ctid] or reader.keep(text), is_verified=True)
@@ -169,6 +175,11 @@ class Search:
         if unsure := unseen.keys() - texts.keys():
             if (again := await self._witnessed(table, table.queries.at, tid_array(unsure))) is None:
                 table.note_gap(_UNSEEN)
+            if again and self._oldest_unseen:
+                reader, newer = self._reader, table.queries.newer()
+                if await reader.ask(reader.witness, newer, tid_array(unsure), 1, self._oldest_unseen) != []:
+                    table.note_gap(_TOO_NEW)
+                    again = None
             texts |= {ctid: text for ctid, xmax, text in again or () if xmax}
         for ctid, text in texts.items():
             table.add_old(ctid, self._reader.keep(text))
@@ -178,8 +189,10 @@ class Search:
     async def _successors(self, table: Versions, ctids: Iterable[bytes]) -> dict[bytes, bytes | None]:
         reader = self._reader
         if (rows := await reader.ask(reader.writer, table.queries.successors(), tid_array(ctids))) is None:
-            table.note_gap(_UNREADABLE)
-        return {old or b"": new for old, new in rows or ()}
+            table.note_gap(UNREADABLE)
+        if rows:
+            self._oldest_unseen = int(rows[0][2] or 0)
+        return {old or b"": new for old, new, _ in rows or ()}
 
     async def _follow_changed_keys(self, table: Versions) -> None:
         """Where keys do not pair the versions off, Postgres's own pointers do."""
@@ -197,7 +210,7 @@ class Search:
     async def _take_own(self, table: Versions, sql: str, wanted: str) -> None:
         reader = self._reader
         if (rows := await reader.rows(reader.writer, table, sql, wanted)) is None:
-            table.note_gap(_UNREADABLE)
+            table.note_gap(UNREADABLE)
         texts = {ctid: text for ctid, _, text in rows or () if ctid not in table.own}
         if texts and reader.xid >= _WRAPAROUND:
             if (frozen := await self._witnessed(table, table.queries.at, tid_array(texts))) is None:
@@ -242,10 +255,7 @@ def rows_of(found: Iterable[Versions]) -> list[TableRows]:
         families[table.top.oid].append(table)
     tables = []
     for family in families.values():
-        top, layout = family[0].top, family[0].layout
         gap = next(filter(None, (each.gap for each in family)), "")
         pairs, has_unpaired = paired(family)
-        tables.append(
-            TableRows(top.oid, top.schema, top.name, layout.columns, layout.types, layout.key, pairs, gap, has_unpaired)
-        )
+        tables.append(family[0].layout.table_rows(family[0].top, pairs, gap, has_unpaired=has_unpaired))
     return tables

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Final, NamedTuple
 
 from sqlgate.catalog.model import Relation
+from sqlgate.rows.layout import Layout
 
 MAX_RETURNED: Final = 1 << 16
 """Characters of one hidden column. A row that is longer is read again."""
@@ -31,18 +32,15 @@ class Destroyed(NamedTuple):
 
     relation: Relation
     top: Relation
-    columns: tuple[str, ...]
-    types: tuple[str, ...]
-    key: tuple[str, ...]
-    rows: Mapping[bytes, bytes]
-    """By ctid."""
-    only_columns: tuple[str, ...]
-    """If there are any, only these were dropped, and the rows are those that had a value in one."""
-    only_if_rewritten: bool
+    layout: Layout
+    rows: Sequence[bytes]
+    filled: tuple[str, ...]
+    """If there are any, the rows are only those with a value in one of these columns, which were being dropped."""
     gap: str
+    only_if_rewritten: bool = False
 
 
-class Mark(NamedTuple):
+class TrailMark(NamedTuple):
     length: int
     size: int
     destroyed: Mapping[int, Destroyed]
@@ -56,18 +54,23 @@ class Trail:
         self.size = 0
         self.destroyed: Mapping[int, Destroyed] = {}
 
-    def add_returned(self, returning: Returning, values: Sequence[bytes | None], size: int, max_size: int) -> None:
+    @property
+    def destroyed_size(self) -> int:
+        return sum(sum(map(len, each.rows)) + ROW_OVERHEAD * len(each.rows) for each in self.destroyed.values())
+
+    def add_returned(self, returning: Returning, values: Sequence[bytes | None], max_size: int) -> None:
         if self.size < max_size:
             self.returned.append((returning, values))
-            self.size += size + ROW_OVERHEAD * len(values)
+            for value in values:
+                self.size += len(value or b"") + ROW_OVERHEAD
 
     def add_destroyed(self, destroyed: Destroyed) -> None:
         self.destroyed = {**self.destroyed, destroyed.relation.oid: destroyed}
 
-    def mark(self) -> Mark:
-        return Mark(len(self.returned), self.size, self.destroyed)
+    def mark(self) -> TrailMark:
+        return TrailMark(len(self.returned), self.size, self.destroyed)
 
-    def go_back(self, mark: Mark) -> None:
+    def go_back(self, mark: TrailMark) -> None:
         del self.returned[mark.length :]
         self.size, self.destroyed = mark.size, mark.destroyed
 

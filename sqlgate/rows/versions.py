@@ -59,6 +59,13 @@ class Versions:
         return self.counts_are_exact and not self.may_be_dead and gained == self.created - self.killed
 
     @property
+    def contradicts_counters(self) -> bool:
+        """Once the search is over."""
+        if self.counts_are_exact:
+            return not self._is_balanced
+        return len(self.own) > self.created or self.missing_kills < 0
+
+    @property
     def may_be_dead(self) -> bool:
         return bool(self.unverified and self.missing_kills)
 

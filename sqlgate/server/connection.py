@@ -185,6 +185,8 @@ class Connection:
                 return (self._outbox.is_alone and self._ledger.commit_now()) or self._ledger.commit()
             case commands.RefreshCatalog():
                 return None if gate.cannot_check_catalog else gate.spawn(self._current_catalog())
+            case commands.AskWitness(sql, values):
+                return gate.spawn(gate.witness.ask(sql, values))
             case commands.CancelQuery():
                 return self._cancel()
             case commands.AdmitElsewhere(judge, sql):

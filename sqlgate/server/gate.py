@@ -31,6 +31,7 @@ from sqlgate.server.floods import Refusals
 from sqlgate.server.measurement_strategy import MeasurementStrategy
 from sqlgate.server.misfits import MisfitReports
 from sqlgate.server.outbox import Outbox
+from sqlgate.server.witness import Witness
 from sqlgate.session.exceptions import Fatal
 from sqlgate.store.model import Credential, StoreError
 from sqlgate.store.store import Store
@@ -56,6 +57,7 @@ class Gate:
         self.catalog = reader.catalog
         self.access = Access(store, self._record_exposure)
         self.admission_pool, self.outbox = AdmissionPool(), Outbox()
+        self.witness = Witness(reader.connection.logins)
         self.measurement_strategy = MeasurementStrategy(self.catalog)
         self._refusals = defaultdict[str, Refusals](Refusals)
         self.epoch = 0

@@ -201,6 +201,7 @@ async def _follow_store(gate: Gate, logins: LoginHandler) -> None:
 
 
 async def _follow_database(gate: Gate, idling: Idling) -> None:
+    gate.witness.close_unused()
     if await idling.is_idle():
         return
     if gate.catalog_check_is_due():
@@ -220,6 +221,7 @@ async def _shut_down(gate: Gate, logins: LoginHandler) -> None:
         await asyncio.sleep(0.001)
     logins.close()
     await gate.finish_tasks()
+    gate.witness.close_unused(0)
     with contextlib.suppress(SqlgateError, TimeoutError):  # or else at the next start
         await asyncio.wait_for(recovery.settle(gate, gate.ledger, gate.unsettled), 2)
     with contextlib.suppress(SqlgateError):

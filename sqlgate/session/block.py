@@ -9,6 +9,7 @@ from sqlgate.integrity.tally import Mark, Tally
 from sqlgate.ledger.records import MAX_REPEATS, Verdict
 from sqlgate.policy.model import Agent
 from sqlgate.rows.model import ChangedRows
+from sqlgate.rows.trail import Trail, TrailMark
 from sqlgate.session.execution import Execution
 from sqlgate.session.portal import Portal
 from sqlgate.trust.proposal import Proposal
@@ -20,6 +21,7 @@ _MAX_UNJUDGED_WEIGHT: Final = 32 << 20
 class Savepoint(NamedTuple):
     name: str
     mark: Mark
+    trail: TrailMark
     risk: Risk | None
     proposal: Proposal | None
     read_only: bool
@@ -56,6 +58,7 @@ class Block:
     is_sealed: bool = False
     commit: Execution | None = None
     """The agent's COMMIT, if it has come and waits for the Sync."""
+    trail: Trail = field(default_factory=Trail)
     rows: ChangedRows | None = None
     """As last found: before a commit's verdict, and in a dry run. None if the policy has no need of them."""
     verdict: Verdict | None = None
@@ -122,9 +125,10 @@ class Block:
         return effects.needs_measurement and alike and has_room and self.unjudged[-1].result is not portal
 
     def must_measure_before(self, effects: Effects) -> bool:
-        """What is taken off the counts for an upsert or a moved row must not be another statement's doing."""
+        """What is taken off the counts for an upsert or a moved row must not be another statement's doing. And rows
+        that are about to be destroyed must be told from those that the transaction has written."""
         tally = self.tally
-        if not effects.overcounts or self.unjudged or not tally.unmeasured:
+        if not (effects.overcounts or effects.destroys) or self.unjudged or not tally.unmeasured:
             return False
         return tally.is_mixed or tally.only_cause not in (effects, None)
 
@@ -136,14 +140,16 @@ class Block:
     def drop_unjudged(self) -> None:
         """They have failed, or were refused."""
         for execution in self.unjudged:
-            if (
-                execution.claim or execution.refusal or execution.sqlstate == "25P02"
-            ):  # any other failed, or was skipped
+            # Any other has failed by itself, or was skipped.
+            if execution.claim or execution.refusal or execution.sqlstate == "25P02":
                 execution.result.undo()
         self.forget_unjudged()
 
     def ask_to_commit(self, execution: Execution) -> None:
         self.commit = execution
+
+    def note_rows(self, rows: ChangedRows) -> None:
+        self.rows = rows
 
     def seal(self) -> None:
         self.is_sealed = True
@@ -153,7 +159,8 @@ class Block:
 
     def save(self, name: str, record: int, portal: int) -> None:
         proposal = self.proposal and self.proposal.copy()
-        self.savepoints.append(Savepoint(name, self.tally.mark(), self.risk, proposal, self.read_only, record, portal))
+        marks = self.tally.mark(), self.trail.mark()
+        self.savepoints.append(Savepoint(name, *marks, self.risk, proposal, self.read_only, record, portal))
 
     def release(self, name: str) -> Savepoint:
         while (savepoint := self.savepoints.pop()).name != name:
@@ -165,4 +172,5 @@ class Block:
         self.savepoints.append(savepoint := self.release(name))
         self.risk, self.proposal = savepoint.risk, savepoint.proposal and savepoint.proposal.copy()
         self.tally.go_back(savepoint.mark)
+        self.trail.go_back(savepoint.trail)
         return savepoint

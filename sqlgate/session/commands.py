@@ -1,6 +1,6 @@
 """What a session asks the server to do for it. It awaits one at a time, and is resumed with the result."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, Generic, TypeVar
 
@@ -8,6 +8,7 @@ from sqlgate.admission.judge import Judge
 from sqlgate.admission.verdict import Admission
 from sqlgate.catalog.model import Catalog
 from sqlgate.ledger.records import Durable
+from sqlgate.rows.reading import Rows
 
 Result = TypeVar("Result")
 
@@ -48,6 +49,14 @@ class AdmitElsewhere(Command[Admission]):
 
     judge: Judge
     sql: bytes
+
+
+@dataclass
+class AskWitness(Command[Rows | None]):
+    """Run a query on a second connection, which sees only what has been committed. None if it fails."""
+
+    sql: str
+    values: Sequence[str]
 
 
 class _MoreInput(Command[None]):

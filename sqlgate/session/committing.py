@@ -11,6 +11,7 @@ from sqlgate.integrity.snapshot import Row
 from sqlgate.integrity.verdicts import dry_run_notice, is_about_size, unmeasurable
 from sqlgate.ledger.records import Durable, Outcome
 from sqlgate.session.block import Block
+from sqlgate.session.capturing import Capturer
 from sqlgate.session.commands import CheckAccess, RefreshCatalog, SyncLedger
 from sqlgate.session.deciding import Decider, Decision
 from sqlgate.session.exceptions import Failed
@@ -38,7 +39,7 @@ class Committer(Stage):
         super().__init__(parts)
         self._refresher, self._decider = refresher, decider
         self._measurer, self._history = Measurer(parts, refresher), self._host.history(self._journal.agent)
-        self.waste = Waste(parts, decider)
+        self.waste, self._capturer = Waste(parts, decider), Capturer(parts)
 
     async def check(self, block: Block) -> None:
         """Judges the transaction so far, and releases the buffered replies if it may go on."""
@@ -95,8 +96,12 @@ class Committer(Stage):
 
     async def _decide_and_commit(self, block: Block, execution: Execution | None, chain: bool, can_wait: bool) -> None:
         context, tally = self._context, block.tally
+        had_need = context.agent.needs_rows
+        await self._capturer.collect(block)
         await CheckAccess()
         context.follow_policy()
+        if not had_need:
+            await self._capturer.collect(block)  # the policy may have changed
         if context.agent is not block.agent and context.agent.tables != block.agent.tables:
             tally.withdraw_asked()
         decision = self._decider.at_commit(block)

@@ -36,6 +36,11 @@ _REDACTED: Final = "sqlgate has redacted or withheld values in this result: do n
 _ROUTINES: Final = {"stale.columns": "RevalidateCachedQuery"}  # drivers prepare again when they see this
 
 
+def _too_much_to_hold() -> Refusal:
+    message = f"a writing statement may return at most {MAX_BUFFERED >> 20}MB, as it is held until judged"
+    return rolled_back("limit.held", message, "Return fewer rows or columns.")
+
+
 class Downstream:
     def __init__(
         self,
@@ -129,6 +134,10 @@ class Downstream:
             name, statement.stamp.judge.permissions, self._meter.left, self._host.grants(name).open_requests()
         )
         return messages.data_row([summary.encode()])
+
+    def row_too_long(self, execution: Execution) -> None:
+        if not self.refused:
+            self._stop(execution, _too_much_to_hold())
 
     def rest_of_row(self, data: bytes) -> None:
         if self._owed:
@@ -276,8 +285,7 @@ class Downstream:
     def _room_to_buffer(self, size: int) -> Refusal | None:
         if self._buffered is None or self._buffered_bytes + size <= MAX_BUFFERED:
             return None
-        message = f"a writing statement may return at most {MAX_BUFFERED >> 20}MB, as it is held until judged"
-        return rolled_back("limit.held", message, "Return fewer rows or columns.")
+        return _too_much_to_hold()
 
     def _stop(self, execution: Execution, refusal: Refusal) -> None:
         execution.refuse(refusal)

@@ -5,8 +5,8 @@ statement. Their results are binary.
 """
 
 from collections.abc import Sequence
+from hashlib import sha256
 from typing import Final
-from zlib import crc32
 
 from sqlgate.admission.verdict import RESERVED_PREFIX
 from sqlgate.wire import messages
@@ -21,11 +21,15 @@ def run(name: bytes, parameters: bytes = b"") -> bytes:
     return bind + messages.execute(name) + messages.close(messages.PORTAL, name)
 
 
+def parameters_of(values: Sequence[bytes]) -> bytes:
+    """No formats, how many there are, and each."""
+    return len(values).to_bytes(4) + b"".join(messages.INT32.pack(len(value)) + value for value in values)
+
+
 class InternalStatement:
     """One that is prepared on first use."""
 
     def __init__(self, sql: str, values: Sequence[bytes] = ()) -> None:
-        self.name = b"%b%08x" % (RESERVED_PREFIX.encode(), crc32(sql.encode()))
+        self.name = (RESERVED_PREFIX + sha256(sql.encode()).hexdigest()[:16]).encode()
         self.parse = messages.parse(self.name, sql.encode())
-        parameters = b"".join(messages.INT32.pack(len(value)) + value for value in values)
-        self.run = run(self.name, len(values).to_bytes(4) + parameters)  # no formats, and how many there are
+        self.run = run(self.name, parameters_of(values))

@@ -95,7 +95,8 @@ class Journal:
         if execution.is_finished:
             return
         if refusal := execution.refusal:
-            self._write(execution, "held" if refusal.sqlstate == HELD else refused_as)
+            is_held = refusal.sqlstate == HELD and refusal.rule != "name.unknown"  # Postgres has that code too
+            self._write(execution, "held" if is_held else refused_as)
         elif execution is self.ahead:
             self._ahead_has_ended = True
             return

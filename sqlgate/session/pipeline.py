@@ -1,7 +1,7 @@
 """The send buffer, and waiting for the server's replies. It is part of `Upstream`, and checks nothing."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Final
 
 from sqlgate.admission.permit import Statement
@@ -22,6 +22,8 @@ _MAX_UNSENT: Final = 64  # requests; then the server starts on them, and other s
 _CANCEL_AFTER: Final = 1 << 20  # bytes of a refused result; a shorter one ends sooner than a cancel arrives
 _LARGE_REQUEST: Final = 1 << 16
 _EXPLAIN: Final = b"EXPLAIN (FORMAT JSON) "
+_MAX_PREPARED: Final = 256  # of the gate's own statements, each of which takes the server's memory
+_internal_statement: Final = lru_cache(maxsize=1024)(InternalStatement)
 _BOUND, _CLOSED = Expected(BOUND), Expected(CLOSED)
 
 
@@ -95,6 +97,25 @@ class Pipeline:
         self.send(b"", _CLOSED)
         return []
 
+    def attempt(self, sql: str, values: Sequence[bytes]) -> tuple[list[Row], list[str]]:
+        """An error that it causes itself is kept from the agent, and its SQLSTATE goes in the second list."""
+        statement, rows, errors = _internal_statement(sql), list[Row](), list[str]()
+        name = statement.name
+        if name not in self._prepared and len(self._prepared) < _MAX_PREPARED:
+            self._prepared.add(name)
+            self.send(
+                statement.parse, Expected(PARSED, undo=partial(self._prepared.discard, name), takes_error=errors.append)
+            )
+        elif name not in self._prepared:
+            self.send(messages.close(STATEMENT, name := ONCE), _CLOSED)
+            self.send(messages.parse(ONCE, sql.encode()), Expected(PARSED, takes_error=errors.append))
+        self.has_unsynced_run = True
+        self.send(
+            internal.run(name, internal.parameters_of(values)),
+            Expected(CLOSED, collected=rows, takes_error=errors.append),
+        )
+        return rows, errors
+
     def run_once(self, sql: bytes) -> list[Row]:
         """For text that is all the gate's own."""
         self.parse_once(sql)
@@ -118,7 +139,8 @@ class Pipeline:
         self.send(messages.parse(ONCE, sql, types or b"\0\0"), Expected(PARSED, statement=about))
 
     def describe(self, name: bytes, prepared: Prepared) -> None:
-        self.send(messages.describe(STATEMENT, name), Expected(DESCRIBED, described=prepared))
+        added = prepared.statement.admission.effects.if_adding_columns
+        self.send(messages.describe(STATEMENT, name), Expected(DESCRIBED, described=prepared, added=added))
 
     def _collect(self, request: bytes) -> list[Row]:
         rows: list[Row] = []

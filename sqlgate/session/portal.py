@@ -4,6 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sqlgate.admission.permit import Statement
+from sqlgate.admission.verdict import Effects
 from sqlgate.session.exceptions import BrokenInvariant
 from sqlgate.wire import messages
 
@@ -77,6 +78,12 @@ class Portal(Struct, eq=False, gc=False):
     """By FETCH or by MOVE, which returns no rows."""
     is_undone: bool = False
     """It has lost rows to a refusal, or was rolled back before gate 2 had passed it."""
+
+    @property
+    def added(self) -> Effects | None:
+        """The effects of what gives it its columns, if some of those are the gate's."""
+        source = self.bound_to if self.bound_to and not self.statement.admission.explains else self
+        return source.statement.admission.effects.if_adding_columns
 
     def note_fetch(self) -> None:
         self.was_fetched = True

@@ -12,6 +12,7 @@ from sqlgate.integrity.delta import Table
 from sqlgate.integrity.snapshot import Row
 from sqlgate.integrity.tally import Tally
 from sqlgate.integrity.verdicts import sure_to_exceed, unmeasurable
+from sqlgate.session.capturing import Capturer
 from sqlgate.session.deciding import Decider
 from sqlgate.session.endings import Endings
 from sqlgate.session.parts import Parts, Stage
@@ -23,7 +24,7 @@ from sqlgate.sql.plannable import plannable
 class Preflight(Stage):
     def __init__(self, parts: Parts, endings: Endings, decider: Decider) -> None:
         super().__init__(parts)
-        self._endings, self._decider = endings, decider
+        self._endings, self._decider, self._capturer = endings, decider, Capturer(parts)
         self._probed: tuple[int, str] | None = None
         """The sweep that was found small enough to run."""
 
@@ -51,8 +52,10 @@ class Preflight(Stage):
         self._probed = None
         if block := self._transaction.block:
             block.tally.forget_precounted()
+            earlier = await self._capturer.earlier_changes(block, effects.destroys)
             for destruction in effects.destroys:
-                await self._precount(block.tally, destruction)
+                count = await self._precount(block.tally, destruction)
+                await self._capturer.before_destruction(block, destruction, count, earlier.get(destruction.oid))
 
     async def _check_sweep(self, oid: int, operation: str) -> None:
         """A write to every row of a table is sure to change as many rows as the table has."""
@@ -83,8 +86,8 @@ class Preflight(Stage):
             message = f"the planner's estimate of this statement's cost is over the limit of {max_cost:g}"
             raise Refusal("max_cost", message, "Filter on indexed columns, or ask for less.", OVER_LIMIT)
 
-    async def _precount(self, tally: Tally, destruction: Destruction) -> None:
-        """DROP, TRUNCATE and rewrites move no counter, so their rows are counted first."""
+    async def _precount(self, tally: Tally, destruction: Destruction) -> int | None:
+        """DROP, TRUNCATE and rewrites move no counter, so their rows are counted first. None if over the limits."""
         catalog, operation = self._context.catalog, destruction.operation
         relation = catalog.relations[destruction.oid]
         lineage = Table.of(relation, catalog).lineage
@@ -95,6 +98,7 @@ class Preflight(Stage):
             raise unmeasurable(f"row security or the isolation level may hide rows of {relation.full_name}")
         rows = int.from_bytes(count or b"")
         tally.precount(destruction, rows, is_lower_bound=rows == most)
+        return None if rows == most else rows
 
     async def _ask(self, *queries: str) -> list[Row]:
         """The rows of the last."""

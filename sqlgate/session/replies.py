@@ -14,17 +14,19 @@ from msgspec import Struct
 
 from sqlgate.admission.permit import Statement
 from sqlgate.admission.settings import READ_ONLY_DEFAULT
+from sqlgate.admission.verdict import Effects
 from sqlgate.errors import OVER_LIMIT
 from sqlgate.integrity.snapshot import Row
 from sqlgate.ledger.records import Outcome
 from sqlgate.session import reports
 from sqlgate.session.context import Context
-from sqlgate.session.downstream import Downstream
+from sqlgate.session.downstream import MAX_BUFFERED, Downstream
 from sqlgate.session.exceptions import Fatal
 from sqlgate.session.execution import Execution
 from sqlgate.session.journal import Journal
 from sqlgate.session.portal import Prepared
 from sqlgate.session.transaction import Transaction
+from sqlgate.sql.facts import Kind
 from sqlgate.wire import messages
 from sqlgate.wire.framing import count_run
 from sqlgate.wire.messages import (
@@ -43,6 +45,7 @@ from sqlgate.wire.messages import (
     READY,
     ROW_DESCRIPTION,
 )
+from sqlgate.wire.trimming import trim_description, trim_row
 
 # The kinds of message that end the reply to a request.
 PARSED: Final = b"1"
@@ -59,9 +62,13 @@ _AT_ANY_TIME: Final = frozenset({ERROR, NOTICE, NOTIFICATION, PARAMETER_STATUS, 
 _BINARY_COPY_TRAILER: Final = b"d\0\0\0\6\xff\xff"
 _EMPTY_BINARY_COPY: Final = messages.message(COPY_DATA, b"PGCOPY\n\xff\r\n\0" + bytes(8) + b"\xff\xff")
 _REFUSED_AS: Final[dict[str, Outcome]] = {"57014": "failed", OVER_LIMIT: "rolled_back"}
+_ENDS_THE_TRANSACTION: Final = ("40", "57")  # the classes of a serialization failure, and of a cancel
+_LONGEST_TRIMMED: Final = MAX_BUFFERED + (1 << 20)
+_BOUND_AND_ROW: Final = b"2\0\0\0\x04D"
 _NO_DATA: Final = messages.message(messages.NO_DATA)
 # The commonest replies, to be taken whole. Their messages go by their first bytes, such as 2 for BindComplete.
 _TAG: Final = rb"C\0\0\0.([^\0]*)\x00"
+_COMPLETION: Final = re.compile(_TAG, re.DOTALL).match
 _BARE_COMPLETION: Final = re.compile(rb"2\0\0\0\x04(?:n\0\0\0\x04)?" + _TAG, re.DOTALL).match
 _INTERNAL: Final = re.compile(rb"2\0\0\0\x04(?:D\0\0..\0\x01\0\0..([^\0]*))?%b3\0\0\0\x04" % _TAG, re.DOTALL).match
 _COMPLETE_AND_READY: Final = re.compile(_TAG + rb"Z\0\0\0\x05(.)", re.DOTALL).fullmatch
@@ -83,7 +90,12 @@ class Expected(Struct, eq=False, gc=False):
     """For a request that begins with a Parse: what `undo` becomes at ParseComplete."""
     collected: list[Row] | None = None
     described: Prepared | None = None
-    hides_rows: bool = False
+    added: Effects | None = None
+    """Set if the result has columns of the gate's, which are taken off."""
+    owes_no_data: bool = False
+    """The agent has asked for its columns, and the server has not been."""
+    takes_error: Callable[[str], object] | None = None
+    """Set if the gate can do without it. It is given the SQLSTATE of an error, in place of the agent."""
     repeats: bool = False
     """Its execution differs from the one before only in its values."""
     on_error: Callable[[], object] | None = None
@@ -146,8 +158,11 @@ class Replies:
         at = after = self._finish(data) if self._unfinished else 0
         while at + 5 <= end:
             head = queue[0] if queue else _UNASKED
-            if head.repeats and (reply := _BARE_COMPLETION(data, at)) and downstream.is_buffering:
+            if head.repeats and not head.added and (reply := _BARE_COMPLETION(data, at)) and downstream.is_buffering:
                 at = self._complete_alike(data, at, reply[0], reply[1])
+                continue
+            if head.repeats and head.added and (after := self._complete_hidden(head.added, data, at)) > at:
+                at = after
                 continue
             if head.collected is not None and (reply := _INTERNAL(data, at)):
                 if reply[1] is not None:
@@ -158,7 +173,12 @@ class Replies:
             kind, length = _header(data, at)
             after = at + length + 1
             execution = head.execution
-            if kind in _ROWS and execution and not head.hides_rows:
+            if kind == DATA_ROW and execution and head.added:
+                if after > end and length <= _LONGEST_TRIMMED:
+                    break
+                at = self._trim_rows(execution, head.added, data, at)
+                continue
+            if kind in _ROWS and execution:
                 scans = self._context.scanner is not None and not downstream.refused
                 may_be_framing = kind == COPY_DATA and length < len(_EMPTY_BINARY_COPY)
                 if after > end and (may_be_framing or (scans and length <= execution.effects.size.amount)):
@@ -235,6 +255,55 @@ class Replies:
         self._journal.finished_alike(done)
         return at
 
+    def _complete_hidden(self, added: Effects, data: bytes, start: int) -> int:
+        """The same, for executions that each return one row, all of it the gate's."""
+        queue, at, done = self._queue, start, list[Execution]()
+        tag, owes_no_data = b"", False
+        while added.hides_rows and self._downstream.is_buffering and queue and (head := queue[0]).added is added:
+            if not (head.repeats and head.execution and data.startswith(_BOUND_AND_ROW, at) and at + 10 <= len(data)):
+                break
+            reply = _COMPLETION(data, at + 6 + _header(data, at + 5)[1])
+            if not reply or (done and (reply[1] != tag or head.owes_no_data != owes_no_data)):
+                break
+            tag, owes_no_data = reply[1], head.owes_no_data
+            self._keep_returned(head.execution, added, messages.values(data, at + 10)[0])
+            head.execution.complete(tag)
+            done.append(head.execution)
+            queue.popleft()
+            at = reply.end()
+        if done:
+            completion = messages.message(COMMAND_COMPLETE, tag + b"\0")
+            self._downstream.forward((_BOUND_AND_ROW[:5] + _NO_DATA * owes_no_data + completion) * len(done))
+            self._journal.finished_alike(done)
+        return at
+
+    def _trim_rows(self, execution: Execution, added: Effects, data: bytes, at: int) -> int:
+        """Takes the whole rows that start here, or refuses one that is too long to be held."""
+        rows, after = count_run(data, at, whole=True)
+        if after > len(data):
+            self._downstream.row_too_long(execution)
+            self._unfinished = after - len(data)
+            return after
+        shown, block = [], self._transaction.block
+        is_wanted = not added.hides_rows or (block and block.trail.size < self._context.agent.undo.max_size)
+        for _ in range(rows if added.returning and is_wanted else 0):
+            if added.hides_rows:
+                values, at = messages.values(data, at + 5)
+            else:
+                row, values, at = trim_row(data, at, len(added.returning.sides) if added.returning else 0)
+                shown.append(row)
+            self._keep_returned(execution, added, values)
+        if shown:
+            self._downstream.rows(execution, joined := b"".join(shown), rows, len(joined))
+        return after
+
+    def _keep_returned(self, execution: Execution, added: Effects, values: list[bytes | None]) -> None:
+        # Rows that are fetched later could be those of a write that has been rolled back since.
+        is_fresh = execution.is_measured and execution.statement.admission.kind is not Kind.FETCH
+        if is_fresh and added.returning and (block := self._transaction.block):
+            last = values[-len(added.returning.sides) :]
+            block.trail.add_returned(added.returning, last, self._context.agent.undo.max_size)
+
     def _finish(self, data: bytes) -> int:
         rest = data[: self._unfinished]
         self._unfinished -= len(rest)
@@ -256,13 +325,16 @@ class Replies:
             self.status = whole[5:]
         elif kind == DATA_ROW:
             head.collect(messages.values(whole)[0])
+        elif kind == ROW_DESCRIPTION and head.added and head.added.hides_rows:
+            if head.for_agent and not head.execution:
+                downstream.forward(_NO_DATA)
         elif kind == ROW_DESCRIPTION:
+            if head.added and head.added.returning:
+                whole = trim_description(whole, len(head.added.returning.sides))
             if head.described:
                 head.described.note_columns(whole)
             about = head.execution.statement if head.execution else head.statement
-            downstream.describe(whole, about, to_agent=head.for_agent and not head.hides_rows)
-            if head.for_agent and head.hides_rows and not head.execution:
-                downstream.forward(_NO_DATA)
+            downstream.describe(whole, about, to_agent=head.for_agent)
         elif kind == COMMAND_COMPLETE and head.execution:
             downstream.complete(head.execution, whole)
         else:
@@ -274,6 +346,8 @@ class Replies:
                 head.described.note_parameter_types(whole[5:], agent_knows=head.for_agent)
             if head.for_agent:
                 downstream.forward(whole)
+            if head.owes_no_data and kind in (BIND_COMPLETE, messages.CLOSE_COMPLETE):
+                downstream.forward(_NO_DATA)
 
     def _end(self, execution: Execution) -> None:
         self.is_copying = False
@@ -303,6 +377,10 @@ class Replies:
         if fields.get(b"V") != b"ERROR":
             raise Fatal(sqlstate, fields.get(b"M", b"").decode(self._context.codec, "replace"))
         self.is_copying = False
+        if head.takes_error and sqlstate[:2] not in _ENDS_THE_TRANSACTION:
+            head.takes_error(sqlstate)
+            self._skip_to_sync()
+            return
         if head.shift is not None and (position := int(fields.pop(b"P", 0))) > max(-head.shift, 0):
             fields[b"P"] = b"%d" % (position + head.shift)
         execution = head.execution

@@ -43,6 +43,10 @@ class Runner(Stage):
         elif block.must_measure_before(effects):
             await self._endings.catch_up(exactly=True)
         self._refuse_undone(portal)
+        if effects.hides_rows and portal.has_run and not self._transaction.has_failed:
+            # So says Postgres of a write that has run, unless it has a RETURNING clause, as the gate's text does.
+            name = self._context.decode(portal.name)
+            raise Refusal("name.unknown", f'portal "{name}" cannot be run', sqlstate="55000")
         if effects.sweeps or effects.destroys or self._context.agent.max_cost:
             await self._preflight.before_running(permit, portal)
         if portal.name is None and self._upstream.has_unsynced_run and not self._transaction.block:

@@ -35,6 +35,7 @@ from sqlgate.session.transaction import Transaction
 from sqlgate.sql.facts import Kind
 from sqlgate.wire import messages
 from sqlgate.wire.messages import ALL_ROWS, FLUSH_MESSAGE, PORTAL, STATEMENT
+from sqlgate.wire.trimming import with_more_formats
 
 # These run none of the database's code and take no snapshot, so SET TRANSACTION may still follow.
 INERT: Final = frozenset(
@@ -57,6 +58,12 @@ _SEND, _SNAPSHOT, _READ = Event.SEND, Event.SNAPSHOT, Routine.READ
 def takes_snapshot(statement: Statement) -> bool:
     """Even to parse, describe or bind it."""
     return statement.admission.kind not in INERT or bool(statement.types)
+
+
+def _bound(statement: Statement, added: Effects | None) -> bytes:
+    if added and added.returning and not added.hides_rows:
+        return with_more_formats(statement.bound, len(added.returning.sides))
+    return statement.bound
 
 
 def _unnamed_ending(describes: bool, row_limit: bytes) -> bytes:
@@ -99,6 +106,7 @@ class Upstream:
         self.portal, self.find_portal, self.check_target = names.portal, names.find_portal, names.check_target
         # The gate's own statements, whose text is none of the agent's or is only parsed or planned.
         self.run_internal, self.run_once, self.parse_once = pipeline.run, pipeline.run_once, pipeline.parse_once
+        self.try_internal = pipeline.attempt
         self.sync, self.wait, self.succeed = pipeline.sync, pipeline.wait, pipeline.succeed
 
     @property
@@ -192,7 +200,7 @@ class Upstream:
             self._names.check_room(statement, as_portal=True)
         self._before_naming(statement)
         portal, undo = self._names.open_portal(key, portal_name, statement)
-        request = messages.bind(portal_name, name, statement.bound)
+        request = messages.bind(portal_name, name, _bound(statement, portal.added))
         is_steered = statement.admission.effects.avoids_index_scans and self._avoid_index_scans()
         # A Bind that fails may have left an empty portal in the unnamed one's place.
         on_error = None if key else self._forget_unnamed_portal
@@ -214,13 +222,28 @@ class Upstream:
             self._transaction.advance(_SEND)
         if statement and statement.admission.runs_another:
             self._before_describing(statement)
-        source = statement
-        if statement and statement.admission.executes and not statement.admission.explains:
-            named = self._names.find_named(statement)
-            source = named.statement if named else None
-        hides_rows = bool(source and source.admission.effects.hides_rows)
-        expected = Expected(DESCRIBED, for_agent=True, statement=statement, described=prepared, hides_rows=hides_rows)
+        # A portal keeps the columns that it was bound with, whatever its name now stands for.
+        added = portal.added if subject != STATEMENT and portal else self._added_to(statement)
+        if added and added.hides_rows and self._transaction.state is FAILED:
+            self._describe_as_empty(prepared)
+            return
+        expected = Expected(DESCRIBED, for_agent=True, statement=statement, described=prepared, added=added)
         self._pipeline.send(messages.describe(subject, name), expected)
+
+    def _added_to(self, statement: Statement | None) -> Effects | None:
+        """The effects of what gives this statement its columns, if some of those are the gate's."""
+        if statement and statement.admission.runs_another:
+            named = None if statement.admission.explains else self._names.find_named(statement)
+            statement = named.statement if named else None
+        return statement.admission.effects.if_adding_columns if statement else None
+
+    def _describe_as_empty(self, prepared: Prepared | None) -> None:
+        """A failed block describes only what has no columns, which the agent's text has and the gate's has not."""
+        if prepared:
+            self._pipeline.parse_once(b"", types=prepared.parameter_types or prepared.statement.types)
+            self._pipeline.send(messages.describe(STATEMENT, ONCE), Expected(DESCRIBED, for_agent=True))
+        else:
+            self._pipeline.send(messages.close(STATEMENT, ONCE), Expected(CLOSED, owes_no_data=True))
 
     def _before_describing(self, statement: Statement) -> None:
         """Postgres follows an EXECUTE or a FETCH to what it names, and crashes if that ends at a closed cursor."""
@@ -250,17 +273,18 @@ class Upstream:
             request, ends = messages.execute(portal.name, ALL_ROWS if effects.hides_rows else row_limit), EXECUTED
             if permit.risk.score and context.agent.timeout_at(permit.risk.score):
                 request = FLUSH_MESSAGE + request + FLUSH_MESSAGE  # so that it can be timed
-        is_new_block = self._transaction.block is None
+        is_new_block, added = self._transaction.block is None, effects.if_adding_columns
         if context.scanner and portal.name is not None and statement.admission.runs_another:
             self._before_describing(statement)
-        undo = None if statement.admission.plain or portal.has_run else portal.reset  # the server may skip it
+        is_noted = effects.hides_rows or not statement.admission.plain
+        undo = portal.reset if is_noted and not portal.has_run else None  # the server may skip it
         execution = self.stand_in(permit, portal)
         if context.scanner and portal.name is not None:
             # The agent need not ask for a portal's column types, but scanning needs them.
-            self._pipeline.send(messages.describe(PORTAL, portal.name), Expected(DESCRIBED))
+            self._pipeline.send(messages.describe(PORTAL, portal.name), Expected(DESCRIBED, added=added))
         is_planned = (portal.name is not None and statement.admission.plain) or statement.admission.kind is Kind.FETCH
         is_steered = effects.avoids_index_scans and not is_planned and self._avoid_index_scans()
-        self._pipeline.send_run(request, Expected(ends, True, execution, undo=undo, hides_rows=effects.hides_rows))
+        self._pipeline.send_run(request, Expected(ends, True, execution, undo=undo, added=added))
         if is_steered:
             self._pipeline.run(planner.AS_BEFORE)
         if not statement.admission.plain:
@@ -297,6 +321,8 @@ class Upstream:
         if not admission.plain:
             result = self._start_alone(permit, portal)
             block = transaction.block
+        elif permit.effects.hides_rows:
+            portal.start(None)
         if admission.kind in INERT and not is_measured:
             transaction.advance(_SEND)
         else:
@@ -424,7 +450,9 @@ class Upstream:
             raise BrokenInvariant("only the rows of a routine write in a block can be sent together")
         self.touch(effects, is_measured=True)
         self._transaction.defer(effects)
-        ending = _unnamed_ending(describes, row_limit) + FLUSH_MESSAGE * bool(context.agent.timeout_at(risk.score))
+        added, owes_no_data = effects.if_adding_columns, describes and effects.hides_rows
+        ending = _unnamed_ending(describes and not owes_no_data, ALL_ROWS if effects.hides_rows else row_limit)
+        ending += FLUSH_MESSAGE * bool(context.agent.timeout_at(risk.score))
         unnamed = self.find_prepared(b"")
         for permit in permits:
             statement = permit.statement
@@ -432,10 +460,12 @@ class Upstream:
                 raise BrokenInvariant("a permit for another statement was among the rows")
             is_last = permit is permits[-1]
             portal = self._names.open_portal(b"", b"", statement)[0] if is_last else Portal(statement)
+            if is_last and effects.hides_rows:
+                portal.start(None)
             execution = Execution(statement, effects, portal, permit.issued, permit.risk, None, unnamed)
-            expected = Expected(EXECUTED, True, execution, repeats=True)
+            expected = Expected(EXECUTED, True, execution, added=added, repeats=True, owes_no_data=owes_no_data)
             block.enrol_write(execution, context.agent, is_measured=True, dry_run=context.settings.dry_run)
-            self._pipeline.send_run(messages.bind(b"", name, statement.bound) + ending, expected)
+            self._pipeline.send_run(messages.bind(b"", name, _bound(statement, added)) + ending, expected)
 
     # The transaction.
 

@@ -32,6 +32,7 @@ ALL = '["select", "insert", "update", "delete", "truncate", "create", "alter", "
 RULES = f"""
 tables = {{ "mine.*" = {ALL}, "pg_temp.*" = {ALL}, '"схема".*' = {ALL} }}
 functions = ["mine.f", "mine.run"]
+undo.keep = "off"
 """
 STATEMENTS = lines(r"""
     SELECT * FROM t

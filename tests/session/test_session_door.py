@@ -22,7 +22,7 @@ from sqlgate.store.model import Scratch
 from sqlgate.store.store import Store
 from sqlgate.wire.conninfo import Upstream
 
-POLICY = 'agents.a = { tables.tickets = ["select", "delete"], thresholds.delete = 5 }'
+POLICY = 'agents.a = { tables.tickets = ["select", "delete"], thresholds.delete = 5, undo.keep = "off" }'
 READ, WRITE = "SELECT id FROM public.tickets", "DELETE FROM public.tickets WHERE id = 1"
 MEASURED = ["BEGIN READ WRITE", WRITE, "SET CONSTRAINTS ALL IMMEDIATE", "measure", "SET TRANSACTION READ ONLY"]
 SOURCE = Path(sqlgate.__file__).parent

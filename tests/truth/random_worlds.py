@@ -4,6 +4,18 @@ Every row has a `uid` that never changes, so a diff can tell an update from a de
 The agent and all that it sets off keep to ids under OTHERS; the rest belong to the other writers.
 """
 
+import contextlib
+import threading
+
+from support import raw
+
+POLICY = """
+[agents.a]
+tables = { "*.*" = ["select", "insert", "update", "delete"] }
+functions = ["*.work"]
+thresholds = { insert = "unlimited", update = "unlimited", delete = "unlimited" }
+budgets = { insert = "unlimited", update = "unlimited", delete = "unlimited" }
+"""
 OTHERS = 100_000
 ACTIONS = [
     "CASCADE",
@@ -147,3 +159,39 @@ class World:
             f"SELECT '{name}', uid, xmin::text, tableoid FROM {source} WHERE id < {OTHERS}"
             for name, source in sources.items()
         )
+
+
+@contextlib.contextmanager
+def other_writer(shop, world, counts):
+    """Commits to the same tables, without setting off what would touch the agent's rows."""
+    done = threading.Event()
+
+    def write():
+        with shop.connect(admin=True) as other:
+            other.execute("SET session_replication_role = replica")
+            while not done.wait(0.005):
+                table = world.tables[counts["others' commits"] % len(world.tables)]
+                other.execute(
+                    f"DELETE FROM {table} WHERE id >= {OTHERS}; INSERT INTO {table} (id) VALUES ({OTHERS});"
+                    f" UPDATE {table} SET v = 1 WHERE id = {OTHERS}"
+                )
+                counts["others' commits"] += 1
+
+    thread = threading.Thread(target=write)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def send(client, statements, style):
+    if style == "script":
+        client.query("; ".join(statements))
+    elif style == "pipeline":
+        client.exchange(*map(raw.extended, statements), raw.SYNC)
+    else:
+        for sql in statements:
+            client.query(sql)
+    client.query("ROLLBACK")

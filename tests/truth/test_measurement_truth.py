@@ -1,60 +1,14 @@
 """The ledger's delta against a table diff. SQLGATE_TEST_LONG=1 runs many more; -s shows the counts."""
 
-import contextlib
 import os
 import random
 import re
-import threading
 from collections import Counter, defaultdict
 
 import pytest
-from random_worlds import OTHERS, World
-from support import raw
+from random_worlds import POLICY, World, other_writer, send
 
 WORLDS, TRANSACTIONS = (100 if os.environ.get("SQLGATE_TEST_LONG") == "1" else 6), 25
-POLICY = """
-[agents.a]
-tables = { "*.*" = ["select", "insert", "update", "delete"] }
-functions = ["*.work"]
-thresholds = { insert = "unlimited", update = "unlimited", delete = "unlimited" }
-budgets = { insert = "unlimited", update = "unlimited", delete = "unlimited" }
-"""
-
-
-@contextlib.contextmanager
-def other_writer(shop, world, counts):
-    """Commits to the same tables, without setting off what would touch the agent's rows."""
-    done = threading.Event()
-
-    def write():
-        with shop.connect(admin=True) as other:
-            other.execute("SET session_replication_role = replica")
-            while not done.wait(0.005):
-                table = world.tables[counts["others' commits"] % len(world.tables)]
-                other.execute(
-                    f"DELETE FROM {table} WHERE id >= {OTHERS}; INSERT INTO {table} (id) VALUES ({OTHERS});"
-                    f" UPDATE {table} SET v = 1 WHERE id = {OTHERS}"
-                )
-                counts["others' commits"] += 1
-
-    thread = threading.Thread(target=write)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-
-
-def send(client, statements, style):
-    if style == "script":
-        client.query("; ".join(statements))
-    elif style == "pipeline":
-        client.exchange(*map(raw.extended, statements), raw.SYNC)
-    else:
-        for sql in statements:
-            client.query(sql)
-    client.query("ROLLBACK")
 
 
 def snapshot(owner, world):
