@@ -165,6 +165,10 @@ def with_read_limits(
         # Drivers read the catalog unasked, and must work however tight the thresholds are.
         size = max(permissions.agent.thresholds.bytes or UNLIMITED, Thresholds().bytes or 0)
         return replace(effects, size=Limit("bytes", size))
+    return with_limits_on(permissions, effects, named, spends=data)
+
+
+def with_limits_on(permissions: Permissions, effects: Effects, named: list[Relation], *, spends: bool) -> Effects:
     # Reading a parent or a view reads what lies under it.
     reached = (other for relation in named for other in permissions.catalog.reachable(relation, "child", "source"))
     names = {name for relation in reached for name in permissions.lineage(relation)}
@@ -173,7 +177,7 @@ def with_read_limits(
         found = table_limits(permissions.agent.thresholds, quantity, names)
         return min(found, key=lambda limit: limit.amount, default=Limit(quantity, UNLIMITED))
 
-    spent: tuple[Quantity, ...] = ("select", "bytes") if data else ()
+    spent: tuple[Quantity, ...] = ("select", "bytes") if spends else ()
     budgets = [limit for quantity in spent for limit in table_limits(permissions.agent.budgets, quantity, names)]
     return replace(effects, rows=tightest("select"), size=tightest("bytes"), budgets=tuple(budgets))
 

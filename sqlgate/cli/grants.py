@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
-from sqlgate.admission.privacy.rules import check_rules
 from sqlgate.cli.common import config_option, note
 from sqlgate.errors import SqlgateError
+from sqlgate.integrity.fit import check_fit
 from sqlgate.policy.file import load
 from sqlgate.policy.names import MAX_NAME_BYTES
 from sqlgate.setup.advice import excess_power, unmatched_names
@@ -28,7 +28,7 @@ def grants(role: str, config: Path) -> None:
     catalog, survey = read_survey(Upstream.parse(policy.upstream, policy.password_command), role)
     if "SUPERUSER" in survey.attributes:
         raise SqlgateError(f'"{role}" is a superuser, which no grant limits: name another with --role')
-    check_rules(policy, catalog)
+    check_fit(policy, catalog)
     needs = Needs(policy, catalog)
     click.echo(grants_script(needs, survey))
     for warning in filter(None, [*unmatched_names(policy, catalog), excess_power(needs, survey)]):

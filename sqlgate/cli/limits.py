@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,13 @@ from sqlgate.cli.common import (
 )
 from sqlgate.cli.evidence import progress, since_option, verified
 from sqlgate.errors import SqlgateError
+from sqlgate.integrity.checks import sum_problem
+from sqlgate.integrity.values import from_millionths, sum_key
 from sqlgate.ledger.operator import record_action
-from sqlgate.policy import units
+from sqlgate.policy import fields, units
 from sqlgate.policy.edit import changing_limit
 from sqlgate.policy.file import load
-from sqlgate.policy.model import QUANTITIES, Limit, Policy, TableLimits, Thresholds
+from sqlgate.policy.model import QUANTITIES, SUM, Limit, Policy, TableLimits, Thresholds
 from sqlgate.policy.names import NamePattern
 from sqlgate.setup.advice import names_a_table
 from sqlgate.setup.ineffective import ineffective_settings, limit_key
@@ -33,8 +36,12 @@ from sqlgate.store.store import Store
 from sqlgate.wire.conninfo import Upstream
 
 WINDOW = "window"
+_OPERATIONS = (*QUANTITIES, SUM)
 
 _table_option = click.option("--table", metavar="TABLE", callback=parsed_by(NamePattern.parse), help="A table or glob.")
+_column_option = click.option(
+    "--column", metavar="COLUMN", callback=parsed_by(fields.column_name), help="For a sum, with --table."
+)
 
 
 @click.group()
@@ -70,7 +77,10 @@ def list_budgets(agent: str | None, as_json: bool, config: Path) -> None:
     with Store(policy) as store:
         for row in rows:
             window = policy.agents[row["agent"]].budgets.window
-            spent = store.spent(row["agent"], budget_key(row["operation"], row["table"]), window, now)
+            table = sum_key(row["table"], row["column"]) if row["operation"] == SUM else row["table"]
+            spent: int | Decimal = store.spent(row["agent"], budget_key(row["operation"], table), window, now)
+            if row["operation"] == SUM:
+                spent = from_millionths(int(spent))
             left = None if row["limit"] is None else max(0, row["limit"] - spent)
             row.update(window=window, spent=spent, left=left)
     _print(rows, as_json)
@@ -80,20 +90,21 @@ def list_budgets(agent: str | None, as_json: bool, config: Path) -> None:
     "reset",
     help=f"""Forget what an agent has spent, of one operation's budgets or of all.
 
-Running gates follow at once. OPERATION is one of: {", ".join(QUANTITIES)}.""",
+Running gates follow at once. OPERATION is one of: {", ".join(_OPERATIONS)}.""",
 )
 @click.argument("agent")
-@click.argument("key", metavar="[OPERATION]", required=False, type=click.Choice(QUANTITIES, case_sensitive=False))
+@click.argument("key", metavar="[OPERATION]", required=False, type=click.Choice(_OPERATIONS, case_sensitive=False))
 @config_option
 def reset_budgets(agent: str, key: str | None, config: Path) -> None:
-    policy, quantities = load(config).policy, [key] if key else list(QUANTITIES)
-    window = policy.agent(agent).budgets.window
+    policy = load(config).policy
+    budgets = policy.agent(agent).budgets
+    quantities = [key] if key else [*QUANTITIES, *[SUM] * any(table.sum for table in budgets.tables.values())]
     with Store(policy) as store:
-        spent = {quantity: store.spent(agent, quantity, window, time.time()) for quantity in quantities}
+        spent = {each: store.spent(agent, each, budgets.window, time.time()) for each in quantities if each != SUM}
         record_action(policy.state_dir, "budget reset", agent, operations=quantities, spent=spent)
         store.reset_budgets(agent, quantities)
     was = ", ".join(f"{quantity} {_shown(quantity, amount)}" for quantity, amount in spent.items())
-    click.echo(printable(f"{agent}: budgets are reset (spent were {was})."))
+    click.echo(printable(f"{agent}: budgets are reset{f' (spent were {was})' if was else ''}."))
 
 
 def _add_suggest_command(group: click.Group, kind: str) -> None:
@@ -140,31 +151,41 @@ def _add_editing_commands(group: click.Group, kind: str, keys: tuple[str, ...]) 
     @operation
     @click.argument("value")
     @_table_option
+    @_column_option
     @config_option
-    def set_limit(agent: str, key: str, value: str, table: NamePattern | None, config: Path) -> None:
-        _change(config, kind, agent, key, table, _as_written(key, value))
+    def set_limit(
+        agent: str, key: str, value: str, table: NamePattern | None, column: str | None, config: Path
+    ) -> None:
+        _change(config, kind, agent, key, table, column or "", _as_written(key, value))
 
     @group.command("unset", help=f"Remove a {kind} from the policy file, leaving the default.\n\n{choices}")
     @click.argument("agent")
     @operation
     @_table_option
+    @_column_option
     @config_option
-    def unset_limit(agent: str, key: str, table: NamePattern | None, config: Path) -> None:
-        _change(config, kind, agent, key, table, None)
+    def unset_limit(agent: str, key: str, table: NamePattern | None, column: str | None, config: Path) -> None:
+        _change(config, kind, agent, key, table, column or "", None)
 
 
-_add_editing_commands(threshold, "threshold", QUANTITIES)
-_add_editing_commands(budget, "budget", (*QUANTITIES, WINDOW))
+_add_editing_commands(threshold, "threshold", _OPERATIONS)
+_add_editing_commands(budget, "budget", (*_OPERATIONS, WINDOW))
 
 
-def _change(config: Path, kind: str, agent: str, key: str, table: NamePattern | None, value: int | str | None) -> None:
+def _change(
+    config: Path, kind: str, agent: str, key: str, table: NamePattern | None, column: str, value: int | str | None
+) -> None:
+    if bool(column) != (key == SUM) or (column and table is None):
+        raise SqlgateError("a sum takes both --table and --column, and no other limit takes --column")
     if key == WINDOW and table is not None:
         raise SqlgateError("an agent has one window for all of its budgets: leave out --table")
     catalog = _catalog(load(config).policy) if table and value is not None else None
-    with changing_limit(config, agent, f"{kind}s", key, table, value) as (before, after):
-        old, new = (_in_force(_limits(loaded.policy, kind, agent), key, table) for loaded in (before, after))
+    with changing_limit(config, agent, f"{kind}s", key, table, value, column) as (before, after):
+        old, new = (_in_force(_limits(loaded.policy, kind, agent), key, table, column) for loaded in (before, after))
         if table and catalog and not names_a_table(after.policy.agent(agent), table, catalog):
             raise SqlgateError(f"{table} matches no table, so a {kind} on it would have no effect")
+        if table and catalog and column and (problem := sum_problem(catalog, table, column)):
+            raise SqlgateError(problem)
         known, findings = (ineffective_settings(loaded.policy, catalog)[agent] for loaded in (before, after))
         changed = limit_key(f"{kind}s", table, key)
         for finding in findings:
@@ -177,13 +198,15 @@ def _change(config: Path, kind: str, agent: str, key: str, table: NamePattern | 
                 agent,
                 operation=key,
                 table=str(table) if table else None,
-                old=old,
-                new=new,
+                old=units.for_json(old),
+                new=units.for_json(new),
                 policy=after.digest,
+                **({"column": column} if column else {}),
             )
     subject = f"{agent}: {key} {kind}" if key != WINDOW else f"{agent}: budget window"
     was = "unchanged" if old == new else f"was {_shown(key, old)}"
-    click.echo(printable(f"{subject}{f' on {table}' if table else ''} is {_shown(key, new)} ({was})."))
+    place = sum_key(table, column) if column else table
+    click.echo(printable(f"{subject}{f' on {place}' if place else ''} is {_shown(key, new)} ({was})."))
     # Tightening one limit is never refused for what it does to another.
     for finding in findings:
         if finding not in known:
@@ -205,6 +228,8 @@ def _as_written(key: str, text: str) -> int | str:
             return units.format_duration(units.parse_duration(text))
         if units.is_unlimited(text):
             return units.UNLIMITED
+        if key == SUM:
+            return int(amount) if (amount := units.parse_sum(text)) == int(amount) < 2**63 else f"{amount:f}"
         return units.format_size(units.parse_size(text)) if key == "bytes" else units.parse_count(text)
     except ValueError as error:
         raise SqlgateError(f"{key}: {error}") from None
@@ -214,12 +239,13 @@ def _limits(policy: Policy, kind: str, agent: str) -> Thresholds:
     return policy.agent(agent).thresholds if kind == "threshold" else policy.agent(agent).budgets
 
 
-def _in_force(limits: Thresholds, key: str, table: NamePattern | None) -> Any:
-    return getattr(limits if table is None else limits.tables.get(table, TableLimits()), key)
+def _in_force(limits: Thresholds, key: str, table: NamePattern | None, column: str) -> Any:
+    found = getattr(limits if table is None else limits.tables.get(table, TableLimits()), key)
+    return found.get(column) if column else found
 
 
 def _rows(policy: Policy, kind: str, only: str | None) -> Iterator[dict[str, Any]]:
-    def row(agent: str, operation: str, table: str | None, limit: Limit, default: bool) -> dict[str, Any]:
+    def row(agent: str, operation: str, table: str | None, limit: Limit | Decimal, default: bool) -> dict[str, Any]:
         return {"agent": agent, "operation": operation, "table": table, "limit": limit, "default": default}
 
     for agent in policy.agents if only is None else [only]:
@@ -230,11 +256,18 @@ def _rows(policy: Policy, kind: str, only: str | None) -> Iterator[dict[str, Any
             for quantity in QUANTITIES:
                 if own.limit(quantity) is not None:
                     yield row(agent, quantity, str(table), own.limit(quantity), False)
+            for column, amount in own.sum.items():
+                if amount is not None:
+                    yield row(agent, SUM, str(table), amount, False) | {"column": column}
 
 
 def _print(rows: list[dict[str, Any]], as_json: bool) -> None:
-    if not as_json:
+    if as_json:
+        rows = [{name: units.for_json(value) for name, value in row.items()} for row in rows]
+    else:
         for row in rows:
+            if row["operation"] == SUM:
+                row["table"] = sum_key(row["table"], row.pop("column"))
             for column in row.keys() & {
                 "limit",
                 "spent",
@@ -252,4 +285,6 @@ def _print(rows: list[dict[str, Any]], as_json: bool) -> None:
 def _shown(key: str, value: Any) -> str:
     if key == WINDOW:
         return units.format_duration(value)
+    if key == SUM:
+        return units.format_sum(value)
     return units.format_size(value) if key == "bytes" else units.format_count(value)

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import click
 
-from sqlgate.admission.privacy.rules import check_rules
 from sqlgate.cli.common import config_option, json_option, note, print_rows, printable, remember_config
 from sqlgate.cli.evidence import progress, since_option, verified
 from sqlgate.errors import SqlgateError
+from sqlgate.integrity.fit import check_fit
 from sqlgate.policy import file
 from sqlgate.replay.learning import Learner, as_diff
 from sqlgate.setup.advice import settings_without_effect, upstream_advice
+from sqlgate.setup.check_trials import checks_in_error
 from sqlgate.setup.survey import read_survey
 from sqlgate.setup.trigger_copies import published_copies, read_code
 from sqlgate.wire.conninfo import Upstream
@@ -43,8 +44,9 @@ def check(path: Path | None, as_json: bool, config: Path) -> None:
         catalog, survey = read_survey(upstream)
         problems = [*filter(None, [rules.exposure_problem()]), *settings_without_effect(rules, catalog)]
         try:
-            check_rules(rules, catalog)
+            check_fit(rules, catalog)
             problems += published_copies(rules, catalog, read_code(upstream))
+            problems += checks_in_error(rules, catalog, upstream)
             advice = upstream_advice(rules, catalog, survey)
             if rules.shadow_policy:
                 file.load(rules.shadow_policy, own_rules=True)

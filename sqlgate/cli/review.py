@@ -3,10 +3,12 @@
 import os
 import pwd
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
+from msgspec import to_builtins
 
 from sqlgate.admission.risk import Risk
 from sqlgate.cli.common import config_option, json_option, note, print_rows, printable, remember_config
@@ -14,11 +16,14 @@ from sqlgate.errors import SqlgateError
 from sqlgate.ledger.rows import timestamp
 from sqlgate.policy.file import read, rules, without_agents
 from sqlgate.policy.model import Policy
+from sqlgate.rows.showing import line
 from sqlgate.store.grants import Allowance, Grant
 from sqlgate.store.store import Store
 from sqlgate.trust import approvals, webhook
+from sqlgate.trust.request_rows import Shown, caveats, shown_rows
 
 _LISTED_SQL = 80  # characters
+_FIRST_ROWS = 100
 
 
 def _os_user() -> str:
@@ -57,23 +62,27 @@ def list_requests(everything: bool, as_json: bool, config: Path) -> None:
 
 @review.command()
 @_request_argument
+@click.option("--all", "everything", is_flag=True, help=f"Whole values, and more than {_FIRST_ROWS} rows of a table.")
 @json_option
 @config_option
-def show(request_id: str, as_json: bool, config: Path) -> None:
-    """Show a request's statements, measured changes and stated reason."""
+def show(request_id: str, everything: bool, as_json: bool, config: Path) -> None:
+    """Show a request's statements, the rows that they would change, and the stated reason."""
     with Store(without_agents(config)) as store:
-        row = _fields(approvals.request_named(store, request_id), _current_rules(config))
+        request = approvals.request_named(store, request_id)
+        row, shown = _fields(request, _current_rules(config)), shown_rows(store, request)
     if as_json:
-        print_rows([row], as_json)
+        print_rows([row | to_builtins(shown or Shown([], {}))], as_json)
         return
     lines = [
         *((key, row[key]) for key in ("id", "agent", "status", "created", "expires")),
         ("decided by", row["decided_by"]),
         ("rejected because", row["rejection_reason"]),
         ("held because", row["why"]),
+        ("asked again as", row.get("again")),
         ("risk", Risk(row["risk"], row["risk_factors"])),
         ("needs", row["needs_totp"] and "an approver's TOTP code"),
         *(("would", change) for change in _changes(row["delta"])),
+        ("can be undone", row.get("undo")),
         *((f"agent's {key}", row[key] and f"{row[key]} (unverified)") for key in ("reason", "context")),
         *(("under setting", setting) for setting in row.get("settings", ())),
     ]
@@ -82,9 +91,18 @@ def show(request_id: str, as_json: bool, config: Path) -> None:
         lines += [(f"  ${n}", "NULL" if p is None else repr(p)) for n, p in enumerate(statement["parameters"], 1)]
     if more := row["statement_count"] - len(row["statements"]):
         lines.append(("not shown", f"{more} more statements; see `sqlgate ledger show`"))
-    for label, text in lines:
+    for label, text in (*lines, *_row_lines(request, shown, everything)):
         if text:
             click.echo(printable(f"{label:<17}{text}"))
+
+
+def _row_lines(request: Grant, shown: Shown | None, everything: bool) -> Iterator[tuple[str, str]]:
+    if shown:
+        listed = shown if everything else shown.first(_FIRST_ROWS)
+        yield from (("row", line(row, None) if everything else line(row)) for row in listed.rows)
+        for table, rows in listed.left_out.items():
+            yield "not shown", f"{rows:,} more rows of {table}" + "; see --all" * (rows > shown.left_out.get(table, 0))
+    yield from (("note", caveat) for caveat in caveats(request, shown))
 
 
 @review.command()
@@ -93,7 +111,7 @@ def show(request_id: str, as_json: bool, config: Path) -> None:
 @click.option("--code", metavar="CODE", help="The approver's TOTP code, where the policy asks for one.")
 @config_option
 def approve(request_id: str, approver: str, code: str | None, config: Path) -> None:
-    """Let the same statements commit once, with at most the changes that were measured."""
+    """Let the same statements commit once, on the rows that were shown or fewer."""
     _decide(config, request_id, True, approver, code=code)
 
 

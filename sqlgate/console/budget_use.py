@@ -6,15 +6,17 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
 
+from sqlgate.integrity.values import from_millionths, sum_key
 from sqlgate.ledger.files import Damage
 from sqlgate.ledger.layout import Layout
 from sqlgate.ledger.reader import ChainReader
 from sqlgate.ledger.records import Event
 from sqlgate.ledger.rows import StatementRow
-from sqlgate.policy.model import QUANTITIES, Agent, Limit, Policy
+from sqlgate.policy.model import QUANTITIES, SUM, Agent, Limit, Policy
 from sqlgate.store.model import BUCKETS_PER_WINDOW, budget_key
 from sqlgate.store.store import Store
 
@@ -25,14 +27,14 @@ class Use:
     quantity: str
     table: str  # empty for an overall budget
     window: float
-    limit: Limit
-    spent: int
+    limit: Limit | Decimal
+    spent: int | Decimal
 
     @property
     def share(self) -> float:
         if self.limit is None:
             return 0.0
-        return self.spent / self.limit if self.limit else float(self.spent > 0)
+        return float(self.spent) / float(self.limit) if self.limit else float(self.spent > 0)
 
 
 def current_use(policy: Policy, store: Store) -> Iterator[Use]:
@@ -44,6 +46,10 @@ def current_use(policy: Policy, store: Store) -> Iterator[Use]:
                 if (limit := limits.limit(quantity)) is not None or table is None:
                     spent = store.spent(name, budget_key(quantity, table), window, now)
                     yield Use(name, quantity, str(table or ""), window, limit, spent)
+        for table, own in agent.budgets.tables.items():
+            for column, amount in own.sum.items():
+                spent = store.spent(name, budget_key(SUM, key := sum_key(table, column)), window, now)
+                yield Use(name, SUM, key, window, amount, from_millionths(spent))
 
 
 class _Window:

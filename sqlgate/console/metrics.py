@@ -37,13 +37,13 @@ class Gauges(Collector):
 
     def _agents(self, store: Store) -> Iterator[Gauge]:
         policy, frozen_agents = self._site.policy(), store.frozen()
-        spent = Gauge("sqlgate_budget_spent", "Rows or bytes spent in the window.", labels=_BUDGET_LABELS)
-        limit = Gauge("sqlgate_budget_limit", "Rows or bytes allowed per window.", labels=_BUDGET_LABELS)
+        spent = Gauge("sqlgate_budget_spent", "Rows, bytes or a sum spent in the window.", labels=_BUDGET_LABELS)
+        limit = Gauge("sqlgate_budget_limit", "Rows, bytes or a sum allowed per window.", labels=_BUDGET_LABELS)
         for use in current_use(policy, store):
             labels = (use.agent, use.quantity, use.table)
             if use.limit is not None:
-                spent.add_metric(labels, use.spent)
-                limit.add_metric(labels, use.limit)
+                spent.add_metric(labels, float(use.spent))
+                limit.add_metric(labels, float(use.limit))
         frozen = Gauge("sqlgate_agent_frozen", "1 if the agent is frozen.", labels=["agent"])
         for agent in policy.agents:
             frozen.add_metric([agent], int(agent in frozen_agents))

@@ -14,10 +14,13 @@ from sqlgate.console.feed import Feed
 from sqlgate.console.search import MAX_FOUND, search
 from sqlgate.console.site import Site
 from sqlgate.errors import SqlgateError
+from sqlgate.store.grants import Grant
 from sqlgate.store.store import Store
 from sqlgate.trust.approvals import LONGEST_REASON, needs_code, status_of
+from sqlgate.trust.request_rows import caveats, shown_rows
 
 _MAX_DECIDED = 20
+_FIRST_ROWS = 20
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,14 @@ def reviews(visit: Visit) -> dict[str, Any]:
         "closed": [pair for pair in reversed(requests) if pair[1] != "pending"][:_MAX_DECIDED],
         "needs_code": partial(needs_code, policy=visit.site.policy()),
         "longest_reason": LONGEST_REASON,
+        "cards": {one.id: _card(visit, one) for one, status in requests if status == "pending"},
     }
+
+
+def _card(visit: Visit, request: Grant) -> dict[str, Any]:
+    shown = shown_rows(visit.store, request)
+    listed = shown if shown is None or visit.query.get("all") == request.id else shown.first(_FIRST_ROWS)
+    return {"shown": listed, "is_whole": listed is shown, "caveats": list(caveats(request, shown))}
 
 
 def agents(visit: Visit) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from markupsafe import Markup
 from msgspec import json
 
 from sqlgate.policy.units import format_duration
+from sqlgate.rows.showing import ShownRow, line
 
 _LONGEST = 2000
 
@@ -36,6 +37,10 @@ def _clock(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
 
 
+def _row_line(row: ShownRow, is_whole: bool) -> str:
+    return line(row, None) if is_whole else line(row)
+
+
 def _text(value: object) -> str:
     return value if isinstance(value, str) else json.encode(value).decode()
 
@@ -48,4 +53,6 @@ templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-templates.filters.update(clip=clip, amount=_amount, clock=_clock, duration=format_duration, text=_text)
+templates.filters.update(
+    clip=clip, amount=_amount, clock=_clock, duration=format_duration, text=_text, row_line=_row_line
+)

@@ -12,8 +12,9 @@ from typing import Final
 from sqlgate.admission.row_limits import WASTED
 from sqlgate.admission.verdict import UNLIMITED, Limit
 from sqlgate.errors import OVER_LIMIT, Refusal
-from sqlgate.policy.model import Agent
-from sqlgate.policy.units import format_duration
+from sqlgate.integrity.values import from_millionths
+from sqlgate.policy.model import SUM, Agent
+from sqlgate.policy.units import format_duration, format_sum
 from sqlgate.store.model import Lease, budget_key
 from sqlgate.store.store import Store
 from sqlgate.store.waiting import Mutex
@@ -32,8 +33,8 @@ def read_usage(limits: Sequence[Limit], rows: int, size: int) -> dict[Limit, int
 
 
 def over_budget(limit: Limit, need: int, spent: int, window: float) -> Refusal:
-    facts = {"budget": budget_key(limit.quantity, limit.table), "spent": spent, "window": window}
-    per = format_duration(window)
+    key, per = budget_key(limit.quantity, limit.table), format_duration(window)
+    facts = {"budget": key, "spent": spent, "window": window}
     if limit.quantity == "statements":
         return Refusal("rate", f"over the rate of {limit} statements per {per}", "Slow down.", OVER_LIMIT, facts=facts)
     if limit.table and limit.table.startswith(f"{WASTED}:"):
@@ -41,9 +42,13 @@ def over_budget(limit: Limit, need: int, spent: int, window: float) -> Refusal:
         message = f"refused: {spent} {what} have used up the allowance of {limit.amount} per {per}"
         hint = "Rows that do not commit and ids that no row gets are waste. The owner can reset the insert budget."
         return Refusal("budget.insert", message, hint, OVER_LIMIT, facts=facts)
+    message = f"{need} more {_unit(limit)} would exceed the budget of {limit} per {per}, of which {spent} is used"
+    if limit.quantity == SUM:  # what is needed or spent could be one row's value
+        most, facts = format_sum(from_millionths(limit.amount)), {"budget": key, "over": limit.amount, "window": window}
+        message = f"rolled back: the changes to {limit.table} would exceed its budget of {most} per {per}"
     return Refusal(
         f"budget.{limit.quantity}",
-        f"{need} more {_unit(limit)} would exceed the budget of {limit} per {per}, of which {spent} is used",
+        message,
         "Smaller batches count against the same budget. The owner can raise it, or reset it.",
         OVER_LIMIT,
         facts=facts,
@@ -149,6 +154,7 @@ class Accounts:
         for limit, amount in amounts.items():
             if amount > limit.amount:
                 whole = f"the whole budget of {limit} is less than {amount} {_unit(limit)}"
+                whole = "they are over a whole budget" if limit.quantity == SUM else whole
                 return refusal.noting(f"; no wait will help, as {whole}: ask the owner")
         self.settle()  # or what is in hand would count as spent
         at = max(

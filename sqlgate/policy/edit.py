@@ -17,16 +17,16 @@ from tomlkit.items import InlineTable, Table
 from sqlgate.errors import SqlgateError
 from sqlgate.locks import locked_folder
 from sqlgate.policy import fields, file, overrides, source
-from sqlgate.policy.model import Thresholds
-from sqlgate.policy.names import NamePattern, parse_column
+from sqlgate.policy.model import QUANTITIES, TableLimits, Thresholds
+from sqlgate.policy.names import NamePattern, is_plain, parse_column
 from sqlgate.policy.source import KeyPath
 
 
 @contextlib.contextmanager
 def changing_limit(
-    path: Path, agent: str, section: str, key: str, table: NamePattern | None, value: int | str | None
+    path: Path, agent: str, section: str, key: str, table: NamePattern | None, value: int | str | None, column: str = ""
 ) -> Iterator[tuple[file.LoadedPolicy, file.LoadedPolicy]]:
-    """Sets `key` under the agent's `thresholds` or `budgets`, or with no value removes it.
+    """Sets `key` under the agent's `thresholds` or `budgets`, or with no value removes it. A sum has a column.
 
     Yields the policy before and after. The file is replaced only if the block ends without an exception.
     """
@@ -38,12 +38,12 @@ def changing_limit(
         before = file.parse(content, path)
         before.policy.agent(agent)
         text = content.decode("utf-8-sig")
-        places = _places(tomllib.loads(text), agent, section, key, table)
+        places = _places(tomllib.loads(text), agent, section, key, table, column)
         edited = _edit(text, dict.fromkeys(places, value))
         if edited is None:
             raise SqlgateError(f"cannot edit {path} without disturbing it: change {key} there by hand")
         if edited == text:
-            if value is None and _is_set(getattr(before.policy.agent(agent), section), key, table):
+            if value is None and _is_set(getattr(before.policy.agent(agent), section), key, table, column):
                 raise SqlgateError(
                     f"{agent} does not set {key} itself, but inherits it: override it with `set`, or edit the role"
                 )
@@ -103,13 +103,16 @@ def _encoded_like(content: bytes, text: str) -> bytes:
     return (codecs.BOM_UTF8 if content.startswith(codecs.BOM_UTF8) else b"") + text.encode()
 
 
-def _is_set(limits: Thresholds, key: str, table: NamePattern | None) -> bool:
+def _is_set(limits: Thresholds, key: str, table: NamePattern | None, column: str) -> bool:
     if table is None:
         return key in limits.model_fields_set
-    return table in limits.tables and limits.tables[table].limit(key) is not None
+    own = limits.tables.get(table, TableLimits())
+    return (own.sum.get(column) if column else own.limit(key)) is not None
 
 
-def _places(document: dict[str, Any], agent: str, section: str, key: str, table: NamePattern | None) -> list[KeyPath]:
+def _places(
+    document: dict[str, Any], agent: str, section: str, key: str, table: NamePattern | None, column: str
+) -> list[KeyPath]:
     """Where the limit is written, under each spelling of the table, or else where it belongs."""
     owners = [_spelt(document, (*_spelt(document, (), "agents"), agent), section)]
     if table is not None:
@@ -118,6 +121,11 @@ def _places(document: dict[str, Any], agent: str, section: str, key: str, table:
         owners = [(*tables, *keys) for keys, _ in entries if NamePattern.parse(".".join(keys)) == table]
         owners = owners or [(*tables, str(table).removeprefix("public."))]
     places = [_spelt(document, owner, key) for owner in owners]
+    if column:
+        written = [(*place, name) for place in places for name in _at(document, place) or ()]
+        # In quotes, a column that is called like an operation cannot be taken for one.
+        new = column if is_plain(column) and column not in QUANTITIES else '"' + column.replace('"', '""') + '"'
+        return [place for place in written if fields.column_name(place[-1]) == column] or [(*places[0], new)]
     return [place for place in places if _at(document, place) is not None] or places[:1]
 
 

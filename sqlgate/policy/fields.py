@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
@@ -24,6 +25,7 @@ from sqlgate.policy.names import MAX_NAME_BYTES, NamePattern, is_plain, parse_co
 
 Mask = Literal["partial", "hash", "searchable", "redact", "null", "deny"]  # weakest first
 Operation = Literal["select", "insert", "update", "delete", "truncate", "create", "alter", "drop"]
+Quantity = Literal["insert", "update", "delete", "select", "bytes"]
 T = TypeVar("T")
 
 _MASKS = get_args(Mask)
@@ -81,9 +83,18 @@ def entries(table: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
         nested = {name: value for name, value in entry.items() if isinstance(value, dict | list)}
         # `public.orders = "select"` is an entry of its own, but `orders.select = "10"` is a limit.
         nested |= {name: value for name, value in entry.items() if _is_operation(value)}
+        nested = {name: value for name, value in nested.items() if not _are_sums(key, name, value)}
         yield from (((key, name), value) for name, value in nested.items())
         if len(nested) < len(entry) or not entry:
             yield (key,), {name: value for name, value in entry.items() if name not in nested}
+
+
+def _are_sums(table: str, key: str, value: object) -> bool:
+    """`refunds.sum.amount` limits a column, but `public.sum.delete` limits a table that is called `sum`."""
+    if key.lower() != "sum" or not isinstance(value, dict):
+        return False
+    is_limit = (name.lower() in get_args(Quantity) or isinstance(inner, dict) for name, inner in value.items())
+    return "." in table or not all(is_limit)
 
 
 def by_table(merge: Callable[[T, T], T]) -> WrapValidator:
@@ -178,7 +189,7 @@ def _pattern(value: object) -> NamePattern:
     return NamePattern.parse(value) if isinstance(value, str) else value
 
 
-def _column_name(value: object) -> str:
+def column_name(value: object) -> str:
     if isinstance(value, str) and is_plain(value):
         return value
     try:
@@ -230,13 +241,15 @@ one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) el
 
 CountLimit = Annotated[int | None, _or_unlimited(units.parse_count)]
 SizeLimit = Annotated[int | None, _or_unlimited(units.parse_size)]
+SumLimit = Annotated[Decimal | None, _or_unlimited(units.parse_sum)]
 Timeout = Annotated[float | None, _or_unlimited(_timeout)]
 Size = Annotated[int, BeforeValidator(units.parse_size)]
 Duration = Annotated[float, PlainValidator(units.parse_duration)]
 Pattern = Annotated[NamePattern, PlainValidator(_pattern)]
 AnyOperation = Annotated[Operation, PlainValidator(_operation)]
 Operations = Annotated[frozenset[AnyOperation], one_or_many]
-ColumnNames = Annotated[frozenset[Annotated[str, PlainValidator(_column_name)]], one_or_many]
+ColumnName = Annotated[str, PlainValidator(column_name)]
+ColumnNames = Annotated[frozenset[ColumnName], one_or_many]
 Setting = Annotated[str, AfterValidator(_setting)]
 AgentName = Annotated[str, AfterValidator(_agent_name)]
 Listen = Annotated[str, AfterValidator(_listen)]
@@ -245,5 +258,5 @@ Masks = Annotated[
     dict[Annotated[tuple[NamePattern, str], PlainValidator(parse_column)], Annotated[Mask, PlainValidator(_mask)]],
     by_dotted_name(stronger),
 ]
-RowFilters = Annotated[dict[Pattern, Text], by_dotted_name(both)]
+Conditions = Annotated[dict[Pattern, Text], by_dotted_name(both)]
 FilePath = Annotated[Path, PlainValidator(_path)]

@@ -2,8 +2,9 @@
 
 import functools
 import operator
+from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Literal, Self, TypeVar, get_args
 
 from pydantic import Field, StrictBool, ValidationInfo, field_validator, model_validator
 
@@ -13,21 +14,24 @@ from sqlgate.policy.conditions import Breaker, Periods, Rate, Review, Risk, Time
 from sqlgate.policy.console import Console
 from sqlgate.policy.fields import CountLimit, Section, SizeLimit, Timeout
 from sqlgate.policy.fields import Operation as Operation
+from sqlgate.policy.fields import Quantity as Quantity
 from sqlgate.policy.roles import inherit
 from sqlgate.policy.scan import Scan
 from sqlgate.policy.undo import Undo
 
-Quantity = Literal["insert", "update", "delete", "select", "bytes"]
 QUANTITIES: tuple[Quantity, ...] = get_args(Quantity)
 GUESSES = "guesses"
 """A limit that no table has one of its own for."""
 ColumnOperation = Literal["select", "insert", "update"]
 Limit = int | None  # inclusive; None is "unlimited"
+SUM = "sum"
+SUM_DIGITS = 6
+"""A budget counts sums in millionths, as 64-bit integers."""
+_LARGEST_SUM_BUDGET = 10**12
+_Amount = TypeVar("_Amount", int, Decimal)
 
 
-class TableLimits(Section):
-    """Limits for the tables that one pattern matches, on top of the agent's overall limits."""
-
+class _Quantities(Section):
     insert: CountLimit = Field(default=None, description="Rows inserted.")
     update: CountLimit = Field(default=None, description="Rows updated.")
     delete: CountLimit = Field(default=None, description="Rows deleted.")
@@ -39,11 +43,21 @@ class TableLimits(Section):
         return found
 
 
-def _tighter(one: TableLimits, other: TableLimits) -> TableLimits:
-    def lowest(quantity: Quantity) -> Limit:
-        return min((n for n in (one.limit(quantity), other.limit(quantity)) if n is not None), default=None)
+class TableLimits(_Quantities):
+    """Limits for the tables that one pattern matches, on top of the agent's overall limits."""
 
-    return TableLimits.model_validate({quantity: lowest(quantity) for quantity in QUANTITIES})
+    sum: dict[fields.ColumnName, fields.SumLimit] = Field(
+        default={}, description="Column to the most that its values may change in total, as absolute amounts."
+    )
+
+
+def _tighter(one: TableLimits, other: TableLimits) -> TableLimits:
+    def lowest(*limits: _Amount | None) -> _Amount | None:
+        return min((limit for limit in limits if limit is not None), default=None)
+
+    counts = TableLimits.model_validate({each: lowest(one.limit(each), other.limit(each)) for each in QUANTITIES})
+    sums = {column: lowest(one.sum.get(column), other.sum.get(column)) for column in one.sum | other.sum}
+    return counts.model_copy(update={SUM: sums})
 
 
 LimitsByTable = Annotated[dict[fields.Pattern, TableLimits], fields.by_name(_tighter)]
@@ -66,7 +80,7 @@ class ColumnLists(Section):
         return found
 
 
-class Thresholds(TableLimits):
+class Thresholds(_Quantities):
     """Limits on one transaction or result. Cascades, triggers and functions count too."""
 
     insert: CountLimit = Field(default=1_000, description="Rows inserted per transaction, over all tables.")
@@ -92,6 +106,13 @@ class Budgets(Thresholds):
     bytes: SizeLimit = Field(default=160 << 20, description="Bytes returned per window.")
     guesses: CountLimit = Field(default=1_000, description="Values tested against `searchable` columns per window.")
     tables: LimitsByTable = Field(default={}, description="Further budgets, by table or glob.")
+
+    @model_validator(mode="after")
+    def _sums_can_be_counted(self) -> Self:
+        for amount in filter(None, (amount for table in self.tables.values() for amount in table.sum.values())):
+            if amount > _LARGEST_SUM_BUDGET or amount != round(amount, SUM_DIGITS):
+                raise ValueError(f"a budget for a sum is at most {_LARGEST_SUM_BUDGET:,}, with {SUM_DIGITS} decimals")
+        return self
 
 
 class Timeouts(Section):
@@ -142,7 +163,7 @@ class Agent(Section):
     masks: fields.Masks = Field(
         default={}, description="`table.column` to `redact`, `null`, `hash`, `partial`, `searchable` or `deny`."
     )
-    row_filters: fields.RowFilters = Field(
+    row_filters: fields.Conditions = Field(
         default={}, description="Table to a SQL condition. Other rows can be neither seen, changed nor created."
     )
     claims: Annotated[tuple[identity.ClaimName, ...], fields.one_or_many] = Field(
@@ -155,6 +176,9 @@ class Agent(Section):
         default=None, description="The Postgres role that this agent's statements run as."
     )
     jwt: identity.Jwt | None = Field(default=None, description="Accepts the application's JWT as the password.")
+    checks: fields.Conditions = Field(
+        default={}, description="Table to a SQL condition on `old` and `new`, which no changed row may make false."
+    )
     scan: Scan = Field(default=Scan(), description="Patterns to redact, notice or deny.")
     thresholds: Thresholds = Field(default=Thresholds(), description="Limits per transaction or result.")
     budgets: Budgets = Field(default=Budgets(), description="Limits per rolling window.")
@@ -183,9 +207,15 @@ class Agent(Section):
         return bool(self.masks or self.row_filters) or any(each.select is not None for each in self.columns.values())
 
     @property
+    def judges_values(self) -> bool:
+        """Whether it has a check or a limit on a sum."""
+        tables = (*self.thresholds.tables.values(), *self.budgets.tables.values())
+        return bool(self.checks) or any(table.sum for table in tables)
+
+    @property
     def needs_rows(self) -> bool:
         """Whether the rows that its transactions change must be found."""
-        return self.undo.keep is not None or self.review.is_on
+        return self.undo.keep is not None or self.review.is_on or self.judges_values
 
     @property
     def terms_of_login(self) -> tuple[object, ...]:
@@ -197,6 +227,7 @@ class Agent(Section):
         if self.budgets.per not in (None, *self.claims):
             raise ValueError(f'budgets.per is not a listed claim: add claims = ["{self.budgets.per}"]')
         conditions = {f"row_filters.{table}": condition for table, condition in self.row_filters.items()}
+        conditions |= {f"checks.{table}": condition for table, condition in self.checks.items()}
         identity.check_uses(self.claims, conditions, self.pinned_settings)
 
     def timeout_at(self, score: float) -> float | None:

@@ -31,4 +31,4 @@ def _entry(name: str, base: Any, own: Any) -> Any:
         return own
     if name == "masks":
         return stronger(base, own)
-    return both(base, own) if name == "row_filters" else _merged(name, base, own)
+    return both(base, own) if name in ("row_filters", "checks") else _merged(name, base, own)

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from decimal import Decimal
 
 UNLIMITED = "unlimited"
 
@@ -38,6 +39,14 @@ def parse_size(value: object) -> int:
     return _parse_amount(value, _BYTES, 'a size in whole B, kB, MB, GB or TB, such as "16MB"')
 
 
+def parse_sum(value: object) -> Decimal:
+    expected = 'an amount, such as 1000 or "2,500.50"'
+    text = _text_of(f"{Decimal(str(value)):f}" if isinstance(value, float) else value, expected)
+    if (found := re.fullmatch(rf"({_WHOLE})(\.[0-9]{{1,30}})?", text)) is None:
+        raise ValueError(f"expected {expected}, not {value!r}")
+    return Decimal(f"{_whole(found[1])}{found[2] or ''}")
+
+
 def parse_duration(value: object) -> float:
     """Seconds. The unit is required, since a bare number means milliseconds to Postgres."""
     expected = 'a duration in whole ms, s, m, h or d, such as "30s" or "1h30m"'
@@ -62,6 +71,20 @@ def parse_address(text: str) -> tuple[str, int]:
 
 def format_count(count: int | None) -> str:
     return UNLIMITED if count is None else f"{count:,}"
+
+
+def format_sum(amount: Decimal | None) -> str:
+    if amount is None:
+        return UNLIMITED
+    whole, _, fraction = f"{amount:,f}".partition(".")
+    return f"{whole}.{fraction.rstrip('0')}".removesuffix(".")
+
+
+def for_json(value: object) -> object:
+    """A sum becomes a number, or text where a number would lose digits. Anything else stays as it is."""
+    if not isinstance(value, Decimal):
+        return value
+    return int(value) if value == int(value) else float(value) if Decimal(str(float(value))) == value else f"{value:f}"
 
 
 def format_size(size: int | None) -> str:

@@ -59,7 +59,9 @@ class RecordedAccounts:
             expired = horizon(window, now)
             spent = self._spending[limit.quantity, limit.table].spent_between(expired, latest_bucket(window, now))
             if (self._recorded.get("budget"), self._recorded.get("window")) == (budget_key(*limit[::2]), window):
-                spent = max(spent, self._recorded["spent"])
+                # Of a sum, the record says only which limit it was over.
+                least = self._recorded["over"] - amount + 1 if "over" in self._recorded else self._recorded["spent"]
+                spent = max(spent, least)
             elif bucket_end(window, self._started) <= expired:
                 continue
             if amount and spent + amount > limit.amount:

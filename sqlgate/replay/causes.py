@@ -6,6 +6,7 @@ from typing import Any, Final, NamedTuple
 
 from sqlgate.errors import HELD, Refusal
 from sqlgate.integrity.delta import Delta
+from sqlgate.integrity.values import RowFacts, all_rules, is_unexamined, judge_values
 from sqlgate.integrity.verdicts import judge_rows
 from sqlgate.ledger.records import Outcome
 from sqlgate.policy.model import Agent
@@ -42,6 +43,7 @@ _DEPENDS_ON: Final = {
     "row_filter": ("row_filters",),
     "side_effect": ("row_filters", "side_effects"),
     "schema_change": ("tables",),
+    "check": ("checks", "thresholds", "budgets"),
 }
 
 
@@ -50,10 +52,16 @@ def is_recomputed(rule: str, facts: Mapping[str, Any] | None) -> bool:
     return bool(facts) or rule.partition(".")[0] in _RECOMPUTED
 
 
-def is_by_rows(rule: str, delta: Delta, then: Agent) -> bool:
-    """The same for a transaction: whether its row counts alone explain its refusal."""
-    refusal = judge_rows(delta, then)
-    return refusal is not None and refusal.rule == rule
+def is_by_rows(rule: str, delta: Delta, then: Agent, rows: RowFacts | None) -> bool:
+    """The same for a transaction: whether its row counts, or the facts about its rows, explain its refusal."""
+    refusals = judge_rows(delta, then), judge_values(then, rows) if rows else None
+    return any(refusal and refusal.rule == rule for refusal in refusals)
+
+
+def needs_unrecorded_rows(delta: Delta, then: Agent, now: Agent, rows: RowFacts | None) -> bool:
+    """Whether a policy has a new rule that only the rows themselves could answer."""
+    is_same = all_rules(then) == all_rules(now) and then.undo.required == now.undo.required
+    return not is_same and is_unexamined(delta, now, rows)
 
 
 def is_same_hold(refusal: Refusal, rule: str) -> bool:

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, Final, NamedTuple
 
+from msgspec.structs import replace
+
 from sqlgate.admission.authorize import Exposure, authorize
 from sqlgate.admission.permit import Permit, Statement
 from sqlgate.admission.risk import Risk
@@ -99,7 +101,7 @@ class OtherPolicy:
     ) -> Refusal | None:
         """`commits`: nothing stands in its way but what is judged here."""
         accounts = self._accounts(name, agent, now, facts)
-        verdict = judge_transaction(delta, agent, now, accounts, circumstances)
+        verdict = judge_transaction(delta, agent, now, accounts, replace(circumstances, is_hindsight=True))
         if isinstance(verdict, Refusal):
             return verdict
         if commits:

@@ -14,7 +14,16 @@ from sqlgate.integrity.results import rows_granted
 from sqlgate.integrity.verdicts import is_over_budget
 from sqlgate.ledger.records import End, Event
 from sqlgate.policy.model import Policy
-from sqlgate.replay.causes import NOT_REPLAYED, PRUNED, Ruling, is_by_rows, is_recomputed, is_same_hold, unless_changed
+from sqlgate.replay.causes import (
+    NOT_REPLAYED,
+    PRUNED,
+    Ruling,
+    is_by_rows,
+    is_recomputed,
+    is_same_hold,
+    needs_unrecorded_rows,
+    unless_changed,
+)
 from sqlgate.replay.other_policy import OtherPolicy
 from sqlgate.replay.recorded_context import RecordedContext, RecordedContexts
 from sqlgate.replay.recorded_statement import admit, run_of
@@ -29,6 +38,7 @@ _MAX_TOKENS: Final = 50_000
 _NEVER_RAN: Final = Ruling("unknown", "allowed", "it would be admitted, but it was never run or measured")
 _TEXT_CUT: Final = Ruling("unknown", reason="only the start of its text was kept")
 _CUT_SHORT: Final = Ruling("unknown", "allowed", "it was stopped at a limit, so its full size was never measured")
+_NO_ROWS: Final = Ruling("unknown", reason="a check, a sum or `undo.required` asks what the ledger does not tell")
 
 
 class Rejudge:
@@ -220,7 +230,7 @@ class Rejudge:
     def _rule_on(
         self, measured: VerdictEntry, context: RecordedContext | None, transaction: Transaction
     ) -> Ruling | None:
-        verdict, delta = measured.record, measured.delta
+        verdict, delta, rows = measured.record, measured.delta, measured.row_facts
         if context is None or delta is None:
             return PRUNED
         agent = self._contexts.agent(self._policy, context.login.principal)
@@ -235,18 +245,20 @@ class Rejudge:
         otherwise: Ruling | None = lifted
         if verdict.allowed:
             otherwise = None
-        elif not (is_recomputed(verdict.rule, verdict.facts) or is_by_rows(verdict.rule, delta, context.agent)):
+        elif not (is_recomputed(verdict.rule, verdict.facts) or is_by_rows(verdict.rule, delta, context.agent, rows)):
             otherwise = unless_changed(verdict.rule, context.agent, agent, lifted)
         commits = measured.outcome == "committed" or (otherwise is lifted and lifted.outcome == "committed")
         # A token that did not suffice was not spent, so the refusal has what it covered.
         token, risk = self._tokens.get(verdict.grant) or (verdict.facts or {}).get("token"), transaction.risk
         # A verdict names one grant. If that is a token, a change that was too risky had an approval besides.
         approved = bool(verdict.grant and (not token or (risk and too_risky(risk, context.agent))))
-        known = Circumstances(final, risk, token, approved)
+        known = Circumstances(final, risk, token, approved, rows=rows)
         now = verdict.at / 1e6
         refusal = self._other.transaction(verdict.agent, agent, delta, now, known, verdict.facts, commits=commits)
         if refusal and verdict.allowed:
             self._other.differed(verdict.agent, agent, now)
         if refusal and (verdict.allowed or otherwise or (verdict.rule == "risk" and not is_over_budget(refusal))):
             return Ruling.of(refusal, "rolled_back")
+        if commits and needs_unrecorded_rows(delta, context.agent, agent, rows):
+            return _NO_ROWS
         return transaction.doubt if otherwise is lifted and transaction.doubt else otherwise

@@ -6,16 +6,16 @@ from sqlgate.admission.authorize import check_input
 from sqlgate.admission.judge import LARGE, Judge
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.permit import Stamp, Statement, unknown_cursor
-from sqlgate.admission.privacy.rules import check_rules
 from sqlgate.catalog.model import Catalog
 from sqlgate.errors import Refusal
 from sqlgate.integrity.commit import Circumstances
 from sqlgate.integrity.delta import Delta
+from sqlgate.integrity.fit import check_fit
 from sqlgate.policy.file import LoadedPolicy
 from sqlgate.policy.model import Agent
 from sqlgate.policy.reloading import PolicyWatcher
 from sqlgate.policy.scope import Principal
-from sqlgate.replay.causes import is_by_rows, is_recomputed, is_same_hold
+from sqlgate.replay.causes import is_by_rows, is_recomputed, is_same_hold, needs_unrecorded_rows
 from sqlgate.replay.other_policy import OtherPolicy, Run
 from sqlgate.sql.facts import Kind
 
@@ -27,7 +27,7 @@ class Shadow:
     """Each method gives the rule that would decide, or "allowed", where that is not the live policy's."""
 
     def __init__(self, policy: LoadedPolicy) -> None:
-        self.policy, self.watcher = policy, PolicyWatcher(policy, check_rules)
+        self.policy, self.watcher = policy, PolicyWatcher(policy, check_fit)
         self._other = OtherPolicy()
         self._agents: dict[Principal, Agent] = {}
         self._judges: dict[tuple[Principal, Catalog, str], Judge] = {}
@@ -55,9 +55,11 @@ class Shadow:
     ) -> str:
         rule, facts = (live.rule, live.facts) if live else ("allowed", None)
         refusal = self._other.transaction(
-            principal.agent, self._agent(principal), delta, now, known, facts, commits=live is None
+            principal.agent, self.agent(principal), delta, now, known, facts, commits=live is None
         )
-        is_lifted = live is not None and (is_recomputed(rule, facts) or is_by_rows(rule, delta, then))
+        is_lifted = live is not None and (is_recomputed(rule, facts) or is_by_rows(rule, delta, then, known.rows))
+        if refusal is None and known.is_final and needs_unrecorded_rows(delta, then, self.agent(principal), known.rows):
+            return _SAME  # there is no telling
         if live and not is_lifted:
             return _SAME  # it ends for another cause, which both policies share
         return self._compare(principal, now, refusal, rule, is_lifted)
@@ -69,10 +71,10 @@ class Shadow:
         if refusal is None:
             return "allowed" if is_lifted else _SAME
         if live == "allowed":
-            self._other.differed(principal.agent, self._agent(principal), now)
+            self._other.differed(principal.agent, self.agent(principal), now)
         return _SAME if refusal.rule == live or is_same_hold(refusal, live) else refusal.rule
 
-    def _agent(self, principal: Principal) -> Agent:
+    def agent(self, principal: Principal) -> Agent:
         if principal not in self._agents:
             self._agents[principal] = principal.narrow(self.policy.policy.agents.get(principal.agent) or Agent())
         return self._agents[principal]
@@ -81,7 +83,7 @@ class Shadow:
         if (key := (principal, catalog, search_path)) not in self._judges:
             if len(self._judges) >= _MAX_JUDGES:
                 self._judges.clear()
-            self._judges[key] = Judge(Permissions(self._agent(principal), catalog), search_path)
+            self._judges[key] = Judge(Permissions(self.agent(principal), catalog), search_path)
         return self._judges[key]
 
 

@@ -9,8 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Final
 
+import msgspec
+
 from sqlgate.integrity.delta import Delta, Table
 from sqlgate.integrity.snapshot import Counts
+from sqlgate.integrity.values import RowFacts
 from sqlgate.ledger.layout import Layout
 from sqlgate.ledger.outcomes import Fate, Outcomes
 from sqlgate.ledger.reader import ChainReader
@@ -96,6 +99,11 @@ class VerdictEntry:
         }
         asked = frozenset(((schema, name), operation) for (schema, name), operation in content["asked"])
         return Delta(rows, asked, self.record.changes, content["lower_bound"])
+
+    @property
+    def row_facts(self) -> RowFacts | None:
+        facts = self.details.content.get("values") if self.details else None
+        return None if facts is None else msgspec.convert(facts, RowFacts)
 
 
 @dataclass

@@ -10,12 +10,12 @@ from typing import Any, Final, TypeVar
 
 from sqlgate.admission.judge import Judge
 from sqlgate.admission.permissions import Permissions
-from sqlgate.admission.privacy.rules import check_rules
 from sqlgate.catalog.diff import differences
 from sqlgate.catalog.model import Catalog
 from sqlgate.catalog.reader import CatalogReader
 from sqlgate.errors import SqlgateError
 from sqlgate.integrity.budgets import Accounts
+from sqlgate.integrity.fit import check_fit
 from sqlgate.ledger.records import Details, Event, Statement, Verdict
 from sqlgate.ledger.writer import Ledger
 from sqlgate.policy import file
@@ -68,7 +68,7 @@ class Gate:
         self.next_poll = 0.0
         self.unsettled: list[Verdict] = ledger.unsettled()
         """Commits whose outcome the gate did not hear."""
-        self._watcher = PolicyWatcher(policy, check_rules)
+        self._watcher = PolicyWatcher(policy, check_fit)
         self._judges: dict[tuple[Principal, str], Judge] = {}
         self._agents: dict[Principal, Agent] = {}
         self._histories: dict[str, AgentHistory] = {}

@@ -16,9 +16,9 @@ from typing import Any, Final
 
 import uvloop
 
-from sqlgate.admission.privacy.rules import check_rules
 from sqlgate.catalog.reader import CatalogReader
 from sqlgate.errors import SqlgateError
+from sqlgate.integrity.fit import check_fit
 from sqlgate.ledger.records import Event
 from sqlgate.ledger.writer import Ledger
 from sqlgate.policy.file import LoadedPolicy, load
@@ -133,7 +133,7 @@ async def _work(
         store = resources.enter_context(Store(policy))
         ledger = Ledger(policy.state_dir, f"gate-{number}", commits=True)
         resources.callback(ledger.close)
-        check_rules(policy, await reader.refresh())
+        check_fit(policy, await reader.refresh())
         ledger.append(
             Event(
                 event="start",

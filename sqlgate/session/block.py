@@ -6,6 +6,7 @@ from typing import Final, NamedTuple
 from sqlgate.admission.risk import Risk
 from sqlgate.admission.verdict import Effects
 from sqlgate.integrity.tally import Mark, Tally
+from sqlgate.integrity.values import RowFacts
 from sqlgate.ledger.records import MAX_REPEATS, Verdict
 from sqlgate.policy.model import Agent
 from sqlgate.rows.model import ChangedRows
@@ -61,6 +62,9 @@ class Block:
     trail: Trail = field(default_factory=Trail)
     rows: ChangedRows | None = None
     """As last found: before a commit's verdict, and in a dry run. None if the policy has no need of them."""
+    row_facts: RowFacts | None = None
+    rows_shown: set[str] = field(default_factory=set)
+    """The lines that a dry run has sent the agent."""
     verdict: Verdict | None = None
     """Once it allows the commit."""
     _unjudged_weight: int = 0
@@ -150,6 +154,12 @@ class Block:
 
     def note_rows(self, rows: ChangedRows) -> None:
         self.rows = rows
+
+    def note_facts(self, facts: RowFacts) -> None:
+        self.row_facts = facts
+
+    def note_shown(self, line: str) -> None:
+        self.rows_shown.add(line)
 
     def seal(self) -> None:
         self.is_sealed = True

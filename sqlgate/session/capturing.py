@@ -1,6 +1,6 @@
 """Lets `rows` ask its questions in the middle of the agent's transaction, and unseen by the agent."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Final
 
 from sqlgate.admission.verdict import RESERVED_PREFIX, Destruction
@@ -20,6 +20,7 @@ _GO_BACK: Final = InternalStatement(f"ROLLBACK TO {_SAVEPOINT}")
 _RELEASE: Final = InternalStatement(f"RELEASE {_SAVEPOINT}")
 _CALLS: Final = (f"pg_catalog.set_config('{n}', '{v}', true)" for n, v in (SETTINGS | {"role": "none"}).items())
 _SET: Final = InternalStatement(f"SELECT pg_catalog.left(pg_catalog.concat({', '.join(_CALLS)}), 0)")
+_SET_ONE: Final = "SELECT pg_catalog.left(pg_catalog.set_config($1, $2, true), 0)"
 
 
 class Capturer(Stage):
@@ -27,11 +28,15 @@ class Capturer(Stage):
         super().__init__(parts)
         self._connections = Connections(self.query, AskWitness)
 
-    async def query(self, sql: str, parameters: Sequence[str]) -> Rows | None:
-        """Runs it as the gate's own role, under `layout.SETTINGS`, and leaves no trace. None if it fails."""
+    async def query(
+        self, sql: str, parameters: Sequence[str], settings: Mapping[str, str] | None = None
+    ) -> Rows | None:
+        """Runs it as the gate's own role, under `layout.SETTINGS` and these, and leaves no trace. None if it fails."""
         upstream = self._upstream
         upstream.run_internal(_SAVE)
         upstream.run_internal(_SET)
+        for name, value in settings.items() if settings else ():
+            upstream.run_internal(InternalStatement(_SET_ONE, (name.encode(), value.encode())))
         rows, errors = upstream.try_internal(sql, [value.encode(errors="surrogateescape") for value in parameters])
         await self._leave_savepoint()
         if errors:  # the server has skipped all that came after
@@ -45,7 +50,7 @@ class Capturer(Stage):
 
     async def collect(self, block: Block) -> None:
         """Finds the rows that it has changed so far. All of it must have been measured."""
-        if self._context.agent.needs_rows:
+        if self._context.agent.needs_rows or block.is_dry_run:
             block.note_rows(await collecting.changed_rows(self._reader(block), self._timer(), _work(block)))
 
     async def earlier_changes(self, block: Block, destroys: Sequence[Destruction]) -> dict[int, Versions]:

@@ -14,6 +14,7 @@ from sqlgate.session.block import Block
 from sqlgate.session.capturing import Capturer
 from sqlgate.session.commands import CheckAccess, RefreshCatalog, SyncLedger
 from sqlgate.session.deciding import Decider, Decision
+from sqlgate.session.dry_runs import DryRuns
 from sqlgate.session.exceptions import Failed
 from sqlgate.session.execution import Execution
 from sqlgate.session.measuring import Measurer
@@ -39,7 +40,7 @@ class Committer(Stage):
         super().__init__(parts)
         self._refresher, self._decider = refresher, decider
         self._measurer, self._history = Measurer(parts, refresher), self._host.history(self._journal.agent)
-        self.waste, self._capturer = Waste(parts, decider), Capturer(parts)
+        self.waste, self._capturer, self._dry_runs = Waste(parts, decider), Capturer(parts), DryRuns(parts)
 
     async def check(self, block: Block) -> None:
         """Judges the transaction so far, and releases the buffered replies if it may go on."""
@@ -49,7 +50,7 @@ class Committer(Stage):
         if (refusal := decision.refusal) and not (block.is_dry_run and is_about_size(refusal)):
             self._refuse(block, decision, refusal, whole=not block.by_agent)
         if block.is_dry_run and block.by_agent:
-            self._report_dry_run(block, "will be rolled back")
+            await self._report_dry_run(block, "will be rolled back")
         elif refusal and (over := too_many_guesses(block.tally.delta, self._context.agent)):
             self._refuse(block, decision, over)
         block.forget_unjudged()
@@ -104,7 +105,8 @@ class Committer(Stage):
             await self._capturer.collect(block)  # the policy may have changed
         if context.agent is not block.agent and context.agent.tables != block.agent.tables:
             tally.withdraw_asked()
-        decision = self._decider.at_commit(block)
+        await self._decider.examine(block)
+        decision = await self._decider.at_commit(block)
         if not isinstance(decision.verdict, Clearance):
             self._refuse(block, decision, decision.verdict, execution=execution, can_wait=can_wait)
         self._batch.begin_commit()
@@ -121,18 +123,22 @@ class Committer(Stage):
             raise
         self._history.count_rows(tally.delta.total)
 
-    def _report_dry_run(self, block: Block, fate: str) -> Decision:
+    async def _report_dry_run(self, block: Block, fate: str) -> Decision:
+        await self._capturer.collect(block)
+        await self._decider.examine(block)
         decision = self._decider.judge(block, is_final=True)
         if (refusal := decision.refusal) and refusal.rule == "side_effect":
             self._refuse(block, decision, refusal)
-        self._downstream.inform(dry_run_notice(block.tally.delta, refusal, fate))
-        if refusal and (over := too_many_guesses(block.tally.delta, self._context.agent)):
+        over = refusal and too_many_guesses(block.tally.delta, self._context.agent)
+        rows = () if over else await self._dry_runs.lines(block)
+        self._downstream.inform("\n".join((dry_run_notice(block.tally.delta, refusal, fate), *rows)))
+        if over:
             self._refuse(block, decision, over)
         return decision
 
     async def _end_dry_run(self, block: Block, execution: Execution | None, chain: bool) -> None:
         upstream = self._upstream
-        decision = self._report_dry_run(block, "rolled back")
+        decision = await self._report_dry_run(block, "rolled back")
         refusal = Refusal("dry_run", "rolled back: sqlgate.dry_run is on")
         self._journal.verdict(block, decision.now, decision.circumstances, refusal)
         if execution:

@@ -6,19 +6,27 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from sqlgate.admission.privacy.row_masks import with_masks
 from sqlgate.admission.row_limits import Names, most_rows
 from sqlgate.admission.verdict import Limit
 from sqlgate.errors import HELD, OVER_LIMIT, Refusal
 from sqlgate.integrity.commit import Circumstances, Clearance, judge_transaction
 from sqlgate.integrity.delta import Ran
+from sqlgate.integrity.examination import examine
 from sqlgate.integrity.tally import Tally
 from sqlgate.integrity.verdicts import is_about_size, is_over_budget, rolled_back
+from sqlgate.policy.claims import MARK
+from sqlgate.rows.reading import Rows
 from sqlgate.session.block import Block
+from sqlgate.session.capturing import Capturer
 from sqlgate.session.execution import Execution
 from sqlgate.session.listed_settings import ListedSettings
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.store.grants import Allowance, Grant
+from sqlgate.trust.origins import origins_of
 from sqlgate.trust.proposal import Proposal
+from sqlgate.trust.request_rows import AskedRows
+from sqlgate.trust.row_marks import Attempt
 
 
 class Decision(NamedTuple):
@@ -38,14 +46,29 @@ class Decider(Stage):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self._accounts, self._grants = self._host.accounts(self._journal.agent), self._host.grants(self._journal.agent)
-        self.listed_settings = ListedSettings(parts)
+        self.listed_settings, self._capturer = ListedSettings(parts), Capturer(parts)
+
+    async def examine(self, block: Block) -> None:
+        """Works out what the policy asks about the rows that were found, and what the shadow policy asks."""
+        context, shadow = self._context, self._host.shadow
+        if block.rows is not None:
+            agents = [context.agent, shadow.agent(context.principal)] if shadow else [context.agent]
+            block.note_facts(
+                await examine(block.rows, block.tally.delta, context.judge.permissions, agents, self._query)
+            )
+
+    async def _query(self, sql: str, parameters: Sequence[str], settings: Mapping[str, str]) -> Rows | None:
+        if MARK in sql:  # a check names a claim, and there is no value for it
+            return None
+        return await self._capturer.query(sql, parameters, settings)
 
     def judge(self, block: Block, *, is_final: bool) -> Decision:
         """Spends nothing."""
         agent, delta, now = self._context.agent, block.tally.delta, self._clock()
         # A reviewer cannot be shown writes that were made before the policy had review.
         risk = None if agent.review.is_on and not block.proposal else block.risk
-        circumstances = Circumstances(is_final, risk, None, False, self._filter.exposure)
+        facts = block.row_facts if is_final else None
+        circumstances = Circumstances(is_final, risk, None, False, self._filter.exposure, facts)
         verdict, offered = (
             judge_transaction(delta, agent, now, self._accounts, circumstances),
             self._context.settings.token,
@@ -64,12 +87,12 @@ class Decider(Stage):
         """For a refusal that measuring made."""
         return Decision(refusal, self._clock(), Circumstances(is_final))
 
-    def at_commit(self, block: Block) -> Decision:
+    async def at_commit(self, block: Block) -> Decision:
         """If it allows the commit, the budgets and any grant that it needs have been spent."""
         self._filter.confirm_exposure()
         decision = self.judge(block, is_final=True)
         try:
-            decision = self._with_approval(block, decision)
+            decision = await self._with_approval(block, decision)
             if isinstance(clearance := decision.verdict, Clearance):
                 if clearance.needs_token and decision.token:
                     decision = decision._replace(grant=self._grants.spend_token(decision.token))
@@ -78,7 +101,7 @@ class Decider(Stage):
             return decision._replace(verdict=refusal)
         return decision
 
-    def _with_approval(self, block: Block, decision: Decision) -> Decision:
+    async def _with_approval(self, block: Block, decision: Decision) -> Decision:
         agent, proposal, why = self._context.agent, block.proposal, decision.refusal
         delta, is_short = block.tally.delta, why is not None and is_over_budget(why)
         if proposal and not delta.is_lower_bound and (is_short or (why is None and agent.review.risk is not None)):
@@ -88,14 +111,25 @@ class Decider(Stage):
         if not (proposal and why):
             return decision
         approved = replace(decision.circumstances, approved=True)
-        grant = self.spend_approval(proposal, delta.by_name, why)
+        grant = self.spend_approval(proposal, delta.by_name, why, await self._asked_rows(block, proposal))
         verdict = judge_transaction(delta, agent, decision.now, self._accounts, approved)
         return decision._replace(verdict=verdict, circumstances=approved, grant=grant)
 
-    def spend_approval(self, proposal: Proposal, delta: Allowance, why: Refusal) -> str:
+    async def _asked_rows(self, block: Block, proposal: Proposal) -> AskedRows | None:
+        rows, tally, permissions = block.rows, block.tally, self._context.judge.permissions
+        if rows is None:
+            return None
+        origins = await origins_of(rows, tally.delta, proposal.assigned, permissions, self._query)
+        attempt, masks = (
+            Attempt(rows, origins, tally.measured_at, tally.xid),
+            with_masks(rows, permissions, tally.before).masks,
+        )
+        return AskedRows(attempt, masks, self._context.agent.undo, tally.delta.schema_changes)
+
+    def spend_approval(self, proposal: Proposal, delta: Allowance, why: Refusal, rows: AskedRows | None = None) -> str:
         """Raises `Held` unless a person has approved this."""
         about = {"connection": self._journal.connection, **self._context.settings.notes}
-        return self._grants.spend_approval(proposal, delta, why, self._context.agent.review, about)
+        return self._grants.spend_approval(proposal, delta, why, self._context.agent.review, about, rows)
 
     def pay_for_copies(self, tally: Tally, ran: Sequence[Execution], changed: int) -> Refusal | None:
         """Rows that were filled from a table count as read from it, at once, since the transaction can see them.

@@ -12,6 +12,7 @@ from sqlgate.admission.privacy.row_masks import with_masks
 from sqlgate.errors import HELD, Refusal
 from sqlgate.integrity.commit import Circumstances
 from sqlgate.integrity.delta import NO_CHANGE, Delta, snapshot_hash
+from sqlgate.integrity.values import RowFacts
 from sqlgate.ledger import records
 from sqlgate.ledger.records import Details, Outcome
 from sqlgate.replay.recorded_catalog import own_content
@@ -29,10 +30,10 @@ _NEVER_DATA: Final = ("statement", "syntax", "setting", "function", "limit")
 
 
 @lru_cache(maxsize=1024)
-def _details_of(delta: Delta) -> Details:
-    """Judging it again takes the partitions and parents of each table, and what was asked for."""
+def _details_of(delta: Delta, rows: RowFacts | None) -> Details:
+    """Judging it again takes the partitions and parents of each table, what was asked for, and the rows' facts."""
     content = {"rows": list(delta.rows.items()), "asked": sorted(delta.asked), "lower_bound": delta.is_lower_bound}
-    return Details(content=Raw(json.encode(content)))
+    return Details(content=Raw(json.encode(content | {"values": rows})))
 
 
 def _text_to_keep(statement: Statement) -> bytes:
@@ -213,7 +214,7 @@ class Journal:
     ) -> records.Verdict:
         host, tally, catalog = self._host, block.tally, self._context.catalog
         delta, before, rule = tally.delta, tally.before, refusal.rule if refusal else "allowed"
-        shadow, principal, agent = host.shadow, self._context.principal, self._context.agent
+        shadow, principal, agent, rows = host.shadow, self._context.principal, self._context.agent, circumstances.rows
         verdict = records.Verdict(
             agent=self.agent,
             connection=self.connection,
@@ -236,7 +237,7 @@ class Journal:
             server_started=host.server_started,
             kept=None if refusal else self._keep_rows(block, now),
         )
-        self.latest = self._ledger.append(verdict, _details_of(delta), round(now * 1e6))
+        self.latest = self._ledger.append(verdict, _details_of(delta, rows and rows.for_ledger()), round(now * 1e6))
         return verdict
 
     def _keep_rows(self, block: Block, now: float) -> records.Kept | None:

@@ -15,10 +15,10 @@ from urllib.parse import quote
 
 from sqlgate.admission.judge import Judge
 from sqlgate.admission.permissions import Permissions
-from sqlgate.admission.privacy.rules import check_rules
 from sqlgate.catalog.model import Catalog, Relation
 from sqlgate.catalog.reader import CatalogReader
 from sqlgate.errors import SqlgateError
+from sqlgate.integrity.fit import check_fit
 from sqlgate.ledger.operator import record_action
 from sqlgate.policy.file import LoadedPolicy
 from sqlgate.policy.model import Policy
@@ -83,7 +83,7 @@ async def examine(loaded: LoadedPolicy, agents: list[str]) -> AsyncIterator[Find
         check = "policy"
         if problem := policy.exposure_problem():
             raise SqlgateError(problem)
-        check_rules(policy, database.catalog)
+        check_fit(policy, database.catalog)
         yield Finding(check, "ok", "it fits the schema")
         for finding in _advice(policy, database):
             yield finding

@@ -91,7 +91,7 @@ class _Inspection:
     def findings(self) -> Iterator[Finding]:
         yield from self._tables()
         yield from self._settings()
-        yield from self._row_filters()
+        yield from self._conditions()
         for section in ("thresholds", "budgets"):
             yield from self._overall_limits(section)
             yield from self._table_limits(section)
@@ -99,10 +99,11 @@ class _Inspection:
         yield from self._hours()
         yield from self._timeouts()
 
-    def _row_filters(self) -> Iterator[Finding]:
-        for pattern, predicate in self._agent.row_filters.items():
-            free = [name for name in _SETTING_READ.findall(predicate.lower()) if settings.anyone_may_set(name)]
-            yield Finding(f"row_filters.{pattern}", f"it reads {free[0]}, which any agent can set" if free else "")
+    def _conditions(self) -> Iterator[Finding]:
+        for key, conditions in (("row_filters", self._agent.row_filters), ("checks", self._agent.checks)):
+            for pattern, predicate in conditions.items():
+                free = [name for name in _SETTING_READ.findall(predicate.lower()) if settings.anyone_may_set(name)]
+                yield Finding(f"{key}.{pattern}", f"it reads {free[0]}, which any agent can set" if free else "")
 
     def _tables(self) -> Iterator[Finding]:
         tables, index = self._agent.tables, PatternIndex(self._agent.tables)
@@ -148,7 +149,7 @@ class _Inspection:
         limits: Thresholds = getattr(self._agent, section)
         for pattern, own in limits.tables.items():
             # Entries that spell one pattern in two ways are merged into one that has every key.
-            is_merged = len(own.model_fields_set) == len(QUANTITIES)
+            is_merged = own.model_fields_set.issuperset(QUANTITIES)
             for quantity in QUANTITIES:
                 limit, overall, key = own.limit(quantity), limits.limit(quantity), limit_key(section, pattern, quantity)
                 if limit is None and (is_merged or quantity not in own.model_fields_set):

@@ -8,6 +8,8 @@ from sqlgate.admission import builtins
 from sqlgate.admission.permissions import Permissions, side_effects
 from sqlgate.admission.privacy.filters import FILTER_PATH
 from sqlgate.catalog.model import FIRST_USER_OID, TEMP, Catalog, Relation
+from sqlgate.integrity.values import patterns_of
+from sqlgate.policy.claims import marked
 from sqlgate.policy.model import Agent, Policy
 from sqlgate.setup.survey import Survey, tables_of
 from sqlgate.sql import grammar
@@ -30,7 +32,7 @@ class Needs:
             self._add_tables(permissions)
             self._add_sequences(permissions)
             self._add_functions(permissions)
-            self._add_row_filters(agent)
+            self._add_conditions(agent)
             self._add_filtered_views(permissions)
             self._add_creation(agent)
 
@@ -95,15 +97,16 @@ class Needs:
                 if not builtins.is_harmless(function):
                     self.functions.add(function.oid)
 
-    def _add_row_filters(self, agent: Agent) -> None:
-        """A filter runs as part of the agent's statement, and reads what the agent may not."""
-        for pattern, predicate in agent.row_filters.items():
+    def _add_conditions(self, agent: Agent) -> None:
+        """A row filter, a check and a sum read what the agent may not."""
+        for pattern in (*agent.row_filters, *patterns_of(agent)):
             for table in tables_of(self.catalog):
                 if pattern.matches(table.schema, table.name):
                     for part in self.catalog.reachable(table, "child"):
                         if part.oid in self.relations:
                             self._on_table(part, {"select"})
-            facts = facts_of(grammar.parse(f"SELECT WHERE {predicate}".encode())[0]["stmt"])
+        for condition in (*agent.row_filters.values(), *agent.checks.values()):
+            facts = facts_of(grammar.parse(f"SELECT WHERE {marked(condition)}".encode())[0]["stmt"])
             for use in facts.relations:
                 if read := self.catalog.relation(use.name, FILTER_PATH):
                     self._on_table(read, {"select"})

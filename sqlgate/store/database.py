@@ -38,6 +38,7 @@ _MIGRATIONS = (
             name TEXT PRIMARY KEY, secret TEXT NOT NULL, last_step BIGINT NOT NULL,
             attempts INTEGER NOT NULL, attempted FLOAT NOT NULL)""",
     ),
+    ("CREATE TABLE request_rows (id TEXT PRIMARY KEY, sealed BYTEA NOT NULL)",),
 )
 
 

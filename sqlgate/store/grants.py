@@ -114,6 +114,17 @@ class Grants:
 
     def supersede(self, grant_id: str) -> None:
         self._database.run("UPDATE grants SET status = 'superseded' WHERE id = ? AND status <> 'spent'", grant_id)
+        self._database.run("DELETE FROM request_rows WHERE id = ?", grant_id)
+
+    def add_rows(self, grant_id: str, sealed: bytes) -> None:
+        self._database.run("INSERT INTO request_rows VALUES (?, ?)", grant_id, sealed)
+
+    def rows(self, grant_id: str) -> bytes | None:
+        found = self._database.run("SELECT sealed FROM request_rows WHERE id = ?", grant_id)
+        return bytes(found[0][0]) if found else None
+
+    def delete_expired_rows(self, now: float) -> None:
+        self._database.run("DELETE FROM request_rows WHERE id NOT IN (SELECT id FROM grants WHERE expires > ?)", now)
 
     def _select(self, where: str, *parameters: object) -> list[Grant]:
         rows = self._database.run(f"SELECT {_COLUMNS} FROM grants WHERE {where} ORDER BY created", *parameters)

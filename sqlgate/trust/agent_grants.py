@@ -10,6 +10,7 @@ from sqlgate.store.grants import Allowance, Grant
 from sqlgate.store.store import Store
 from sqlgate.trust import tokens
 from sqlgate.trust.proposal import Proposal
+from sqlgate.trust.request_rows import AskedRows
 from sqlgate.trust.requests import Held, approval_for, covers, rejected
 
 _RACES: Final = 3
@@ -47,7 +48,13 @@ class AgentGrants:
         return Refusal(rule, request.about["why"]) if is_needed or rule == "risk" else None
 
     def spend_approval(
-        self, proposal: Proposal, delta: Allowance, why: Refusal, review: Review, about: dict[str, Any]
+        self,
+        proposal: Proposal,
+        delta: Allowance,
+        why: Refusal,
+        review: Review,
+        about: dict[str, Any],
+        rows: AskedRows | None,
     ) -> str:
         """Raises `Held` unless a person has approved this."""
         # A function or a trigger can delete rows for a statement that does not say so.
@@ -55,12 +62,12 @@ class AgentGrants:
         about = {"critical": critical, "needs_totp": review.totp and critical, **about}
         for _ in range(_RACES):
             try:
-                approval = approval_for(self._store, self._agent, proposal, delta, why, about, review.expires)
+                approval = approval_for(self._store, self._agent, proposal, delta, why, about, review.expires, rows)
             except Held as held:
                 if held.is_new:
                     self._announce("hold", self._agent, held.message, request=held.request.id, delta=delta)
                 raise
-            if self._store.grants.spend(approval.id, time.time()):
+            if approval and self._store.grants.spend(approval.id, time.time()):
                 return approval.id
         raise Refusal("review.spent", "the approval has been spent", "Send the statement again.", HELD)
 

@@ -8,6 +8,7 @@ from typing import Final
 from sqlgate.admission.permit import Statement
 from sqlgate.catalog.model import Catalog
 from sqlgate.sql import grammar
+from sqlgate.sql.assignments import Assignment, assignments
 from sqlgate.sql.extents import without_positions
 from sqlgate.sql.shape import without_comments
 from sqlgate.wire import messages
@@ -42,6 +43,12 @@ def canonical_text(statement: Statement) -> bytes:
     if len(sql) > _LONGEST_PARSED:
         return without_comments(sql).rstrip(b"; \t\r\n")
     return _cached_tree(sql) if len(sql) <= _LONGEST_CACHED else _tree(sql)
+
+
+def assignments_in(statement: Statement) -> set[Assignment]:
+    if not statement.admission.effects.writes:
+        return set()
+    return assignments(grammar.parse(statement.sql)) if len(statement.sql) <= _LONGEST_PARSED else set()
 
 
 def _tree(sql: bytes) -> bytes:

@@ -6,6 +6,7 @@ It names only the tables and columns that the agent may use. A row filter's text
 import json
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, Final
 from weakref import WeakKeyDictionary
 
@@ -14,7 +15,10 @@ from sqlgate.admission.privacy.column_lists import matching
 from sqlgate.admission.rights import COLUMN_OPERATIONS, allowed_columns, operations_on
 from sqlgate.admission.verdict import Limit
 from sqlgate.catalog.model import Relation
-from sqlgate.policy.model import GUESSES, QUANTITIES, Agent, Thresholds
+from sqlgate.integrity.checks import is_quotable, knows_column, reads_column, tables_under
+from sqlgate.integrity.values import Sum, from_millionths, rules_on, sums_in
+from sqlgate.policy.model import GUESSES, QUANTITIES, SUM, Agent, Thresholds
+from sqlgate.policy.units import for_json
 from sqlgate.store.grants import Grant
 
 Json = dict[str, Any]
@@ -32,10 +36,15 @@ def policy_summary(name: str, permissions: Permissions, left: Left, requests: It
         "may_create": sorted(str(pattern) for pattern, operations in agent.tables.items() if "create" in operations),
         "functions": list(map(str, agent.functions)),
         "settings": agent.settings,
-        "thresholds": _limits(agent.thresholds, permissions, lambda limit: limit.amount),
+        "thresholds": _limits(agent.thresholds, permissions, lambda limit: limit.amount, lambda each: each.most),
         "budgets": {
             "window_seconds": agent.budgets.window,
-            **_limits(agent.budgets, permissions, lambda limit: {"limit": limit.amount, "left": left(limit)}),
+            **_limits(
+                agent.budgets,
+                permissions,
+                lambda limit: {"limit": limit.amount, "left": left(limit)},
+                partial(_sum_budget, permissions, left),
+            ),
         },
         **_conditions(agent),
         "requests": [
@@ -43,7 +52,7 @@ def policy_summary(name: str, permissions: Permissions, left: Left, requests: It
             for each in requests
         ],
     }
-    return json.dumps(summary)  # in ASCII, which every client encoding carries
+    return json.dumps(summary, default=for_json)  # in ASCII, which every client encoding carries
 
 
 def _tables(permissions: Permissions) -> Json:
@@ -74,19 +83,35 @@ def _table(permissions: Permissions, relation: Relation) -> Json:
         table["masks"] = guard.kinds
     if guard and guard.fenced:
         table["row_filter"] = True
+    if checks := rules_on(permissions.agent, permissions.lineage(relation)).checks:
+        table["checks"] = [text if is_quotable(permissions, relation, text) else None for _, text in checks]
     return table
 
 
-def _limits(limits: Thresholds, permissions: Permissions, shown: Callable[[Limit], object]) -> Json:
+def _limits(
+    limits: Thresholds, permissions: Permissions, shown: Callable[[Limit], object], shown_sum: Callable[[Sum], object]
+) -> Json:
     """None stands for no limit."""
     quantities = [*QUANTITIES, *[GUESSES] * ("searchable" in permissions.agent.masks.values())]
     overall = {each: None if (most := limits.limit(each)) is None else shown(Limit(each, most)) for each in quantities}
-    tables = {}
+    tables: Json = {}
     for pattern, own in limits.tables.items():
         if any(map(permissions.on, matching(permissions.catalog, pattern))):
             amounts = ((each, most) for each in QUANTITIES if (most := own.limit(each)) is not None)
             tables[str(pattern)] = {each: shown(Limit(each, most, str(pattern))) for each, most in amounts}
+    for each in sums_in(limits):
+        if any(knows_column(permissions, table, each.column) for table in matching(permissions.catalog, each.pattern)):
+            tables[str(each.pattern)].setdefault(SUM, {})[each.column] = shown_sum(each)
     return overall | {"tables": tables}
+
+
+def _sum_budget(permissions: Permissions, left: Left, budget: Sum) -> Json:
+    """What one change takes of it would give a hidden value away."""
+    tables = (
+        table for table in tables_under(permissions.catalog, budget.pattern) if budget.column in table.column_names
+    )
+    is_readable = all(reads_column(permissions, table.oid, budget.column) for table in tables)
+    return {"limit": budget.most, "left": from_millionths(left(budget.as_budget())) if is_readable else None}
 
 
 def _conditions(agent: Agent) -> Json:

@@ -7,8 +7,9 @@ from typing import Any, Final
 
 from sqlgate.admission.permit import Statement
 from sqlgate.admission.risk import NO_RISK, Risk
+from sqlgate.sql.assignments import Assignment
 from sqlgate.sql.shape import without_comments
-from sqlgate.trust.meaning import canonical_parameters, canonical_text
+from sqlgate.trust.meaning import assignments_in, canonical_parameters, canonical_text
 from sqlgate.wire.parameters import decoded_parameters
 
 _MAX_SHOWN: Final = 50
@@ -32,6 +33,8 @@ class Proposal:
     _spelling: Any = field(default_factory=hashlib.sha256)
     _unparsed: list[tuple[Statement, Statement | None, bytes]] = field(default_factory=list)
     """Not in `_meaning` yet. Most transactions are never held, and so are spared the parsing."""
+    _assigned: dict[int, set[Assignment]] = field(default_factory=dict)
+    """By the hash of each shape that has been parsed."""
     _copied: int = 0
     _further: Sequence[tuple[str, str]] = field(default_factory=list)
 
@@ -52,10 +55,19 @@ class Proposal:
         """With that of the exact text, under which an older sqlgate stores its requests."""
         return self.fingerprint, self._spelling.hexdigest()
 
+    @property
+    def assigned(self) -> set[Assignment]:
+        self._parse()
+        return set().union(*self._assigned.values())
+
     def copy(self) -> "Proposal":
-        digests = {"_meaning": self._meaning.copy(), "_spelling": self._spelling.copy()}
+        copies = {
+            "_meaning": self._meaning.copy(),
+            "_spelling": self._spelling.copy(),
+            "_assigned": dict(self._assigned),
+        }
         return replace(
-            self, first=list(self.first), settings=dict(self.settings), _unparsed=list(self._unparsed), **digests
+            self, first=list(self.first), settings=dict(self.settings), _unparsed=list(self._unparsed), **copies
         )
 
     def add(self, statement: Statement, named: Statement | None, risk: Risk, tables: Sequence[str]) -> None:
@@ -111,6 +123,9 @@ class Proposal:
                 parameters = list(canonical_parameters(each))
                 path = "\0".join(each.stamp.judge.path).encode()  # it picks the functions, operators and types
                 _feed(self._meaning, (canonical_text(each), path, names, b"%d" % len(parameters), *parameters))
+                text = each.admission.normalized  # a long one is cut
+                if (shape := hash(each.sql if text.endswith("...") else text)) not in self._assigned:
+                    self._assigned[shape] = assignments_in(each)
                 if each.stamp.settings or each.earlier_settings:
                     _feed(self._meaning, [repr((each.stamp.settings, each.earlier_settings)).encode()])
         self._unparsed.clear()

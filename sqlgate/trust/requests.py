@@ -7,6 +7,7 @@ from sqlgate.errors import HELD, OVER_LIMIT, Refusal
 from sqlgate.store.grants import Allowance, Grant
 from sqlgate.store.store import Store
 from sqlgate.trust.proposal import Proposal
+from sqlgate.trust.request_rows import AskedRows
 
 MAX_PENDING: Final = 100
 
@@ -15,7 +16,7 @@ class Held(Refusal):
     def __init__(self, why: Refusal, request: Grant, *, is_new: bool, remark: str) -> None:
         message = f"held for review as request {request.id}: {why.message}"
         hint = "Nothing was changed. Tell the user; once a person approves it, send the same again."
-        super().__init__(why.rule, message + remark, hint, HELD)
+        super().__init__(why.rule, f"{message}; {remark}" if remark else message, hint, HELD)
         self.request, self.is_new = request, is_new
 
 
@@ -31,19 +32,29 @@ def approval_for(
     why: Refusal,
     about: dict[str, Any],
     lasts: float,
-) -> Grant:
-    """An unspent approval of exactly this. Otherwise raises, after asking for one if nobody has."""
+    rows: AskedRows | None,
+) -> Grant | None:
+    """An unspent approval of exactly this. Otherwise raises, after asking for one if nobody has.
+
+    None if another connection made or superseded the request meanwhile.
+    """
     grants, now, fingerprints = store.grants, time.time(), proposal.fingerprints
-    with store.exclusively(f"requests {agent}"):
-        request = grants.standing(agent, fingerprints, now)
-        remark = _why_outdated(request, delta, about["needs_totp"]) if request else ""
-        if request and remark:
-            grants.supersede(request.id)
+    # Comparing and sealing many rows takes too long to do under the lock.
+    request = grants.standing(agent, fingerprints, now)
+    remark = _why_outdated(store, request, delta, about["needs_totp"], rows) if request else ""
+    if is_new := request is None or bool(remark):
+        about = about | proposal.about() | {"rule": why.rule, "why": why.message, "again": remark}
+        about, sealed = (about | rows.about(), rows.sealed(store)) if rows else (about, None)
+        with store.exclusively(f"requests {agent}"):
+            if grants.standing(agent, fingerprints, now) != request:
+                return None
+            if request:
+                grants.supersede(request.id)
             request = None
-        is_new = request is None
-        if request is None and grants.count_pending(agent, now) < MAX_PENDING:
-            about = about | proposal.about() | {"rule": why.rule, "why": why.message}
-            request = grants.add(agent, "pending", proposal.fingerprint, delta, about, now, lasts)
+            if grants.count_pending(agent, now) < MAX_PENDING:
+                request = grants.add(agent, "pending", proposal.fingerprint, delta, about, now, lasts)
+                if sealed:
+                    grants.add_rows(request.id, sealed)
     if request is None:
         message = f"{why.message}, and {MAX_PENDING} of this agent's requests already await review"
         raise Refusal("review.full", message, "Wait until some are decided.", OVER_LIMIT)
@@ -54,12 +65,16 @@ def approval_for(
     raise Held(why, request, is_new=is_new, remark=remark)
 
 
-def _why_outdated(request: Grant, delta: Allowance, needs_totp: bool) -> str:
-    if request.status != "rejected" and not covers(request.allowance, delta):
-        return "; it has grown since it was last held"
+def _why_outdated(store: Store, request: Grant, delta: Allowance, needs_totp: bool, rows: AskedRows | None) -> str:
+    if request.status == "rejected":
+        return ""
+    if not covers(request.allowance, delta):
+        return "it has grown since it was last held"
     if request.status == "approved" and needs_totp and not request.about["needs_totp"]:
-        return "; it was approved without the code that the policy now asks for"
-    return ""
+        return "it was approved without the code that the policy now asks for"
+    if "gaps" not in request.about:  # its reviewer is shown counts alone
+        return ""
+    return rows.not_covered_by(request, store) if rows else f"its rows cannot be compared with those of {request.id}"
 
 
 def rejected(request: Grant) -> Refusal:

@@ -37,6 +37,18 @@ def test_a_rejections_reason_reaches_the_agent_and_stays_text(gate, visit):
     assert HOSTILE in refusal(bot, sql).diag.message_primary
 
 
+def test_the_card_shows_the_rows_as_text_and_whether_they_can_be_undone(gate, visit):
+    bot = gate.connect("bot")
+    bot.execute("INSERT INTO scratch SELECT generate_series(1, 25), %s", [HOSTILE])
+    request = hold(bot, "DELETE FROM scratch")
+    page = visit("reviews")
+    assert page.count("delete public.scratch: id=") == 20 and "5 more rows of public.scratch" in page
+    assert "&lt;img src=x" in page and "<img src=x" not in page
+    assert "yes, with `sqlgate undo`, for 7d" in page
+    assert visit(f"reviews?all={request}").count("{{7*7}}&#34;</pre>") == 25
+    visit("reviews", request=request, action="reject")
+
+
 def test_a_request_held_before_totp_needs_a_code(gate, console, visit):
     request = hold(gate.connect("bot"), "DELETE FROM tickets WHERE id <= 11")
     assert 'name="code"' not in visit("reviews")

@@ -20,12 +20,12 @@ def with_masks(rows: ChangedRows, permissions: Permissions, before: Catalog | No
         source = permissions
         if before and (table.dropped or table.dropped_columns):
             source = earlier = earlier or Permissions(permissions.agent, before)
-        if masks := _cached(source, table.oid):
+        if masks := masks_on(source, table.oid):
             tables[table.oid] = masks
     return KeptRows(rows, masks_of(permissions.agent, tables))
 
 
-def _cached(permissions: Permissions, oid: int) -> TableMasks | None:
+def masks_on(permissions: Permissions, oid: int) -> TableMasks | None:
     known = _KNOWN.get(permissions) or _KNOWN.setdefault(permissions, {})
     if oid not in known and (table := permissions.catalog.relations.get(oid)) and not permissions.blocked(table):
         known[oid] = _table_masks(permissions, table)
