@@ -117,7 +117,8 @@ class Privileges:
     def _denied_column(self) -> str:
         """A column is given by its name or by its number."""
         permissions, denied = self._permissions, list[str]()
-        for oid in sorted({*permissions.guards, *permissions.insertable, *permissions.updatable}):
+        views = self._catalog.marked("source") & self._catalog.relations.keys()
+        for oid in sorted({*permissions.guards, *permissions.insertable, *permissions.updatable, *views}):
             relation = self._catalog.relations[oid]
             for operation in COLUMN_OPERATIONS if permissions.on(relation) else ():
                 allowed, start = set(allowed_columns(permissions, relation, operation)), f"{operation.upper()} {oid}"

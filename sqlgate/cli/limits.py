@@ -27,7 +27,7 @@ from sqlgate.ledger.operator import record_action
 from sqlgate.policy import fields, units
 from sqlgate.policy.edit import changing_limit
 from sqlgate.policy.file import load
-from sqlgate.policy.model import QUANTITIES, SUM, Limit, Policy, TableLimits, Thresholds
+from sqlgate.policy.model import GUESSES, QUANTITIES, SUM, Limit, Policy, TableLimits, Thresholds
 from sqlgate.policy.names import NamePattern
 from sqlgate.setup.advice import names_a_table
 from sqlgate.setup.ineffective import ineffective_settings, limit_key
@@ -36,7 +36,7 @@ from sqlgate.store.store import Store
 from sqlgate.wire.conninfo import Upstream
 
 WINDOW = "window"
-_OPERATIONS = (*QUANTITIES, SUM)
+_OPERATIONS = (*QUANTITIES, SUM, GUESSES)
 
 _table_option = click.option("--table", metavar="TABLE", callback=parsed_by(NamePattern.parse), help="A table or glob.")
 _column_option = click.option(
@@ -98,7 +98,11 @@ Running gates follow at once. OPERATION is one of: {", ".join(_OPERATIONS)}.""",
 def reset_budgets(agent: str, key: str | None, config: Path) -> None:
     policy = load(config).policy
     budgets = policy.agent(agent).budgets
-    quantities = [key] if key else [*QUANTITIES, *[SUM] * any(table.sum for table in budgets.tables.values())]
+    quantities = (
+        [key]
+        if key
+        else [*policy.agent(agent).quantities, *[SUM] * any(table.sum for table in budgets.tables.values())]
+    )
     with Store(policy) as store:
         spent = {each: store.spent(agent, each, budgets.window, time.time()) for each in quantities if each != SUM}
         record_action(policy.state_dir, "budget reset", agent, operations=quantities, spent=spent)
@@ -177,6 +181,8 @@ def _change(
 ) -> None:
     if bool(column) != (key == SUM) or (column and table is None):
         raise SqlgateError("a sum takes both --table and --column, and no other limit takes --column")
+    if key == GUESSES and table is not None:
+        raise SqlgateError("guesses are counted over all tables: leave out --table")
     if key == WINDOW and table is not None:
         raise SqlgateError("an agent has one window for all of its budgets: leave out --table")
     catalog = _catalog(load(config).policy) if table and value is not None else None
@@ -250,7 +256,7 @@ def _rows(policy: Policy, kind: str, only: str | None) -> Iterator[dict[str, Any
 
     for agent in policy.agents if only is None else [only]:
         limits = _limits(policy, kind, agent)
-        for quantity in QUANTITIES:
+        for quantity in policy.agent(agent).quantities:
             yield row(agent, quantity, None, limits.limit(quantity), quantity not in limits.model_fields_set)
         for table, own in limits.tables.items():
             for quantity in QUANTITIES:

@@ -42,7 +42,7 @@ def current_use(policy: Policy, store: Store) -> Iterator[Use]:
     for name, agent in policy.agents.items():
         window = agent.budgets.window
         for table, limits in ((None, agent.budgets), *agent.budgets.tables.items()):
-            for quantity in QUANTITIES:
+            for quantity in agent.quantities if table is None else QUANTITIES:
                 if (limit := limits.limit(quantity)) is not None or table is None:
                     spent = store.spent(name, budget_key(quantity, table), window, now)
                     yield Use(name, quantity, str(table or ""), window, limit, spent)

@@ -213,6 +213,11 @@ class Agent(Section):
         return bool(self.checks) or any(table.sum for table in tables)
 
     @property
+    def quantities(self) -> tuple[str, ...]:
+        """Those of its overall limits that can matter."""
+        return (*QUANTITIES, GUESSES) if "searchable" in self.masks.values() else QUANTITIES
+
+    @property
     def needs_rows(self) -> bool:
         """Whether the rows that its transactions change must be found."""
         return self.undo.keep is not None or self.review.is_on or self.judges_values

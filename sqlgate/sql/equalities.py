@@ -39,7 +39,8 @@ def equalities(use: RelationUse, columns: set[str]) -> Iterator[Equality]:
         return
     where, is_nullable = statement.get("whereClause"), any(is_nullable for _, is_nullable in joins)
     required = set() if is_nullable else set(map(id, conjuncts(where)))
-    for condition in (where, statement.get("joinCondition"), *(join.get("quals") for join, _ in joins)):
+    of_upsert = statement.get("onConflictClause", {}).get("whereClause")
+    for condition in (where, of_upsert, statement.get("joinCondition"), *(join.get("quals") for join, _ in joins)):
         for test in _under_and_or(condition):
             found = _as_equality(test, is_required=id(test) in required)
             qualifier = strings(found.reference["fields"])[-2:-1] if found else None

@@ -17,7 +17,7 @@ from sqlgate.admission.verdict import Limit
 from sqlgate.catalog.model import Relation
 from sqlgate.integrity.checks import is_quotable, knows_column, reads_column, tables_under
 from sqlgate.integrity.values import Sum, from_millionths, rules_on, sums_in
-from sqlgate.policy.model import GUESSES, QUANTITIES, SUM, Agent, Thresholds
+from sqlgate.policy.model import QUANTITIES, SUM, Agent, Thresholds
 from sqlgate.policy.units import for_json
 from sqlgate.store.grants import Grant
 
@@ -92,7 +92,7 @@ def _limits(
     limits: Thresholds, permissions: Permissions, shown: Callable[[Limit], object], shown_sum: Callable[[Sum], object]
 ) -> Json:
     """None stands for no limit."""
-    quantities = [*QUANTITIES, *[GUESSES] * ("searchable" in permissions.agent.masks.values())]
+    quantities = permissions.agent.quantities
     overall = {each: None if (most := limits.limit(each)) is None else shown(Limit(each, most)) for each in quantities}
     tables: Json = {}
     for pattern, own in limits.tables.items():
@@ -118,6 +118,10 @@ def _conditions(agent: Agent) -> Json:
     """Those that the policy sets."""
     review = agent.review.model_dump(include={"insert", "update", "delete", "risk"})
     found = {
+        "claims": agent.claims,
+        "pinned_settings": list(agent.pinned_settings),
+        "database_role": agent.database_role,
+        "budgets_per": agent.budgets.per,
         "statement_timeout_seconds": agent.timeouts.statement,
         "max_cost": agent.max_cost,
         "rate": agent.rate and {"statements": agent.rate.statements, "window_seconds": agent.rate.window},

@@ -12,6 +12,8 @@ from sqlgate.wire.conninfo import Upstream
 
 
 def agent_of(rules):
+    """Unless the rules say otherwise it keeps no rows, so that a write returns only what the agent would see."""
+    rules = rules if "undo" in rules else f'undo.keep = "off"\n{rules}'
     text = f'upstream = "postgresql://shop@localhost/shop"\n[agents.a]\n{rules}'
     return file.parse(text.encode(), Path("sqlgate.toml")).policy.agents["a"]
 

@@ -15,6 +15,8 @@ INSERT INTO docs VALUES (1, 'CANARY', 7, 'one');
 CREATE TABLE old_docs (extra text DEFAULT 'CANARY') INHERITS (docs);
 CREATE VIEW all_docs AS TABLE docs;
 CREATE VIEW doc_titles AS SELECT "Title" FROM docs;
+CREATE VIEW swapped AS SELECT id, tenant AS "Title", "Title" AS tenant FROM docs;
+CREATE VIEW swapped_again (a, b, c) AS TABLE swapped;
 CREATE TABLE logs (day int, line text) PARTITION BY LIST (day);
 CREATE TABLE logs_1 PARTITION OF logs FOR VALUES IN (1);
 INSERT INTO logs VALUES (1, 'CANARY');
@@ -54,6 +56,7 @@ def owner(module_shop, judge):
         ("SELECT id FROM docs WHERE id IN (SELECT id FROM notes WHERE secret = 'open')", [(1,)]),
         ("DELETE FROM docs WHERE id IN (SELECT id FROM notes WHERE secret = 'open') RETURNING id", [(1,)]),
         (f'{UPSERT} ON CONSTRAINT docs_pkey DO UPDATE SET "Title" = excluded.id RETURNING *', [(1, 7, "1")]),
+        ("UPDATE swapped_again SET c = 'x' RETURNING *", [(1, 7, "x")]),
         ("SELECT * FROM logs", [(1,)]),
         ("SELECT * FROM doc_titles", [("one",)]),
         ("INSERT INTO old_docs (id) VALUES (2) RETURNING *", [(2, None, None)]),
@@ -136,6 +139,8 @@ def test_a_column_added_after_the_verdict_cannot_be_named(judge, owner, sql):
         MERGE INTO docs USING tags ON true WHEN MATCHED THEN UPDATE SET tenant = 9
         MERGE INTO docs USING tags ON false WHEN NOT MATCHED THEN INSERT (secret) VALUES ('x')
         WITH w AS (UPDATE all_docs SET tenant = 9) SELECT
+        UPDATE swapped SET "Title" = 9
+        UPDATE swapped_again SET b = 9
         COPY docs FROM STDIN
         COPY docs (id, secret) FROM STDIN
     """),

@@ -40,6 +40,7 @@ SEARCHES = lines("""
     UPDATE visits SET person = id + 1 FROM people p WHERE p.email = 'CANARY3' AND id = person RETURNING person
     DELETE FROM people WHERE id IN (SELECT id FROM people WHERE email = 'CANARY3') RETURNING id
     INSERT INTO people (id, tenant, email) VALUES (0, 1, 'CANARY3') ON CONFLICT (email) DO UPDATE SET name = 'x' RETURNING id
+    INSERT INTO people AS p (id, tenant) VALUES (3, 1) ON CONFLICT (id) DO UPDATE SET name = 'x' WHERE p.code = -3 RETURNING id
     INSERT INTO people (id, tenant, ssn) VALUES (0, 1, 'CANARY3'), (-1, 1, 'new') ON CONFLICT (ssn) DO NOTHING RETURNING id
 """)
 
@@ -157,6 +158,8 @@ def test_every_run_spends_the_budget_whether_or_not_it_finds_a_row(gate):
     with pytest.raises(psycopg.errors.ProgramLimitExceeded, match=r"1 more guesses .* 10 is used.*people\.email"):
         gate.connect("b").execute(search, ["x"])
     assert agent.execute("SELECT email FROM people WHERE id = 1").fetchall() == [("[REDACTED]",)]
+    assert "guesses 10" in gate.output("budget", "reset", "b")
+    assert gate.output("replay", "--policy", str(gate.config), "--json") == ""
 
 
 def test_guesses_cannot_go_uncounted_through_execute_or_fetch(gate):

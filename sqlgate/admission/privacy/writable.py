@@ -1,9 +1,11 @@
 """Judges the columns that a write assigns, by the policy's insert and update lists and its masks."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from sqlgate.admission.permissions import Permissions
-from sqlgate.catalog.model import Relation
+from sqlgate.admission.privacy.view_filters import ViewQuery
+from sqlgate.catalog.model import Catalog, Relation
 from sqlgate.errors import Refusal
 from sqlgate.policy.model import ColumnOperation
 from sqlgate.sql.facts import RelationUse
@@ -72,22 +74,35 @@ def _check(
         message = f"permission denied: {operation} on column {', '.join(denied)} of {use.name}"
         hint = "The owner can list it under `columns` in the policy. A masked column is updatable only if listed."
         raise Refusal("column", f"{message}; leave it out of the statement", hint, position=use.node.get("location"))
-    # The catalog does not say which of a view's columns is which of its table's.
-    catalog = permissions.catalog
-    for view in catalog.reachable(relation, "source") if columns else ():
-        for table in catalog.linked("source", view):
-            if unwritable(permissions, table, operation, catalog.columns_read_by(view, table)):
-                message = (
-                    f"permission denied: {operation} through {use.name} could reach a column that you may not write"
-                )
-                raise Refusal("column", f"{message}; write to its table")
 
 
 def unwritable(
     permissions: Permissions, relation: Relation, operation: ColumnOperation, columns: list[str]
 ) -> list[str]:
-    lists = permissions.updatable if operation == "update" else permissions.insertable
-    if relation.oid in lists:
-        return [name for name in columns if name not in lists[relation.oid]]
+    """Those of these columns that the relation's own rules deny, or those of a table under it."""
+    lists, catalog = permissions.updatable if operation == "update" else permissions.insertable, permissions.catalog
     guard = permissions.guards.get(relation.oid)
-    return [name for name in columns if name in guard.kinds] if guard and operation == "update" else []
+    if relation.oid in lists:
+        denied = set(columns) - lists[relation.oid]
+    else:
+        denied = set(guard.kinds) if guard and operation == "update" else set()
+    for table in catalog.linked("source", relation) if columns and not denied.issuperset(columns) else ():
+        if closed := unwritable(permissions, table, operation, catalog.columns_read_by(relation, table)):
+            origins = _origins(relation, catalog)
+            denied.update(columns if origins is None else (own for name in closed for own in origins[table.oid, name]))
+    return [name for name in columns if name in denied]
+
+
+def _origins(view: Relation, catalog: Catalog) -> dict[tuple[int, str], list[str]] | None:
+    """The view's columns that write each column of its table. None unless Postgres itself turns it into that write."""
+    query = ViewQuery.of(view, catalog) if not catalog.bound_to(view.oid) else None  # a trigger could write any
+    select = query.tree.get("SelectStmt", {}) if query else {}
+    item, *others = select.get("fromClause") or [{}]
+    table = next((table for use, table in query.relations if use.node is item.get("RangeVar")), None) if query else None
+    if not table or others or "colnames" in item["RangeVar"].get("alias", {}):
+        return None
+    origins = defaultdict(list)
+    for own, target in zip(view.column_names, select.get("targetList", ()), strict=False):
+        for name in strings(target["ResTarget"]["val"].get("ColumnRef", {}).get("fields", []))[-1:]:
+            origins[table.oid, name].append(own)
+    return origins
