@@ -26,7 +26,7 @@ class Work(NamedTuple):
     """As it began, if it has changed the schema."""
 
 
-async def changed_rows(reader: Reader, has_time: Callable[[], bool], work: Work) -> ChangedRows:
+async def changed_rows(reader: Reader, has_time: Callable[[], bool] | None, work: Work) -> ChangedRows:
     relations, whole = reader.catalog.relations, list[TableRows]()
     for oid, was in work.trail.destroyed.items():
         is_intact = was.only_if_rewritten and oid in relations and relations[oid].filenode == was.relation.filenode
@@ -39,7 +39,7 @@ async def changed_rows(reader: Reader, has_time: Callable[[], bool], work: Work)
     return ChangedRows(_merged([*whole, *searched]) if whole else searched)
 
 
-async def versions(reader: Reader, has_time: Callable[[], bool], work: Work) -> list[Versions]:
+async def versions(reader: Reader, has_time: Callable[[], bool] | None, work: Work) -> list[Versions]:
     """In the tables whose counters still tell what the transaction has done."""
     tuples, trail, created, before = work
     if before or trail.destroyed or created:

@@ -21,15 +21,17 @@ _XID_SPACE: Final = 1 << 32
 _WRAPAROUND: Final = _XID_SPACE - FURTHEST_SUBTRANSACTION
 """From this transaction id on, a frozen row's xmin can look like the writer's."""
 _SCAN_PAGES: Final = 2048
+_MAX_LINKED_LEVELS: Final = 32  # past that, as in a long list, a scan is quicker
 _SPARE_CANDIDATES: Final = 1000
 _UNSEEN: Final = "a second connection could not read the old rows: the table was locked, or the server is full"
 _UNBALANCED: Final = "the rows that were found do not match the table's counters or its columns"
 _TOO_NEW: Final = "under its isolation level, its changes cannot be told from another transaction's"
-_OUT_OF_TIME: Final = "no key leads to the rows, and a scan for them took longer than undo.search"
+_OUT_OF_TIME: Final = "no key leads to the rows, and undo.search left no time to scan for them"
 
 
 class Search:
-    def __init__(self, reader: Reader, has_time: Callable[[], bool]) -> None:
+    def __init__(self, reader: Reader, has_time: Callable[[], bool] | None) -> None:
+        """With no `has_time`, it never scans."""
         self._reader, self._has_time = reader, has_time
         self._followed: dict[tuple[int, Link], set[tuple[str | None, ...]]] = {}
         self._blind: set[Versions] = set()
@@ -140,13 +142,14 @@ class Search:
                     table.add_old(ctid, self._reader.keep(text))
 
     async def _by_foreign_keys(self, lacking: list[Versions], everything: list[Versions]) -> None:
-        is_gaining = True
-        while is_gaining and self._has_time():
+        for _ in range(_MAX_LINKED_LEVELS):
             is_gaining = False
             for table in lacking:
                 for link in table.layout.links if table.lacks_old else ():
                     if table.lacks_old and not table.gap:
                         is_gaining |= await self._along(link, table, [e for e in everything if e.top.oid == link.other])
+            if not is_gaining:
+                return
 
     async def _along(self, link: Link, table: Versions, others: list[Versions]) -> bool:
         """Whether the rows that are known at the link's other end led to any more."""
@@ -221,11 +224,13 @@ class Search:
             table.add_own(ctid, reader.keep(text), is_verified=True)
 
     async def _scan(self, table: Versions, *, of_old: bool) -> None:
-        """From the end, where rows are more often changed. The time is checked between pieces."""
-        end = await self._reader.pages(table)
+        """From the end, where rows are more often changed. The time is checked between pieces, so a small table
+        is always scanned, however busy the machine."""
+        end = size = await self._reader.pages(table)
         while end and not table.gap and (table.lacks_old if of_old else table.lacks_own):
+            may_scan = self._has_time and (end == size or self._has_time())
             pages, end = f"{max(end - _SCAN_PAGES, 0)} {end}", max(end - _SCAN_PAGES, 0)
-            if not self._has_time():
+            if not may_scan:
                 table.note_gap(_OUT_OF_TIME)
             elif not of_old:
                 await self._take_own(table, table.queries.own_on_pages(), pages)

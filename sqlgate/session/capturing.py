@@ -77,8 +77,10 @@ class Capturer(Stage):
         room = self._context.agent.undo.max_size - block.trail.destroyed_size
         return Reader(self._connections, self._context.catalog, block.tally.xid, room)
 
-    def _timer(self) -> Callable[[], bool]:
-        deadline = self._clock() + self._context.agent.undo.search
+    def _timer(self) -> Callable[[], bool] | None:
+        if (seconds := self._context.agent.undo.search) is None:
+            return None
+        deadline = self._clock() + seconds
         return lambda: self._clock() < deadline
 
 
