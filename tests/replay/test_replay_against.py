@@ -90,6 +90,42 @@ def test_divergences_are_named_and_later_transactions_still_run(start_gate, new_
     assert result.exit_code == 1 and "3 transactions replayed: 2 diverged" in result.stderr
 
 
+def test_contents_are_compared_but_not_clock_times_or_generated_ids(start_gate, shop, new_shop):
+    copy = new_shop()
+    for each in (shop, copy):
+        each.run("""
+            CREATE TABLE accounts (id serial PRIMARY KEY, balance int, pin text, seen timestamptz,
+                token uuid DEFAULT gen_random_uuid());
+            CREATE TABLE moves (account int REFERENCES accounts, amount int, note jsonb);
+            INSERT INTO accounts (balance, pin) SELECT 100, 'CANARY' FROM generate_series(1, 4)""")
+    gate = start_gate(POLICY + 'masks = { "accounts.pin" = "redact" }')
+    clerk = gate.connect("clerk")
+    for sql in (
+        "UPDATE accounts SET balance = balance + 1, seen = now() WHERE id = 1",
+        "INSERT INTO moves SELECT id, balance, jsonb_build_object('at', now()) FROM accounts WHERE id = 2",
+        "DELETE FROM accounts WHERE id = 3",
+        "DELETE FROM accounts WHERE id = (SELECT max(id) FROM accounts)",
+        "WITH a AS (INSERT INTO accounts (balance) VALUES (7) RETURNING id) INSERT INTO moves SELECT id, 7 FROM a",
+        "UPDATE accounts SET balance = 8 WHERE balance = 7",
+    ):
+        clerk.execute(sql)
+    for _ in range(2):  # the second time, the sequence gives other ids
+        result = run(gate, "replay", "--against", copy.url)
+        assert (result.stdout, result.exit_code) == ("", 0), result.stderr
+        assert "compared in 6 of them" in result.stderr
+    copy.run("""
+        UPDATE accounts SET balance = 50 WHERE id <= 2;
+        UPDATE accounts SET pin = 'CANARY 2' WHERE id = 3;
+        INSERT INTO accounts (id) VALUES (99)""")
+    result = run(gate, "replay", "--against", copy.url, "--json")
+    update, insert, delete, other_delete = (one for row in lines(result) for one in row["divergences"])
+    assert update == "public.accounts id=1: balance 51, recorded 101"
+    assert insert.startswith("public.moves account=2, amount=100,") and insert.endswith(": no such row")
+    assert delete == "public.accounts id=3 beforehand: pin [REDACTED], recorded [REDACTED]"
+    assert other_delete == "public.accounts id=4: not deleted"
+    assert result.exit_code == 1
+
+
 def test_the_guarded_database_is_refused_under_any_name(start_gate, shop):
     gate = start_gate(POLICY)
     gate.connect("clerk").execute("INSERT INTO scratch VALUES (1)")
