@@ -130,6 +130,15 @@ def test_a_grant_is_decided_once_and_spent_once(store, site):
         assert sum(threads.map(spend, range(8))) == 1
 
 
+def test_a_requests_rows_go_when_it_expires_or_is_superseded(store):
+    ids = [store.grants.add("bot", "pending", "f", {}, {}, NOW, lasts).id for lasts in (10, 60, 60)]
+    for each in ids:
+        store.grants.add_rows(each, b"\0\xff")
+    store.grants.supersede(ids[1])
+    store.grants.delete_expired_rows(NOW + 30)
+    assert [store.grants.rows(each) for each in ids] == [None, None, b"\0\xff"]
+
+
 def test_notes_history_and_approvers(store):
     store.expiring_keys.post_all("topic", ["a", "b"], NOW, 1.5)
     store.expiring_keys.post("topic", "b", NOW, 5)
