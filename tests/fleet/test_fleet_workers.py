@@ -38,6 +38,10 @@ def test_chains_read_as_one_outlive_their_workers_and_are_missed(gate):
         ("gate-0", "2", "committed"),
     ]
     assert [row["chain"] for row in listed(gate, "ledger", "verify")] == ["gate-0", "gate-1", "operator"]
+    for number, chain in enumerate(("gate-0", "gate-1")):
+        (statement,) = gate.ledger("--row", f"scratch:id={number}")
+        (row,) = listed(gate, "ledger", "rows", statement["id"])
+        assert statement["id"].startswith(chain) and row["after"]["id"] == str(number)
     for file in list(gate.state_dir.glob("*/gate-1.*")):
         file.unlink()
     verified = gate.cli("ledger", "verify", "--json")
