@@ -14,13 +14,11 @@ import psycopg
 
 from benchmarks import databases
 from benchmarks.report import Results, Round, table
-from benchmarks.rig import MAX_CONNECTIONS, Route, open_target
+from benchmarks.rig import MAX_CONNECTIONS, SERVER_SETTINGS, Route, open_target
 from benchmarks.workloads import WORKLOADS, Workload
 from sqlgate.demo.gate import isolate_process
 from sqlgate.demo.postgres import Postgres, throwaway_postgres
 from sqlgate.errors import SqlgateError
-
-_SETTINGS = {"fsync": "on", "shared_buffers": "256MB", "max_wal_size": "4GB"}
 
 
 @click.command(epilog=f"Workloads: {', '.join(workload.name for workload in WORKLOADS)}.")
@@ -42,7 +40,7 @@ def main(only: tuple[str, ...], rounds: int, seconds: int, scale: int, pg_bin: P
     try:
         for slots in sorted({workload.slots for workload in workloads}):
             group = [workload for workload in workloads if workload.slots == slots]
-            with throwaway_postgres(pg_bin, settings=_SETTINGS | {"max_connections": str(slots)}) as server:
+            with throwaway_postgres(pg_bin, settings=SERVER_SETTINGS | {"max_connections": str(slots)}) as server:
                 for name in dict.fromkeys(workload.database for workload in group):
                     click.echo(f"creating the database {name}", err=True)
                     databases.create(server, name, scale)

@@ -21,6 +21,7 @@ from sqlgate.errors import SqlgateError
 Route = Literal["direct", "pgbouncer", "sqlgate"]
 ROUTES: Final[tuple[Route, ...]] = ("direct", "pgbouncer", "sqlgate")
 MAX_CONNECTIONS: Final = 1100
+SERVER_SETTINGS: Final = {"fsync": "on", "shared_buffers": "256MB", "max_wal_size": "4GB"}
 
 # Limits that are out of reach rather than "unlimited", so that every one is still counted and checked.
 _LIMITS: Final = ", ".join(f"{key} = {10**14}" for key in ("insert", "update", "delete", "select", "bytes"))
