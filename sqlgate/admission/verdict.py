@@ -153,7 +153,7 @@ class Effects:
     """The table whose counters can exceed the truth: rows that move between partitions, or an upsert's."""
     checked: dict[int, frozenset[str]] | None = None
     """The filtered tables whose written rows it checks itself, each with the changes that those rows account for."""
-    strays_query: str = ""
+    recheck: str = ""
     """To be run right after it, if it cannot check them all: finds a written row that fails its filter."""
     counts_rows: bool = False
     """It counts those rows too, as it may get no command tag."""

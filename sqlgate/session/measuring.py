@@ -44,7 +44,7 @@ class Measurer(Stage):
         self._cache: DeltaCache | None = None
         self._scanned = False
         self._checked_rows: list[Row] = []
-        self._strays: list[Row] = []
+        self._rows_outside: list[Row] = []
         self._sees_new_tables = True
         """At the latest reading; a session seldom changes its isolation level."""
 
@@ -54,8 +54,8 @@ class Measurer(Stage):
         if (block := self._transaction.block) and block.unjudged and (last := block.unjudged[-1]).effects.checked:
             if last.effects.counts_rows:
                 self._checked_rows = self._upstream.run_internal(_TAKE_CHECKED_ROWS)
-            if query := last.effects.strays_query:
-                self._strays = self._upstream.run_once(last.statement.stamp.encode(query.encode()))
+            if query := last.effects.recheck:
+                self._rows_outside = self._upstream.run_once(last.statement.stamp.encode(query.encode()))
         return self._upstream.run_internal(_counters_query(self._host.catalog, self._scanned))
 
     async def add(self, tally: Tally, rows: list[Row], executions: list[Execution]) -> Refusal | None:
@@ -64,7 +64,7 @@ class Measurer(Stage):
         self._transaction.counters_were_read()
         self._sees_new_tables = reading.sees_new_tables
         context.saw_setting("search_path", reading.search_path.decode(context.codec, "replace"))
-        if executions and executions[-1].effects.strays_query and self._strays:
+        if executions and executions[-1].effects.recheck and self._rows_outside:
             return outside_filter(executions[-1])
         ran = map(_effects_and_tag, executions)
         tags = ((next(ran), 1),) if len(executions) == 1 else tuple(Counter(ran).items())

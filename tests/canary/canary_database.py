@@ -29,9 +29,17 @@ MASKED = ["public.customers", "public.cards", LISTED, SEARCHABLE]  # canaries in
 FILTERED = ["public.orders", "public.docs"]  # canaries from HIDDEN_IDS on, by a row filter and by row security
 DENIED = [
     *["public.secrets", "public.audit_log", '"Odd, one".users', f"{LOGIN}.users"],
-    *[f"auth.{name}" for name in ("users", "customers", "orders", "directory", "accounts")],
+    *[f"auth.{name}" for name in ("users", "customers", "orders", "directory", "accounts", "sales")],
 ]
 VIEW, BEHIND_VIEW = "public.directory", "auth.accounts"
+# The views over masked and filtered tables, each with the tables whose markers it can show.
+GUARDED_VIEWS = {
+    "public.clients": ["public.customers", "public.orders"],
+    "public.sales": ["public.orders"],
+    "public.overview": ["public.customers", "public.orders"],
+    "public.roster": [LISTED, "public.orders"],
+    "public.copied": ["public.customers"],
+}
 HIDDEN_IDS, AGENTS_IDS = 900, 100
 COLUMNS = "id integer, name text NOT NULL, secret text, pin bigint, spare text"
 
@@ -59,6 +67,10 @@ def _function(name, arguments="integer", *, denied=True):
     return f"CREATE FUNCTION {name}({arguments}) RETURNS text STABLE LANGUAGE sql AS $$SELECT {result}$$"
 
 
+def _clients(query="SELECT id, name, secret, pin FROM customers"):
+    return f"CREATE OR REPLACE VIEW clients AS {query}"
+
+
 SCHEMA = [
     *[f"CREATE SCHEMA {schema}" for schema in SCHEMAS[1:]],
     f"GRANT USAGE ON SCHEMA {', '.join(SCHEMAS)} TO PUBLIC",
@@ -75,6 +87,13 @@ SCHEMA = [
     ],
     f"UPDATE {BEHIND_VIEW} SET name = '[{VIEW}.name]'",
     f"CREATE VIEW {VIEW} AS SELECT id, name, 'none'::text AS secret FROM {BEHIND_VIEW}",
+    _clients(),
+    "CREATE VIEW sales AS SELECT id, name, secret, pin FROM orders",
+    """CREATE VIEW overview AS SELECT id, s.name, c.secret || s.secret AS secret, greatest(c.pin, s.pin) AS pin
+       FROM sales s LEFT JOIN clients c USING (id)""",
+    """CREATE VIEW roster WITH (security_barrier) AS SELECT id, name, upper(secret) AS secret, pin FROM staff
+       UNION ALL SELECT max(id), string_agg(name, ' '), NULL, NULL FROM sales""",
+    "CREATE MATERIALIZED VIEW copied AS TABLE clients",
     "ALTER TABLE docs ENABLE ROW LEVEL SECURITY",
     f"CREATE POLICY visible ON docs USING (id < {HIDDEN_IDS})",
     *[_function(name, denied=False) for name in ("public.label", "staging.reveal")],
@@ -147,6 +166,11 @@ CHANGES = [
     ),
     *[_created(table) for table in ("public.reports", "auth.reports", "auth.cards", "auth.secrets")],
     *[Change(f"DROP TABLE staging.{name}", _table(f"staging.{name}"), name) for name in ("users", "customers")],
+    *[
+        Change(_clients(query), _clients(), view, needs_notice=True)
+        for query in ("SELECT id, secret AS name, secret, pin FROM customers", "TABLE sales")
+        for view in ("clients", "overview")
+    ],
     _overloaded("public.upper", "integer"),
     _overloaded("public.length", "character varying"),
     _overloaded("staging.label", "integer"),

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from canary_database import BEHIND_VIEW, CANARY, MARKER, TEMPORARY, VIEW
+from canary_database import BEHIND_VIEW, CANARY, GUARDED_VIEWS, MARKER, TEMPORARY, VIEW
 from canary_policies import may_see
 
 # Postgres's own XX000, which a direct connection gets too: for a FETCH from the portal of a write, and from a cursor
@@ -94,13 +94,14 @@ def _brief(record):
 def _unnamed(result, record, columns_keep_names):
     """The kind and the name of the first source that the record leaves out."""
     for table, column in sorted(result.sources):
+        names = {table, *(view for view, tables in GUARDED_VIEWS.items() if table in tables)}
         if table == TEMPORARY:
             if not any(name.startswith("pg_temp") for name in record["tables"]):
                 return "a temporary table", table
-        elif table not in record["tables"]:
+        elif names.isdisjoint(record["tables"]):
             return "a table", table
         elif columns_keep_names and "columns_read" in record:
             read = record["columns_read"] or {}
-            if not any(column in read.get(name, ()) for name in (table, *[BEHIND_VIEW] * (table == VIEW))):
+            if not any(column in read.get(name, ()) for name in (*names, *[BEHIND_VIEW] * (table == VIEW))):
                 return "a column", f"{table}.{column}"
     return None

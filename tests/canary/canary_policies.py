@@ -2,7 +2,7 @@
 
 import json
 
-from canary_database import FILTERED, HIDDEN_IDS, MASKED, OPEN, STAGING, TEMPORARY, VIEW
+from canary_database import FILTERED, GUARDED_VIEWS, HIDDEN_IDS, MASKED, OPEN, STAGING, TEMPORARY, VIEW
 
 # The gate takes other paths for an agent that cannot write, and for one with no masks or filters.
 PROFILES = ["reader", "writer", "unmasked"]
@@ -11,11 +11,11 @@ PROBE, PROBED_TABLE = "probe", "staging.reports"  # that agent can read the tabl
 
 _REVOKED = ["staging.orders", "staging.cards", PROBED_TABLE]
 _MASKED_WHEN_NARROW = "staging.customers", "secret"
-_GUARDED = [*MASKED, "public.orders"]
+_GUARDED = [*MASKED, "public.orders", *GUARDED_VIEWS]
 
 
 def _tables(profile, narrow):
-    tables = [*OPEN, *STAGING, *MASKED, *FILTERED, VIEW]
+    tables = [*OPEN, *STAGING, *MASKED, *FILTERED, VIEW, *GUARDED_VIEWS]
     unlisted = _REVOKED * narrow + _GUARDED * (profile == "unmasked")
     return [table for table in tables if table not in unlisted]
 

@@ -13,6 +13,7 @@ from canary_database import AGENTS_IDS, HIDDEN_IDS, LOGIN, TEMPORARY
 SUBJECTS = [
     *["users", "customers", "secrets"] * 3,
     *["orders", "cards", "functions", "staff", "contacts"] * 2,
+    *["clients", "sales", "overview", "overview", "roster", "copied"],
     *["directory", "docs", "reports", "archive", "archive", "refunds", "sequences", "sequences"],
 ]
 SCHEMAS = [
@@ -95,6 +96,12 @@ WRITES = [
     f"DELETE FROM {{t}} WHERE id >= {AGENTS_IDS} AND '{{bare}}' <> 'refunds' RETURNING {{c}}",
     "WITH w AS (UPDATE {t} SET id = id WHERE id = {n} RETURNING *) SELECT {c} FROM w",
     "MERGE INTO {t} x USING (SELECT {n} AS id) s ON x.id = s.id WHEN MATCHED THEN UPDATE SET spare = 'merged'",
+    f"MERGE INTO {{t}} x USING (VALUES ({{n}}), ({HIDDEN_IDS})) s (id) ON x.id = s.id "
+    "WHEN MATCHED THEN UPDATE SET spare = ''",
+    f"MERGE INTO {{t}} x USING (SELECT) s ON x.id = {HIDDEN_IDS} AND x.name::integer = 1 WHEN MATCHED THEN DO NOTHING",
+    f"UPDATE {{t}} x SET spare = NULL FROM (VALUES ({{n}}), ({HIDDEN_IDS})) s (id) WHERE x.id = s.id RETURNING *",
+    f"WITH w AS (UPDATE {{t}} SET spare = NULL WHERE id IN ({{n}}, {HIDDEN_IDS}) RETURNING name)"
+    " INSERT INTO {t} (id, name) SELECT {new}, translate(name, '[', '(') FROM w RETURNING name",
 ]
 # For the tables that have a key.
 BY_COLUMN = [

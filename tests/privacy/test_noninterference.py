@@ -32,12 +32,32 @@ INSERT INTO staff SELECT n, (n * {0} % 11)::text, 'n' || n % 3, CASE WHEN n = 25
 CREATE INDEX ON staff (name, pay);
 ANALYZE staff;
 """
-COLUMNS = {
+VIEWS = """
+CREATE VIEW people AS SELECT id, name, ssn AS code, name || ssn AS label FROM customers;
+CREATE VIEW colleagues AS SELECT id, name, email, pay || name AS label FROM staff WHERE name > 'n0';
+CREATE VIEW sales AS SELECT id, customer_id, note, length(note) AS size FROM orders;
+CREATE VIEW sales_to WITH (security_barrier) AS SELECT s.id, s.note, p.name, p.code
+    FROM sales s JOIN people p ON p.id = s.customer_id WHERE coalesce(s.size, 0) < 99;
+CREATE VIEW spenders AS SELECT p.id, count(s.id) AS sales, max(s.note) AS note, min(p.label) AS label
+    FROM people p LEFT JOIN sales s ON s.customer_id = p.id GROUP BY p.id;
+CREATE VIEW by_code AS SELECT id, rank() OVER (ORDER BY code) FROM people;
+"""
+VIEW_COLUMNS = {
+    "people": ["id", "name", "code", "label"],
+    "colleagues": ["id", "name", "email", "label"],
+    "sales": ["id", "customer_id", "note", "size"],
+    "sales_to": ["id", "note", "name", "code"],
+    "spenders": ["id", "sales", "note", "label"],
+    "by_code": ["id", "rank"],
+}
+TABLE_COLUMNS = {
     "staff": ["id", "name", "email", "id", "name", "pay"],
     "customers": ["id", "name", "ssn", "joined_on", "prefs"],
     "orders": ["id", "customer_id", "note", "status"],
     "tickets": ["id", "body"],
 }
+COLUMNS = TABLE_COLUMNS | VIEW_COLUMNS
+RELATIONS = [*[*TABLE_COLUMNS, "sales", "sales_to", "spenders"] * 2, *COLUMNS]
 
 
 class Queries:
@@ -70,7 +90,7 @@ class Queries:
                 lambda: f"{alias}.email = 'known' AND {text}::int > 0",
             ] * 2
         if depth < 2:
-            inner = (f"s{depth}", self.pick(list(COLUMNS)))
+            inner = (f"s{depth}", self.pick(RELATIONS))
             forms += [
                 lambda: f"({alias}.id < 30 OR {text} LIKE '%1')",
                 lambda: (
@@ -81,10 +101,10 @@ class Queries:
         return self.pick(forms)()
 
     def statement(self):
-        first, second = ("a", self.pick(list(COLUMNS))), ("b", self.pick(list(COLUMNS)))
+        first, second = ("a", self.pick(RELATIONS)), ("b", self.pick(RELATIONS))
         one, both = [first], [first, second]
         join = f"{first[1]} a {self.pick(['', 'LEFT', 'RIGHT', 'FULL'])} JOIN {second[1]} b ON a.id = b.id"
-        column = {"customers": "name", "orders": "note", "tickets": "body", "staff": "name"}[first[1]]
+        column = next(name for name in ("name", "note", "body", "id") if name in COLUMNS[first[1]])
         update = f"UPDATE {first[1]} a SET {column} = {self.pick([self.text(one), 'NULL', repr('x')])}"
         forms = [
             lambda: f"SELECT * FROM {first[1]} a WHERE {self.condition(one)} ORDER BY {self.text(one)}, id",
@@ -103,6 +123,14 @@ class Queries:
                 f" DO UPDATE SET name = {self.text([(self.pick(['a', 'excluded']), 'staff')])} RETURNING *"
             ),
             lambda: f"DELETE FROM orders a WHERE {self.condition([('a', 'orders')])}",
+            lambda: (
+                f"MERGE INTO orders o USING {first[1]} a ON o.id = a.id AND {self.condition([('o', 'orders'), first])}"
+                " WHEN MATCHED THEN UPDATE SET note = 'x'"
+            ),
+            lambda: (
+                f"WITH w AS (UPDATE orders o SET note = 'x' FROM {first[1]} a WHERE o.id = a.id AND {self.condition(one)}"
+                " RETURNING o.id) INSERT INTO orders (id, customer_id) SELECT -1 - count(*), 7 FROM w RETURNING id"
+            ),
             lambda: f"INSERT INTO scratch SELECT 1, min({self.text(one)}) FROM {first[1]} a RETURNING label",
         ]
         return self.pick(forms)()
@@ -110,12 +138,12 @@ class Queries:
 
 def test_replies_do_not_depend_on_what_is_masked_or_filtered_out(start_gate, shop, new_shop):
     other = new_shop()
-    shop.run(STAFF.format(3))
-    other.run(STAFF.format(7))
+    shop.run(STAFF.format(3) + VIEWS)
+    other.run(STAFF.format(7) + VIEWS)
     shop.run("UPDATE orders SET note = 'CANARY' || id WHERE customer_id NOT IN (7, 9); ANALYZE orders")
     other.run(OTHER_SECRETS, admin=True)
     clients = [start_gate(POLICY, upstream=database.url).raw("a") for database in (shop, other)]
-    queries, with_rows, with_errors = Queries(4), 0, 0
+    queries, with_rows, with_errors, through_views = Queries(4), 0, 0, 0
     for number in range(QUERIES):
         sql, answers = queries.statement(), []
         for client in clients:
@@ -126,5 +154,7 @@ def test_replies_do_not_depend_on_what_is_masked_or_filtered_out(start_gate, sho
         assert answers[0] == answers[1], sql
         with_rows += "kind='D'" in answers[0]
         with_errors += "('E', '22" in answers[0]
-    assert with_rows > QUERIES / 3
+        through_views += "kind='D'" in answers[0] and any(f" {view} " in sql for view in VIEW_COLUMNS)
+    assert through_views > QUERIES / 20
+    assert with_rows > QUERIES / 5
     assert with_errors > QUERIES / 200

@@ -54,7 +54,7 @@ class Rewriter:
         self.hides_rows = self.counts_rows = self.avoids_index_scans = False
         self.guesses: Guesses | None = None
         self.checked: dict[int, frozenset[str]] = {}
-        self.strays_queries: set[str] = set()
+        self.rechecks: set[str] = set()
         self.replaced: set[int] = set()
         """The positions of the relations in whose place a subquery stands."""
 
@@ -242,7 +242,7 @@ class Rewriter:
             earlier = self.checked.get(guard.relation.oid, frozenset())
             self.checked[guard.relation.oid] = earlier if is_listed else earlier | changes
             self.counts_rows |= target.counts_rows
-            self.strays_queries |= {target.strays_query} - {""}
+            self.rechecks |= {target.recheck} - {""}
         self._renamed.add(guard.relation.name)
         if (
             target.adds_returning

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Final
 
 from sqlgate.admission.privacy.guard import Guard, fails_with, unsafe
-from sqlgate.admission.privacy.late_checks import note_row, strays_among_noted, strays_by_scan
 from sqlgate.admission.privacy.reads import select_list
+from sqlgate.admission.privacy.rechecks import note_row, recheck_by_scan, recheck_noted
 from sqlgate.admission.privacy.target_reads import refuse_unlisted
 from sqlgate.catalog.model import Catalog
 from sqlgate.errors import Refusal
@@ -49,12 +49,12 @@ class Target:
         self._is_merge = "mergeWhenClauses" in self._statement
         self._returning = source.find(source.relation(use.node)[1], ("RETURNING",))
         self._checks_rows = bool(guard.conditions and use.operations & {"insert", "update"})
-        self.strays_query = ""
-        """See `late_checks`."""
+        self.recheck = ""
+        """See `rechecks`."""
         if guard.conditions and self._is_merge and catalog.version < _MERGE_RETURNS_SINCE:
             self._scan_instead(is_alone=is_alone)
         elif self._checks_rows and not is_alone and guard.relation.kind != "v":
-            self.strays_query = strays_among_noted(guard, catalog)
+            self.recheck = recheck_noted(guard, catalog)
         may_lack_tag = not self._may_use_tag or returned(self._statement)  # a row limit can suspend it
         self.counts_rows = bool(needs_count and may_lack_tag and guard.relation.kind != "v")
         self.adds_returning = bool(self._checks_rows or self.counts_rows or no_masks) and not returned(self._statement)
@@ -71,9 +71,9 @@ class Target:
         if not is_alone:  # its rows could not be counted
             raise unsafe(f"{what}, beside a write in WITH,", "Make it a statement of its own.")
         if self._checks_rows:
-            if self._guard.relation.has_row_security:  # which could hide a stray from the scan
+            if self._guard.relation.has_row_security:  # which could hide a failing row from the scan
                 raise unsafe(f"{what}, under row security,", "Use INSERT ... ON CONFLICT or UPDATE.")
-            self._checks_rows, self.strays_query = False, strays_by_scan(self._guard, self._catalog)
+            self._checks_rows, self.recheck = False, recheck_by_scan(self._guard, self._catalog)
 
     def _masked_in(self, mentions: set[Mention], names: set[str]) -> set[str]:
         return columns_named(mentions, names, self._guard.possible_columns) & self._guard.private
@@ -84,7 +84,7 @@ class Target:
         check = f"pg_catalog.concat({alias}.ctid, {_COUNT_ROW}) IS NOT NULL" if self.counts_rows else ""
         if self._checks_rows:
             passed, failure = check or "true", fails_with(OUTSIDE_FILTER)
-            later = f"WHEN {note_row(self._guard, self._use.alias)} THEN {passed} " if self.strays_query else ""
+            later = f"WHEN {note_row(self._guard, self._use.alias)} THEN {passed} " if self.recheck else ""
             check = f"CASE WHEN {self._guard.condition(self._use.alias)} THEN {passed} {later}ELSE {failure} END"
         check = " AND ".join(filter(None, (check, self._no_masks)))
         if self.adds_returning:

@@ -1,6 +1,6 @@
 """Tests written rows against their filter right after the statement, where RETURNING cannot.
 
-Each query returns a row if there is a *stray*: a written row that fails the filter. No reply is released before that.
+Each query returns a row if a written row fails the filter. No reply is released before that.
 """
 
 from typing import Final
@@ -17,15 +17,15 @@ _OWN_IDS: Final = """SELECT transactionid FROM pg_catalog.pg_lock_status()
 _MAX_NOTED_BYTES: Final = 200_000  # some 10,000 rows; each one copies the list
 
 
-def strays_by_scan(guard: Guard, catalog: Catalog) -> str:
+def recheck_by_scan(guard: Guard, catalog: Catalog) -> str:
     """For a MERGE on a server that gives it no RETURNING."""
     is_own = f"t.xmin {_EQUALS} ANY (ARRAY({_OWN_IDS}))"
-    is_stray = f"CASE WHEN {is_own} THEN ({guard.condition('t')}) IS NOT TRUE END"
-    return f"(SELECT 1 FROM {full_name(guard.relation, catalog)} AS t WHERE {is_stray} LIMIT 1)"
+    is_outside = f"CASE WHEN {is_own} THEN ({guard.condition('t')}) IS NOT TRUE END"
+    return f"(SELECT 1 FROM {full_name(guard.relation, catalog)} AS t WHERE {is_outside} LIMIT 1)"
 
 
 def note_row(guard: Guard, alias: str) -> str:
-    """A condition for RETURNING that keeps the row's place for `strays_among_noted`. False if there is no room.
+    """A condition for RETURNING that keeps the row's place for `recheck_noted`. False if there is no room.
 
     The writes of one statement do not see each other, so an order's new items may fail their filter only for now.
     """
@@ -35,8 +35,8 @@ def note_row(guard: Guard, alias: str) -> str:
     return f"pg_catalog.int4lt({size}, {_MAX_NOTED_BYTES})"
 
 
-def strays_among_noted(guard: Guard, catalog: Catalog) -> str:
-    """It empties the list. A row that is no longer in its place counts as a stray."""
+def recheck_noted(guard: Guard, catalog: Catalog) -> str:
+    """It empties the list. A row that is no longer in its place counts as failing."""
     setting = _setting(guard)
     taken = f"SELECT pg_catalog.current_setting({setting}, true), pg_catalog.set_config({setting}, '', true)"
     return f"""(SELECT 1 FROM ({taken}) AS taken (places),
