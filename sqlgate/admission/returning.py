@@ -67,8 +67,8 @@ def hidden_returning(calls: Calls, tree: Node, end: int, effects: Effects) -> tu
             columns = {side: _version(side, conditions) for side in ("old", "new")}
         elif command == "MergeStmt":
             return None
-        elif not (has_row_security or agent.max_cost) and (old := _old_by_key(table, catalog, alias, conditions)):
-            columns = {"old": old, **columns}
+        elif not (has_row_security or agent.max_cost) and (key := _steady_key(table, catalog, statement)):
+            columns = {"old": _old_by_key(table, catalog, key, alias, conditions), **columns}
     start = "\n, " if effects.hides_rows or returned(statement) else "\nRETURNING "  # the text may end in a comment
     edit = Edit(end, end, [start + ", ".join(columns.values())], order=9)
     returning = Returning(tuple(columns), tuple(table.column_names))
@@ -125,12 +125,21 @@ def _version(row: str, conditions: list[str] | None) -> str:
     return f"pg_catalog.left(pg_catalog.concat({row}.tableoid, ' ', {row}.ctid, ' '{text}), {MAX_RETURNED})"
 
 
-def _old_by_key(table: Relation, catalog: Catalog, alias: str, conditions: list[str] | None) -> str | None:
+def _steady_key(table: Relation, catalog: Catalog, statement: Node) -> list[str]:
+    """The primary key, if the statement leaves it alone and one probe of its index finds a row."""
+    names = catalog.linked_columns("key", table, table)
+    key = [column for column in table.columns if column.name in names]
+    assignments = statement.get("onConflictClause", statement).get("targetList", ())
+    assigned = {item["ResTarget"]["name"] for item in assignments}
+    has_plain_equality = all(
+        (kind := catalog.base_type(column.type)).oid < FIRST_USER_OID or kind.category == "E" for column in key
+    )
+    is_steady = not any(column.generated or column.name in assigned for column in key)
+    return names if is_steady and has_plain_equality and not catalog.linked("child", table) else []
+
+
+def _old_by_key(table: Relation, catalog: Catalog, key: list[str], alias: str, conditions: list[str] | None) -> str:
     """A subquery still sees the table as it was. If this statement has locked the row with that key, it replaced it."""
-    key = catalog.linked_columns("key", table, table)
-    types = [catalog.base_type(column.type) for column in table.columns if column.name in key]
-    if not key or catalog.linked("child", table) or any(t.oid >= FIRST_USER_OID and t.category != "E" for t in types):
-        return None
     old, names = '"sqlgate.old"', (in_ascii(quote_name(name), catalog) for name in key)
     same = "".join(f"{old}.{name} {_EQUALS} {alias}.{name} AND " for name in names)
     return (

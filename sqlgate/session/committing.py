@@ -26,6 +26,7 @@ from sqlgate.sql.grammar import quote_name
 from sqlgate.trust.requests import Held
 
 _MAX_SETTLING_ROUNDS: Final = 16
+_MANY_ROWS: Final = 5000  # it takes long to find more, so their number is judged first
 
 
 class AwaitsReview(Failed):
@@ -98,6 +99,10 @@ class Committer(Stage):
     async def _decide_and_commit(self, block: Block, execution: Execution | None, chain: bool, can_wait: bool) -> None:
         context, tally = self._context, block.tally
         had_need = context.agent.needs_rows
+        if had_need and tally.delta.total > _MANY_ROWS and not self._host.shadow:
+            early = self._decider.judge(block, is_final=False)
+            if early.refusal:
+                self._refuse(block, early, early.refusal, execution=execution)
         await self._capturer.collect(block)
         await CheckAccess()
         context.follow_policy()

@@ -145,6 +145,13 @@ def test_a_changed_key_is_one_row_before_and_after(site):
     assert changes == {("parent", "1", "100"), ("child", "2", "2"), ("child", "3", "3")}
 
 
+def test_a_row_that_takes_a_freed_key_is_paired_with_its_own_past(site):
+    site.connect().execute("UPDATE child SET id = id - 1, parent = 9 WHERE id < 5")
+    assert {(c.before["note"], c.after["note"]) for c in site.check()[0].changes()} == {
+        (f"note {n}", f"note {n}") for n in (2, 3, 4)
+    }
+
+
 def test_any_statement_of_a_transaction_leads_to_its_rows(site):
     connection = site.connect(autocommit=False)
     for sql in ("SELECT 'any statement'", "DELETE FROM keyless", "SELECT 1"):
