@@ -14,7 +14,7 @@ _INTERRUPTED = 130  # as a shell reports it
 @click.command()
 @click.option("--keep", is_flag=True, help="Leave the gate and the database up until Ctrl-C.")
 def demo(keep: bool) -> None:
-    """Watch an agent be allowed, denied, rolled back and stopped, on a throwaway database.
+    """Watch an agent be allowed, denied, rolled back, stopped and undone, on a throwaway database.
 
     Exits 1 if anything turns out otherwise than described.
     """

@@ -54,6 +54,7 @@ def play(keep: bool) -> None:
             for scene in (story.allowed, story.denied, story.cascade, story.budget):
                 scene()
             story.review(gate)
+            story.undo(gate)
         _show_ledger(screen, gate, story.told)
         _tamper(screen, gate)
         screen.heading("Every outcome was as described")
@@ -128,13 +129,34 @@ class _Story:
         self._send(sql, "held", "update 50 rows")
         _expect("orders changed before the approval", self._count(marked), 0)
         request = json.loads(gate.run("review", "list", "--json").stdout)["id"]
-        for command in (("review", "show", request), ("review", "approve", request, "--approver", "dana")):
-            self._screen.typed("$", " ".join(["sqlgate", *command]))
-            self._screen.say(gate.run(*command).stdout.strip())
+        self._run(gate, "review", "show", request)
+        self._run(gate, "review", "approve", request, "--approver", "dana")
         self._send(sql, "committed")
         _expect("orders changed after it", self._count(marked), 50)
         self._screen.say("\nThe approval is spent.")
         self._send(sql, "held")
+
+    def undo(self, gate: LocalGate) -> None:
+        self._screen.heading("6. An accident within the limits can be undone")
+        self._screen.say("The agent means to cancel order 7, and names the wrong column.")
+        before = self._orders()
+        self._send("UPDATE orders SET status = 'cancelled' WHERE customer_id = 7", "committed")
+        damaged = self._orders()
+        _expect("orders that the accident changed", len(damaged - before), 3)
+        record = json.loads(gate.run("ledger", "show", "--json").stdout.splitlines()[-1])["id"]
+        self._run(gate, "undo", record)
+        _expect("the orders after the preview", self._orders(), damaged)
+        self._run(gate, "undo", record, "--commit", "--operator", "dana", last_line=True)
+        _expect("the orders after the undo", self._orders(), before)
+        self._screen.say(f"\nAll {len(before)} orders are exactly as they were.")
+
+    def _run(self, gate: LocalGate, *command: str, last_line: bool = False) -> None:
+        self._screen.typed("$", " ".join(["sqlgate", *command]))
+        output = gate.run(*command).stdout.strip()
+        self._screen.say(output.rpartition("\n")[2] if last_line else output)
+
+    def _orders(self) -> set[tuple[Any, ...]]:
+        return set(self._owner.execute("TABLE orders"))
 
     def _send(self, sql: str, wanted: str, mentioning: str = "") -> None:
         self._screen.typed("agent>", sql)
@@ -162,7 +184,7 @@ class _Story:
 
 
 def _show_ledger(screen: Screen, gate: LocalGate, told: list[tuple[str, str]]) -> None:
-    screen.heading("6. Every decision is in a signed ledger")
+    screen.heading("7. Every decision is in a signed ledger")
     screen.typed("$", "sqlgate ledger show")
     rows = [json.loads(line) for line in gate.run("ledger", "show", "--json").stdout.splitlines()]
     screen.ledger(rows)
@@ -171,7 +193,7 @@ def _show_ledger(screen: Screen, gate: LocalGate, told: list[tuple[str, str]]) -
 
 
 def _tamper(screen: Screen, gate: LocalGate) -> None:
-    screen.heading("7. Tampering shows")
+    screen.heading("8. Tampering shows")
     screen.say('In a copy of the ledger, "FROM secrets" is changed to "FROM tickets".')
     copy = shutil.copytree(gate.state_dir, gate.folder / "copy")
     for segment in (copy / "ledger").rglob("*.jsonl"):

@@ -28,8 +28,13 @@ def lines_for(reader: ChainReader, record_id: str) -> tuple[Place, Lines] | None
 
 
 def record_at(reader: ChainReader, record_id: str) -> tuple[Place, Record] | None:
-    """With a place shortly before it."""
-    return (found[0], reader.decode(found[1])) if (found := _line_of(reader, record_id)) else None
+    """With a place from which its outcome can be worked out."""
+    if not (found := _line_of(reader, record_id)):
+        return None
+    place, record = found[0], reader.decode(found[1])
+    if isinstance(record, Statement) and record.transaction:  # a COMMIT is recorded after its verdict
+        place = _beginning(reader, record) or place
+    return place, record
 
 
 def _line_of(reader: ChainReader, record_id: str) -> tuple[Place, Line] | None:

@@ -68,10 +68,6 @@ class Measurement:
         with self._writer.using(_SEARCH_SETTINGS), self._witness.using(_SEARCH_SETTINGS):
             found = asyncio.run(Search(reader, has_time=lambda: True).find(tuples, Trail()))
         self._witness.ask("ROLLBACK")
-        for table in found:  # half of an update would pass for a trigger's insert, and be deleted
-            gained = sum(1 for _ in table.live()) - len(table.old)
-            if table.counts_are_exact and gained != table.created - table.killed:
-                table.note_gap("the rows that were found do not account for the counters")
         tables = [*rows_of(found), *map(self._compared_with_copy, self._locked.values())]
         return ChangedRows([table for table in tables if table.pairs or table.gap])
 

@@ -56,11 +56,11 @@ class Report:
         """Newest first."""
         summaries = []
         for one in reversed(self.history.asked):
+            time, rows = timestamp(one.record.at), self.history.statements.get(one.id, ())
             if facts := facts_of(one):
-                by, statements = facts["operator"], [f"undo {' '.join(facts['undoes'])}"]
+                summaries.append(Summary(one.id, time, facts["operator"], [f"undo {' '.join(facts['undoes'])}"]))
             else:
-                by, statements = one.agent, [row.sql for row in self.history.statements.get(one.id, ())]
-            summaries.append(Summary(one.id, timestamp(one.record.at), by, statements))
+                summaries.append(Summary(rows[0].id if rows else one.id, time, one.agent, [row.sql for row in rows]))
         return summaries
 
     def notes(self) -> list[str]:
@@ -96,7 +96,7 @@ class Report:
         return hmac.digest(_FINGERPRINT_KEY, "\n".join(rows).encode(), "sha256").hex()
 
     def lines(self, reversals: Sequence[Reversal], most: int | None) -> list[Line]:
-        return [Line(line(row), one.conflict) for one, row in self._shown(reversals[:most])]
+        return [Line(line(row), one.conflict) for one, row in self._shown(reversals, most)]
 
     def as_json(self) -> Iterator[dict[str, Any]]:
         done = "restored" if self.record else "planned"
@@ -105,12 +105,18 @@ class Report:
             for one, row in self._shown(reversals):
                 yield {"status": status, "reason": one.conflict, **structs.asdict(row), "record": self.record}
 
-    def _shown(self, reversals: Sequence[Reversal]) -> Iterator[tuple[Reversal, ShownRow]]:
+    def _shown(self, reversals: Sequence[Reversal], most: int | None = None) -> Iterator[tuple[Reversal, ShownRow]]:
         masks, views = self.masks(), dict[Table, TableView]()
-        for one in reversals:
+        for one in sorted(reversals, key=self._order)[:most]:
             if (table := one.table) not in views:
                 views[table] = TableView(table.as_kept([]), masks, "unmasked" if self.unmasked else "operator")
             yield one, views[table].row(_change(one))
+
+    def _order(self, one: Reversal) -> tuple[bool, str, list[tuple[int, str]]]:
+        """The statements' own tables come first. Keys go by length, so that 9 is before 10."""
+        table = one.table
+        key = [(len(text := str(value)), text) for value in table.key_of(one.row)]
+        return table.name not in self.plan.named, table.name, key
 
 
 def _change(one: Reversal) -> Change:

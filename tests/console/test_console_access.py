@@ -28,7 +28,7 @@ def console(gate):
 def test_every_page_and_action_needs_the_cookie(console, gate):
     _, page = console.log_in("ann", console.key("ann"))
     stranger = console.client()
-    for name in ("live", "reviews", "agents", "ledger"):
+    for name in ("live", "reviews", "agents", "ledger", "undo"):
         assert stranger.get(page.url.join(name)).url.path == "/login"
     form = {"csrf": csrf(page), "agent": "bot", "action": "freeze"}
     assert stranger.post(page.url.join("agents"), data=form).url.path == "/login"

@@ -22,7 +22,7 @@ def test_the_demo_ignores_the_environment(tmp_path):
     stray = {"SQLGATE_UPSTREAM": "?", "SQLGATE_STATE_DIR": str(tmp_path / "state"), "PGSSLMODE": "require"}
     done = subprocess.run([*COMMAND, "demo"], cwd=tmp_path, env=os.environ | stray, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    for part in ("denied", "51 rows", "budget", "dana approved", "The ledger verifies", "FAILED"):
+    for part in ("denied", "51 rows", "budget", "dana approved", "Put back 3 rows", "The ledger verifies", "FAILED"):
         assert part in done.stdout
     assert not list(tmp_path.iterdir())
 

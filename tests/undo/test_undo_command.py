@@ -1,0 +1,186 @@
+"""`sqlgate undo`, on what an agent did through a gate."""
+
+import json
+
+import pytest
+
+POLICY = """
+[agents.a]
+tables = { "public.*" = ["select", "insert", "update", "delete", "truncate", "alter", "drop"] }
+masks = { "customers.ssn" = "redact" }
+undo = { search = "1m" }
+
+[agents.b]
+tables = { "public.*" = ["select", "insert", "update", "delete", "truncate"] }
+undo = { search = "1m" }
+
+[agents.unkept]
+tables = { tickets = ["select", "update"] }
+undo = { keep = "off" }
+
+[agents.small]
+tables = { tickets = ["select", "update"] }
+undo = { max_size = "2kB" }
+"""
+
+
+@pytest.fixture(scope="module")
+def gate(start_module_gate):
+    return start_module_gate(POLICY)
+
+
+@pytest.fixture
+def contents(module_shop):
+    return lambda *tables: [sorted(module_shop.rows(f"SELECT t::text FROM {table} t")) for table in tables]
+
+
+def did(gate, sql, agent="a"):
+    """The statement's record."""
+    with gate.connect(agent) as connection:
+        connection.execute(sql)
+    return gate.ledger("--agent", agent)[-1]["id"]
+
+
+def actions(gate, action):
+    return [row for row in gate.ledger("--events") if row.get("facts", {}).get("action") == action]
+
+
+def test_a_cascade_is_previewed_undone_recorded_and_redone(gate, contents):
+    tables = ("customers", "orders", "order_items")
+    before = contents(*tables)
+    record = did(gate, "DELETE FROM customers WHERE id = 1")
+    after = contents(*tables)
+    preview = gate.output("undo", record)
+    assert "Ada Visser" in preview and "--commit puts back 17 rows" in preview
+    assert contents(*tables) == after != before
+
+    done = gate.output("undo", record, "--commit", "--operator", "dana")
+    assert contents(*tables) == before
+    event = actions(gate, "undo")[-1]
+    assert (event["id"], event["agent"], event["facts"]["operator"]) == (done.split()[-1], "a", "dana")
+    assert event["facts"]["delta"]["public.order_items"] == {"insert": 12}
+    again = gate.result("undo", record, "--commit")
+    assert (again.exit_code, f"undone already, by {event['id']}" in again.stderr) == (1, True)
+
+    redone = gate.output("undo", event["id"], "--commit")
+    assert contents(*tables) == after
+    gate.output("undo", record, "--commit")
+    assert contents(*tables) == before
+    assert "CANARY" not in preview + done + redone + gate.output("ledger", "rows", event["id"])
+    assert "verifies" in gate.output("ledger", "verify")
+
+
+def test_any_statement_of_a_transaction_names_it(gate):
+    with gate.connect("a") as agent, agent.transaction():
+        agent.execute("SELECT 1")
+        agent.execute("UPDATE tickets SET body = 'in a block' WHERE id = 20")
+    statements = gate.ledger("--agent", "a")[-4:]
+    assert [row["sql"].split()[0] for row in statements] == ["BEGIN", "SELECT", "UPDATE", "COMMIT"]
+    for row in statements:
+        assert 'id=20: body "in a block" ->' in gate.output("undo", row["id"])
+
+
+def test_masks_apply_unless_lifted_on_the_record(gate):
+    record = did(gate, "DELETE FROM customers WHERE id = 2")
+    masked = gate.output("undo", record, "--json")
+    [row] = [row for row in map(json.loads, masked.splitlines()) if row["table"] == "public.customers"]
+    assert (row["status"], row["operation"], row["key"], row["before"]) == ("planned", "insert", {"id": "2"}, None)
+    assert "CANARY" not in masked and not actions(gate, "undo --unmasked")
+    assert "CANARY-7002" in gate.output("undo", record, "--unmasked")
+    assert len(actions(gate, "undo --unmasked")) == 1
+
+
+def test_all_that_an_agent_did_and_no_other_s(gate, contents, module_shop):
+    tables = ("scratch", "events", "refunds")
+    module_shop.run("INSERT INTO scratch VALUES (1, 'a'), (1, 'a')")
+    before = contents(*tables)
+    for sql in (
+        "UPDATE events SET year = 2026 WHERE id < 3",
+        "INSERT INTO refunds VALUES (1, 5)",
+        "UPDATE scratch SET label = E'\\x1b[2J'",
+        "DELETE FROM events WHERE id = 1",
+    ):
+        did(gate, sql, "b")
+    assert "\x1b" not in gate.output("undo", "--agent", "b", "--since", "1h")
+    did(gate, "TRUNCATE scratch", "b")
+    did(gate, "UPDATE tickets SET body = 'stays' WHERE id = 9")
+    assert "public.audit_log is not restored: it is a log" in gate.output("undo", "--agent=b", "--since=1h", "--commit")
+    assert contents(*tables) == before
+    assert module_shop.value("SELECT body FROM tickets WHERE id = 9") == "stays"
+    assert "nothing to put back" in gate.output("undo", "--agent=b", "--since=1h", "--commit")
+
+
+def test_a_conflict_stops_it_and_what_was_skipped_can_follow(gate, module_shop):
+    bodies = "SELECT array_agg(left(body, 5) ORDER BY id) FROM tickets WHERE id <= 2"
+    record = did(gate, "UPDATE tickets SET body = 'wrong' WHERE id <= 2")
+    module_shop.run("UPDATE tickets SET body = 'later' WHERE id = 1")
+    for options in ((), ("--commit",)):
+        done = gate.result("undo", record, *options)
+        assert (done.exit_code, "it has changed since, in body" in done.stdout) == (1, True)
+    assert module_shop.value(bodies) == ["later", "wrong"]
+    gate.output("undo", record, "--commit", "--skip-conflicts")
+    assert module_shop.value(bodies) == ["later", "Quest"]
+    module_shop.run("UPDATE tickets SET body = 'wrong' WHERE id = 1")
+    gate.output("undo", record, "--commit")
+    assert module_shop.value(bodies) == ["Quest", "Quest"]
+
+
+def test_one_at_a_time_past_a_trigger_s_timestamp(gate, module_shop):
+    module_shop.run("""CREATE TABLE stamped (id int PRIMARY KEY, v int, at timestamptz);
+    INSERT INTO stamped VALUES (1, 0);
+        CREATE FUNCTION stamp() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN new.at := now(); RETURN new; END $$;
+        CREATE TRIGGER stamp BEFORE UPDATE ON stamped FOR EACH ROW EXECUTE FUNCTION stamp()""")
+    records = [did(gate, "UPDATE stamped SET v = v + 1") for _ in range(3)]
+    for value, record in reversed(list(enumerate(records))):
+        assert "because triggers set it" in gate.output("undo", record, "--commit")
+        assert module_shop.value("SELECT v FROM stamped") == value
+
+
+def test_a_dropped_table_and_its_sequence_come_back(gate, module_shop):
+    create = "CREATE TABLE notes (id serial PRIMARY KEY, note text)"
+    module_shop.run(f"{create}; INSERT INTO notes (note) VALUES ('one'), ('two')")
+    record = did(gate, "DROP TABLE notes")
+    done = gate.result("undo", record, "--commit")
+    assert (done.exit_code, 'CREATE TABLE "public"."notes"' in done.stderr) == (2, True)
+    module_shop.run(create)
+    assert "two" in gate.output("undo", record, "--commit")
+    module_shop.run("INSERT INTO notes (note) VALUES ('three')")
+    assert module_shop.rows("TABLE notes ORDER BY id") == [(1, "one"), (2, "two"), (3, "three")]
+
+
+@pytest.mark.parametrize(("agent", "said"), [("unkept", "were not kept"), ("small", "--allow-incomplete")])
+def test_rows_that_were_not_all_kept_stop_it(gate, contents, agent, said):
+    record = did(gate, f"UPDATE tickets SET body = '{agent}' WHERE id BETWEEN 100 AND 140", agent)
+    after = contents("tickets")
+    done = gate.result("undo", record, "--commit")
+    assert (done.exit_code, said in done.stderr, contents("tickets")) == (1, True, after)
+    gate.result("undo", record, "--commit", "--allow-incomplete")
+    assert len(contents("tickets")[0]) == 300
+
+
+def test_another_url_supplies_a_right_but_not_another_database(gate, module_shop, shop):
+    record = did(gate, "DELETE FROM tickets WHERE id = 200")
+    module_shop.run("REVOKE INSERT ON tickets FROM shop")
+    done = gate.result("undo", record)
+    assert (done.exit_code, 'GRANT INSERT ON "public"."tickets" TO shop' in done.stderr) == (2, True)
+    done = gate.result("undo", record, "--commit", "--url", shop.url)
+    assert (done.exit_code, "is not the database" in done.stderr) == (2, True)
+    gate.output("undo", record, "--commit", "--url", module_shop.admin_url)
+    assert module_shop.value("SELECT count(*) FROM tickets WHERE id = 200") == 1
+    module_shop.run("GRANT INSERT ON tickets TO shop")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ((), "give either"),
+        (("--agent", "a"), "give either"),
+        (("gate-0:1", "--since", "1h"), "give either"),
+        (("nonsense",), "no record"),
+        (("gate-0:999999",), "no record"),
+        (("--agent", "aa", "--since", "1h"), "unknown agent"),
+    ],
+)
+def test_a_wrong_target_is_explained(gate, arguments, said):
+    done = gate.result("undo", *arguments, "--commit")
+    assert (done.exit_code, said in done.stderr) == (2, True), done.output
