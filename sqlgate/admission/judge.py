@@ -7,6 +7,7 @@ from typing import Final
 from sqlgate.admission import tables
 from sqlgate.admission.attempts import bound_attempts
 from sqlgate.admission.calls import Calls, check_parameter_types
+from sqlgate.admission.claim_slots import with_slots
 from sqlgate.admission.columns import columns_used
 from sqlgate.admission.effects import effects_of, with_read_limits
 from sqlgate.admission.permissions import Permissions
@@ -50,7 +51,7 @@ class Judge:
     def __init__(self, permissions: Permissions, search_path: str) -> None:
         self.permissions, self.search_path = permissions, search_path
         self.agent, self.catalog = permissions.agent, permissions.catalog
-        self.path = self.catalog.search_path(search_path)
+        self.path = self.catalog.search_path(search_path, self.agent.database_role)
         self._cache: dict[bytes, Admission] = {}
         self._cached_bytes = 0
         self._markers = scan_markers(self.agent.scan)
@@ -154,6 +155,8 @@ class Judge:
         edits += Privileges(self.permissions, facts, pins).edits()
         counters, attempts = bound_attempts(calls)
         edits += counters
+        if self.agent.row_filters:
+            edits = with_slots(sql, edits)
         read, written = columns_used(self.catalog, facts, relations, reads)
         effects = replace(effects_of(calls, schema, rewriter, attempts), columns_read=read, columns_written=written)
         if effects.writes and (hidden := hidden_returning(calls, tree, grammar.span(statement, sql)[1], effects)):

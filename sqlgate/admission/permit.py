@@ -6,10 +6,12 @@ from hashlib import sha256
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sqlgate.admission.claim_slots import filled, position_with_slots
 from sqlgate.admission.judge import Judge
 from sqlgate.admission.risk import Risk
 from sqlgate.admission.verdict import Admission, Effects, Limit
 from sqlgate.errors import Refusal
+from sqlgate.policy.claims import NO_CLAIMS, Claims
 from sqlgate.sql.plannable import prepared_query
 
 
@@ -22,6 +24,8 @@ class Stamp(Struct, frozen=True, eq=False, gc=False):
     """The client encoding."""
     settings: tuple[tuple[str, str], ...] = ()
     """Under review or row filters: those that change what text means, where they are not the server's own."""
+    claims: Claims = NO_CLAIMS
+    """The credential's. No verdict depends on them: they fill its slots."""
 
     def to_utf8(self, text: bytes, errors: str = "strict") -> bytes:
         if self.codec == "utf-8" or text.isascii():
@@ -69,13 +73,23 @@ class Statement(Struct, frozen=True, eq=False, gc=False):
 
     def sent(self) -> bytes:
         """The text for the server, with its names pinned and its guards in place."""
-        rewrite = self.admission.rewrite
-        return rewrite.apply(self.sql) if rewrite else self.sql
+        rewrite, stamp = self.admission.rewrite, self.stamp
+        if rewrite is None:
+            return self.sql
+        text = rewrite.apply(self.sql)
+        return filled(text, stamp.claims, stamp.judge.catalog) if rewrite.has_slots else text
+
+    def original_position(self, position: int) -> int:
+        """Where a byte offset in the text for the server lies in the agent's."""
+        rewrite, stamp = self.admission.rewrite, self.stamp
+        if rewrite and rewrite.has_slots:
+            position = position_with_slots(rewrite.apply(self.sql), stamp.claims, stamp.judge.catalog, position)
+        return rewrite.original_position(self.sql, position) if rewrite else position
 
     def encoded(self) -> bytes:
         """The same, in the client's encoding."""
         rewrite, stamp = self.admission.rewrite, self.stamp
-        sent = rewrite.apply(self.sql) if rewrite else self.sql
+        sent = self.sql if rewrite is None else self.sent() if rewrite.has_slots else rewrite.apply(self.sql)
         return sent if stamp.codec == "utf-8" else stamp.encode(sent)
 
     def query(self) -> bytes:

@@ -70,7 +70,8 @@ class SchemaJudge:
                 self._may_change(name, ("update", "drop"), reads_rows=False)
 
     def _schema_for(self, new: Name) -> str:
-        return self._catalog.canonical(new.schema or self._catalog.creation_schema(self._search_path) or "")
+        role = self._permissions.agent.database_role
+        return self._catalog.canonical(new.schema or self._catalog.creation_schema(self._search_path, role) or "")
 
     def _schema_of(self, name: Name, change: SchemaChange) -> str:
         """A missing name is looked for only where the change would be allowed, or else where nothing can appear."""

@@ -162,6 +162,9 @@ def check_bound_setting(permissions: Permissions, setting: BoundSetting, paramet
         raise Refusal("setting", f'setting "{name}" cannot be changed in this way', "Use SET.")
     if setting.changes and settings.lifts_timeout(Setting(name, text(setting.value))):
         raise Refusal("setting", f'setting "{name}" cannot be turned off in this way', "Use RESET.")
+    # The rest of the statement would run before the gate could put the role back.
+    if setting.changes and permissions.agent.database_role and name in ("role", "session_authorization"):
+        raise settings.pinned(name)
     if not setting.changes:
         settings.check_read(permissions.agent, permissions.catalog, name)
     elif not settings.sheds_role(change := Setting(name, text(setting.value))):

@@ -8,6 +8,7 @@ from typing import Final
 from sqlgate.admission.builtins import SECRET_SETTINGS, any_of
 from sqlgate.catalog.model import Catalog
 from sqlgate.errors import Refusal
+from sqlgate.policy.claims import named_by_setting
 from sqlgate.policy.model import Agent
 from sqlgate.sql.facts import Setting
 from sqlgate.wire.encodings import codec_of
@@ -72,7 +73,9 @@ def clamped_timeout(asked: str | None, limit: float | None) -> int:
 
 
 def _listed(agent: Agent, name: str) -> bool:
-    return not _NEVER.fullmatch(name) and any(fnmatchcase(name, glob) for glob in agent.settings)
+    return not (_NEVER.fullmatch(name) or name in agent.pinned_settings) and any(
+        fnmatchcase(name, glob) for glob in agent.settings
+    )
 
 
 def listed_among(agent: Agent, names: Iterable[str]) -> list[str]:
@@ -95,6 +98,8 @@ def sheds_role(setting: Setting) -> bool:
 def checked_at_startup(agent: Agent, asked: dict[str, str]) -> dict[str, str]:
     """The startup parameters to pass on. Raises Refusal for one that may not be set."""
     kept = {name: value for name, value in asked.items() if not sheds_role(Setting(name.lower(), value))}
+    # Drivers send such settings as TimeZone unasked, so the pinned value wins without an error.
+    kept = {name: value for name, value in kept.items() if not (name in agent.pinned_settings and anyone_may_set(name))}
     for name, value in kept.items():
         check_change(agent, Setting(name, value))
     # They would take the place of the owner's, so the session sets them once it has seen those.
@@ -109,9 +114,16 @@ def lifts_timeout(setting: Setting) -> bool:
     return setting.name == "transaction_timeout" and not (setting.resets or clamped_timeout(setting.value, None))
 
 
+def pinned(name: str) -> Refusal:
+    message = f'permission denied to set "{name}": the policy pins it for this credential, so do without changing it'
+    return Refusal("setting", message)
+
+
 def check_change(agent: Agent, setting: Setting) -> None:
     """The two read-only settings pass only when turned on; the caller deals with SET turning them off."""
     name, value = setting.name, setting.value
+    if name.lower() in agent.pinned_settings:
+        raise pinned(name)
     if name in ("transaction_read_only", READ_ONLY_DEFAULT, "standard_conforming_strings"):
         if not (boolean(value) or (setting.resets and name != "transaction_read_only")):
             hint = "Use BEGIN READ WRITE or SET TRANSACTION." if "read_only" in name else "Use E'...' strings."
@@ -140,5 +152,6 @@ def secret_pattern(catalog: Catalog) -> str:
 
 
 def check_read(agent: Agent, catalog: Catalog, name: str) -> None:
-    if re.search(secret_pattern(catalog), name) and not _listed(agent, name):
+    is_own_claim = named_by_setting(agent.pinned_settings.get(name, ""))
+    if re.search(secret_pattern(catalog), name) and not (is_own_claim or _listed(agent, name)):
         raise Refusal("setting", f'permission denied to read "{name}"', "Do without this setting.")

@@ -138,6 +138,8 @@ class Document(Struct):
     """Whether each is a superuser, and bypasses row security; and the roles whose rights it inherits."""
     temp_schema: str | None = None
     schemas: dict[str, bool] = {}
+    schemas_by_role: dict[str, list[str]] = {}
+    """Those that the gate's role may use only after SET ROLE, since it does not inherit from that role."""
     toast: Sequence[int] = ()
     parts: Sequence[Part] = ()
     links: Sequence[Link] = ()
@@ -392,24 +394,27 @@ class Catalog:
     def has_routines(self) -> bool:
         return bool(self._indexes.get("routines"))
 
-    def search_path(self, setting: str) -> SearchPath:
-        """The schemas that Postgres searches, in order, the implicit ones included."""
-        path = self._named_schemas(setting)
+    def search_path(self, setting: str, role: str | None = None) -> SearchPath:
+        """The schemas that Postgres searches, in order, the implicit ones included. `role` is a `database_role`."""
+        path = self._named_schemas(setting, role)
         return tuple([name for name in (TEMP, "pg_catalog") if name not in path] + path)
 
     @cached_property
     def any_path(self) -> SearchPath:
         """Every schema in which some search path would find a function or an operator."""
-        return tuple({"pg_catalog": True} | {name: True for name, usable in self.defined.schemas.items() if usable})
+        own = [name for name, usable in self.defined.schemas.items() if usable]
+        of_roles = [name for names in self.defined.schemas_by_role.values() for name in names]
+        return tuple(dict.fromkeys(["pg_catalog", *own, *of_roles]))
 
-    def creation_schema(self, setting: str) -> str | None:
-        return next(iter(self._named_schemas(setting)), None)
+    def creation_schema(self, setting: str, role: str | None = None) -> str | None:
+        return next(iter(self._named_schemas(setting, role)), None)
 
-    def _named_schemas(self, setting: str) -> list[str]:
+    def _named_schemas(self, setting: str, role: str | None) -> list[str]:
         written = split_identifiers(setting, ",", self.version)
-        names = (self.defined.role if name == "$user" else name for name in written)
+        names = ((role or self.defined.role) if name == "$user" else name for name in written)
         schemas = map(self.canonical, names)
-        return [name for name in schemas if name == TEMP or self.defined.schemas.get(name)]
+        of_role = self.defined.schemas_by_role.get(role or "", ())
+        return [name for name in schemas if name == TEMP or self.defined.schemas.get(name) or name in of_role]
 
     def canonical(self, schema: str) -> str:
         return TEMP if schema == self.defined.temp_schema else schema

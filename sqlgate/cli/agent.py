@@ -1,17 +1,15 @@
 """`sqlgate agent`: credentials and freezes."""
 
-import ipaddress
-import secrets
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import click
 
 from sqlgate.cli.common import (
+    claim_option,
     config_option,
     json_option,
     note,
@@ -28,10 +26,10 @@ from sqlgate.policy.fields import unknown
 from sqlgate.policy.file import load, without_agents
 from sqlgate.policy.model import Policy
 from sqlgate.store.store import Credential, Store
-from sqlgate.trust import freezing, injection, webhook
+from sqlgate.trust import credentials, freezing, injection, webhook
 from sqlgate.trust.minting import narrowed_tables
-from sqlgate.wire.conninfo import Upstream
-from sqlgate.wire.scram import derive_keys
+
+_MOST_RECORDED = 1000  # ids in one record
 
 
 @click.group()
@@ -51,37 +49,39 @@ def agent() -> None:
 @click.option("--host", metavar="HOST[:PORT]", help="Where the agent reaches the gate.  [default: listen]")
 @click.option("--read-only", is_flag=True, help="Allow no change, whatever the policy does.")
 @click.option("--table", "tables", metavar="TABLE", multiple=True, help="Only this table. Repeatable.")
+@claim_option("A claim that the policy lists for the agent.")
 @config_option
-def url(name: str, ttl: float | None, host: str | None, read_only: bool, tables: tuple[str, ...], config: Path) -> None:
+def url(
+    name: str,
+    ttl: float | None,
+    host: str | None,
+    read_only: bool,
+    tables: tuple[str, ...],
+    claims: dict[str, str],
+    config: Path,
+) -> None:
     """Mint a credential and print its connection URL.
 
     The password is shown only this once. Earlier credentials stay valid.
     """
     policy = load(config).policy
-    policy.agent(name)
-    address = _address(policy, host)
-    database = quote(Upstream.parse(policy.upstream).dbname, safe="")
+    checked, address = credentials.checked_claims(policy, name, claims), credentials.gate_address(policy, host)
     names = narrowed_tables(policy, name, tables)
-    password = secrets.token_urlsafe(24)
-    now = time.time()
-    expires = None if ttl is None else now + ttl
     with Store(policy) as store:
-        credential = store.add_credential(
-            name, *derive_keys(password, store.salt(name)), now, expires, read_only, names
-        )
+        minted = credentials.mint(store, name, checked, ttl, read_only=read_only, tables=names)
         if name in store.frozen():
             note(f"{name} is frozen: this credential will work after `sqlgate agent unfreeze`.")
     record_action(
         policy.state_dir,
         "agent url",
         name,
-        credential=credential,
-        expires=_timestamp(expires),
+        credential=minted.credential.id,
+        expires=_timestamp(minted.credential.expires),
         read_only=read_only,
         tables=names,
+        **({"claims": claims} if claims else {}),
     )
-    query = "?sslmode=require" if policy.tls else ""
-    click.echo(f"postgresql://{quote(name, safe='')}:{password}@{address}/{database}{query}")
+    click.echo(minted.url(policy, address))
 
 
 @agent.command("list")
@@ -104,7 +104,9 @@ def revoke(name: str, credential_id: str | None, config: Path) -> None:
     with reserve.borrowed(policy.state_dir), Store(policy) as store:
         _require_known(name, config, store, credential_id)
         revoked = store.revoke(name, credential_id)
-        freezing.record_done(policy.state_dir, "agent revoke", name, credentials=revoked)
+        freezing.record_done(
+            policy.state_dir, "agent revoke", name, credentials=revoked[:_MOST_RECORDED], count=len(revoked)
+        )
     click.echo(printable(f"Revoked {len(revoked)} of {name}'s credentials."))
 
 
@@ -157,29 +159,11 @@ def _announce_freeze(policy: Policy, store: Store, name: str) -> None:
 
 def _require_known(name: str, config: Path, store: Store, credential_id: str | None = None) -> None:
     """A misspelt name or id must not look like success. An agent with credentials needs no working policy."""
-    known = store.frozen() | {credential.agent for credential in store.credentials()}
+    known = store.frozen() | store.agents_with_credentials()
     if name not in known and name not in (listed := load(config).policy.agents):
         raise SqlgateError(unknown("agent", name, sorted(known | set(listed))))
     if credential_id is not None and [one.agent for one in store.credentials_by_id([credential_id])] != [name]:
         raise SqlgateError(f"{name} has no credential {credential_id!r}; see `sqlgate agent list`")
-
-
-def _address(policy: Policy, given: str | None) -> str:
-    host, port = policy.address
-    if given is None:
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    else:
-        try:
-            host, port = _with_port(given, port)
-        except ValueError:
-            raise SqlgateError(f"--host expects a host name or address, not {given!r}") from None
-    return f"[{quote(host, safe=':')}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def _with_port(given: str, port: int) -> tuple[str, int]:
-    if given.count(":") > 1 and not given.startswith("["):
-        return str(ipaddress.IPv6Address(given)), port
-    return units.parse_address(given if ":" in given and not given.endswith("]") else f"{given}:{port}")
 
 
 def _rows(policy: Policy, store: Store, now: float) -> Iterator[dict[str, Any]]:
@@ -187,11 +171,13 @@ def _rows(policy: Policy, store: Store, now: float) -> Iterator[dict[str, Any]]:
     by_agent: dict[str, list[Credential]] = {name: [] for name in (*policy.agents, *sorted(frozen))}
     for credential in store.credentials():
         by_agent.setdefault(credential.agent, []).append(credential)
-    for name, credentials in by_agent.items():
+    for name, held in by_agent.items():
         about = {"agent": name, "in_policy": name in policy.agents, "frozen": name in frozen}
-        if not credentials:
-            yield about | dict.fromkeys(("id", "state", "created", "expires", "read_only", "injection", "tables"))
-        for credential in credentials:
+        if not held:
+            yield about | dict.fromkeys(
+                ("id", "state", "created", "expires", "read_only", "injection", "tables", "claims")
+            )
+        for credential in held:
             ended = "revoked" if credential.revoked else "expired"
             yield about | {
                 "id": credential.id,
@@ -201,6 +187,7 @@ def _rows(policy: Policy, store: Store, now: float) -> Iterator[dict[str, Any]]:
                 "read_only": credential.read_only or credential.exposed,
                 "injection": credential.exposed,
                 "tables": credential.tables,
+                "claims": credential.claims,
             }
 
 

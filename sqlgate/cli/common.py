@@ -95,3 +95,21 @@ def _cell(value: object) -> str:
     if isinstance(value, list | tuple):
         return ", ".join(map(_cell, value))
     return "" if value is None else printable(str(value))
+
+
+def claim_option(meaning: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Passes `claims`, by name."""
+
+    def parse(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for pair in pairs:
+            name, _, value = pair.partition("=")
+            if not (name.strip() and value):
+                raise click.BadParameter(f"expected KEY=VALUE, such as tenant=7, not {pair!r}")
+            if found.setdefault(name.strip(), value) != value:
+                raise click.BadParameter(f"{name.strip()!r} is given twice")
+        return found
+
+    return click.option(
+        "--claim", "claims", metavar="KEY=VALUE", multiple=True, callback=parse, help=f"{meaning} Repeatable."
+    )

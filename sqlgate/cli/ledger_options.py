@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
-from sqlgate.cli.common import config_option, note, state_dir_of
+from sqlgate.cli.common import claim_option, config_option, note, state_dir_of
 from sqlgate.errors import SqlgateError
 from sqlgate.ledger.history import ColumnFilter, Filter
 from sqlgate.ledger.records import Outcome
@@ -115,6 +115,7 @@ def filter_options(command: Command) -> Command:
     @click.option("--since", type=moment, help="From this time (UTC unless it has an offset) or age, such as 2h.")
     @click.option("--until", type=moment, help="Before this time or age.")
     @click.option("--agent", help="Only this agent's.")
+    @claim_option("Only those of credentials with this claim.")
     @click.option("--connection", help="Only this connection's.")
     @click.option("--record", metavar="ID", help="Only the record that an error names, such as gate-0:123.")
     @click.option("--table", metavar="GLOB", help="Naming or changing this table, in any schema if none is given.")
@@ -126,6 +127,7 @@ def filter_options(command: Command) -> Command:
     @click.option("--events", is_flag=True, help="Add logins, policy and schema changes, and operator actions.")
     @functools.wraps(command)
     def with_filter(**options: Any) -> None:
+        options["claims"] = tuple(options["claims"].items())
         given = {field.name: options.pop(field.name) for field in fields(Filter)}
         given["row"] = finder = None if given["row"] is None else _row_finder(options["state_dir"], given["row"])
         wanted = Filter(**{name: value for name, value in given.items() if value is not None})

@@ -11,6 +11,7 @@ import click
 from sqlgate.catalog.model import Catalog
 from sqlgate.catalog.reader import read_catalog
 from sqlgate.cli.common import (
+    claim_option,
     config_option,
     json_option,
     note,
@@ -21,17 +22,18 @@ from sqlgate.cli.common import (
 )
 from sqlgate.cli.evidence import progress, since_option, verified
 from sqlgate.errors import SqlgateError
+from sqlgate.integrity.budgets import spent_by
 from sqlgate.integrity.checks import sum_problem
 from sqlgate.integrity.values import from_millionths, sum_key
 from sqlgate.ledger.operator import record_action
 from sqlgate.policy import fields, units
+from sqlgate.policy.claims import Claims
 from sqlgate.policy.edit import changing_limit
 from sqlgate.policy.file import load
 from sqlgate.policy.model import GUESSES, QUANTITIES, SUM, Limit, Policy, TableLimits, Thresholds
 from sqlgate.policy.names import NamePattern
 from sqlgate.setup.advice import names_a_table
 from sqlgate.setup.ineffective import ineffective_settings, limit_key
-from sqlgate.store.model import budget_key
 from sqlgate.store.store import Store
 from sqlgate.wire.conninfo import Upstream
 
@@ -67,22 +69,28 @@ def list_thresholds(agent: str | None, as_json: bool, config: Path) -> None:
 
 @budget.command("list")
 @click.argument("agent", required=False)
+@claim_option("Under `budgets.per`, the use by this value of the claim.")
 @json_option
 @config_option
-def list_budgets(agent: str | None, as_json: bool, config: Path) -> None:
-    """List the budgets in force, and their use."""
+def list_budgets(agent: str | None, claims: dict[str, str], as_json: bool, config: Path) -> None:
+    """List the budgets in force, and their use: under `budgets.per`, the most that any one value has used."""
     policy = load(config).policy
     rows = list(_rows(policy, "budget", agent))
+    if unused := claims.keys() - {policy.agents[row["agent"]].budgets.per for row in rows}:
+        raise SqlgateError(f"none of these budgets is kept per {min(unused)}")
     now = time.time()
     with Store(policy) as store:
         for row in rows:
-            window = policy.agents[row["agent"]].budgets.window
+            rules = policy.agents[row["agent"]]
+            window = rules.budgets.window
             table = sum_key(row["table"], row["column"]) if row["operation"] == SUM else row["table"]
-            spent: int | Decimal = store.spent(row["agent"], budget_key(row["operation"], table), window, now)
+            spent: int | Decimal = spent_by(store, row["agent"], rules, (row["operation"], table), now, Claims(claims))
             if row["operation"] == SUM:
                 spent = from_millionths(int(spent))
             left = None if row["limit"] is None else max(0, row["limit"] - spent)
             row.update(window=window, spent=spent, left=left)
+            if any(each.budgets.per for each in policy.agents.values()):
+                row["per"] = rules.budgets.per
     _print(rows, as_json)
 
 
@@ -104,7 +112,7 @@ def reset_budgets(agent: str, key: str | None, config: Path) -> None:
         else [*policy.agent(agent).quantities, *[SUM] * any(table.sum for table in budgets.tables.values())]
     )
     with Store(policy) as store:
-        spent = {each: store.spent(agent, each, budgets.window, time.time()) for each in quantities if each != SUM}
+        spent = {each: spent_by(store, agent, policy.agent(agent), (each, None), time.time()) for each in quantities if each != SUM}
         record_action(policy.state_dir, "budget reset", agent, operations=quantities, spent=spent)
         store.reset_budgets(agent, quantities)
     was = ", ".join(f"{quantity} {_shown(quantity, amount)}" for quantity, amount in spent.items())

@@ -84,6 +84,7 @@ def show(request_id: str, everything: bool, as_json: bool, config: Path) -> None
         *(("would", change) for change in _changes(row["delta"])),
         ("can be undone", row.get("undo")),
         *((f"agent's {key}", row[key] and f"{row[key]} (unverified)") for key in ("reason", "context")),
+        *(("for claim", f"{name} = {value}") for name, value in row.get("claims", {}).items()),
         *(("under setting", setting) for setting in row.get("settings", ())),
     ]
     for statement in row["statements"]:

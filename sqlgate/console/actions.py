@@ -11,7 +11,7 @@ from sqlgate.trust import approvals, freezing, injection, webhook
 
 
 def known_agents(site: Site, store: Store) -> list[str]:
-    others = store.frozen() | {credential.agent for credential in store.credentials()}
+    others = store.frozen() | store.agents_with_credentials()
     return list(dict.fromkeys((*site.policy().agents, *sorted(others))))
 
 

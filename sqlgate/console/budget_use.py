@@ -2,7 +2,7 @@
 
 import time
 import tomllib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
 
+from sqlgate.integrity.budgets import spent_by
 from sqlgate.integrity.values import from_millionths, sum_key
 from sqlgate.ledger.files import Damage
 from sqlgate.ledger.layout import Layout
@@ -17,7 +18,7 @@ from sqlgate.ledger.reader import ChainReader
 from sqlgate.ledger.records import Event
 from sqlgate.ledger.rows import StatementRow
 from sqlgate.policy.model import QUANTITIES, SUM, Agent, Limit, Policy
-from sqlgate.store.model import BUCKETS_PER_WINDOW, budget_key
+from sqlgate.store.model import BUCKETS_PER_WINDOW
 from sqlgate.store.store import Store
 
 
@@ -44,11 +45,11 @@ def current_use(policy: Policy, store: Store) -> Iterator[Use]:
         for table, limits in ((None, agent.budgets), *agent.budgets.tables.items()):
             for quantity in agent.quantities if table is None else QUANTITIES:
                 if (limit := limits.limit(quantity)) is not None or table is None:
-                    spent = store.spent(name, budget_key(quantity, table), window, now)
+                    spent = spent_by(store, name, agent, (quantity, table), now)
                     yield Use(name, quantity, str(table or ""), window, limit, spent)
         for table, own in agent.budgets.tables.items():
             for column, amount in own.sum.items():
-                spent = store.spent(name, budget_key(SUM, key := sum_key(table, column)), window, now)
+                spent = spent_by(store, name, agent, (SUM, key := sum_key(table, column)), now)
                 yield Use(name, SUM, key, window, amount, from_millionths(spent))
 
 
@@ -77,7 +78,7 @@ class PeakUse:
         self.peaks: dict[tuple[str, str], Use] = {}
         self.policy_missing = False
         self._layout = Layout(state_dir)
-        self._windows: dict[tuple[str, str], _Window] = {}
+        self._windows = defaultdict[tuple[str, str, str], _Window](_Window)
         self._agents = lru_cache(maxsize=64)(self._recorded_agents)
 
     def add(self, row: StatementRow, at: float, amounts: Mapping[str, int]) -> None:
@@ -87,9 +88,8 @@ class PeakUse:
             return
         window = agent.budgets.window
         for quantity, amount in amounts.items():
-            if (key := (row.agent, quantity)) not in self._windows:
-                self._windows[key] = _Window()
-            spent = self._windows[key].add(at, amount, window)
+            key = row.agent, quantity
+            spent = self._windows[*key, row.claims.get(agent.budgets.per or "", "")].add(at, amount, window)
             use = Use(row.agent, quantity, "", window, agent.budgets.limit(quantity), spent)
             peak = self.peaks.get(key)
             if peak is None or (use.share, use.spent) > (peak.share, peak.spent):

@@ -64,7 +64,7 @@ def agents(visit: Visit) -> dict[str, Any]:
     return {
         "agents": known_agents(site, store),
         "frozen": store.frozen(),
-        "exposed": [one for one in store.credentials() if one.exposed and one.valid_at(time.time())],
+        "exposed": [one for one in store.exposed_credentials() if one.valid_at(time.time())],
         "uses": list(current_use(site.policy(), store)),
     }
 

@@ -13,9 +13,10 @@ from sqlgate.admission.row_limits import WASTED
 from sqlgate.admission.verdict import UNLIMITED, Limit
 from sqlgate.errors import OVER_LIMIT, Refusal
 from sqlgate.integrity.values import from_millionths
+from sqlgate.policy.claims import NO_CLAIMS, Claims
 from sqlgate.policy.model import SUM, Agent
 from sqlgate.policy.units import format_duration, format_sum
-from sqlgate.store.model import Lease, budget_key
+from sqlgate.store.model import Lease, budget_key, budget_share
 from sqlgate.store.store import Store
 from sqlgate.store.waiting import Mutex
 
@@ -26,6 +27,20 @@ _SLICES_OF_THE_REST: Final = 20
 
 def window_of(limit: Limit, agent: Agent) -> float:
     return agent.rate.window if limit.quantity == "statements" and agent.rate else agent.budgets.window
+
+
+def share_of(agent: Agent, claims: Claims) -> str:
+    """Which of the agent's budgets a credential spends."""
+    return budget_share(agent.budgets.per, claims.text(agent.budgets.per or ""))
+
+
+def spent_by(
+    store: Store, name: str, agent: Agent, budget: tuple[str, object], now: float, claims: Claims = NO_CLAIMS
+) -> int:
+    """Of a quantity and a table. Without the claim in `budgets.per`, the most that any one of its values has spent."""
+    if agent.budgets.per and claims.missing([agent.budgets.per]):
+        return store.most_spent(name, budget_key(*budget), agent.budgets.window, now)
+    return store.spent(name, budget_key(*budget, share_of(agent, claims)), agent.budgets.window, now)
 
 
 def read_usage(limits: Sequence[Limit], rows: int, size: int) -> dict[Limit, int]:
@@ -60,10 +75,10 @@ def _unit(limit: Limit) -> str:
 
 
 class Accounts:
-    """One agent's budgets and rate, shared by all of its connections."""
+    """One agent's budgets and rate, shared by all of its connections, or by those with one value of a claim."""
 
-    def __init__(self, store: Store, name: str, agent: Agent) -> None:
-        self._store, self._name, self._agent = store, name, agent
+    def __init__(self, store: Store, name: str, agent: Agent, share: str = "") -> None:
+        self._store, self._name, self._agent, self._share = store, name, agent, share
         self._in_hand: dict[Limit, int] = {}
         self._left: dict[Limit, int] = {}
         self._leases: dict[Limit, Lease] = {}
@@ -114,7 +129,7 @@ class Accounts:
         """For what has happened already, and so counts whether or not it fits."""
         for limit, amount in amounts.items():
             if self.check({limit: amount}, now):
-                key, window = budget_key(limit.quantity, limit.table), window_of(limit, self._agent)
+                key, window = self._key(limit), window_of(limit, self._agent)
                 self._store.reserve(self._name, key, need=amount, want=amount, limit=UNLIMITED, window=window, now=now)
             else:
                 self._in_hand[limit] -= amount
@@ -145,9 +160,12 @@ class Accounts:
                 self._return(next(iter(self._in_hand)))
             self._good_until = math.inf
 
+    def _key(self, limit: Limit) -> str:
+        return budget_key(limit.quantity, limit.table, self._share)
+
     def _return(self, limit: Limit) -> None:
         if unspent := self._in_hand.pop(limit):
-            self._store.refund(self._name, budget_key(limit.quantity, limit.table), self._leases[limit], unspent)
+            self._store.refund(self._name, self._key(limit), self._leases[limit], unspent)
 
     def _with_retry_time(self, refusal: Refusal, amounts: Mapping[Limit, int], now: float, unless: str = "") -> Refusal:
         """The time at which every one of the amounts fits. It goes in the message, as many tools drop the hint."""
@@ -159,7 +177,7 @@ class Accounts:
         self.settle()  # or what is in hand would count as spent
         at = max(
             self._store.falls_to(
-                self._name, budget_key(*limit[::2]), limit.amount - amount, window_of(limit, self._agent), now
+                self._name, self._key(limit), limit.amount - amount, window_of(limit, self._agent), now
             )
             for limit, amount in amounts.items()
             if amount
@@ -178,7 +196,7 @@ class Accounts:
         # Only a busy agent takes more than it needs, and less as the budget runs out: other workers need it too.
         ahead = min(limit.amount // _SLICES, self._left.get(limit, 0) // _SLICES_OF_THE_REST)
         self._return(limit)
-        key, window = budget_key(limit.quantity, limit.table), window_of(limit, self._agent)
+        key, window = self._key(limit), window_of(limit, self._agent)
         lease = self._store.reserve(
             self._name, key, need=need, want=need + ahead, limit=limit.amount, window=window, now=now
         )

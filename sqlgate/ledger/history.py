@@ -82,6 +82,7 @@ class Filter:
     since: int = 0  # microseconds since the epoch, inclusive
     until: int = 2**62  # exclusive
     agent: str | None = None
+    claims: tuple[tuple[str, str], ...] = ()
     connection: str | None = None
     record: str | None = None
     table: str | None = None
@@ -99,6 +100,7 @@ class Filter:
             and self.agent in (None, record.agent)
             and self.connection in (None, record.connection)
             and (self.events or isinstance(record, Statement) or bool(self.row and record.kept))
+            and (not self.claims or _claims_of(record).items() >= set(self.claims))
         )
 
     def matches(self, row: Row) -> bool:
@@ -118,6 +120,10 @@ class Filter:
             and (not self.column or self.column.matches(row))
             and (not self.row or self.row.matches(row))
         )
+
+
+def _claims_of(record: Statement | Event) -> dict[str, str]:
+    return (record.claims if isinstance(record, Statement) else (record.facts or {}).get("claims")) or {}
 
 
 def _is_table(name: str, pattern: str) -> bool:

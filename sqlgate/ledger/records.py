@@ -54,6 +54,7 @@ class Statement(Record, tag="statement"):
     reports: tuple[int, int] | None = None  # the rows and bytes that its notices and its error counted as
     facts: dict[str, Any] | None = None  # of a refusal
     repeats: Annotated[int, Meta(ge=0, le=MAX_REPEATS)] = 0  # further runs, alike but for their values
+    claims: dict[str, str] | None = None  # those of the credential's that say whose it is
 
 
 class Result(Record, tag="result"):

@@ -43,6 +43,7 @@ class StatementRow(Struct, tag_field="kind", tag="statement", gc=False):
     shadow: str = ""
     columns_read: dict[str, tuple[str, ...]] | None = {}  # by table; None where the record does not say
     columns_written: dict[str, tuple[str, ...]] | None = {}
+    claims: dict[str, str] = {}
     # The rest describes the whole transaction, as last measured.
     verdict: str = ""
     delta: dict[str, dict[str, int]] = {}
@@ -112,6 +113,7 @@ def statement_row(chain: str, statement: Statement, details: Details | None, fat
         risk=min(round(sum((statement.risk or {}).values()), 2), 1.0),
         risk_factors=statement.risk or {},
         found=ended.found or {},
+        claims=statement.claims or {},
         notes=_notes(details) if details else {},
         shadow=ended.shadow or (verdict.shadow if verdict else ""),
     )

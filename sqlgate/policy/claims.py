@@ -46,6 +46,11 @@ class Claims(NamedTuple):
         value = self.given if name == ALL else self.given.get(name)
         return None if value in (None, "") else value if isinstance(value, str) else json.dumps(value)
 
+    def required(self, name: str) -> str:
+        if (text := self.text(name)) is None:
+            raise Refusal("claim", f'the credential lacks the claim "{name}"', "Ask for a new one.", "28000")
+        return text
+
     def missing(self, required: Collection[str]) -> list[str]:
         return [name for name in required if self.text(name) is None]
 
@@ -55,18 +60,6 @@ class Claims(NamedTuple):
 
 
 NO_CLAIMS: Final = Claims()
-
-
-def parse_pairs(pairs: Collection[str]) -> dict[str, str]:
-    """`KEY=VALUE` options."""
-    found: dict[str, str] = {}
-    for pair in pairs:
-        name, _, value = pair.partition("=")
-        if not (name.strip() and value):
-            raise ValueError(f"expected KEY=VALUE, such as tenant=7, not {pair!r}")
-        if found.setdefault(name.strip(), value) != value:
-            raise ValueError(f"{name.strip()} is given twice")
-    return found
 
 
 def named_by_setting(value: str) -> str | None:

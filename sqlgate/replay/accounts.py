@@ -6,13 +6,14 @@ So too after the clock was set back: what lies ahead is forgotten here at once, 
 """
 
 import heapq
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sqlgate.admission.verdict import Limit
 from sqlgate.errors import Refusal
-from sqlgate.integrity.budgets import over_budget, read_usage, window_of
+from sqlgate.integrity.budgets import over_budget, read_usage, share_of, window_of
+from sqlgate.policy.claims import Claims
 from sqlgate.policy.model import Agent
 from sqlgate.store.model import bucket_end, budget_key, horizon, latest_bucket
 
@@ -44,6 +45,28 @@ Spending = defaultdict[tuple[str, str | None], _Window]
 
 def no_spending() -> Spending:
     return defaultdict(_Window)
+
+
+class Shares:
+    """One agent's spending: all together, or by the value of the claim in `budgets.per`. The rate is always shared."""
+
+    def __init__(self) -> None:
+        self._rate = _Window()
+        self._by_share: OrderedDict[str, tuple[Spending, float]] = OrderedDict()
+        """With the time of its last use, oldest first."""
+
+    def of(self, agent: Agent, claims: Claims, now: float) -> Spending:
+        shares, share = self._by_share, share_of(agent, claims)
+        spending = shares.pop(share)[0] if share in shares else no_spending()
+        while shares and next(iter(shares.values()))[1] < now - 2 * agent.budgets.window:
+            shares.popitem(last=False)
+        spending["statements", None], shares[share] = self._rate, (spending, now)
+        return spending
+
+    def reset(self, quantity: str) -> None:
+        for spending, _ in self._by_share.values():
+            for key in [key for key in spending if key[0] == quantity]:
+                del spending[key]
 
 
 class RecordedAccounts:

@@ -26,7 +26,16 @@ class Ruling(NamedTuple):
 
 PRUNED: Final = Ruling("unknown", reason="the details that judging it takes were pruned")
 NOT_REPLAYED: Final = [
-    (key, attrgetter(key)) for key in ("max_cost", "timeouts", "scan.injection", "breaker", "max_connections")
+    (key, attrgetter(key))
+    for key in (
+        "max_cost",
+        "timeouts",
+        "scan.injection",
+        "breaker",
+        "max_connections",
+        "pinned_settings",
+        "database_role",
+    )
 ]
 """These act on plans, durations, result values and logins, which the ledger does not let replay redo."""
 

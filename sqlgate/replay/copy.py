@@ -86,6 +86,7 @@ class Copy:
                 self.ask(f"SET CONSTRAINTS {b', '.join(names).decode(self.codec)} IMMEDIATE")
 
     def reset(self, settings: Mapping[str, str]) -> None:
+        self.ask("RESET ROLE")  # which RESET ALL leaves
         self.ask("RESET ALL")
         self.configure({"client_encoding": "UTF8", "standard_conforming_strings": "on"})
         self.configure(settings)
@@ -182,6 +183,7 @@ class Copy:
                 for name, value in {"client_encoding": "UTF8", **settings}.items()
             )
             self.ask(f"SELECT {', '.join(calls)}")
+            self.ask("SET LOCAL role TO DEFAULT")  # in place of an agent's `database_role`
             yield
         finally:
             self.codec = codec

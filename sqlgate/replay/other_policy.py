@@ -14,8 +14,9 @@ from sqlgate.errors import Refusal
 from sqlgate.integrity.commit import Circumstances, judge_transaction
 from sqlgate.integrity.delta import Delta
 from sqlgate.integrity.results import pay_for_result
+from sqlgate.policy.claims import Claims
 from sqlgate.policy.model import Agent
-from sqlgate.replay.accounts import RecordedAccounts, Spending, no_spending
+from sqlgate.replay.accounts import RecordedAccounts, Shares
 
 _OF_THE_STATEMENT: Final = ("mutating", "critical", "missing_where", "sensitive_table")
 
@@ -56,7 +57,7 @@ class RecordedHistory(NamedTuple):
 
 class OtherPolicy:
     def __init__(self) -> None:
-        self._spending = defaultdict[str, Spending](no_spending)
+        self._spending = defaultdict[str, Shares](Shares)
         self._differs_until = defaultdict[str, float](float)
         """By agent: until when the gate's balance includes something that this policy would have refused."""
 
@@ -64,7 +65,7 @@ class OtherPolicy:
         self, name: str, statement: Statement, named: Statement | None, run: Run, then: Agent
     ) -> Permit | Refusal:
         agent = statement.stamp.judge.agent
-        accounts = self._accounts(name, agent, run.started, run.facts)
+        accounts = self._accounts(name, agent, statement.stamp.claims, run.started, run.facts)
         is_read_only = run.rule == "injection" and agent.scan.injection == "read_only"
         exposure, history = Exposure.READ_ONLY if is_read_only else Exposure.NONE, RecordedHistory(run.risk)
         verdict = authorize(statement, run.started, history, accounts, exposure, named, run.was_approved(then))
@@ -74,8 +75,8 @@ class OtherPolicy:
 
     def result(self, name: str, permit: Permit, run: Run) -> Refusal | None:
         """Its notices, the rows that were sent, and then those that a limit kept back."""
-        effects = permit.effects
-        accounts = self._accounts(name, permit.statement.stamp.judge.agent, run.started, None)
+        effects, stamp = permit.effects, permit.statement.stamp
+        accounts = self._accounts(name, stamp.judge.agent, stamp.claims, run.started, None)
         if run.reports:  # those past a limit would only be withheld
             accounts.spend_on_read(effects.budgets, *run.reports, run.ended)
         if run.rows or run.size:
@@ -85,13 +86,14 @@ class OtherPolicy:
         if not (run.facts and "kept_back" in run.facts):
             return None
         rows_before, size_before, rows, size = run.facts["kept_back"]
-        accounts = self._accounts(name, permit.statement.stamp.judge.agent, run.started, run.facts)
+        accounts = self._accounts(name, stamp.judge.agent, stamp.claims, run.started, run.facts)
         return pay_for_result(effects, rows_before, size_before, rows, size, accounts, run.ended, run.granted_rows)
 
     def transaction(
         self,
         name: str,
         agent: Agent,
+        claims: Claims,
         delta: Delta,
         now: float,
         circumstances: Circumstances,
@@ -100,7 +102,7 @@ class OtherPolicy:
         commits: bool,
     ) -> Refusal | None:
         """`commits`: nothing stands in its way but what is judged here."""
-        accounts = self._accounts(name, agent, now, facts)
+        accounts = self._accounts(name, agent, claims, now, facts)
         verdict = judge_transaction(delta, agent, now, accounts, replace(circumstances, is_hindsight=True))
         if isinstance(verdict, Refusal):
             return verdict
@@ -109,14 +111,14 @@ class OtherPolicy:
         return None
 
     def reset_budget(self, name: str, quantity: str) -> None:
-        spending = self._spending[name]
-        for key in [key for key in spending if key[0] == quantity]:
-            del spending[key]
+        self._spending[name].reset(quantity)
 
     def differed(self, name: str, agent: Agent, now: float) -> None:
         """This policy refuses what the gate allowed."""
         self._differs_until[name] = now + 2 * max(agent.budgets.window, agent.rate.window if agent.rate else 0)
 
-    def _accounts(self, name: str, agent: Agent, started: float, facts: Mapping[str, Any] | None) -> RecordedAccounts:
+    def _accounts(
+        self, name: str, agent: Agent, claims: Claims, started: float, facts: Mapping[str, Any] | None
+    ) -> RecordedAccounts:
         recorded = facts if facts and started >= self._differs_until[name] else None
-        return RecordedAccounts(self._spending[name], agent, started, recorded)
+        return RecordedAccounts(self._spending[name].of(agent, claims, started), agent, started, recorded)

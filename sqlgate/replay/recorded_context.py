@@ -1,5 +1,6 @@
 """What the gate knew when it judged a statement: the policy, the catalog, and the session's settings."""
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Final, NamedTuple
@@ -10,12 +11,15 @@ from sqlgate.admission.permit import Stamp
 from sqlgate.catalog.model import Catalog
 from sqlgate.ledger.records import Event, Statement, Verdict
 from sqlgate.policy import file
+from sqlgate.policy.claims import NO_CLAIMS, Claims
 from sqlgate.policy.model import Agent, Policy
 from sqlgate.policy.scope import Principal
 from sqlgate.replay.recorded_catalog import catalog_in
 from sqlgate.replay.stream import EventEntry, StatementEntry
 from sqlgate.wire.encodings import codec_of
 
+WHOLE_CLAIMS: Final = "sqlgate.claims"
+"""Among the startup settings in a login's details: all of the credential's claims, as JSON."""
 _MAX_JUDGES: Final = 64
 _MAX_POLICIES: Final = 64
 
@@ -24,6 +28,7 @@ _MAX_POLICIES: Final = 64
 class Login:
     principal: Principal
     startup: dict[str, str]
+    claims: Claims = NO_CLAIMS
     settings: dict[str, str] = field(default_factory=dict)
     """`search_path` and `client_encoding`, as the server last reported them."""
     own_catalog: Catalog | None = None
@@ -72,7 +77,9 @@ class RecordedContexts:
         if event.event in ("login", "session"):
             known = logins.get(event.connection)
             principal = Principal(event.agent, facts["read_only"], tuple(facts["tables"]))
-            logins[event.connection] = Login(principal, content or {})
+            whole = (content or {}).get(WHOLE_CLAIMS)
+            claims = Claims(json.loads(whole) if whole else facts.get("claims", {}))
+            logins[event.connection] = Login(principal, content or {}, claims)
             # A new segment repeats the login as `session`, and then its settings.
             is_continued = bool(known and known.is_whole and known.settings)
             logins[event.connection].is_whole = event.event == "login" or is_continued
@@ -110,7 +117,7 @@ class RecordedContexts:
     def stamp(self, agent: Agent, context: RecordedContext, entry: StatementEntry) -> Stamp:
         """A portal is judged under the path that it was opened under."""
         search_path = entry.hints.get("search_path", context.search_path)
-        return Stamp(self.judge(agent, context.catalog, search_path), context.codec)
+        return Stamp(self.judge(agent, context.catalog, search_path), context.codec, claims=context.login.claims)
 
     def _add_policy(self, digest: str, text: str, place: str) -> None:
         if digest not in self._policies:

@@ -157,6 +157,8 @@ class Rejudge:
             return _TEXT_CUT, None
         if (agent := self._contexts.agent(self._policy, context.login.principal)) is None:
             return Ruling("denied", "login", f'agent "{entry.record.agent}" is not in the policy'), None
+        if missing := context.login.claims.missing(agent.claims):
+            return Ruling("denied", "login", f'the credential lacks the claim "{missing[0]}"'), None
         self.not_replayed.update(
             f"agents.{entry.record.agent}.{key}" for key, get in NOT_REPLAYED if get(agent) != get(context.agent)
         )
@@ -254,7 +256,9 @@ class Rejudge:
         approved = bool(verdict.grant and (not token or (risk and too_risky(risk, context.agent))))
         known = Circumstances(final, risk, token, approved, rows=rows)
         now = verdict.at / 1e6
-        refusal = self._other.transaction(verdict.agent, agent, delta, now, known, verdict.facts, commits=commits)
+        refusal = self._other.transaction(
+            verdict.agent, agent, context.login.claims, delta, now, known, verdict.facts, commits=commits
+        )
         if refusal and verdict.allowed:
             self._other.differed(verdict.agent, agent, now)
         if refusal and (verdict.allowed or otherwise or (verdict.rule == "risk" and not is_over_budget(refusal))):

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from sqlgate.admission.authorize import check_input, effects_with_named
 from sqlgate.admission.permit import Stamp
+from sqlgate.admission.pinned import pinned_values
 from sqlgate.admission.privacy.rules import MASK_KEY
 from sqlgate.admission.row_guards import GRANTED_ROWS
 from sqlgate.admission.verdict import UNLIMITED
@@ -163,7 +164,7 @@ class Rerunner:
     def _startup(self, context: RecordedContext) -> dict[str, str]:
         asked = {name.lower(): value for name, value in context.login.startup.items()}
         own = {MASK_KEY: self._mask_key, GRANTED_ROWS: str(UNLIMITED // 2)}  # a token may have allowed any number
-        return {name: value for name, value in asked.items() if is_replayed(name)} | own
+        return {name: value for name, value in asked.items() if is_replayed(name)} | own | _pinned(context)
 
     def _step(self, step: Step, context: RecordedContext) -> None:
         copy, details = self._copy, step.details
@@ -172,7 +173,7 @@ class Rerunner:
             self._meaning = step.settings
         # The copy's own catalog, since a restored table has another OID.
         judge = self._commits.contexts.judge(context.agent, copy.catalog, step.settings["search_path"])
-        statement = judged(Stamp(judge), details.sql)
+        statement = judged(Stamp(judge, claims=context.login.claims), details.sql)
         check_input(statement)
         admission, named, stored = statement.admission, named_by(statement, step.runs), None
         if admission.kind in (Kind.SET, Kind.DISCARD_ALL) and not admission.settings:
@@ -190,7 +191,12 @@ class Rerunner:
             # RESET goes back to the session's startup value, which this connection did not start with.
             startup = self._startup(context)
             copy.configure({s.name: startup[s.name] for s in admission.settings if s.resets and s.name in startup})
+            copy.configure(_pinned(context))
             self._meaning = {}
+
+
+def _pinned(context: RecordedContext) -> dict[str, str]:
+    return pinned_values(context.agent, context.login.claims)
 
 
 def _differences(recorded: Rows, replayed: Rows) -> Iterator[str]:

@@ -11,6 +11,7 @@ from sqlgate.errors import Refusal
 from sqlgate.integrity.commit import Circumstances
 from sqlgate.integrity.delta import Delta
 from sqlgate.integrity.fit import check_fit
+from sqlgate.policy.claims import Claims
 from sqlgate.policy.file import LoadedPolicy
 from sqlgate.policy.model import Agent
 from sqlgate.policy.reloading import PolicyWatcher
@@ -37,9 +38,13 @@ class Shadow:
     ) -> str:
         if max(len(live.sql), len(named.sql) if named else 0) > LARGE:
             return _SAME  # too large to judge twice
-        stamp = Stamp(self._judge(principal, live.stamp.judge.catalog, search_path), live.stamp.codec)
+        stamp = Stamp(
+            self._judge(principal, live.stamp.judge.catalog, search_path), live.stamp.codec, claims=live.stamp.claims
+        )
         statement, other_named = _under(stamp, live), named and _under(stamp, named)
         refusal = _refusal_of_input(statement)
+        if missing := stamp.claims.missing(stamp.judge.agent.claims):
+            refusal = Refusal("login", f'the credential lacks the claim "{missing[0]}"')
         for _ in range(repeats + 1 if run.ran and not refusal else 0):
             verdict = self._other.permit(principal.agent, statement, other_named, run, live.stamp.judge.agent)
             refusal = verdict if isinstance(verdict, Refusal) else self._other.result(principal.agent, verdict, run)
@@ -51,11 +56,18 @@ class Shadow:
         return self._compare(principal, run.ended, refusal, rule, bool(at_gate_1) or is_own)
 
     def on_transaction(
-        self, principal: Principal, then: Agent, delta: Delta, now: float, known: Circumstances, live: Refusal | None
+        self,
+        principal: Principal,
+        claims: Claims,
+        then: Agent,
+        delta: Delta,
+        now: float,
+        known: Circumstances,
+        live: Refusal | None,
     ) -> str:
         rule, facts = (live.rule, live.facts) if live else ("allowed", None)
         refusal = self._other.transaction(
-            principal.agent, self.agent(principal), delta, now, known, facts, commits=live is None
+            principal.agent, self.agent(principal), claims, delta, now, known, facts, commits=live is None
         )
         is_lifted = live is not None and (is_recomputed(rule, facts) or is_by_rows(rule, delta, then, known.rows))
         if refusal is None and known.is_final and needs_unrecorded_rows(delta, then, self.agent(principal), known.rows):

@@ -68,15 +68,19 @@ def suggested_limits(
 ) -> list[dict[str, Any]]:
     """`limits` holds each agent's thresholds, or its budgets. What it never did gets no suggestion."""
     spreads: dict[tuple[str, str], _Spread] = defaultdict(_Spread)
-    windows: dict[tuple[str, str], _Window] = defaultdict(_Window)
+    windows: dict[tuple[str, str, str], _Window] = defaultdict(_Window)
+    shares: dict[str, str] = {}
+    """By connection, its value of the claim in `budgets.per`."""
     for entry in entries(state_dir, on_segment):
         if isinstance(entry, StatementEntry | VerdictEntry) and (agent := entry.record.agent) in limits:
-            own, at = limits[agent], moment(entry)
+            own, at, connection = limits[agent], moment(entry), entry.record.connection
+            if isinstance(entry, StatementEntry) and isinstance(own, Budgets) and own.per:
+                shares[connection] = (entry.record.claims or {}).get(own.per, "")
             for quantity, amount, total in _uses(entry) if at >= since else ():
                 if isinstance(own, Budgets):
                     if isinstance(entry, VerdictEntry) and entry.record.grant:
                         continue  # what a person allowed takes no budget
-                    total = windows[agent, quantity].after(amount, at, own.window)
+                    total = windows[agent, shares.get(connection, ""), quantity].after(amount, at, own.window)
                 if amount:
                     spreads[agent, quantity].add(total)
     return [

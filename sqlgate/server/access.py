@@ -3,11 +3,12 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+from sqlgate.policy.model import Agent
 from sqlgate.store.model import Credential, StoreError
 from sqlgate.store.store import Store
 from sqlgate.store.waiting import Mutex, start
@@ -21,6 +22,7 @@ _INVALID = "the credential has expired or was revoked"
 
 class Holder(NamedTuple):
     credential: Credential
+    terms: object  # the agent's `terms_of_login` at the time
     end: Callable[[str, str], None]  # takes a reason and a SQLSTATE
 
 
@@ -32,7 +34,7 @@ class Access:
         self._holders: dict[str, Holder] = {}
         self._seats: dict[str, str] = {}
         self._seats_renewed = 0.0
-        self._agents: Container[str] = ()
+        self._agents: Mapping[str, Agent] = {}
         self._next_expiry = 0.0
         self._unchecked: set[str] = set()
         """The connections whose standing in the store may have changed."""
@@ -93,7 +95,7 @@ class Access:
         with contextlib.suppress(StoreError), self._store.exclusively(topic):  # or else it will expire
             self._store.expiring_keys.remove(topic, connection)
 
-    def enforce(self, agents: Container[str]) -> None:
+    def enforce(self, agents: Mapping[str, Agent]) -> None:
         """Ends the connections that may no longer be open. Cheap while nothing has changed."""
         now = time.time()
         if self._unchecked:  # and stays so if the store fails, so that all are tried again and fail too
@@ -103,19 +105,21 @@ class Access:
                     unchecked.clear()  # not a newer set, for a change that came during the check
         if agents is self._agents and now < self._next_expiry:
             return
-        for credential, end in list(self._holders.values()):
+        for credential, terms, end in list(self._holders.values()):
             if credential.agent not in agents:
                 end(f'agent "{credential.agent}" is no longer in the policy', "28000")
             elif not credential.valid_at(now):
                 end(_INVALID, "28000")
+            elif terms != agents[credential.agent].terms_of_login:
+                end("the policy has changed how this agent's sessions start: connect again", "57P01")
         self._agents = agents
-        self._next_expiry = min((c.expires for c, _ in self._holders.values() if c.expires), default=math.inf)
+        self._next_expiry = min((c.expires for c, *_ in self._holders.values() if c.expires), default=math.inf)
 
     def _check(self, connections: set[str], now: float) -> None:
         holders = [self._holders[name] for name in connections]
-        frozen, current = self._store.frozen(), self._store.credentials_by_id({held.id for held, _ in holders})
+        frozen, current = self._store.frozen(), self._store.credentials_by_id({held.id for held, *_ in holders})
         valid = {credential.id: credential for credential in current if credential.valid_at(now)}
-        for credential, end in holders:
+        for credential, _, end in holders:
             if credential.agent in frozen:
                 end(f'agent "{credential.agent}" is frozen', "28000")
             elif credential.id not in valid:

@@ -8,6 +8,7 @@ from typing import Any, Final
 
 from sqlgate.catalog.model import Catalog
 from sqlgate.errors import SqlgateError
+from sqlgate.policy.claims import Claims
 from sqlgate.policy.scope import Principal
 from sqlgate.server.gate import Gate
 from sqlgate.server.peer import Peer
@@ -35,13 +36,14 @@ class Connection:
         self,
         gate: Gate,
         principal: Principal,
+        claims: Claims,
         name: str,
         link: ServerLink,
         late: Mapping[str, str],
         on_close: Callable[[], object],
     ) -> None:
         self._gate, self._name, self._link, self._on_close = gate, name, link, on_close
-        self._session = Session(gate, principal, name, link.parameters, time.time, late)
+        self._session = Session(gate, principal, name, link.parameters, time.time, late, claims)
         self.context_events = self._session.context_events
         self._agent = Peer(self._from_agent, self._agent_lost, self._throttle, self._agent_finished)
         self._server = Peer(self._from_server, self._server_lost, self._throttle)

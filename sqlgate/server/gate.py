@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from typing import Any, Final, TypeVar
+from weakref import WeakValueDictionary
 
 from sqlgate.admission.judge import Judge
 from sqlgate.admission.permissions import Permissions
@@ -75,7 +76,8 @@ class Gate:
         self._quiet_until: dict[str, float] = {}
         self._announcer = webhook.Announcer()
         self.shadow: Shadow | None = None
-        self._accounts: dict[str, Accounts] = {}
+        self._accounts: dict[tuple[str, str], Accounts] = {}
+        """By agent and share."""
         self._budget_resets, self._may_have_resets = store.budget_resets(), False
         self._expected_catalogs: set[str] = set()
         self._adopting_catalog = Mutex()
@@ -113,10 +115,20 @@ class Gate:
     def _rules(self, agent: str) -> Agent:
         return self.policy.policy.agents.get(agent) or Agent()
 
-    def accounts(self, agent: str) -> Accounts:
-        if agent not in self._accounts:
-            self._accounts[agent] = Accounts(self.store, agent, self._rules(agent))
-        return self._accounts[agent]
+    def accounts(self, agent: str, share: str) -> Accounts:
+        if (agent, share) not in self._accounts:
+            self._accounts[agent, share] = Accounts(self.store, agent, self._rules(agent), share)
+        return self._accounts[agent, share]
+
+    def _settle_accounts(self) -> None:
+        """Only those that a session still holds are kept, so memory does not grow with the values of a claim."""
+        for key in list(self._accounts):
+            if key in self._accounts:  # settling can wait for the store, while others run
+                self._accounts[key].settle()
+        held = WeakValueDictionary[tuple[str, str], Accounts]()
+        held.update(self._accounts)
+        self._accounts.clear()
+        self._accounts.update(held)
 
     def grants(self, agent: str) -> AgentGrants:
         return AgentGrants(self.store, agent, self.announce)
@@ -148,8 +160,7 @@ class Gate:
         self._record_catalog_change()  # if the ledger could not take it at the time
         self._follow_budget_resets()
         self.access.keep_seats()
-        for accounts in list(self._accounts.values()):
-            accounts.settle()
+        self._settle_accounts()
         for agent, history in list(self._histories.items()):
             if history.tick():
                 self.anomaly(agent, "it is reading or changing far more rows than it ever has")
@@ -245,7 +256,8 @@ class Gate:
             return
         self._budget_resets |= resets
         for agent, quantity, _ in sorted(resets):
-            self.accounts(agent).end_leases()  # a slice in hand is no longer booked
+            for accounts in [each for (name, _), each in self._accounts.items() if name == agent]:
+                accounts.end_leases()  # a slice in hand is no longer booked
             if self.shadow:
                 self.shadow.reset_budget(agent, quantity)
             # The command's own record may be on another host, and does not say when this worker followed.
@@ -265,7 +277,7 @@ class Gate:
         self.policy = policy
         self._outdate()
         self._agents.clear()
-        for agent, accounts in self._accounts.items():
+        for (agent, _), accounts in self._accounts.items():
             accounts.follow(self._rules(agent))
         self._record_policy()
         log.info("loaded policy %s", policy.digest[:12])

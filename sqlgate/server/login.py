@@ -2,31 +2,34 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import secrets
 import socket
-import time
-from functools import partial
 from typing import Any, Final
 
 from msgspec.structs import replace
 
 from sqlgate.admission import settings
+from sqlgate.admission.pinned import pinned_values
 from sqlgate.admission.privacy.rules import MASK_KEY
 from sqlgate.errors import Refusal, SqlgateError
 from sqlgate.ledger.records import Details, Event
-from sqlgate.policy.model import Agent
+from sqlgate.policy.claims import Claims
+from sqlgate.policy.model import Agent, Policy
 from sqlgate.policy.scope import Principal
+from sqlgate.replay.recorded_context import WHOLE_CLAIMS
 from sqlgate.server import cancelling, floods
 from sqlgate.server.access import Holder
+from sqlgate.server.authenticating import Authenticator, Proven, agent_of, require_claims
 from sqlgate.server.connection import Connection
 from sqlgate.server.gate import Gate
 from sqlgate.server.idling import Idling
 from sqlgate.server.waiting_connection import WaitingConnection
 from sqlgate.session.context import PINNED
-from sqlgate.store.keyring import Keyring
-from sqlgate.store.model import Credential
+from sqlgate.trust.jwts import KeysUnavailable
 from sqlgate.wire import messages, startup
+from sqlgate.wire.encodings import codec_of
 from sqlgate.wire.greeting import CancelRequest, Hello, LoginFailed, greet
 from sqlgate.wire.link import ServerLink, UpstreamError
 from sqlgate.wire.listener import allow_all_descriptors
@@ -35,6 +38,7 @@ from sqlgate.wire.tls import ServerTls
 
 log: Final = logging.getLogger(__name__)
 LOGIN_SECONDS: Final = 30.0
+_MAX_PINNED_AT_STARTUP: Final = 3000  # bytes
 _TOLD_TO_AGENTS: Final = ("22", "42", "0A", "53", "57")  # classes of SQLSTATE
 
 
@@ -42,11 +46,10 @@ class LoginHandler:
     def __init__(self, gate: Gate, tls: ServerTls | None, require_tls: bool) -> None:
         self._gate, self._tls, self._require_tls = gate, tls, require_tls
         self.cancel_router = cancelling.CancelRouter(gate.store)
-        self._keyring = Keyring(gate.store)
+        self._authenticator = Authenticator(gate.store)
         self.idling = Idling(gate, self.cancel_router.connections)
         allow_all_descriptors()
         self._lobby = floods.PendingLogins()
-        self._wrong_passwords = floods.Bucket(floods.FAILURES_AT_ONCE, 1 / floods.SUMMARY_SECONDS)
         self._recorded = floods.Sampler(lambda agent, count: self._record_failure(agent, more=count))
         self._logged = floods.Sampler(lambda kind, count: log.warning("%s: %d more", kind, count))
 
@@ -65,13 +68,18 @@ class LoginHandler:
                         await self._cancel(greeting)
                         return
                     hello = greeting
-                    credential = await self._authenticate(hello)
-                await self._log_in(hello, credential)
+                    self._gate.poll()  # the policy says how the agent logs in
+                    policy = self._gate.policy.policy
+                    proven = await self._authenticator.authenticate(hello, policy)
+                await self._log_in(hello, proven, policy)
         except LoginFailed as failure:
             self._turn_away(hello, failure.sqlstate, failure.message)
         except (UpstreamError, UnfitPooler) as error:
             self._log_error(error)
             self._turn_away(hello, *_for_agent(error))
+        except KeysUnavailable as error:
+            self._log_error(error)
+            self._turn_away(hello, "28000", "sqlgate cannot get the keys to check the token, and so refuses")
         except SqlgateError as error:
             self._log_error(error)
             self._turn_away(hello, "58030", "sqlgate cannot reach its ledger or its store, and so refuses")
@@ -94,7 +102,8 @@ class LoginHandler:
         hello.channel.write(messages.error(sqlstate, message, severity="FATAL"))
         hello.channel.close()
         # A name that is no agent's may be a mistyped password, so it stays out of the chain.
-        agent = hello.user if hello.user in self._gate.policy.policy.agents else ""
+        policy = self._gate.policy.policy
+        agent = name if (name := agent_of(hello.user, policy)) in policy.agents else ""
         reason = startup.encode(message).decode(errors="replace") if agent else "no such agent"
         if self._recorded.admits(agent):
             self._record_failure(agent, peer=hello.peer, sqlstate=sqlstate, reason=reason[: floods.KEPT_CHARACTERS])
@@ -109,56 +118,63 @@ class LoginHandler:
         if self._logged.admits("errors at login"):
             log.error("%s", error)
 
-    async def _log_in(self, hello: Hello, credential: Credential) -> None:
-        gate = self._gate
+    async def _log_in(self, hello: Hello, proven: Proven, proven_under: Policy) -> None:
+        gate, (credential, claims) = self._gate, proven
         await self.idling.wake_for_login()
         gate.poll()
-        agent = gate.policy.policy.agents.get(hello.user)
+        agent = gate.policy.policy.agents.get(credential.agent)
         if agent is None:
-            raise LoginFailed("28000", f'agent "{hello.user}" is not in the policy')
-        if hello.user in gate.store.frozen():
-            raise LoginFailed("28000", f'agent "{hello.user}" is frozen')
+            raise LoginFailed("28000", f'agent "{credential.agent}" is not in the policy')
+        if agent.jwt != proven_under.agents.get(credential.agent, agent).jwt:
+            raise LoginFailed("57P01", "the policy changed during the login: connect again")
+        require_claims(agent, claims)
+        if credential.agent in gate.store.frozen():
+            raise LoginFailed("28000", f'agent "{credential.agent}" is frozen')
         if hello.database != gate.reader.connection.upstream.dbname:
             raise LoginFailed("3D000", f'this gate guards database "{gate.reader.connection.upstream.dbname}" only')
         wanted = startup_settings(agent, hello.settings) | {MASK_KEY: gate.store.secret("mask").hex()}
+        pinned = _pinned(agent, claims, gate.catalog.built_in.encoding)
+        # In the startup packet they are also what RESET returns to, but it has little room.
+        wanted |= pinned if len(json.dumps(pinned)) <= _MAX_PINNED_AT_STARTUP else {}
         name = secrets.token_hex(6)
         # The seat comes first, or a burst of logins could fill the server before any of them was counted.
         if agent.max_connections is not None:
-            gate.access.take_seat(name, hello.user, agent.max_connections)
+            gate.access.take_seat(name, credential.agent, agent.max_connections)
         elif len(gate.policy.policy.agents) > 1:
-            gate.access.keep_room_for_others(hello.user, gate.reader.connection.slots)
+            gate.access.keep_room_for_others(credential.agent, gate.reader.connection.slots)
         with contextlib.ExitStack() as undo:
             undo.callback(gate.access.leave, name)
-            gate.access.admit(name, Holder(credential, lambda *_: None))  # there is no session to end yet
+            gate.access.admit(name, Holder(credential, agent.terms_of_login, lambda *_: None))  # no session to end yet
             link, late = await gate.reader.connection.logins.session(wanted)
             undo.callback(link.channel.close)
-            self._start(name, hello, credential, link, late)
+            self._start(name, hello, agent, proven, link, late | pinned)
             undo.pop_all()
 
-    async def _authenticate(self, hello: Hello) -> Credential:
-        name = startup.encode(hello.user).decode(errors="replace")
-        return await self._keyring.identify(name, time.time(), partial(hello.authenticate, penalty=self._penalty))
-
-    def _penalty(self) -> float:
-        """The same for every name, so that it does not show which are agents."""
-        return 0.0 if self._wrong_passwords.take() else floods.FAILURE_DELAY_SECONDS
-
-    def _start(self, name: str, hello: Hello, credential: Credential, link: ServerLink, late: dict[str, str]) -> None:
-        gate, router = self._gate, self.cancel_router
-        key, principal = router.new_key(link.process_id), Principal(hello.user, credential.read_only, credential.tables)
+    def _start(
+        self, name: str, hello: Hello, agent: Agent, proven: Proven, link: ServerLink, late: dict[str, str]
+    ) -> None:
+        gate, router, (credential, claims) = self._gate, self.cancel_router, proven
+        key, principal = (
+            router.new_key(link.process_id),
+            Principal(credential.agent, credential.read_only, credential.tables),
+        )
         asked = {
             setting: startup.encode(value).decode(errors="replace")
             for setting, value in hello.settings.items()
             if setting != settings.TOKEN
         }
-        facts = {
+        facts: dict[str, Any] = {
             "peer": hello.peer,
             "credential": credential.id,
             "tls": hello.encrypted,
             "read_only": principal.read_only,
             "tables": principal.tables,
         }
-        login = Event(event="login", agent=hello.user, connection=name, facts=facts)
+        if identity := claims.identity(agent.claims):
+            facts["claims"] = identity
+        if claims.given:  # a token can hold personal data, and details can be pruned
+            asked[WHOLE_CLAIMS] = json.dumps(claims.given)
+        login = Event(event="login", agent=credential.agent, connection=name, facts=facts)
         gate.ledger.append(login, Details(content=asked) if asked else None)
         gate.ledger.flush()
 
@@ -179,10 +195,10 @@ class LoginHandler:
             messages.message(startup.BACKEND_KEY, key),
         ]
         kind = WaitingConnection if gate.store.is_shared else Connection
-        connection = kind(gate, principal, name, link, late, on_close)
+        connection = kind(gate, principal, claims, name, link, late, on_close)
         router.add(key, connection)
         gate.on_each_segment(name, record_session)
-        gate.access.admit(name, Holder(credential, connection.evict))
+        gate.access.admit(name, Holder(credential, agent.terms_of_login, connection.evict))
         try:
             connection.start(hello.channel, b"".join(greeting))
         except ConnectionError:
@@ -203,6 +219,15 @@ def _address(sock: socket.socket) -> str:
         return str(sock.getpeername()[0])
     except OSError:
         return ""  # it has hung up already, as the greeting will find
+
+
+def _pinned(agent: Agent, claims: Claims, server_encoding: str) -> dict[str, str]:
+    """The server converts nothing in a startup packet, so the values are put in its own encoding."""
+    values, codec = pinned_values(agent, claims), codec_of(server_encoding) or "utf-8"
+    try:
+        return {name: startup.decode(value.encode(codec)) for name, value in values.items()}
+    except UnicodeError:
+        raise LoginFailed("22P05", "a pinned setting holds a character that the database's encoding lacks") from None
 
 
 def startup_settings(agent: Agent, asked: dict[str, str]) -> dict[str, str]:

@@ -51,6 +51,9 @@ class Upkeep:
         if self._is_first and time.monotonic() > self._next_sweep:
             deleted = store.delete_credentials(self._safe_now() - _EXPIRED_KEPT_SECONDS, _DELETED_AT_ONCE)
             store.grants.delete_expired_rows(self._safe_now())
+            for name, agent in self._gate.policy.policy.agents.items():
+                if agent.budgets.per:
+                    store.delete_expired_shares(name, agent.budgets.window, self._safe_now())
             self._next_sweep = time.monotonic() + _SWEEP_SECONDS * (deleted < _DELETED_AT_ONCE)
 
     async def watch_disk(self) -> None:

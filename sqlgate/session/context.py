@@ -12,6 +12,8 @@ from sqlgate.admission.permissions import Permissions, may_write
 from sqlgate.admission.permit import Stamp
 from sqlgate.admission.verdict import Admission
 from sqlgate.catalog.model import Catalog
+from sqlgate.integrity.budgets import share_of
+from sqlgate.policy.claims import Claims
 from sqlgate.policy.model import Agent
 from sqlgate.policy.scope import Principal
 from sqlgate.scanning.scanner import Scanner, scanner_for
@@ -45,12 +47,16 @@ def watches_meaning(agent: Agent) -> bool:
 
 
 class Context:
-    def __init__(self, host: Host, principal: Principal, parameters: dict[bytes, bytes], late: Container[str]) -> None:
+    def __init__(
+        self, host: Host, principal: Principal, claims: Claims, parameters: dict[bytes, bytes], late: Container[str]
+    ) -> None:
         self._host, self.principal, self._late = host, principal, late
         self._server_encoding = parameters.get(b"server_encoding", b"UTF8").decode()
         self._is_standby = parameters.get(b"in_hot_standby") == b"on"
         self.server_version = int(parameters.get(b"server_version", b"15")[:2])
         self.policy, self.agent = host.policy, host.agent(principal)
+        self.claims, self.identity = claims, claims.identity(self.agent.claims) or None
+        self.accounts = host.accounts(principal.agent, share_of(self.agent, claims))
         self.judge = host.judge(principal, "")
         self.settings, self.codec = Settings(), "utf-8"
         self.may_write = False
@@ -60,7 +66,7 @@ class Context:
         """The bytes that a request may have for a decoder to take it."""
         self.stamp: Stamp | None = None
         """None from anything that may have changed the meaning of text, until that has been read again."""
-        self.latest_stamp = Stamp(self.judge)
+        self.latest_stamp = Stamp(self.judge, claims=claims)
         self.epoch = -1
         """The host's when this was last current."""
         self.settings_are_stale = True
@@ -192,7 +198,7 @@ class Context:
         )
         latest, interpreting = self.latest_stamp, self.settings.interpreting
         if latest.judge is not self.judge or (latest.codec, latest.settings) != (self.codec, interpreting):
-            self.latest_stamp = Stamp(self.judge, self.codec, interpreting)
+            self.latest_stamp = Stamp(self.judge, self.codec, interpreting, self.claims)
         is_stale = self.settings_are_stale or self.own_catalog_is_stale
         self.stamp = None if is_stale and not in_failed_block else self.latest_stamp
         self.epoch = -1 if is_stale else self._host.epoch

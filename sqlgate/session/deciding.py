@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from sqlgate.admission.privacy.row_masks import with_masks
 from sqlgate.admission.row_limits import Names, most_rows
 from sqlgate.admission.verdict import Limit
+from sqlgate.admission.claim_slots import filled_query
 from sqlgate.errors import HELD, OVER_LIMIT, Refusal
 from sqlgate.integrity.commit import Circumstances, Clearance, judge_transaction
 from sqlgate.integrity.delta import Ran
 from sqlgate.integrity.examination import examine
 from sqlgate.integrity.tally import Tally
 from sqlgate.integrity.verdicts import is_about_size, is_over_budget, rolled_back
-from sqlgate.policy.claims import MARK
 from sqlgate.rows.reading import Rows
 from sqlgate.session.block import Block
 from sqlgate.session.capturing import Capturer
@@ -45,7 +45,7 @@ class Decision(NamedTuple):
 class Decider(Stage):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self._accounts, self._grants = self._host.accounts(self._journal.agent), self._host.grants(self._journal.agent)
+        self._accounts, self._grants = self._context.accounts, self._host.grants(self._journal.agent)
         self.listed_settings, self._capturer = ListedSettings(parts), Capturer(parts)
 
     async def examine(self, block: Block) -> None:
@@ -58,7 +58,9 @@ class Decider(Stage):
             )
 
     async def _query(self, sql: str, parameters: Sequence[str], settings: Mapping[str, str]) -> Rows | None:
-        if MARK in sql:  # a check names a claim, and there is no value for it
+        try:
+            sql = filled_query(sql, self._context.claims, self._context.catalog)
+        except Refusal:  # the shadow policy's check names a claim that the credential lacks
             return None
         return await self._capturer.query(sql, parameters, settings)
 

@@ -156,6 +156,7 @@ class Journal:
             is_usual = execution.ran and not (types or execution.named or statement.is_stored or context.settings.notes)
             content = None if is_usual else self._annotations(execution)
             details = Details(sql, statement.bound, types or statement.types, b"", content, repeats)
+            record.claims = context.identity
         if execution.sqlstate or execution.refusal or execution.reports or execution.found or self._host.shadow:
             record = replace(record, **self._events(execution, outcome, len(repeats)))
             if execution.refusal and details and isinstance(record, records.Statement):
@@ -231,7 +232,9 @@ class Journal:
             permissions=catalog.permission_digest,
             changes=delta.schema_changes,
             grant=grant,
-            shadow=shadow.on_transaction(principal, agent, delta, now, circumstances, refusal) if shadow else "",
+            shadow=shadow.on_transaction(principal, self._context.claims, agent, delta, now, circumstances, refusal)
+            if shadow
+            else "",
             xid=tally.xid,
             measured_at=tally.measured_at,
             server_started=host.server_started,

@@ -5,6 +5,8 @@ agent's startup value. Whatever may reset one outdates the session's stamp, and 
 so `restore` runs before the agent's next message and in the same subtransaction. A rollback undoes both, or is
 followed by another reading. Outside a transaction, `restore` ends its own, so the agent's next one starts read-only.
 
+The policy's pinned settings and role are watched even if the packet carried them: the owner's code can set them.
+
 SET takes no snapshot, so SET TRANSACTION may still follow. The mask key must stay out of statement text, and goes as
 a parameter of `set_config`, which takes one.
 """
@@ -41,6 +43,7 @@ class LateSettings:
         self._mask_key = self._wanted.pop(MASK_KEY, "")
         if self._mask_key:
             self._wanted[_MARK] = "on"
+        self._pinned = {*context.agent.pinned_settings, *["role"] * bool(context.agent.database_role)}
         self._at_login: dict[str, str] = {}
         self._defaults: dict[str, str] = {}
         self._previous: dict[str, str] = {}
@@ -101,9 +104,8 @@ class LateSettings:
         self.has_set_mask_key = True
         self._upstream.run_internal(InternalStatement(_SET, (MASK_KEY.encode(), self._mask_key.encode())))
 
-    @staticmethod
-    def _is_fixed(name: str) -> bool:
-        return name in PINNED or name == _MARK or name.startswith(settings.ASKED_AT_STARTUP)
+    def _is_fixed(self, name: str) -> bool:
+        return name in PINNED or name in self._pinned or name == _MARK or name.startswith(settings.ASKED_AT_STARTUP)
 
     async def _reset(self, values: Mapping[str, str], *, everything: bool) -> list[str]:
         """Of those that the agent may change, the ones that were reset, and not just set to the server's default."""

@@ -21,7 +21,7 @@ class Meter:
         self, host: Host, context: Context, transaction: Transaction, journal: Journal, clock: Callable[[], float]
     ) -> None:
         self._context, self._transaction, self._journal, self._clock = context, transaction, journal, clock
-        self._accounts, self._grants = host.accounts(journal.agent), host.grants(journal.agent)
+        self._accounts, self._grants = context.accounts, host.grants(journal.agent)
         self._unowned_notices = self._unowned_size = 0
 
     def rows(self, execution: Execution, rows: int, size: int) -> Refusal | None:

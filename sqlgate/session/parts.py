@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Final
 
+from sqlgate.policy.claims import Claims
 from sqlgate.policy.scope import Principal
 from sqlgate.session.batch import Batch
 from sqlgate.session.content_filter import ContentFilter
@@ -23,6 +24,7 @@ class Parts:
         self,
         host: Host,
         principal: Principal,
+        claims: Claims,
         name: str,
         parameters: dict[bytes, bytes],
         clock: Callable[[], float],
@@ -30,7 +32,7 @@ class Parts:
     ) -> None:
         self.host, self.clock = host, clock
         self.inbox, self.batch = Inbox(host.policy.policy.max_statement_size + _PROTOCOL_OVERHEAD), Batch()
-        self.context, self.transaction = Context(host, principal, parameters, late), Transaction()
+        self.context, self.transaction = Context(host, principal, claims, parameters, late), Transaction()
         self.journal = Journal(host, self.context, name, clock)
         self.content_filter = ContentFilter(self.context, host.exposure(name), name)
         self.downstream = Downstream(host, self.context, self.transaction, self.journal, self.content_filter, clock)

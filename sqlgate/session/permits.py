@@ -16,10 +16,7 @@ class Permits(Stage):
     def __init__(self, parts: Parts, endings: Endings, decider: Decider, reviews: Reviews) -> None:
         super().__init__(parts)
         self._endings, self._decider, self._reviews = endings, decider, reviews
-        self._history, self._accounts = (
-            self._host.history(self._journal.agent),
-            self._host.accounts(self._journal.agent),
-        )
+        self._history, self._accounts = (self._host.history(self._journal.agent), self._context.accounts)
         self._approved = ""
         """The fingerprint of a read whose approval is spent, until it has been sent."""
 

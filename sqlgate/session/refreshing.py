@@ -29,6 +29,7 @@ _CONFIGURE: Final = InternalStatement(
         f", pg_catalog.set_config('{name}', {quote_text(value)}, true)" for name, value in _CATALOG_SETTINGS.items()
     )
 )
+_AS_ROLE: Final = "SELECT pg_catalog.set_config('role', $1, true)"
 # Anything but the start of a query, whose verdict must wait for a look at the catalog.
 _MAY_BE_INERT: Final = re.compile(rb"(?i)(?!\s*(select|insert|update|delete|merge|with)\b)").match
 _SAVEPOINT: Final = quote_name(RESERVED_PREFIX + "catalog")  # if reading fails it stays, so no agent may name it
@@ -99,6 +100,10 @@ class Refresher(Stage):
             if block:
                 upstream.run_once(f"SAVEPOINT {_SAVEPOINT}".encode())
             configured = upstream.run_internal(_CONFIGURE)
+            if context.agent.database_role:  # or it would differ from the shared catalog
+                upstream.run_internal(
+                    InternalStatement(_AS_ROLE, [shared.defined.role.encode(context.codec, "replace")])
+                )
             rows = upstream.run_internal(InternalStatement(refresh.sql, [each.encode() for each in refresh.parameters]))
             for ending in ("ROLLBACK TO", "RELEASE") if block else ():
                 upstream.run_once(f"{ending} {_SAVEPOINT}".encode())

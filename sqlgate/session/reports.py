@@ -127,7 +127,7 @@ def located(fields: Fields, statement: Statement | None) -> Fields:
         return fields
     if statement is None or statement.is_stored:
         return {code: value for code, value in fields.items() if code != b"P"}
-    if rewrite := statement.admission.rewrite:
+    if statement.admission.rewrite:
         offset = len(statement.sent().decode("utf-8", "replace")[: position - 1].encode())
-        position = characters(statement.sql, rewrite.original_position(statement.sql, offset)) + 1
+        position = characters(statement.sql, statement.original_position(offset)) + 1
     return fields | {b"P": b"%d" % max(position + statement.offset, 1)}

@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import Any, Final
 
 from sqlgate.admission.verdict import Routine
+from sqlgate.policy.claims import NO_CLAIMS, Claims
 from sqlgate.policy.scope import Principal
 from sqlgate.session.commands import MORE_INPUT, Command
 from sqlgate.session.conversation import Conversation
@@ -40,9 +41,10 @@ class Session(Stage):
         parameters: dict[bytes, bytes],
         clock: Callable[[], float],
         late: Mapping[str, str] | None = None,
+        claims: Claims = NO_CLAIMS,
     ) -> None:
-        """`late`: the settings that the startup packet could not carry."""
-        super().__init__(parts := Parts(host, principal, name, parameters, clock, late or {}))
+        """`late`: the settings that the startup packet could not carry, and those that the policy pins."""
+        super().__init__(parts := Parts(host, principal, claims, name, parameters, clock, late or {}))
         self._late_settings = parts.late_settings
         self._conversation, self._watchdog = Conversation(parts), Watchdog(parts)
         self._decode = self._conversation.decoders.whole_request

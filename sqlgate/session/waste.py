@@ -30,7 +30,7 @@ _DRAWS: Final = """SELECT pg_catalog.concat_ws(' ', seqrelid, pg_catalog.pg_stat
 class Waste(Stage):
     def __init__(self, parts: Parts, decider: Decider) -> None:
         super().__init__(parts)
-        self._decider, self._accounts = decider, self._host.accounts(self._journal.agent)
+        self._decider, self._accounts = decider, self._context.accounts
         self._tried: WasteTally | None = None
         self._draws: list[Row] = []
         self._page_reads: dict[int, int] = {}

@@ -59,6 +59,8 @@ class Rewrite:
         percent = b"%%" if cuts else b"%"
         self._head = b"".join(b"%b" if isinstance(part, int) else part.replace(b"%", percent) for part, _, _ in parts)
         self._cut_count = len(cuts)
+        self.has_slots = b"\0" in self._head
+        """Whether an edit left places for a credential's claims."""
         # As bytes, since a tuple for each constant of each cached statement would keep the collector busy.
         self._positions = marshal.dumps((list(map(tuple, cuts)), parts))
 

@@ -1,13 +1,14 @@
 """Finds the credential that a login proves.
 
-SCRAM does not say which of an agent's credentials it uses, so they are tried in turn. Nearly every login is by one that
-was just minted or just used, so those come first, and the rest are read only if none of them fits.
+SCRAM does not say which of an agent's credentials it uses, so the plain ones are tried in turn.
+Nearly every login is by one that was just minted or just used, so those come first, and the rest are read only if
+none of them fits. An addressed credential is named by its user name, so a million cost no more than one.
 """
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Final
 
-from sqlgate.store.model import Credential
+from sqlgate.store.model import Credential, addressed_by
 from sqlgate.store.store import Store
 
 _NEWEST: Final = 32
@@ -22,6 +23,13 @@ class Keyring:
         self._store = store
         self._used: dict[str, list[str]] = {}
         """By agent, the ids of the credentials that logged in last."""
+
+    async def confirm(self, user: str, now: float, prove: Prover) -> Credential:
+        """For the user name of an addressed credential."""
+        agent, credential_id = addressed_by(user)
+        found = [one for one in self._store.credentials_by_id([credential_id]) if one.agent == agent]
+        keys = [(one.stored_key, one.server_key) for one in found if one.valid_at(now)]
+        return found[await prove(self._store.salt(user), keys)]
 
     async def identify(self, agent: str, now: float, prove: Prover) -> Credential:
         store = self._store

@@ -1,13 +1,20 @@
 """What the store hands back. Times are seconds since the epoch."""
 
+import hashlib
 import math
+import re
+import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from sqlgate.errors import SqlgateError
 
 BUCKETS_PER_WINDOW = 240
+PLAIN_ID_DIGITS, _ADDRESSED_ID_DIGITS = 12, 16
+SHARE = ":@"
+"""In a budget's key, before the digest of a claim's value."""
 CLOCK_SKEW = 2.0
 """The seconds by which clocks may differ, or one go back, without that counting as a jump."""
 
@@ -53,6 +60,7 @@ class Credential:
     read_only: bool = False
     tables: tuple[str, ...] = ()  # none: all of the agent's
     exposed: bool = False  # it has read an injected instruction, and may not write until the owner says so
+    claims: Mapping[str, Any] = field(default_factory=dict)
 
     def valid_at(self, now: float) -> bool:
         return not self.revoked and (self.expires is None or now < self.expires)
@@ -66,9 +74,29 @@ class Lease:
     revision: int = 0  # the store's at the time, which tells a refund whether a reset came in between
 
 
-def budget_key(quantity: str, table: object = None) -> str:
-    """`delete` for an overall budget, `delete:public.orders` for a table pattern's."""
-    return quantity if table is None else f"{quantity}:{table}"
+def new_credential_id(*, is_addressed: bool) -> str:
+    """An *addressed* credential logs in as `AGENT.ID`. A plain one logs in as the agent, and has to be searched for."""
+    return secrets.token_hex((_ADDRESSED_ID_DIGITS if is_addressed else PLAIN_ID_DIGITS) // 2)
+
+
+def login_name(agent: str, credential_id: str) -> str:
+    return agent if len(credential_id) == PLAIN_ID_DIGITS else f"{agent}.{credential_id}"
+
+
+def addressed_by(user: str) -> tuple[str, str]:
+    """The agent and the credential's id in a user name. The id is empty if it has none."""
+    found = re.fullmatch(rf"(.+)\.([0-9a-f]{{{_ADDRESSED_ID_DIGITS}}})", user)
+    return (found[1], found[2]) if found else (user, "")
+
+
+def budget_share(claim: str | None, value: str | None) -> str:
+    """Names the budgets of one value of the claim in `budgets.per`. Empty without one."""
+    return SHARE + hashlib.sha256(f"{claim}={value}".encode()).hexdigest()[:24] if claim else ""
+
+
+def budget_key(quantity: str, table: object = None, share: str = "") -> str:
+    """`delete` for an overall budget, `delete:public.orders` for a table pattern's. The rate has no shares."""
+    return (quantity if table is None else f"{quantity}:{table}") + share * (quantity != "statements")
 
 
 def expiry(bucket: int, window: float) -> float:

@@ -6,7 +6,6 @@ Times are seconds since the epoch, given by the caller. Every failure is a Store
 import contextlib
 import hmac
 import json
-import secrets
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
@@ -14,7 +13,17 @@ from typing import Any, Self
 from sqlgate.store.approvers import Approvers
 from sqlgate.store.expiring_keys import ExpiringKeys
 from sqlgate.store.grants import Grants
-from sqlgate.store.model import CLOCK_SKEW, Site, bucket_end, expiry, horizon, latest_bucket
+from sqlgate.store.model import (
+    CLOCK_SKEW,
+    PLAIN_ID_DIGITS,
+    SHARE,
+    Site,
+    bucket_end,
+    expiry,
+    horizon,
+    latest_bucket,
+    new_credential_id,
+)
 from sqlgate.store.model import Credential as Credential
 from sqlgate.store.model import Lease as Lease
 from sqlgate.store.model import StoreError as StoreError
@@ -32,6 +41,12 @@ _AHEAD = "ahead "
 The clock may have been wrong then or be wrong now. Either way, a window later that spending is at least a window old.
 """
 _IDS_PER_QUERY = 500
+_IS_PLAIN, _IS_EXPOSED = f"length(id) = {PLAIN_ID_DIGITS}", f"read_only >= {_EXPOSED}"
+_INDEXES = {
+    "plain_credentials": f"(agent, created) WHERE {_IS_PLAIN}",
+    "exposed_credentials": f"(created) WHERE {_IS_EXPOSED}",
+    "credentials_by_expiry": "(expires) WHERE expires IS NOT NULL",
+}
 
 
 class Store:
@@ -87,20 +102,30 @@ class Store:
         read_only: bool = False,
         tables: Sequence[str] = (),
     ) -> str:
-        credential_id = secrets.token_hex(6)
-        row = (
-            credential_id,
-            agent,
-            stored_key,
-            server_key,
-            created,
-            expires,
-            int(read_only),
-            json.dumps(list(tables)),
+        """A plain one. Returns its id."""
+        id_ = new_credential_id(is_addressed=False)
+        self.put_credential(
+            Credential(id_, agent, stored_key, server_key, created, expires, False, read_only, (*tables,))
         )
-        with self._database.durable_transaction():
-            self._database.run("INSERT INTO credentials VALUES (?, ?, ?, ?, ?, ?, 0, ?, ?)", *row)
-        return credential_id
+        return id_
+
+    def put_credential(self, new: Credential, *, durably: bool = True, may_exist: bool = False) -> None:
+        """Its claims follow the names in `tables`, as one object. No reader that predates claims can log it in."""
+        scope = json.dumps([*new.tables, *filter(None, [new.claims])])
+        row = new.id, new.agent, new.stored_key, new.server_key, new.created, new.expires, int(new.read_only), scope
+        sql = "INSERT INTO credentials VALUES (?, ?, ?, ?, ?, ?, 0, ?, ?)" + " ON CONFLICT DO NOTHING" * may_exist
+        with self._database.durable_transaction() if durably else contextlib.nullcontext():
+            self._database.run(sql, *row)
+
+    def agents_with_credentials(self) -> set[str]:
+        """One step in the index for each, however many credentials it has."""
+        found = [""]
+        while later := self._database.run("SELECT min(agent) FROM credentials WHERE agent > ?", found[-1])[0][0]:
+            found.append(later)
+        return set(found[1:])
+
+    def exposed_credentials(self) -> list[Credential]:
+        return self._credentials(f"WHERE {_IS_EXPOSED} ORDER BY created, id")
 
     def credentials(self, agent: str | None = None) -> list[Credential]:
         """Oldest first, expired and revoked ones included."""
@@ -108,7 +133,8 @@ class Store:
         return self._credentials(f"{where} ORDER BY created, id", *parameters)
 
     def newest_credentials(self, agent: str, count: int) -> list[Credential]:
-        return self._credentials("WHERE agent = ? ORDER BY created DESC LIMIT ?", agent, count)
+        """Of the plain ones."""
+        return self._credentials(f"WHERE agent = ? AND {_IS_PLAIN} ORDER BY created DESC LIMIT ?", agent, count)
 
     def credentials_by_id(self, ids: Collection[str]) -> list[Credential]:
         found, rest = [], list(ids)
@@ -118,10 +144,11 @@ class Store:
         return found
 
     def valid_keys(self, agent: str, now: float) -> list[tuple[str, bytes, bytes]]:
-        """The id, stored key and server key of each valid credential, newest first."""
+        """The id, stored key and server key of each valid plain credential, newest first."""
         return self._database.run(
             "SELECT id, stored_key, server_key FROM credentials"
-            " WHERE agent = ? AND revoked = 0 AND (expires IS NULL OR expires > ?) ORDER BY created DESC",
+            f" WHERE agent = ? AND {_IS_PLAIN} AND revoked = 0 AND (expires IS NULL OR expires > ?)"
+            " ORDER BY created DESC",
             *(agent, now),
         )
 
@@ -133,7 +160,8 @@ class Store:
     def add_indexes(self) -> None:
         """They are no part of the format: all works without them, as it must where the role does not own the tables."""
         with contextlib.suppress(StoreError):
-            self._database.run("CREATE INDEX IF NOT EXISTS credentials_by_age ON credentials (agent, created)")
+            for name, definition in _INDEXES.items():
+                self._database.run(f"CREATE INDEX IF NOT EXISTS {name} ON credentials {definition}")
 
     def _credentials(self, clauses: str, *parameters: object) -> list[Credential]:
         rows = self._database.run(
@@ -141,26 +169,13 @@ class Store:
             f"FROM credentials {clauses}",
             *parameters,
         )
-        return [
-            Credential(
-                id_,
-                owner,
-                stored_key,
-                server_key,
-                created,
-                expires,
-                bool(revoked),
-                bool(read_only & _MINTED_READ_ONLY),
-                tuple(json.loads(tables)),
-                bool(read_only & _EXPOSED),
-            )
-            for id_, owner, stored_key, server_key, created, expires, revoked, read_only, tables in rows
-        ]
+        return [_credential(*row) for row in rows]
 
     def revoke(self, agent: str, credential_id: str | None = None) -> list[str]:
         """Revokes one of the agent's credentials, or all. Returns the ids that were not revoked before."""
-        where = "WHERE agent = ? AND id = coalesce(?, id) AND revoked = 0"
-        rows = self._change_access(f"UPDATE credentials SET revoked = 1 {where} RETURNING id", agent, credential_id)
+        ids = [] if credential_id is None else [credential_id]
+        where = "WHERE agent = ? AND revoked = 0" + " AND id = ?" * len(ids)
+        rows = self._change_access(f"UPDATE credentials SET revoked = 1 {where} RETURNING id", agent, *ids)
         return [revoked for (revoked,) in rows]
 
     def is_exposed(self, credential_id: str) -> bool:
@@ -227,6 +242,20 @@ class Store:
 
     def spent(self, agent: str, key: str, window: float, now: float) -> int:
         return self._balance(agent, key, window, now)[0]
+
+    def most_spent(self, agent: str, key: str, window: float, now: float) -> int:
+        """By any one share of a budget."""
+        rows = self._database.run(
+            "SELECT sum(amount) FROM spending WHERE agent = ? AND substr(key, 1, ?) = ? AND bucket > ?"
+            " GROUP BY key ORDER BY 1 DESC LIMIT 1",
+            *(agent, len(key + SHARE), key + SHARE, horizon(window, now)),
+        )
+        return int(rows[0][0]) if rows else 0
+
+    def delete_expired_shares(self, agent: str, window: float, now: float) -> None:
+        """Spending is otherwise deleted by the next under its key, which for a share may never come."""
+        sql = "DELETE FROM spending WHERE agent = ? AND key LIKE ? AND key NOT LIKE ? AND bucket <= ?"
+        self._database.run(sql, agent, f"%{SHARE}%", f"{_AHEAD}%", horizon(window, now))
 
     def falls_to(self, agent: str, key: str, most: int, window: float, now: float) -> float:
         """When the spending will be down to `most`, if nothing is added."""
@@ -313,3 +342,20 @@ class Store:
     def _next_revision(self) -> int:
         self._database.announce()
         return int(self._database.run("UPDATE revision SET value = value + 1 RETURNING value")[0][0])
+
+
+def _credential(
+    id_: str,
+    agent: str,
+    stored_key: bytes,
+    server_key: bytes,
+    created: float,
+    expires: float | None,
+    revoked: int,
+    bits: int,
+    scope: str,
+) -> Credential:
+    tables = json.loads(scope)
+    claims = tables.pop() if tables and isinstance(tables[-1], dict) else {}
+    narrowing = bool(bits & _MINTED_READ_ONLY), tuple(tables), bool(bits & _EXPOSED)
+    return Credential(id_, agent, stored_key, server_key, created, expires, bool(revoked), *narrowing, claims)

@@ -35,7 +35,7 @@ class CredentialExposure:
 
 def allow_writes(store: Store, state_dir: Path, agent: str, credential_id: str | None, **facts: Any) -> list[str]:
     """For one of the agent's credentials, or all. Returns the ids of those that had lost writing."""
-    exposed = [one.id for one in store.credentials(agent) if one.exposed and credential_id in (None, one.id)]
+    exposed = [one.id for one in store.exposed_credentials() if one.agent == agent and credential_id in (None, one.id)]
     if not exposed:
         which = f"credential {credential_id!r}" if credential_id else "credential"
         raise SqlgateError(f"{agent} has no {which} that an injection made read-only; see `sqlgate agent list`")

@@ -34,7 +34,7 @@ def mint(config: str | PathLike[str], agent: str, operation: str, table: str, ro
         raise SqlgateError(unknown("operation", operation, OPERATIONS))
     try:
         most = units.parse_count(rows)
-        lasts = units.parse_duration(ttl if isinstance(ttl, str) else f"{ttl * 1000:.0f}ms")
+        lasts = seconds_of(ttl)
     except ValueError as error:
         raise SqlgateError(f"cannot mint a token: {error}") from None
     if not most:
@@ -52,6 +52,10 @@ def mint(config: str | PathLike[str], agent: str, operation: str, table: str, ro
         forgive_waste(store, agent, allowance)
     record_action(policy.state_dir, "token mint", agent, grant=grant.id, allowance=allowance, seconds=lasts)
     return token
+
+
+def seconds_of(ttl: str | float) -> float:
+    return units.parse_duration(ttl if isinstance(ttl, str) else f"{ttl * 1000:.0f}ms")
 
 
 def narrowed_tables(policy: Policy, agent: str, given: Sequence[str]) -> list[str]:

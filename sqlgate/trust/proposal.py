@@ -27,6 +27,7 @@ class Proposal:
     critical: bool = False
     settings: dict[str, None] = field(default_factory=dict)
     """For the reviewer: each unusual setting that a statement ran under, as `name = value`."""
+    claims: dict[str, str] = field(default_factory=dict)
     reads: Sequence[str] | None = None
     """The tables, if it is a lone read."""
     _meaning: Any = field(default_factory=hashlib.sha256)
@@ -75,6 +76,9 @@ class Proposal:
         # Comments are left out, since they could push the rest out of the reviewer's sight.
         sql = without_comments(b"%b; %b" % (named.sql, statement.sql) if named else statement.sql)
         names = "\0".join(tables).encode()
+        self.claims = statement.stamp.claims.identity(statement.stamp.judge.agent.claims)
+        if self.claims:  # so that no other tenant can spend the approval
+            names += repr(self.claims).encode()
         _feed(self._spelling, (sql, types, bound, names))
         self._unparsed.append((statement, named, names))
         self.count += 1
@@ -109,13 +113,17 @@ class Proposal:
             {"sql": _cut(sql.decode(errors="replace"), _LONGEST_SHOWN), "parameters": _shown(bound, types)}
             for sql, types, bound in self.first
         ]
-        return {
-            "statements": statements,
-            "statement_count": self.count,
-            "risk": self.risk.score,
-            "risk_factors": self.risk.factors,
-            "settings": list(self.settings),
-        } | ({} if self.reads is None else {"reads": self.reads})
+        return (
+            {
+                "statements": statements,
+                "statement_count": self.count,
+                "risk": self.risk.score,
+                "risk_factors": self.risk.factors,
+                "settings": list(self.settings),
+            }
+            | ({"claims": self.claims} if self.claims else {})
+            | ({} if self.reads is None else {"reads": self.reads})
+        )
 
     def _parse(self) -> None:
         for statement, named, names in self._unparsed:

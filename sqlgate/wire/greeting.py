@@ -6,6 +6,7 @@ after telling the agent why where that is possible; a peer that hangs up raises 
 
 import asyncio
 import contextlib
+import ipaddress
 import socket
 import ssl
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +20,7 @@ from sqlgate.wire.tls import ALPN, ServerTls
 
 TLS_HANDSHAKE: Final = b"\x16"  # as a packet's first byte it would claim a length of 369 MB
 MAX_SASL_MESSAGE: Final = 2048
+MAX_PASSWORD_MESSAGE: Final = 32 << 10
 
 
 class LoginFailed(Exception):
@@ -51,6 +53,20 @@ class Hello:
     settings: dict[str, str]
     binding: bytes | None
 
+    @property
+    def is_private(self) -> bool:
+        """Whether a password may be asked for in the clear."""
+        address = ipaddress.ip_address(self.peer.rpartition(":")[0].strip("[]"))
+        return self.encrypted or (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+    async def password(self) -> str:
+        with _closing_on_failure(self.channel):
+            answer = await self._ask(startup.AUTH_CLEARTEXT, b"", MAX_PASSWORD_MESSAGE)
+            return answer.removesuffix(b"\0").decode(errors="replace").strip()
+
+    def wrong_password(self) -> LoginFailed:
+        return LoginFailed("28P01", f'password authentication failed for user "{self.user}"')
+
     async def authenticate(
         self, salt: bytes, verifiers: Iterable[scram.Verifier], penalty: Callable[[], float] = lambda: 0
     ) -> int:
@@ -68,18 +84,18 @@ class Hello:
             match = exchange.verify(await self._ask(startup.AUTH_SASL_CONTINUE, exchange.challenge), verifiers)
             if match is None:
                 await asyncio.sleep(penalty())
-                raise LoginFailed("28P01", f'password authentication failed for user "{self.user}"')
+                raise self.wrong_password()
             index, server_final = match
             self.channel.write(startup.authentication(startup.AUTH_SASL_FINAL, server_final))
             return index
 
-    async def _ask(self, code: int, body: bytes) -> bytes:
+    async def _ask(self, code: int, body: bytes, most: int = MAX_SASL_MESSAGE) -> bytes:
         self.channel.write(startup.authentication(code, body))
-        answer = await self.channel.read_message(MAX_SASL_MESSAGE)
+        answer = await self.channel.read_message(most)
         if answer[0] == messages.TERMINATE:
             raise ConnectionResetError("the client gave up")
         if answer[0] != startup.PASSWORD:
-            raise ProtocolViolation("expected a SASL response")
+            raise ProtocolViolation(f"expected a {'password' if code == startup.AUTH_CLEARTEXT else 'SASL'} response")
         return answer[5:]
 
 

@@ -32,6 +32,12 @@ def derive_keys(password: str, salt: bytes) -> Verifier:
     return hashlib.sha256(_sign(salted, b"Client Key")).digest(), _sign(salted, b"Server Key")
 
 
+def index_of(password: str, salt: bytes, verifiers: Iterable[Verifier]) -> int | None:
+    """Of the verifier that fits a password which was sent in the clear."""
+    stored_key, _ = derive_keys(password, salt)
+    return next((index for index, (own, _) in enumerate(verifiers) if hmac.compare_digest(own, stored_key)), None)
+
+
 def _sign(key: bytes, text: bytes) -> bytes:
     return hmac.digest(key, text, "sha256")
 

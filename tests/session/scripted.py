@@ -65,7 +65,7 @@ class MemoryHost:
     def judge(self, principal, path):
         return self._judges.setdefault(path, Judge(Permissions(self.agent(principal), self.catalog), path))
 
-    def accounts(self, name):
+    def accounts(self, name, share=""):
         return Accounts(self._store, name, self.agent(Principal(name)))
 
     def history(self, name):

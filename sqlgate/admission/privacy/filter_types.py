@@ -8,6 +8,7 @@ from sqlgate.catalog import defaults
 from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Function, Relation
 from sqlgate.catalog.reach import Reach
 from sqlgate.catalog.routines import Routine
+from sqlgate.policy.claims import MARK
 from sqlgate.sql.facts import Name
 from sqlgate.sql.grammar import Node, constant, strings
 from sqlgate.sql.source import nodes
@@ -47,7 +48,9 @@ def settings_to_read(text: str, kind: str | None) -> tuple[str, ...]:
     text = text.strip().lower()
     found = ("array_nulls",) if (kind or "_").startswith("_") and _NULL_ELEMENT.search(text) else ()
     is_plain: object
-    if kind is None:
+    if text.startswith(MARK) and kind in (None, "interval"):  # a claim can have any value
+        is_plain = False
+    elif kind is None:
         is_plain = not (_SIGN_MAY_SPREAD.fullmatch(text) or defaults.may_be_local_time(text))
     elif kind == "interval":
         is_plain = not _SIGN_MAY_SPREAD.fullmatch(text)

@@ -8,6 +8,7 @@ from sqlgate.admission.privacy.filter_settings import under_server_settings
 from sqlgate.admission.privacy.guard import Condition, PathRule
 from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Relation, SearchPath
 from sqlgate.errors import Refusal, SqlgateError
+from sqlgate.policy.claims import marked
 from sqlgate.sql import grammar, versions
 from sqlgate.sql.columns import SYSTEM_COLUMNS
 from sqlgate.sql.constants import literal
@@ -24,6 +25,7 @@ _SELECT: Final = b"SELECT WHERE "
 
 def row_filter(catalog: Catalog, table: Relation, predicate: str) -> tuple[Condition, list[PathRule]]:
     """The condition with its names qualified, and the rules for those that cannot be."""
+    predicate = marked(predicate)
     sql = _SELECT + predicate.encode()
     problem = f"the row filter on {table.full_name}"
     try:
