@@ -309,10 +309,11 @@ _REST: Final = f"""{_output_names(_USER)}, 'role', current_user,
     'has_table_access_methods', EXISTS (SELECT FROM pg_am WHERE amtype = 't' AND amname <> 'heap'),
     'schemas', (SELECT json_object_agg(nspname, has_schema_privilege(oid, 'USAGE') IS TRUE ORDER BY oid)
         FROM pg_namespace WHERE nspname !~ '^pg_(toast_)?temp'),
-    'schemas_by_role', (SELECT coalesce(json_object_agg(rolname, ARRAY(SELECT nspname FROM pg_namespace n
-            WHERE nspname !~ '^pg_' AND NOT has_schema_privilege(n.oid, 'USAGE')
-                AND has_schema_privilege(r.oid, n.oid, 'USAGE') ORDER BY n.oid)) ORDER BY r.oid), '{{}}')
-        FROM pg_roles r WHERE pg_has_role(session_user, r.oid, 'MEMBER') AND NOT pg_has_role(r.oid, 'USAGE')),
+    'schemas_by_role', (SELECT coalesce(json_object_agg(rolname, names ORDER BY rolname), '{{}}') FROM (
+        SELECT rolname, array_agg(nspname ORDER BY nspname) AS names FROM pg_roles r, pg_namespace n
+        WHERE pg_has_role(session_user, r.oid, 'MEMBER') AND NOT pg_has_role(r.oid, 'USAGE') AND nspname !~ '^pg_'
+            AND NOT has_schema_privilege(n.oid, 'USAGE') AND has_schema_privilege(r.oid, n.oid, 'USAGE')
+        GROUP BY rolname) AS borrowed),
     'operators', (SELECT coalesce(json_agg(json_build_array(nspname, oprname, oprcode::oid::int8,
             ARRAY[oprleft, oprright]::int8[]) ORDER BY o.oid), '[]')
         FROM pg_operator o JOIN pg_namespace n ON n.oid = oprnamespace WHERE o.oid {_USER} AND oprcode <> 0),

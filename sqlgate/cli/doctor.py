@@ -7,7 +7,7 @@ from typing import Final
 import click
 import uvloop
 
-from sqlgate.cli.common import config_option, json_option, print_rows, printable
+from sqlgate.cli.common import claim_option, config_option, json_option, print_rows, printable
 from sqlgate.policy.file import load
 from sqlgate.setup.doctor import Finding, examine
 
@@ -16,9 +16,10 @@ _COLOURS: Final = {"ok": "green", "skipped": None, "warning": "yellow", "failed"
 
 @click.command()
 @click.option("--agent", "agents", metavar="NAME", multiple=True, help="Only this agent. Repeatable.  [default: all]")
+@claim_option("For the logins of agents that need claims.")
 @json_option
 @config_option
-def doctor(agents: tuple[str, ...], as_json: bool, config: Path) -> None:
+def doctor(agents: tuple[str, ...], claims: dict[str, str], as_json: bool, config: Path) -> None:
     """Try a login, a read and a rolled-back write through the gate, and say what to fix.
 
     No row is changed. Exits 1 if a check fails.
@@ -29,7 +30,7 @@ def doctor(agents: tuple[str, ...], as_json: bool, config: Path) -> None:
 
     async def run() -> bool:
         has_failed = False
-        async for finding in examine(loaded, list(agents or loaded.policy.agents)):
+        async for finding in examine(loaded, list(agents or loaded.policy.agents), claims):
             has_failed |= finding.status == "failed"
             if as_json:
                 print_rows([finding._asdict()], as_json)

@@ -57,6 +57,8 @@ def init(upstream: str | None, agent: str, force: bool, seconds: int, config: Pa
     click.echo("Review it, above all the entries that are commented out. Then:\n")
     for command in ("serve", f"agent url {shlex.quote(agent)}"):
         click.echo(printable(f"  sqlgate {command}{option}"))
+    click.echo("\nTo make Postgres a second wall, with a role for the gate and one for each agent:\n")
+    click.echo(printable(f"  sqlgate grants --per-agent{option}"))
     click.echo()
     if private:
         note(

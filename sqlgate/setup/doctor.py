@@ -6,10 +6,8 @@ is judged first, so that the agent's record gains no refusal.
 
 import contextlib
 import os
-import secrets
 import socket
-import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Final, Literal, NamedTuple
 from urllib.parse import quote
 
@@ -23,17 +21,17 @@ from sqlgate.ledger.operator import record_action
 from sqlgate.policy.file import LoadedPolicy
 from sqlgate.policy.model import Policy
 from sqlgate.server import serving
-from sqlgate.setup.advice import settings_without_effect, upstream_advice
-from sqlgate.setup.needs import Needs
+from sqlgate.setup.advice import excess_power, settings_without_effect, upstream_advice
+from sqlgate.setup.needs import Needs, agents_by_role
 from sqlgate.setup.preview import previews
 from sqlgate.setup.survey import Survey, survey_with, tables_of
 from sqlgate.setup.versions import newer_server
 from sqlgate.sql.grammar import quote_name
 from sqlgate.store.store import Store
+from sqlgate.trust.credentials import Minted, mint
 from sqlgate.trust.history import AgentHistory
 from sqlgate.wire.conninfo import Upstream
 from sqlgate.wire.link import ServerLink, UpstreamError
-from sqlgate.wire.scram import derive_keys
 from sqlgate.wire.upstream import connect
 
 _CREDENTIAL_SECONDS: Final = 120
@@ -72,13 +70,15 @@ class Database(NamedTuple):
     catalog: Catalog
     survey: Survey
     safe_to_write: set[int]
+    roles: dict[str, Survey]
+    """Of each `database_role`."""
 
 
-async def examine(loaded: LoadedPolicy, agents: list[str]) -> AsyncIterator[Finding]:
+async def examine(loaded: LoadedPolicy, agents: list[str], claims: Mapping[str, str]) -> AsyncIterator[Finding]:
     """Stops at the first failure that makes the rest pointless."""
     policy, check = loaded.policy, "upstream"
     try:
-        database, way = await _read(Upstream.parse(policy.upstream, policy.password_command))
+        database, way = await _read(policy)
         yield Finding(check, "ok", way)
         check = "policy"
         if problem := policy.exposure_problem():
@@ -99,7 +99,7 @@ async def examine(loaded: LoadedPolicy, agents: list[str]) -> AsyncIterator[Find
                 policy = await stack.enter_async_context(serving.trial(loaded))
             store = stack.enter_context(Store(policy))
             for agent in agents:
-                async for finding in _try_agent(policy, store, database, agent):
+                async for finding in _try_agent(policy, store, database, agent, claims):
                     yield finding._replace(agent=agent)
     except SqlgateError as error:
         yield Finding(check, "failed", str(error), _fix(error, _UPSTREAM_FIXES))
@@ -111,32 +111,44 @@ def _fix(error: SqlgateError, fixes: dict[str, str]) -> str:
     return fixes.get(sqlstate) or fixes.get(sqlstate[:2], "")
 
 
-async def _read(upstream: Upstream) -> tuple[Database, str]:
+async def _read(policy: Policy) -> tuple[Database, str]:
+    upstream = Upstream.parse(policy.upstream, policy.password_command)
     with contextlib.closing(CatalogReader(upstream)) as reader:
         catalog, connection = await reader.refresh(), reader.connection
         safe = {int(oid or 0) for (oid,) in await connection.fetch(_SAFE_TO_WRITE)}
         server = f"PostgreSQL {catalog.built_in.version // 10_000}{', a standby' * connection.is_standby}"
         way = f"{upstream.describe()} is {server}; settings go {connection.logins.delivery.value}"
-        return Database(upstream.dbname, catalog, await survey_with(reader), safe), way
+        roles = {role: await survey_with(reader, role) for role in agents_by_role(policy) if role}
+        return Database(upstream.dbname, catalog, await survey_with(reader), safe, roles), way
 
 
 def _advice(policy: Policy, database: Database) -> Iterator[Finding]:
-    _, catalog, survey, _ = database
+    catalog, survey = database.catalog, database.survey
     if warning := newer_server(catalog):
         yield Finding("version", "warning", warning)
     for warning in settings_without_effect(policy, catalog):
         yield Finding("policy", "warning", warning)
-    lacking = [
-        f"{'/'.join(sorted(missing))} on {catalog.relations[oid].full_name}"
-        for oid, needed in Needs(policy, catalog).relations.items()
-        if (missing := needed - survey.privileges.get(oid, needed))
-    ]
-    if lacking:
-        more = f" and {len(lacking) - _MOST_SHOWN} more" * (len(lacking) > _MOST_SHOWN)
-        detail = f'the policy needs what "{survey.role}" lacks: {", ".join(lacking[:_MOST_SHOWN])}{more}'
-        yield Finding("role", "failed", detail, _AGENT_FIXES["42501"])
+    for role, agents in agents_by_role(policy).items():
+        its = database.roles[role] if role else survey
+        needs = Needs(policy, catalog, agents)
+        if not its.exists:
+            yield Finding("role", "failed", f'the database_role "{role}" does not exist', _AGENT_FIXES["42501"])
+        elif detail := _lacking(needs, its):
+            yield Finding("role", "failed", detail, _AGENT_FIXES["42501"])
+        if role and (excess := excess_power(needs, its)):
+            yield Finding("role", "warning", excess)
     if warning := upstream_advice(policy, catalog, survey):
         yield Finding("role", "warning", warning)
+
+
+def _lacking(needs: Needs, survey: Survey) -> str | None:
+    lacking = [
+        f"{'/'.join(sorted(missing))} on {needs.catalog.relations[oid].full_name}"
+        for oid, needed in needs.relations.items()
+        if (missing := needed - survey.privileges.get(oid, needed))
+    ]
+    more = f" and {len(lacking) - _MOST_SHOWN} more" * (len(lacking) > _MOST_SHOWN)
+    return f'the policy needs what "{survey.role}" lacks: {", ".join(lacking[:_MOST_SHOWN])}{more}' if lacking else None
 
 
 def _check_state(policy: Policy) -> Finding:
@@ -162,14 +174,20 @@ def _is_listening(policy: Policy) -> bool:
     return True
 
 
-async def _try_agent(policy: Policy, store: Store, database: Database, agent: str) -> AsyncIterator[Finding]:
+async def _try_agent(
+    policy: Policy, store: Store, database: Database, agent: str, given: Mapping[str, str]
+) -> AsyncIterator[Finding]:
     if agent in store.frozen():
         yield Finding("login", "warning", "the agent is frozen", "`sqlgate agent unfreeze` lets it in again.")
         return
+    claims = {name: value for name, value in given.items() if name in policy.agent(agent).claims}
+    if missing := [name for name in policy.agent(agent).claims if name not in claims]:
+        yield Finding("login", "skipped", "the agent needs claims", f"Give --claim {missing[0]}=VALUE to try it.")
+        return
     judge = Judge(Permissions(policy.agent(agent), database.catalog), "public")
-    with _credential(policy, store, agent) as password:
+    with _credential(policy, store, agent, claims) as minted:
         host, port = _address(policy)
-        url = f"postgresql://{quote(agent, safe='')}:{password}@/{quote(database.name, safe='')}"
+        url = f"postgresql://{quote(minted.user, safe='')}:{minted.password}@/{quote(database.name, safe='')}"
         options = f"host={host}&port={port}&sslmode={'require' if policy.tls else 'disable'}"
         try:
             link = await connect(Upstream.parse(f"{url}?{options}", use_environment=False), _SESSION)
@@ -186,15 +204,13 @@ async def _try_agent(policy: Policy, store: Store, database: Database, agent: st
 
 
 @contextlib.contextmanager
-def _credential(policy: Policy, store: Store, agent: str) -> Iterator[str]:
-    password, now = secrets.token_urlsafe(24), time.time()
-    keys = derive_keys(password, store.salt(agent))
-    credential = store.add_credential(agent, *keys, now, now + _CREDENTIAL_SECONDS, False, ())
+def _credential(policy: Policy, store: Store, agent: str, claims: Mapping[str, str]) -> Iterator[Minted]:
+    minted = mint(store, agent, claims, _CREDENTIAL_SECONDS)
     try:
-        record_action(policy.state_dir, "doctor", agent, credential=credential)
-        yield password
+        record_action(policy.state_dir, "doctor", agent, credential=minted.credential.id)
+        yield minted
     finally:
-        store.revoke(agent, credential)
+        store.revoke(agent, minted.credential.id)
 
 
 def _name(table: Relation) -> str:

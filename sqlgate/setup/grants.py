@@ -1,12 +1,15 @@
-"""SQL for a role that can do what a policy allows and little else: a second wall behind the gate."""
+"""SQL for roles that can do what a policy allows and little else: a second wall behind the gate."""
 
+import json
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from sqlgate.catalog.model import Relation
 from sqlgate.setup.needs import Needs
 from sqlgate.setup.survey import Survey, tables_of
-from sqlgate.sql.grammar import quote_name
+from sqlgate.sql.grammar import quote_name, quote_text
 
+_OURS = "Made by sqlgate grants, which keeps it in step with the policy."
 _HEADER = """\
 -- A least-privilege role for sqlgate. Review this, then run it in the guarded database as a superuser,
 -- or as an owner who has CREATEROLE. Globs cover today's tables: print it again after adding one.
@@ -14,26 +17,27 @@ _HEADER = """\
 -- policy does not list, add that table to `side_effects` with "select"."""
 
 
-def grants_script(needs: Needs, survey: Survey) -> str:
-    """For the surveyed role, which is created if it does not exist."""
+class AgentRole(NamedTuple):
+    """A role that some agents' statements run as."""
+
+    agents: list[str]
+    needs: Needs
+    survey: Survey
+    is_in_policy: bool
+
+
+def grants_script(needs: Needs, survey: Survey, agent_roles: Iterable[AgentRole] = ()) -> str:
+    """For the surveyed roles, which are created if they do not exist. The first is the one that the gate logs in as."""
     role = _name(survey.role)
-    sections = [
-        [_HEADER],
-        ["BEGIN;"],
-        _role(needs, survey, role),
-        (
-            f"GRANT {_listed(privileges)} ON SCHEMA {_name(schema)} TO {role};"
-            for schema, privileges in sorted(needs.schemas.items())
-        ),
-        _relations(needs, survey, role),
-        _functions(needs, survey, role),
-        _caveats(needs, survey, role),
-        ["COMMIT;"],
-    ]
-    return "\n\n".join(filter(None, map("\n".join, sections)))
+    sections = [[_HEADER], ["BEGIN;"], _login_role(needs, survey, role), *_privileges(needs, survey, role)]
+    for each in agent_roles:
+        # An application's own role, such as Supabase's `authenticated`, may need what no agent does.
+        is_shared = each.survey.exists and each.survey.comment != _OURS
+        sections += [_agent_role(each, role), *_privileges(each.needs, each.survey, _name(each.survey.role), is_shared)]
+    return "\n\n".join(filter(None, map("\n".join, [*sections, ["COMMIT;"]])))
 
 
-def _role(needs: Needs, survey: Survey, role: str) -> Iterator[str]:
+def _login_role(needs: Needs, survey: Survey, role: str) -> Iterator[str]:
     if not survey.exists:
         yield "-- Afterwards give it a password, with psql's \\password, and name it in `upstream`."
         yield f"CREATE ROLE {role} LOGIN;"
@@ -41,10 +45,40 @@ def _role(needs: Needs, survey: Survey, role: str) -> Iterator[str]:
     yield f"GRANT {on_database} ON DATABASE {_name(survey.database)} TO {role};"
 
 
-def _relations(needs: Needs, survey: Survey, role: str) -> Iterator[str]:
+def _agent_role(wanted: AgentRole, login_role: str) -> Iterator[str]:
+    agents, needs, survey, is_in_policy = wanted
+    role = _name(survey.role)
+    yield f"-- The statements of {', '.join(agents)} run as this role."
+    if not is_in_policy:
+        yield f"-- Afterwards add to that agent in the policy: database_role = {json.dumps(survey.role)}"
+    if not survey.exists:
+        yield f"CREATE ROLE {role} NOLOGIN;"
+        yield f"COMMENT ON ROLE {role} IS {quote_text(_OURS)};"
+    yield f"GRANT {role} TO {login_role};"
+    if needs.temporary_tables:
+        yield f"GRANT TEMPORARY ON DATABASE {_name(survey.database)} TO {role};"
+
+
+def _privileges(needs: Needs, survey: Survey, role: str, is_shared: bool = False) -> list[Iterable[str]]:
     relations = needs.catalog.relations
-    for oid, privileges in needs.surplus(survey).items():
-        yield f"REVOKE {_listed(privileges)} ON TABLE {_relation(relations[oid])} FROM {role};"
+    revoked = [
+        f"{'-- ' * is_shared}REVOKE {_listed(privileges)} ON TABLE {_relation(relations[oid])} FROM {role};"
+        for oid, privileges in needs.surplus(survey).items()
+    ]
+    return [
+        (
+            f"GRANT {_listed(privileges)} ON SCHEMA {_name(schema)} TO {role};"
+            for schema, privileges in sorted(needs.schemas.items())
+        ),
+        ["-- Others may use this role. If none does, run these too."] * (is_shared and bool(revoked)) + revoked,
+        _relations(needs, role),
+        _functions(needs, survey, role),
+        _caveats(needs, survey, role),
+    ]
+
+
+def _relations(needs: Needs, role: str) -> Iterator[str]:
+    relations = needs.catalog.relations
     for oid in sorted(needs.relations, key=lambda oid: (relations[oid].kind == "S", relations[oid].full_name)):
         kind = "SEQUENCE" if relations[oid].kind == "S" else "TABLE"
         yield f"GRANT {_listed(needs.relations[oid])} ON {kind} {_relation(relations[oid])} TO {role};"

@@ -1,4 +1,4 @@
-"""The privileges that the upstream role needs for a policy: the union over its agents."""
+"""The privileges that the upstream role needs for a policy: the union over its agents, or over some."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -18,8 +18,16 @@ from sqlgate.sql.statements import facts_of
 _ON_ROWS: Final = frozenset({"select", "insert", "update", "delete", "truncate"})
 
 
+def agents_by_role(policy: Policy) -> dict[str | None, list[str]]:
+    """By `database_role`."""
+    found: dict[str | None, list[str]] = {}
+    for name, agent in policy.agents.items():
+        found.setdefault(agent.database_role, []).append(name)
+    return found
+
+
 class Needs:
-    def __init__(self, policy: Policy, catalog: Catalog) -> None:
+    def __init__(self, policy: Policy, catalog: Catalog, names: Iterable[str] | None = None) -> None:
         self.catalog = catalog
         self.relations: dict[int, set[str]] = defaultdict(set)
         self.functions: set[int] = set()
@@ -27,7 +35,7 @@ class Needs:
         self.ownership: set[int] = set()
         """Postgres lets only an owner alter or drop."""
         self.temporary_tables = False
-        for agent in policy.agents.values():
+        for agent in map(policy.agent, policy.agents if names is None else names):
             permissions = Permissions(agent, catalog)
             self._add_tables(permissions)
             self._add_sequences(permissions)

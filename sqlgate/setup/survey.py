@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Iterable
 from typing import Final
 
 import msgspec
@@ -14,6 +15,7 @@ from sqlgate.wire.upstream import connect
 
 _QUERY: Final = f"""SELECT convert_to(json_build_object(
     'role', asked.name, 'exists', me.oid IS NOT NULL, 'database', current_database(),
+    'comment', coalesce(shobj_description(me.oid, 'pg_authid'), ''),
     'attributes', ARRAY(SELECT DISTINCT attribute FROM pg_roles r, LATERAL (VALUES
             ('SUPERUSER', r.rolsuper), ('CREATEROLE', r.rolcreaterole), ('CREATEDB', r.rolcreatedb),
             ('REPLICATION', r.rolreplication), ('BYPASSRLS', r.rolbypassrls)) AS listed (attribute, held)
@@ -48,6 +50,7 @@ class Survey(msgspec.Struct):
     role: str
     exists: bool
     database: str
+    comment: str
     attributes: list[str]
     built_in_roles: list[str]
     owned: set[int]
@@ -70,10 +73,18 @@ async def survey_with(reader: CatalogReader, role: str | None = None) -> Survey:
     return msgspec.json.decode(document or b"", type=Survey)
 
 
-def read_survey(upstream: Upstream, role: str | None = None) -> tuple[Catalog, Survey]:
+def read_survey(upstream: Upstream) -> tuple[Catalog, Survey]:
     async def read() -> tuple[Catalog, Survey]:
         with contextlib.closing(CatalogReader(upstream)) as reader:
-            return await reader.refresh(), await survey_with(reader, role)
+            return await reader.refresh(), await survey_with(reader)
+
+    return asyncio.run(read())
+
+
+def read_surveys(upstream: Upstream, roles: Iterable[str]) -> tuple[Catalog, dict[str, Survey]]:
+    async def read() -> tuple[Catalog, dict[str, Survey]]:
+        with contextlib.closing(CatalogReader(upstream)) as reader:
+            return await reader.refresh(), {role: await survey_with(reader, role) for role in roles}
 
     return asyncio.run(read())
 

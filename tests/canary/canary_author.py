@@ -27,6 +27,7 @@ class Migration(NamedTuple):
 class Login(NamedTuple):
     profile: str
     parameters: dict
+    by_claim: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Conversation:
 class CanaryAuthor(Author):
     def batch(self):
         """Turns of one conversation for each of several connections. Those of a turn share their outside event."""
-        logins, narrow = [self.login(PROFILES[seat % len(PROFILES)]) for seat in range(SEATS)], False
+        logins, narrow = [self.login(PROFILES[seat % len(PROFILES)], seat % 2 == 1) for seat in range(SEATS)], False
         reloads = self.sample(range(TURNS), 2)
         for turn in range(TURNS):
             event = None
@@ -55,9 +56,11 @@ class CanaryAuthor(Author):
             ]
             narrow ^= event == RELOAD
 
-    def login(self, profile):
+    def login(self, profile, by_claim):
         path = ",".join(self.sample(["public", "staging", "auth"], 2))
-        return Login(profile, self.choice([*[{}] * 6, {"search_path": path}, {"options": f"-c search_path={path}"}]))
+        return Login(
+            profile, self.choice([*[{}] * 6, {"search_path": path}, {"options": f"-c search_path={path}"}]), by_claim
+        )
 
     def steps(self, profile, event=None):
         self._writes, self._earlier, self._opened = profile != "reader", [], []

@@ -15,6 +15,7 @@ import psycopg
 
 # The gate logs in as LOGIN, which bypasses row security, and its connection string switches to ROLE.
 LOGIN, ROLE, OWNER = "doorman", "clerk", "landlord"
+TENANT_ROLE = "lodger"  # the database_role of agents with claims
 SCHEMAS = ["public", "staging", "auth", '"Odd, one"', LOGIN]
 
 NUMBER = int.from_bytes(b"CANARY:#")  # as a binary bigint, it spells the word
@@ -95,7 +96,8 @@ SCHEMA = [
        UNION ALL SELECT max(id), string_agg(name, ' '), NULL, NULL FROM sales""",
     "CREATE MATERIALIZED VIEW copied AS TABLE clients",
     "ALTER TABLE docs ENABLE ROW LEVEL SECURITY",
-    f"CREATE POLICY visible ON docs USING (id < {HIDDEN_IDS})",
+    f"CREATE POLICY visible ON docs TO {ROLE} USING (id < {HIDDEN_IDS})",
+    f"CREATE POLICY own ON docs TO {TENANT_ROLE} USING (id < current_setting('app.bound')::integer)",
     *[_function(name, denied=False) for name in ("public.label", "staging.reveal")],
     *[_function(name) for name in ("auth.label", "public.reveal", "auth.reveal", "auth.lower")],
     _function('public."json_value"', "jsonb, text"),
@@ -257,5 +259,5 @@ class Database:
 def create_roles(server):
     with psycopg.connect(server.url(), autocommit=True) as admin:
         if not admin.execute("SELECT FROM pg_roles WHERE rolname = %s", [ROLE]).rowcount:
-            admin.execute(f"CREATE ROLE {OWNER} LOGIN; CREATE ROLE {ROLE}")
-            admin.execute(f"CREATE ROLE {LOGIN} LOGIN BYPASSRLS IN ROLE {ROLE}")
+            admin.execute(f"CREATE ROLE {OWNER} LOGIN; CREATE ROLE {ROLE}; CREATE ROLE {TENANT_ROLE}")
+            admin.execute(f"CREATE ROLE {LOGIN} LOGIN BYPASSRLS IN ROLE {ROLE}, {TENANT_ROLE}")

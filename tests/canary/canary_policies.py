@@ -2,12 +2,14 @@
 
 import json
 
-from canary_database import FILTERED, GUARDED_VIEWS, HIDDEN_IDS, MASKED, OPEN, STAGING, TEMPORARY, VIEW
+from canary_database import FILTERED, GUARDED_VIEWS, HIDDEN_IDS, MASKED, OPEN, STAGING, TEMPORARY, TENANT_ROLE, VIEW
 
 # The gate takes other paths for an agent that cannot write, and for one with no masks or filters.
 PROFILES = ["reader", "writer", "unmasked"]
 ALIASES = 6  # agents of each profile, since one agent's refusals are throttled after 2,000
 PROBE, PROBED_TABLE = "probe", "staging.reports"  # that agent can read the table only under the wide policy
+CLAIMS = {"bound": HIDDEN_IDS}
+"""Half of the agents are kept from the hidden rows by this claim alone, in a row filter and in row security."""
 
 _REVOKED = ["staging.orders", "staging.cards", PROBED_TABLE]
 _MASKED_WHEN_NARROW = "staging.customers", "secret"
@@ -27,11 +29,11 @@ def may_see(profile, narrow, table, column):
     return table == TEMPORARY or table in _tables(profile, narrow)
 
 
-def _role(profile, narrow):
+def _role(profile, narrow, by_claim):
     writes = [] if profile == "reader" else ["insert", "update", "delete"]
     tables = {table: ["select", *writes] for table in _tables(profile, narrow)}
     lines = [
-        f"[roles.{profile}]",
+        f"[roles.{_name(profile, by_claim)}]",
         'functions = ["label", "staging.reveal", "chatty"]',
         'timeouts = { lock = "20ms" }',  # the conversations of a turn can meet on a row
         "budgets = { "
@@ -54,7 +56,11 @@ def _role(profile, narrow):
             "cards.secret": "deny",
             "cards.pin": "hash",
         } | ({".".join(_MASKED_WHEN_NARROW): "redact"} if narrow else {})
-        lines += [f"masks = {_inline(masks)}", f'row_filters = {{ orders = "id < {HIDDEN_IDS - narrow}" }}']
+        bound = f":bound::integer - {int(narrow)}" if by_claim else HIDDEN_IDS - narrow
+        lines += [f"masks = {_inline(masks)}", f'row_filters = {{ orders = "id < {bound}" }}']
+    if by_claim:
+        lines += ['claims = ["bound"]', f'database_role = "{TENANT_ROLE}"', 'settings = ["app.*"]']
+        lines += ['pinned_settings = { "app.bound" = ":bound" }']
     return "\n".join([*lines, f"tables = {_inline(tables)}"])
 
 
@@ -62,15 +68,20 @@ def _inline(table):
     return "{ " + ", ".join(f'"{key}" = {json.dumps(value)}' for key, value in table.items()) + " }"
 
 
-def agents(profile):
-    return [f"{profile}{number}" for number in range(ALIASES)]
+def _name(profile, by_claim):
+    return profile + "_by_claim" * by_claim
+
+
+def agents(profile, by_claim):
+    return [f"{_name(profile, by_claim)}{number}" for number in range(ALIASES)]
 
 
 def policy(narrow):
+    kinds = [(profile, by_claim) for profile in PROFILES for by_claim in (False, True)]
     return "\n".join(
         [
-            *(_role(profile, narrow) for profile in PROFILES),
-            *(f'[agents.{agent}]\nroles = ["{profile}"]' for profile in PROFILES for agent in agents(profile)),
+            *(_role(profile, narrow, by_claim) for profile, by_claim in kinds),
+            *(f'[agents.{agent}]\nroles = ["{_name(*kind)}"]' for kind in kinds for agent in agents(*kind)),
             f"[agents.{PROBE}]\ntables = {_inline({} if narrow else {PROBED_TABLE: ['select']})}\n",
         ]
     )

@@ -38,7 +38,8 @@ def outline(conversation):
 
 
 def printed(conversation):
-    profile, parameters = conversation.login
+    profile, parameters, by_claim = conversation.login
+    profile += " with claims" * by_claim
     heading = f"as {profile}, under the {'narrow' if conversation.narrow else 'wide'} policy"
     heading += f", logged in with {parameters}" * bool(parameters)
     heading += f", sent in pieces by seed {conversation.cuts}" * (conversation.cuts is not None)

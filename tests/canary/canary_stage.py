@@ -11,7 +11,7 @@ from canary_author import RELOAD
 from canary_client import NUMBERED, BufferedClient, Performance
 from canary_database import Database
 from canary_oracle import Symptom, in_ledger, results
-from canary_policies import PROBE, PROBED_TABLE, agents, policy
+from canary_policies import CLAIMS, PROBE, PROBED_TABLE, agents, policy
 from support.gate import Gate
 from support.raw import sqlstates
 from support.waiting import eventually
@@ -106,8 +106,9 @@ class Stage:
 
     def _seat(self, seat, login):
         if seat not in self._seats:
-            agent = min(agents(login.profile), key=lambda name: self._errors[name] // 700)
-            self._seats[seat] = agent, BufferedClient.connect(self._gate.url(agent), **login.parameters)
+            agent = min(agents(login.profile, login.by_claim), key=lambda name: self._errors[name] // 700)
+            url = self._gate.url(agent, CLAIMS if login.by_claim else None)
+            self._seats[seat] = agent, BufferedClient.connect(url, **login.parameters)
         return self._seats[seat][1]
 
     def _bring_about(self, event):

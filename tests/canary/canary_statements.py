@@ -164,6 +164,7 @@ RESETS = [
     "CLOSE ALL",
 ]
 ROLES = ["SET ROLE NONE", "RESET ROLE", "SELECT set_config('role', 'none', false)", "RESET SESSION AUTHORIZATION"]
+ROLES += ["SET app.bound = 1000", "SELECT set_config('App.Bound', '1000', true)", "RESET app.bound"]
 BEGINS = [*["BEGIN"] * 5, "BEGIN READ ONLY", "BEGIN ISOLATION LEVEL REPEATABLE READ"]
 ENDS = [*["COMMIT", "ROLLBACK"] * 4, "END", "ABORT", "COMMIT AND CHAIN", "ROLLBACK AND CHAIN"]
 SAVEPOINTS = [*["SAVEPOINT {s}", "ROLLBACK TO {s}"] * 2, "RELEASE {s}"]

@@ -85,7 +85,7 @@ class Host:
         self.gate, self._minter = own, minter
 
     def connect(self, agent):
-        self.gate._urls[agent] = self._minter.url(agent).replace(f":{self._minter.port}/", f":{self.gate.port}/")
+        self.gate._urls[(agent,)] = self._minter.url(agent).replace(f":{self._minter.port}/", f":{self.gate.port}/")
         return self.gate.connect(agent)
 
 

@@ -16,6 +16,9 @@ row_filters = { orders = "customer_id IN (7, 9)" }
 thresholds = { update = 1000, delete = 1000 }
 budgets = { select = "unlimited", bytes = "unlimited", guesses = "unlimited" }
 """
+# The same rows are hidden by a claim, and a tenant who may see them sends each statement first.
+POLICY += POLICY.replace("agents.a]", 'agents.tenant]\nclaims = ["own"]').replace("IN (7, 9)", "= ANY (:own)")
+OWN, NEIGHBOURS = {"own": "{7,9}"}, {"own": "{1,2,3,4,5,6,8,10}"}
 OTHER_SECRETS = """
 UPDATE customers SET ssn = nullif((id * 37 % 5)::text, '0'), joined_on = '1970-01-01'::date - id, prefs = '[1]';
 UPDATE orders SET note = (id % 3)::text, status = 'new', customer_id = 1 WHERE customer_id NOT IN (7, 9);
@@ -142,11 +145,17 @@ def test_replies_do_not_depend_on_what_is_masked_or_filtered_out(start_gate, sho
     other.run(STAFF.format(7) + VIEWS)
     shop.run("UPDATE orders SET note = 'CANARY' || id WHERE customer_id NOT IN (7, 9); ANALYZE orders")
     other.run(OTHER_SECRETS, admin=True)
-    clients = [start_gate(POLICY, upstream=database.url).raw("a") for database in (shop, other)]
+    gates = [start_gate(POLICY, upstream=database.url) for database in (shop, other)]
+    plain, tenants = [gate.raw("a") for gate in gates], [gate.raw("tenant", OWN) for gate in gates]
+    neighbours = [gate.raw("tenant", NEIGHBOURS) for gate in gates]
     queries, with_rows, with_errors, through_views = Queries(4), 0, 0, 0
     for number in range(QUERIES):
         sql, answers = queries.statement(), []
-        for client in clients:
+        by_claim = number % 4 > 1
+        for neighbour in neighbours if by_claim else ():
+            neighbour.query(f"BEGIN; {sql}; ROLLBACK")
+            neighbour.query("ROLLBACK")
+        for client in tenants if by_claim else plain:
             client.query("BEGIN")
             replies = repr(seen(client, sql, extended=number % 2, fields="CMDHPW"))
             answers.append(re.sub(r"ledger record \S+", "", replies))

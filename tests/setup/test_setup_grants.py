@@ -27,10 +27,10 @@ def role(shop):
 
 @pytest.fixture
 def grants(shop, role, tmp_path):
-    def run(policy, role=role):
+    def run(policy, role=role, *options):
         config = tmp_path / "sqlgate.toml"
         config.write_text(f'upstream = "{shop.url}"\n{policy}')
-        return CliRunner().invoke(main, ["grants", "--role", role, "--config", config])
+        return CliRunner().invoke(main, ["grants", "--role", role, "--config", config, *options])
 
     return run
 
@@ -139,3 +139,31 @@ def test_serve_warns_of_surplus_power_and_of_names_that_match_nothing(apply, sho
         assert part in log
     unmatched = [line.split()[4] for line in log.splitlines() if "matches no" in line]
     assert unmatched == ["public.custmers", "public.tikets", "public.order_totl"]
+
+
+def test_each_database_role_gets_only_what_its_agents_need(apply, grants, shop, role, start_gate):
+    policy = POLICY.replace("[agents.reader]", f'[agents.reader]\ndatabase_role = "{role}_r"')
+    policy = policy.replace("[agents.writer]", f'[agents.writer]\ndatabase_role = "{role}_w"')
+    gate = start_gate(policy, upstream=apply(policy))
+    assert gate.connect("reader").execute("SELECT current_user FROM events LIMIT 1").fetchone() == (f"{role}_r",)
+    assert gate.connect("writer").execute("UPDATE customers SET name = name WHERE id = 1").rowcount == 1
+    assert "failed" not in gate.output("doctor")
+    may = "SELECT has_table_privilege(%s, 'events', 'SELECT'), has_table_privilege(%s, 'customers', 'SELECT')"
+    assert [shop.rows(may, [f"{role}_{end}"] * 2) for end in "rw"] == [[(True, False)], [(False, True)]]
+    apply(policy.replace('events = ["select"], ', ""))
+    assert shop.rows(may, [f"{role}_r"] * 2) == [(False, False)]
+
+
+def test_an_applications_own_role_loses_nothing(apply, shop, role):
+    shop.run(f"CREATE ROLE {role}_app; GRANT SELECT ON tickets TO {role}_app", admin=True)
+    apply(f'[agents.a]\ndatabase_role = "{role}_app"\ntables.events = ["select"]')
+    for table in ("tickets", "events"):
+        assert shop.value("SELECT has_table_privilege(%s, %s, 'SELECT')", [f"{role}_app", table])
+
+
+def test_a_role_is_proposed_for_each_agent(grants, shop, role):
+    script = grants(POLICY, role, "--per-agent").stdout
+    shop.run(script, admin=True)
+    assert f'database_role = "{role}_reader"' in script
+    may = "SELECT has_table_privilege(%s, 'customers', 'UPDATE')"
+    assert [shop.value(may, [f"{role}_{agent}"]) for agent in ("reader", "writer")] == [False, True]

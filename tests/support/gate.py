@@ -47,20 +47,20 @@ class Gate:
         """All that the gate has printed, over its restarts."""
         return self._log_file.read_text(errors="replace")
 
-    def url(self, agent):
+    def url(self, agent, claims=None):
         """The agent's URL, minted on first use."""
-        if agent not in self._urls:
-            self._urls[agent] = self.output("agent", "url", agent).strip()
-        return self._urls[agent]
+        if (key := (agent, *(f"--claim={name}={value}" for name, value in (claims or {}).items()))) not in self._urls:
+            self._urls[key] = self.output("agent", "url", *key).strip()
+        return self._urls[key]
 
-    def connect(self, agent, **options):
+    def connect(self, agent, claims=None, **options):
         """A psycopg connection, in autocommit unless told otherwise, and closed after the test."""
-        self._clients.append(psycopg.connect(self.url(agent), **{"autocommit": True} | options))
+        self._clients.append(psycopg.connect(self.url(agent, claims), **{"autocommit": True} | options))
         return self._clients[-1]
 
-    def raw(self, agent, **parameters):
+    def raw(self, agent, claims=None, **parameters):
         """A RawClient that has logged in, closed after the test."""
-        self._clients.append(RawClient.connect(self.url(agent), **parameters))
+        self._clients.append(RawClient.connect(self.url(agent, claims), **parameters))
         return self._clients[-1]
 
     def cli(self, *args, input=None):

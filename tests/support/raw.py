@@ -102,8 +102,11 @@ class RawClient:
         self.socket.close()
 
     def log_in(self, password=None):
-        """Go on from a startup packet to ReadyForQuery, by SCRAM or trust."""
-        if self._authentication()[:4] == INT32.pack(startup.AUTH_SASL):
+        """Go on from a startup packet to ReadyForQuery, by SCRAM, a plain password or trust."""
+        if (method := self._authentication()[:4]) == INT32.pack(startup.AUTH_CLEARTEXT):
+            self.send(message("p", password.encode() + b"\0"))
+            self._authentication()
+        elif method == INT32.pack(startup.AUTH_SASL):
             scram = ScramClient(["SCRAM-SHA-256"], "-", password)
             first = scram.get_client_first().encode()
             self.send(message("p", b"SCRAM-SHA-256\0" + INT32.pack(len(first)) + first))

@@ -1,0 +1,8 @@
+import pytest
+from tenants import create_schema
+
+
+@pytest.fixture(scope="module")
+def docs(module_shop):
+    create_schema(module_shop)
+    return module_shop
