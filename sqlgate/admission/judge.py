@@ -155,13 +155,13 @@ class Judge:
         edits += Privileges(self.permissions, facts, pins).edits()
         counters, attempts = bound_attempts(calls)
         edits += counters
-        if self.agent.row_filters:
-            edits = with_slots(sql, edits)
         read, written = columns_used(self.catalog, facts, relations, reads)
         effects = replace(effects_of(calls, schema, rewriter, attempts), columns_read=read, columns_written=written)
         if effects.writes and (hidden := hidden_returning(calls, tree, grammar.span(statement, sql)[1], effects)):
             edit, effects = hidden
             edits.append(edit)
+        if self.agent.row_filters:
+            edits = with_slots(sql, edits)
 
         for_shape = facts.kind is Kind.QUERY and not facts.constants.were_read and len(sql) <= LARGE and is_sound(shape)
         admission = Admission(

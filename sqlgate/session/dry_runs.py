@@ -26,7 +26,7 @@ _MAY_READ: Final = """SELECT ''::text FROM pg_class WHERE oid = $2::text::oid
 class DryRuns(Stage):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self._accounts, self._capturer = self._host.accounts(self._journal.agent), Capturer(parts)
+        self._accounts, self._capturer = self._context.accounts, Capturer(parts)
 
     async def lines(self, block: Block) -> list[str]:
         """For the rows that no earlier notice of this transaction had."""

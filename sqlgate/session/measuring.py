@@ -5,6 +5,7 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Final
 
+from sqlgate.admission.claim_slots import filled_query
 from sqlgate.admission.privacy.writes import CHECKED_ROWS
 from sqlgate.admission.verdict import Effects
 from sqlgate.catalog.diff import differences
@@ -55,6 +56,7 @@ class Measurer(Stage):
             if last.effects.counts_rows:
                 self._checked_rows = self._upstream.run_internal(_TAKE_CHECKED_ROWS)
             if query := last.effects.recheck:
+                query = filled_query(query, self._context.claims, self._context.catalog)
                 self._rows_outside = self._upstream.run_once(last.statement.stamp.encode(query.encode()))
         return self._upstream.run_internal(_counters_query(self._host.catalog, self._scanned))
 

@@ -29,8 +29,10 @@ class AgentGrants:
             raise tokens.already_spent()
         return token.id
 
-    def open_requests(self) -> list[Grant]:
-        return self._store.grants.open_requests(self._agent, time.time())
+    def open_requests(self, claims: dict[str, str]) -> list[Grant]:
+        """Those that were made under these claims: no tenant hears of another's."""
+        requests = self._store.grants.open_requests(self._agent, time.time())
+        return [request for request in requests if request.about.get("claims", {}) == claims]
 
     def earlier_hold(self, proposal: Proposal, delta: Allowance, *, is_over_budget: bool) -> Refusal | None:
         """Why it was held, where that still matters though it would not be held now.

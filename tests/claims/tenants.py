@@ -8,6 +8,7 @@ ODD_NAMES = ["it's", "x' OR true --", "back\\slash\\", "100% $1 :tenant", "Ærø
 SCHEMA = f"""
 CREATE TABLE docs (id int PRIMARY KEY, tenant text, title text);
 INSERT INTO docs VALUES (1, '7', 'seven'), (2, '8', 'eight'), (3, '7', 'seven again');
+CREATE VIEW titles AS SELECT title FROM docs;
 CREATE TABLE notes (tenant text, body text);
 INSERT INTO notes VALUES ('7', 'seven'), ('8', 'eight');
 ALTER TABLE notes ENABLE ROW LEVEL SECURITY;

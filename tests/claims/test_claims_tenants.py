@@ -40,6 +40,8 @@ paced = { roles = "tenant", budgets = { per = "tenant" }, rate = { statements = 
 reviewed = { roles = "tenant", thresholds = { update = 0 }, review = { update = 10 } }
 whole = { claims = ["a", "b"], tables.docs = ["select"], row_filters.docs = "id = (:claims::jsonb ->> 'b')::int" }
 dated = { claims = "day", tables.docs = ["select"], row_filters.docs = "date '2025-02-01' = :day" }
+checked = { claims = ["tenant"], tables.docs = ["select", "update"], checks.docs = "old.tenant = :tenant" }
+viewer = { roles = "tenant", tables.titles = ["select"] }
 plain = { tables.docs = ["select"] }
 """
 SEVEN, EIGHT = {"tenant": "7"}, {"tenant": "8"}
@@ -90,6 +92,23 @@ def test_the_agents_own_text_is_never_filled(gate):
     assert column(agent, "SELECT ':tenant' FROM docs WHERE id = 1") == [":tenant"]
     assert column(agent, f"SELECT '{marker}' FROM docs WHERE id = 1") == [marker]  # by the verdict on that shape
     assert refusal(agent, f"SELECT '{marker}', id FROM docs").sqlstate == "42939"
+
+
+def test_claims_fill_checks(gate, docs):
+    seven, sql = gate.connect("checked", SEVEN), "UPDATE docs SET title = title WHERE id = %s"
+    assert seven.execute(sql, [1]).rowcount == 1
+    assert refusal(seven, sql, [2]).sqlstate == "54000"
+    assert refusal(gate.connect("checked", {"tenant": ODD_NAMES[1]}), sql, [1]).sqlstate == "54000"
+
+
+def test_claims_reach_views_and_the_checks_that_follow_a_statement(gate):
+    agent = gate.connect("viewer", EIGHT)
+    assert column(agent, "SELECT title FROM titles") == ["eight"]
+    merge = "MERGE INTO docs USING (SELECT 2 AS id) s ON docs.id = s.id WHEN MATCHED THEN UPDATE SET tenant = '%s'"
+    assert agent.execute(merge % 8).rowcount == 1
+    assert refusal(agent, merge % 7).sqlstate == "42501"
+    chained = "WITH w AS (UPDATE docs SET tenant = '7' WHERE id = 2 RETURNING id) SELECT id FROM w"
+    assert refusal(agent, chained).sqlstate == "42501"
 
 
 def test_all_claims_as_json(gate):
@@ -190,6 +209,8 @@ def test_an_approval_is_for_one_tenant(gate):
     assert refusal(seven, sql).sqlstate == "55000"
     [request] = map(json.loads, gate.output("review", "list", "--json").splitlines())
     assert request["claims"] == SEVEN
+    asked = [json.loads(*column(agent, "SHOW sqlgate.policy")) for agent in (seven, eight)]
+    assert [(each["claims"], len(each["requests"])) for each in asked] == [(SEVEN, 1), (EIGHT, 0)]
     gate.output("review", "approve", request["id"])
     assert refusal(eight, sql).sqlstate == "55000"
     assert seven.execute(sql).rowcount == 2
