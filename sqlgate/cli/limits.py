@@ -112,7 +112,11 @@ def reset_budgets(agent: str, key: str | None, config: Path) -> None:
         else [*policy.agent(agent).quantities, *[SUM] * any(table.sum for table in budgets.tables.values())]
     )
     with Store(policy) as store:
-        spent = {each: spent_by(store, agent, policy.agent(agent), (each, None), time.time()) for each in quantities if each != SUM}
+        spent = {
+            each: spent_by(store, agent, policy.agent(agent), (each, None), time.time())
+            for each in quantities
+            if each != SUM
+        }
         record_action(policy.state_dir, "budget reset", agent, operations=quantities, spent=spent)
         store.reset_budgets(agent, quantities)
     was = ", ".join(f"{quantity} {_shown(quantity, amount)}" for quantity, amount in spent.items())

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from sqlgate.admission.claim_slots import filled_query
 from sqlgate.admission.privacy.row_masks import with_masks
 from sqlgate.admission.row_limits import Names, most_rows
 from sqlgate.admission.verdict import Limit
-from sqlgate.admission.claim_slots import filled_query
 from sqlgate.errors import HELD, OVER_LIMIT, Refusal
 from sqlgate.integrity.commit import Circumstances, Clearance, judge_transaction
 from sqlgate.integrity.delta import Ran

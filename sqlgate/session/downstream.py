@@ -131,7 +131,7 @@ class Downstream:
     def _policy_row(self, statement: Statement) -> bytes:
         name, claims = self._journal.agent, self._context.identity or {}
         requests = self._host.grants(name).open_requests(claims)
-        summary = policy_summary(name, claims, statement.stamp.judge.permissions, self._meter.left, requests)
+        summary = policy_summary(name, statement.stamp.judge.permissions, self._meter.left, requests)
         return messages.data_row([summary.encode()])
 
     def row_too_long(self, execution: Execution) -> None:

@@ -156,7 +156,8 @@ class Journal:
             is_usual = execution.ran and not (types or execution.named or statement.is_stored or context.settings.notes)
             content = None if is_usual else self._annotations(execution)
             details = Details(sql, statement.bound, types or statement.types, b"", content, repeats)
-            record.claims = context.identity
+            if context.identity:
+                record = replace(record, claims=context.identity)
         if execution.sqlstate or execution.refusal or execution.reports or execution.found or self._host.shadow:
             record = replace(record, **self._events(execution, outcome, len(repeats)))
             if execution.refusal and details and isinstance(record, records.Statement):

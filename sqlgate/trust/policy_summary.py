@@ -26,13 +26,12 @@ Left = Callable[[Limit], int]
 _TABLES: Final = WeakKeyDictionary[Permissions, Json]()
 
 
-def policy_summary(name: str, claims: Json, permissions: Permissions, left: Left, requests: Iterable[Grant]) -> str:
+def policy_summary(name: str, permissions: Permissions, left: Left, requests: Iterable[Grant]) -> str:
     agent = permissions.agent
     if permissions not in _TABLES:
         _TABLES[permissions] = _tables(permissions)
     summary = {
         "agent": name,
-        **({"claims": claims} if claims else {}),
         "tables": _TABLES[permissions],
         "may_create": sorted(str(pattern) for pattern, operations in agent.tables.items() if "create" in operations),
         "functions": list(map(str, agent.functions)),
@@ -125,7 +124,6 @@ def _conditions(agent: Agent) -> Json:
         "budgets_per": agent.budgets.per,
         "statement_timeout_seconds": agent.timeouts.statement,
         "max_cost": agent.max_cost,
-        "pinned_settings": list(agent.pinned_settings),
         "rate": agent.rate and {"statements": agent.rate.statements, "window_seconds": agent.rate.window},
         "hours": {operation: [period.text for period in periods] for operation, periods in agent.hours.items()},
         "time_zone": agent.hours and str(agent.time_zone),

@@ -94,9 +94,9 @@ def test_the_agents_own_text_is_never_filled(gate):
     assert refusal(agent, f"SELECT '{marker}', id FROM docs").sqlstate == "42939"
 
 
-def test_claims_fill_checks(gate, docs):
-    seven, sql = gate.connect("checked", SEVEN), "UPDATE docs SET title = title WHERE id = %s"
-    assert seven.execute(sql, [1]).rowcount == 1
+def test_claims_fill_checks(gate):
+    seven, sql = gate.connect("checked", SEVEN), "UPDATE docs SET title = reverse(title) WHERE id = %s"
+    assert seven.execute(sql, [1]).rowcount == seven.execute(sql, [1]).rowcount == 1
     assert refusal(seven, sql, [2]).sqlstate == "54000"
     assert refusal(gate.connect("checked", {"tenant": ODD_NAMES[1]}), sql, [1]).sqlstate == "54000"
 
@@ -210,7 +210,7 @@ def test_an_approval_is_for_one_tenant(gate):
     [request] = map(json.loads, gate.output("review", "list", "--json").splitlines())
     assert request["claims"] == SEVEN
     asked = [json.loads(*column(agent, "SHOW sqlgate.policy")) for agent in (seven, eight)]
-    assert [(each["claims"], len(each["requests"])) for each in asked] == [(SEVEN, 1), (EIGHT, 0)]
+    assert [len(each["requests"]) for each in asked] == [1, 0]
     gate.output("review", "approve", request["id"])
     assert refusal(eight, sql).sqlstate == "55000"
     assert seven.execute(sql).rowcount == 2
