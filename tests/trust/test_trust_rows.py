@@ -189,6 +189,20 @@ def test_a_dry_run_shows_no_row_that_the_agent_could_not_select(new_agent, owner
         assert hidden not in said, rules
 
 
+def test_a_dry_run_keeps_to_the_row_filter_and_to_the_agents_role(new_agent, module_shop):
+    role = f"{module_shop.name}_narrow"
+    module_shop.run(
+        f"CREATE ROLE {role} ROLE shop; GRANT SELECT (id), UPDATE ON clients TO {role}; GRANT ALL ON tickets TO {role}",
+        admin=True,
+    )
+    rename = "UPDATE clients SET name = 'x' WHERE id <= 3"
+    _, filtered = new_agent(RIGHTS + 'row_filters.clients = "id = 2"')
+    assert dry_run(filtered, rename).splitlines()[1:] == ['update public.clients id=2: name "Name 2" -> "x"']
+    _, narrow = new_agent(RIGHTS + f'database_role = "{role}"')
+    said = dry_run(narrow, rename, "UPDATE tickets SET body = 'x' WHERE id = 1")
+    assert ("3 rows in public.clients" in said, "Name" in said, 'body "text" -> "x"' in said) == (True, False, True)
+
+
 def test_a_dry_runs_rows_count_as_read(new_agent):
     _, agent = new_agent(RIGHTS + "thresholds.tables.clients.select = 3\nbudgets.tables.clients.select = 4")
     said = dry_run(agent, *["UPDATE clients SET name = 'x' WHERE id <= 5"] * 2)
