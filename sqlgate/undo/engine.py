@@ -9,7 +9,7 @@ from sqlgate.policy.names import NamePattern
 from sqlgate.undo.conflicts import Conflicts
 from sqlgate.undo.database import Database
 from sqlgate.undo.measuring import Measurement
-from sqlgate.undo.plan import Plan, Source, make_plan
+from sqlgate.undo.plan import Plan, Reversal, Source, make_plan
 from sqlgate.undo.restoring import NewConflicts, Restored, restore, triggers_disabled
 from sqlgate.undo.tables import Table, Tables
 
@@ -58,17 +58,21 @@ class Undo:
         for _ in range(_MAX_ATTEMPTS):
             if self._choices.stop(plan):
                 return None
-            silenced = {one.table for one in plan.to_apply() if self._choices.without_triggers}
+            silenced = self._reached(plan.to_apply()) if self._choices.without_triggers else []
             with suppress(NewConflicts), database.savepoint(), triggers_disabled(database, silenced) as locked:
                 measurement.restart(locked)
                 return restore(self._tables, plan, measurement.changed_rows)
             self._conflicts.spread()
         raise SqlgateError(f"new conflicts came up in each of {_MAX_ATTEMPTS} attempts, so nothing is undone")
 
+    def _reached(self, reversals: Sequence[Reversal]) -> list[Table]:
+        """Their tables, and those on which a foreign key's action would run a statement."""
+        losing = dict.fromkeys(one.table for one in reversals if one.expected is not None and not one.is_plain_update)
+        children = (self._tables[key.child.root] for table in losing for key in table.incoming)
+        return list(dict.fromkeys((*(one.table for one in reversals), *children)))
+
     def _to_read(self) -> list[tuple[str, Table]]:
-        tables = dict.fromkeys(one.table for one in self.plan.all())
-        losing = {one.table for one in self.plan.all() if one.expected is not None and not one.is_plain_update}
-        tables |= dict.fromkeys(self._tables[key.child.root] for table in losing for key in table.incoming)
+        tables = self._reached(self.plan.all())
         if hiding := [table.name for table in tables if table.hides_rows]:
             raise SqlgateError(
                 f"row security applies to {self._database.role} on {', '.join(hiding)}, so later changes could go"

@@ -50,7 +50,7 @@ def play(gate, owner, world):
 
 
 def undo(gate, owner, world, target, wanted, counts):
-    """Its id. Some of these triggers swallow rows, and then an undo must refuse unless it goes without them."""
+    """Its id, if it was exact. Where triggers swallow rows, it must refuse unless it goes without them."""
     before, way = contents(owner, world), "with triggers"
     done = gate.result("undo", *target, "--commit")
     if done.exit_code:
@@ -63,9 +63,26 @@ def undo(gate, owner, world, target, wanted, counts):
             return None
         assert re.search("trigger or rule|database refuses", refusal), refusal
     assert done.exit_code == 0, done.output
-    assert contents(owner, world) == wanted, done.output
+    after = contents(owner, world)
+    if way == "with triggers" and (reported := re.search(r"Triggers left (\d+) row", done.stdout)):
+        surplus, lacking = (after - wanted).total(), (wanted - after).total()
+        assert lacking <= int(reported[1]) == surplus, done.output
+        counts["inexact, as reported"] += 1
+        return None
+    assert after == wanted, done.output
     counts[way] += 1
     return done.stdout.split()[-1]
+
+
+def go_back(gate, owner, world, states, records, counts):
+    """The last transactions one by one, then the rest at once, then that undo."""
+    changing = [number for number in range(TRANSACTIONS) if states[number] != states[number + 1]]
+    for number in changing[::-1][:STEPS_BACK]:
+        if not undo(gate, owner, world, [records[world.schema, number]], states[number], counts):
+            return
+    before, everything = contents(owner, world), ["--agent", world.schema, "--since", "1d"]
+    if before != states[0] and (undone := undo(gate, owner, world, everything, states[0], counts)):
+        undo(gate, owner, world, [undone], before, counts)
 
 
 @pytest.mark.timeout(100 + 30 * WORLDS)
@@ -81,14 +98,8 @@ def test_undo_restores_the_tables_exactly_and_can_be_undone(start_gate, shop):
         committed = [row for row in gate.ledger("--outcome", "committed") if row.get("delta") and "/*" in row["sql"]]
         records = {(row["agent"], int(re.search(r"/\* (\d+)", row["sql"])[1])): row["id"] for row in committed}
         for world, its in states.items():
-            changing = [number for number in range(TRANSACTIONS) if its[number] != its[number + 1]]
             with other_writer(shop, world, Counter()):
-                for number in changing[::-1][:STEPS_BACK]:
-                    if not undo(gate, owner, world, [records[world.schema, number]], its[number], counts):
-                        break
-                before, everything = contents(owner, world), ["--agent", world.schema, "--since", "1d"]
-                if before != its[0] and (undone := undo(gate, owner, world, everything, its[0], counts)):
-                    undo(gate, owner, world, [undone], before, counts)
+                go_back(gate, owner, world, its, records, counts)
                 eventually(lambda w=world: contents(owner, w, f"id = {OTHERS} AND v = 1").total() == len(w.tables))
     print(dict(counts))
     assert counts["with triggers"] > WORLDS

@@ -148,14 +148,39 @@ def test_a_dropped_table_and_its_sequence_come_back(gate, module_shop):
     assert module_shop.rows("TABLE notes ORDER BY id") == [(1, "one"), (2, "two"), (3, "three")]
 
 
+def test_a_truncate_that_cascades_and_restarts_a_sequence(gate, module_shop, contents):
+    module_shop.run("""CREATE TABLE lists (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, name text);
+        CREATE TABLE entries (list int REFERENCES lists); INSERT INTO lists (name) VALUES ('a'), ('b');
+        INSERT INTO entries VALUES (1), (1), (2)""")
+    before = contents("lists", "entries")
+    did(gate, "TRUNCATE lists RESTART IDENTITY CASCADE")
+    record = did(gate, "INSERT INTO lists (name) VALUES ('new')")
+    truncate = gate.ledger("--text", "TRUNCATE lists")[0]["id"]
+    assert "another row has taken its key" in gate.result("undo", truncate).stdout
+    gate.output("undo", truncate, record, "--commit")
+    assert contents("lists", "entries") == before
+    assert module_shop.value("INSERT INTO lists (name) VALUES ('c') RETURNING id") == 3
+
+
+@pytest.mark.parametrize("key", ["PRIMARY KEY", ""])
+def test_a_dropped_column_s_values_come_back(gate, module_shop, key):
+    module_shop.run(f"""DROP TABLE IF EXISTS wide; CREATE TABLE wide (id int {key}, lost text, v int);
+        INSERT INTO wide VALUES (1, 'one', 1), (2, NULL, 2), (3, 'three', 3)""")
+    record = did(gate, "ALTER TABLE wide DROP lost")
+    advice = gate.result("undo", record).stderr.splitlines()[-1]
+    module_shop.run(advice)
+    gate.output("undo", record, "--commit")
+    assert module_shop.rows("SELECT id, lost FROM wide ORDER BY id") == [(1, "one"), (2, None), (3, "three")]
+
+
 @pytest.mark.parametrize(("agent", "said"), [("unkept", "were not kept"), ("small", "--allow-incomplete")])
 def test_rows_that_were_not_all_kept_stop_it(gate, contents, agent, said):
     record = did(gate, f"UPDATE tickets SET body = '{agent}' WHERE id BETWEEN 100 AND 140", agent)
     after = contents("tickets")
     done = gate.result("undo", record, "--commit")
     assert (done.exit_code, said in done.stderr, contents("tickets")) == (1, True, after)
-    gate.result("undo", record, "--commit", "--allow-incomplete")
-    assert len(contents("tickets")[0]) == 300
+    done = gate.result("undo", record, "--commit", "--allow-incomplete")
+    assert (done.exit_code, len(contents("tickets")[0])) == (agent == "unkept", 300)
 
 
 def test_another_url_supplies_a_right_but_not_another_database(gate, module_shop, shop):

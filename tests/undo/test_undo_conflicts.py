@@ -156,6 +156,15 @@ def test_without_triggers_it_comes_back_too_and_they_fire_afterwards(site):
     assert site.rows("SELECT tgenabled FROM pg_trigger WHERE tgrelid = 't'::regclass") == [("A",)]
 
 
+def test_without_triggers_covers_a_table_that_only_a_foreign_key_reaches(site):
+    site.run(CASCADING + "; CREATE RULE no AS ON DELETE TO c DO INSTEAD NOTHING")
+    before = site.contents()
+    site.did("INSERT INTO p VALUES (9)")
+    assert site.undo()[1] is None
+    site.undo(without_triggers=True)
+    assert site.contents() == before
+
+
 @pytest.mark.parametrize(
     ("name", "guard", "choices"),
     [
