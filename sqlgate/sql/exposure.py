@@ -6,20 +6,23 @@ equalities, and tries their operators on the table's statistics. That is harmles
 which cannot fail. Nothing is pushed into a *sealed* query: a subquery in an expression, or one with a LIMIT.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
 from sqlgate.sql.constants import Constants
+from sqlgate.sql.conversions import conversions
 from sqlgate.sql.expressions import Purpose
 from sqlgate.sql.flow import Flow, called_in, derived, plain_columns
-from sqlgate.sql.grammar import Node, strings
-from sqlgate.sql.leakproof import COMPARISONS, conjuncts, is_constant
+from sqlgate.sql.grammar import Node, quote_name, strings
+from sqlgate.sql.leakproof import COMPARISONS, conjuncts, equated_references, is_constant, operands_of, safe_equality
 from sqlgate.sql.origins import NOTHING, Names, Row, Stored, Value, stored_in, union
 from sqlgate.sql.source import nodes
 
 _AGGREGATES: Final = frozenset({"count", "sum", "avg", "min", "max"})
+_MAKES_A_LIST: Final = re.compile("unnest|generate_series|string_to_table|jsonb?_(to_recordset|array_elements_text)")
 _PLAIN_SELECT: Final = frozenset({"targetList", "fromClause", "whereClause", "limitOption", "op"})
 _SEALED: Final = 1  # the `depth` of a column that has come out of a sealed query
 
@@ -45,6 +48,8 @@ class Exposure:
     """Those whose statistics it could be tried on."""
     joins: bool = False
     """The planner could make a hash join of it."""
+    copy: str = ""
+    """The same condition in a form that cannot fail, if there is one."""
 
 
 class Exposures(Flow):
@@ -64,6 +69,10 @@ class Exposures(Flow):
         self.found: list[Exposure] = []
         self.equated: list[set[Stored]] = []
         """The columns of each leakproof comparison between columns."""
+        self.conversions: list[tuple[Node, list[str]]] = []
+        """The conditions of a WHERE whose parameters must be converted first; see `sql.conversions`."""
+        self._converted: list[str] = []
+        """Those of the present condition."""
         self._sealed: list[int] = [0]
         """The sealed queries that enclose the present place."""
         self._declared: dict[int, list[int]] = {}
@@ -72,6 +81,8 @@ class Exposures(Flow):
         self._materialized: set[int] = set()
         self._uses: dict[int, tuple[int, Row]] = {}
         """By the id of a table's own row, which is kept so that the id is not used again."""
+        self._lists: dict[int, tuple[list[str], Row]] = {}
+        """The same for `unnest` and VALUES, with the names that their columns are given."""
         super().__init__(tree, {use: table.columns for use, table in tables.items()}, Constants())
 
     def _number(self, node: Node) -> int:
@@ -117,7 +128,19 @@ class Exposures(Flow):
         row, members = super()._item(item, earlier)
         if "RangeVar" in item:
             self._uses[id(row)] = id(item["RangeVar"]), row
+        elif self._is_list(item):
+            (node,) = item.values()
+            defined = [entry["ColumnDef"]["colname"] for entry in node.get("coldeflist", ())]
+            self._lists[id(row)] = defined or strings(node.get("alias", {}).get("colnames", [])), row
         return row, members
+
+    def _is_list(self, item: Node) -> bool:
+        """The planner does not put its expressions in the place of its columns, unless they are constants."""
+        if calls := called_in(item.get("RangeFunction", {})):
+            return all(_MAKES_A_LIST.fullmatch(name[-1]) and self._is_built_in(name) for name in calls)
+        select = item.get("RangeSubselect", {}).get("subquery", {}).get("SelectStmt", {})
+        rows = [row["List"]["items"] for row in select.get("valuesLists", ())]
+        return len(rows) > 1 or any(all(value.keys() & {"A_Const", "ParamRef"} for value in row) for row in rows)
 
     def _relation(self, node: Node, names: Names) -> Row:
         self._declared[id(node)] = self._sealed
@@ -170,11 +193,15 @@ class Exposures(Flow):
         is_where = node is self._statement.get("whereClause")
         for conjunct in conjuncts(node):
             if is_where and (sublink := self._plain_sublink(conjunct)):
-                mark, count = len(self._named), len(self.found)
-                if self._compares_safely_with(sublink, names) and len(self.found) == count:
+                mark, count, first = len(self._named), len(self.found), len(self.conversions)
+                is_safe = self._compares_safely_with(sublink, names) and len(self.found) == count
+                # The subquery may become an anti-join, which tests nothing first.
+                if inner := [each for _, converted in self.conversions[first:] for each in converted]:
+                    self.conversions[first:] = [(conjunct, inner)]
+                if is_safe:
                     continue
                 value = self._outside(sublink, mark)
-            elif self._is_leakproof(conjunct, names):
+            elif self._may_stay_bare(conjunct, names, is_where=is_where):
                 continue
             else:
                 value = self._value(conjunct, names)
@@ -183,7 +210,37 @@ class Exposures(Flow):
             is_select = "op" in self._statement and (is_where or purpose == "join")
             if not (is_select and exposure.tables <= own):
                 exposure.condition = None
-            exposure.joins = _may_join(conjunct)
+            exposure.joins, exposure.copy = _may_join(conjunct), self._join_to_list(conjunct, names)
+
+    def _join_to_list(self, conjunct: Node, names: Names) -> str:
+        """The values of `unnest` or VALUES are worked out before any row is compared with them."""
+        for own, other in equated_references(conjunct):
+            columns = plain_columns(self._reference(own, names))
+            kind = self._tables[columns[0].use].comparable.get(columns[0].column) if len(columns) == 1 else None
+            if kind and self._is_listed(other, names):
+                # Under COALESCE, no other equality on that value is carried over to the table.
+                return safe_equality(quote_name(*own), f"COALESCE({quote_name(*other)})", kind)
+        return ""
+
+    def _is_listed(self, parts: list[str], names: Names) -> bool:
+        lists = [(row, self._lists[id(row)][0]) for row in names.items if id(row) in self._lists]
+        if len(parts) > 1:
+            return any([row.name, column] == parts for row, columns in lists for column in columns)
+        # A bare name could be another item's column, unless all of those are known.
+        others = [
+            self._tables.get(self._uses.get(id(row), (0,))[0]) for row in names.items if id(row) not in self._lists
+        ]
+        is_claimed = any(parts[0] in (columns or [row.name]) for row, columns in lists)
+        is_claimed &= not (names.outer and names.outer.column(parts[0]))
+        return is_claimed and all(table and parts[0] not in table.columns for table in others)
+
+    def _may_stay_bare(self, conjunct: Node, names: Names, *, is_where: bool) -> bool:
+        self._converted = []
+        if not self._is_leakproof(conjunct, names) or (self._converted and not is_where):
+            return False
+        if self._converted:
+            self.conversions.append((conjunct, self._converted))
+        return True
 
     def _expose(self, condition: Node | None, value: Value) -> Exposure:
         """What comes from outside a sealed query is a parameter in it."""
@@ -213,13 +270,20 @@ class Exposures(Flow):
             columns = plain_columns(self._column(test.get("arg", node), names))
             return bool(columns) and all(each.column in self._tables[each.use].stored for each in columns)
         if kind != "A_Expr" or "lexpr" not in test:
-            return is_constant(node)
+            return is_constant(node) and not ("TypeCast" in node and any(nodes(node, "ParamRef")))
         is_comparison = test["kind"] in ("AEXPR_OP", "AEXPR_OP_ANY", "AEXPR_OP_ALL", "AEXPR_IN")
         if not (is_comparison and ".".join(strings(test["name"])) in COMPARISONS) and "BETWEEN" not in test["kind"]:
             return False
-        operands = [test["lexpr"], *test["rexpr"].get("List", {}).get("items", [test["rexpr"]])]
+        operands = operands_of(test)
         values = [self._column(operand, names) for operand in operands if not self._is_fixed(operand)]
-        return self._are_comparable(*values)
+        constants = list(filter(is_constant, operands))
+        # Parameters can have any types if no column settles them, and a list takes that of `now()`.
+        has_clock = test["kind"] == "AEXPR_IN" and len(values) + len(constants) < len(operands)
+        if ((has_clock or not values) and any(nodes(constants, "ParamRef"))) or not self._are_comparable(*values):
+            return False
+        for column in (column for value in values for column in plain_columns(value)):
+            self._converted += conversions(test, constants, self._tables[column.use].comparable[column.column])
+        return True
 
     def _is_fixed(self, node: Node) -> bool:
         name = strings(node["FuncCall"]["funcname"]) if "FuncCall" in node else [""]

@@ -10,9 +10,10 @@ from gates.gate_talk import lines
 OBJECTS = """
 CREATE FUNCTION mine(int) RETURNS bool IMMUTABLE COST 100000 LANGUAGE plpgsql AS 'BEGIN RETURN $1 = 7; END';
 CREATE TYPE phase AS ENUM ('new', 'done');
-CREATE TABLE docs (id int PRIMARY KEY, tenant int, note text, pin text, meta json, phase phase, spot point);
+CREATE TABLE docs (id int PRIMARY KEY, tenant int, note text, pin text, meta json, phase phase, spot point,
+    big int8);
 INSERT INTO docs SELECT n, 7 + n % 2, CASE n % 2 WHEN 0 THEN (n % 5)::text ELSE '(CANARY' END, 'CANARY', '{"a": 1}',
-    'new', point(n, 1) FROM generate_series(1, 40) n;
+    'new', point(n, 1), -(n % 2) FROM generate_series(1, 40) n;
 CREATE INDEX ON docs USING gist (spot);
 CREATE TABLE tags (id int PRIMARY KEY, doc int, label text, zero int);
 INSERT INTO tags SELECT n, n, (n % 3)::text, 0 FROM generate_series(1, 30) n;
@@ -74,6 +75,10 @@ QUERIES = lines("""
     SELECT t.id, d.id FROM tags t LEFT JOIN docs d ON d.id = t.doc AND d.note::int > 1
     SELECT t.id, d.id FROM tags t LEFT JOIN docs d ON d.id = t.doc WHERE coalesce(d.note::int, 9) > 2
     SELECT t.id, d.id FROM docs d FULL JOIN tags t ON d.id = t.doc WHERE coalesce(d.note::int, 9) > 2
+    SELECT d.id, n FROM unnest(ARRAY[1, 2, 4]) WITH ORDINALITY u (id, n) LEFT JOIN docs d ON d.id = u.id
+    SELECT note FROM docs, generate_series(1, 4) AS wanted WHERE wanted = id AND note::int >= 0
+    SELECT v.x, d.id FROM docs d FULL JOIN (VALUES (0.0), (1.5)) v (x) ON d.big = v.x
+    SELECT d.id FROM docs d, unnest(ARRAY[d.note::int]) u (n) WHERE d.id = u.n
     SELECT j.doc FROM (docs JOIN tags USING (id)) j WHERE j.note::int > 2
     SELECT a.id FROM docs a JOIN docs b ON a.id = b.id + 2 WHERE a.note::int < b.note::int
     SELECT 1 FROM docs d LEFT JOIN (tags t JOIN docs e ON e.id = t.doc) ON t.id = d.id WHERE d.note::int > 1
@@ -118,10 +123,20 @@ def test_the_answer_is_that_of_a_table_without_the_hidden_rows(judges, owner, sq
         owner.execute("ANALYZE docs")
 
 
-def test_an_equality_carries_no_failing_value_to_a_hidden_row(judges, owner):
-    sql = """SELECT FROM docs d JOIN tags t ON t.doc = d.tenant
-        WHERE d.id = {} AND t.doc = (SELECT 1 / min(zero) FROM tags)"""
-    there, absent = (answer(owner, sent(judges[0], sql.format(guess))) for guess in (1, 41))
+@pytest.mark.parametrize(
+    "sql",
+    lines("""
+        SELECT FROM docs d JOIN tags t ON t.doc = d.tenant WHERE d.id = {} AND t.doc = {failing}
+        SELECT FROM docs d JOIN unnest(ARRAY[7, 8]) u (n) ON u.n = d.tenant WHERE d.id = {} AND u.n = {failing}
+        SELECT FROM docs d JOIN (VALUES ({failing})) v (n) ON v.n = d.tenant WHERE d.id = {}
+        SELECT FROM (SELECT {failing} AS u) s, LATERAL (SELECT FROM docs d, unnest(ARRAY(SELECT t FROM tags t)) u WHERE u = d.tenant AND d.id = {}) l
+        SELECT FROM docs d JOIN unnest(ARRAY['x']) u ON u.int4 = d.tenant WHERE d.id = {}
+        SELECT FROM docs d, (SELECT {failing} AS u) s, unnest(ARRAY(SELECT t FROM tags t)) u WHERE u = d.tenant AND d.id = {}
+    """),
+)
+def test_an_equality_carries_no_failing_value_to_a_hidden_row(judges, owner, sql):
+    failing = "(SELECT 1 / min(zero) FROM tags)"
+    there, absent = (answer(owner, sent(judges[0], sql.format(guess, failing=failing))) for guess in (1, 41))
     assert there == absent
 
 
@@ -132,6 +147,9 @@ def test_an_equality_carries_no_failing_value_to_a_hidden_row(judges, owner):
         ("SELECT d.* FROM tags t JOIN docs d ON d.id = t.doc WHERE t.id = 2", "Index Cond: (id = t.doc)"),
         ("SELECT d.* FROM tags t JOIN docs d ON d.id = doc WHERE lower(label) = 'x' AND note ~ 'a'", "(id = t.doc)"),
         ("SELECT d.* FROM tags t LEFT JOIN docs d ON d.id = t.doc AND d.note::int > 0", "Index Cond: (id = t.doc)"),
+        ("SELECT d.* FROM unnest('{2,4}'::int[]) u (id) JOIN docs d ON d.id = u.id", "Index Cond: (id = COALESCE"),
+        ("SELECT d.* FROM unnest('{2,4}'::int[]) wanted JOIN docs d ON id = wanted", "Index Cond: (id = COALESCE"),
+        ("SELECT d.* FROM (VALUES (2), (4)) v (n), docs d WHERE v.n = d.id", "Index Cond: (id = COALESCE"),
         ("SELECT * FROM (SELECT * FROM docs) s WHERE s.id = 2", "Index Cond: (id = 2)"),
         ("SELECT * FROM docs WHERE id IN (SELECT doc FROM tags WHERE id = 2)", "Index Cond: (id = tags.doc)"),
         ("SELECT * FROM docs WHERE meta ->> 'a' = '1' ORDER BY spot <-> point(1, 1) LIMIT 3", "Order By: (spot <->"),
@@ -169,3 +187,64 @@ def test_result_columns_keep_their_table(judges, owner, masked, sql):
         return {result.fname(n): (result.ftable(n), result.ftablecol(n)) for n in range(result.nfields)}
 
     assert origins(sent(judges[masked], sql)) == origins(sql) | ({b"pin": (0, 0)} if masked else {})
+
+
+@pytest.mark.parametrize(
+    ("types", "values", "failing"),
+    [
+        ("text", "'x'", "d.tenant = $1::int"),
+        ("text", "'x'", "d.tenant = ANY (ARRAY[$1]::int[])"),
+        ("text", "'{x}'", "d.tenant = ANY ($1::int[])"),
+        ("numeric, float8", "1e999, 1", "d.tenant IN ($1, $2)"),
+        ("text", "'x'", "$1::bool OR d.id = 0"),
+        ("oid", "1", "d.big = $1"),
+        ("oid[]", "'{1}'", "d.big = ANY ($1)"),
+        ("json[]", "ARRAY['1'::json]", "(d.id = 0 OR $1 = $1)"),
+    ],
+)
+def test_a_parameter_fails_whether_or_not_a_hidden_row_matches_a_guess(judges, owner, types, values, failing):
+    """A generic plan converts a parameter only when a row gets as far as that comparison."""
+    owner.execute("SET LOCAL plan_cache_mode = force_generic_plan")
+    for template in lines("""
+        SELECT FROM docs d WHERE {}
+        SELECT FROM docs d WHERE {} AND d.id + 0 IN (SELECT 1)
+        SELECT FROM tags t LEFT JOIN docs d ON {}
+        SELECT FROM tags t WHERE NOT EXISTS (SELECT FROM docs d WHERE d.id = t.doc AND {})
+        UPDATE docs d SET note = '' WHERE {}
+        MERGE INTO docs d USING (SELECT) s ON {} WHEN MATCHED THEN DELETE WHEN NOT MATCHED AND false THEN INSERT (id) VALUES (0)
+    """):
+        outcomes = set()
+        for guess in ("(CANARY", "wrong"):
+            sql = template.format(f"d.note = '{guess}' AND {failing}")
+            try:
+                with owner.transaction(force_rollback=True):
+                    owner.execute(sent(judges[0], f"PREPARE probe ({types}) AS {sql}"))
+                    outcomes.add(owner.execute(f"EXECUTE probe ({values})").statusmessage)
+            except psycopg.Error as error:
+                outcomes.add(error.sqlstate)
+            owner.execute("DEALLOCATE ALL")
+        assert len(outcomes) == 1, template
+
+
+@pytest.mark.parametrize(
+    ("condition", "values"),
+    [
+        ("big = $1", "0"),
+        ("(big = ANY ($1))", "'{0}'"),
+        ("$1::int < id AND (id IN ($2, 4, $1) OR big BETWEEN $2 AND '9'::int2)", "2, 6"),
+        ("id = ANY (ARRAY[$1, $2]::int[]) AND note = $3::varchar", "2, 4, '2'"),
+        ("EXISTS (SELECT FROM tags t WHERE t.doc = d.id AND t.id = $1::int AND d.note::int > 0)", "2"),
+    ],
+)
+def test_parameters_keep_their_types_and_their_rows(judges, owner, condition, values):
+    def prepared(text):
+        owner.execute(f"DEALLOCATE ALL; SET LOCAL plan_cache_mode = force_generic_plan; {text}")
+        types = owner.execute("SELECT parameter_types::text FROM pg_prepared_statements WHERE name = 'p'").fetchall()
+        return types, answer(owner, f"EXECUTE p ({values})")
+
+    owner.prepare_threshold = None
+    statements = [f"SELECT id FROM docs d WHERE {condition}", f"DELETE FROM docs d WHERE {condition} RETURNING id"]
+    through = [prepared(sent(judges[1], f"PREPARE p AS {sql}")) for sql in statements]
+    owner.execute("DELETE FROM docs WHERE tenant <> 7")
+    assert through == [prepared(f"PREPARE p AS {sql}") for sql in statements]
+    assert all(rows for _, (_, rows) in through)

@@ -15,6 +15,7 @@ from sqlgate.admission.privacy.guard import Guard
 from sqlgate.catalog.model import FIRST_USER_OID, Catalog
 from sqlgate.errors import Refusal
 from sqlgate.sql.columns import SYSTEM_COLUMNS
+from sqlgate.sql.conversions import converting
 from sqlgate.sql.exposure import Exposure, Exposures, Table
 from sqlgate.sql.extents import conjunct_extent
 from sqlgate.sql.facts import Facts, Name, RelationUse
@@ -92,10 +93,15 @@ class Barriers:
             self._fenced = self._filtered
             self._opaque = defaultdict(set, {key: set(tables[key].columns) for key in self._filtered})
             return
+        source, conversions = self._pins.source, exposures.conversions[:_MAX_GUARDED]
+        spans = [(conjunct_extent(self._pins.sql, source, conjunct), each) for conjunct, each in conversions]
+        converted = [Edit(span.end, span.end, [converting(each)]) for span, each in spans if span]
+        if len(converted) < len(exposures.conversions):
+            self._fenced |= self._filtered
         guarded: list[tuple[Exposure, Span]] = []
         bare = []
         for exposure in exposures.found:
-            may_guard = len(guarded) < _MAX_GUARDED and (locks_rows or not exposure.joins)
+            may_guard = len(guarded) < _MAX_GUARDED and (locks_rows or exposure.copy or not exposure.joins)
             if may_guard and (span := self._span(exposure)):
                 guarded.append((exposure, span))
             else:
@@ -106,7 +112,9 @@ class Barriers:
             guarded = [(exposure, span) for exposure, span in guarded if self._unfenced(exposure)]
         for exposure, (start, end) in guarded:
             tests = " AND ".join(self._test(*self._uses[key]) or "" for key in self._unfenced(exposure))
-            self.edits += [Edit(start, start, [f" CASE WHEN {tests} THEN ("], order=-1), Edit(end, end, [") END "])]
+            opening = f" {exposure.copy} AND" * bool(exposure.copy) + f" CASE WHEN {tests} THEN ("
+            self.edits += [Edit(start, start, [opening], order=-1), Edit(end, end, [") END "])]
+        self.edits += converted
 
     def _is_built_in(self, parts: list[str]) -> bool:
         return all(

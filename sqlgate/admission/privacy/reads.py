@@ -148,7 +148,8 @@ class Substitution:
             return []
         merges = any(join.get("isNatural") or "usingClause" in join for join in joins)
         own = safe_columns(use, self._guard, self._catalog, alone=len(items) == 1 or not merges)
-        return safe_copies(select.get("whereClause"), self._source, own, lambda _: None) if items else []
+        types = comparable_columns(self._guard, self._catalog)
+        return safe_copies(select.get("whereClause"), self._source, own, lambda _: None, types) if items else []
 
     def _copy(self, first: int, after: int) -> Edit:
         relation = self._guard.relation

@@ -6,7 +6,7 @@ repeated in front, for the sake of indexes and hash joins.
 
 import re
 from collections.abc import Iterator
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from sqlgate.admission.pins import Pins
 from sqlgate.admission.privacy.barriers import comparable_columns
@@ -16,11 +16,9 @@ from sqlgate.catalog.model import Catalog
 from sqlgate.sql.columns import SYSTEM_COLUMNS
 from sqlgate.sql.extents import conjunct_extent
 from sqlgate.sql.facts import RelationUse
-from sqlgate.sql.grammar import Node, quote_name, strings
-from sqlgate.sql.leakproof import ColumnFinder, Pieces, conjuncts, safe_copies
+from sqlgate.sql.grammar import Node, quote_name
+from sqlgate.sql.leakproof import ColumnFinder, Pieces, conjuncts, equated_references, safe_copies, safe_equality
 from sqlgate.sql.rewrite import Edit
-
-_EQUALS: Final = "OPERATOR(pg_catalog.=)"
 
 
 class _Join(NamedTuple):
@@ -83,7 +81,8 @@ class TargetFilter:
         """A column of a subquery, a CTE or a function may be an expression that fails. Were it worked out only for
         the rows that pass another comparison, its error would tell of a hidden row. So a join to one stands alone."""
         own = safe_columns(self._use, self._guard, self._catalog, alone=True)
-        safe = safe_copies(condition, self._source, own, self._joined)
+        is_where = "mergeWhenClauses" not in self._statement
+        safe = safe_copies(condition, self._source, own, self._joined, self._comparable, is_where=is_where)
         relation = self._guard.relation
         key = self._catalog.linked_columns("key", relation, relation)
         telling = [name for name in key if not re.search(rf"(?<!\w){re.escape(name)}(?!\w)", self._condition)]
@@ -94,20 +93,13 @@ class TargetFilter:
 
     def _joins(self, condition: Node) -> Iterator[_Join]:
         alias, columns = self._use.alias, {*self._guard.relation.column_names, *SYSTEM_COLUMNS}
-        for test in (conjunct.get("A_Expr", {}) for conjunct in conjuncts(condition)):
-            sides = [strings(test.get(side, {}).get("ColumnRef", {}).get("fields", [])) for side in ("lexpr", "rexpr")]
-            if all(sides) and test["kind"] == "AEXPR_OP" and strings(test["name"]) == ["="]:
-                for own, other in (sides, sides[::-1]):
-                    is_other = len(other) == 2 or (len(other) == 1 and other[0] not in columns)
-                    is_own = own[:-1] in ([], [alias]) and own[-1] in self._comparable
-                    if is_own and is_other and other[0] != alias and other[-1] != "*":
-                        yield _Join(own[-1], other)
+        for own, other in (pair for conjunct in conjuncts(condition) for pair in equated_references(conjunct)):
+            is_other = other[0] != alias and (len(other) == 2 or (len(other) == 1 and other[0] not in columns))
+            if is_other and own[:-1] in ([], [alias]) and own[-1] in self._comparable:
+                yield _Join(own[-1], other)
 
     def _own(self, join: _Join) -> str:
         return quote_name(self._use.alias, join.own)
 
     def _equality(self, own: str, join: _Join) -> str:
-        other = quote_name(*join.other)
-        if self._catalog.types[self._comparable[join.own]].name == "int8":
-            other = f"({other} OPERATOR(pg_catalog.+) 0)"  # no OID, to which the target's value might fail to be cast
-        return f" AND {own} {_EQUALS} {other}"
+        return f" AND {safe_equality(own, quote_name(*join.other), self._comparable[join.own])}"
