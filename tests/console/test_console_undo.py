@@ -4,6 +4,7 @@ import re
 
 import pytest
 from console_support import HOSTILE, POLICY, Console, operator_actions
+from support.waiting import eventually
 
 MASKED = """
 [agents.masked]
@@ -27,8 +28,9 @@ def browser(gate):
 def preview(browser, **search):
     """Follows the link of the ledger's latest match."""
     client, home = browser
-    found = client.get(home.url.join("ledger"), params=search)
-    return client.get(home.url.join(re.search(r'href="(undo\?[^"]+)"', found.text)[1]))
+    ledger = home.url.join("ledger")
+    link = eventually(lambda: re.search(r'href="(undo\?[^"]+)"', client.get(ledger, params=search).text))
+    return client.get(home.url.join(link[1]))
 
 
 def press(browser, page, **changed):

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support.waiting import eventually
 
 POLICY = """
 [agents.a]
@@ -74,6 +75,7 @@ def test_any_statement_of_a_transaction_names_it(gate):
     with gate.connect("a") as agent, agent.transaction():
         agent.execute("SELECT 1")
         agent.execute("UPDATE tickets SET body = 'in a block' WHERE id = 20")
+    eventually(lambda: gate.ledger("--agent", "a")[-1]["sql"] == "COMMIT")
     statements = gate.ledger("--agent", "a")[-4:]
     assert [row["sql"].split()[0] for row in statements] == ["BEGIN", "SELECT", "UPDATE", "COMMIT"]
     for row in statements:
