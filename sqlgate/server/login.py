@@ -87,6 +87,9 @@ class LoginHandler:
             self._turn_away(hello, "57014", "the login took too long")
         except ConnectionError:
             pass  # a port probe, or psql going off to ask for the password
+        except Exception:
+            log.exception("a login failed")
+            self._turn_away(hello, "XX000", "internal error in sqlgate")
 
     async def _cancel(self, request: CancelRequest) -> None:
         try:

@@ -32,8 +32,9 @@ def _powers(needs: Needs, survey: Survey) -> Iterator[str]:
     if "SUPERUSER" in survey.attributes:
         yield "is a superuser"
         return
-    if survey.attributes:
-        yield f"has {', '.join(survey.attributes)}"
+    needed = ["BYPASSRLS"] * needs.must_bypass_row_security(survey)
+    if attributes := [attribute for attribute in survey.attributes if attribute not in needed]:
+        yield f"has {', '.join(attributes)}"
     if reaching := [role for role in survey.built_in_roles if role in _SERVER_ROLES]:
         yield f"reaches the server's files or programs through {', '.join(reaching)}"
     if "pg_database_owner" in survey.built_in_roles:

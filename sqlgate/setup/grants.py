@@ -43,6 +43,9 @@ def _login_role(needs: Needs, survey: Survey, role: str) -> Iterator[str]:
         yield f"CREATE ROLE {role} LOGIN;"
     on_database = "CONNECT, TEMPORARY" if needs.temporary_tables else "CONNECT"
     yield f"GRANT {on_database} ON DATABASE {_name(survey.database)} TO {role};"
+    if needs.must_bypass_row_security(survey) and "BYPASSRLS" not in survey.attributes:
+        yield "-- To keep the changed rows of tables with row security, while every agent has a `database_role`:"
+        yield f"-- ALTER ROLE {role} BYPASSRLS;"
 
 
 def _agent_role(wanted: AgentRole, login_role: str) -> Iterator[str]:

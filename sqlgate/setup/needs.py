@@ -35,6 +35,10 @@ class Needs:
         self.ownership: set[int] = set()
         """Postgres lets only an owner alter or drop."""
         self.temporary_tables = False
+        agents = policy.agents.values()
+        self._reads_for_roles = (
+            names is None and all(a.database_role for a in agents) and any(a.needs_rows for a in agents)
+        )
         for agent in map(policy.agent, policy.agents if names is None else names):
             permissions = Permissions(agent, catalog)
             self._add_tables(permissions)
@@ -43,6 +47,11 @@ class Needs:
             self._add_conditions(agent)
             self._add_filtered_views(permissions)
             self._add_creation(agent)
+
+    def must_bypass_row_security(self, survey: Survey) -> bool:
+        """To read the rows that agents changed. Only if each has a role of its own, and so does not bypass it too."""
+        written = (oid for oid, privileges in self.relations.items() if privileges - {"SELECT"})
+        return self._reads_for_roles and not survey.row_secured.isdisjoint(written)
 
     def surplus(self, survey: Survey) -> dict[int, set[str]]:
         """What the role holds, and does not need, on the tables that it does not own."""

@@ -11,6 +11,7 @@ import psycopg
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from jwt.algorithms import get_default_algorithms
+from support.stores import store_database
 from support.waiting import eventually
 from tenants import column, refusal
 
@@ -78,8 +79,13 @@ def token(algorithm="HS256", key=None, **changes):
 
 @pytest.fixture(scope="module")
 def gate(docs, start_module_gate):
-    with Issuer() as issuer:
-        yield start_module_gate(POLICY.format(url=issuer.url, secret=SECRET))
+    """With a shared store, where the other tests of claims have a local one."""
+    with Issuer() as issuer, store_database(docs.server) as store:
+        gate = start_module_gate(
+            POLICY.format(url=issuer.url, secret=SECRET), env={"SQLGATE_STORE": store, "SQLGATE_STORE_TIMEOUT": "30s"}
+        )
+        yield gate
+        gate.stop()
 
 
 @pytest.fixture

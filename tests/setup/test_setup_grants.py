@@ -167,3 +167,13 @@ def test_a_role_is_proposed_for_each_agent(grants, shop, role):
     assert f'database_role = "{role}_reader"' in script
     may = "SELECT has_table_privilege(%s, 'customers', 'UPDATE')"
     assert [shop.value(may, [f"{role}_{agent}"]) for agent in ("reader", "writer")] == [False, True]
+
+
+def test_bypassing_row_security_is_advised_only_while_every_agent_has_a_role(apply, grants, shop, role):
+    shop.run("ALTER TABLE tickets ENABLE ROW LEVEL SECURITY")
+    policy = f'[agents.a]\ndatabase_role = "{role}_a"\ntables.tickets = ["select", "update"]\n'
+    apply(policy)
+    advice = f'ALTER ROLE "{role}" BYPASSRLS'
+    assert advice in grants(policy).stdout and advice not in grants(policy + "[agents.b]").stdout
+    shop.run(advice, admin=True)
+    assert "BYPASSRLS" not in grants(policy).stderr and "BYPASSRLS" in grants(policy + "[agents.b]").stderr

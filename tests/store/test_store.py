@@ -16,7 +16,7 @@ from support.waiting import eventually
 
 from sqlgate.store import link, local
 from sqlgate.store.keyring import Keyring
-from sqlgate.store.model import BUCKETS_PER_WINDOW
+from sqlgate.store.model import BUCKETS_PER_WINDOW, Credential, budget_key, budget_share, new_credential_id
 from sqlgate.store.store import Store, StoreError
 from sqlgate.store.waiting import bridged
 
@@ -444,3 +444,27 @@ def test_a_bad_url_is_named_without_its_password(folder, url):
     with pytest.raises(StoreError, match=r"^store: ") as refused:
         Store(Site(folder, url))
     assert "hunter2" not in str(refused.value)
+
+
+def test_a_credential_with_claims_is_kept_whole_and_never_searched_for(store):
+    store.add_indexes()
+    own = Credential(new_credential_id(is_addressed=True), "bot", b"k", b"s", NOW, None, False, True, ("orders",))
+    own = replace(own, claims={"tenant": 7, "name": "\u00e9'"})
+    for _ in range(2):
+        store.put_credential(own, durably=False, may_exist=True)
+    plain = store.add_credential("other", b"k", b"s", NOW, None)
+    assert store.credentials_by_id([own.id]) == [own]
+    assert store.newest_credentials("bot", 5) == store.valid_keys("bot", NOW) == []
+    assert [key[0] for key in store.valid_keys("other", NOW)] == [plain]
+    assert store.agents_with_credentials() == {"bot", "other"}
+
+
+def test_shares_of_a_budget_are_apart_and_are_deleted_once_expired(store):
+    keys = [budget_key("delete", table, budget_share("tenant", value)) for table in (None, "t") for value in "78"]
+    for amount, key in enumerate([*keys, "delete"], 1):
+        reserve(store, amount, amount, key=key)
+    assert [store.most_spent("bot", key, 60, NOW) for key in ("delete", "delete:t", "update")] == [2, 4, 0]
+    store.delete_expired_shares("bot", 60, NOW + 30)
+    assert store.spent("bot", keys[0], 60, NOW) == 1
+    store.delete_expired_shares("bot", 60, NOW + 120)
+    assert [store.spent("bot", key, 60, NOW) for key in (*keys, "delete")] == [0, 0, 0, 0, 5]
