@@ -1,13 +1,16 @@
 """`sqlgate agent`: credentials and freezes."""
 
+import json
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import click
 
+from sqlgate.cli import mcp
 from sqlgate.cli.common import (
     claim_option,
     config_option,
@@ -38,20 +41,58 @@ def agent() -> None:
     """Mint and revoke credentials; freeze agents."""
 
 
+def _credential_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The arguments of `_mint`."""
+    options = (
+        click.argument("name"),
+        click.option(
+            "--ttl",
+            metavar="DURATION",
+            callback=parsed_by(units.parse_duration),
+            help="Expire after this long, such as 1h.  [default: never]",
+        ),
+        click.option("--host", metavar="HOST[:PORT]", help="Where the agent reaches the gate.  [default: listen]"),
+        click.option("--read-only", is_flag=True, help="Allow no change, whatever the policy does."),
+        click.option("--table", "tables", metavar="TABLE", multiple=True, help="Only this table. Repeatable."),
+        claim_option("A claim that the policy lists for the agent."),
+        config_option,
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
 @agent.command()
-@click.argument("name")
-@click.option(
-    "--ttl",
-    metavar="DURATION",
-    callback=parsed_by(units.parse_duration),
-    help="Expire after this long, such as 1h.  [default: never]",
-)
-@click.option("--host", metavar="HOST[:PORT]", help="Where the agent reaches the gate.  [default: listen]")
-@click.option("--read-only", is_flag=True, help="Allow no change, whatever the policy does.")
-@click.option("--table", "tables", metavar="TABLE", multiple=True, help="Only this table. Repeatable.")
-@claim_option("A claim that the policy lists for the agent.")
-@config_option
-def url(
+@_credential_options
+def url(**options: Any) -> None:
+    """Mint a credential and print its connection URL.
+
+    The password is shown only this once. Earlier credentials stay valid.
+    """
+    click.echo(_mint(**options))
+
+
+@agent.command("mcp-config")
+@_credential_options
+def mcp_config(**options: Any) -> None:
+    """Mint a credential and print the JSON that an MCP client needs.
+
+    Claude Code, Claude Desktop and Cursor all take it.
+    """
+    # A desktop application has no shell's PATH. With -P, its working directory cannot supply modules.
+    server = {
+        "command": sys.executable,
+        "args": ["-P", "-m", "sqlgate", "mcp"],
+        "env": {mcp.URL_VARIABLE: _mint(**options)},
+    }
+    click.echo(json.dumps({"mcpServers": {"sqlgate": server}}, indent=2))
+    note("Add this to .mcp.json (Claude Code), claude_desktop_config.json (Claude Desktop) or .cursor/mcp.json.")
+    note("It holds the agent's password: keep it out of version control.")
+    if not mcp.has_extra():
+        note(mcp.NEEDS_EXTRA)
+
+
+def _mint(
     name: str,
     ttl: float | None,
     host: str | None,
@@ -59,11 +100,7 @@ def url(
     tables: tuple[str, ...],
     claims: dict[str, str],
     config: Path,
-) -> None:
-    """Mint a credential and print its connection URL.
-
-    The password is shown only this once. Earlier credentials stay valid.
-    """
+) -> str:
     policy = load(config).policy
     checked, address = credentials.checked_claims(policy, name, claims), credentials.gate_address(policy, host)
     names = narrowed_tables(policy, name, tables)
@@ -81,7 +118,7 @@ def url(
         tables=names,
         **({"claims": claims} if claims else {}),
     )
-    click.echo(minted.url(policy, address))
+    return minted.url(policy, address)
 
 
 @agent.command("list")

@@ -19,6 +19,7 @@ COMMANDS = {
     "serve": ("cli.serve", "serve", "Run the gate."),
     "doctor": ("cli.doctor", "doctor", "Try the whole path, and say what to fix."),
     "agent": ("cli.agent", "agent", "Mint and revoke credentials; freeze agents."),
+    "mcp": ("cli.mcp", "mcp", "Serve an agent's tools over MCP."),
     "check": ("cli.check", "check", "Judge a statement without running it."),
     "threshold": ("cli.limits", "threshold", "List and change limits per transaction or result."),
     "budget": ("cli.limits", "budget", "List and change limits per rolling window."),
