@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from sqlgate.admission import copies, settings, tables
 from sqlgate.admission.calls import Calls, Resolved
-from sqlgate.admission.permissions import ROW_CHANGES, Permissions, table_limits
+from sqlgate.admission.permissions import ROW_CHANGES, Permissions, charged_budgets, table_limits
 from sqlgate.admission.privacy.quoting import deferred_quoting, quoting
 from sqlgate.admission.privacy.rewriter import Rewriter
 from sqlgate.admission.risk import NO_RISK, Risk
@@ -178,7 +178,7 @@ def with_limits_on(permissions: Permissions, effects: Effects, named: list[Relat
         return min(found, key=lambda limit: limit.amount, default=Limit(quantity, UNLIMITED))
 
     spent: tuple[Quantity, ...] = ("select", "bytes") if spends else ()
-    budgets = [limit for quantity in spent for limit in table_limits(permissions.agent.budgets, quantity, names)]
+    budgets = [limit for quantity in spent for limit in charged_budgets(permissions.agent, quantity, names)]
     return replace(effects, rows=tightest("select"), size=tightest("bytes"), budgets=tuple(budgets))
 
 

@@ -10,7 +10,7 @@ from sqlgate.admission.privacy.guard import Guard
 from sqlgate.admission.privacy.hidden_columns import HiddenColumns
 from sqlgate.admission.privacy.rules import Rules, rules_for
 from sqlgate.admission.privacy.views import with_views
-from sqlgate.admission.verdict import Limit
+from sqlgate.admission.verdict import UNLIMITED, Limit
 from sqlgate.catalog.model import Catalog, Function, Relation
 from sqlgate.catalog.overlay import overlaid
 from sqlgate.catalog.reach import Reach, Use
@@ -229,6 +229,12 @@ def side_effects(agent: Agent, lineage: Sequence[tuple[str, str]]) -> set[str]:
 def may_cause(agent: Agent, lineage: Sequence[tuple[str, str]]) -> set[str]:
     """The changes that may be found in a table afterwards, whoever made them."""
     return _indexed(agent).tables.on(lineage) | side_effects(agent, lineage)
+
+
+def charged_budgets(agent: Agent, quantity: str, names: Collection[tuple[str, str]]) -> list[Limit]:
+    """With the overall one even if it has no limit, since its use is still shown."""
+    found = table_limits(agent.budgets, quantity, names)
+    return found if agent.budgets.limit(quantity) is not None else [*found, Limit(quantity, UNLIMITED)]
 
 
 def table_limits(limits: Thresholds, quantity: str, names: Collection[tuple[str, str]]) -> list[Limit]:

@@ -189,7 +189,7 @@ def allow_writes(name: str, credential_id: str | None, config: Path) -> None:
 
 
 def _announce_freeze(policy: Policy, store: Store, name: str) -> None:
-    hook, body = policy.webhook, webhook.payload("freeze", name, "frozen by an operator")
+    hook, body = policy.webhook, webhook.payload(policy.console, "freeze", name, "frozen by an operator")
     if hook and not webhook.deliver(hook.url, webhook.secret(hook, store), body, webhook.RETRY_SECONDS[:2]):
         note("The webhook did not take the announcement. The freeze stands.")
 

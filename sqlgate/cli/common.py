@@ -8,6 +8,8 @@ from typing import Any
 
 import click
 
+from sqlgate.text import visible
+
 _CONFIG = "sqlgate.config"
 _UNWRAPPED = 1_000_000  # columns
 
@@ -52,9 +54,7 @@ def state_dir_of(config: Path) -> Path:
 
 def printable(text: str) -> str:
     """Escapes what could steer a terminal or reorder a line: control, bidi and other invisible characters."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return visible(text)
 
 
 def note(text: str) -> None:

@@ -14,6 +14,7 @@ import click
 from sqlgate.cli.common import claim_option, config_option, note, state_dir_of
 from sqlgate.errors import SqlgateError
 from sqlgate.ledger.history import ColumnFilter, Filter
+from sqlgate.ledger.operations import OPERATIONS
 from sqlgate.ledger.records import Outcome
 from sqlgate.ledger.rows import EPOCH, MICROSECOND
 from sqlgate.policy.names import parse_column
@@ -122,6 +123,7 @@ def filter_options(command: Command) -> Command:
     @click.option("--column", type=column, metavar="TABLE.COLUMN", help="Reading or writing this column.")
     @click.option("--row", metavar="TABLE:KEY", help="Of the transactions that changed this row, such as orders:5.")
     @click.option("--outcome", "outcomes", type=click.Choice(get_args(Outcome)), multiple=True, help="Repeatable.")
+    @click.option("--operation", type=click.Choice(OPERATIONS), help="Asking for this, or doing it in any way.")
     @click.option("--rule", metavar="GLOB", help="Decided by this rule.")
     @click.option("--text", help="With this in the SQL, parameters or reason, in any case.")
     @click.option("--events", is_flag=True, help="Add logins, policy and schema changes, and operator actions.")

@@ -12,6 +12,7 @@ from sqlgate.cli.evidence import progress, verified
 from sqlgate.cli.ledger_options import filter_options, own_policy, state_option
 from sqlgate.errors import SqlgateError
 from sqlgate.ledger.history import Filter
+from sqlgate.ledger.verify import ChainReport
 from sqlgate.replay.selection import Selection
 from sqlgate.replay.timeline import Narrator, reads_from, timeline
 
@@ -74,14 +75,24 @@ def replay(
     elif against is not None:
         found |= _rerun(state_dir, against, commit, is_copy, selection, as_json)
     elif html is not None:
-        from sqlgate.console.report import write_report
-
-        with progress(state_dir, "Reading") as advance:
-            write_report(html, state_dir, selection, reports, advance)
-        note(f"Wrote {html}.")
+        found |= _report(state_dir, html, selection, reports, public_key)
     else:
         _tell(state_dir, selection, reads, as_json)
     sys.exit(found)
+
+
+def _report(state_dir: Path, output: Path, wanted: Selection, reports: list[ChainReport], key: Path | None) -> bool:
+    from sqlgate.console.report import write_report
+
+    owner = own_policy(state_dir)
+    with progress(state_dir, "Reading") as advance:
+        summary = write_report(output, state_dir, wanted, reports, advance, owner.agents if owner else (), key)
+    note(f"Wrote {output}.")
+    if summary.unproven.total:
+        note(f"Warning: {summary.unproven.total:,} entries are unproven. The report lists them apart.")
+    if damage := summary.proof.damage:
+        note(f"Warning: some of the ledger could not be read: {damage}")
+    return damage is not None
 
 
 def _tell(state_dir: Path, wanted: Selection, reads: int, as_json: bool) -> None:

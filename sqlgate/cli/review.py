@@ -76,6 +76,7 @@ def show(request_id: str, everything: bool, as_json: bool, config: Path) -> None
     lines = [
         *((key, row[key]) for key in ("id", "agent", "status", "created", "expires")),
         ("decided by", row["decided_by"]),
+        ("withdrawn by", row.get("withdrawn_by")),
         ("rejected because", row["rejection_reason"]),
         ("held because", row["why"]),
         ("asked again as", row.get("again")),
@@ -124,6 +125,18 @@ def approve(request_id: str, approver: str, code: str | None, config: Path) -> N
 def reject(request_id: str, approver: str, reason: str, config: Path) -> None:
     """Refuse the statements, until the decision expires."""
     _decide(config, request_id, False, approver, reason=reason)
+
+
+@review.command()
+@_request_argument
+@_approver_option
+@config_option
+def withdraw(request_id: str, approver: str, config: Path) -> None:
+    """Take back an approval that has not been used."""
+    policy = without_agents(config)
+    with Store(policy) as store:
+        request = approvals.withdraw(store, policy.state_dir, request_id, approver)
+    click.echo(f"The approval of {request.id} is withdrawn.")
 
 
 @review.command()

@@ -31,10 +31,7 @@ def serve(workers: int, config: Path) -> None:
     log_to_stderr()
     gc.disable()  # until the gate is up: nearly all that it makes by then is kept
     loaded = load(config)
-    companions: dict[str, serving.Job] = {}
-    if loaded.policy.console:
-        companions["the console"] = partial(_run_console, loaded.path)
-    uvloop.run(serving.serve(loaded, workers, _advise, companions))
+    uvloop.run(serving.serve(loaded, workers, _advise, partial(_run_console, loaded.path)))
 
 
 def _run_console(config: Path) -> None:

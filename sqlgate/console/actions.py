@@ -16,12 +16,15 @@ def known_agents(site: Site, store: Store) -> list[str]:
 
 
 def decide(site: Site, store: Store, operator: str, form: Mapping[str, str]) -> str:
+    if form.get("action") == "withdraw":
+        request = approvals.withdraw(store, site.state_dir, form.get("request", ""), operator)
+        return f"The approval of {request.agent}'s request {request.id} is withdrawn."
     approve = _choice(form, "approve", "reject")
     request_id, code, reason = form.get("request", ""), form.get("code"), form.get("reason", "")
     request = approvals.decide(
         store, site.state_dir, request_id, approve, operator, policy=site.policy(), code=code, reason=reason
     )
-    return f"Request {request.id} is {'approved' if approve else 'rejected'}."
+    return f"Request {request.id} of {request.agent} is {'approved' if approve else 'rejected'}."
 
 
 def change_access(site: Site, store: Store, operator: str, form: Mapping[str, str]) -> str:
@@ -38,7 +41,7 @@ def change_access(site: Site, store: Store, operator: str, form: Mapping[str, st
             freezing.freeze(store, site.state_dir, agent, operator=operator)
     finally:
         if agent in store.frozen() and (hook := site.policy().webhook):
-            body = webhook.payload("freeze", agent, f"frozen by {operator}")
+            body = webhook.payload(site.settings, "freeze", agent, f"frozen by {operator}")
             site.announcer.announce(hook.url, webhook.secret(hook, store), body)
     return f"{agent} is frozen."
 

@@ -2,25 +2,28 @@
 
 import logging
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from itertools import islice, takewhile
+from operator import attrgetter
 from pathlib import Path
 from threading import Thread
 
 import prometheus_client as prometheus
 
-from sqlgate.console.summary import shortened
+from sqlgate.console.listing import Entry, Listing, is_change, is_refusal
 from sqlgate.errors import SqlgateError
 from sqlgate.ledger.history import POLL_SECONDS, Filter, tail
 from sqlgate.ledger.layout import Layout
-from sqlgate.ledger.reader import ChainReader, Line
+from sqlgate.ledger.proof import Proof, ProvingReader
+from sqlgate.ledger.reader import Line
 from sqlgate.ledger.records import Statement
-from sqlgate.ledger.rows import Row, StatementRow, timestamp
+from sqlgate.ledger.rows import StatementRow, timestamp
 
 log = logging.getLogger(__name__)
-RECENT = 50
+RECENT = 200
+_READ_AT_START = 2000
 _RETRY_SECONDS = 5
 _LINES_PER_TURN = 10_000
 _ADMISSION_MICROS = (5, 10, 25, 50, 100, 250, 500, 1e3, 2500, 5e3, 1e4, 25e3, 5e4, 1e5, 1e6)
@@ -31,7 +34,9 @@ class Feed:
 
     def __init__(self, state_dir: Path, registry: prometheus.CollectorRegistry) -> None:
         self.started = time.time()
-        self.recent: deque[Row] = deque(maxlen=RECENT)
+        self.proof = Proof()
+        self._recent: dict[tuple[str, str], Listing] = {}
+        """By group and outcome, so that no amount of reading pushes out a refusal."""
         self.outcomes: Counter[str] = Counter()
         self.problems: dict[str, str] = {}
         self._state_dir = state_dir
@@ -52,6 +57,12 @@ class Feed:
         for follow in (self._follow_outcomes, self._follow_admissions):
             Thread(target=self._keep_up, args=(follow,), daemon=True).start()
 
+    def recent(self, group: str = "", outcome: str = "") -> list[Entry]:
+        """Newest first. The groups are `refused`, `changed` and `other`."""
+        kinds = self._recent.copy().items()
+        listings = (each for key, each in kinds if group in ("", key[0]) and outcome in ("", key[1]))
+        return sorted((entry for each in listings for entry in each.entries()), key=attrgetter("time"), reverse=True)
+
     def _keep_up(self, follow: Callable[[int], None]) -> None:
         since, logged = self.started, ""
         while True:
@@ -67,21 +78,25 @@ class Feed:
             del self.problems[follow.__name__]
 
     def _follow_outcomes(self, since: int) -> None:
-        self.recent.clear()
-        began = timestamp(since)
-        for row in tail(self._state_dir, Filter(), RECENT, follow=True):
-            self.recent.append(shortened(row))
-            if isinstance(row, StatementRow) and row.time >= began:
-                self.outcomes[row.outcome] += 1
+        began, earlier = timestamp(since), 0 if self._recent else _READ_AT_START
+        for row in tail(self._state_dir, Filter(), earlier, True, self.proof):
+            if not isinstance(row, StatementRow):
+                continue
+            group = "refused" if is_refusal(row) else "changed" if is_change(row) else "other"
+            if (key := (group, row.outcome)) not in self._recent:
+                self._recent[key] = Listing(self.proof, first=0, latest=RECENT)
+            is_new = self._recent[key].add(row)
+            if row.time >= began:
+                self.outcomes[row.outcome] += is_new or group != "refused"
                 self._decisions.labels(row.agent, row.outcome, row.rule).inc()
 
     def _follow_admissions(self, since: int) -> None:
         layout = Layout(self._state_dir)
-        chains: dict[str, tuple[ChainReader, Generator[Line | None, None, None]]] = {}
+        chains: dict[str, tuple[ProvingReader, Generator[Line | None, None, None]]] = {}
         with ExitStack() as stack:
             while True:
                 for chain in layout.segments().keys() - chains.keys():
-                    reader = ChainReader(layout, chain)
+                    reader = ProvingReader(layout, chain, Proof())
                     chains[chain] = (
                         reader,
                         stack.enter_context(closing(reader.lines(reader.segment_at(since)))),

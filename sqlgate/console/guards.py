@@ -11,6 +11,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _LONGEST_FORM = 8192
+_FOR_MACHINES = ("/metrics", "/healthz")
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'self'; form-action 'self'; "
     "base-uri 'none'; frame-ancestors 'none'",
@@ -32,7 +33,9 @@ class Guard:
 
         headers, app = Headers(scope=scope), self._app
         host, origin = headers.get("host", ""), headers.get("origin")
-        if not self._answers_to(host):
+        # The check is against DNS rebinding, which takes a browser, and a page cannot make one drop this header.
+        is_scrape = scope["path"] in _FOR_MACHINES and "accept-language" not in headers
+        if not (is_scrape or self._answers_to(host)):
             app = PlainTextResponse("Unknown host name: add it to `hosts` under [console].\n", 421)
         elif origin not in (None, f"http://{host}", f"https://{host}"):
             app = PlainTextResponse("The console takes no requests from other sites.\n", 403)

@@ -6,9 +6,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from sqlgate.console.site import Site
 from sqlgate.errors import SqlgateError
 from sqlgate.ledger.checkpoints import read_head
-from sqlgate.ledger.files import Busy, locked
 from sqlgate.ledger.layout import Layout, reading
 from sqlgate.ledger.reader import ChainReader
 from sqlgate.wire.startup import GSSENC_REQUEST
@@ -57,32 +57,28 @@ def _lag(reader: ChainReader, segments: list[int]) -> Lag:
                 if not line.endswith(b"\n"):
                     break
                 if not records:
-                    age = time.time() - reader.decode((segment, head.seq + 1, line)).at / 1e6
+                    age = abs(time.time() - reader.decode((segment, head.seq + 1, line)).at / 1e6)  # it may be forged
                 records += 1
-    return Lag(reader.chain, records, max(age, 0.0))
+    return Lag(reader.chain, records, age)
 
 
-def problems(state_dir: Path, gate_address: tuple[str, int]) -> list[str]:
+def problems(site: Site) -> list[str]:
     """Anyone may ask, so these name no path and quote no record."""
-    if not gate_answers(gate_address):
-        return ["the gate is not accepting connections"]
+    found = [] if gate_answers(site.gate_address) else ["the gate is not accepting connections"]
+    if site.verifier.problem:
+        return [*found, "the ledger does not verify: run `sqlgate ledger verify`"]
+    return found or ledger_problems(site.state_dir)
+
+
+def ledger_problems(state_dir: Path) -> list[str]:
     try:
         found = [
             f"the ledger is stuck: chain {lag.chain} has had unsigned records for {lag.seconds:.0f} seconds"
             for lag in lags(state_dir)
-            if lag.seconds > STUCK_SECONDS and _has_writer(Layout(state_dir), lag.chain)
+            if lag.seconds > STUCK_SECONDS
         ]
         if shutil.disk_usage(state_dir).free < _LEAST_FREE_BYTES:
             found.append("the ledger's disk is full")
     except (SqlgateError, OSError):
         return ["the ledger cannot be read: run `sqlgate ledger verify`"]
     return found
-
-
-def _has_writer(layout: Layout, chain: str) -> bool:
-    """A worker that crashed and was not started again leaves unsigned records for good."""
-    try:
-        with locked(layout.lock(chain), wait=False):
-            return False
-    except Busy:
-        return True

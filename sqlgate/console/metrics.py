@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 
 from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.registry import Collector
@@ -9,6 +10,7 @@ from prometheus_client.registry import Collector
 from sqlgate.console import health
 from sqlgate.console.budget_use import current_use
 from sqlgate.console.site import Site
+from sqlgate.ledger.files import Damage
 from sqlgate.store.store import Store
 from sqlgate.trust.approvals import status_of
 
@@ -30,10 +32,14 @@ class Gauges(Collector):
     def _ledger(self) -> Iterator[Gauge]:
         records = Gauge("sqlgate_ledger_unsigned_records", "Records not yet signed.", labels=["chain"])
         age = Gauge("sqlgate_ledger_lag_seconds", "The age of the oldest unsigned record.", labels=["chain"])
-        for lag in health.lags(self._site.state_dir):
-            records.add_metric([lag.chain], lag.records)
-            age.add_metric([lag.chain], lag.seconds)
+        with suppress(Damage):  # `sqlgate_ledger_verified` says so
+            for lag in health.lags(self._site.state_dir):
+                records.add_metric([lag.chain], lag.records)
+                age.add_metric([lag.chain], lag.seconds)
         yield from (records, age)
+        if finding := self._site.verifier.latest:
+            yield Gauge("sqlgate_ledger_verified", "1 if the whole ledger last verified.", int(not finding.problem))
+            yield Gauge("sqlgate_ledger_checked_timestamp_seconds", "When that check began.", finding.at)
 
     def _agents(self, store: Store) -> Iterator[Gauge]:
         policy, frozen_agents = self._site.policy(), store.frozen()
@@ -41,8 +47,8 @@ class Gauges(Collector):
         limit = Gauge("sqlgate_budget_limit", "Rows, bytes or a sum allowed per window.", labels=_BUDGET_LABELS)
         for use in current_use(policy, store):
             labels = (use.agent, use.quantity, use.table)
+            spent.add_metric(labels, float(use.spent))
             if use.limit is not None:
-                spent.add_metric(labels, float(use.spent))
                 limit.add_metric(labels, float(use.limit))
         frozen = Gauge("sqlgate_agent_frozen", "1 if the agent is frozen.", labels=["agent"])
         for agent in policy.agents:
@@ -51,10 +57,10 @@ class Gauges(Collector):
 
     def _holds(self, store: Store) -> Iterator[Gauge]:
         now = time.time()
-        counts = dict.fromkeys(("pending", "approved", "rejected", "undecided"), 0)
+        counts = dict.fromkeys(("pending", "approved", "rejected", "withdrawn", "undecided"), 0)
         for request in store.grants.requests(now, decided_too=True):
             if request.decided_by:
-                counts["rejected" if request.status == "rejected" else "approved"] += 1
+                counts[request.status if request.status in ("rejected", "withdrawn") else "approved"] += 1
             else:
                 counts["pending" if status_of(request, now) == "pending" else "undecided"] += 1
         holds = Gauge("sqlgate_holds", "Review requests of the last 30 days.", labels=["decision"])

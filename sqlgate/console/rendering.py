@@ -1,5 +1,6 @@
 """Templates in which every value stays visible text."""
 
+import re
 from datetime import UTC, datetime
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -8,18 +9,26 @@ from msgspec import json
 
 from sqlgate.policy.units import format_duration
 from sqlgate.rows.showing import ShownRow, line
+from sqlgate.sql.abridging import abridged
+from sqlgate.text import RIGHT_TO_LEFT, visible
 
-_LONGEST = 2000
+LONGEST = 2000
+_RIGHT_TO_LEFT_RUN = re.compile(f"([{RIGHT_TO_LEFT}](?:[{RIGHT_TO_LEFT} 0-9\u200c-\u200f]*[{RIGHT_TO_LEFT}])?)")
+_ESCAPED_LINE_BREAK = re.compile(r"(\\\\)|(?:\\r)?\\n")
 
 
 def _visible(value: object) -> object:
-    """Spells out what could hide or reorder text in front of a reviewer: control and bidi characters."""
-    if isinstance(value, Markup) or (text := str(value)).isprintable():
-        return value
-    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
+    """A carriage return alone stays spelt out, since it ends a comment for Postgres and not for the eye."""
+    return value if isinstance(value, Markup) else visible(str(value).replace("\r\n", "\n"), keep="\n\t")
 
 
-def clip(text: str, most: int = _LONGEST) -> str:
+def _in_order(text: str) -> Markup:
+    """Isolates right-to-left words, or the browser would swap two such values round the comma between them."""
+    pieces = _RIGHT_TO_LEFT_RUN.split(str(_visible(text)))
+    return Markup().join(Markup("<bdi>{}</bdi>").format(piece) if n % 2 else piece for n, piece in enumerate(pieces))
+
+
+def clip(text: str, most: int = LONGEST) -> str:
     return text if len(text) <= most else f"{text[:most]}… ({len(text) - most:,} more characters)"
 
 
@@ -41,6 +50,11 @@ def _row_line(row: ShownRow, is_whole: bool) -> str:
     return line(row, None) if is_whole else line(row)
 
 
+def _with_line_breaks(row_line: str) -> str:
+    """Each row has a box of its own, so a line break in a value cannot pass for another row."""
+    return _ESCAPED_LINE_BREAK.sub(lambda found: found[1] or "\n", row_line)
+
+
 def _text(value: object) -> str:
     return value if isinstance(value, str) else json.encode(value).decode()
 
@@ -54,5 +68,13 @@ templates = Environment(
     lstrip_blocks=True,
 )
 templates.filters.update(
-    clip=clip, amount=_amount, clock=_clock, duration=format_duration, text=_text, row_line=_row_line
+    clip=clip,
+    amount=_amount,
+    clock=_clock,
+    duration=format_duration,
+    text=_text,
+    row_line=_row_line,
+    with_line_breaks=_with_line_breaks,
+    in_order=_in_order,
+    abridged=abridged,
 )

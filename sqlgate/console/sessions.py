@@ -2,8 +2,11 @@
 
 import hmac
 import secrets
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from threading import Lock
+from typing import NamedTuple
 
 from sqlgate.store.operators import Operator
 
@@ -11,6 +14,7 @@ MAX_FAILURES = 10
 THROTTLE_SECONDS = 60
 _MAX_SESSIONS = 1000
 _MAX_PEERS = 10_000
+_REMEMBERED_FORMS = 20
 
 
 def new_secret() -> str:
@@ -19,6 +23,13 @@ def new_secret() -> str:
 
 def same(given: str | None, expected: str | None) -> bool:
     return bool(given and expected and hmac.compare_digest(given.encode(), expected.encode()))
+
+
+class Result(NamedTuple):
+    text: str
+    has_failed: bool
+    page: str
+    """Where the action was asked for."""
 
 
 @dataclass
@@ -33,12 +44,21 @@ class Session:
     place: str = field(default_factory=lambda: secrets.token_hex(12))
     cookie: str = field(default_factory=new_secret, repr=False)
     csrf: str = field(default_factory=new_secret, repr=False)
-    notice: str = ""  # for the next page
-    notice_is_bad: bool = False
+    result: Result | None = None
+    """Of its latest action."""
+    _results: dict[Hashable, "Future[Result]"] = field(default_factory=dict, repr=False)
 
-    def take_notice(self) -> str:
-        notice, self.notice = self.notice, ""
-        return notice
+    def once(self, form: Hashable, act: Callable[[], Result]) -> None:
+        """A form that is sent again, as by a double click, gets the first one's result."""
+        own = Future[Result]()
+        if (first := self._results.setdefault(form, own)) is own:
+            for old in list(self._results)[:-_REMEMBERED_FORMS]:
+                self._results.pop(old, None)
+            try:
+                own.set_result(act())
+            except Exception as error:
+                own.set_exception(error)
+        self.result = first.result()
 
 
 class Sessions:

@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from sqlgate.console.verifier import Verifier
 from sqlgate.errors import SqlgateError
 from sqlgate.policy import file
 from sqlgate.policy.model import Policy
@@ -20,7 +21,7 @@ class Site:
             raise SqlgateError(f"the console is off: add a [console] section to {config}")
         # As in the gate, these are read only at start.
         self.settings, self.state_dir, self.gate_address = policy.console, policy.state_dir, policy.address
-        self.announcer = Announcer()
+        self.announcer, self.verifier = Announcer(), Verifier(self.state_dir)
 
     def policy(self) -> Policy:
         """The last one that loaded, so that a broken file blocks no freeze."""

@@ -6,6 +6,7 @@ bucket of time ends, so spending expires by when it happened, however the slices
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Final
 
@@ -23,6 +24,8 @@ from sqlgate.store.waiting import Mutex
 _ROUNDING: Final = 1e-6
 _SLICES: Final = 100
 _SLICES_OF_THE_REST: Final = 20
+_NO_LIMIT: Final = "unlimited"
+"""In a key, in place of a table. Use under no limit is counted apart, so a limit that is set later starts from zero."""
 
 
 def window_of(limit: Limit, agent: Agent) -> float:
@@ -38,9 +41,11 @@ def spent_by(
     store: Store, name: str, agent: Agent, budget: tuple[str, object], now: float, claims: Claims = NO_CLAIMS
 ) -> int:
     """Of a quantity and a table. Without the claim in `budgets.per`, the most that any one of its values has spent."""
+    if budget[1] is None and agent.budgets.limit(budget[0]) is None:
+        budget = budget[0], _NO_LIMIT
     if agent.budgets.per and claims.missing([agent.budgets.per]):
-        return store.most_spent(name, budget_key(*budget), agent.budgets.window, now)
-    return store.spent(name, budget_key(*budget, share_of(agent, claims)), agent.budgets.window, now)
+        return store.most_used(name, budget_key(*budget), agent.budgets.window, now)
+    return store.used(name, budget_key(*budget, share_of(agent, claims)), agent.budgets.window, now)
 
 
 def read_usage(limits: Sequence[Limit], rows: int, size: int) -> dict[Limit, int]:
@@ -82,6 +87,8 @@ class Accounts:
         self._in_hand: dict[Limit, int] = {}
         self._left: dict[Limit, int] = {}
         self._leases: dict[Limit, Lease] = {}
+        self._counted_from: dict[Limit, float] = {}
+        """Budgets with no limit need no lease: their use since this time is booked afterwards."""
         self._good_until = math.inf
         self._leasing = Mutex()
         """While one session waits for the store, others may still spend what is in hand, and give back."""
@@ -164,8 +171,13 @@ class Accounts:
         return budget_key(limit.quantity, limit.table, self._share)
 
     def _return(self, limit: Limit) -> None:
-        if unspent := self._in_hand.pop(limit):
-            self._store.refund(self._name, self._key(limit), self._leases[limit], unspent)
+        unspent, lease = self._in_hand.pop(limit), self._leases.get(limit)
+        if (since := self._counted_from.pop(limit, None)) is not None and (used := UNLIMITED - unspent) > 0:
+            key, window = budget_key(limit.quantity, _NO_LIMIT, self._share), window_of(limit, self._agent)
+            self._store.reserve(self._name, key, need=used, want=used, limit=UNLIMITED, window=window, now=since)
+        elif lease and (unspent or lease.spare):
+            self._leases[limit] = replace(lease, spare=0)
+            self._store.refund(self._name, self._key(limit), lease, unspent)
 
     def _with_retry_time(self, refusal: Refusal, amounts: Mapping[Limit, int], now: float, unless: str = "") -> Refusal:
         """The time at which every one of the amounts fits. It goes in the message, as many tools drop the hint."""
@@ -193,6 +205,9 @@ class Accounts:
             return None if need <= self._in_hand.setdefault(limit, 0) else self._lease(limit, need, now)
 
     def _lease(self, limit: Limit, need: int, now: float) -> Refusal | None:
+        if limit.amount == UNLIMITED:
+            self._in_hand[limit], self._counted_from[limit] = UNLIMITED, now
+            return None
         # Only a busy agent takes more than it needs, and less as the budget runs out: other workers need it too.
         ahead = min(limit.amount // _SLICES, self._left.get(limit, 0) // _SLICES_OF_THE_REST)
         self._return(limit)

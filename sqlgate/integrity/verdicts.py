@@ -4,7 +4,14 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Final, NamedTuple
 
-from sqlgate.admission.permissions import ROW_CHANGES, Permissions, may_cause, side_effects, table_limits
+from sqlgate.admission.permissions import (
+    ROW_CHANGES,
+    Permissions,
+    charged_budgets,
+    may_cause,
+    side_effects,
+    table_limits,
+)
 from sqlgate.admission.verdict import Limit
 from sqlgate.catalog.model import TEMP
 from sqlgate.errors import HELD, OVER_LIMIT, Refusal
@@ -46,10 +53,8 @@ def _rules(agent: Agent, table: Table) -> _Rules:
     if table.lineage[0][0] == TEMP and not allowed:
         # A function's own temporary tables are its business, unless the policy speaks of them.
         return _Rules(set(ROW_CHANGES), [[], [], []], [[], [], []])
-    thresholds, budgets = (
-        [table_limits(limits, operation, table.lineage) for operation in ROW_CHANGES]
-        for limits in (agent.thresholds, agent.budgets)
-    )
+    thresholds = [table_limits(agent.thresholds, operation, table.lineage) for operation in ROW_CHANGES]
+    budgets = [charged_budgets(agent, operation, table.lineage) for operation in ROW_CHANGES]
     return _Rules(allowed, thresholds, budgets)
 
 

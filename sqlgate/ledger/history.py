@@ -13,7 +13,9 @@ from typing import Protocol
 
 from sqlgate.ledger.layout import Layout
 from sqlgate.ledger.lookup import Lines, lines_for
+from sqlgate.ledger.operations import has_operation
 from sqlgate.ledger.outcomes import Outcomes
+from sqlgate.ledger.proof import Proof, ProvingReader
 from sqlgate.ledger.reader import ChainReader, Place
 from sqlgate.ledger.records import Details, Event, Statement, each_run
 from sqlgate.ledger.rows import EventRow, Row, StatementRow, event_row, statement_row
@@ -92,6 +94,7 @@ class Filter:
     events: bool = False
     column: ColumnFilter | None = None
     row: RowFilter | None = None
+    operation: str | None = None
 
     def admits(self, record: Statement | Event) -> bool:
         """As far as the record alone can tell."""
@@ -106,7 +109,7 @@ class Filter:
     def matches(self, row: Row) -> bool:
         if isinstance(row, EventRow):
             return (
-                not (self.table or self.column or self.outcomes or self.rule)
+                not (self.table or self.column or self.outcomes or self.rule or self.operation)
                 and self.record in (None, row.id)
                 and (not self.text or _mentions(self.text, row.event, *row.facts.values()))
                 and (not self.row or self.row.matches(row))
@@ -115,19 +118,19 @@ class Filter:
             self.record in (None, row.id, row.id.partition(".")[0], row.verdict)
             and (not self.outcomes or row.outcome in self.outcomes)
             and (not self.rule or fnmatchcase(row.rule, self.rule))
-            and (not self.table or any(_is_table(name, self.table) for name in (*row.tables, *row.delta)))
+            and (not self.table or any(map(self._is_table, (*row.tables, *row.delta))))
+            and (not self.operation or has_operation(row, self.operation, self._is_table))
             and (not self.text or _mentions(self.text, row.sql, row.reason, *filter(None, row.parameters)))
             and (not self.column or self.column.matches(row))
             and (not self.row or self.row.matches(row))
         )
 
+    def _is_table(self, name: str) -> bool:
+        return not self.table or fnmatchcase(name, self.table) or fnmatchcase(name, f"*.{self.table}")
+
 
 def _claims_of(record: Statement | Event) -> dict[str, str]:
     return (record.claims if isinstance(record, Statement) else (record.facts or {}).get("claims")) or {}
-
-
-def _is_table(name: str, pattern: str) -> bool:
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
 
 
 def _mentions(text: str, *values: object) -> bool:
@@ -137,10 +140,8 @@ def _mentions(text: str, *values: object) -> bool:
 class ChainHistory:
     """The rows of one chain from a segment or a place on, or of just some of its lines from there."""
 
-    def __init__(
-        self, layout: Layout, chain: str, start: int | Place, wanted: Filter, lines: Lines | None = None
-    ) -> None:
-        self._reader, self._wanted = ChainReader(layout, chain), wanted
+    def __init__(self, reader: ChainReader, start: int | Place, wanted: Filter, lines: Lines | None = None) -> None:
+        self._reader, self._wanted = reader, wanted
         self._lines = lines or self._reader.lines(start)
         self._outcomes = Outcomes(self._reader, start)
         if isinstance(start, Place):
@@ -163,10 +164,11 @@ class ChainHistory:
             if line is None:
                 break
             segment, self._seq, _ = line
+            if segment == before:
+                break
             record = reader.decode(line)
             if record.seq == segment:
-                is_past = record.at >= wanted.until and not reader.returns_before(wanted.until, segment)
-                if segment == before or is_past:
+                if record.at >= wanted.until and not reader.returns_before(wanted.until, segment):
                     break
                 on_segment()
             if isinstance(record, Statement | Event) and wanted.admits(record):
@@ -185,49 +187,67 @@ class ChainHistory:
             if len(self._undecided) > MAX_UNDECIDED:
                 yield from self._statement(*self._undecided.popleft(), hold=False)
         else:
+            self._reader.rests_on(statement, (fate.result, fate.verdict, fate.end))
             runs = each_run(statement, details)
             rows = (statement_row(self._reader.chain, statement, its, fate, run) for run, its in runs)
             yield from filter(self._wanted.matches, rows)
 
 
-def history(state_dir: Path, wanted: Filter, on_segment: Callable[[], None] = lambda: None) -> Iterator[Row]:
-    """In time order. What lies before the filter's window, or away from its record, is not read."""
+def _reader(layout: Layout, chain: str, proof: Proof | None) -> ChainReader:
+    return ProvingReader(layout, chain, proof) if proof else ChainReader(layout, chain)
+
+
+def history(
+    state_dir: Path, wanted: Filter, on_segment: Callable[[], None] = lambda: None, proof: Proof | None = None
+) -> Iterator[Row]:
+    """In time order. What lies before the filter's window, or away from its record, is not read.
+
+    Damage raises, unless there is a `proof` to note it in, with the rows that are unproven.
+    """
     layout = Layout(state_dir)
     with ExitStack() as stack:
         streams = []
         for chain, segments in layout.segments().items():
-            reader = ChainReader(layout, chain)
+            reader = _reader(layout, chain, proof)
             if wanted.record is None:
-                found = ChainHistory(
-                    layout, chain, reader.place_at(wanted.since) if wanted.since else segments[0], wanted
-                )
+                found = ChainHistory(reader, reader.place_at(wanted.since) if wanted.since else segments[0], wanted)
             elif near := lines_for(reader, wanted.record):
-                found = ChainHistory(layout, chain, near[0], wanted, near[1])
+                found = ChainHistory(reader, near[0], wanted, near[1])
             else:
                 continue
             streams.append(stack.enter_context(closing(found)).rows(on_segment=on_segment))
         yield from heapq.merge(*streams, key=_time)
 
 
-def tail(state_dir: Path, wanted: Filter, count: int, follow: bool) -> Iterator[Row]:
+def transaction_rows(state_dir: Path, record_id: str, proof: Proof) -> Iterator[Row]:
+    """All statements of the transaction that a record belongs to; or the statement or event alone, if it has none."""
+    layout, chain = Layout(state_dir), record_id.rpartition(":")[0]
+    reader = ProvingReader(layout, chain, proof)
+    if chain in layout.segments() and (near := lines_for(reader, record_id, whole=True)):
+        with closing(ChainHistory(reader, near[0], Filter(events=True), near[1])) as found:
+            yield from found.rows()
+
+
+def tail(state_dir: Path, wanted: Filter, count: int, follow: bool, proof: Proof | None = None) -> Iterator[Row]:
     """The last rows; with `follow`, then each new one as soon as its outcome is final."""
     if wanted.record and not follow:
-        yield from deque(history(state_dir, wanted), count)
+        yield from deque(history(state_dir, wanted, proof=proof), count)
         return
     layout = Layout(state_dir)
     with ExitStack() as stack:
         live: dict[str, ChainHistory] = {}
 
         def begin(chain: str, segment: int) -> ChainHistory:
-            live[chain] = stack.enter_context(closing(ChainHistory(layout, chain, segment, wanted)))
+            live[chain] = stack.enter_context(closing(ChainHistory(_reader(layout, chain, proof), segment, wanted)))
             return live[chain]
 
         latest: list[Row] = []
         for chain, segments in layout.segments().items():
             rows = deque(begin(chain, segments[-1]).rows(hold=follow), count)
-            while len(rows) < count and len(segments) > 1:
+            oldest = _reader(layout, chain, proof).segment_at(wanted.since) if wanted.since else segments[0]
+            while len(rows) < count and segments[-1] > max(oldest, segments[0]):
                 before = segments.pop()
-                with closing(ChainHistory(layout, chain, segments[-1], wanted)) as earlier:
+                with closing(ChainHistory(_reader(layout, chain, proof), segments[-1], wanted)) as earlier:
                     rows.extendleft(reversed(deque(earlier.rows(before), count - len(rows))))
             latest += rows
         yield from deque(sorted(latest, key=_time), count)

@@ -16,15 +16,20 @@ _RESTART: Final = b'{"kind":"event","event":"start"'
 Lines = Generator[Line | None, None, None]
 
 
-def lines_for(reader: ChainReader, record_id: str) -> tuple[Place, Lines] | None:
-    """From where outcomes must be worked out, and the lines that may match: the record, or a verdict's statements."""
+def lines_for(reader: ChainReader, record_id: str, whole: bool = False) -> tuple[Place, Lines] | None:
+    """From where outcomes must be worked out, and the lines that may match: the record, or a verdict's statements.
+
+    With `whole`, a statement too stands for all of its transaction's.
+    """
     if not (found := _line_of(reader, record_id)):
         return None
     place, line = found
     record = reader.decode(line)
     if isinstance(record, Statement | Verdict) and record.transaction:
         place = _beginning(reader, record) or place
-    return place, _statements(reader, place, record) if isinstance(record, Verdict) else (only for only in [line])
+        if whole or isinstance(record, Verdict):
+            return place, _statements(reader, place, record)
+    return place, (only for only in [line])
 
 
 def record_at(reader: ChainReader, record_id: str) -> tuple[Place, Record] | None:
@@ -76,14 +81,14 @@ def _beginning(reader: ChainReader, record: Statement | Verdict) -> Place | None
     return found
 
 
-def _statements(reader: ChainReader, start: Place, verdict: Verdict) -> Lines:
-    connection = _field("connection", verdict.connection)
+def _statements(reader: ChainReader, start: Place, member: Statement | Verdict) -> Lines:
+    connection = _field("connection", member.connection)
     with closing(reader.lines(start)) as lines:
         for line in iter(lines.__next__, None):
             if connection not in line[2] and not line[2].startswith(_RESTART):
                 continue
             match reader.decode(line):
-                case Statement(transaction=verdict.transaction):
+                case Statement(transaction=member.transaction):
                     yield line
-                case Statement() | End(after=0) | Event(event="logout" | "start") if line[1] > verdict.seq:
+                case Statement() | End(after=0) | Event(event="logout" | "start") if line[1] > member.seq:
                     return

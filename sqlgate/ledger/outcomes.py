@@ -128,14 +128,14 @@ class Outcomes:
         return record if isinstance(record, kind) else None
 
     def _read_ahead(self) -> bool:
-        before, rows = self._read_to, []
+        has_read, rows = False, []
         for line in islice(self._ahead, _STRIDE):
             if line is None:
                 break
-            _, self._read_to, text = line
+            has_read, (_, self._read_to, text) = True, line
             if not text.startswith(_IRRELEVANT):
                 record = self._reader.decode(line)
                 if key := _key(record):
                     rows.append((key, record.seq, record.after if isinstance(record, End) else 0, text))
-        self._index.executemany("INSERT INTO later VALUES (?, ?, ?, ?)", rows)
-        return self._read_to > before
+        self._index.executemany("INSERT OR REPLACE INTO later VALUES (?, ?, ?, ?)", rows)
+        return has_read

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -147,6 +147,9 @@ class ChainReader:
                     raise Damage(path, "its details were changed", f"{self.chain}:{record.seq}")
                 return _decode_entry(entry).details
         return None
+
+    def rests_on(self, record: Record, others: Iterable[Record | None]) -> None:
+        """Says that a record's outcome was taken from these others. Only a reader that proves records cares."""
 
     def _read_entries(self, segment: int, offset: int = 0) -> Generator[bytes, None, None]:
         path = self.layout.details(self.chain, segment)

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import Struct, json
 
 from sqlgate.ledger import manifest as manifests
-from sqlgate.ledger.checkpoints import Head, Position, head_of
+from sqlgate.ledger.checkpoints import Head, Position, decode_record, head_of
 from sqlgate.ledger.commit_log import unrestored
 from sqlgate.ledger.files import Damage, LedgerError
 from sqlgate.ledger.layout import SEGMENT_NAME, Layout, reading, stored
@@ -34,7 +34,7 @@ class Link(Struct, gc=False):
 
 ALWAYS_CHECKED = 100_000
 """So many records take a fraction of a second to verify, and are not worth skipping."""
-_decode_link = json.Decoder(Link).decode
+decode_link = json.Decoder(Link).decode
 
 
 @dataclass(frozen=True)
@@ -179,7 +179,7 @@ class _Walk:
             segments, self.seq = segments[segments.index(start.segment) :], start.seq - 1
             with reading(self.layout.records(self.chain, start.segment)) as file, suppress(ValueError):
                 file.seek(start.offset)
-                self.hash = _decode_link(file.readline()).prev
+                self.hash = decode_link(file.readline()).prev
         for segment in segments:
             place = start if start and segment == start.segment else Place(segment, segment)
             if place.seq != self.seq + 1:
@@ -217,14 +217,16 @@ class _Walk:
         self, place: Place, lines: Iterator[bytes], entries: Iterator[bytes] | None, is_last: bool
     ) -> None:
         segment, seq, previous, offset, at = place.segment, self.seq, self.hash, place.offset, 0
-        heads, trusted = self.heads, self.trusted
+        heads, trusted, required = self.heads, self.trusted, self.required
         for whole in lines:
             if whole[-1] != 10:
                 self.report.torn_bytes = len(whole)
                 break
             line = whole[:-1]
             try:
-                link = _decode_link(line)
+                link = decode_link(line)
+                if seq >= required:  # no head vouches that sqlgate wrote it
+                    decode_record(line)
             except (ValueError, RecursionError) as error:
                 raise self.damage(f"it is not a valid record: {error}", seq + 1) from None
             if link.seq != seq + 1 or link.prev != previous or link.v not in VERSIONS:

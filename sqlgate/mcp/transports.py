@@ -2,15 +2,12 @@
 
 import asyncio
 import hmac
-import ipaddress
-import socket
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Final, NamedTuple
 from urllib.parse import unquote, urlsplit
 
-import uvicorn
 from mcp.server.auth.middleware.bearer_auth import BearerAuthBackend
 from mcp.server.auth.provider import AccessToken
 from mcp.server.stdio import stdio_server
@@ -18,6 +15,7 @@ from mcp.server.transport_security import TransportSecuritySettings
 from starlette.middleware.authentication import AuthenticationMiddleware
 from starlette.types import ASGIApp
 
+from sqlgate import web
 from sqlgate.errors import SqlgateError
 from sqlgate.mcp.connection import GateClient
 from sqlgate.mcp.tools import mcp_server
@@ -47,24 +45,17 @@ def serve_stdio(url: str) -> None:
 
 def serve_http(url: str, options: HttpOptions, announce: Callable[[str], None]) -> None:
     """Until SIGTERM or SIGINT."""
-    with _listen(options) as listener:
+    with web.listen(
+        options.address,
+        may_be_remote=bool(options.cert or options.allow_plaintext),
+        remedy="add --cert and --key, or --allow-plaintext behind a proxy that has TLS",
+    ) as listener:
         host, port = listener.getsockname()[:2]
         host = f"[{host}]" if ":" in host else host
-        config = uvicorn.Config(
-            _app(url, [*_LOOPBACK_NAMES, host, options.address[0], *options.allowed_hosts]),
-            ssl_certfile=options.cert,
-            ssl_keyfile=options.key,
-            ws="none",
-            log_level="warning",
-            server_header=False,
-            timeout_graceful_shutdown=2,
-        )
-        try:
-            config.load()
-        except OSError as error:
-            raise SqlgateError(f"cannot load {options.cert} and {options.key}: {error}") from None
+        app = _app(url, [*_LOOPBACK_NAMES, host, options.address[0], *options.allowed_hosts])
+        server = web.server(app, options.cert, options.key, log_level="warning")
         announce(f"{'https' if options.cert else 'http'}://{host}:{port}/mcp")
-        uvicorn.Server(config).run([listener])
+        server.run([listener])
 
 
 class _PasswordVerifier:
@@ -91,17 +82,3 @@ def _app(url: str, hosts: Sequence[str]) -> ASGIApp:
     )
     # Without OAuth settings the SDK demands a verified caller, but leaves the verifying to this.
     return AuthenticationMiddleware(app, BearerAuthBackend(verifier))
-
-
-def _listen(options: HttpOptions) -> socket.socket:
-    host, port = options.address
-    try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        if not (options.cert or options.allow_plaintext or ipaddress.ip_address(address[0]).is_loopback):
-            raise SqlgateError(
-                f"{host} reaches beyond this machine, and the agent's password would not be encrypted: "
-                "add --cert and --key, or --allow-plaintext behind a proxy that has TLS"
-            )
-        return socket.create_server(address, family=family)
-    except (OSError, UnicodeError) as error:
-        raise SqlgateError(f"cannot listen on {host}:{port}: {error}") from None

@@ -25,12 +25,6 @@ def _wait(given: object) -> object:
     return ("5m" if given else None) if isinstance(given, bool) else given
 
 
-def _url(text: str) -> str:
-    if not text.startswith(("https://", "http://")):
-        raise ValueError("must begin with https:// or http://")
-    return text
-
-
 TimeZone = Annotated[str, AfterValidator(_time_zone)]
 
 
@@ -85,7 +79,7 @@ class Breaker(Section):
 class Webhook(Section):
     """Where holds, freezes and anomalies are announced."""
 
-    url: Annotated[fields.Text, AfterValidator(_url)] = Field(repr=False, description="Takes Slack's JSON.")
+    url: fields.HttpUrl = Field(repr=False, description="Takes Slack's JSON.")
     secret: fields.Text | None = Field(
         default=None, repr=False, description="The key for signatures. By default, one from the state folder."
     )

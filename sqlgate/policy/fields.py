@@ -221,6 +221,12 @@ def _listen(text: str) -> str:
     return text.strip()
 
 
+def _url(text: str) -> str:
+    if not text.startswith(("https://", "http://")):
+        raise ValueError("must begin with https:// or http://")
+    return text
+
+
 def _not_blank(text: str) -> str:
     if not text.strip() or "\0" in text:
         raise ValueError("must not be empty or hold a NUL character")
@@ -254,6 +260,7 @@ Setting = Annotated[str, AfterValidator(_setting)]
 AgentName = Annotated[str, AfterValidator(_agent_name)]
 Listen = Annotated[str, AfterValidator(_listen)]
 Text = Annotated[str, AfterValidator(_not_blank)]
+HttpUrl = Annotated[Text, AfterValidator(_url)]
 Masks = Annotated[
     dict[Annotated[tuple[NamePattern, str], PlainValidator(parse_column)], Annotated[Mask, PlainValidator(_mask)]],
     by_dotted_name(stronger),

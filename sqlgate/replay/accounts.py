@@ -10,7 +10,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlgate.admission.verdict import Limit
+from sqlgate.admission.verdict import UNLIMITED, Limit
 from sqlgate.errors import Refusal
 from sqlgate.integrity.budgets import over_budget, read_usage, share_of, window_of
 from sqlgate.policy.claims import Claims
@@ -93,8 +93,9 @@ class RecordedAccounts:
 
     def book(self, amounts: Mapping[Limit, int]) -> None:
         for limit, amount in amounts.items():
-            bucket = bucket_end(window_of(limit, self._agent), self._started)
-            self._spending[limit.quantity, limit.table].book(bucket, amount)
+            if limit.amount != UNLIMITED:
+                bucket = bucket_end(window_of(limit, self._agent), self._started)
+                self._spending[limit.quantity, limit.table].book(bucket, amount)
 
     def spend_on_read(
         self, limits: Sequence[Limit], rows: int, size: int, now: float, rows_before: int = 0, size_before: int = 0

@@ -12,7 +12,7 @@ from sqlgate.ledger.history import Filter, history
 from sqlgate.ledger.rows import EventRow, Row, StatementRow, timestamp
 from sqlgate.replay.selection import OnSegment, Selection
 
-_LOOK_BACK: Final = 600_000_000  # microseconds, for what was read just before a window
+LOOK_BACK: Final = 600_000_000  # microseconds, for what was read just before a window
 _CHATTER: Final = ("session", "settings", "own_schema")
 _MAX_DIFF_LINES: Final = 40
 _MAX_REMEMBERED: Final = 10_000
@@ -26,7 +26,7 @@ class Moment(NamedTuple):
 
 def reads_from(wanted: Selection) -> int:
     """The time from which `timeline` reads the ledger."""
-    return max(wanted.since - _LOOK_BACK * _picks(wanted), 0)
+    return max(wanted.since - LOOK_BACK * _picks(wanted), 0)
 
 
 def _picks(wanted: Selection) -> bool:
@@ -36,6 +36,7 @@ def _picks(wanted: Selection) -> bool:
             wanted.column,
             wanted.row,
             wanted.outcomes,
+            wanted.operation,
             wanted.rule,
             wanted.text,
             wanted.record,
@@ -52,8 +53,12 @@ def timeline(state_dir: Path, wanted: Selection, reads: int, on_segment: OnSegme
         if row.time >= since and _is_wanted(row, wanted, picks):
             is_change = picks and isinstance(row, StatementRow) and row.outcome != "read"
             yield Moment(row, list(latest.pop(row.agent, ())) if is_change else [])
-        if isinstance(row, StatementRow) and row.tables and (row.outcome == "read" or row.rows):
+        if isinstance(row, StatementRow) and is_read(row):
             latest[row.agent].append(row)
+
+
+def is_read(row: StatementRow) -> bool:
+    return bool(row.tables and (row.outcome == "read" or row.rows))
 
 
 def _is_wanted(row: Row, wanted: Selection, picks: bool) -> bool:

@@ -138,10 +138,9 @@ class Gate:
 
     def _record_exposure(self, credential: Credential, connection: str) -> None:
         agent, facts = credential.agent, {"credential": credential.id}
-        self.ledger.append(Event(event="read_only", agent=agent, connection=connection, facts=facts))
         text = f"credential {credential.id} has read text that looks like an injected instruction, and is now read-only"
         log.warning("%s: %s; `sqlgate agent allow-writes` lifts that", agent, text)
-        self.announce("read_only", agent, text, **facts)
+        self._record_and_announce(Event("read_only", agent, connection, facts), text, **facts)
 
     def history(self, agent: str) -> AgentHistory:
         if agent not in self._histories:
@@ -169,8 +168,8 @@ class Gate:
         breaker = self._rules(agent).breaker
         if self.history(agent).refused(breaker) and agent not in self.store.frozen():
             self.store.set_frozen(agent, True)
-            self.ledger.append(Event(event="freeze", agent=agent, facts={"by": "breaker"}))
-            self.announce("freeze", agent, "frozen by the breaker, after too many refusals")
+            event = Event(event="freeze", agent=agent, facts={"by": "breaker"})
+            self._record_and_announce(event, "frozen by the breaker, after too many refusals")
             self.access.look_again()
 
     def refusal_delay(self, agent: str) -> float:
@@ -189,14 +188,16 @@ class Gate:
         """Announced and recorded, at most once in a while for each agent."""
         if time.monotonic() > self._quiet_until.get(agent, 0):
             self._quiet_until[agent] = time.monotonic() + _ANOMALY_SECONDS
-            self.ledger.append(Event(event="anomaly", agent=agent, facts={"what": text}))
-            self.announce("anomaly", agent, text)
+            self._record_and_announce(Event(event="anomaly", agent=agent, facts={"what": text}), text)
 
     def announce(self, event: str, agent: str, text: str, **facts: Any) -> None:
         if hook := self.policy.policy.webhook:
-            self._announcer.announce(
-                hook.url, webhook.secret(hook, self.store), webhook.payload(event, agent, text, **facts)
-            )
+            body = webhook.payload(self.policy.policy.console, event, agent, text, **facts)
+            self._announcer.announce(hook.url, webhook.secret(hook, self.store), body)
+
+    def _record_and_announce(self, event: Event, text: str, **facts: Any) -> None:
+        record = f"{self.ledger.chain}:{self.ledger.append(event)}"
+        self.announce(event.event, event.agent, text, record=record, **facts)
 
     def bridge(self, work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
         """For a task that may ask the store, so that the worker goes on while it waits."""

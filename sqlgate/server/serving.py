@@ -25,6 +25,7 @@ from sqlgate.policy.file import LoadedPolicy, load
 from sqlgate.policy.model import Policy
 from sqlgate.policy.reloading import READ_AT_START
 from sqlgate.server import recovery
+from sqlgate.server.console_process import keep_console
 from sqlgate.server.gate import Gate
 from sqlgate.server.idling import Idling
 from sqlgate.server.login import LoginHandler
@@ -45,8 +46,8 @@ Job = Callable[[], None]
 Adviser = Callable[[Gate], Awaitable[None]]
 
 
-async def serve(loaded: LoadedPolicy, workers: int, advise: Adviser, companions: dict[str, Job]) -> None:
-    """Until SIGTERM or SIGINT. One worker runs in this process; several, and each companion, in their own."""
+async def serve(loaded: LoadedPolicy, workers: int, advise: Adviser, console: Job) -> None:
+    """Until SIGTERM or SIGINT. One worker runs in this process; several, and the console, in their own."""
     if problem := loaded.policy.exposure_problem():
         raise SqlgateError(problem)
     with contextlib.ExitStack() as resources:
@@ -54,7 +55,7 @@ async def serve(loaded: LoadedPolicy, workers: int, advise: Adviser, companions:
             from sqlgate.server.collecting import collecting  # only a shared store needs its imports
 
             resources.enter_context(collecting(loaded.policy))
-        await _supervise(loaded, workers, advise, companions)
+        await _supervise(loaded, workers, advise, console)
 
 
 @contextlib.asynccontextmanager
@@ -80,15 +81,16 @@ async def trial(loaded: LoadedPolicy) -> AsyncIterator[Policy]:
             await work
 
 
-async def _supervise(loaded: LoadedPolicy, workers: int, advise: Adviser, companions: dict[str, Job]) -> None:
+async def _supervise(loaded: LoadedPolicy, workers: int, advise: Adviser, console: Job) -> None:
     sockets, stop = bind(*loaded.policy.address), _on_signal(signal.SIGTERM, signal.SIGINT)
-    jobs = dict(companions)
+    jobs: dict[str, Job] = {}
     if workers > 1:
         fixed = {key: getattr(loaded.policy, key) for key in READ_AT_START}
         for number in range(workers):
             jobs[f"worker {number}"] = partial(_work_in_child, loaded.path, fixed, sockets, number, workers, advise)
         gc.enable()
     children = [asyncio.create_task(keep_running(name, job)) for name, job in jobs.items()]
+    children.append(asyncio.create_task(keep_console(loaded, console)))
     main = asyncio.create_task(stop.wait() if workers > 1 else _work(loaded, sockets, 0, 1, advise, stop))
     await asyncio.wait([main, *children], return_when=asyncio.FIRST_COMPLETED)
     stop.set()

@@ -76,7 +76,7 @@ def _preview(statement: Statement, named: Statement | None, verdict: Permit | Re
         preview.budgets += _on_changes(agent.budgets)
     if admission.kind in _RETURNS_ROWS:
         preview.thresholds += [limit for limit in (effects.rows, effects.size) if limit.amount != UNLIMITED]
-        preview.budgets += effects.budgets
+        preview.budgets += [limit for limit in effects.budgets if limit.amount != UNLIMITED]
     preview.risk, preview.risk_factors = risk
     timeouts = (agent.timeouts.statement, agent.timeout_at(risk.score))
     preview.timeout = min(filter(None, timeouts), default=None)

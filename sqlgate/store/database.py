@@ -39,6 +39,7 @@ _MIGRATIONS = (
             attempts INTEGER NOT NULL, attempted FLOAT NOT NULL)""",
     ),
     ("CREATE TABLE request_rows (id TEXT PRIMARY KEY, sealed BYTEA NOT NULL)",),
+    ("ALTER TABLE spending ADD COLUMN spare BIGINT NOT NULL DEFAULT 0",),
 )
 
 

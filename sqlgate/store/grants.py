@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from sqlgate.store.database import Database
 
-Status = Literal["pending", "approved", "rejected", "spent", "superseded"]
+Status = Literal["pending", "approved", "rejected", "spent", "superseded", "withdrawn"]
 Allowance = dict[str, dict[str, int]]
 """Table to operation to rows."""
 
@@ -103,6 +103,20 @@ class Grants:
                     "UPDATE grants SET status = ?, decided_by = ?, about = ?, expires = ? + expires - created"
                     " WHERE id = ? AND status = 'pending' AND expires > ? RETURNING id",
                     *(status, by, about, now, grant_id, now),
+                )
+            )
+
+    def withdraw(self, grant_id: str, by: str, now: float) -> bool:
+        """False unless it was approved and unused. Of this and `spend`, only one succeeds."""
+        if (request := self.get(grant_id)) is None:
+            return False
+        about = msgspec.json.encode(request.about | {"withdrawn_by": by}).decode()
+        with self._database.durable_transaction():
+            return bool(
+                self._database.run(
+                    "UPDATE grants SET status = 'withdrawn', about = ?"
+                    " WHERE id = ? AND status = 'approved' AND expires > ? RETURNING id",
+                    *(about, grant_id, now),
                 )
             )
 

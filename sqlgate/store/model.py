@@ -72,6 +72,7 @@ class Lease:
     bucket: int  # where it was booked, for a refund
     spent: int  # within the window, before this lease
     revision: int = 0  # the store's at the time, which tells a refund whether a reset came in between
+    spare: int = 0  # the part of the amount that was not needed yet
 
 
 def new_credential_id(*, is_addressed: bool) -> str:

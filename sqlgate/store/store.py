@@ -223,30 +223,35 @@ class Store:
                 *(agent, key, horizon(window, now)),
             )
             self._database.run(
-                "INSERT INTO spending VALUES (?, ?, ?, ?) "
-                "ON CONFLICT (agent, key, bucket) DO UPDATE SET amount = spending.amount + excluded.amount",
-                *(agent, key, bucket, amount),
+                "INSERT INTO spending VALUES (?, ?, ?, ?, ?) ON CONFLICT (agent, key, bucket)"
+                " DO UPDATE SET amount = spending.amount + excluded.amount, spare = spending.spare + excluded.spare",
+                *(agent, key, bucket, amount, amount - need),
             )
-        return Lease(amount, bucket, spent, revision)
+        return Lease(amount, bucket, spent, revision, amount - need)
 
     def refund(self, agent: str, key: str, lease: Lease, amount: int) -> None:
-        """Returns the unused part of a lease. Once it has expired or been reset, there is nothing to return."""
+        """Ends a lease, and returns its unused part. Once it has expired or been reset, there is nothing to return."""
         if amount < 0:
             raise ValueError("a refund cannot be negative")
         self._database.run(
-            "UPDATE spending SET amount = CASE WHEN amount > ? THEN amount - ? ELSE 0 END"
+            "UPDATE spending SET amount = CASE WHEN amount > ? THEN amount - ? ELSE 0 END, spare = spare - ?"
             " WHERE agent = ? AND key = ? AND bucket = ?"
             " AND NOT EXISTS (SELECT 1 FROM spending r WHERE r.agent = ? AND r.key = ? AND r.amount > ?)",
-            *(amount, amount, agent, key, lease.bucket, agent, _RESET + key.partition(":")[0], lease.revision),
+            *(amount, amount, lease.spare, agent, key, lease.bucket),
+            *(agent, _RESET + key.partition(":")[0], lease.revision),
         )
 
     def spent(self, agent: str, key: str, window: float, now: float) -> int:
         return self._balance(agent, key, window, now)[0]
 
-    def most_spent(self, agent: str, key: str, window: float, now: float) -> int:
+    def used(self, agent: str, key: str, window: float, now: float) -> int:
+        """What is spent, without what workers have leased ahead. They report their use of that four times a second."""
+        return self._balance(agent, key, window, now, "amount - spare")[0]
+
+    def most_used(self, agent: str, key: str, window: float, now: float) -> int:
         """By any one share of a budget."""
         rows = self._database.run(
-            "SELECT sum(amount) FROM spending WHERE agent = ? AND substr(key, 1, ?) = ? AND bucket > ?"
+            "SELECT sum(amount - spare) FROM spending WHERE agent = ? AND substr(key, 1, ?) = ? AND bucket > ?"
             " GROUP BY key ORDER BY 1 DESC LIMIT 1",
             *(agent, len(key + SHARE), key + SHARE, horizon(window, now)),
         )
@@ -288,7 +293,7 @@ class Store:
         if not noted or noted[1] < last or noted[0] > (now + CLOCK_SKEW) * 1000:
             self._database.run("DELETE FROM spending WHERE agent = ? AND key = ?", agent, _AHEAD + key)
             self._database.run(
-                "INSERT INTO spending VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
+                "INSERT INTO spending VALUES (?, ?, ?, ?, 0) ON CONFLICT DO NOTHING",
                 *(agent, _AHEAD + key, round(now * 1000) + 1, last),
             )
 
@@ -311,20 +316,20 @@ class Store:
             for quantity in quantities:
                 sql = "DELETE FROM spending WHERE agent = ? AND (key = ? OR key LIKE ? OR key = ?)"
                 self._database.run(sql, agent, quantity, f"{quantity}:%", _RESET + quantity)
-                self._database.run("INSERT INTO spending VALUES (?, ?, 0, ?)", agent, _RESET + quantity, revision)
+                self._database.run("INSERT INTO spending VALUES (?, ?, 0, ?, 0)", agent, _RESET + quantity, revision)
 
     def budget_resets(self) -> set[tuple[str, str, int]]:
         """The agent, quantity and revision of each latest reset."""
         rows = self._database.run("SELECT agent, key, amount FROM spending WHERE bucket = 0")
         return {(agent, key.removeprefix(_RESET), revision) for agent, key, revision in rows}
 
-    def _balance(self, agent: str, key: str, window: float, now: float) -> tuple[int, int, bool]:
+    def _balance(self, agent: str, key: str, window: float, now: float, of: str = "amount") -> tuple[int, int, bool]:
         """What is spent, the revision at that same moment, and whether `_expire_ahead` has work to do."""
         # Buckets in the future count too, for one window, so that setting the clock back frees nothing.
         own, expired, latest = "agent = ? AND key = ?", horizon(window, now), latest_bucket(window, now)
         [(total, revision, last, noted)] = self._database.run(
             f"WITH note AS (SELECT max(amount) AS aged FROM spending WHERE {own} AND bucket <= ?)"
-            " SELECT coalesce(sum(CASE WHEN bucket > ? AND bucket <= aged THEN 0 ELSE amount END), 0),"
+            f" SELECT coalesce(sum(CASE WHEN bucket > ? AND bucket <= aged THEN 0 ELSE {of} END), 0),"
             " (SELECT value FROM revision), coalesce(max(bucket), 0), (SELECT aged FROM note)"
             f" FROM spending, note WHERE {own} AND bucket > ?",
             *(agent, _AHEAD + key, expired, latest, agent, key, expired),

@@ -14,6 +14,7 @@ from sqlgate.store.approvers import LOCKOUT_SECONDS, Approvers
 from sqlgate.store.grants import Grant
 from sqlgate.store.store import Store
 from sqlgate.trust.forgiving import forgive_waste
+from sqlgate.trust.freezing import record_done
 
 _LONGEST_NAME: Final = 200
 LONGEST_REASON: Final = 500
@@ -75,6 +76,16 @@ def decide(
     if not approve:
         record("reject", reason=reason)
     return request_named(store, request.id)
+
+
+def withdraw(store: Store, state_dir: Path, request_id: str, operator: str) -> Grant:
+    """Takes back an approval that the agent has not used. If it tries again, that is a new request."""
+    request, operator = request_named(store, request_id), _name(operator)
+    if not store.grants.withdraw(request.id, operator, time.time()):
+        status = status_of(request_named(store, request.id), time.time())
+        raise SqlgateError(f"request {request.id} has no unused approval to withdraw: it is {status}")
+    record_done(state_dir, "review withdraw", request.agent, request=request.id, approver=operator)
+    return request
 
 
 def enroll(store: Store, state_dir: Path, approver: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any, Final
 
 from sqlgate.admission.permit import Statement
 from sqlgate.admission.risk import NO_RISK, Risk
+from sqlgate.sql.abridging import abridged
 from sqlgate.sql.assignments import Assignment
 from sqlgate.sql.shape import without_comments
 from sqlgate.trust.meaning import assignments_in, canonical_parameters, canonical_text
@@ -110,7 +111,7 @@ class Proposal:
 
     def about(self) -> dict[str, Any]:
         statements = [
-            {"sql": _cut(sql.decode(errors="replace"), _LONGEST_SHOWN), "parameters": _shown(bound, types)}
+            {"sql": abridged(sql.decode(errors="replace"), _LONGEST_SHOWN), "parameters": _shown(bound, types)}
             for sql, types, bound in self.first
         ]
         return (

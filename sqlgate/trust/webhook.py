@@ -13,6 +13,7 @@ from http.client import HTTPException
 from typing import Any, Final
 
 from sqlgate.policy.conditions import Webhook
+from sqlgate.policy.console import Console
 from sqlgate.store.store import Store
 
 log: Final = logging.getLogger(__name__)
@@ -30,9 +31,13 @@ def secret(hook: Webhook | None, store: Store) -> bytes:
     return ((hook and hook.secret) or store.secret("webhook").hex()).encode()
 
 
-def payload(event: str, agent: str, text: str, **facts: Any) -> bytes:
+def payload(console: Console | None, event: str, agent: str, text: str, **facts: Any) -> bytes:
     """The text can quote an agent, so it must not become a mention, a link or formatting."""
     shown = ": ".join(filter(None, ("sqlgate", agent, text))).translate(_SLACK_ESCAPES)
+    if console:
+        page = next((f"{kind}/{facts[kind]}" for kind in ("request", "record") if kind in facts), "login")
+        facts["url"] = console.link(page)
+        shown += f"\n{facts['url']}"
     return json.dumps({"text": shown, "mrkdwn": False, "event": event, "agent": agent, **facts}).encode()
 
 

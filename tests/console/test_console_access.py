@@ -28,10 +28,11 @@ def console(gate):
 def test_every_page_and_action_needs_the_cookie(console, gate):
     _, page = console.log_in("ann", console.key("ann"))
     stranger = console.client()
-    for name in ("live", "reviews", "agents", "ledger", "undo"):
+    for name in ("live", "reviews", "agents", "ledger", "undo", "transaction", "done"):
         assert stranger.get(page.url.join(name)).url.path == "/login"
     form = {"csrf": csrf(page), "agent": "bot", "action": "freeze"}
-    assert stranger.post(page.url.join("agents"), data=form).url.path == "/login"
+    answer = stranger.post(page.url.join("agents"), data=form)
+    assert (answer.url.path, "nothing was done" in answer.text) == ("/login", True)
     assert console.metric("sqlgate_agent_frozen", agent="bot") == 0
 
 
@@ -79,7 +80,8 @@ def test_an_action_needs_this_sessions_token_and_this_origin(console, gate):
         assert client.post(reviews, data=form, headers={"Origin": origin}).status_code == 403
     client.get(reviews, params=form)
     assert console.metric("sqlgate_holds", decision="pending") == 1
-    assert "is approved" in client.post(reviews, data=form).text
+    for _ in range(2):  # as a double click sends it
+        assert "is approved" in client.post(reviews, data=form | {"shown": "once"}).text
     assert "is not pending" in client.post(reviews, data=form).text
 
 
@@ -103,6 +105,21 @@ def test_the_host_header(console, host, status):
     assert console.client().get("/login", headers={"Host": host}).status_code == status
 
 
+@pytest.mark.parametrize("path", ["/metrics", "/healthz"])
+def test_a_scraper_may_use_any_name_and_a_browser_may_not(console, path):
+    named = {"Host": "sqlgate.monitoring.svc:6544"}
+    assert console.client().get(path, headers=named).status_code == 200
+    assert console.client().get(path, headers=named | {"Accept-Language": "en"}).status_code == 421
+
+
+def test_a_login_leads_only_to_the_consoles_own_pages(console):
+    client, key = console.client(), console.key("ann")
+    for asked, page in (("//127.0.0.1:1/", "live"), ("../login", "live"), ("ledger?text=a\r\nb", "ledger")):
+        form = {"name": "ann", "key": key, "csrf": csrf(client.get("/login")), "next": asked}
+        landed = client.post("/login", data=form).url
+        assert (landed.port, landed.path.rpartition("/")[2]) == (console.port, page)
+
+
 def test_headers_and_cookies(console):
     _, page = console.log_in("ann", console.key("ann"))
     cookie = page.history[0].headers["set-cookie"]
@@ -118,6 +135,14 @@ def test_bad_input_gets_a_message(console):
     assert client.post("/login", content=b"\xff=%ff&\0").status_code == 403
     assert client.get(page.url.join("nothing")).status_code == 404
     assert "expected a time" in client.get(page.url.join("ledger"), params={"since": "noon"}).text
+    for page_name, query, message in (
+        ("ledger", {"cursor": "9" * 30}, "search again"),
+        ("ledger", {"operation": "delte"}, "did you mean"),
+        ("ledger", {"agent": "bott"}, "did you mean"),
+        ("transaction", {"record": "gate-0:999999", "from": "²"}, "has no record"),
+        ("transaction", {"request": "../x"}, "there is no request"),
+    ):
+        assert message in client.get(page.url.join(page_name), params=query).text
     assert "did you mean" in client.post(page.url.join("agents"), data=form | {"agent": "bott"}).text
     assert "approve or reject" in client.post(page.url.join("reviews"), data=form).text
 
@@ -128,7 +153,8 @@ def test_a_broken_policy_file_blocks_no_freeze(console):
     console.config.write_text("[agents")
     assert "bot is frozen" in client.post(page.url.join("agents"), data=form | {"action": "freeze"}).text
     console.config.write_text(good + "\n[agents.newcomer]")
-    assert "newcomer" in client.post(page.url.join("agents"), data=form | {"action": "unfreeze"}).text
+    client.post(page.url.join("agents"), data=form | {"action": "unfreeze"})
+    assert "newcomer" in client.get(page.url.join("agents")).text
 
 
 def test_a_freeze_is_announced(gate):
@@ -148,7 +174,7 @@ def test_a_freeze_is_announced(gate):
         client, page = console.log_in("ann", console.key("ann"))
         for action in ("freeze", "unfreeze"):
             client.post(page.url.join("agents"), data={"csrf": csrf(page), "agent": "bot", "action": action})
-        assert eventually(lambda: heard)[0]["text"] == "sqlgate: bot: frozen by ann"
+        assert eventually(lambda: heard)[0]["text"] == f"sqlgate: bot: frozen by ann\n{console.url}/login"
 
 
 def test_https_and_throttling(gate, authority):

@@ -1,5 +1,6 @@
 """The console and the report in headless Chromium, with hostile text wherever an agent can put it."""
 
+import json
 import os
 import shutil
 from urllib.parse import parse_qs, urlsplit
@@ -11,9 +12,10 @@ from console_support import HOSTILE, HOSTILE_AGENT, POLICY, Console, hold, opera
 from playwright.sync_api import expect, sync_playwright
 from support.waiting import eventually
 
+from sqlgate.policy.file import without_agents
 from sqlgate.store.model import Scratch
 from sqlgate.store.store import Store
-from sqlgate.trust import approvals
+from sqlgate.trust import approvals, webhook
 
 OPERATOR = "<i>ann</i>"
 CAREFUL = """
@@ -58,16 +60,37 @@ def blank_page(browser):
 @pytest.fixture
 def page(blank_page, console):
     blank_page.goto(console.url)
-    blank_page.get_by_label("Operator").fill(OPERATOR)
-    blank_page.get_by_label("Key").fill(console.key(OPERATOR))
-    blank_page.get_by_role("button", name="Log in").click()
-    expect(blank_page.locator("header")).to_contain_text(OPERATOR)
+    log_in(blank_page, console)
     return blank_page
 
 
+def log_in(page, console):
+    page.get_by_label("Operator").fill(OPERATOR)
+    page.get_by_label("Key").fill(console.key(OPERATOR))
+    page.get_by_role("button", name="Log in").click()
+    expect(page.locator("header")).to_contain_text(OPERATOR)
+
+
 def visit(page, name):
-    page.get_by_role("link", name=name).click()
+    page.locator("nav").get_by_role("link", name=name).click()
     expect(page).to_have_title(f"{name} · sqlgate")
+
+
+def click_twice(page, button, result):
+    """The second click comes after the answer has loaded, which is when it does harm."""
+    button.scroll_into_view_if_needed()
+    box, style = button.bounding_box(), button.evaluate("one => ({...getComputedStyle(one)})")
+    assert style["color"] != style["backgroundColor"]
+    button.click()
+    expect(page.get_by_role("status")).to_contain_text(result)
+    assert page.locator("main button").count() == 0
+    page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+
+
+def assert_fits(page):
+    """No part of the page needs scrolling sideways."""
+    wide = "all => all.filter(one => one.scrollWidth > one.clientWidth).map(one => one.innerText)"
+    assert page.locator("html, section").evaluate_all(wide) == []
 
 
 def assert_inert(page):
@@ -92,12 +115,12 @@ def test_approving_and_rejecting(page, gate):
     first, second = hold(bot, wanted), hold(bot, unwanted)
     visit(page, "Reviews")
     card = page.locator(f"[id='{first}']")
-    expect(card.locator("pre")).to_have_text(wanted)
+    expect(card.locator("pre").first).to_have_text(wanted)
     expect(card.locator("dl")).to_contain_text("delete 10 public.tickets")
     expect(card.locator("dl")).to_contain_text(HOSTILE)
     assert_inert(page)
-    card.get_by_role("button", name="Approve").click()
-    expect(page.get_by_role("status")).to_contain_text("is approved")
+    click_twice(page, card.get_by_role("button", name=f"Approve {first}"), f"{first} of bot is approved")
+    visit(page, "Reviews")
     page.locator(f"[id='{second}']").get_by_role("button", name="Reject").click()
     expect(page.get_by_role("status")).to_contain_text("is rejected")
     assert_inert(page)
@@ -109,13 +132,45 @@ def test_approving_and_rejecting(page, gate):
         assert approvers[request] == OPERATOR
 
 
+def test_a_webhooks_link_on_a_phone_in_the_dark(blank_page, console, gate):
+    page, bot, words = blank_page, gate.connect("bot"), "日本語\u3000می\u200cبینم 👩\u200d💻"
+    page.set_viewport_size({"width": 360, "height": 740})
+    page.emulate_media(color_scheme="dark")
+    bot.execute("SELECT body AS read_first FROM tickets WHERE id = 41")
+    sql = f"/* {'x' * 30_000} */ DELETE FROM tickets\r\nWHERE id BETWEEN 41 AND 50 AND body <> E'{words}'"
+    request = hold(bot, sql)
+    eventually(lambda: gate.ledger("--text", request))
+    message = webhook.payload(without_agents(console.config).console, "hold", "bot", "held", request=request)
+    page.goto(json.loads(message)["url"])
+    log_in(page, console)
+    for part in (f"[id='{request}']", "#statements"):
+        shown = page.locator(f"{part} pre").first.text_content()
+        assert shown.endswith(f"tickets\nWHERE id BETWEEN 41 AND 50 AND body <> E'{words}'") and len(shown) < 200
+    assert page.locator("details pre").text_content() == sql.replace("\r", "")
+    expect(page.locator("#reads")).to_contain_text("read_first")
+    assert page.locator("body").evaluate("body => getComputedStyle(body).backgroundColor") == "rgb(16, 21, 29)"
+    assert_fits(page)
+
+    page.context.clear_cookies()
+    page.get_by_role("button", name=f"Approve {request}").click()
+    expect(page.get_by_role("alert")).to_contain_text("nothing was done")
+    log_in(page, console)
+    for action, result in (("Approve", "is approved"), ("Withdraw the approval of", "is withdrawn")):
+        visit(page, "Reviews")
+        click_twice(page, page.get_by_role("button", name=f"{action} {request}"), result)
+    assert hold(bot, sql) != request
+    for name in ("Reviews", "Agents", "Ledger"):
+        visit(page, name)
+        assert_fits(page)
+
+
 def test_a_critical_change_takes_a_totp_code(page, gate):
     with Store(Scratch(gate.state_dir)) as store:
         [secret] = parse_qs(urlsplit(approvals.enroll(store, gate.state_dir, OPERATOR)).query)["secret"]
     card = page.locator(f"[id='{hold(gate.connect('careful'), 'DROP TABLE scratch')}']")
-    visit(page, "Reviews")
-    for code, answer in (("wrong", "current TOTP code"), (pyotp.TOTP(secret).now(), "is approved")):
-        card.get_by_label("TOTP code").fill(code)
+    for code, answer in ((lambda: "wrong", "current TOTP code"), (pyotp.TOTP(secret).now, "is approved")):
+        visit(page, "Reviews")
+        card.get_by_label("TOTP code").fill(code())
         card.get_by_role("button", name="Approve").click()
         expect(page.get_by_role("status")).to_contain_text(answer)
 
@@ -129,15 +184,36 @@ def test_freezing_and_unfreezing(page, gate):
 
     visit(page, "Agents")
     card = page.locator("section", has_text=HOSTILE_AGENT)
-    card.get_by_role("button", name="Freeze").click()
-    expect(page.get_by_role("status")).to_have_text(f"{HOSTILE_AGENT} is frozen.")
+    click_twice(page, card.get_by_role("button", name=f"Freeze {HOSTILE_AGENT}"), f"{HOSTILE_AGENT} is frozen.")
     eventually(lambda: not gets_in())
     assert_inert(page)
+    visit(page, "Agents")
     card.get_by_role("button", name="Unfreeze").click()
     eventually(gets_in)
     for action in ("agent freeze", "agent unfreeze"):
         [facts] = operator_actions(gate, action)
         assert (facts["agent"], facts["operator"]) == (HOSTILE_AGENT, OPERATOR)
+
+
+def test_undoing_from_a_transactions_page_on_a_phone(page, gate, module_shop):
+    bodies = "SELECT array_agg(body ORDER BY id) FROM tickets WHERE id BETWEEN 61 AND 63"
+    before = module_shop.value(bodies)
+    gate.connect("bot").execute("UPDATE tickets SET body = 'oops' || %s WHERE id BETWEEN 61 AND 63", [HOSTILE])
+    module_shop.run("UPDATE tickets SET body = 'later' WHERE id = 63")
+    [record] = eventually(lambda: gate.ledger("--text", "oops", "--outcome", "committed"))
+    page.set_viewport_size({"width": 360, "height": 740})
+    visit(page, "Ledger")
+    page.get_by_role("link", name=record["id"], exact=True).click()
+    page.get_by_role("link", name="Undo…").click()
+    expect(page.locator("section", has_text="In conflict").locator("pre")).to_contain_text(["id=63"])
+    expect(page.locator("section", has_text="To put back").locator("pre")).to_contain_text(["id=61", "id=62"])
+    assert_fits(page)
+    assert_inert(page)
+
+    button = page.get_by_role("button", name=f"Undo {record['id']}, skipping 1 in conflict")
+    click_twice(page, button, "Put back 2 rows")
+    assert module_shop.value(bodies) == [*before[:2], "later"]
+    assert [facts["operator"] for facts in operator_actions(gate, "undo")] == [OPERATOR]
 
 
 def test_searching(page, gate):

@@ -3,6 +3,7 @@
 import os
 import signal
 from contextlib import closing
+from functools import partial
 
 import httpx
 import psycopg
@@ -18,10 +19,16 @@ from sqlgate.store.model import Scratch
 from sqlgate.store.store import Store
 from sqlgate.trust import approvals
 
+FREE = """
+[agents.free]
+tables = { tickets = ["select", "update"] }
+budgets = { select = "unlimited", update = "unlimited" }
+"""
+
 
 @pytest.fixture
 def gate(start_gate):
-    return start_gate(POLICY)
+    return start_gate(POLICY + FREE)
 
 
 def test_metrics_count_what_happens_after_the_start_and_show_no_sql(gate):
@@ -50,6 +57,13 @@ def test_metrics_count_what_happens_after_the_start_and_show_no_sql(gate):
         eventually(lambda: console.metric("sqlgate_ledger_unsigned_records", chain="gate-0") == 0)
         assert "CANARY" not in console.client().get("/metrics").text
 
+        for sql in ("SELECT id FROM tickets WHERE id BETWEEN 11 AND 17", "UPDATE tickets SET body = '' WHERE id = 9"):
+            gate.connect("free").execute(sql)
+        for quantity, rows in (("select", 7), ("update", 1)):
+            eventually(partial(console.metric, "sqlgate_budget_spent", agent="free", quantity=quantity))
+            assert console.metric("sqlgate_budget_spent", agent="free", quantity=quantity) == rows
+        assert console.metric("sqlgate_budget_limit", agent="free", quantity="select") is None
+
 
 def test_healthz_fails_while_the_gate_hangs_or_is_down(gate):
     with Console(gate) as console:
@@ -67,9 +81,9 @@ def test_healthz_fails_while_the_gate_hangs_or_is_down(gate):
     assert "turned a connection away" not in gate.log
 
 
-def test_unsigned_records_are_lag_and_are_stuck_only_while_they_have_a_writer(gate, monkeypatch):
+def test_unsigned_records_are_lag_and_then_a_problem(gate, monkeypatch):
     def stuck():
-        return [line for line in health.problems(gate.state_dir, ("127.0.0.1", gate.port)) if "slow" in line]
+        return [line for line in health.ledger_problems(gate.state_dir) if "slow" in line]
 
     with closing(Ledger(gate.state_dir, "slow")) as earlier:
         earlier.append(Event("start"))
@@ -83,16 +97,19 @@ def test_unsigned_records_are_lag_and_are_stuck_only_while_they_have_a_writer(ga
     assert not stuck()
     monkeypatch.setattr(health, "STUCK_SECONDS", 0)
     assert stuck()
-    ledger._resources.close()  # as a crash would
-    assert not stuck()
+    ledger._resources.close()  # they are now as a crash leaves them, or a forger
+    assert stuck()
 
     (gate.state_dir / "heads" / "slow.head").write_text("{")
-    assert "cannot be read" in health.problems(gate.state_dir, ("127.0.0.1", gate.port))[0]
+    assert "cannot be read" in health.ledger_problems(gate.state_dir)[0]
 
 
-def test_serve_runs_the_console_and_it_counts_for_every_worker(start_gate):
+def test_a_running_gate_starts_the_console_and_it_counts_for_every_worker(start_gate):
     port = free_port()
-    gate = start_gate(f'{POLICY}\n[console]\nlisten = "127.0.0.1:{port}"', serve_args=("--workers", "2"))
+    gate = start_gate(POLICY, serve_args=("--workers", "2"))
+    gate.rewrite_policy(f'{POLICY}\n[console]\nlisten = "127.0.0.1:{gate.port}"')
+    eventually(lambda: "The gate goes on without it" in gate.log, timeout=60)
+    gate.rewrite_policy(f'{POLICY}\n[console]\nlisten = "127.0.0.1:{port}"')
     eventually(lambda: "console on" in gate.log, timeout=60)
     with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client:
         assert client.get("/healthz").text == "ok\n"
@@ -107,3 +124,7 @@ def test_serve_runs_the_console_and_it_counts_for_every_worker(start_gate):
 
         eventually(both_workers_have_served, timeout=60)
         eventually(lambda: f'outcome="read",rule="allowed"}} {sent}.0' in client.get("/metrics").text)
+    gate.rewrite_policy(POLICY)
+    eventually(lambda: "the console is stopped" in gate.log, timeout=60)
+    with pytest.raises(httpx.ConnectError):
+        httpx.get(f"http://127.0.0.1:{port}/healthz", trust_env=False)

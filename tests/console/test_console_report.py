@@ -65,16 +65,19 @@ def test_a_changed_ledger_is_reported_under_a_warning(tmp_path):
             ledger.append(statement("denied"), Details(f"SELECT '{word}'"))
     assert "The ledger verifies" in report(tmp_path)
     [details] = (tmp_path / "details").iterdir()
-    details.write_text(details.read_text().replace("second", "forged"))
+    details.write_text(details.read_text().replace("second", "faked!"))
     text = report(tmp_path)
     assert ("does not verify" in text, "The ledger verifies" in text) == (True, False)
-    assert ("&#39;first&#39;" in text, "forged" in text) == (True, False)
+    assert ("&#39;first&#39;" in text, "faked!" in text) == (True, False)
 
 
 def test_an_empty_period_and_a_bad_path(tmp_path):
     with opened(tmp_path) as ledger:
         ledger.append(statement("read"))
-    assert "No record matches" in report(tmp_path, agent="nobody")
+    empty = report(tmp_path, table="order")
+    assert ("No statement matches" in empty, "notice good" in empty) == (True, False)
+    with pytest.raises(SqlgateError, match="did you mean 'bot'"):
+        report(tmp_path, agent="bott")
     with pytest.raises(SqlgateError, match="a folder that exists"):
         write_report(tmp_path / "missing" / "report.html", tmp_path, Filter(), [])
 
@@ -83,7 +86,7 @@ def test_memory_does_not_grow_with_the_ledger(tmp_path):
     with opened(tmp_path) as ledger:
         for number in range(2000):
             ledger.append(statement("denied"), Details(f"SELECT {number} -- " + "x" * 10_000))
-    report(tmp_path, agent="nobody")  # compiles the templates
+    report(tmp_path, until=1)  # compiles the templates
     verification = verify(tmp_path)
     tracemalloc.start()
     write_report(output := tmp_path / "report.html", tmp_path, Filter(), verification)

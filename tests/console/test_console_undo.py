@@ -49,7 +49,8 @@ def test_the_button_undoes_what_the_preview_showed_and_is_undone_in_turn(gate, b
     assert "Put back 17 rows" in press(browser, page).text
     assert module_shop.value(count) == 4
     assert operator_actions(gate, "undo")[0]["operator"] == "ann"
-    assert "undone already" in press(browser, page).text
+    assert "Put back 17 rows" in press(browser, page).text  # a double click
+    assert "undone already" in press(browser, page, shown="in another tab").text
     press(browser, preview(browser, agent="masked", events="1"))
     assert module_shop.value(count) == 0
 

@@ -463,8 +463,17 @@ def test_shares_of_a_budget_are_apart_and_are_deleted_once_expired(store):
     keys = [budget_key("delete", table, budget_share("tenant", value)) for table in (None, "t") for value in "78"]
     for amount, key in enumerate([*keys, "delete"], 1):
         reserve(store, amount, amount, key=key)
-    assert [store.most_spent("bot", key, 60, NOW) for key in ("delete", "delete:t", "update")] == [2, 4, 0]
+    assert [store.most_used("bot", key, 60, NOW) for key in ("delete", "delete:t", "update")] == [2, 4, 0]
     store.delete_expired_shares("bot", 60, NOW + 30)
     assert store.spent("bot", keys[0], 60, NOW) == 1
     store.delete_expired_shares("bot", 60, NOW + 120)
     assert [store.spent("bot", key, 60, NOW) for key in (*keys, "delete")] == [0, 0, 0, 0, 5]
+
+
+def test_a_slice_that_was_leased_ahead_is_not_shown_as_used(store):
+    first, second = reserve(store, 57, 1057, limit=5000), reserve(store, 3, 103, limit=5000)
+    assert (store.spent("bot", "delete", 60, NOW), store.used("bot", "delete", 60, NOW)) == (1160, 60)
+    store.refund("bot", "delete", first, 990)
+    assert store.used("bot", "delete", 60, NOW) == 70
+    store.refund("bot", "delete", second, 0)
+    assert store.spent("bot", "delete", 60, NOW) == store.used("bot", "delete", 60, NOW) == 170

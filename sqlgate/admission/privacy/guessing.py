@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from math import prod
 from typing import Final
 
-from sqlgate.admission.verdict import Guesses, Limit
+from sqlgate.admission.verdict import UNLIMITED, Guesses, Limit
 from sqlgate.errors import OVER_LIMIT, Refusal
 from sqlgate.policy.model import GUESSES, Agent
 from sqlgate.wire import messages
@@ -30,4 +30,4 @@ def guess_usage(guesses: Guesses, bound: bytes, agent: Agent) -> Mapping[Limit, 
     if (most := agent.thresholds.guesses) is not None and count > most:
         message = f"the statement tests {count} values against {guesses}, over the threshold of {most}"
         raise Refusal(f"threshold.{GUESSES}", message, "Look up only the values that you were given.", OVER_LIMIT)
-    return {} if agent.budgets.guesses is None else {Limit(GUESSES, agent.budgets.guesses): count}
+    return {Limit(GUESSES, UNLIMITED if agent.budgets.guesses is None else agent.budgets.guesses): count}
