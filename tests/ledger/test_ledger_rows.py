@@ -15,14 +15,14 @@ from ledger_samples import FIRST, assert_verifies, crash, failure, listed, opene
 from msgspec import msgpack
 
 from sqlgate.ledger import commit_log, files, row_files
-from sqlgate.ledger.cipher import WrongKey
+from sqlgate.ledger.cipher import Cipher, WrongKey
 from sqlgate.ledger.layout import Layout
 from sqlgate.ledger.records import Details, End
 from sqlgate.ledger.writer import Ledger, LedgerError
 from sqlgate.rows import store
 from sqlgate.rows.masking import Masks, TableMasks
 from sqlgate.rows.model import ChangedRows, TableRows
-from sqlgate.rows.packing import KeptRows, pack, seal, unseal
+from sqlgate.rows.packing import KeptRows, pack
 
 WEEK = 7 * 86400
 MASKS = Masks({1: TableMasks(("id", "note", "ssn"), {"ssn": "redact"}, is_readable=True)}, hides_columns=True)
@@ -295,7 +295,9 @@ def test_the_documented_format_is_enough_to_read_rows(tmp_path):
 
 
 def test_sealed_rows_open_only_with_their_key():
-    sealed = seal(b"k" * 32, deletion(1))
-    assert b"CANARY" not in sealed and unseal(b"k" * 32, sealed) == deletion(1)
-    with pytest.raises(WrongKey):
-        unseal(b"x" * 32, sealed)
+    cipher, packed = Cipher(b"k" * 32, "a file"), pack(deletion(1))
+    sealed = cipher.seal(packed)
+    assert b"CANARY" in packed and b"CANARY" not in sealed and cipher.unseal(sealed) == packed
+    for other in (Cipher(b"x" * 32, "a file"), Cipher(b"k" * 32, "another file")):
+        with pytest.raises(WrongKey):
+            other.unseal(sealed)
