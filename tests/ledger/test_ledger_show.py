@@ -130,7 +130,8 @@ def test_filters_over_chains_in_time_order(tmp_path, options, expected):
 def test_a_window_reads_only_its_segments(tmp_path, monkeypatch):
     for day in range(1, 8):
         now = int(datetime(2026, 3, day, 12, tzinfo=UTC).timestamp()) * 10**9
-        monkeypatch.setattr(writer, "time_ns", lambda now=now: now)
+        for module in (writer, time):  # a new chain's head is dated too
+            monkeypatch.setattr(module, "time_ns", lambda now=now: now)
         with opened(tmp_path) as ledger:
             ledger.begin_segment()
             ledger.append(statement(), Details(f"day {day}"))
