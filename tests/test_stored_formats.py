@@ -71,3 +71,4 @@ def test_the_store_keeps_credentials_freezes_grants_and_spending(sample):
         assert store.frozen() == {"retired"}
         assert [request.status for request in store.grants.requests(0, decided_too=True)] == ["spent"]
         assert store.spent("support", "delete", 3600, credential.created) == 10
+        assert store.grants.rows("none") is None  # from a table that the samples lack

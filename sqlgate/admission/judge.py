@@ -17,7 +17,7 @@ from sqlgate.admission.privacy.masked_values import MaskedValues
 from sqlgate.admission.privacy.rewriter import Rewriter
 from sqlgate.admission.privacy.searches import Searches
 from sqlgate.admission.privacy.value_checks import has_marker, judge_value, scan_markers
-from sqlgate.admission.privileges import Privileges
+from sqlgate.admission.privileges import PrivilegeCalls
 from sqlgate.admission.returning import hidden_returning
 from sqlgate.admission.schema_changes import SchemaJudge
 from sqlgate.admission.setting_calls import check_bound_setting
@@ -152,7 +152,7 @@ class Judge:
             schema.judge(facts.schema_change, facts.constants)
             rewriter.guard_schema_change({*schema.alters, *(destruction.oid for destruction in schema.destroys)})
         edits = rewriter.edits + lookups.edits + calls.edits + pins.edits + judge_utility(self.permissions, sql, facts)
-        edits += Privileges(self.permissions, facts, pins).edits()
+        edits += PrivilegeCalls(self.permissions, facts, pins).edits()
         counters, attempts = bound_attempts(calls)
         edits += counters
         read, written = columns_used(self.catalog, facts, relations, reads)

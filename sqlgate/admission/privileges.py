@@ -43,7 +43,7 @@ def _is(word: str) -> str:
     return f"p.word {_EQUALS} '{word}'"
 
 
-class Privileges:
+class PrivilegeCalls:
     def __init__(self, permissions: Permissions, facts: Facts, pins: Pins) -> None:
         self._permissions, self._catalog, self._facts, self._pins = permissions, permissions.catalog, facts, pins
 

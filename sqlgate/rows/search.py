@@ -60,7 +60,8 @@ class Search:
 
     def _take_returned(self, trail: Trail, tables: Mapping[int, Versions]) -> None:
         def text_for(table: Versions, version: Version, columns: tuple[str, ...]) -> bytes | None:
-            return self._reader.keep(version.text if columns == table.layout.columns else None)
+            fits = columns == table.layout.columns and len(version.text or b"") <= self._reader.room
+            return self._reader.keep(version.text if fits else None)
 
         for (sides, columns), values in trail.returned:
             old = version_in(values[0]) if sides[0] == "old" else None

@@ -25,7 +25,6 @@ from sqlgate.rows.model import ChangedRows
 from sqlgate.rows.packing import KeptRows, pack, unpack
 
 _VERDICT: Final = b'{"kind":"verdict"'
-_LONGEST_COMMIT: Final = 120_000_000  # microseconds
 _ENDED: Final = "operator_end"
 
 
@@ -150,9 +149,6 @@ def _find(layout: Layout, record_id: str) -> Transaction:
         fate = outcomes.of_transaction(record) if record.transaction else None
         while fate and fate.end and fate.end.after:  # it went back to a savepoint, and may have gone on
             fate = outcomes.of_transaction(replace(record, seq=fate.end.seq))
-    if fate and fate.outcome == "committed" and not fate.verdict:  # a COMMIT is recorded after its verdict
-        with closing(Outcomes(reader, reader.place_at(record.at - _LONGEST_COMMIT))) as outcomes:
-            fate = outcomes.of_transaction(record)
     if fate and fate.verdict and fate.verdict.allowed and fate.outcome in ("committed", "unknown"):
         return Transaction(chain, fate.verdict, fate.outcome)
     state = "is still open" if fate and not fate.final else "committed no change"

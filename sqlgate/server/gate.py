@@ -222,6 +222,16 @@ class Gate:
         """Takes up a changed policy file, revoked, expired or exposed credentials, freezes and budget resets."""
         if self._has_check_failed or self.catalog_doubt or not self.reader.connection.is_open:
             self._doubt_catalog()
+        self._follow_policy_file()
+        store_changed = self.store.changed()
+        if store_changed:
+            self.access.look_again()
+            self._may_have_resets = True
+            start(self._follow_budget_resets)  # no session needs to wait for that
+        self.access.enforce(self.policy.policy.agents)
+        self.next_poll = time.monotonic() + _POLL_SECONDS  # not before: if the store has failed, all must hear
+
+    def _follow_policy_file(self) -> None:
         try:
             if changed := self._watcher.changed(self.catalog):
                 self._adopt(changed)
@@ -230,13 +240,6 @@ class Gate:
         except SqlgateError as error:
             log.error("the old policy stays in force: %s", error)
             self.ledger.append(Event(event="policy_rejected"), Details(content=str(error)))
-        store_changed = self.store.changed()
-        if store_changed:
-            self.access.look_again()
-            self._may_have_resets = True
-            start(self._follow_budget_resets)  # no session needs to wait for that
-        self.access.enforce(self.policy.policy.agents)
-        self.next_poll = time.monotonic() + _POLL_SECONDS  # not before: if the store has failed, all must hear
 
     def _doubt_catalog(self) -> None:
         if (now := time.monotonic()) > max(self._catalog_checked, self.catalog_doubt) + _BLIND_SECONDS:
@@ -346,6 +349,7 @@ class Gate:
         self._outdate()
         self.measurement_strategy.follow(catalog)
         self._record_catalog_change()
+        self._follow_policy_file()  # it may have been waiting for this catalog
         for event in self._misfits.new(self.policy.policy, catalog):
             self.ledger.append(event)
 

@@ -75,3 +75,17 @@ def test_the_owner_is_told_once_and_the_agent_which_table(shop, start_gate):
     gate.stop()
     assert gate.log.count("docs.email") == 1
     assert gate.output("ledger", "show", "--events", "--json").count("rule_misfit") == 1
+
+
+def test_a_policy_that_comes_before_its_migration_is_taken_up_after_it(start_gate, shop):
+    policy = '[agents.a]\ntables.tickets = "select"\n'
+    gate = start_gate(policy)
+    gate.rewrite_policy(policy + 'masks."tickets.phone" = "redact"')
+    eventually(lambda: "the old policy stays in force" in gate.log)
+    shop.run("CREATE TABLE unrelated ()")
+    agent = gate.connect("a")
+    agent.execute("SELECT FROM pg_am")  # which checks the catalog
+    shop.run("ALTER TABLE tickets ADD phone text DEFAULT 'CANARY'")
+    agent.execute("SELECT FROM pg_am")
+    assert agent.execute("SELECT phone FROM tickets WHERE id = 1").fetchall() == [("[REDACTED]",)]
+    assert gate.log.count("the old policy stays in force") == 1

@@ -7,6 +7,7 @@ from itertools import count
 import asyncpg
 import psycopg
 import pytest
+from gates.gate_talk import lines
 from support import raw
 
 from sqlgate.rows import store
@@ -190,6 +191,21 @@ def test_a_large_table_gives_only_the_rows_that_lose_a_value(site):
 def test_rows_past_the_limit_are_said_to_be_incomplete(site, sql):
     site.connect("small").execute(sql)
     assert "max_size" in next(table.gap for table in site.kept() if table.name == "child")
+
+
+@pytest.mark.parametrize(
+    "sql",
+    lines("""
+        INSERT INTO keyless VALUES (1, repeat('x', 5000))
+        UPDATE child SET note = repeat('x', 5000) WHERE id = 2
+        INSERT INTO keyless SELECT n, repeat('x', 3000) FROM generate_series(1, 2) n
+    """),
+)
+def test_the_last_row_cannot_pass_the_limit(site, sql):
+    site.connect("small").execute(sql)
+    (table,) = site.kept()
+    assert "max_size" in table.gap
+    assert sum(len(row or b"") for pair in table.pairs for row in pair) <= 4096
 
 
 def test_a_search_that_has_no_time_says_so(site):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support.stores import Site, store_database
 from support.waiting import eventually
 
-from sqlgate.store import link, local
+from sqlgate.store import database, link, local
 from sqlgate.store.keyring import Keyring
 from sqlgate.store.model import BUCKETS_PER_WINDOW, Credential, budget_key, budget_share, new_credential_id
 from sqlgate.store.store import Store, StoreError
@@ -321,6 +321,19 @@ def test_a_locked_store_fails_and_recovers(folder, monkeypatch):
             with pytest.raises(StoreError, match="locked"):
                 reserve(store, 1, 1)
         assert reserve(store, 1, 1).amount == 1
+
+
+@pytest.mark.parametrize("kind", ["local_site", "shared_site"])
+def test_a_store_of_format_1_keeps_its_contents_and_gains_request_rows(request, kind, monkeypatch):
+    site = request.getfixturevalue(kind)
+    with monkeypatch.context() as released:
+        released.setattr(database, "_MIGRATIONS", database._MIGRATIONS[:1])
+        with Store(site) as store:
+            store.set_frozen("bot", True)
+            secret = store.secret("purpose")
+    with Store(site) as store:
+        store.grants.add_rows("request", b"sealed")
+        assert (store.frozen(), store.secret("purpose"), store.grants.rows("request")) == ({"bot"}, secret, b"sealed")
 
 
 def test_a_newer_format_is_refused(folder):
