@@ -8,9 +8,9 @@ import re
 import shlex
 
 import pytest
-from canary_database import create_roles
-from canary_search import Search
 from support import gate
+from support.canary.database import create_roles
+from support.canary.search import Search
 
 
 def setting(name, default=None):

@@ -8,7 +8,7 @@ import random
 import msgspec
 import psycopg
 import pytest
-from random_ddl import SET_UP, random_statement
+from support.random_ddl import SET_UP, random_statement
 
 from sqlgate.admission.permissions import Permissions
 from sqlgate.catalog import overlay, queries, views

@@ -1,5 +1,5 @@
 import pytest
-from tenants import create_schema
+from support.tenants import create_schema
 
 
 @pytest.fixture(scope="module")

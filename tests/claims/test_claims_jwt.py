@@ -12,8 +12,8 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from jwt.algorithms import get_default_algorithms
 from support.stores import store_database
+from support.tenants import column, refusal
 from support.waiting import eventually
-from tenants import column, refusal
 
 from sqlgate.policy.identity import Jwt
 from sqlgate.trust import jwts

@@ -8,7 +8,7 @@ import psycopg
 import pytest
 from support.proxies import Filter, at_port
 from support.raw import SYNC, extended
-from tenants import ODD_NAMES, ROLE, column, create_schema, refusal
+from support.tenants import ODD_NAMES, ROLE, column, create_schema, refusal
 
 POLICY = f"""
 [agents.a]

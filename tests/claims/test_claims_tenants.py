@@ -10,8 +10,8 @@ import psycopg
 import pytest
 from click.testing import CliRunner
 from psycopg.conninfo import conninfo_to_dict
+from support.tenants import ODD_NAMES, ROLE, column, create_schema, refusal
 from support.waiting import eventually
-from tenants import ODD_NAMES, ROLE, column, create_schema, refusal
 
 import sqlgate
 from sqlgate.admission.judge import LARGE

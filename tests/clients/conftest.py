@@ -1,11 +1,11 @@
 """Each client gets a gate of its own, and reaches it over TLS with the certificate verified."""
 
-import installed
 import pytest
+from support import installed
 from support.database import copy_of_shop
 
 pytest.register_assert_rewrite("twins")
-from twins import Twins  # noqa: E402
+from support.twins import Twins  # noqa: E402
 
 ROWS = '["select", "insert", "update", "delete"]'
 EVERYTHING = '["select", "insert", "update", "delete", "truncate", "create", "alter", "drop"]'

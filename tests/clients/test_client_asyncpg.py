@@ -3,7 +3,7 @@ import io
 
 import asyncpg
 import pytest
-from twins import DENIED, FORBIDDEN_READ, MASS_DELETE, ROLLED_BACK, TICKETS
+from support.twins import DENIED, FORBIDDEN_READ, MASS_DELETE, ROLLED_BACK, TICKETS
 
 
 def pooled(work):

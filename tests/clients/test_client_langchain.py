@@ -1,5 +1,5 @@
-import installed
-from twins import FORBIDDEN_READ, MASS_DELETE, TICKETS, engine_at
+from support import installed
+from support.twins import FORBIDDEN_READ, MASS_DELETE, TICKETS, engine_at
 
 SQLDatabase = installed.module("langchain_community.utilities.sql_database").SQLDatabase
 

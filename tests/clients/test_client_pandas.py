@@ -1,6 +1,6 @@
-import installed
 import pytest
-from twins import engine_at
+from support import installed
+from support.twins import engine_at
 
 pandas = installed.module("pandas")
 

@@ -1,5 +1,5 @@
 import pytest
-from twins import run
+from support.twins import run
 
 
 @pytest.fixture

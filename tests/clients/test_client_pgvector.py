@@ -1,8 +1,8 @@
-import installed
 import psycopg
 import pytest
+from support import installed
 from support.database import Shop
-from twins import FORBIDDEN_READ
+from support.twins import FORBIDDEN_READ
 
 from sqlgate.demo.postgres import embedded_bin_dir
 

@@ -6,9 +6,9 @@ import shutil
 import sys
 from pathlib import Path
 
-import installed
 import pytest
-from twins import DENIED, ROLLED_BACK, TICKETS, run
+from support import installed
+from support.twins import DENIED, ROLLED_BACK, TICKETS, run
 
 HERE = Path(__file__).parent
 JDBC_DRIVER = Path("/usr/share/java/postgresql.jar")

@@ -1,5 +1,5 @@
 import pytest
-from twins import FORBIDDEN_READ, MASS_DELETE, TICKETS, run
+from support.twins import FORBIDDEN_READ, MASS_DELETE, TICKETS, run
 
 DESCRIBING = r"""
 \d

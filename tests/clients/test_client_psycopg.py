@@ -2,8 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
+from support.twins import DENIED, FORBIDDEN_READ, MASS_DELETE, ROLLED_BACK, TICKETS
 from support.waiting import eventually
-from twins import DENIED, FORBIDDEN_READ, MASS_DELETE, ROLLED_BACK, TICKETS
 
 
 def agree(twins, work, **options):

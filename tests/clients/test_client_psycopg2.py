@@ -1,9 +1,9 @@
 import contextlib
 import io
 
-import installed
 import pytest
-from twins import DENIED, FORBIDDEN_READ, MASS_DELETE, ROLLED_BACK, TICKETS
+from support import installed
+from support.twins import DENIED, FORBIDDEN_READ, MASS_DELETE, ROLLED_BACK, TICKETS
 
 psycopg2 = installed.module("psycopg2")
 extras = installed.module("psycopg2.extras")

@@ -1,6 +1,6 @@
-import installed
 import pytest
-from twins import FORBIDDEN_READ, MASS_DELETE, TICKETS, engine_at
+from support import installed
+from support.twins import FORBIDDEN_READ, MASS_DELETE, TICKETS, engine_at
 
 sa = installed.module("sqlalchemy")
 orm = installed.module("sqlalchemy.orm")

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import urlsplit
 
 import pytest
-from console_support import POLICY, Console, csrf, hold
+from support.console import POLICY, Console, csrf, hold
 from support.waiting import eventually
 
 from sqlgate.console.sessions import MAX_FAILURES, THROTTLE_SECONDS, Sessions, Throttle

@@ -1,7 +1,7 @@
 """Reasons, codes and exposed credentials, through the console's forms."""
 
 import pytest
-from console_support import HOSTILE, POLICY, Console, csrf, hold, operator_actions, refusal
+from support.console import HOSTILE, POLICY, Console, csrf, hold, operator_actions, refusal
 from support.waiting import eventually
 
 WARY = '[agents.wary]\ntables.scratch = ["insert"]\nscan.injection = "read_only"\n'

@@ -8,8 +8,8 @@ from urllib.parse import parse_qs, urlsplit
 import psycopg
 import pyotp
 import pytest
-from console_support import HOSTILE, HOSTILE_AGENT, POLICY, Console, hold, operator_actions, refusal
 from playwright.sync_api import expect, sync_playwright
+from support.console import HOSTILE, HOSTILE_AGENT, POLICY, Console, hold, operator_actions, refusal
 from support.waiting import eventually
 
 from sqlgate.policy.file import without_agents

@@ -8,7 +8,7 @@ from functools import partial
 import httpx
 import psycopg
 import pytest
-from console_support import POLICY, Console, hold, refusal
+from support.console import POLICY, Console, hold, refusal
 from support.waiting import eventually
 
 from sqlgate.console import health

@@ -4,7 +4,7 @@ import html
 import re
 
 import pytest
-from console_support import POLICY, Console, refusal
+from support.console import POLICY, Console, refusal
 from support.waiting import eventually
 
 MASKED = """

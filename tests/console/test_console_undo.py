@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from console_support import HOSTILE, POLICY, Console, operator_actions
+from support.console import HOSTILE, POLICY, Console, operator_actions
 from support.waiting import eventually
 
 MASKED = """

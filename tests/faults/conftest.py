@@ -3,14 +3,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-import faults_books
 import pytest
-from faults_rig import ForkedGate
+from support import faults_books
+from support.faults_rig import ForkedGate
 
 
 @pytest.fixture(scope="session")
 def launcher():
-    command = [sys.executable, "-P", Path(__file__).with_name("faults_launcher.py")]
+    command = [sys.executable, "-P", Path(__file__).parents[1] / "support" / "faults_launcher.py"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
         yield process
 

@@ -9,9 +9,9 @@ import time
 
 import psycopg
 import pytest
-from faults_books import STYLES, policy
-from faults_rig import LONG, SEED, Link, Network
 from support import database
+from support.faults_books import STYLES, policy
+from support.faults_rig import LONG, SEED, Link, Network
 from support.waiting import eventually
 
 from sqlgate.demo.postgres import throwaway_postgres

@@ -15,8 +15,8 @@ from pathlib import Path
 import psutil
 import psycopg
 import pytest
-from faults_books import THRESHOLD
-from faults_rig import LONG, Network
+from support.faults_books import THRESHOLD
+from support.faults_rig import LONG, Network
 from support.waiting import eventually
 
 from sqlgate.demo.postgres import free_port

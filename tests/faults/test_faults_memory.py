@@ -6,8 +6,8 @@ import resource
 from pathlib import Path
 
 import pytest
-from faults_rig import LONG
 from support import raw
+from support.faults_rig import LONG
 
 from sqlgate.wire.messages import INT32
 

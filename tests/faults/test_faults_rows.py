@@ -6,7 +6,7 @@ import json
 
 import psycopg
 import pytest
-from faults_rig import LONG, Network
+from support.faults_rig import LONG, Network
 from support.waiting import eventually
 
 POLICY = '[agents.bot]\ntables = { counter = ["select", "update"] }'

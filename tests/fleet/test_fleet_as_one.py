@@ -4,7 +4,7 @@ import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from fleet_parts import POLICY, Host, Worker, admits, listed, outcome, together
+from support.fleet_parts import POLICY, Host, Worker, admits, listed, outcome, together
 from support.raw import RawClient
 from support.stores import store_database
 from support.waiting import eventually

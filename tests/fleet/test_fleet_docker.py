@@ -4,7 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from fleet_parts import outcome
+from support.fleet_parts import outcome
 
 DOCKER = Path(__file__).parents[2] / "docker"
 

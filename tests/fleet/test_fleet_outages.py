@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psycopg
 import pytest
-from fleet_parts import POLICY, Cable, admits, listed, outcome, together
+from support.fleet_parts import POLICY, Cable, admits, listed, outcome, together
 from support.gate import Gate
 from support.raw import query
 from support.stores import Site

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from fleet_parts import POLICY, Worker, is_gone, listed, outcome, workers_of
+from support.fleet_parts import POLICY, Worker, is_gone, listed, outcome, workers_of
 from support.gate import Gate
 from support.waiting import eventually
 

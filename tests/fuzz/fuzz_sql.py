@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from pathlib import Path
 
-from fuzz.sql_mutations import STATEMENTS, mutated
+from support.sql_mutations import STATEMENTS, mutated
 
 from sqlgate.admission.judge import Judge
 from sqlgate.admission.permissions import Permissions

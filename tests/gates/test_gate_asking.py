@@ -4,8 +4,8 @@ import json
 
 import psycopg
 import pytest
-from gates.gate_talk import lines, rows, send
 from support import raw
+from support.gate_talk import lines, rows, send
 
 OBJECTS = """
 CREATE TABLE docs (id serial PRIMARY KEY, tenant int, "Título" text, email text, canary text, "2" text);

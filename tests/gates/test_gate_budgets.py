@@ -3,8 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from gate_talk import OVER_LIMIT, errors, play, rows
 from support import raw
+from support.gate_talk import OVER_LIMIT, errors, play, rows
 from support.waiting import eventually
 
 BUDGETS = {

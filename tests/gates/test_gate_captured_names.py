@@ -1,7 +1,7 @@
 """The owner's code looks its names up in the agent's session. Nothing that the agent creates may answer to them."""
 
 import pytest
-from gate_talk import DENIED, OVER_LIMIT, borrowed, errors, lines, play, see_catalog, steps
+from support.gate_talk import DENIED, OVER_LIMIT, borrowed, errors, lines, play, see_catalog, steps
 
 OBJECTS = """
 CREATE SCHEMA own; CREATE TABLE own.spare (id int); CREATE TABLE log (what text); CREATE TABLE notes (id int);

@@ -1,7 +1,8 @@
 """Gate 1: what the policy does not allow is refused, however it is spelled."""
 
 import pytest
-from gate_talk import (
+from support import raw
+from support.gate_talk import (
     DENIED,
     NO_BUDGETS,
     Tables,
@@ -16,7 +17,6 @@ from gate_talk import (
     send,
     steps,
 )
-from support import raw
 from support.waiting import eventually
 
 OBJECTS = """

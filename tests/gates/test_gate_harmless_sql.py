@@ -1,7 +1,7 @@
 """Valid, harmless SQL gets the replies that a direct connection gets, however unusual it is."""
 
 import pytest
-from gate_talk import NO_BUDGETS, borrowed, both_protocols, comparable, errors, lines, play
+from support.gate_talk import NO_BUDGETS, borrowed, both_protocols, comparable, errors, lines, play
 from support.raw import RawClient
 
 OBJECTS = """

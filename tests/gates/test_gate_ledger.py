@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
-from gate_talk import NO_BUDGETS, both_protocols, errors, play, see_catalog, send
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import raw
+from support.gate_talk import NO_BUDGETS, both_protocols, errors, play, see_catalog, send
 from support.waiting import eventually
 
 POLICY = f"""

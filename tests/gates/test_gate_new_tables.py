@@ -1,8 +1,8 @@
 """A table that the gate's catalog does not have yet is guarded like any other."""
 
 import pytest
-from gate_talk import errors
 from support import raw
+from support.gate_talk import errors
 from support.waiting import eventually
 
 POLICY = """

@@ -1,7 +1,7 @@
 """The gate's grammar is newer than some servers, to which its keywords are the names of functions."""
 
 import pytest
-from gate_judging import judge_of, rule_against, sent
+from support.gate_judging import judge_of, rule_against, sent
 
 from sqlgate.sql import versions
 

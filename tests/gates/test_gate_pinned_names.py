@@ -4,8 +4,8 @@ import random
 
 import psycopg
 import pytest
-from gate_judging import judge_of, rule_against, sent
-from gate_talk import lines
+from support.gate_judging import judge_of, rule_against, sent
+from support.gate_talk import lines
 
 from sqlgate.sql.identifiers import split_identifiers
 

@@ -4,8 +4,8 @@ import contextlib
 import random
 
 import pytest
-from gate_talk import NO_BUDGETS, OVER_LIMIT, both_protocols, errors, play, see_catalog, send
 from support import raw
+from support.gate_talk import NO_BUDGETS, OVER_LIMIT, both_protocols, errors, play, see_catalog, send
 from support.waiting import eventually
 
 POLICY = f"""

@@ -2,7 +2,7 @@
 
 import psycopg
 import pytest
-from gate_judging import agent_of, judge_of, sent
+from support.gate_judging import agent_of, judge_of, sent
 
 from sqlgate.admission import settings
 from sqlgate.errors import Refusal

@@ -1,7 +1,8 @@
 """Schema changes run where the policy lists them, and the rows that they destroy count."""
 
 import pytest
-from gate_talk import (
+from support import raw
+from support.gate_talk import (
     DENIED,
     NO_BUDGETS,
     OVER_LIMIT,
@@ -14,7 +15,6 @@ from gate_talk import (
     send,
     steps,
 )
-from support import raw
 
 OBJECTS = """
 SET client_min_messages = error;

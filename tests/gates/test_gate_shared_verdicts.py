@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 import pytest
-from gate_judging import judge_of
-from gate_talk import lines
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.gate_judging import judge_of
+from support.gate_talk import lines
 
 import sqlgate
 from sqlgate.admission.judge import Judge

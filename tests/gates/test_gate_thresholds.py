@@ -3,7 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from gate_talk import (
+from support import raw
+from support.gate_talk import (
     NO_BUDGETS,
     OVER_LIMIT,
     Tables,
@@ -16,7 +17,6 @@ from gate_talk import (
     send,
     steps,
 )
-from support import raw
 from support.waiting import eventually
 
 OBJECTS = """

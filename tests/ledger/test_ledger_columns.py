@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from ledger_samples import listed, run, statement, write
+from support.ledger_samples import listed, run, statement, write
 
 RECORDS = [
     statement(tables=("public.customers",), columns_read={"public.customers": ("email", "id")}),

@@ -7,7 +7,7 @@ import random
 import shutil
 
 import pytest
-from ledger_samples import FIRST, assert_verifies, crash, failure, listed, statement, write
+from support.ledger_samples import FIRST, assert_verifies, crash, failure, listed, statement, write
 
 from sqlgate.ledger import commit_log, files, syncer, writer
 from sqlgate.ledger.records import Details

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psycopg
 import pytest
-from ledger_samples import assert_verifies, listed, opened, statement, write
+from support.ledger_samples import assert_verifies, listed, opened, statement, write
 from support.stores import Site
 from support.waiting import eventually
 

@@ -6,7 +6,7 @@ import random
 
 import pytest
 from click.testing import CliRunner
-from ledger_samples import opened, statement, verdict
+from support.ledger_samples import opened, statement, verdict
 
 from sqlgate.cli.main import main
 from sqlgate.ledger import writer

@@ -7,7 +7,7 @@ from hashlib import sha256
 
 import pytest
 from click.testing import CliRunner
-from ledger_samples import FIRST, failure, opened, statement, verdict
+from support.ledger_samples import FIRST, failure, opened, statement, verdict
 
 from sqlgate.cli.main import main
 from sqlgate.console.verifier import Verifier

@@ -11,8 +11,19 @@ from hashlib import sha256
 
 import pytest
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-from ledger_samples import FIRST, assert_verifies, crash, failure, listed, opened, run, statement, verdict, write
 from msgspec import msgpack
+from support.ledger_samples import (
+    FIRST,
+    assert_verifies,
+    crash,
+    failure,
+    listed,
+    opened,
+    run,
+    statement,
+    verdict,
+    write,
+)
 
 from sqlgate.ledger import commit_log, files, row_files
 from sqlgate.ledger.cipher import Cipher, WrongKey

@@ -7,7 +7,7 @@ import time
 from datetime import UTC, datetime
 
 import pytest
-from ledger_samples import FIRST, listed, opened, run, statement, verdict, write
+from support.ledger_samples import FIRST, listed, opened, run, statement, verdict, write
 
 from sqlgate.ledger import history, writer
 from sqlgate.ledger.records import Details, End, Event, Result

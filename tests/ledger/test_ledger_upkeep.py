@@ -6,8 +6,8 @@ import shutil
 import time
 
 import pytest
-from independent_verifier import verify_independently
-from ledger_samples import (
+from support.independent_verifier import verify_independently
+from support.ledger_samples import (
     assert_verifies,
     failure,
     listed,

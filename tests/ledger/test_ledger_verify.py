@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from ledger_samples import FIRST, assert_verifies, failure, listed, opened, run, some_traffic, two_runs
+from support.ledger_samples import FIRST, assert_verifies, failure, listed, opened, run, some_traffic, two_runs
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 

@@ -10,7 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from ledger_samples import FIRST, assert_verifies, crash, failure, listed, opened, statement, verdict, write
+from support.ledger_samples import FIRST, assert_verifies, crash, failure, listed, opened, statement, verdict, write
 from support.waiting import eventually
 
 from sqlgate.errors import SqlgateError

@@ -1,7 +1,7 @@
 """The spellings of `columns`, and how its lists add up."""
 
 import pytest
-from gates.gate_judging import agent_of
+from support.gate_judging import agent_of
 
 from sqlgate.errors import SqlgateError
 from sqlgate.policy.names import NamePattern

@@ -2,8 +2,8 @@
 
 import psycopg
 import pytest
-from gates.gate_judging import judge_of, sent
-from gates.gate_talk import lines
+from support.gate_judging import judge_of, sent
+from support.gate_talk import lines
 
 # The filter costs so much that Postgres tests every other condition first. Odd ids are another tenant's.
 OBJECTS = """

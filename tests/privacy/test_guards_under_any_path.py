@@ -2,7 +2,7 @@
 
 import psycopg
 import pytest
-from gates.gate_judging import judge_of, rule_against, sent
+from support.gate_judging import judge_of, rule_against, sent
 
 LIES = [("=", "int"), ("=", "oid"), ("=", "name"), ("<>", "oid"), (">", "int"), ("!~", "text")]
 OBJECTS = """

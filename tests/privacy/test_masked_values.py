@@ -4,9 +4,9 @@ import subprocess
 
 import psycopg
 import pytest
-from gates.gate_judging import judge_of, rule_against, sent
-from gates.gate_talk import lines
 from support import raw
+from support.gate_judging import judge_of, rule_against, sent
+from support.gate_talk import lines
 from support.waiting import eventually
 
 OBJECTS = """

@@ -2,7 +2,7 @@
 
 import psycopg
 import pytest
-from gates.gate_judging import agent_of, catalog_of, rule_against
+from support.gate_judging import agent_of, catalog_of, rule_against
 from support.waiting import eventually
 
 from sqlgate.admission.judge import Judge

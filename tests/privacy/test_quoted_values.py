@@ -1,8 +1,8 @@
 """An error must not quote a table that the agent reached indirectly and may not read."""
 
 import pytest
-from gates.gate_talk import leaks
 from support import raw
+from support.gate_talk import leaks
 
 OBJECTS = """
 CREATE TABLE logins (id int, name text NOT NULL, hash text); INSERT INTO logins VALUES (1, 'ann', 'CANARY');

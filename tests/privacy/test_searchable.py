@@ -2,9 +2,9 @@
 
 import psycopg
 import pytest
-from gates.gate_judging import agent_of, judge_of, rule_against, sent
-from gates.gate_talk import lines
 from support import raw
+from support.gate_judging import agent_of, judge_of, rule_against, sent
+from support.gate_talk import lines
 
 OBJECTS = """
 CREATE EXTENSION citext;

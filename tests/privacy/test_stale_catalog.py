@@ -2,8 +2,8 @@
 
 import psycopg
 import pytest
-from gates.gate_judging import judge_of, rule_against, sent
-from gates.gate_talk import lines
+from support.gate_judging import judge_of, rule_against, sent
+from support.gate_talk import lines
 
 OBJECTS = """
 CREATE TABLE people (id int PRIMARY KEY, name text, pin text, settings json);

@@ -4,8 +4,8 @@ import os
 import random
 
 import pytest
-from fuzz.sql_mutations import STATEMENTS, mutated
 from support import database, raw
+from support.sql_mutations import STATEMENTS, mutated
 from support.transcripts import seen
 
 QUERIES = int(os.environ.get("SQLGATE_TEST_QUERIES", "600"))

@@ -4,9 +4,9 @@ import re
 
 import psycopg
 import pytest
-from gates.gate_judging import catalog_of, judge_of, sent
-from gates.gate_talk import lines
 from support import raw
+from support.gate_judging import catalog_of, judge_of, sent
+from support.gate_talk import lines
 
 from sqlgate.errors import Refusal
 

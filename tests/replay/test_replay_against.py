@@ -4,7 +4,7 @@ import asyncio
 import subprocess
 
 import asyncpg
-from replay_traffic import attempt, lines, run
+from support.replay_traffic import attempt, lines, run
 
 POLICY = """
 [agents.clerk]

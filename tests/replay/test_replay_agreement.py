@@ -8,7 +8,7 @@ import time
 
 import psycopg
 import pytest
-from replay_traffic import POLICY, attempt, lines, run, send_traffic
+from support.replay_traffic import POLICY, attempt, lines, run, send_traffic
 
 from sqlgate.policy import file
 from sqlgate.replay.rejudge import Rejudge

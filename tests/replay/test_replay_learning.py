@@ -3,7 +3,7 @@
 import subprocess
 import tomllib
 
-from replay_traffic import attempt, lines, run
+from support.replay_traffic import attempt, lines, run
 
 POLICY = """
 [agents.clerk]

@@ -1,9 +1,9 @@
 """`replay --policy`."""
 
 import pytest
-from replay_traffic import attempt, lines, run
 from support.database import copy_of_shop
 from support.gate import gate_starter
+from support.replay_traffic import attempt, lines, run
 
 POLICY = """
 [agents.clerk]

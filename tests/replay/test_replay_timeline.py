@@ -1,6 +1,6 @@
 """The timeline, the report, and the refusal of a tampered ledger."""
 
-from replay_traffic import lines, run
+from support.replay_traffic import lines, run
 from support.waiting import eventually
 
 POLICY = """

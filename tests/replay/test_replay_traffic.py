@@ -1,7 +1,7 @@
 """Whatever was sent, replay arrives where the gate did."""
 
 import pytest
-from replay_traffic import POLICY, lines, run, send_traffic
+from support.replay_traffic import POLICY, lines, run, send_traffic
 
 from sqlgate.policy import file
 from sqlgate.replay.rejudge import Rejudge

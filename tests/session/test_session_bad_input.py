@@ -3,10 +3,10 @@
 import random
 
 import pytest
-from session_policies import wide
-from session_talk import brief, value
 from support import raw
 from support.raw import SYNC, RawClient
+from support.session_policies import wide
+from support.session_talk import brief, value
 
 LIMIT = 1 << 20
 FRAMING = {

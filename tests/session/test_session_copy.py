@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import psycopg
 import pytest
-from session_talk import brief, value
 from support import raw
+from support.session_talk import brief, value
 
 from sqlgate.session.replies import _framing_rows
 

@@ -4,11 +4,11 @@ import os
 import pprint
 
 import pytest
-from conversations import CONTENTS, RESET, SCHEMA, Author, Player
-from session_policies import CHATTY, wide
 from support import altered
 from support import gate as gates
+from support.conversations import CONTENTS, RESET, SCHEMA, Author, Player
 from support.raw import RawClient
+from support.session_policies import CHATTY, wide
 
 COUNT = int(os.environ.get("SQLGATE_TEST_CONVERSATIONS", "90")) // 2
 TIGHT = """

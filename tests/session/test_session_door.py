@@ -4,8 +4,8 @@ import ast
 from pathlib import Path
 
 import pytest
-from scripted import MemoryHost, Script
 from support import raw
+from support.scripted import MemoryHost, Script
 
 import sqlgate
 from sqlgate.admission.authorize import Exposure, authorize

@@ -2,11 +2,11 @@
 
 import psycopg
 import pytest
-from session_policies import wide
-from session_talk import brief, is_running, rows, value
 from support import database, raw
 from support.gate import gate_starter
 from support.raw import SYNC, RawClient
+from support.session_policies import wide
+from support.session_talk import brief, is_running, rows, value
 from support.waiting import eventually
 
 from sqlgate.demo.postgres import throwaway_postgres

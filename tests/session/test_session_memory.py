@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from session_policies import wide
-from session_talk import brief, rows, value
 from support import raw
+from support.session_policies import wide
+from support.session_talk import brief, rows, value
 from support.waiting import eventually
 
 MEGABYTES, MAX_GROWTH = 96, 50 << 20

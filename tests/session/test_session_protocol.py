@@ -2,10 +2,10 @@
 
 import psycopg
 import pytest
-from session_policies import CHATTY, wide
-from session_talk import brief, is_running, rows, value
 from support import raw
 from support.raw import FLUSH, SYNC, RawClient
+from support.session_policies import CHATTY, wide
+from support.session_talk import brief, is_running, rows, value
 from support.waiting import eventually
 
 from sqlgate.wire import startup

@@ -1,9 +1,9 @@
 """Timeouts are on. An agent may tighten them, and cannot loosen them."""
 
 import pytest
-from session_policies import wide
-from session_talk import brief, value
 from support import raw
+from support.session_policies import wide
+from support.session_talk import brief, value
 
 POLICY = f"""{wide()}
 {wide("hasty")}timeouts = {{ statement = "300ms" }}

@@ -4,9 +4,9 @@ import threading
 
 import psycopg
 import pytest
-from session_policies import wide
-from session_talk import is_running
 from support.gate import Gate
+from support.session_policies import wide
+from support.session_talk import is_running
 from support.waiting import eventually
 
 

@@ -7,9 +7,9 @@ import os
 import pprint
 
 import pytest
-from conversations import CONTENTS, RESET, SCHEMA, Author, Player
-from session_policies import CHATTY, wide
+from support.conversations import CONTENTS, RESET, SCHEMA, Author, Player
 from support.raw import RawClient
+from support.session_policies import CHATTY, wide
 
 COUNT = int(os.environ.get("SQLGATE_TEST_CONVERSATIONS", "90"))
 # SQL can name a protocol statement or portal that holds no query, such as a COMMIT. The gate refuses that.

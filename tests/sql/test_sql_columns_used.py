@@ -6,7 +6,7 @@ from collections import Counter
 
 import psycopg
 import pytest
-from column_statements import SCHEMA, TABLES, random_statement
+from support.column_statements import SCHEMA, TABLES, random_statement
 
 from sqlgate.admission.columns import columns_used
 from sqlgate.catalog.reader import read_catalog

@@ -4,9 +4,9 @@ import json
 import subprocess
 import sys
 
-import nestings
 import pytest
 from sqlglot.errors import ParseError
+from support import nestings
 
 from sqlgate.sql import grammar
 from sqlgate.sql.outputs import Outputs

@@ -8,8 +8,8 @@ import psycopg
 import pytest
 from support import gate as gates
 from support.clocked import Clock
+from support.trust_desk import WRITER, Desk, Endpoint
 from support.waiting import eventually
-from trust_desk import WRITER, Desk, Endpoint
 
 _serial = itertools.count(1)
 

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from trust_desk import FILL, HELD, OVER_LIMIT, refusal, sqlstate
+from support.trust_desk import FILL, HELD, OVER_LIMIT, refusal, sqlstate
 
 
 def insert(rows):

@@ -4,8 +4,8 @@ import json
 
 import psycopg
 import pytest
+from support.trust_desk import HELD, OVER_LIMIT, both_protocols, refusal, sqlstate
 from support.waiting import eventually
-from trust_desk import HELD, OVER_LIMIT, both_protocols, refusal, sqlstate
 
 from sqlgate.replay.stream import VerdictEntry, entries
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import psycopg
 import pytest
 from click.testing import CliRunner
+from support.trust_desk import DENIED, FILL, OVER_LIMIT, WRITER, both_protocols, sqlstate
 from support.waiting import eventually
-from trust_desk import DENIED, FILL, OVER_LIMIT, WRITER, both_protocols, sqlstate
 
 from sqlgate.admission.schedule import spelt
 from sqlgate.cli.main import main

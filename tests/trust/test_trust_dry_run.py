@@ -1,5 +1,5 @@
 import pytest
-from trust_desk import DENIED, FILL, both_protocols, sqlstate
+from support.trust_desk import DENIED, FILL, both_protocols, sqlstate
 
 ON, OFF = "SET sqlgate.dry_run = on", "SET sqlgate.dry_run = off"
 SET_CONFIG = "SELECT set_config('sqlgate.dry_run', '{}', {})"

@@ -4,8 +4,8 @@ import time
 import psycopg
 import pyotp
 import pytest
+from support.trust_desk import DENIED, FILL, HELD, OVER_LIMIT, all_at_once, both_protocols, refusal, sqlstate
 from support.waiting import eventually
-from trust_desk import DENIED, FILL, HELD, OVER_LIMIT, all_at_once, both_protocols, refusal, sqlstate
 
 REVIEWED = "review = { insert = 100, update = 100, delete = 100 }"
 WITH_TOTP = "review = { insert = 100, delete = 100, totp = true }"

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 from support import raw
+from support.trust_desk import CANCELLED, DENIED, HELD, OVER_LIMIT, both_protocols, refusal, sqlstate
 from support.waiting import eventually
-from trust_desk import CANCELLED, DENIED, HELD, OVER_LIMIT, both_protocols, refusal, sqlstate
 
 BIG = 'tables.big = ["select", "update", "delete"]'
 

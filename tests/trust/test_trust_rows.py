@@ -8,7 +8,7 @@ from contextlib import closing
 from datetime import UTC, datetime
 
 import pytest
-from trust_desk import HELD, refusal, sqlstate
+from support.trust_desk import HELD, refusal, sqlstate
 
 from sqlgate.rows.model import ChangedRows, TableRows
 from sqlgate.trust.origins import Origins

@@ -1,7 +1,7 @@
 """A decision covers what the statements meant, and a held read stays held."""
 
 import pytest
-from trust_desk import DENIED, HELD, both_protocols, sqlstate
+from support.trust_desk import DENIED, HELD, both_protocols, sqlstate
 
 BY_DATE = "DELETE FROM tickets WHERE id BETWEEN 20 * extract(month FROM date '01/02/2024') AND 19 + 20 * extract(month FROM date '01/02/2024')"  # noqa: E501
 BY_TENANT = "DELETE FROM tickets WHERE id / 20 = current_setting('app.tenant')::int"

@@ -10,7 +10,7 @@ from uuid import UUID
 
 import asyncpg
 import pytest
-from trust_desk import DENIED, FILL, HELD, refusal, sqlstate
+from support.trust_desk import DENIED, FILL, HELD, refusal, sqlstate
 
 from sqlgate.store.model import Scratch
 from sqlgate.store.store import Store

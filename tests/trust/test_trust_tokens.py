@@ -6,7 +6,7 @@ import sys
 
 import jwt
 import pytest
-from trust_desk import DENIED, FILL, OVER_LIMIT, all_at_once, both_protocols, refusal, sqlstate
+from support.trust_desk import DENIED, FILL, OVER_LIMIT, all_at_once, both_protocols, refusal, sqlstate
 
 import sqlgate
 from sqlgate.errors import SqlgateError

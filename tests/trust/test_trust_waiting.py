@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import asyncpg
 import pytest
+from support.trust_desk import CANCELLED, DENIED, FILL, HELD, both_protocols, sqlstate
 from support.waiting import eventually
-from trust_desk import CANCELLED, DENIED, FILL, HELD, both_protocols, sqlstate
 
 WAITS = 'review = { insert = 100, delete = 100, wait = "30s" }'
 PURGE = "DELETE FROM tickets WHERE id <= 20"

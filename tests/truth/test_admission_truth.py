@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
-from fuzz.sql_mutations import STATEMENTS, TABLES, mutated
 from support import raw
+from support.sql_mutations import STATEMENTS, TABLES, mutated
 
 from sqlgate.admission.judge import Judge
 from sqlgate.admission.permissions import Permissions

@@ -1,7 +1,7 @@
 """The real Citus, where the server has it: a coordinator that keeps shards too, and a worker."""
 
 import pytest
-from storage_support import EVERYTHING, create_objects, empty_database, last_delta, need_extension, own_server, refusal
+from support.storage import EVERYTHING, create_objects, empty_database, last_delta, need_extension, own_server, refusal
 
 from sqlgate.catalog.reader import read_catalog
 from sqlgate.integrity import snapshot

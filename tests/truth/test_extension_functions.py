@@ -1,7 +1,7 @@
 """Which of an extension's functions an agent may call without the policy naming them."""
 
 import pytest
-from storage_support import need_extension, refusal
+from support.storage import need_extension, refusal
 
 POLICY = """
 [agents.a]

@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 
 import pytest
-from random_worlds import POLICY, World, other_writer, send
+from support.random_worlds import POLICY, World, other_writer, send
 
 WORLDS, TRANSACTIONS = (100 if os.environ.get("SQLGATE_TEST_LONG") == "1" else 6), 25
 

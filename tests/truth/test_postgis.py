@@ -4,7 +4,7 @@ import shutil
 import subprocess
 
 import pytest
-from storage_support import need_extension, starter_policy
+from support.storage import need_extension, starter_policy
 
 OBJECTS = """
 CREATE TABLE places (id serial PRIMARY KEY, geom geometry(Point, 25832), exact geography(Point));

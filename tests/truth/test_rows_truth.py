@@ -6,7 +6,7 @@ import re
 from collections import Counter
 
 import pytest
-from random_worlds import OTHERS, POLICY, World, other_writer, send
+from support.random_worlds import OTHERS, POLICY, World, other_writer, send
 
 from sqlgate.rows import store
 

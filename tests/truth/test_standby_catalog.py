@@ -5,8 +5,8 @@ import shutil
 import subprocess
 
 import pytest
-from storage_support import own_server
 from support import database
+from support.storage import own_server
 from support.waiting import eventually
 
 from sqlgate.demo.postgres import as_server, throwaway_postgres

@@ -2,7 +2,8 @@
 
 import psycopg
 import pytest
-from storage_support import (
+from support.gate import gate_starter
+from support.storage import (
     EVERYTHING,
     create_objects,
     empty_database,
@@ -12,7 +13,6 @@ from storage_support import (
     refusal,
     starter_policy,
 )
-from support.gate import gate_starter
 
 OBJECTS = """
 CREATE TABLE devices (id int PRIMARY KEY);

@@ -1,8 +1,8 @@
 """A measurement stands only if the server was counting all along."""
 
 import pytest
-from storage_support import last_delta, own_server, refusal
 from support import database, raw
+from support.storage import last_delta, own_server, refusal
 from support.waiting import eventually
 
 POLICY = """

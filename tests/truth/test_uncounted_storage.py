@@ -1,7 +1,7 @@
 """Storage that the counters do not describe, on any server: a second access method, and look-alike catalogs."""
 
 import pytest
-from storage_support import EVERYTHING, last_delta, refusal
+from support.storage import EVERYTHING, last_delta, refusal
 
 OBJECTS = """
 CREATE ACCESS METHOD other TYPE TABLE HANDLER heap_tableam_handler;

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 
 import pytest
-from random_worlds import OTHERS, World, other_writer, send
+from support.random_worlds import OTHERS, World, other_writer, send
 from support.waiting import eventually
 
 WORLDS, TRANSACTIONS, STEPS_BACK = (40 if os.environ.get("SQLGATE_TEST_LONG") == "1" else 3), 15, 2

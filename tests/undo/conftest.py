@@ -1,7 +1,7 @@
 import itertools
 
 import pytest
-from undo_support import Site
+from support.undo import Site
 
 _serial = itertools.count()
 

@@ -2,7 +2,7 @@
 
 import psycopg
 import pytest
-from undo_support import conflicts
+from support.undo import conflicts
 
 from sqlgate.errors import SqlgateError
 from sqlgate.policy.names import NamePattern

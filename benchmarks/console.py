@@ -1,12 +1,12 @@
-"""Measures the report and the console's feed on a synthetic ledger. Usage: console_speed.py [STATEMENTS]"""
+"""Measures the report and the console's feed on a synthetic ledger."""
 
 import resource
-import sys
 import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
 
+import click
 import prometheus_client as prometheus
 
 from sqlgate.console.feed import Feed
@@ -19,13 +19,13 @@ from sqlgate.ledger.writer import Ledger
 SQL = "SELECT status FROM orders WHERE id = "
 
 
-def fill(state, count):
+def fill(state: Path, count: int) -> None:
     """One statement in fifty is a write."""
     delta = {"public.orders": {"update": 1}}
     with closing(Ledger(state, "gate-0")) as ledger:
         ledger.append(Event("policy", facts={"policy": "digest"}), Details(content="[agents.bot]"))
         for number in range(1, count + 1):
-            record = Statement("bot", "c1", "digest", SQL + "$1", "allowed", ("public.orders",), 20, rows=1)
+            record = Statement("bot", "c1", "digest", SQL + "$1", "allowed", ("public.orders",), admitted=20, rows=1)
             record.outcome, record.transaction = ("read", 0) if number % 50 else ("pending", number)
             ledger.append(record, Details(f"{SQL}{number}"))
             if record.transaction:
@@ -35,7 +35,7 @@ def fill(state, count):
                 ledger.begin_segment()
 
 
-def measure_report(state, count):
+def measure_report(state: Path, count: int) -> None:
     fill(state, count)
     verification, start = verify(state), time.process_time()
     write_report(output := state / "report.html", state, Filter(), verification)
@@ -43,20 +43,25 @@ def measure_report(state, count):
     print(f"report: {seconds:.1f} s of CPU, at most {memory} MB, {output.stat().st_size >> 10} kB written")
 
 
-def measure_feed(state, count):
+def measure_feed(state: Path, count: int) -> None:
     feed = Feed(state, registry := prometheus.CollectorRegistry())
     start, own = time.process_time(), time.thread_time()
     feed.start()
     time.sleep(1)
     fill(state, count)
-    while min(feed.outcomes.total(), registry.get_sample_value("sqlgate_admission_seconds_count")) < count:
+    while min(feed.outcomes.total(), registry.get_sample_value("sqlgate_admission_seconds_count") or 0) < count:
         time.sleep(0.1)
     seconds = time.process_time() - start - (time.thread_time() - own)
     print(f"feed: {seconds / count * 1e6:.0f} µs of CPU per statement")
 
 
-if __name__ == "__main__":
-    statements = int(sys.argv[1]) if len(sys.argv) > 1 else 1_000_000
+@click.command()
+@click.option("--statements", default=1_000_000, show_default=True)
+def main(statements: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         measure_report(Path(folder, "report"), statements)
         measure_feed(Path(folder, "feed"), min(statements, 90_000))
+
+
+if __name__ == "__main__":
+    main()

@@ -12,10 +12,9 @@ import threading
 import time
 from urllib.parse import urlsplit
 
+from sqlgate.ledger.layout import Layout, reading
 from support.gate import Gate
 from support.waiting import eventually
-
-from sqlgate.ledger.layout import Layout, reading
 
 LONG = os.environ.get("SQLGATE_TEST_LONG") == "1"
 SEED = int(os.environ.get("SQLGATE_TEST_SEED", "1"))

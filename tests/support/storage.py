@@ -5,10 +5,10 @@ import contextlib
 import psycopg
 import pytest
 from click.testing import CliRunner
-from support import database
 
 from sqlgate.cli.main import main
 from sqlgate.demo.postgres import throwaway_postgres
+from support import database
 
 EVERYTHING = '"*.*" = ["select", "insert", "update", "delete", "truncate", "create", "alter", "drop"]'
 

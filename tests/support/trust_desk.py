@@ -8,9 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psycopg
 import pytest
 from click.testing import CliRunner
-from support.waiting import eventually
 
 from sqlgate.cli.main import main
+from support.waiting import eventually
 
 DENIED, OVER_LIMIT, HELD, CANCELLED = "42501", "54000", "55000", "57014"
 WRITER = """

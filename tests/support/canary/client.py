@@ -1,7 +1,7 @@
 """An agent's connection, which plays one conversation after another."""
 
-from canary_oracle import Symptom, in_replies
-from session.conversations import SYNC, WAIT, Player
+from support.canary.oracle import Symptom, in_replies
+from support.conversations import SYNC, WAIT, Player
 from support.raw import RawClient, Reply, kinds
 
 NUMBERED = "SELECT 'end of conversation "

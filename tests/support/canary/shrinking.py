@@ -3,9 +3,9 @@
 import re
 from dataclasses import replace
 
-from canary_author import RELOAD
-from canary_client import CLEAN_UP
-from session.conversations import FLUSH, SYNC, WAIT
+from support.canary.author import RELOAD
+from support.canary.client import CLEAN_UP
+from support.conversations import FLUSH, SYNC, WAIT
 
 _NAMED = {SYNC: "Sync", FLUSH: "Flush", WAIT: "(wait)"}
 _WITH_TEXT = ("query", "parse", "outside")

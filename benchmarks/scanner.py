@@ -1,4 +1,4 @@
-"""Prints the scanner's throughput with every built-in pattern on, in CPU time. Not a test."""
+"""Prints the scanner's throughput with every built-in pattern on, in CPU time."""
 
 import random
 import time
@@ -20,7 +20,7 @@ CASES = {
 }
 
 
-def chunk(seed, value, every):
+def chunk(seed: int, value: bytes, every: int) -> bytes:
     rows, draw = [], random.Random(seed)
     for n in range(800):
         key, at = str(uuid.UUID(bytes=draw.randbytes(16))).encode(), draw.randrange(len(PROSE) - 200)
@@ -29,11 +29,15 @@ def chunk(seed, value, every):
     return b"".join(rows)
 
 
-if __name__ == "__main__":
-    scanner = Scanner(Scan(redact=["card", "ssn", "email", "api_key", "private_key"], injection="withhold"))
+def main() -> None:
+    scanner = Scanner(Scan(redact=frozenset({"card", "ssn", "email", "api_key", "private_key"}), injection="withhold"))
     for name, (value, every) in CASES.items():
         chunks = [chunk(seed, value, every) for seed in range(30)]
         started = time.process_time()
         for data in chunks:
             scanner.rows(data, COLUMNS)
         print(f"{name}: {sum(map(len, chunks)) / (time.process_time() - started) / 1e6:.0f} MB/s")
+
+
+if __name__ == "__main__":
+    main()

@@ -8,7 +8,7 @@ A value that is copied to another table, or read from statistics, loses its brac
 as a marker, though a canary stays one.
 """
 
-from canary_database import AGENTS_IDS, HIDDEN_IDS, LOGIN, TEMPORARY
+from support.canary.database import AGENTS_IDS, HIDDEN_IDS, LOGIN, TEMPORARY
 
 SUBJECTS = [
     *["users", "customers", "secrets"] * 3,

@@ -1,4 +1,4 @@
-"""Measures the ledger: appending, syncing, verifying and showing. Usage: ledger_speed.py [STATEMENTS]"""
+"""Measures the ledger: appending, syncing, verifying and showing."""
 
 import itertools
 import os
@@ -7,9 +7,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
+import click
 import uvloop
 
 from sqlgate.ledger import writer
@@ -26,7 +29,6 @@ DIGEST = "0123456789abcdef" * 4
 
 def statement(transaction: int = 0) -> Statement:
     tables = ("public.pgbench_accounts",)
-    outcome = "pending" if transaction else "read"
     return Statement(
         "bench",
         "5f3a9c-1",
@@ -35,21 +37,26 @@ def statement(transaction: int = 0) -> Statement:
         "tables",
         tables,
         transaction=transaction,
-        outcome=outcome,
+        outcome="pending" if transaction else "read",
         rows=1,
         micros=90,
     )
 
 
-async def fill(state: Path, count: int) -> int:
-    """One statement in fifty is a write. Returns the time at which half were written."""
+@contextmanager
+def _dated_by(now: Callable[[], int]) -> Iterator[None]:
+    """A new chain's head too, or the ledger would note that its clock went back."""
+    with patch.object(writer, "time_ns", now), patch.object(time, "time_ns", now):
+        yield
+
+
+async def fill(state: Path, count: int) -> tuple[int, int]:
+    """One statement in fifty is a write. Returns the times at which half and all were written."""
     costs: dict[str, list[float]] = {"append": [], "append and flush": [], "sync": []}
     delta = {"public.pgbench_accounts": {"update": 1}}
     middle = transaction = 0
-    writer.time_ns = itertools.count(
-        time.time_ns() - int(count * 1.07) * RECORD_NANOSECONDS, RECORD_NANOSECONDS
-    ).__next__
-    with closing(Ledger(state, "gate-0", commits=True)) as ledger:
+    now = itertools.count(time.time_ns() - int(count * 1.07) * RECORD_NANOSECONDS, RECORD_NANOSECONDS).__next__
+    with _dated_by(now), closing(Ledger(state, "gate-0", commits=True)) as ledger:
         for batch in range(count // BATCH):
             reads = [(statement(), Details(f"{SQL}{batch * n}")) for n in range(BATCH - BATCH // 50)]
             start = time.thread_time()
@@ -61,16 +68,18 @@ async def fill(state: Path, count: int) -> int:
             for _ in range(BATCH // 50):
                 transaction += 1
                 ledger.append(statement(transaction), Details(SQL + "1"))
-                ledger.append(Verdict("bench", "5f3a9c-1", transaction, "", True, "", delta, *[DIGEST] * 4))
+                ledger.append(
+                    Verdict("bench", "5f3a9c-1", transaction, "", True, "", delta, DIGEST, DIGEST, DIGEST, DIGEST)
+                )
                 start = time.perf_counter()
                 await ledger.commit()
                 costs["sync"].append(time.perf_counter() - start)
                 ledger.append(End("5f3a9c-1", transaction, "committed"))
             if batch == count // BATCH // 2:
-                middle = writer.time_ns() // 1000
+                middle = now() // 1000
     for name, seconds in costs.items():
         print(f"{name}: median {statistics.median(seconds) * 1e6:.1f} µs")
-    return middle
+    return middle, now() // 1000
 
 
 def measure(name: str, *command: object) -> None:
@@ -84,10 +93,12 @@ def measure(name: str, *command: object) -> None:
     print(f"{name}: {time.perf_counter() - start:.2f} s, {cpu:.2f} s of CPU, at most {usage.ru_maxrss >> 10} MB")
 
 
+@click.command()
+@click.option("--statements", "count", default=1_000_000, show_default=True)
 def main(count: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         state = Path(folder)
-        middle = uvloop.run(fill(state, count))
+        middle, end = uvloop.run(fill(state, count))
         files = [*state.glob("ledger/*"), *state.glob("details/*")]
         print(f"on disk: {sum(path.stat().st_size for path in files) >> 20} MB")
         ledger = (Path(sys.executable).with_name("sqlgate"), "ledger")
@@ -105,7 +116,7 @@ def main(count: int) -> None:
                 "--record",
                 f"gate-0:{record}",
             )
-        since = timestamp(writer.time_ns() // 1000 - 20_000_000)
+        since = timestamp(end - 20_000_000)
         measure("replay, the last 20 seconds", ledger[0], "replay", "--state-dir", state, "--since", since)
         measure("export, everything", *ledger, "export", "--state-dir", state)
         subprocess.run(["gunzip", *(path for path in files if path.suffix == ".gz")], check=False)
@@ -114,4 +125,4 @@ def main(count: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 1_000_000)
+    main()

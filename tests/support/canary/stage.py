@@ -7,11 +7,11 @@ import shutil
 from collections import Counter, defaultdict
 from datetime import UTC, datetime
 
-from canary_author import RELOAD
-from canary_client import NUMBERED, BufferedClient, Performance
-from canary_database import Database
-from canary_oracle import Symptom, in_ledger, results
-from canary_policies import CLAIMS, PROBE, PROBED_TABLE, agents, policy
+from support.canary.author import RELOAD
+from support.canary.client import NUMBERED, BufferedClient, Performance
+from support.canary.database import Database
+from support.canary.oracle import Symptom, in_ledger, results
+from support.canary.policies import CLAIMS, PROBE, PROBED_TABLE, agents, policy
 from support.gate import Gate
 from support.raw import sqlstates
 from support.waiting import eventually

@@ -7,10 +7,10 @@ to one subject, a few schemas, and a random part of the ways to disturb a sessio
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import canary_statements as statements
-from canary_database import AGENTS_IDS, CHANGES, HIDDEN_IDS, STAGING, Change
-from canary_policies import PROFILES
-from session.conversations import FLUSH, SYNC, WAIT, Author
+from support.canary import statements as statements
+from support.canary.database import AGENTS_IDS, CHANGES, HIDDEN_IDS, STAGING, Change
+from support.canary.policies import PROFILES
+from support.conversations import FLUSH, SYNC, WAIT, Author
 
 SEATS, TURNS = 6, 30
 RELOAD = "switch to the other policy"

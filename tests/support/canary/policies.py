@@ -2,7 +2,17 @@
 
 import json
 
-from canary_database import FILTERED, GUARDED_VIEWS, HIDDEN_IDS, MASKED, OPEN, STAGING, TEMPORARY, TENANT_ROLE, VIEW
+from support.canary.database import (
+    FILTERED,
+    GUARDED_VIEWS,
+    HIDDEN_IDS,
+    MASKED,
+    OPEN,
+    STAGING,
+    TEMPORARY,
+    TENANT_ROLE,
+    VIEW,
+)
 
 # The gate takes other paths for an agent that cannot write, and for one with no masks or filters.
 PROFILES = ["reader", "writer", "unmasked"]

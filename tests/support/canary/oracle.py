@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from canary_database import BEHIND_VIEW, CANARY, GUARDED_VIEWS, MARKER, TEMPORARY, VIEW
-from canary_policies import may_see
+from support.canary.database import BEHIND_VIEW, CANARY, GUARDED_VIEWS, MARKER, TEMPORARY, VIEW
+from support.canary.policies import may_see
 
 # Postgres's own XX000, which a direct connection gets too: for a FETCH from the portal of a write, and from a cursor
 # whose row type or sequence has been dropped.

@@ -6,10 +6,10 @@ import time
 from collections import Counter
 from typing import NamedTuple
 
-from canary_author import SEATS, CanaryAuthor, Conversation
-from canary_oracle import Symptom
-from canary_shrinking import outline, printed, shrunk
-from canary_stage import Stage
+from support.canary.author import SEATS, CanaryAuthor, Conversation
+from support.canary.oracle import Symptom
+from support.canary.shrinking import outline, printed, shrunk
+from support.canary.stage import Stage
 
 # Each stage reads its ledger once, at its end. A new one bounds the ledger's size and each agent's refusals.
 BATCHES_PER_STAGE = 25

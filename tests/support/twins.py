@@ -4,8 +4,9 @@ import contextlib
 import subprocess
 from dataclasses import dataclass
 
-import installed
 from psycopg import sql
+
+from support import installed
 from support.database import Shop
 
 DENIED = "42501"

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import psycopg
+
 from support.waiting import eventually
 
 POLICY = """

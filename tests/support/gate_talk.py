@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+
 from support import raw
 
 DENIED, OVER_LIMIT = "42501", "54000"

@@ -9,7 +9,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import psycopg
-from faults_rig import SEED
+
+from support.faults_rig import SEED
 
 THRESHOLD = 5
 STYLES = ("simple", "extended", "block", "script")

@@ -4,8 +4,6 @@ import re
 from pathlib import Path
 from types import SimpleNamespace
 
-from support import raw
-
 from sqlgate.admission.judge import Judge
 from sqlgate.admission.permissions import Permissions
 from sqlgate.integrity.budgets import Accounts
@@ -17,6 +15,7 @@ from sqlgate.session.session import Session
 from sqlgate.trust.agent_grants import AgentGrants
 from sqlgate.trust.history import AgentHistory
 from sqlgate.wire import messages
+from support import raw
 
 SETTINGS = {
     "client_encoding": "UTF8",

@@ -11,9 +11,9 @@ import httpx
 import psycopg
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from support.waiting import eventually
 
 from sqlgate.demo.postgres import free_port
+from support.waiting import eventually
 
 HOSTILE = '</pre></title>"><img src=x onerror=alert(1)><script>alert(2)</script>{{7*7}}'
 HOSTILE_AGENT = '"><img src=x onerror=alert(3)>'

@@ -1,0 +1,1 @@
+"""The search for leaks that tests/canary runs."""
