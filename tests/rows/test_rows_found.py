@@ -7,8 +7,8 @@ from itertools import count
 import asyncpg
 import psycopg
 import pytest
-from gates.gate_talk import lines
 from support import raw
+from support.gate_talk import lines
 
 from sqlgate.rows import store
 from sqlgate.rows.model import TEXT_SETTINGS

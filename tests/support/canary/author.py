@@ -7,7 +7,7 @@ to one subject, a few schemas, and a random part of the ways to disturb a sessio
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from support.canary import statements as statements
+from support.canary import statements
 from support.canary.database import AGENTS_IDS, CHANGES, HIDDEN_IDS, STAGING, Change
 from support.canary.policies import PROFILES
 from support.conversations import FLUSH, SYNC, WAIT, Author
