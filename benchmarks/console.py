@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 import prometheus_client as prometheus
+import uvloop
 
 from sqlgate.console.feed import Feed
 from sqlgate.console.report import write_report
@@ -19,7 +20,7 @@ from sqlgate.ledger.writer import Ledger
 SQL = "SELECT status FROM orders WHERE id = "
 
 
-def fill(state: Path, count: int) -> None:
+async def fill(state: Path, count: int) -> None:
     """One statement in fifty is a write."""
     delta = {"public.orders": {"update": 1}}
     with closing(Ledger(state, "gate-0")) as ledger:
@@ -31,12 +32,14 @@ def fill(state: Path, count: int) -> None:
             if record.transaction:
                 ledger.append(Verdict("bot", "c1", number, "digest", True, "allowed", delta, "", "", "", ""))
                 ledger.append(End("c1", number, "committed"))
+            if number % 1000 == 0:
+                await ledger.sync()  # signs, as a busy gate does four times a second
             if number % 100_000 == 0:
                 ledger.begin_segment()
 
 
 def measure_report(state: Path, count: int) -> None:
-    fill(state, count)
+    uvloop.run(fill(state, count))
     verification, start = verify(state), time.process_time()
     write_report(output := state / "report.html", state, Filter(), verification)
     seconds, memory = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
@@ -48,7 +51,7 @@ def measure_feed(state: Path, count: int) -> None:
     start, own = time.process_time(), time.thread_time()
     feed.start()
     time.sleep(1)
-    fill(state, count)
+    uvloop.run(fill(state, count))
     while min(feed.outcomes.total(), registry.get_sample_value("sqlgate_admission_seconds_count") or 0) < count:
         time.sleep(0.1)
     seconds = time.process_time() - start - (time.thread_time() - own)

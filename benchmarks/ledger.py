@@ -119,7 +119,8 @@ def main(count: int) -> None:
         since = timestamp(end - 20_000_000)
         measure("replay, the last 20 seconds", ledger[0], "replay", "--state-dir", state, "--since", since)
         measure("export, everything", *ledger, "export", "--state-dir", state)
-        subprocess.run(["gunzip", *(path for path in files if path.suffix == ".gz")], check=False)
+        if compressed := [path for path in files if path.suffix == ".gz"]:
+            subprocess.run(["gunzip", *compressed], check=False)
         measure("sha256sum, uncompressed", "sha256sum", *state.glob("ledger/*"), *state.glob("details/*"))
         measure("verify, uncompressed", *ledger, "verify", "--state-dir", state)
 
