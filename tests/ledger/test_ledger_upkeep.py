@@ -1,4 +1,4 @@
-"""Pruning and key rotation, and a second verifier written from docs/ledger.md."""
+"""Pruning and key rotation, and a second verifier written from docs/ledger-format.md."""
 
 import gzip
 import json

@@ -1,4 +1,4 @@
-"""A verifier that follows docs/ledger.md and imports nothing from sqlgate."""
+"""A verifier that follows docs/ledger-format.md and imports nothing from sqlgate."""
 
 import gzip
 import json
