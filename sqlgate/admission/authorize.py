@@ -163,6 +163,8 @@ def effects_with_named(admission: Admission, named: Statement | None) -> Effects
         raise unsafe("an argument of EXECUTE that may change a setting", "Send the statement itself.")
     if effects.fenced and admission.explains:
         raise unsafe("EXPLAIN EXECUTE on a filtered table", "Use EXPLAIN on the query itself.")
+    if named.admission.fills_hidden_defaults and admission.explains:
+        raise unsafe("EXPLAIN EXECUTE of a write that fills in defaults", "Use EXPLAIN on the statement itself.")
     if admission.explains:  # its rows are the plan
         effects = replace(effects, hides_rows=False, returning=None)
     return planned_only(effects) if admission.only_plans else effects

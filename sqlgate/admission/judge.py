@@ -173,6 +173,7 @@ class Judge:
             target=facts.target,
             executes=facts.executes,
             explains=facts.explains,
+            fills_hidden_defaults=rewriter.fills_hidden_defaults,
             only_plans=facts.only_plans,
             read_only=facts.read_only,
             options=facts.options,

@@ -93,7 +93,7 @@ class Permissions:
     @cached_property
     def guards(self) -> dict[int, Guard]:
         """Masks and row filters, by relation."""
-        return with_views(self.agent, self._rules.guards, self.catalog)
+        return with_views(self.agent, self._rules.guards, self.catalog, self.names_function)
 
     @cached_property
     def _rules(self) -> Rules:

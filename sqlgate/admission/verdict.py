@@ -231,6 +231,7 @@ class Admission:
     target: str | None = None
     executes: str | None = None
     explains: bool = False
+    fills_hidden_defaults: bool = False
     only_plans: bool = False
     read_only: bool | None = None
     options: frozenset[str] = frozenset()

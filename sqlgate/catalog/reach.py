@@ -17,10 +17,15 @@ class Reach:
         self._catalog = catalog
 
     def of(
-        self, uses: Iterable[Use], calls: Iterable[Routine] = (), skipping: Container[int] = ()
+        self, uses: Iterable[Use], calls: Iterable[Routine] = (), skipping: Container[int] = (), *, writes: bool = True
     ) -> tuple[list[Relation], list[Routine]]:
-        """The relations that may be touched, through views, inheritance, cascades, triggers and rules; and the code."""
+        """The relations that may be touched, through views, inheritance, cascades, triggers and rules; and the code.
+
+        Unless `writes`, code only reads the relations that it names.
+        """
         catalog = self._catalog
+        # A delete can cascade as an update, and code can do either.
+        operations = ("update", "delete") if writes else ("select",)
         todo: list[Use | Routine] = [*uses, *calls]
         seen: set[tuple[int, str]] = set()
         routines: dict[int, Routine] = {}
@@ -42,8 +47,8 @@ class Reach:
                 links = "referenced_by" if operation == "truncate" else f"cascades_{operation}"
                 bound = catalog.bound_to(relation.oid) if operation != "select" or relation.kind == "v" else ()
                 reached = [*catalog.linked(links, relation), *self._find(bound)]
-            for each in reached:  # a delete can cascade as an update, and code can do either
-                todo += [each] if isinstance(each, Routine) else [(each, "update"), (each, "delete")]
+            for each in reached:
+                todo += [each] if isinstance(each, Routine) else [(each, operation) for operation in operations]
         return [catalog.relations[oid] for oid in sorted({oid for oid, _ in seen})], list(routines.values())
 
     def may_write(self, function: int) -> bool:

@@ -1,15 +1,19 @@
 """What a starter policy leaves out and what it masks, each with its reason."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Final, NamedTuple
 
 from sqlgate.admission.builtins import is_harmless
+from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.privacy.guard import Guard
 from sqlgate.admission.privacy.hiding import lists_tables
 from sqlgate.catalog.model import Catalog, Relation
 from sqlgate.policy.fields import Mask
+from sqlgate.policy.model import Agent
 from sqlgate.scanning import names
 from sqlgate.setup.inspection import Inspection, own_tables
+from sqlgate.setup.spelling import column_name
 from sqlgate.setup.survey import Survey
 from sqlgate.setup.trigger_copies import Code, copies
 
@@ -53,6 +57,8 @@ class Exposure:
         """The tables into which a trigger or a rule inserts hidden values, with the cause."""
         while self._hide_what_triggers_copy(code):
             pass
+        self._leave_views_to_their_tables()
+        self._guards = self._guards_under(self.tables)
         self.left_out = {table.oid: doubt for table in self.tables if (doubt := next(self._doubts(table), None))}
 
     def hidden(self, table: Relation) -> dict[str, Hidden]:
@@ -106,6 +112,18 @@ class Exposure:
             found = True
         return found
 
+    def _guards_under(self, masked: Iterable[Relation]) -> dict[int, Guard]:
+        """Those that the gate would apply if the policy had these tables' masks."""
+        masks = {column_name(table, name): each.mask for table in masked for name, each in self.hidden(table).items()}
+        return Permissions(Agent.model_validate({"masks": masks}), self._catalog).guards
+
+    def _leave_views_to_their_tables(self) -> None:
+        """A column that takes a mask from its table needs none of its own."""
+        guards = self._guards_under(table for table in self.tables if table.kind not in "vm")
+        for view in (each for each in self.tables if each.kind in "vm" and each.oid in guards):
+            for name in guards[view.oid].kinds:
+                self.hidden(view).pop(name, None)
+
     def _doubts(self, table: Relation) -> Iterator[str]:
         catalog, survey, unsampled = self._catalog, self._survey, self._inspection.unsampled
         if what := _closed(table):
@@ -120,12 +138,10 @@ class Exposure:
                 yield f"{'it' if other is table else other.full_name} may be filled {cause}"
         for view in sources:
             for source in catalog.linked("source", view):
-                family = catalog.reachable(source, "parent")
                 if source.oid in survey.in_extensions and source.name != "spatial_ref_sys":
                     yield f"it reads {source.full_name}, which belongs to an extension"
-                for column in catalog.columns_read_by(view, source):
-                    if any(column in self.hidden(member) for member in family):
-                        yield f"it reads {source.full_name}.{column}, which is hidden"
+        if (guard := self._guards.get(table.oid)) and guard.obstacle:
+            yield f"it {guard.obstacle.reason}"
         if runs_unknown_code(catalog, table):
             yield "it calls a function that may read any table"
         # A view that is only slow shows nothing that its tables' samples did not.

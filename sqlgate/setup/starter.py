@@ -29,7 +29,7 @@ functions = [
 {functions}]
 
 # Operations: select, insert, update, delete, truncate, create, alter, drop.
-# A partitioned table covers its partitions. A view shows all that it selects.
+# A partitioned table covers its partitions. A view takes the masks of its tables.
 [agents.{agent}.tables]
 {tables}
 # Changes that cascades, triggers and functions may make though the agent may not ask for them.

@@ -168,6 +168,7 @@ class Facts:
     """The prepared statement that EXECUTE runs."""
     only_plans: bool = False
     explains: bool = False
+    explains_verbosely: bool = False
     locks_rows: bool = False
     upserts: bool = False
     constants: Constants = field(default_factory=Constants)

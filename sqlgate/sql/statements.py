@@ -114,6 +114,7 @@ def _explain(node: Node, facts: Facts) -> None:
     if facts.kind is Kind.DECLARE:
         facts.kind, facts.target = Kind.QUERY, None
     facts.explains = True
+    facts.explains_verbosely = _is_on(_option(node, "options", "verbose", facts))
     facts.only_plans = not _is_on(_option(node, "options", "analyze", facts))
 
 

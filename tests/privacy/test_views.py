@@ -5,7 +5,7 @@ import re
 import psycopg
 import pytest
 from support import raw
-from support.gate_judging import catalog_of, judge_of, sent
+from support.gate_judging import catalog_of, judge_of, rule_against, sent
 from support.gate_talk import lines
 
 from sqlgate.errors import Refusal
@@ -43,6 +43,10 @@ CREATE VIEW invoked WITH (security_invoker) AS SELECT id FROM docs LEFT JOIN sec
 CREATE VIEW own_filter AS SELECT id, tenant, note FROM docs LEFT JOIN secured USING (id);
 CREATE VIEW over_own_filter AS SELECT note FROM own_filter;
 
+CREATE TABLE plans (id int PRIMARY KEY); CREATE TABLE members (plan int REFERENCES plans ON DELETE CASCADE);
+CREATE FUNCTION plan_count() RETURNS bigint STABLE LANGUAGE sql AS 'SELECT count(*) FROM public.plans';
+CREATE VIEW counted_plans AS SELECT plan_count();
+
 CREATE VIEW pin_search AS SELECT id FROM people WHERE pin LIKE '%1';
 CREATE VIEW over_pin_search AS SELECT count(*) FROM pin_search;
 CREATE VIEW pin_exists AS SELECT name FROM people p WHERE EXISTS (SELECT FROM people q WHERE q.pin > p.name);
@@ -56,10 +60,14 @@ CREATE VIEW diarists AS SELECT id FROM people WHERE diary IS NOT NULL;
 CREATE MATERIALIZED VIEW stored_notes AS SELECT note FROM docs;
 CREATE VIEW defined AS SELECT id FROM docs LEFT JOIN secured USING (id);
 CREATE VIEW called AS SELECT note_of(id + 1) FROM docs;
+CREATE VIEW only_called AS SELECT note_of(1);
+CREATE VIEW over_called AS TABLE only_called;
+CREATE FUNCTION everyone() RETURNS SETOF people LANGUAGE sql BEGIN ATOMIC TABLE public.people; END;
+CREATE MATERIALIZED VIEW stored_call AS SELECT pin FROM everyone();
 """
 RULES = """
 tables = { "*" = ["select", "insert", "update", "delete"] }
-row_filters = { docs = "mine(tenant)", own_filter = "tenant = 7" }
+row_filters = { docs = "mine(tenant)", own_filter = "tenant = 7", members = "plan = 7" }
 masks = { "people.pin" = "redact", "people.email" = "hash", "people.pay" = "deny" }
 columns.people.select = ["id", "name", "email", "pin", "pay"]
 """
@@ -111,6 +119,7 @@ def answer(connection, sql):
         SELECT id FROM whole_people
         TABLE stored_contacts
         TABLE invoked
+        TABLE counted_plans
         TABLE over_own_filter
         SELECT id FROM notes ORDER BY id LIMIT 1 FOR UPDATE
     """),
@@ -159,6 +168,9 @@ def test_a_views_own_error_quotes_no_masked_value(gate, module_shop):
         ("TABLE stored_notes", "reads docs.*filled from all"),
         ("TABLE defined", "row security of secured"),
         ("TABLE called", "note_of.*docs"),
+        ("TABLE only_called", "note_of.*docs"),
+        ("TABLE over_called", "note_of.*docs"),
+        ("TABLE stored_call", "everyone.*people"),
         ("DELETE FROM notes", "rules on docs"),
         ("UPDATE short_contacts SET id = 1", "people|write to its table"),
     ],
@@ -166,6 +178,13 @@ def test_a_views_own_error_quotes_no_masked_value(gate, module_shop):
 def test_a_refusal_names_what_is_at_fault(judge, sql, reason):
     with pytest.raises(Refusal, match=reason):
         sent(judge, sql)
+
+
+@pytest.mark.parametrize(
+    "rules", [f'{RULES}functions = ["note_of"]', RULES.replace("own_filter = ", 'only_called = "true", own_filter = ')]
+)
+def test_the_owner_can_trust_a_views_function(judge, module_shop, rules):
+    assert rule_against(judge_of(module_shop, rules), "TABLE over_called") is None
 
 
 def test_a_key_lookup_through_nested_views_uses_the_index(judge, owner):

@@ -19,6 +19,7 @@ SCHEMA = """
     CREATE MATERIALIZED VIEW copied AS SELECT hash AS h FROM logins; CREATE VIEW handles AS SELECT login FROM logins;
     CREATE SCHEMA _timescaledb_internal; CREATE TABLE _timescaledb_internal.chunk AS SELECT 'CANARY' AS x;
     CREATE VIEW daily AS TABLE _timescaledb_internal.chunk; CREATE VIEW some_staff AS TABLE staff_all;
+    CREATE VIEW seeded AS SELECT login FROM logins WHERE mfa_seed > 'C';
     CREATE TABLE files AS SELECT 'Mug' AS name, md5('') AS hash, '4006381333931' AS ean, 7 AS prompt_tokens,
         '4111111111111111' AS order_number"""
 
@@ -32,14 +33,16 @@ def test_init_hides_private_data_and_nothing_else(shop, tmp_path, start_gate):
     config = tmp_path / "sqlgate.toml"
     printed = run(config, "init", "--upstream", shop.url).output
     assert "logins.hash: secret (by name)" in printed and "CANARY" not in printed + config.read_text()
+    assert "Left out public.seeded: it filters by logins.mfa_seed, which is masked" in printed
     shop.run("ALTER TABLE logins ADD later text DEFAULT 'CANARY'")
     agent = start_gate(config.read_text()).connect("assistant")
-    for table in ("logins", "options", "trail", "parcels", "staff", "staff_all", "customers"):
+    for table in ("logins", "options", "trail", "parcels", "staff", "staff_all", "customers", "copied", "some_staff"):
         assert "CANARY" not in str(agent.execute(f"SELECT * FROM {table}").fetchall())
-    for table in ("django_session", "copied", "daily", "some_staff", "tax_forms", "_timescaledb_internal.chunk"):
+    for table in ("django_session", "daily", "seeded", "_timescaledb_internal.chunk"):
         with pytest.raises(psycopg.errors.InsufficientPrivilege):
             agent.execute(f"TABLE {table}")
     assert agent.execute("TABLE files").fetchall() == shop.rows("TABLE files")
+    assert set(agent.execute("SELECT tax_number FROM tax_forms")) == {("[REDACTED]",)}
     assert agent.execute("TABLE handles").fetchall() == [("ann",)]
     with pytest.raises(psycopg.errors.ProgramLimitExceeded):
         agent.execute("SELECT json_agg(t) FROM tickets t, generate_series(1, 100)")

@@ -50,6 +50,8 @@ class Rewriter:
         self.fenced = self.needs_server_settings = False
         self.meets_masks = False
         """The statement may read or write a column that the policy masks."""
+        self.fills_hidden_defaults = False
+        """Its plan may hold the default of a hidden column."""
         self.edits: list[Edit] = []
         self.hides_rows = self.counts_rows = self.avoids_index_scans = False
         self.guesses: Guesses | None = None
@@ -83,7 +85,7 @@ class Rewriter:
 
     def _catalog_guard(self, relation: Relation) -> Guard:
         permissions = self._permissions
-        columns = permissions.hidden_columns if permissions.agent.columns and self._guards else None
+        columns = permissions.hidden_columns if permissions.agent.columns or permissions.agent.masks else None
         hidden = permissions.hidden | columns.indexes if columns else permissions.hidden
         guard = catalog_guard(self._catalog, relation, hidden, self._guarded_with_indexes)
         if columns:
@@ -122,6 +124,8 @@ class Rewriter:
             self.edits.append(Edit(0, 0, ["/* no index scans */ "]))
         if self._renamed:
             self._drop_schemas()
+        if self.fills_hidden_defaults and self._facts.explains_verbosely:
+            raise unsafe("EXPLAIN VERBOSE of a write that fills in defaults", "Use EXPLAIN without VERBOSE.")
         if self.fenced and self._facts.explains:
             self._hide_estimates()
 
@@ -225,6 +229,8 @@ class Rewriter:
         def joined(parts: list[str]) -> str | None:
             return next(filter(None, (find(parts) for find in finders)), None)
 
+        uses_defaults = "insert" in use.operations or any(True for _ in nodes(use.statement, "SetToDefault"))
+        self.fills_hidden_defaults |= bool(guard.private) and uses_defaults
         if guesses := judge_upsert(use, guard, self._catalog):
             self.guesses = guesses.plus(self.guesses)
         searched = {id(search.reference) for search in values.searches.found.values()}

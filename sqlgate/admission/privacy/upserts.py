@@ -5,14 +5,15 @@ search, and each of its rows is a guess.
 """
 
 from sqlgate.admission.counter_placement import returns_set
-from sqlgate.admission.privacy.guard import Guard, unsafe
+from sqlgate.admission.privacy.guard import LATER_COLUMN, Guard, unsafe
+from sqlgate.admission.privacy.writable import columns_given
 from sqlgate.admission.tables import column_denied
 from sqlgate.admission.verdict import Guesses
 from sqlgate.catalog.model import Catalog
 from sqlgate.errors import Refusal
 from sqlgate.sql.columns import columns_named, mentions_in
 from sqlgate.sql.facts import RelationUse
-from sqlgate.sql.grammar import Node
+from sqlgate.sql.grammar import Node, strings
 from sqlgate.sql.walk import arbiters
 
 
@@ -60,20 +61,23 @@ def _rows(statement: Node) -> int:
 
 def _check_excluded(use: RelationUse, guard: Guard, statement: Node) -> None:
     """Where the agent gave no value, EXCLUDED has what a default or a trigger put there."""
-    if not guard.has_select_list or use.alias == "excluded":
+    if use.alias == "excluded":
         return
-    mentions = mentions_in([statement["onConflictClause"].get(key) for key in ("targetList", "whereClause")])
+    upsert = statement["onConflictClause"]
+    # An ORM sets every column to its EXCLUDED value, which leaves a masked one behind its mask.
+    assigned = [each for each in upsert.get("targetList", ()) if not _stays_masked(each["ResTarget"], guard)]
+    mentions = mentions_in([assigned, upsert.get("whereClause")])
     of_excluded = (each for each in mentions if (each.qualifier or each.name) == "excluded")
-    read = columns_named(of_excluded, {"excluded"}, guard.possible_columns) & (guard.private - guard.kinds.keys())
-    rows = [
-        row["List"]["items"] for row in statement.get("selectStmt", {}).get("SelectStmt", {}).get("valuesLists", ())
-    ]
-    sent = {
-        column["ResTarget"]["name"]
-        for position, column in enumerate(statement.get("cols", ()))
-        if not any("SetToDefault" in value for row in rows for value in row[position : position + 1])
-    }
-    if not read <= guard.unlisted:
+    read = columns_named(of_excluded, {"excluded"}, guard.possible_columns) & guard.private
+    if LATER_COLUMN in read:
         raise unsafe(f"the whole EXCLUDED row of {use.name}", "Name the columns.")
-    if read - sent:
-        raise column_denied(use, read - sent)
+    unsent = read.difference(columns_given(statement, guard.relation))
+    if unsent & guard.unlisted:
+        raise column_denied(use, unsent & guard.unlisted)
+    if unsent:
+        raise unsafe(f"EXCLUDED.{min(unsent)}, which the INSERT does not give,", "Give it a value, or leave it out.")
+
+
+def _stays_masked(target: Node, guard: Guard) -> bool:
+    name = target["name"]
+    return name in guard.kinds and strings(target["val"].get("ColumnRef", {}).get("fields", [])) == ["excluded", name]

@@ -4,7 +4,7 @@ A mask goes to the view's columns, and the view itself is read as it is. A row f
 or counts anything, so the view's own query takes its place, with the filter in it.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from typing import Final, NamedTuple
@@ -14,7 +14,7 @@ from sqlgate.admission.counter_placement import RETURNS_SETS
 from sqlgate.admission.privacy.guard import Guard, Obstacle
 from sqlgate.admission.privacy.rules import masked
 from sqlgate.admission.privacy.view_filters import ViewQuery, filter_through
-from sqlgate.catalog.model import Catalog, Column, Relation
+from sqlgate.catalog.model import Catalog, Column, Function, Relation
 from sqlgate.catalog.reach import Reach
 from sqlgate.errors import Refusal
 from sqlgate.policy.fields import Mask, stronger
@@ -45,42 +45,49 @@ class _Carried(NamedTuple):
 _GUARDS: Final = Carried[_Carried]()
 
 
-def with_views(agent: Agent, own: dict[int, Guard], catalog: Catalog) -> dict[int, Guard]:
-    """`own` has the guards of the relations that the policy's rules name."""
+def with_views(
+    agent: Agent, own: dict[int, Guard], catalog: Catalog, is_listed: Callable[[Function], bool]
+) -> dict[int, Guard]:
+    """`own` has the guards of the relations that the policy's rules name. `is_listed` tells its functions."""
 
     def afresh() -> _Carried:
         guards = dict(own)
         for view in _innermost_first(catalog):
-            if guard := _guard_of(view, guards, catalog):
+            called = list(_read_by_code(view, own, catalog, is_listed))
+            if guard := _guard_of(view, guards, catalog, called):
                 guards[view.oid] = guard
         views = (guard.relation for guard in guards.values() if guard.relation.kind in "vm")
         return _Carried(own, guards, {each.oid for view in views for each in catalog.reachable(view, "source")})
 
     def unless_near(earlier: _Carried, change: Change) -> _Carried | None:
-        is_far = earlier.watched.isdisjoint(change.relations) and catalog.marked("source").isdisjoint(change.relations)
+        near = earlier.watched, catalog.marked("source"), catalog.marked("runs")
+        is_far = all(oids.isdisjoint(change.relations) for oids in near)
         return earlier if is_far and change.is_only_tables and earlier.own == own else None
 
-    return _GUARDS.get(agent, catalog, afresh, unless_near).guards if own and catalog.marked("source") else own
+    has_views = catalog.marked("source") or catalog.marked("runs")
+    return _GUARDS.get(agent, catalog, afresh, unless_near).guards if own and has_views else own
 
 
 def _innermost_first(catalog: Catalog) -> Iterator[Relation]:
     """Each view after those that it reads. Postgres itself refuses to read views that form a cycle."""
-    todo = [(catalog.relations[oid], False) for oid in sorted(catalog.marked("source")) if oid in catalog.relations]
+    callers = (catalog.relations.get(oid) for oid in catalog.marked("runs"))
+    views = {*catalog.marked("source"), *(each.oid for each in callers if each and each.kind in "vm")}
+    todo = [(catalog.relations[oid], False) for oid in sorted(views) if oid in catalog.relations]
     seen = set[int]()
     while todo:
         view, is_ready = todo.pop()
         if is_ready:
             yield view
-        elif view.oid not in seen and catalog.is_marked("source", view.oid):
+        elif view.oid not in seen and view.oid in views:
             seen.add(view.oid)
             todo += [(view, True), *((source, False) for source in catalog.linked("source", view))]
 
 
-def _guard_of(view: Relation, guards: Mapping[int, Guard], catalog: Catalog) -> Guard | None:
+def _guard_of(view: Relation, guards: Mapping[int, Guard], catalog: Catalog, called: list[Obstacle]) -> Guard | None:
     own = guards.get(view.oid)
     has_own_filter = bool(own and own.conditions)  # which stands in for those of its tables
     sources = [guards[table.oid] for table in catalog.linked("source", view) if table.oid in guards]
-    obstacles = [each.obstacle for each in sources if each.obstacle]
+    obstacles = [each.obstacle for each in sources if each.obstacle] + called
     obstacles = [each for each in obstacles if not (has_own_filter and each.is_of_filter)]
     masks = [each for each in sources if each.masks.keys() & catalog.columns_read_by(view, each.relation)]
     if view.kind not in "vm":  # nothing says which columns an extension copies into its storage
@@ -94,8 +101,8 @@ def _guard_of(view: Relation, guards: Mapping[int, Guard], catalog: Catalog) -> 
     query = ViewQuery.of(view, catalog)
     if query and (obstacle := _Columns(query, guards, catalog).carry_to(guard)):
         obstacles.append(obstacle)
-    if (masks or filters) and (obstacle := _called_code(view, guards, catalog) if query else _unknown(guard)):
-        obstacles.append(obstacle._replace(is_of_filter=not masks))
+    if (masks or filters) and not query:
+        obstacles.append(_unknown(guard)._replace(is_of_filter=not masks))
     if query and filters and not obstacles and (obstacle := filter_through(guard, query, guards, catalog)):
         obstacles.append(obstacle)
     guard.obstacle = min(obstacles, key=lambda each: each.is_of_filter, default=None)
@@ -109,13 +116,20 @@ def _unknown(guard: Guard) -> Obstacle:
     return Obstacle(reason, "Try again, or query its tables instead.")
 
 
-def _called_code(view: Relation, guards: Mapping[int, Guard], catalog: Catalog) -> Obstacle | None:
-    """No rule reaches into a function."""
+def _read_by_code(
+    view: Relation, own: Mapping[int, Guard], catalog: Catalog, is_listed: Callable[[Function], bool]
+) -> Iterator[Obstacle]:
+    """No rule reaches into a function, so the view may call only one that the agent could call itself."""
     for routine in (each for oid in catalog.bound_to(view.oid) for each in catalog.routines_known_as(oid)):
-        for table in Reach(catalog).of([], [routine])[0]:
-            if table.oid in guards and table.kind not in "vm":
-                return Obstacle(f"calls {routine.name}(), which may read {table.name} past its rules", _USE_TABLES)
-    return None
+        function = catalog.functions.get(routine.oid)
+        if function and (is_listed(function) or catalog.types[function.returns].name == "trigger"):
+            continue
+        reach = Reach(catalog)
+        tables, _ = reach.of([], [routine], writes=reach.may_write(routine.oid))
+        for table in (each for each in tables if each.oid in own):
+            reason = f"calls {routine.name}(), which may read {table.name} past its rules"
+            way_forward = "Query its tables instead, or ask the owner to list that function under `functions`."
+            yield Obstacle(reason, way_forward, is_of_filter=not own[table.oid].masks)
 
 
 class _Columns:

@@ -30,6 +30,13 @@ def check_written_columns(permissions: Permissions, use: RelationUse, relation: 
             _check(permissions, use, relation, "insert", given)
 
 
+def columns_given(insert: Node, relation: Relation) -> Iterator[str]:
+    """Those to which every row of an INSERT is sure to give a value of its own."""
+    for listed, rows in _inserts(insert, []):
+        columns = listed or relation.column_names[: len(rows[0]) if rows else 0]
+        yield from (name for n, name in enumerate(columns) if not any(_is_default(row, n) for row in rows or ()))
+
+
 def _names(targets: list[Node]) -> list[str]:
     return [target["ResTarget"]["name"] for target in targets]
 
