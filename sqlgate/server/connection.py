@@ -193,6 +193,8 @@ class Connection:
                 return self._cancel()
             case commands.AdmitElsewhere(judge, sql):
                 return gate.admission_pool.admit(judge, sql)
+            case commands.RunInThread(work):
+                return gate.spawn(asyncio.to_thread(work))
             case commands.Sleep(seconds):
                 return gate.spawn(asyncio.sleep(seconds))
             case commands.GiveWay():

@@ -1,6 +1,6 @@
 """What a session asks the server to do for it. It awaits one at a time, and is resumed with the result."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, Generic, TypeVar
 
@@ -49,6 +49,13 @@ class AdmitElsewhere(Command[Admission]):
 
     judge: Judge
     sql: bytes
+
+
+@dataclass
+class RunInThread(Command[None]):
+    """Do slow work that touches nothing shared, while other sessions go on."""
+
+    work: Callable[[], None]
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from msgspec.structs import replace
 
@@ -19,6 +19,7 @@ from sqlgate.integrity.verdicts import is_about_size, is_over_budget, rolled_bac
 from sqlgate.rows.reading import Rows
 from sqlgate.session.block import Block
 from sqlgate.session.capturing import Capturer
+from sqlgate.session.commands import RunInThread
 from sqlgate.session.execution import Execution
 from sqlgate.session.listed_settings import ListedSettings
 from sqlgate.session.parts import Parts, Stage
@@ -27,6 +28,8 @@ from sqlgate.trust.origins import origins_of
 from sqlgate.trust.proposal import Proposal
 from sqlgate.trust.request_rows import AskedRows
 from sqlgate.trust.row_marks import Attempt
+
+_MAX_ROWS_AT_ONCE: Final = 200  # marking more would hold up the worker's other sessions
 
 
 class Decision(NamedTuple):
@@ -113,7 +116,10 @@ class Decider(Stage):
         if not (proposal and why):
             return decision
         approved = replace(decision.circumstances, approved=True)
-        grant = self.spend_approval(proposal, delta.by_name, why, await self._asked_rows(block, proposal))
+        rows = await self._asked_rows(block, proposal)
+        if rows and rows.count > _MAX_ROWS_AT_ONCE:
+            await RunInThread(self._grants.preparation(proposal, rows))
+        grant = self.spend_approval(proposal, delta.by_name, why, rows)
         verdict = judge_transaction(delta, agent, decision.now, self._accounts, approved)
         return decision._replace(verdict=verdict, circumstances=approved, grant=grant)
 

@@ -49,6 +49,12 @@ class AgentGrants:
         rule = request.about["rule"]
         return Refusal(rule, request.about["why"]) if is_needed or rule == "risk" else None
 
+    def preparation(self, proposal: Proposal, rows: AskedRows) -> Callable[[], None]:
+        """The slow part of `spend_approval`, for another thread to do first."""
+        return rows.preparation(
+            self._store, self._store.grants.standing(self._agent, proposal.fingerprints, time.time())
+        )
+
     def spend_approval(
         self,
         proposal: Proposal,

@@ -5,9 +5,10 @@ They wait in the store, so that any gate can show them and take the retry. What 
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, islice
-from typing import Any, Final, NamedTuple, TypeVar
+from typing import Any, Final, TypeVar
 
 from msgspec import Struct, msgpack
 
@@ -47,13 +48,31 @@ class _Marks(Struct, gc=False):
     tables: dict[str, TableMarks]
 
 
-class AskedRows(NamedTuple):
-    """Those of a transaction that needs an approval."""
+@dataclass
+class AskedRows:
+    """Those of a transaction that needs an approval. Each answer is worked out once."""
 
     attempt: Attempt
     masks: Masks
     undo: Undo
     schema_changes: Sequence[str]
+    _sealed: bytes = field(default=b"", init=False)
+    _differences: dict[str, str] = field(default_factory=dict, init=False)
+    """By request."""
+
+    @property
+    def count(self) -> int:
+        return sum(len(table.pairs) for table in self.attempt.rows.tables)
+
+    def preparation(self, store: Store, standing: Grant | None) -> Callable[[], None]:
+        """Works out the answers that this request, or a new one, will need. It asks no store, so any thread can."""
+        key, theirs = store.secret(_PURPOSE), store.grants.rows(standing.id) if standing else None
+
+        def prepare() -> None:
+            if standing is None or ("gaps" in standing.about and self._compared(standing, key, theirs)):
+                self._seal(key)
+
+        return prepare
 
     def about(self) -> dict[str, Any]:
         """For the request itself, so it holds no value."""
@@ -68,28 +87,37 @@ class AskedRows(NamedTuple):
 
     def sealed(self, store: Store) -> bytes:
         """`Shown` and `_Marks` in one, of which each reader decodes its own fields."""
-        key, rows = store.secret(_PURPOSE), self.attempt.rows
-        tables, shown, left_out = (
-            [t for t in rows.tables if t.full_name not in rows.gaps],
-            list[ShownRow](),
-            Counter[str](),
-        )
+        return self._sealed or self._seal(store.secret(_PURPOSE))
+
+    def _seal(self, key: bytes) -> bytes:
+        rows, shown, left_out = self.attempt.rows, list[ShownRow](), Counter[str]()
+        tables = [table for table in rows.tables if table.full_name not in rows.gaps]
         for table in tables:
             most = _fitting(table, _MAX_SHOWN_ROWS // len(tables), _MAX_SHOWN_BYTES // len(tables))
             shown += islice(TableView(table, self.masks).rows(), most)
             left_out[table.full_name] += len(table.pairs) - most
         content = {"rows": shown, "left_out": dict(+left_out), "tables": marks_of(self.attempt, key, {})}
-        return Cipher(key, _PURPOSE).seal(msgpack.encode(content))
+        self._sealed = Cipher(key, _PURPOSE).seal(msgpack.encode(content))
+        return self._sealed
 
     def not_covered_by(self, request: Grant, store: Store) -> str:
         """Why an approval of that request would not do for these rows. Empty if it would."""
-        if (shown := _unsealed(store, request, _Marks)) is None:
+        if request.id in self._differences:
+            return self._differences[request.id]
+        return self._compared(request, store.secret(_PURPOSE), store.grants.rows(request.id))
+
+    def _compared(self, request: Grant, key: bytes, sealed: bytes | None) -> str:
+        why = self._differences[request.id] = self._difference(request, key, _unsealed(key, sealed, _Marks))
+        return why
+
+    def _difference(self, request: Grant, key: bytes, shown: _Marks | None) -> str:
+        if shown is None:
             return f"the rows of request {request.id} are gone"
         by_counts = request.about["gaps"]
         for name, why in self.attempt.rows.gaps.items():
             if name not in by_counts:
                 return f"its rows in {name} cannot be compared with those of request {request.id}, as {why}"
-        for name, marks in marks_of(self.attempt, store.secret(_PURPOSE), shown.tables).items():
+        for name, marks in marks_of(self.attempt, key, shown.tables).items():
             if name not in by_counts and (other := difference(shown.tables.get(name), marks)):
                 what = "change other rows" if other == "rows" else "write other values"
                 return f"it would {what} in {name} than request {request.id} showed"
@@ -98,7 +126,8 @@ class AskedRows(NamedTuple):
 
 def shown_rows(store: Store, request: Grant) -> Shown | None:
     """None if it never had any, or has expired or been superseded."""
-    return _unsealed(store, request, Shown) if request.expires > time.time() else None
+    sealed = store.grants.rows(request.id) if request.expires > time.time() else None
+    return _unsealed(store.secret(_PURPOSE), sealed, Shown)
 
 
 def caveats(request: Grant, shown: Shown | None) -> Iterator[str]:
@@ -115,11 +144,11 @@ def caveats(request: Grant, shown: Shown | None) -> Iterator[str]:
         yield f"These get new values when it runs again: {', '.join(generated)}."
 
 
-def _unsealed(store: Store, request: Grant, kind: type[T]) -> T | None:
-    if (sealed := store.grants.rows(request.id)) is None:
+def _unsealed(key: bytes, sealed: bytes | None, kind: type[T]) -> T | None:
+    if sealed is None:
         return None
     try:
-        return msgpack.decode(Cipher(store.secret(_PURPOSE), _PURPOSE).unseal(sealed), type=kind)
+        return msgpack.decode(Cipher(key, _PURPOSE).unseal(sealed), type=kind)
     except WrongKey:
         return None
 

@@ -98,6 +98,17 @@ def test_clock_times_and_generated_ids_may_differ(new_agent, count):
     assert (count("bills"), count("bill_lines")) == (30, 2)
 
 
+def test_rows_so_many_that_a_thread_marks_them_are_bound_alike(new_agent, count):
+    desk, agent = new_agent(REVIEWED)
+    sql = f"INSERT INTO scratch (id) SELECT n + {CHOICE} FROM generate_series(1, 300) AS n"
+    agent.execute("SET application_name = '0'")
+    approved(desk, agent, sql)
+    agent.execute("SET application_name = '1'")
+    assert "other values" in str(refusal(agent, sql))
+    desk.approve()
+    assert agent.execute(sql).rowcount == count("scratch") == 300
+
+
 def test_fewer_rows_pass_and_so_do_changes_to_what_it_does_not_write(new_agent, owner, count):
     desk, agent = new_agent(REVIEWED)
     approved(desk, agent, sql := "DELETE FROM bills WHERE total <= 500")
