@@ -18,7 +18,8 @@ _MAX_FOR_COPY = 100_000  # the check makes COPY insert row by row, and the agent
 _HYPERTABLES = Name("_timescaledb_catalog", "hypertable")
 
 
-def bound_attempts(calls: Calls) -> tuple[list[Edit], Attempts | None]:
+def bound_attempts(calls: Calls, listed_rows: int) -> tuple[list[Edit], Attempts | None]:
+    """`listed_rows` is 0 unless the tree lacks some of the rows under VALUES."""
     facts, permissions, agent = calls.facts, calls.permissions, calls.permissions.agent
     if facts.only_plans:
         return [], None
@@ -47,7 +48,7 @@ def bound_attempts(calls: Calls) -> tuple[list[Edit], Attempts | None]:
             if "onConflictClause" in use.statement and _counts_its_rows(permissions.catalog, relation):
                 guard = guard._replace(sequences=tuple(_sequences(permissions, relation)))
             edits += (placed := _counter(calls, use, guard))
-            at_worst = max(at_worst, guard.most if placed else _listed_rows(use))
+            at_worst = max(at_worst, guard.most if placed else listed_rows or _listed_rows(use))
         if not relation.temporary and (limits := row_limits.wasted_rows(agent, names)):
             rows += limits
             if "onConflictClause" in use.statement or permissions.catalog.triggers_may_skip(relation):

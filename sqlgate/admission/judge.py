@@ -10,6 +10,7 @@ from sqlgate.admission.calls import Calls, check_parameter_types
 from sqlgate.admission.claim_slots import with_slots
 from sqlgate.admission.columns import columns_used
 from sqlgate.admission.effects import effects_of, with_read_limits
+from sqlgate.admission.long_inserts import admit_in_batches
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.pins import Pins
 from sqlgate.admission.privacy.lookups import Lookups, relation_named
@@ -31,7 +32,8 @@ from sqlgate.sql import grammar, versions
 from sqlgate.sql.columns import ColumnReads
 from sqlgate.sql.facts import Facts, Kind
 from sqlgate.sql.grammar import Node
-from sqlgate.sql.rewrite import Rewrite, Span
+from sqlgate.sql.long_values import LongValues, NotBatched
+from sqlgate.sql.rewrite import Edit, Rewrite, Span
 from sqlgate.sql.shape import is_sound, normalized, shape_of
 from sqlgate.sql.statements import facts_of
 from sqlgate.wire import messages
@@ -71,17 +73,25 @@ class Judge:
         """The verdict on UTF-8 text."""
         text = ""
         try:
+            if len(sql) > LARGE and (admission := self._admit_in_batches(sql)):
+                return admission
             statements = versions.parse(sql, self.catalog.version)
             shape = shape_of(sql)
             text = normalized(sql, shape)
             if len(statements) > 1:
                 spans = tuple(Span(*grammar.span(statement, sql)) for statement in statements)
                 return Admission(Kind.SCRIPT, text, statements=spans)
-            admission, key = self._admit(sql, shape, statements[0] if statements else {}, text)
+            admission, edits, for_shape = self._admit(sql, statements[0] if statements else {}, text)
         except Refusal as refusal:
             return Admission(Kind.QUERY, text, refusal.with_traceback(None))
+        for_shape = for_shape and len(sql) <= LARGE and is_sound(shape)
+        if edits:
+            admission.rewrite = Rewrite(sql, edits, for_shape=for_shape)
+        if admission.kind is Kind.PREPARE:
+            admission.stored = replace(admission, kind=Kind.QUERY, target=None)
+            admission.effects = Effects(admission.effects.tables, columns_read={})
         if len(sql) <= LARGE:
-            self._remember(key, admission)
+            self._remember(shape if for_shape else sql, admission)
         return admission
 
     @staticmethod
@@ -121,7 +131,22 @@ class Judge:
             # Hits are not tracked, to keep them fast; a busy shape is soon judged and stored again.
             self._cache, self._cached_bytes = {}, 0
 
-    def _admit(self, sql: bytes, shape: bytes, statement: Node, text: str) -> tuple[Admission, bytes]:
+    def _admit_in_batches(self, sql: bytes) -> Admission | None:
+        if (values := LongValues.of(sql)) is None:
+            return None
+        rows = values.rows
+        try:
+            return admit_in_batches(
+                values, self.catalog.version, lambda part: self._admit(part.sql, part.statements[0], "", rows)[:2]
+            )
+        except NotBatched:
+            return None
+
+    def _admit(self, sql: bytes, statement: Node, text: str, rows: int = 0) -> tuple[Admission, list[Edit], bool]:
+        """The verdict, the edits to the text, and whether both hold for other constants.
+
+        `rows` is how many an INSERT lists, if this text has only some of them.
+        """
         tree = statement.get("stmt", {})
         facts = facts_of(tree) if tree else Facts(Kind.EMPTY)
         if facts.kind is not Kind.SHOW:
@@ -153,7 +178,7 @@ class Judge:
             rewriter.guard_schema_change({*schema.alters, *(destruction.oid for destruction in schema.destroys)})
         edits = rewriter.edits + lookups.edits + calls.edits + pins.edits + judge_utility(self.permissions, sql, facts)
         edits += PrivilegeCalls(self.permissions, facts, pins).edits()
-        counters, attempts = bound_attempts(calls)
+        counters, attempts = bound_attempts(calls, rows)
         edits += counters
         read, written = columns_used(self.catalog, facts, relations, reads)
         effects = replace(effects_of(calls, schema, rewriter, attempts), columns_read=read, columns_written=written)
@@ -163,13 +188,11 @@ class Judge:
         if self.agent.row_filters:
             edits = with_slots(sql, edits)
 
-        for_shape = facts.kind is Kind.QUERY and not facts.constants.were_read and len(sql) <= LARGE and is_sound(shape)
         admission = Admission(
             facts.kind,
             text,
             effects=effects,
             plain=facts.kind is Kind.QUERY and not (effects.changes_settings or facts.executes),
-            rewrite=Rewrite(sql, edits, for_shape=for_shape) if edits else None,
             target=facts.target,
             executes=facts.executes,
             explains=facts.explains,
@@ -188,7 +211,4 @@ class Judge:
             shadowed=calls.shadowed,
             shows_policy=facts.kind is Kind.SHOW and (facts.target or "").lower() == POLICY,
         )
-        if facts.kind is Kind.PREPARE:
-            admission.stored = replace(admission, kind=Kind.QUERY, target=None)
-            admission.effects = Effects(effects.tables, columns_read={})
-        return admission, shape if for_shape else sql
+        return admission, edits, facts.kind is Kind.QUERY and not facts.constants.were_read

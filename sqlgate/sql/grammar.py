@@ -3,9 +3,10 @@
 Text is UTF-8 and every position is a byte offset.
 """
 
+import re
 import sys
 from collections.abc import Container
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, Final, NamedTuple
 
 import msgspec
@@ -19,6 +20,12 @@ VERSION: Final[int] = parser.get_postgresql_version()[0]
 UNRESERVED_WORDS: Final = frozenset(keywords.UNRESERVED_KEYWORDS | keywords.COL_NAME_KEYWORDS)
 """Keywords that can also name a table or a column, unquoted."""
 KEYWORDS: Final = UNRESERVED_WORDS | keywords.RESERVED_KEYWORDS | keywords.TYPE_FUNC_NAME_KEYWORDS
+
+# pglast's scanner takes time for each pair of a token and a character outside ASCII. To Postgres all such bytes are
+# letters, and two underscores in a row make no keyword, so the tokens stay the same. Only two dollar quotes' tags
+# could become alike.
+_AS_ASCII: Final = bytes(range(128)) + b"_" * 128
+_WIDE_TAG: Final = re.compile(rb"\$\w*+[\x80-\xff][\w\x80-\xff]*+\$")
 
 # A level of SQL costs up to four Python frames. Postgres itself gives up at a few thousand levels.
 # Decoding the tree recurses in C up to this limit, and then takes under 7 MB of the usual 8 MB stack.
@@ -72,10 +79,13 @@ def span(statement: Node, sql: bytes) -> tuple[int, int]:
 
 def tokens(sql: bytes, only: Container[str] | None = None) -> list[Token]:
     """The tokens of valid SQL, comments included, or only those with these names."""
-    text = sql.decode()
-    offsets = range(len(sql) + 1) if sql.isascii() else [0, *accumulate(len(c.encode()) for c in text)]
+    text = (sql if sql.isascii() or _WIDE_TAG.search(sql) else sql.translate(_AS_ASCII)).decode()
     found = parser.scan(text) if only is None else [token for token in parser.scan(text) if token.name in only]
-    return [Token(offsets[token.start], offsets[token.end + 1], token.name) for token in found]
+    if len(text) == len(sql):
+        return [Token(token.start, token.end + 1, token.name) for token in found]
+    edges = [0, *(edge for token in found for edge in (token.start, token.end + 1))]
+    offsets = accumulate(len(text[start:end].encode()) for start, end in pairwise(edges))
+    return [Token(next(offsets), next(offsets), token.name) for token in found]
 
 
 def tokens_if_any(sql: bytes) -> list[Token]:

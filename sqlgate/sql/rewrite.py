@@ -1,10 +1,10 @@
 """Splices into the agent's own text, which is never regenerated from a tree."""
 
-import marshal
 import re
+from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Final, NamedTuple
 
 from sqlgate.sql.shape import VARYING
@@ -39,30 +39,25 @@ class Rewrite:
         last = max([0, *copied, *(edit.end for edit in edits)])
         found = takewhile(lambda cut: cut.start() < last, VARYING.finditer(sql) if for_shape else ())
         cuts = [Span(*cut.span()) for cut in found]
-        # Fixed text or the number of a cut, each with the position in `sql` that it stands for.
-        parts: list[tuple[bytes | int, int, bool]] = []
-        at = 0
-        for edit in sorted(edits, key=lambda edit: (edit.start, edit.end, edit.order)):
-            if edit.start < at:
-                raise ValueError("edits overlap")
-            for piece in (Span(at, edit.start), *edit.pieces):
-                if isinstance(piece, str):
-                    parts.append((piece.encode(), edit.start, False))
-                else:
-                    parts += _copy(sql, cuts, piece)
-            at = edit.end
-        parts += _copy(sql, cuts, Span(at, last))
-        self._last = last
+        head = bytearray()
+        self._order: list[int] = []
+        # Numbers in an array, since a tuple for each part of each cached statement would keep the collector busy.
+        self._parts = array("i")
+        """For each part: its size or ~the number of a cut, the position that it stands for, and if it is a copy."""
+        for part, origin, copied in _parts(sql, cuts, edits, last):
+            if isinstance(part, int):
+                head += b"%b"
+                self._order.append(2 * part + 1)
+                self._parts.extend((~part, origin, copied))
+            elif part:
+                head += part.replace(b"%", b"%%") if cuts else part
+                self._parts.extend((len(part), origin, copied))
+        self._head, self._last = bytes(head), last
         self._tail = last - (cuts[-1].end if cuts else 0)
         """Where the text that is left as it is begins, counted from the end of the last cut."""
-        self._order = [2 * part + 1 for part, _, _ in parts if isinstance(part, int)]
-        percent = b"%%" if cuts else b"%"
-        self._head = b"".join(b"%b" if isinstance(part, int) else part.replace(b"%", percent) for part, _, _ in parts)
-        self._cut_count = len(cuts)
+        self._cuts, self._cut_count = array("i", chain.from_iterable(cuts)), len(cuts)
         self.has_slots = b"\0" in self._head
         """Whether an edit left places for a credential's claims."""
-        # As bytes, since a tuple for each constant of each cached statement would keep the collector busy.
-        self._positions = marshal.dumps((list(map(tuple, cuts)), parts))
 
     def apply(self, sql: bytes) -> bytes:
         if not self._cut_count:
@@ -73,16 +68,32 @@ class Rewrite:
 
     def original_position(self, sql: bytes, position: int) -> int:
         """Where a byte offset in `apply(sql)` lies in `sql`."""
-        spans, parts = marshal.loads(self._positions)
+        spans = list(zip(self._cuts[::2], self._cuts[1::2], strict=True))
+        parts = zip(self._parts[::3], self._parts[1::3], self._parts[2::3], strict=True)
         cuts = _AROUND_CUTS.split(sql, len(spans))[1::2] if spans else []
-        for part, origin, copied in (*parts, (sql, self._last, True)):
-            size = len(cuts[part] if isinstance(part, int) else part)
+        for part, origin, copied in chain(parts, [(len(sql), self._last, True)]):
+            size = len(cuts[~part]) if part < 0 else part
             if position < size:
                 earlier = zip(cuts, spans[: bisect_left(spans, (origin, 0))], strict=False)
                 growth = sum(len(text) - (end - start) for text, (start, end) in earlier)
                 return min(origin + growth + (position if copied else 0), len(sql))
             position -= size
         return len(sql)
+
+
+def _parts(sql: bytes, cuts: list[Span], edits: list[Edit], last: int) -> Iterator[tuple[bytes | int, int, bool]]:
+    """Fixed text or the number of a cut, each with the position in `sql` that it stands for, and if it is a copy."""
+    at = 0
+    for edit in sorted(edits, key=lambda edit: (edit.start, edit.end, edit.order)):
+        if edit.start < at:
+            raise ValueError("edits overlap")
+        for piece in (Span(at, edit.start), *edit.pieces):
+            if isinstance(piece, str):
+                yield piece.encode(), edit.start, False
+            else:
+                yield from _copy(sql, cuts, piece)
+        at = edit.end
+    yield from _copy(sql, cuts, Span(at, last))
 
 
 def _copy(sql: bytes, cuts: list[Span], span: Span) -> Iterator[tuple[bytes | int, int, bool]]:

@@ -7,6 +7,7 @@ Postgres begins a token, and whatever else the pattern cuts there is one whole t
 """
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Final
 
@@ -26,6 +27,7 @@ _HAZARD: Final = re.compile(rb"""['"]|\$(?!\d)|/\*|\0(?<=[\w&\x80-\xff]\0)(?![\1
 _VALUE_TOKENS: Final = frozenset({"SCONST", "USCONST", "BCONST", "XCONST", "ICONST", "FCONST"})
 COMMENT_TOKENS: Final = frozenset({"SQL_COMMENT", "C_COMMENT"})
 _LONGEST_NORMALIZED: Final = 4096
+_LONGEST_BARE: Final = 4 * _LONGEST_NORMALIZED
 
 
 def shape_of(sql: bytes) -> bytes:
@@ -61,6 +63,18 @@ def without_values(sql: bytes, shape: bytes) -> bytes:
 
 def normalized(sql: bytes, shape: bytes | None = None) -> str:
     """Valid SQL without its values and comments: what the ledger's chain may keep."""
-    bare = without_values(sql, shape or shape_of(sql))[: 4 * _LONGEST_NORMALIZED].replace(b"\0", b"?")
-    text = b" ".join(bare.split()).decode(errors="ignore")
+    return _shortened(without_values(sql, shape or shape_of(sql)))
+
+
+def normalized_parts(parts: Iterable[bytes]) -> str:
+    """The same, for text that is cut between tokens. It takes only the parts that will show."""
+    bare = b""
+    for part in parts:
+        if len(bare := bare + without_values(part, shape_of(part))) >= _LONGEST_BARE:
+            break
+    return _shortened(bare)
+
+
+def _shortened(bare: bytes) -> str:
+    text = b" ".join(bare[:_LONGEST_BARE].replace(b"\0", b"?").split()).decode(errors="ignore")
     return text if len(text) <= _LONGEST_NORMALIZED else text[:_LONGEST_NORMALIZED] + "..."

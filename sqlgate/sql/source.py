@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Collection, Iterator
+from functools import cached_property
 from typing import Any, Final
 
 from sqlgate.sql import grammar
@@ -18,20 +19,26 @@ def nodes(tree: Any, kind: str, *, skip: Collection[str] = ()) -> Iterator[Node]
     todo = [tree]
     while todo:
         node = todo.pop()
-        if isinstance(node, list):
-            todo += node
-        elif isinstance(node, dict):
+        if isinstance(node, dict):
             if kind in node:
                 yield node[kind]
-            todo += (child for key, child in node.items() if key not in skip)
+            if "A_Const" not in node:
+                todo += [child for key, child in node.items() if key not in skip] if skip else node.values()
+        elif isinstance(node, list):
+            todo += node
 
 
 class Source:
     """A valid statement's tokens, by index. Comments are left out, and a semicolon stands at the end."""
 
     def __init__(self, sql: bytes) -> None:
-        tokens = [token for token in grammar.tokens(sql) if token.name not in COMMENT_TOKENS]
-        self.tokens = [*tokens, Token(len(sql), len(sql), SEMICOLON)]
+        self._sql = sql
+
+    @cached_property
+    def tokens(self) -> list[Token]:
+        """Scanning costs more than parsing, and most statements need none."""
+        tokens = [token for token in grammar.tokens(self._sql) if token.name not in COMMENT_TOKENS]
+        return [*tokens, Token(len(self._sql), len(self._sql), SEMICOLON)]
 
     def at(self, position: int) -> int:
         return bisect_left(self.tokens, (position,))

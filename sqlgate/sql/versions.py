@@ -33,12 +33,12 @@ def parse(sql: bytes, version: int) -> list[Node]:
     if version >= _LAST_CHANGE or not _MAY_DIFFER.search(lowered := sql.lower()):
         return grammar.parse(sql)
     try:
-        source = Source(sql)
+        tokens = (source := Source(sql)).tokens
     except Exception:  # the scanner's own error, which the parser words as a refusal
         grammar.parse(sql)
         raise
     text, words = bytearray(sql), {}
-    for index, (start, end, token) in enumerate(source.tokens):
+    for index, (start, end, token) in enumerate(tokens):
         if version < _KEYWORDS_SINCE.get(token, 0) and (token != "JSON" or source.name(index + 1) == OPEN):
             stand_in = lowered[start : start + 1] + b"$" + lowered[start + 2 : end]
             text[start:end], words[stand_in.decode()] = stand_in, token.lower()
