@@ -149,7 +149,7 @@ def _rows(statement: Node) -> list[Node]:
     insert = statement["stmt"].get("InsertStmt", {})
     query = insert.get("selectStmt", {}).get("SelectStmt", {})
     is_plain = "withClause" not in insert and query.keys() == {"valuesLists", "limitOption", "op"}
-    return query["valuesLists"] if is_plain else []  # type: ignore[no-any-return]
+    return query["valuesLists"] if is_plain else []
 
 
 def _is_marker(row: Node, position: int) -> bool:

@@ -35,8 +35,8 @@ class Rewrite:
     """
 
     def __init__(self, sql: bytes, edits: list[Edit], *, for_shape: bool) -> None:
-        copied = (piece.end for edit in edits for piece in edit.pieces if isinstance(piece, Span))
-        last = max([0, *copied, *(edit.end for edit in edits)])
+        ends = (piece.end for edit in edits for piece in edit.pieces if isinstance(piece, Span))
+        last = max([0, *ends, *(edit.end for edit in edits)])
         found = takewhile(lambda cut: cut.start() < last, VARYING.finditer(sql) if for_shape else ())
         cuts = [Span(*cut.span()) for cut in found]
         head = bytearray()
