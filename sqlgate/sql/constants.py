@@ -29,6 +29,11 @@ def is_true(node: Node) -> bool:
     return bool(node.get("A_Const", {}).get("boolval"))
 
 
+def is_bit_string(node: Node) -> bool:
+    """Its prefix, B or X, is part of the shape."""
+    return "bsval" in node.get("A_Const", {})
+
+
 class Constants:
     def __init__(self) -> None:
         self.were_read = False

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from sqlgate.sql.constants import Constants
+from sqlgate.sql.constants import Constants, is_bit_string
 from sqlgate.sql.facts import RelationUse
 from sqlgate.sql.grammar import Node, quote_text, strings
 from sqlgate.sql.leakproof import conjuncts
@@ -93,7 +93,7 @@ def _uncast(node: Node) -> Node:
 
 def _is_given(node: Node) -> bool:
     inner = _uncast(node)
-    return "ParamRef" in inner or ("A_Const" in inner and "bsval" not in inner["A_Const"])
+    return "ParamRef" in inner or ("A_Const" in inner and not is_bit_string(inner))
 
 
 def given(node: Node, constants: Constants) -> int | str | None:

@@ -150,7 +150,7 @@ def test_the_collected_ledger_survives_outages_and_restarts(cable, gate, store_u
     assert sum(report["last"] for report in reports) == row["records"]
     assert [shown["outcome"] for shown in gate.ledger("--state-dir", copy)] == ["committed"] * 2
     assert not any(b"a private value" in file.read_bytes() for file in copy.glob("*/*"))
-    kept = b"".join(file.read_bytes() for file in gate.state_dir.glob("*/*")).decode() + gate.log
+    kept = b"".join(file.read_bytes() for file in gate.state_dir.glob("*/*")).decode("latin-1") + gate.log
     assert json.dumps('store = "postgresql://shop:***@')[1:-1] in kept
     assert postgres.password not in kept
     assert "not empty" in gate.cli("ledger", "fetch", row["gate"], copy).stderr

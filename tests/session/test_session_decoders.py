@@ -30,6 +30,8 @@ VARYING = {"id", "time", "connection", "micros", "verdict", "xid", "risk", "risk
 
 
 def timeless(value):
+    if isinstance(value, dict) and "digest" in value:  # kept rows, which are encrypted under a new nonce each time
+        return value["size"], value["complete"]
     return value.partition("; try again in")[0] if isinstance(value, str) else value
 
 

@@ -57,7 +57,7 @@ def test_an_old_snapshot_does_not_hide_a_change_of_schema(gate, shop):
     client, other, create = gate.raw("a"), gate.raw("a"), "CREATE TEMP TABLE kept (n int)"
     assert errors(client, create, "BEGIN ISOLATION LEVEL REPEATABLE READ", "SELECT 1") == []
     shop.run("CREATE OR REPLACE VIEW shown AS SELECT ssn::text AS s FROM customers")
-    eventually(lambda: errors(other, "TABLE shown") == ["42501"])
+    eventually(lambda: [b"[REDACTED]"] in [reply.values for reply in other.query("TABLE shown") if reply.kind == "D"])
     assert errors(client, "SAVEPOINT s") == []
     assert errors(client, *["TABLE shown", "ROLLBACK TO s"] * 2) == ["40001"] * 2
     assert errors(client, "ROLLBACK", "SELECT count(*) FROM tickets") == []

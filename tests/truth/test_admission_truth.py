@@ -40,6 +40,7 @@ def policy_and_grants(chance, role):
     lines = [
         'upstream = "postgresql://shop@localhost/shop"',
         "[agents.a]",
+        f'database_role = "{role}"',
         f"functions = {json.dumps(functions)}",
     ]
     grants = [
@@ -83,12 +84,12 @@ def postgres_says(client, sql):
 @pytest.mark.timeout(100 + 20 * POLICIES)
 def test_postgres_allows_whatever_is_admitted(shop):
     shop.run(SETUP)
-    catalog, counts = read_catalog(Upstream.parse(shop.url)), Counter()
-    wrongly_admitted, by_design, needless = [], Counter(), defaultdict(list)
+    wrongly_admitted, counts, by_design, needless = [], Counter(), Counter(), defaultdict(list)
     for seed in range(POLICIES):
         chance, role = random.Random(seed), f"granted_{seed}"
         agent, grants = policy_and_grants(chance, role)
         shop.run(grants, admin=True)
+        catalog = read_catalog(Upstream.parse(shop.url))
         judge, statements = Judge(Permissions(agent, catalog), "public"), dict.fromkeys(SEEDS)
         for _ in range(MUTATIONS):
             sql = chance.choice(SEEDS)
