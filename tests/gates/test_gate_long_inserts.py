@@ -4,7 +4,7 @@ import dataclasses
 import re
 
 import pytest
-from gate_judging import judge_of
+from support.gate_judging import judge_of
 
 from sqlgate.admission import judge as judging
 from sqlgate.sql import grammar, long_values
