@@ -76,7 +76,7 @@ def authorize(
         is_vague = refusal.rule in ("copy", "mask", "privacy")
         return refusal.naming(named.admission.effects.tables) if named and is_vague else refusal
     risk = history.assess(admission, effects, exposure > 0)
-    if exposure is _EXPOSED_READ_ONLY and (effects.writes or admission.kind is Kind.DDL):
+    if exposure is _EXPOSED_READ_ONLY and (effects.writes or admission.kind in (Kind.DDL, Kind.MAINTENANCE)):
         return Denial(read_only_after_injection(), now, risk)
     charges = None
     if (agent.hours or agent.rate) and admission.kind not in ALWAYS_POSSIBLE:
@@ -150,6 +150,8 @@ def effects_with_named(admission: Admission, named: Statement | None) -> Effects
     if masked := [check.column for _, check in named.admission.bound_values if check.shown != "scanned"]:
         message = f"the arguments of EXECUTE cannot be checked against the mask on {masked[0]}"
         raise Refusal("mask", f"{message}: send the statement itself, with constants or your driver's parameters")
+    if (stored := named.admission.effects.migration) and any(each.backfill is None for each in stored.concerns):
+        raise Refusal("statement", "EXECUTE cannot run what may need a person", "Send the statement itself.")
     effects = admission.effects.running(named.admission.effects)
     if effects.guesses and effects.guesses.arrays:
         message = f"the values that EXECUTE would test against {effects.guesses} cannot be counted"

@@ -194,6 +194,10 @@ def reaches_the_server(function: Function) -> bool:
     return supplied and bool(_SERVER_ACCESS.fullmatch(function.name))
 
 
+def is_advisory_lock(function: Function) -> bool:
+    return function.oid < FIRST_USER_OID and function.name.startswith(("pg_advisory_", "pg_try_advisory_"))
+
+
 def needs_its_own_name(function: Function) -> bool:
     """A glob in the policy does not cover these. The table allowlist does not see SQL that is passed as text."""
     return function.schema == "pg_catalog" or bool(function.extension and function.takes_text)

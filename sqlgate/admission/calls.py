@@ -14,7 +14,7 @@ from sqlgate.catalog.model import FIRST_USER_OID, Function, Operator, Relation, 
 from sqlgate.errors import Refusal
 from sqlgate.sql.columns import target_names
 from sqlgate.sql.constants import literal
-from sqlgate.sql.facts import Call, Facts, Name, RelationUse
+from sqlgate.sql.facts import Call, Facts, Kind, Name, RelationUse
 from sqlgate.sql.grammar import Node, strings
 from sqlgate.sql.operators import as_built_in
 from sqlgate.sql.outputs import Outputs, may_go_by
@@ -51,6 +51,10 @@ class Calls:
     shadowed: dict[str, str] = field(default_factory=dict)
     draws: list[tuple[Call, Relation]] = field(default_factory=list)
     """The calls of nextval, each with its sequence."""
+    resets: list[tuple[Call, Relation]] = field(default_factory=list)
+    """The same for setval."""
+    unlisted: list[Function] = field(default_factory=list)
+    """The owner's functions that a migration may call only once a person has approved it."""
     moves_sequence: bool = False
     _returned_types: set[int] = field(default_factory=set)
 
@@ -90,6 +94,10 @@ class Calls:
         if not candidates:
             return self._other_than_a_call(call, anywhere)
         special = any(f.oid < FIRST_USER_OID for f in candidates) and self._special(call)
+        if self._may_ask_for(candidates):
+            self.unlisted += candidates
+            self._note(candidates)
+            return candidates[0].schema
         others = [f for f in anywhere if not (self.permissions.may_call(f) or (special and f.oid < FIRST_USER_OID))]
         schemas = {f.schema for f in candidates}
         if (others or special) and (len(schemas) > 1 or schemas & {f.schema for f in others}):
@@ -104,6 +112,15 @@ class Calls:
         schema = schemas.pop() if len(schemas) == 1 else None
         self._note([f for f in anywhere if schema in (None, f.schema) and not (special and f.oid < FIRST_USER_OID)])
         return schema if any(f.schema != "pg_catalog" for f in anywhere) else None
+
+    def _may_ask_for(self, candidates: list[Function]) -> bool:
+        facts, permissions = self.facts, self.permissions
+        writes = facts.kind is Kind.QUERY and not facts.explains and facts.command != "SELECT"
+        if not (permissions.agent.migrations and (facts.schema_change or writes)):
+            return False
+        is_owners = all(f.oid >= FIRST_USER_OID and not f.extension for f in candidates)
+        is_in_one_schema = len({f.schema for f in candidates}) == 1
+        return is_owners and is_in_one_schema and not all(map(permissions.may_call, candidates))
 
     def _other_than_a_call(self, call: Call, off_the_path: list[Function]) -> str | None:
         if call.name == (None, "unnest") and len(call.arguments) > 1:  # in FROM, one call on each array
@@ -146,7 +163,7 @@ class Calls:
         if function == "nextval":
             needed.add("insert")
         self.moves_sequence = True
-        self.draws += [(call, relation)] * (function == "nextval")
+        (self.draws if function == "nextval" else self.resets).append((call, relation))
         return bool(self.permissions.on(relation) & needed)
 
     def _field(self, name: str, qualifier: str | None) -> None:

@@ -1,5 +1,6 @@
 """Gate 1: text + catalog + policy + search path -> verdict. Pure, so verdicts are cached."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Final
@@ -11,6 +12,8 @@ from sqlgate.admission.claim_slots import with_slots
 from sqlgate.admission.columns import columns_used
 from sqlgate.admission.effects import effects_of, with_read_limits
 from sqlgate.admission.long_inserts import admit_in_batches
+from sqlgate.admission.migrations.effects import as_migration
+from sqlgate.admission.migrations.no_ops import no_op, stand_in
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.pins import Pins
 from sqlgate.admission.privacy.lookups import Lookups, relation_named
@@ -147,6 +150,15 @@ class Judge:
 
         `rows` is how many an INSERT lists, if this text has only some of them.
         """
+        if not (statement and (skipped := no_op(self.permissions, self.search_path, statement["stmt"]))):
+            return self._judge(sql, statement, text, rows)
+        with suppress(Refusal):  # it is left to the server if `tables` allows the real thing
+            if not self.agent.migrations:
+                return self._judge(sql, statement, text, rows)
+        effects = Effects(reads_catalog=True)  # so that the catalog is checked first
+        return Admission(Kind.NO_OP, text, effects=effects, no_op=skipped), stand_in(sql), False
+
+    def _judge(self, sql: bytes, statement: Node, text: str, rows: int) -> tuple[Admission, list[Edit], bool]:
         tree = statement.get("stmt", {})
         facts = facts_of(tree) if tree else Facts(Kind.EMPTY)
         if facts.kind is not Kind.SHOW:
@@ -156,6 +168,7 @@ class Judge:
         pins = Pins(self.catalog, sql)
         schema = SchemaJudge(self.permissions, self.path, self.search_path, pins)
         if facts.schema_change:
+            schema.place(facts.schema_change)
             facts.relations.extend(schema.references(facts.schema_change))
         reads = ColumnReads(sql, facts)
         relations = [(use, tables.resolve(self.permissions, self.path, use, facts)) for use in facts.relations]
@@ -164,10 +177,11 @@ class Judge:
         lookups = Lookups(self.permissions, self.path, facts, pins)
         lookups.judge()
         rewriter = Rewriter(self.permissions, self.path, tree, facts, reads, pins)
-        searches = Searches(self.permissions, self.path, facts, pins, relations)
-        values = MaskedValues(self.permissions, sql, tree, facts, relations, searches)
+        guarded = schema.needing_guards(facts.schema_change, relations) if facts.schema_change else relations
+        searches = Searches(self.permissions, self.path, facts, pins, guarded)
+        values = MaskedValues(self.permissions, sql, tree, facts, guarded, searches)
         with tables.naming_guarded(self.permissions, relations):
-            rewriter.guard(relations, values)
+            rewriter.guard(guarded, values)
         bound_values = values.judge(meets_masks=rewriter.meets_masks)
         check_fields(self.catalog, tree, facts, relations)
         for use, relation in relations:
@@ -175,6 +189,7 @@ class Judge:
                 pins.name(use.name, use.node["location"], relation.schema)
         if facts.schema_change:
             schema.judge(facts.schema_change, facts.constants)
+        if facts.schema_change and not schema.is_migration:
             rewriter.guard_schema_change({*schema.alters, *(destruction.oid for destruction in schema.destroys)})
         edits = rewriter.edits + lookups.edits + calls.edits + pins.edits + judge_utility(self.permissions, sql, facts)
         edits += PrivilegeCalls(self.permissions, facts, pins).edits()
@@ -182,6 +197,11 @@ class Judge:
         edits += counters
         read, written = columns_used(self.catalog, facts, relations, reads)
         effects = replace(effects_of(calls, schema, rewriter, attempts), columns_read=read, columns_written=written)
+        if self.agent.migrations:
+            effects = as_migration(effects, calls, schema, edits)
+            if effects.migration and effects.migration.outside_transaction:
+                # The server never holds the real text as the agent's, so no slip can run it unrecorded.
+                return Admission(Kind.MAINTENANCE, text, effects=effects), stand_in(sql), False
         if effects.writes and (hidden := hidden_returning(calls, tree, grammar.span(statement, sql)[1], effects)):
             edit, effects = hidden
             edits.append(edit)

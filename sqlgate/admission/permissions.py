@@ -41,7 +41,7 @@ class _Indexed(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _indexed(agent: Agent) -> _Indexed:
-    return _Indexed(_Rights(agent.tables), _Rights(agent.side_effects))
+    return _Indexed(_Rights(agent.rights), _Rights(agent.side_effects))
 
 
 @cache
@@ -196,6 +196,10 @@ class Permissions:
         if relation.kind == "S" or relation.name == "pg_stat_statements":
             named = self._tables.on([(relation.schema, relation.name)], exactly=True)
             return found | named if relation.kind == "S" else named  # it shows other connections' statements
+        if relation.kind == "v" and (migrations := self.agent.migrations) and migrations.covers(relation.schema):
+            # The agent may have made this view, so a write through it needs the same right on what lies under it.
+            for table in self.catalog.reachable(relation, "source")[1:]:
+                found -= set(ROW_CHANGES) - self._tables.on((t.schema, t.name) for t in self.catalog.governors(table))
         return found
 
     def owner(self, relation: Relation) -> Relation | None:
@@ -208,6 +212,8 @@ class Permissions:
     def names_function(self, function: Function) -> bool:
         if builtins.reaches_the_server(function):
             return False
+        if self.agent.migrations and builtins.is_advisory_lock(function):  # migration tools take turns with these
+            return True
         exactly = builtins.needs_its_own_name(function)
         return any(
             pattern.matches(function.schema, function.name)
@@ -235,6 +241,13 @@ def charged_budgets(agent: Agent, quantity: str, names: Collection[tuple[str, st
     """With the overall one even if it has no limit, since its use is still shown."""
     found = table_limits(agent.budgets, quantity, names)
     return found if agent.budgets.limit(quantity) is not None else [*found, Limit(quantity, UNLIMITED)]
+
+
+def is_scratch(agent: Agent, lineage: Collection[tuple[str, str]]) -> bool:
+    """Whether writes to a table have no limits. Under a mask they do, or it would hash any number of guesses."""
+    if not (agent.migrations and agent.migrations.are_scratch(lineage)):
+        return False
+    return not any(table.matches_anywhere(*name) for table, _ in agent.masks for name in lineage)
 
 
 def table_limits(limits: Thresholds, quantity: str, names: Collection[tuple[str, str]]) -> list[Limit]:

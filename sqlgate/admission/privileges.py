@@ -75,7 +75,7 @@ class PrivilegeCalls:
     def _allowed(self, function: str) -> str:
         """Never true WITH GRANT OPTION, as no agent may grant."""
         permissions, agent = self._permissions, self._permissions.agent
-        creatable = [pattern for pattern, operations in agent.tables.items() if "create" in operations]
+        creatable = [pattern for pattern, operations in agent.rights.items() if "create" in operations]
         if function == "has_function_privilege":
             denied = (
                 each.oid
@@ -101,7 +101,7 @@ class PrivilegeCalls:
 
     def _on_relations(self, *, of_sequences: bool) -> str:
         permissions, catalog = self._permissions, self._catalog
-        may_refer = any(operations & {"create", "alter"} for operations in permissions.agent.tables.values())
+        may_refer = any(operations & {"create", "alter"} for operations in permissions.agent.rights.values())
         holders: dict[str, list[int]] = defaultdict(list)
         for relation in catalog.defined.relations:
             operations = operations_on(permissions, catalog.relations[relation.oid])

@@ -7,7 +7,7 @@ It has rolling budgets of its own, which follow from the insert budgets.
 from collections.abc import Collection, Iterator
 from typing import Final
 
-from sqlgate.admission.permissions import table_limits
+from sqlgate.admission.permissions import is_scratch, table_limits
 from sqlgate.admission.verdict import UNLIMITED, Limit
 from sqlgate.policy.model import Agent
 
@@ -25,7 +25,7 @@ def most_rows(agent: Agent, operation: str, names: Names, *, by_budgets: bool) -
     """The most rows of these tables that one transaction could change if a person approved. None if there is no end."""
     limits = table_limits(agent.thresholds, operation, names)
     limits += table_limits(agent.budgets, operation, names) if by_budgets else []
-    if not limits or (reviewed := agent.review.limit(operation)) is None:
+    if not limits or is_scratch(agent, names) or (reviewed := agent.review.limit(operation)) is None:
         return None
     return max(min(limit.amount for limit in limits), reviewed)
 
@@ -54,6 +54,6 @@ def wasted_with_token(rows: int) -> Limit:
 
 
 def _budgets(agent: Agent, names: Names) -> Iterator[tuple[int, str]]:
-    for limit in table_limits(agent.budgets, "insert", names):
+    for limit in () if is_scratch(agent, names) else table_limits(agent.budgets, "insert", names):
         if agent.review.insert is not None and (rows := max(limit.amount, agent.review.insert, 1)) <= OUT_OF_REACH:
             yield rows, f" of {limit.table}" if limit.table else ""

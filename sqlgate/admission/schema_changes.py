@@ -9,9 +9,11 @@ from sqlgate.admission.type_changes import keeps_values
 from sqlgate.admission.verdict import Destruction
 from sqlgate.catalog.model import TEMP, Relation, SearchPath
 from sqlgate.errors import Refusal
+from sqlgate.sql import ddl
 from sqlgate.sql.constants import Constants
 from sqlgate.sql.facts import Loss, Name, NameList, RelationUse, SchemaChange
 from sqlgate.sql.source import SEMICOLON, Source
+from sqlgate.sql.statements import title
 
 
 class SchemaJudge:
@@ -23,6 +25,22 @@ class SchemaJudge:
         self.operations: set[str] = set()
         self.alters: set[int] = set()
         self.destroys: dict[Destruction, None] = {}
+        self.is_migration = False
+        """`migrations` covers it, so it goes by its kind."""
+
+    def place(self, change: SchemaChange) -> None:
+        """Finds out whether `migrations` covers all that it names."""
+        if policy := self._permissions.agent.migrations:
+            schemas = [self._schema_for(name) for name, _ in change.creates]
+            schemas += [name.schema or self._schema_of(name, change) for name, _ in change.changes]
+            schemas += [new.schema for _, new in change.moves if new.schema]
+            covered = {policy.covers(self._catalog.canonical(schema)) for schema in schemas}
+            self.is_migration = False not in covered
+            if len(covered) > 1:
+                message = "permission denied: the statement names relations both inside and outside your migrations"
+                raise Refusal("table", message, "Split it, or ask the owner.")
+        if change.needs_migrations and not self.is_migration:
+            raise ddl.only_for_migrations(title(change.statement))
 
     def references(self, change: SchemaChange) -> Iterator[RelationUse]:
         """The foreign keys' tables, but for the one that is being created."""
@@ -38,7 +56,20 @@ class SchemaJudge:
             else:
                 yield use
 
+    def needing_guards(
+        self, change: SchemaChange, relations: list[tuple[RelationUse, Relation]]
+    ) -> list[tuple[RelationUse, Relation]]:
+        """A migration's views and foreign keys are stored as they are written; see `migrations.privacy`."""
+        if not self.is_migration:
+            return relations
+        references = {id(use) for use in change.references}
+        return [] if change.stores_query else [each for each in relations if id(each[0]) not in references]
+
     def judge(self, change: SchemaChange, constants: Constants) -> None:
+        if change.replaces and (
+            old := self._catalog.relation(Name(self._schema_for(change.replaces), change.replaces.name))
+        ):
+            change.changes.append((Name(old.schema, old.name), ("alter",)))
         for name, position in change.creates:
             self._may_create(schema := self._schema_for(name), name.name)
             self._pins.name(name, position, schema)
@@ -55,6 +86,13 @@ class SchemaJudge:
             partition, parent = (self._catalog.relation(name, self._path) for name in names)
             if partition and parent:
                 self._gains_nothing(partition, self._permissions.on(parent))
+        for parent in filter(
+            None, (self._catalog.relation(name, self._path) for name in change.parents if self.is_migration)
+        ):
+            self._gains_nothing(parent, self._permissions.on_name(*self.created[0]))  # a child's rows are its parent's
+        for use in change.objects if change.statement == "DropStmt" else ():
+            within = self._catalog.relations_in(use.name.name, None) if use.kind == "schema" else ()
+            change.losses += [Loss(Name(table.schema, table.name), "delete") for table in within if table.kind == "r"]
         self.destroys = dict.fromkeys(found for loss in change.losses for found in self._destroyed(loss))
 
     def _check_losses(self, change: SchemaChange, constants: Constants) -> None:
@@ -68,6 +106,8 @@ class SchemaJudge:
             column = next((c for c in table.columns if c.name == column_name), None) if table else None
             if column and not keeps_values(self._catalog, self._path, column, definition, constants):
                 self._may_change(name, ("update", "drop"), reads_rows=False)
+            elif self.is_migration:  # it loses no rows, and is judged by its size
+                change.losses.remove(Loss(name, "update", if_rewritten=True))
 
     def _schema_for(self, new: Name) -> str:
         role = self._permissions.agent.database_role
@@ -98,7 +138,7 @@ class SchemaJudge:
         relation = self._catalog.relation(name, self._path)
         if relation is None:
             # Left to the server, for IF EXISTS. An index's name is in no policy, but its table's is.
-            listed = self._permissions.agent.tables.values()
+            listed = self._permissions.agent.rights.values()
             for_index = operations == ("drop", "alter") and any(ops & {*operations} for ops in listed)
             if not (for_index or tables.is_listed(self._permissions, self._path, name)):
                 raise tables.denied(name, operations[0])

@@ -7,6 +7,7 @@ from enum import IntEnum, auto
 from itertools import chain
 from typing import Literal, NamedTuple
 
+from sqlgate.admission.migrations.model import Migration, NoOp
 from sqlgate.admission.risk import NO_RISK, Risk
 from sqlgate.errors import Refusal
 from sqlgate.rows.trail import Returning
@@ -175,6 +176,8 @@ class Effects:
     attempts: Attempts | None = None
     copying: Copying | None = None
     guesses: Guesses | None = None
+    migration: Migration | None = None
+    """Set for each write of an agent with `migrations`."""
 
     @property
     def if_adding_columns(self) -> "Effects | None":
@@ -198,6 +201,7 @@ class Effects:
             overcounts=None if self.needs_measurement else stored.overcounts,
             budgets=tuple({*self.budgets, *stored.budgets}),
             attempts=self.attempts.plus(stored.attempts) if self.attempts else stored.attempts,
+            migration=self.migration or stored.migration,
         )
 
     def also_limited_by(self, other: "Effects") -> "Effects":
@@ -255,6 +259,7 @@ class Admission:
     runs_another: bool = field(init=False)
     """It is an EXECUTE or a FETCH."""
     shows_policy: bool = False
+    no_op: NoOp | None = None
     routine: Routine | None = field(init=False)
     """Set if running it needs no question to the server first, so that a decoder may take it."""
 
@@ -269,7 +274,8 @@ class Admission:
             self.bound_settings or self.bound_relations or self.bound_values
         )
         self.runs_another = self.executes is not None or self.kind is Kind.FETCH
-        if self.plain and not (self.checks_parameters or effects.reads_catalog or effects.avoids_index_scans):
+        needs_a_look = effects.reads_catalog or effects.avoids_index_scans or effects.migration
+        if self.plain and not (self.checks_parameters or needs_a_look):
             if not effects.needs_write:
                 self.routine = Routine.READ
             elif effects.needs_measurement and not effects.sweeps:

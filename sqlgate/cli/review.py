@@ -82,6 +82,7 @@ def show(request_id: str, everything: bool, as_json: bool, config: Path) -> None
         ("asked again as", row.get("again")),
         ("risk", Risk(row["risk"], row["risk_factors"])),
         ("needs", row["needs_totp"] and "an approver's TOTP code"),
+        *row.get("migration", {}).get("lines", ()),
         *(("would", change) for change in _changes(row["delta"])),
         ("can be undone", row.get("undo")),
         *((f"agent's {key}", row[key] and f"{row[key]} (unverified)") for key in ("reason", "context")),

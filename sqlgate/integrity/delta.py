@@ -57,6 +57,8 @@ class Delta:
     is_lower_bound: bool = False
     tuples: Mapping[int, Counts] = field(default_factory=dict)
     """What the counters of each lasting table gained, uncorrected. Only a live transaction has them."""
+    excused: Mapping[Table, Counts] = field(default_factory=dict)
+    """Those of its rows that a migration accounts for, which no threshold or budget counts."""
 
     def operations(self) -> set[str]:
         return {operation for operations in self.by_name.values() for operation in operations}
@@ -68,6 +70,15 @@ class Delta:
             allowed, total = allowance.get(table.shown_as, {}), self.by_name[table.shown_as]
             rest[table] = Counts(*(n * (total.get(op, 0) > allowed.get(op, 0)) for op, n in counts._asdict().items()))
         return replace(self, rows={table: counts for table, counts in rest.items() if counts != NONE})
+
+    @cached_property
+    def limited(self) -> "Delta":
+        """Without the excused rows."""
+        if not self.excused:
+            return self
+        rest = {table: counts.plus(self.excused.get(table, NONE), -1) for table, counts in self.rows.items()}
+        rows = {table: Counts(*(max(n, 0) for n in counts)) for table, counts in rest.items() if max(counts) > 0}
+        return replace(self, rows=rows, excused={})
 
     @cached_property
     def by_name(self) -> dict[str, dict[str, int]]:

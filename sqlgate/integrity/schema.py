@@ -20,7 +20,7 @@ _TEMPORARY_TABLES_MOVE: Final = frozenset(
         *("type", "namespace", "depend", "shdepend"),
     )
 )
-_SCHEMA_CHANGES_MOVE: Final = _TEMPORARY_TABLES_MOVE | {
+SCHEMA_CHANGES_MOVE: Final = _TEMPORARY_TABLES_MOVE | {
     f"pg_{name}"
     for name in (
         *("trigger", "rewrite", "policy", "inherits", "partitioned_table", "description"),
@@ -43,7 +43,7 @@ def own_subjects(
     """
     owners = sorted({*committed.differs_at(after), *before.differs_at(after)})
     old, new, others = (objects_of(catalog, owners) for catalog in (before, after, committed))
-    went_past_tables = not _SCHEMA_CHANGES_MOVE.issuperset(moved_catalogs) or "pg_namespace" in moved_catalogs
+    went_past_tables = not SCHEMA_CHANGES_MOVE.issuperset(moved_catalogs) or "pg_namespace" in moved_catalogs
 
     def is_own(subject: int | str) -> bool:
         if isinstance(subject, int):
@@ -74,12 +74,12 @@ def judge_schema(
         if not (asked and _is_allowed(difference, earlier, later, asked)):
             rule = "permission_change" if difference.action == "permissions changed" else "schema_change"
             return _refusal(rule, difference.text)
-    if others := sorted(set(moved_catalogs) - (_SCHEMA_CHANGES_MOVE if asked else _TEMPORARY_TABLES_MOVE)):
+    if others := sorted(set(moved_catalogs) - (SCHEMA_CHANGES_MOVE if asked else _TEMPORARY_TABLES_MOVE)):
         return _refusal("schema_change", f"it changed {', '.join(others)}")
-    return _judge_new_names(before, later, changed) if asked else None
+    return judge_new_names(before, later, changed) if asked else None
 
 
-def _judge_new_names(before: Catalog, after: Permissions, changed: Collection[int | str]) -> Refusal | None:
+def judge_new_names(before: Catalog, after: Permissions, changed: Collection[int | str]) -> Refusal | None:
     """Gate 1 has judged the names that were written, but not those that Postgres chose: a sequence's, an index's."""
     for relation in filter(None, map(after.catalog.relations.get, before.differs_at(after.catalog))):
         old = before.relations.get(relation.oid)

@@ -113,6 +113,12 @@ class Tally:
         """The policy has changed, so what gate 1 admitted no longer excuses a change."""
         self.delta = replace(self.delta, asked=frozenset())
 
+    def excuse(self, rows: Mapping[Table, Counts], unasked: Mapping[Table, Counts] | None = None) -> None:
+        """`unasked` are rows that a schema change may cause though the agent could not write them itself."""
+        asked = {(table.lineage[0], op) for table, c in (unasked or {}).items() for op, n in c._asdict().items() if n}
+        if rows != self.delta.excused or not asked <= self.delta.asked:
+            self.delta = replace(self.delta, excused=rows, asked=self.delta.asked | asked)
+
     def add_schema_changes(self, found: Sequence[Difference], own: Collection[int | str]) -> list[Difference]:
         """Keeps the differences in objects that this transaction has changed, now or earlier."""
         self.changed_objects |= {difference.subject for difference in found if difference.subject in own}

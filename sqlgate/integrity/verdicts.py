@@ -8,6 +8,7 @@ from sqlgate.admission.permissions import (
     ROW_CHANGES,
     Permissions,
     charged_budgets,
+    is_scratch,
     may_cause,
     side_effects,
     table_limits,
@@ -53,6 +54,8 @@ def _rules(agent: Agent, table: Table) -> _Rules:
     if table.lineage[0][0] == TEMP and not allowed:
         # A function's own temporary tables are its business, unless the policy speaks of them.
         return _Rules(set(ROW_CHANGES), [[], [], []], [[], [], []])
+    if is_scratch(agent, table.lineage):
+        return _Rules(allowed, [[], [], []], [[], [], []])
     thresholds = [table_limits(agent.thresholds, operation, table.lineage) for operation in ROW_CHANGES]
     budgets = [charged_budgets(agent, operation, table.lineage) for operation in ROW_CHANGES]
     return _Rules(allowed, thresholds, budgets)
@@ -61,7 +64,7 @@ def _rules(agent: Agent, table: Table) -> _Rules:
 def usage(delta: Delta, agent: Agent, limits: Thresholds) -> dict[Limit, int]:
     """How much the delta takes of each of the agent's thresholds, or each of its budgets."""
     used: dict[Limit, int] = {}
-    for table, counts in delta.rows.items():
+    for table, counts in delta.limited.rows.items():
         rules = _rules(agent, table)
         for rows, covering in zip(counts, rules.budgets if limits is agent.budgets else rules.thresholds, strict=True):
             for limit in covering if rows else ():
@@ -81,6 +84,7 @@ def judge_rows(delta: Delta, agent: Agent, allowance: Mapping[str, Mapping[str, 
                     " which the policy does not allow",
                     "Do not retry. Ask the owner, who can list it under `side_effects`.",
                 )
+    delta = delta.limited
     judged, held = delta.without(allowance) if allowance else delta, None
     for limit, rows in usage(judged, agent, agent.thresholds).items():
         if rows > limit.amount:

@@ -15,6 +15,8 @@ from sqlgate.policy.console import Console
 from sqlgate.policy.fields import CountLimit, Section, SizeLimit, Timeout
 from sqlgate.policy.fields import Operation as Operation
 from sqlgate.policy.fields import Quantity as Quantity
+from sqlgate.policy.migrations import Migrations
+from sqlgate.policy.names import NamePattern
 from sqlgate.policy.roles import inherit
 from sqlgate.policy.scan import Scan
 from sqlgate.policy.undo import Undo
@@ -184,6 +186,7 @@ class Agent(Section):
     budgets: Budgets = Field(default=Budgets(), description="Limits per rolling window.")
     timeouts: Timeouts = Field(default=Timeouts(), description="Statement, lock and idle timeouts.")
     undo: Undo = Field(default=Undo(), description="How changed rows are kept.")
+    migrations: Migrations | None = Field(default=None, description="The schemas that it may migrate.")
     review: Review = Field(default=Review(), description="What is held for a person instead of refused.")
     risk: Risk = Field(default=Risk(), description="What the risk score weighs.")
     max_cost: float | None = Field(
@@ -200,6 +203,12 @@ class Agent(Section):
     def __hash__(self) -> int:
         """By identity, so that what is worked out from one loaded policy can be cached."""
         return id(self)
+
+    @property
+    def rights(self) -> dict[NamePattern, frozenset[Operation]]:
+        """`tables`, with what `migrations` adds."""
+        added = self.migrations.rights if self.migrations else {}
+        return self.tables | {name: self.tables.get(name, more) | more for name, more in added.items()}
 
     @property
     def hides_values(self) -> bool:

@@ -44,7 +44,7 @@ def _default(key: str, field: FieldInfo) -> str:
         return f"`{str(value).lower()}`"
     if key in _SIZES and value:
         return f'`"{units.format_size(value)}"`'
-    if isinstance(value, float) and (value >= 1 or key == "store_timeout"):
+    if isinstance(value, float) and (value >= 1 or key in ("store_timeout", "lock_wait")):
         return f'`"{units.format_duration(value)}"`'
     if isinstance(value, int | float):
         return f"`{value:_}`"

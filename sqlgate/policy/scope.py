@@ -14,6 +14,8 @@ class Principal(NamedTuple):
     tables: tuple[str, ...] = ()  # exact names; none means all of the agent's
 
     def narrow(self, agent: Agent) -> Agent:
+        if not (self.tables or self.read_only):
+            return agent
         tables, side_effects = agent.tables, agent.side_effects
         if self.tables:
             names = map(NamePattern.parse, self.tables)
@@ -26,8 +28,4 @@ class Principal(NamedTuple):
         if self.read_only:
             tables = {pattern: operations & {"select"} for pattern, operations in tables.items()}
             side_effects = {}
-        return (
-            agent
-            if tables is agent.tables
-            else agent.model_copy(update={"tables": tables, "side_effects": side_effects})
-        )
+        return agent.model_copy(update={"tables": tables, "side_effects": side_effects, "migrations": None})

@@ -51,7 +51,8 @@ _DEPENDS_ON: Final = {
     "injection": ("scan",),
     "row_filter": ("row_filters",),
     "side_effect": ("row_filters", "side_effects"),
-    "schema_change": ("tables",),
+    "schema_change": ("tables", "migrations"),
+    "migration": ("migrations",),
     "check": ("checks", "thresholds", "budgets"),
 }
 

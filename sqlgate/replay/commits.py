@@ -21,7 +21,7 @@ from sqlgate.sql.facts import Kind
 # The copy's transactions and prepared statements are replay's own, and the rest change no data.
 _LEFT_OUT: Final = frozenset(
     {Kind.BEGIN, Kind.COMMIT, Kind.ROLLBACK, Kind.SAVEPOINT, Kind.RELEASE, Kind.ROLLBACK_TO, Kind.EMPTY}
-    | {Kind.PREPARE, Kind.DEALLOCATE, Kind.SHOW, Kind.NOTIFY, Kind.UNLISTEN, Kind.DISCARD, Kind.CLOSE}
+    | {Kind.PREPARE, Kind.DEALLOCATE, Kind.SHOW, Kind.NOTIFY, Kind.UNLISTEN, Kind.DISCARD, Kind.CLOSE, Kind.NO_OP}
 )
 _MAX_SETTINGS: Final = 256
 

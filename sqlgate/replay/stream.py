@@ -93,12 +93,15 @@ class VerdictEntry:
         if self.details is None:
             return None
         content = self.details.content
-        rows = {
-            Table(tuple((schema, name) for schema, name in lineage), shown_as): Counts(*counts)
-            for (lineage, shown_as), counts in content["rows"]
-        }
+        rows, excused = (
+            {
+                Table(tuple((schema, name) for schema, name in lineage), shown_as): Counts(*counts)
+                for (lineage, shown_as), counts in listed
+            }
+            for listed in (content["rows"], content.get("excused", ()))
+        )
         asked = frozenset(((schema, name), operation) for (schema, name), operation in content["asked"])
-        return Delta(rows, asked, self.record.changes, content["lower_bound"])
+        return Delta(rows, asked, self.record.changes, content["lower_bound"], excused=excused)
 
     @property
     def row_facts(self) -> RowFacts | None:

@@ -1,7 +1,11 @@
 """What the session remembers from one ReadyForQuery to the next."""
 
+from collections.abc import Sequence
+
 from sqlgate.admission.permit import Statement
+from sqlgate.sql.ddl import command_tag
 from sqlgate.sql.facts import Kind
+from sqlgate.sql.rewrite import Span
 from sqlgate.wire.framing import fields
 from sqlgate.wire.messages import CLOSE, EXECUTE, PARSE, QUERY
 
@@ -23,6 +27,8 @@ class Batch:
         self._statements = 0
         self.is_committing = False
         """A change may have committed, and the agent has not heard yet."""
+        self._script: tuple[bytes, Sequence[Span], int] = b"", (), 0
+        self._changes_schema: bool | None = None
         self.is_repeated = False
         """Its statement is being sent again, after a review."""
 
@@ -33,6 +39,22 @@ class Batch:
 
     def count_statement(self) -> None:
         self._statements += 1
+
+    def in_script(self, sql: bytes, spans: Sequence[Span], done: int) -> None:
+        self._script = sql, spans, done
+
+    @property
+    def rest_of_script(self) -> list[bytes]:
+        """The statements that follow the current one in its Query."""
+        sql, spans, done = self._script
+        return [sql[start:end] for start, end in spans[done:]]
+
+    @property
+    def script_changes_schema(self) -> bool:
+        if self._changes_schema is None:
+            sql, spans, _ = self._script
+            self._changes_schema = any(command_tag(sql[start:end]) for start, end in spans)
+        return self._changes_schema
 
     def begin_commit(self) -> None:
         self.is_committing = True

@@ -5,6 +5,7 @@ from typing import Final, NamedTuple
 
 from sqlgate.admission.risk import Risk
 from sqlgate.admission.verdict import Effects
+from sqlgate.integrity.migrations.steps import Steps
 from sqlgate.integrity.tally import Mark, Tally
 from sqlgate.integrity.values import RowFacts
 from sqlgate.ledger.records import MAX_REPEATS, Verdict
@@ -29,6 +30,7 @@ class Savepoint(NamedTuple):
     record: int
     portal: int
     """The serial number of the latest portal."""
+    steps: int
 
 
 @dataclass(slots=True)
@@ -52,6 +54,8 @@ class Block:
     """That of its riskiest write."""
     proposal: Proposal | None = None
     """Its writes, if the policy has review."""
+    migration: Steps | None = None
+    """The same, if it has `migrations`."""
     is_dry_run: bool = False
     has_pending: bool = False
     asked_to_write: bool = False
@@ -72,11 +76,20 @@ class Block:
     @property
     def needs_verdict(self) -> bool:
         delta = self.tally.delta
-        return self.tally.started and bool(delta.rows or delta.schema_changes or self.asked_to_write)
+        asks = self.asked_to_write or (self.migration and any(step.needs_person for step in self.migration.all))
+        return self.tally.started and bool(delta.rows or delta.schema_changes or asks)
 
     @property
     def needs_durable_verdict(self) -> bool:
         return self.needs_verdict and bool(self.tally.xid or self.has_traces)
+
+    def steps(self) -> Steps:
+        self.migration = self.migration or Steps()
+        return self.migration
+
+    def lower_risk(self, risk: Risk) -> None:
+        """A person has approved its riskier writes."""
+        self.risk = risk
 
     def claim(self) -> None:
         self.by_agent = True
@@ -170,7 +183,8 @@ class Block:
     def save(self, name: str, record: int, portal: int) -> None:
         proposal = self.proposal and self.proposal.copy()
         marks = self.tally.mark(), self.trail.mark()
-        self.savepoints.append(Savepoint(name, *marks, self.risk, proposal, self.read_only, record, portal))
+        steps = len(self.migration.all) if self.migration else 0
+        self.savepoints.append(Savepoint(name, *marks, self.risk, proposal, self.read_only, record, portal, steps))
 
     def release(self, name: str) -> Savepoint:
         while (savepoint := self.savepoints.pop()).name != name:
@@ -183,4 +197,6 @@ class Block:
         self.risk, self.proposal = savepoint.risk, savepoint.proposal and savepoint.proposal.copy()
         self.tally.go_back(savepoint.mark)
         self.trail.go_back(savepoint.trail)
+        if self.migration:
+            self.migration.go_back(savepoint.steps)
         return savepoint

@@ -68,6 +68,8 @@ class Committer(Stage):
         tally, before = block.tally, block.tally.delta
         refusal = await self._measurer.add(tally, rows, ran)
         self.waste.measured(block, before)
+        if block.migration and ran:
+            self._decider.migrations.measured(block, ran[-1].statement, before)
         if refusal or not (ran and ran[0].effects.copying):
             return refusal
         return self._decider.pay_for_copies(tally, ran, tally.delta.total - before.total)
@@ -134,6 +136,7 @@ class Committer(Stage):
         decision = self._decider.judge(block, is_final=True)
         if (refusal := decision.refusal) and refusal.rule == "side_effect":
             self._refuse(block, decision, refusal)
+        refusal = refusal or self._decider.migrations.would_hold(block)
         over = refusal and too_many_guesses(block.tally.delta, self._context.agent)
         rows = () if over else await self._dry_runs.lines(block)
         self._downstream.inform("\n".join((dry_run_notice(block.tally.delta, refusal, fate), *rows)))
@@ -168,7 +171,7 @@ class Committer(Stage):
         repeats, ran = defined.defers_triggers, block.unjudged
         nests = repeats and may_nest(self._context.catalog)
         # Or the triggers' changes could pass for the statement's own.
-        is_sensitive = bool(ran and (ran[-1].effects.checked or ran[-1].effects.overcounts))
+        is_sensitive = bool(ran and (ran[-1].effects.checked or ran[-1].effects.overcounts or block.migration))
         if (nests and tally.unmeasured) or (repeats and is_sensitive):
             if refusal := await self._measure(block, self._request(block), ran):
                 return refusal

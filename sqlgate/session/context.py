@@ -1,6 +1,7 @@
 """What a session's text means: its policy, catalog, search path and encoding, and the stamp that stands for them."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -75,6 +76,7 @@ class Context:
         self.is_behind = False
         """Until the transaction ends, its catalog lacks what others have changed."""
         self._settings_are_provisional = False
+        self._is_writable: bool | None = None
         # Uncommitted schema changes and temporary tables are visible to this session alone.
         self._own: Permissions | None = None
         self._own_read_beside: Catalog | None = None
@@ -136,7 +138,9 @@ class Context:
         return (value or b"").decode(self.codec, "replace")
 
     def saw_setting(self, name: str, value: str, *, is_restored: bool = False) -> None:
-        if REQUIRED.get(name, value) != value:
+        if name == settings.READ_ONLY_DEFAULT and self._is_writable is not None:
+            self._is_writable = value != "on"
+        elif REQUIRED.get(name, value) != value:
             if is_restored or name not in self._late:
                 raise Fatal("42501", f"{name} must be {REQUIRED[name]} for sqlgate to guard this session")
             self.settings_may_have_changed(self.changed_by)
@@ -152,6 +156,18 @@ class Context:
             if codec != self.codec:
                 self.codec = codec
                 self._outdate()
+
+    @contextmanager
+    def writable_by_default(self) -> Iterator[None]:
+        """For the gate's own lifting of the read-only default. The session ends unless that is back afterwards."""
+        self._is_writable = False
+        try:
+            yield
+        finally:
+            is_writable, self._is_writable = self._is_writable, None
+            self.settings_may_have_changed()
+        if is_writable:
+            raise Fatal("57014", "the statement was interrupted, and the session could not be made read-only again")
 
     def adopt_settings(self, read: Settings, *, provisional: bool) -> None:
         """`provisional`: the gate has just set some, and the end of the transaction may undo that."""

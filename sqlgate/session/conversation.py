@@ -11,6 +11,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from sqlgate.admission.authorize import Denial
+from sqlgate.admission.migrations.putting_off import AWAITS_PERSON
 from sqlgate.admission.permit import Statement
 from sqlgate.admission.verdict import Admission
 from sqlgate.errors import OVER_LIMIT, Refusal
@@ -23,6 +24,7 @@ from sqlgate.session.endings import Endings
 from sqlgate.session.exceptions import Failed, Fatal, Outdated, in_failed_block
 from sqlgate.session.execution import Execution
 from sqlgate.session.extended import Extended
+from sqlgate.session.migrating import Migrator
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.permits import Permits
 from sqlgate.session.portal import Portal
@@ -60,9 +62,10 @@ class Conversation(Stage):
         endings = Endings(parts, Committer(parts, refresher, decider))
         rejudger, preflight = Rejudger(parts, refresher, endings), Preflight(parts, endings, decider)
         permits = Permits(parts, endings, decider, self.reviews)
-        runner = Runner(parts, endings, rejudger, permits, preflight)
+        self._migrator = Migrator(parts, refresher, endings, decider, self.reviews)
+        runner = Runner(parts, endings, rejudger, permits, preflight, self._migrator)
         self.decoders = Decoders(parts, permits, runner)
-        extended = Extended(parts, refresher, endings, rejudger, preflight, runner, self.decoders)
+        extended = Extended(parts, refresher, endings, rejudger, preflight, runner, self.decoders, self._migrator)
         self._refresher, self._endings, self._preflight, self._runner = refresher, endings, preflight, runner
         self.abandon = endings.abandon
         self._eviction: Fatal | None = None
@@ -186,6 +189,8 @@ class Conversation(Stage):
         statement = self._batch.statement or Statement(b"", Admission(Kind.QUERY), self._context.latest_stamp)
         try:
             await self._endings.catch_up()
+            if refusal.rule == AWAITS_PERSON:
+                refusal = await self._migrator.hold()
             if isinstance(refusal, Unparsable):
                 # The server words its own syntax errors. As a second statement the text is parsed and no more.
                 shifted = replace(statement, offset=statement.offset - len(_SECOND_STATEMENT))
@@ -238,9 +243,10 @@ class Conversation(Stage):
         """A statement at a time, in the one transaction that Postgres would give them."""
         offset, at, spans = 0, 0, script.admission.statements
         self._batch.begin_implicit_block()
-        for start, end in spans:
+        for done, (start, end) in enumerate(spans, 1):
             offset, at = offset + len(script.sql[at:start].decode()), start
             await self._endings.catch_up()
+            self._batch.in_script(script.sql, spans, done)
             step = partial(self._script_statement, script.sql[start:end], offset, is_last=end == spans[-1].end)
             await self._under_current_stamp(step)
 

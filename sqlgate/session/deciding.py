@@ -22,6 +22,7 @@ from sqlgate.session.capturing import Capturer
 from sqlgate.session.commands import RunInThread
 from sqlgate.session.execution import Execution
 from sqlgate.session.listed_settings import ListedSettings
+from sqlgate.session.migration_holds import MigrationHolds
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.store.grants import Allowance, Grant
 from sqlgate.trust.origins import origins_of
@@ -50,6 +51,7 @@ class Decider(Stage):
         super().__init__(parts)
         self._accounts, self._grants = self._context.accounts, self._host.grants(self._journal.agent)
         self.listed_settings, self._capturer = ListedSettings(parts), Capturer(parts)
+        self.migrations = MigrationHolds(parts)
 
     async def examine(self, block: Block) -> None:
         """Works out what the policy asks about the rows that were found, and what the shadow policy asks."""
@@ -97,10 +99,16 @@ class Decider(Stage):
         self._filter.confirm_exposure()
         decision = self.judge(block, is_final=True)
         try:
+            uses = None
+            if block.migration:
+                uses = await self.migrations.at_commit(block, lambda: self.judge(block, is_final=True).refusal)
+                decision = self.judge(block, is_final=True)
             decision = await self._with_approval(block, decision)
             if isinstance(clearance := decision.verdict, Clearance):
                 if clearance.needs_token and decision.token:
                     decision = decision._replace(grant=self._grants.spend_token(decision.token))
+                if uses:
+                    decision = decision._replace(grant=self._grants.migrations.spend(uses))
                 self._accounts.spend(clearance.charges, decision.now)
         except Refusal as refusal:
             return decision._replace(verdict=refusal)

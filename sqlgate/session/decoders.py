@@ -38,7 +38,9 @@ class Decoders(Stage):
         stamp = context.stamp
         if stamp is None or context.epoch != self._host.epoch or not 7 <= len(data) <= context.largest_routine:
             return None
-        if (block := transaction.block) and (block.tally.needs_baseline or transaction.state is not EXPLICIT):
+        if (block := transaction.block) and (
+            block.tally.needs_baseline or block.migration or transaction.state is not EXPLICIT
+        ):
             return None
         kind, length = _header(data)
         if kind != QUERY:

@@ -95,6 +95,8 @@ class Downstream:
 
     def complete(self, execution: Execution, whole: bytes) -> None:
         if not self.refused:
+            if execution.answer:
+                whole = messages.message(COMMAND_COMPLETE, execution.answer + b"\0")
             execution.complete(whole[5:-1])
             if execution is self._completes_on_commit and self._buffered is None:
                 self._buffered, self._buffered_bytes = [], 0
@@ -193,8 +195,8 @@ class Downstream:
     def parameter_status(self, name: bytes, value: bytes) -> None:
         self._out.append(messages.parameter_status(name, value))
 
-    def warn(self, sqlstate: str, text: str) -> None:
-        self._emit(messages.error(sqlstate, text, severity="WARNING", codec=self._context.codec))
+    def warn(self, sqlstate: str, text: str, severity: str = "WARNING") -> None:
+        self._emit(messages.error(sqlstate, text, severity=severity, codec=self._context.codec))
 
     def inform(self, text: str) -> None:
         """Ahead of whatever is buffered."""

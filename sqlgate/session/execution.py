@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import Literal
 
 from msgspec import Struct
 
@@ -25,8 +26,8 @@ class Execution(Struct, eq=False, gc=False):
     unnamed: Prepared | None = None
     """The unnamed prepared statement at the time."""
     transaction: int = 0
-    is_pending: bool = False
-    """Its outcome will be its transaction's."""
+    outcome: Literal["read", "pending", "committed"] = "read"
+    """If it succeeds. With `pending`, it will be its transaction's."""
     is_measured: bool = False
     """Its replies are buffered until gate 2 has judged it."""
     ran: bool = True
@@ -34,6 +35,8 @@ class Execution(Struct, eq=False, gc=False):
     timed_out: bool = False
     quiet: bytes = b""
     """The SQLSTATE of a warning that only the gate's own BEGIN would have caused."""
+    answer: bytes = b""
+    """The tag for the agent, if the server is sent a stand-in."""
     rows: int = 0
     size: int = 0
     reports: tuple[int, int] | None = None
@@ -61,7 +64,14 @@ class Execution(Struct, eq=False, gc=False):
         return Run(self.started, now, self.risk.factors, *amounts, rule, facts, self.ran)
 
     def enrol(self, transaction: int, *, is_pending: bool = False, is_measured: bool = False) -> None:
-        self.transaction, self.is_pending, self.is_measured = transaction, is_pending, is_measured
+        self.transaction, self.is_measured = transaction, is_measured
+        self.outcome = "pending" if is_pending else "read"
+
+    def commit_by_itself(self) -> None:
+        self.outcome = "committed"
+
+    def answer_as(self, tag: bytes) -> None:
+        self.answer = tag
 
     def count_rows(self, rows: int, size: int) -> None:
         self.rows += rows

@@ -12,6 +12,7 @@ from sqlgate.errors import Refusal
 from sqlgate.session.decoders import Decoders
 from sqlgate.session.endings import Endings
 from sqlgate.session.exceptions import in_failed_block
+from sqlgate.session.migrating import Migrator
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.portal import Portal, Prepared
 from sqlgate.session.preflight import Preflight
@@ -50,10 +51,12 @@ class Extended(Stage):
         preflight: Preflight,
         runner: Runner,
         decoders: Decoders,
+        migrator: Migrator,
     ) -> None:
         super().__init__(parts)
         self._refresher, self._endings, self._rejudger = refresher, endings, rejudger
         self._preflight, self._runner, self._decoders = preflight, runner, decoders
+        self._migrator = migrator
 
     async def parse(self, whole: bytes) -> None:
         name, text, types = fields(whole, 2)
@@ -143,6 +146,8 @@ class Extended(Stage):
 
     async def _look_ahead(self, statement: Statement, key: bytes, *, binds: bool) -> None:
         self._wrap_for(statement, key, binds=binds)
+        if binds and self._context.agent.migrations:
+            await self._migrator.before_binding(statement)
         if (sweep := statement.admission.effects.sweeps) and any(m[0] == EXECUTE for m in islice(self._inbox, 4)):
             self._upstream.touch(statement.admission.effects)
             await self._preflight.before_binding(sweep)

@@ -33,7 +33,8 @@ _NEVER_DATA: Final = ("statement", "syntax", "setting", "function", "limit")
 def _details_of(delta: Delta, rows: RowFacts | None) -> Details:
     """Judging it again takes the partitions and parents of each table, what was asked for, and the rows' facts."""
     content = {"rows": list(delta.rows.items()), "asked": sorted(delta.asked), "lower_bound": delta.is_lower_bound}
-    return Details(content=Raw(json.encode(content | {"values": rows})))
+    excused = {"excused": list(delta.excused.items())} if delta.excused else {}
+    return Details(content=Raw(json.encode(content | excused | {"values": rows})))
 
 
 def _text_to_keep(statement: Statement) -> bytes:
@@ -102,7 +103,7 @@ class Journal:
             self._ahead_has_ended = True
             return
         else:
-            self._write(execution, "failed" if execution.sqlstate else "pending" if execution.is_pending else "read")
+            self._write(execution, "failed" if execution.sqlstate else execution.outcome)
         if execution.rows and execution.effects.tables:
             self._history.count_rows(execution.rows)
 

@@ -7,13 +7,13 @@ from typing import Final
 
 from sqlgate.admission.claim_slots import filled_query
 from sqlgate.admission.privacy.writes import CHECKED_ROWS
-from sqlgate.admission.verdict import Effects
 from sqlgate.catalog.diff import differences
 from sqlgate.catalog.model import Catalog
 from sqlgate.errors import Refusal
 from sqlgate.integrity import snapshot
 from sqlgate.integrity.delta import counted
 from sqlgate.integrity.fit import judge_fit
+from sqlgate.integrity.migrations.diff import judge_step
 from sqlgate.integrity.schema import judge_race, judge_schema, own_subjects
 from sqlgate.integrity.snapshot import Row
 from sqlgate.integrity.storage import without_upkeep
@@ -85,14 +85,14 @@ class Measurer(Stage):
         if step.outdates(judged):
             await self._refresher.adopt_own_catalog()
         if step.catalogs:
-            asked = next((e.effects for e in executions if e.statement.admission.kind is Kind.DDL), None)
-            refusal = await self._judge_schema(tally, step, judged, measured or judged, asked)
+            refusal = await self._judge_schema(tally, step, judged, measured or judged, executions)
         unmeasurable = tally.add(step, ran_of(tags), judged, context.judge.permissions)
         return unmeasurable or refusal
 
     async def _judge_schema(
-        self, tally: Tally, step: Step, judged: Catalog, before: Catalog, asked: Effects | None
+        self, tally: Tally, step: Step, judged: Catalog, before: Catalog, executions: list[Execution]
     ) -> Refusal | None:
+        asked = next((e.effects for e in executions if e.statement.admission.kind is Kind.DDL), None)
         after, locked = self._context.catalog, step.tables.keys() - tally.changed_objects
         if self._refresher.is_torn:
             message = "it changed an object that another session has changed since this transaction's snapshot"
@@ -106,6 +106,11 @@ class Measurer(Stage):
             touched = self._refresher.own_objects.union(step.tables)
             found = tally.add_schema_changes(found, own_subjects(before, after, committed, touched, step.catalogs))
         found, moved_catalogs = without_upkeep(found, step.catalogs, before, after, asked)
-        refusal = judge_schema(self._context.agent, before, after, found, moved_catalogs, asked)
+        steps = (block := self._transaction.block) and block.migration
+        own = steps.current(executions[-1].statement) if steps and executions else None
+        if steps and own and (own.migration.changes_schema or own.migration.runs_code):
+            refusal = judge_step(own, steps.made, self._context.agent, before, after, found, moved_catalogs)
+        else:
+            refusal = judge_schema(self._context.agent, before, after, found, moved_catalogs, asked)
         refusal = refusal or judge_race(judged, committed, locked)
         return refusal or (judge_fit(self._context.policy.policy, before, after) if found else None)

@@ -92,10 +92,17 @@ class Pipeline:
             self.send(statement.parse, Expected(PARSED, undo=partial(self._prepared.discard, statement.name)))
         if not (execution or if_not_run):
             return self._collect(statement.run)
-        self.send(statement.run, _BOUND)
+        self._run_as(statement.run, execution, if_not_run)
+        return []
+
+    def run_once_as(self, sql: bytes, execution: Execution) -> None:
+        self.parse_once(sql)
+        self._run_as(internal.run(ONCE), execution, None)
+
+    def _run_as(self, request: bytes, execution: Execution | None, if_not_run: Callable[[], object] | None) -> None:
+        self.send(request, _BOUND)
         self.send(b"", Expected(EXECUTED, for_agent=bool(execution), execution=execution, undo=if_not_run))
         self.send(b"", _CLOSED)
-        return []
 
     def attempt(self, sql: str, values: Sequence[bytes]) -> tuple[list[Row], list[str]]:
         """An error that it causes itself is kept from the agent, and its SQLSTATE goes in the second list."""

@@ -5,7 +5,7 @@ import msgspec
 from sqlgate.admission.permissions import table_limits
 from sqlgate.admission.permit import Permit
 from sqlgate.admission.row_limits import stop_at
-from sqlgate.admission.verdict import Destruction
+from sqlgate.admission.verdict import Destruction, Effects
 from sqlgate.errors import OVER_LIMIT, Refusal
 from sqlgate.integrity import counting
 from sqlgate.integrity.delta import Table
@@ -54,7 +54,7 @@ class Preflight(Stage):
             block.tally.forget_precounted()
             earlier = await self._capturer.earlier_changes(block, effects.destroys)
             for destruction in effects.destroys:
-                count = await self._precount(block.tally, destruction)
+                count = await self._precount(block.tally, destruction, effects)
                 await self._capturer.before_destruction(block, destruction, count, earlier.get(destruction.oid))
 
     async def _check_sweep(self, oid: int, operation: str) -> None:
@@ -86,19 +86,23 @@ class Preflight(Stage):
             message = f"the planner's estimate of this statement's cost is over the limit of {max_cost:g}"
             raise Refusal("max_cost", message, "Filter on indexed columns, or ask for less.", OVER_LIMIT)
 
-    async def _precount(self, tally: Tally, destruction: Destruction) -> int | None:
+    async def _precount(self, tally: Tally, destruction: Destruction, effects: Effects) -> int | None:
         """DROP, TRUNCATE and rewrites move no counter, so their rows are counted first. None if over the limits."""
         catalog, operation = self._context.catalog, destruction.operation
         relation = catalog.relations[destruction.oid]
         lineage = Table.of(relation, catalog).lineage
-        bound = self._decider.most_rows(operation, lineage)
+        # What a migration destroys goes by its kind, so that count is only for the reviewer and for undo.
+        policy = self._context.agent.migrations if effects.migration and effects.migration.changes_schema else None
+        policy = None if operation == "insert" else policy
+        bound = policy.large_table if policy else self._decider.most_rows(operation, lineage)
         most = None if bound is None else bound + 1
         ((count, believable),) = await self._ask(*counting.count_queries(relation, destruction, most))
-        if believable != b"\1" and not (relation.temporary or relation.oid in tally.created):
+        is_doubtful = believable != b"\1" and not (relation.temporary or relation.oid in tally.created)
+        if is_doubtful and not policy:
             raise unmeasurable(f"row security or the isolation level may hide rows of {relation.full_name}")
         rows = int.from_bytes(count or b"")
-        tally.precount(destruction, rows, is_lower_bound=rows == most)
-        return None if rows == most else rows
+        tally.precount(destruction, rows, is_lower_bound=rows == most and not policy)
+        return None if rows == most or is_doubtful else rows
 
     async def _ask(self, *queries: str) -> list[Row]:
         """The rows of the last."""

@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import Final
 
 from sqlgate.admission.judge import LARGE, Judge
+from sqlgate.admission.migrations.putting_off import while_stopped
 from sqlgate.admission.permit import Statement
 from sqlgate.admission.verdict import RESERVED_PREFIX, Admission
 from sqlgate.catalog import queries
@@ -151,6 +152,8 @@ class Refresher(Stage):
                 await self._check_catalog()
                 if context.stamp is not stamp:
                     admission = await self._admit(sql, search_path)
+        if (block := self._transaction.block) and block.migration and block.migration.is_stopped:
+            admission = admission if self._transaction.has_failed else while_stopped(admission, sql)
         # Judging may have read the catalog again.
         if self._read_under_snapshot:
             return await self.judged(sql, search_path)

@@ -8,22 +8,29 @@ from sqlgate.session.copying import copy_in
 from sqlgate.session.doubt import sure_of
 from sqlgate.session.endings import Endings
 from sqlgate.session.execution import Execution
+from sqlgate.session.migrating import Migrator
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.permits import Permits
 from sqlgate.session.portal import Portal
 from sqlgate.session.preflight import Preflight
 from sqlgate.session.rejudging import Rejudger
-from sqlgate.sql.facts import Kind
+from sqlgate.sql.facts import STAND_INS, Kind
 from sqlgate.wire.messages import ALL_ROWS, SYNC_MESSAGE
 
 
 class Runner(Stage):
     def __init__(
-        self, parts: Parts, endings: Endings, rejudger: Rejudger, permits: Permits, preflight: Preflight
+        self,
+        parts: Parts,
+        endings: Endings,
+        rejudger: Rejudger,
+        permits: Permits,
+        preflight: Preflight,
+        migrator: Migrator,
     ) -> None:
         super().__init__(parts)
         self._endings, self._rejudger, self._permits = endings, rejudger, permits
-        self._preflight = preflight
+        self._preflight, self._migrator = preflight, migrator
         self._parts, self._control = parts, Control(parts, endings)
 
     async def run(self, portal: Portal, row_limit: bytes = ALL_ROWS, *, ends_query: bool = False) -> None:
@@ -47,6 +54,10 @@ class Runner(Stage):
             # So says Postgres of a write that has run, unless it has a RETURNING clause, as the gate's text does.
             name = self._context.decode(portal.name)
             raise Refusal("name.unknown", f'portal "{name}" cannot be run', sqlstate="55000")
+        may_migrate = self._context.agent.migrations or admission.kind in STAND_INS or (block and block.migration)
+        if may_migrate and await self._migrator.answers(permit, portal):
+            self._permits.used()
+            return
         if effects.sweeps or effects.destroys or self._context.agent.max_cost:
             await self._preflight.before_running(permit, portal)
         if portal.name is None and self._upstream.has_unsynced_run and not self._transaction.block:

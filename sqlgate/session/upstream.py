@@ -11,6 +11,7 @@ from typing import Final
 
 from sqlgate.admission import settings
 from sqlgate.admission.authorize import check_input
+from sqlgate.admission.migrations.no_ops import STAND_IN
 from sqlgate.admission.permit import Permit, Statement
 from sqlgate.admission.verdict import Effects, Routine
 from sqlgate.errors import Refusal
@@ -32,7 +33,7 @@ from sqlgate.session.portal import Portal, Prepared
 from sqlgate.session.replies import BOUND, CLOSED, DESCRIBED, EXECUTED, PARSED, QUERIED, Expected, Replies
 from sqlgate.session.states import COMMITTING, FAILED, IDLE, READING, Ending, Event
 from sqlgate.session.transaction import Transaction
-from sqlgate.sql.facts import Kind
+from sqlgate.sql.facts import STAND_INS, Kind
 from sqlgate.wire import messages
 from sqlgate.wire.messages import ALL_ROWS, FLUSH_MESSAGE, PORTAL, STATEMENT
 from sqlgate.wire.trimming import with_more_formats
@@ -42,6 +43,12 @@ INERT: Final = frozenset(
     {Kind.BEGIN, Kind.COMMIT, Kind.ROLLBACK, Kind.SAVEPOINT, Kind.RELEASE, Kind.ROLLBACK_TO, Kind.EMPTY}
     | {Kind.SET, Kind.SHOW, Kind.LOCK, Kind.UNLISTEN, Kind.DISCARD_ALL, Kind.SET_CONSTRAINTS}
 )
+_TAKE_NO_SNAPSHOT: Final = INERT | STAND_INS
+_NOTHING: Final = InternalStatement(STAND_IN)
+_DEFAULT_MODE: Final = {
+    True: InternalStatement(f"SET {settings.READ_ONLY_DEFAULT} = off"),
+    False: InternalStatement(f"SET {settings.READ_ONLY_DEFAULT} = on"),
+}
 _BEGIN: Final = {True: InternalStatement("BEGIN READ WRITE"), False: InternalStatement("BEGIN READ ONLY")}
 _MODE: Final = {
     True: InternalStatement("SET TRANSACTION READ WRITE"),
@@ -57,7 +64,7 @@ _SEND, _SNAPSHOT, _READ = Event.SEND, Event.SNAPSHOT, Routine.READ
 
 def takes_snapshot(statement: Statement) -> bool:
     """Even to parse, describe or bind it."""
-    return statement.admission.kind not in INERT or bool(statement.types)
+    return statement.admission.kind not in _TAKE_NO_SNAPSHOT or bool(statement.types)
 
 
 def _bound(statement: Statement, added: Effects | None) -> bytes:
@@ -323,7 +330,7 @@ class Upstream:
             block = transaction.block
         elif permit.effects.hides_rows:
             portal.start(None)
-        if admission.kind in INERT and not is_measured:
+        if admission.kind in _TAKE_NO_SNAPSHOT and not is_measured:
             transaction.advance(_SEND)
         else:
             self.touch(admission.effects, is_measured=is_measured)
@@ -341,6 +348,29 @@ class Upstream:
         if block:
             block.enrol_read(execution)
         return execution
+
+    def answer(self, permit: Permit, portal: Portal, tag: str) -> None:
+        """Runs nothing, and gives the agent this tag."""
+        execution = self.stand_in(permit, portal)
+        execution.answer_as(tag.encode())
+        self._pipeline.run(_NOTHING, execution)
+
+    async def maintain(self, execution: Execution, durable: Durable) -> None:
+        """Runs index work or VACUUM, which changes no row and cannot run in a transaction."""
+        statement, migration, context = execution.statement, execution.effects.migration, self._context
+        if not (migration and migration.outside_transaction and 0 < execution.record <= durable.seq):
+            raise BrokenInvariant("a statement was to run unmeasured, and is no recorded maintenance")
+        text = statement.stamp.encode(migration.outside_transaction)
+        self.sync()
+        await self.succeed()
+        self.advance(Event.SYNC)
+        with context.writable_by_default():
+            self._pipeline.run(_DEFAULT_MODE[True])
+            await self.succeed()
+            self._pipeline.run_once_as(text, execution)
+            self.sync()
+            self._pipeline.run(_DEFAULT_MODE[False])
+            await self.wait()
 
     def _start_alone(self, permit: Permit, portal: Portal) -> Portal:
         """For a statement that is not plain. Returns the portal whose totals its rows add to."""

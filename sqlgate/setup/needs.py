@@ -151,7 +151,7 @@ class Needs:
         own_schemas = [
             name for name in self.catalog.defined.schemas if name not in ("pg_catalog", "information_schema")
         ]
-        for pattern, operations in agent.tables.items():
+        for pattern, operations in agent.rights.items():
             if "create" in operations:
                 self.temporary_tables |= pattern.matches(TEMP, pattern.name)
                 for schema in own_schemas:

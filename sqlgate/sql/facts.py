@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Literal, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from sqlgate.sql.constants import Constants
 from sqlgate.sql.grammar import Node
@@ -17,6 +17,8 @@ class Kind(Enum):
     COPY_IN = auto()
     COPY_OUT = auto()
     DDL = auto()
+    NO_OP = auto()  # IF NOT EXISTS on what exists
+    MAINTENANCE = auto()  # index work and VACUUM, which cannot run in a transaction
     BEGIN = auto()
     COMMIT = auto()
     ROLLBACK = auto()
@@ -38,6 +40,10 @@ class Kind(Enum):
     NOTIFY = auto()
     LISTEN = auto()
     UNLISTEN = auto()
+
+
+STAND_INS: Final = frozenset({Kind.NO_OP, Kind.MAINTENANCE})
+"""The server is given other text to parse and bind for these, and the gate itself carries them out."""
 
 
 class Name(NamedTuple):
@@ -119,8 +125,20 @@ class NameList(NamedTuple):
     """How many tokens lie between `start` and the first name."""
 
 
+class ObjectUse(NamedTuple):
+    kind: str
+    """`type`, `function`, `schema` or `extension`."""
+    name: Name
+    is_new: bool = False
+
+
 @dataclass(slots=True)
 class SchemaChange:
+    statement: str
+    node: Node
+    """The statement's own, less the relations that are listed below."""
+    needs_migrations: bool = False
+    """No entry in `tables` can allow it."""
     creates: list[tuple[Name, int]] = field(default_factory=list)
     """Each with its position."""
     existing: list[tuple[Name, int]] = field(default_factory=list)
@@ -137,6 +155,16 @@ class SchemaChange:
     dropped_constraints: list[tuple[Name, str]] = field(default_factory=list)
     retyped: list[tuple[Name, str, Node]] = field(default_factory=list)
     """Columns, each with its table and its new definition."""
+    parents: list[Name] = field(default_factory=list)
+    """Of a new partition or inheriting table."""
+    objects: list[ObjectUse] = field(default_factory=list)
+    replaces: Name | None = None
+    owner: Node | None = None
+    """The role that it gives an object to."""
+    descends: bool = True
+    """False with ONLY."""
+    outside_transaction: bool = False
+    stores_query: bool = False
     runs_query: bool = False
     reads_rows: bool = False
 

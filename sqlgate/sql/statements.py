@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Final
 
-from sqlgate.sql import ddl, grammar
+from sqlgate.sql import ddl, ddl_objects, grammar
 from sqlgate.sql.facts import Facts, Kind, Name, RelationUse, Setting
 from sqlgate.sql.grammar import Node
 from sqlgate.sql.walk import Walker
@@ -23,10 +23,12 @@ _TITLES: Final = {
     **{"DefineStmt": "CREATE TYPE, OPERATOR or AGGREGATE", "AlterEnumStmt": "ALTER TYPE", "ViewStmt": "CREATE VIEW"},
     **{"RuleStmt": "CREATE RULE", "CreateTrigStmt": "CREATE TRIGGER", "GrantStmt": "GRANT or REVOKE"},
     **{"RefreshMatViewStmt": "REFRESH MATERIALIZED VIEW", "CreateStatsStmt": "CREATE STATISTICS"},
+    **{"CreateTableAsStmt": "CREATE MATERIALIZED VIEW", "IndexStmt": "CREATE INDEX CONCURRENTLY"},
+    **{"DropStmt": "this form of DROP", "AlterTableStmt": "this form of ALTER", "RenameStmt": "this form of RENAME"},
 }
 _WITH_HOLD: Final = 0x20
 _ACCESS_SHARE, _ROW_EXCLUSIVE, _ACCESS_EXCLUSIVE = 1, 3, 8
-_OUTSIDE_TRANSACTIONS: Final = {"CreatedbStmt", "DropdbStmt", "AlterSystemStmt", "ClusterStmt", "ReindexStmt"}
+_OUTSIDE_TRANSACTIONS: Final = {"CreatedbStmt", "DropdbStmt", "AlterSystemStmt", "ClusterStmt"}
 
 
 def facts_of(statement: Node) -> Facts:
@@ -41,19 +43,19 @@ def facts_of(statement: Node) -> Facts:
 def _read(statement: Node, facts: Facts) -> None:
     ((kind, node),) = statement.items()
     if kind == "SelectStmt" and (into := _take_into(node)):
-        ddl.create_from_query(into, facts)
+        ddl.create_from_query(into, facts, node)
     if kind in ("SelectStmt", "InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt", "CallStmt"):
         facts.is_call, facts.command = kind == "CallStmt", kind.removesuffix("Stmt").upper()
         Walker(facts).visit(statement)
     elif kind in _READERS:
         _READERS[kind](node, facts)
     elif kind in _OUTSIDE_TRANSACTIONS:
-        raise ddl.cannot_be_measured(_title(kind))
-    elif not ddl.read(kind, node, facts):
-        raise ddl.never_allowed(_title(kind))
+        raise ddl.cannot_be_measured(title(kind))
+    elif not (ddl_objects.read(kind, node, facts) or ddl.read(kind, node, facts)):
+        raise ddl.never_allowed(title(kind))
 
 
-def _title(kind: str) -> str:
+def title(kind: str) -> str:
     if kind in _TITLES:
         return _TITLES[kind]
     return " ".join(re.findall("[A-Z][a-z]*", kind.removesuffix("Stmt").replace("db", "Database"))).upper()
@@ -156,10 +158,8 @@ def _declare(node: Node, facts: Facts) -> None:
 
 
 def _create_as(node: Node, facts: Facts) -> None:
-    if node["objtype"] != "OBJECT_TABLE":
-        raise ddl.never_allowed("CREATE MATERIALIZED VIEW")
     _read(node["query"], facts)
-    ddl.create_from_query(node["into"], facts)
+    ddl.create_from_query(node["into"], facts, node)
 
 
 def _lock(node: Node, facts: Facts) -> None:
@@ -172,7 +172,8 @@ def _lock(node: Node, facts: Facts) -> None:
 
 def _analyze(node: Node, facts: Facts) -> None:
     if node.get("is_vacuumcmd"):
-        raise ddl.cannot_be_measured("VACUUM")
+        ddl_objects.read("VacuumStmt", node, facts)
+        return
     if "rels" not in node:
         raise ddl.never_allowed("ANALYZE of the whole database", "Name the tables.")
     facts.kind = Kind.ANALYZE

@@ -1,7 +1,7 @@
 """Single-use permissions to exceed a threshold. A token is one that is approved from the start."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -125,6 +125,26 @@ class Grants:
         sql = "UPDATE grants SET status = 'spent' WHERE id = ? AND status = 'approved' AND expires > ? RETURNING id"
         with self._database.durable_transaction():
             return bool(self._database.run(sql, grant_id, now))
+
+    def approved_like(self, agent: str, prefix: str, now: float) -> list[Grant]:
+        """The unspent approvals whose fingerprints begin so."""
+        where = "agent || '' = ? AND status = 'approved' AND expires > ? AND fingerprint LIKE ?"
+        return self._select(where, agent, now, f"{prefix}%")
+
+    def spend_parts(self, grant_id: str, parts: Collection[int], total: int, now: float) -> bool:
+        """Of an approval that has `total` parts, each good once. True for exactly one caller that names a part."""
+        where = "id = ? AND status = 'approved' AND expires > ?"
+        with self._database.durable_transaction():
+            while found := self._database.run(f"SELECT about FROM grants WHERE {where}", grant_id, now):
+                about = msgspec.json.decode(found[0][0])
+                if not (spent := {*about.get("spent_parts", ())}).isdisjoint(parts):
+                    break
+                text = msgspec.json.encode(about | {"spent_parts": sorted(spent := spent.union(parts))}).decode()
+                sql = f"UPDATE grants SET about = ?, status = ? WHERE {where} AND about = ? RETURNING id"
+                status = "spent" if len(spent) == total else "approved"
+                if self._database.run(sql, text, status, grant_id, now, found[0][0]):
+                    return True
+        return False
 
     def supersede(self, grant_id: str) -> None:
         self._database.run("UPDATE grants SET status = 'superseded' WHERE id = ? AND status <> 'spent'", grant_id)

@@ -9,6 +9,7 @@ from sqlgate.policy.conditions import Review
 from sqlgate.store.grants import Allowance, Grant
 from sqlgate.store.store import Store
 from sqlgate.trust import tokens
+from sqlgate.trust.migration_grants import MigrationGrants
 from sqlgate.trust.proposal import Proposal
 from sqlgate.trust.request_rows import AskedRows
 from sqlgate.trust.requests import Held, approval_for, covers, rejected
@@ -19,6 +20,7 @@ _RACES: Final = 3
 class AgentGrants:
     def __init__(self, store: Store, agent: str, announce: Callable[..., None]) -> None:
         self._store, self._agent, self._announce = store, agent, announce
+        self.migrations = MigrationGrants(store, agent, announce)
 
     def token(self, text: str) -> Grant:
         """The grant behind a token. Raises a Refusal if that cannot be spent."""

@@ -39,7 +39,10 @@ def _effect(name: str, value: str) -> str:
 
 def canonical_text(statement: Statement) -> bytes:
     """The parse tree of what the server is sent, in which every table has its schema."""
-    sql = statement.sent()
+    return canonical_sql(statement.sent())
+
+
+def canonical_sql(sql: bytes) -> bytes:
     if len(sql) > _LONGEST_PARSED:
         return without_comments(sql).rstrip(b"; \t\r\n")
     return _cached_tree(sql) if len(sql) <= _LONGEST_CACHED else _tree(sql)

@@ -33,7 +33,7 @@ def policy_summary(name: str, permissions: Permissions, left: Left, requests: It
     summary = {
         "agent": name,
         "tables": _TABLES[permissions],
-        "may_create": sorted(str(pattern) for pattern, operations in agent.tables.items() if "create" in operations),
+        "may_create": sorted(str(pattern) for pattern, operations in agent.rights.items() if "create" in operations),
         "functions": list(map(str, agent.functions)),
         "settings": agent.settings,
         "thresholds": _limits(agent.thresholds, permissions, lambda limit: limit.amount, lambda each: each.most),
@@ -128,6 +128,12 @@ def _conditions(agent: Agent) -> Json:
         "hours": {operation: [period.text for period in periods] for operation, periods in agent.hours.items()},
         "time_zone": agent.hours and str(agent.time_zone),
         "review": agent.review.is_on and review,
+        "migrations": agent.migrations
+        and {
+            "schemas": [pattern.schema for pattern in agent.migrations.schemas],
+            "scratch": [pattern.schema for pattern in agent.migrations.scratch],
+            "extensions": agent.migrations.extensions,
+        },
     }
     return {key: value for key, value in found.items() if value}
 

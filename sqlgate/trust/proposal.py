@@ -111,7 +111,10 @@ class Proposal:
 
     def about(self) -> dict[str, Any]:
         statements = [
-            {"sql": abridged(sql.decode(errors="replace"), _LONGEST_SHOWN), "parameters": _shown(bound, types)}
+            {
+                "sql": abridged(sql.decode(errors="replace"), _LONGEST_SHOWN),
+                "parameters": shown_parameters(bound, types),
+            }
             for sql, types, bound in self.first
         ]
         return (
@@ -145,7 +148,7 @@ def _feed(digest: Any, parts: Iterable[bytes]) -> None:
         digest.update(b"%d:%b" % (len(part), part))
 
 
-def _shown(bound: bytes, types: bytes) -> list[str | None]:
+def shown_parameters(bound: bytes, types: bytes) -> list[str | None]:
     values = decoded_parameters(bound, types)
     return [value and _cut(value, max(_LONGEST_SHOWN // len(values), _ALWAYS_SHOWN)) for value in values]
 

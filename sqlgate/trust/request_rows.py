@@ -132,6 +132,12 @@ def shown_rows(store: Store, request: Grant) -> Shown | None:
 
 def caveats(request: Grant, shown: Shown | None) -> Iterator[str]:
     """What a reviewer must know about the limits of what they are shown."""
+    if "migration" in request.about:
+        yield (
+            "An approval lets each statement that needs it commit once. If one has run, it may not reach more objects"
+            " than are listed, or change a tenth more rows. If not, the approval is of its text, whatever that does."
+        )
+        return
     if "gaps" not in request.about:
         if request.allowance:
             yield "No rows were recorded with this request, so an approval covers any rows up to the counts."

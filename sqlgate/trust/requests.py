@@ -1,21 +1,32 @@
 """Holding a change for a person, and finding their answer when the agent tries again."""
 
 import time
-from typing import Any, Final
+from collections.abc import Sequence
+from typing import Any, Final, Protocol
 
 from sqlgate.errors import HELD, OVER_LIMIT, Refusal
 from sqlgate.store.grants import Allowance, Grant
 from sqlgate.store.store import Store
-from sqlgate.trust.proposal import Proposal
 from sqlgate.trust.request_rows import AskedRows
 
 MAX_PENDING: Final = 100
+
+
+class Asked(Protocol):
+    """The statements of a request."""
+
+    @property
+    def fingerprint(self) -> str: ...
+    @property
+    def fingerprints(self) -> Sequence[str]: ...
+    def about(self) -> dict[str, Any]: ...
 
 
 class Held(Refusal):
     def __init__(self, why: Refusal, request: Grant, *, is_new: bool, remark: str) -> None:
         message = f"held for review as request {request.id}: {why.message}"
         hint = "Nothing was changed. Tell the user; once a person approves it, send the same again."
+        hint += f" Or: {why.hint}" * bool(why.rule.startswith("migration.") and why.hint)
         super().__init__(why.rule, f"{message}; {remark}" if remark else message, hint, HELD)
         self.request, self.is_new = request, is_new
 
@@ -27,7 +38,7 @@ def covers(allowance: Allowance, delta: Allowance) -> bool:
 def approval_for(
     store: Store,
     agent: str,
-    proposal: Proposal,
+    proposal: Asked,
     delta: Allowance,
     why: Refusal,
     about: dict[str, Any],

@@ -251,7 +251,7 @@ def test_another_session_does_not_see_an_uncommitted_or_temporary_table(gate, cl
 
 def test_what_cannot_run_in_a_transaction_is_refused_with_the_reason(client):
     ((_, message),) = errors(client.query("CREATE INDEX CONCURRENTLY ON big (note)"))
-    assert "cannot run inside a transaction" in message
+    assert "listing this schema under `migrations`" in message
 
 
 def test_the_ledger_says_what_changed(gate, client):

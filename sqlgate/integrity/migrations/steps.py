@@ -1,0 +1,128 @@
+"""What a transaction of an agent with `migrations` has done, a statement at a time.
+
+A person approves statements, and not the whole transaction, since tools add a bookkeeping row with a new timestamp.
+So each statement's rows are kept apart. Those of an approved one are *excused* from thresholds and budgets.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Final
+
+from sqlgate.admission.migrations.model import Concern, Made, Migration
+from sqlgate.admission.permit import Statement
+from sqlgate.admission.risk import NO_RISK, Risk
+from sqlgate.admission.verdict import Effects
+from sqlgate.integrity.delta import NONE, Delta, Table
+from sqlgate.integrity.snapshot import Counts
+
+RowCounts = Mapping[Table, Counts]
+_NO_MIGRATION: Final = Migration()
+
+
+def added(*parts: RowCounts) -> dict[Table, Counts]:
+    total: dict[Table, Counts] = {}
+    for part in parts:
+        for table, counts in part.items():
+            total[table] = total.get(table, NONE).plus(counts)
+    return total
+
+
+@dataclass(eq=False)
+class Step:
+    statement: Statement
+    effects: Effects
+    concerns: list[Concern] = field(default_factory=list)
+    named: Statement | None = None
+    risk: Risk = NO_RISK
+    is_approved: bool = False
+    """Its text was, when it came. What it reached and its rows are compared at the commit."""
+    is_put_off: bool = False
+    """It was not run, and its transaction cannot commit."""
+    loads_new_table: bool = False
+    is_measured: bool = False
+    rows: RowCounts = field(default_factory=dict)
+    """Those that count towards thresholds."""
+    free_rows: RowCounts = field(default_factory=dict)
+    """Those that go by the kind of the change instead, such as a dropped table's."""
+    changes: list[str] = field(default_factory=list)
+    """To the schema, in words."""
+    losses: list[str] = field(default_factory=list)
+    """Those among them that need a person."""
+    rewritten: list[int] = field(default_factory=list)
+    made: Made = field(default_factory=set)
+    unmade: Made = field(default_factory=set)
+    """Names that the transaction had made, and that older parts have now taken."""
+
+    @property
+    def migration(self) -> Migration:
+        return self.effects.migration or _NO_MIGRATION
+
+    @property
+    def needs_person(self) -> bool:
+        return bool(self.concerns or self.losses or self.is_put_off)
+
+    def add_concerns(self, concerns: Iterable[Concern]) -> None:
+        self.concerns += concerns
+
+    def put_off(self) -> None:
+        self.is_put_off = True
+
+    def take_rows(self, before: Delta, after: Delta) -> None:
+        destroyed = {each.operation for each in self.effects.destroys} - {"insert"}
+        relations = self.statement.stamp.judge.catalog.relations
+        refreshes = not self.made and any(relations[oid].kind == "m" for oid in self.effects.alters)
+        is_free = self.migration.installs or self.loads_new_table or refreshes
+        rows, free = {}, {}
+        for table, counts in after.rows.items():
+            if any(gained := counts.plus(before.rows.get(table, NONE), -1)):
+                free[table] = Counts(*(n * (is_free or op in destroyed) for op, n in gained._asdict().items()))
+                rows[table] = gained.plus(free[table], -1)
+        self.rows, self.free_rows = ({t: counts for t, counts in each.items() if any(counts)} for each in (rows, free))
+        self.is_measured = True
+
+
+class Steps:
+    def __init__(self) -> None:
+        self.all: list[Step] = []
+        self.made: Made = set()
+        self.changes_schema = False
+        self.has_unapproved = False
+        self.is_stopped = False
+        """Nothing more may run until a person has been asked."""
+        self.locks_out = False
+        """It holds a lock that stops the application."""
+
+    def current(self, statement: Statement) -> Step | None:
+        step = self.all[-1] if self.all else None
+        return step if step and step.statement is statement and not (step.is_measured or step.is_put_off) else None
+
+    def add(self, step: Step) -> None:
+        """All that ran before it has been measured, so a step that has not was never sent."""
+        if self.all and not (self.all[-1].is_measured or self.all[-1].is_put_off):
+            self.go_back(len(self.all) - 1)
+        self.all.append(step)
+        self._take_up(step)
+
+    def measured(self, step: Step) -> None:
+        self._take_up(step)
+        if not (step.needs_person or step.is_approved or step.rows or step.free_rows or step.migration.changes_schema):
+            self.all.pop()
+
+    def go_back(self, length: int) -> None:
+        kept, self.all, self.made = self.all[:length], [], set()
+        self.changes_schema = self.has_unapproved = self.is_stopped = self.locks_out = False
+        for step in kept:
+            self.all.append(step)
+            self._take_up(step)
+
+    def excused(self, steps: Iterable[Step]) -> dict[Table, Counts]:
+        """The rows that count towards no limit, if these steps' are among them."""
+        return added(*(step.free_rows for step in self.all), *(step.rows for step in steps))
+
+    def _take_up(self, step: Step) -> None:
+        self.made |= step.made
+        self.made -= step.unmade
+        self.changes_schema |= step.migration.changes_schema
+        self.has_unapproved |= step.needs_person and not step.is_approved
+        self.is_stopped |= step.is_put_off or (not step.is_approved and any(not c.may_run for c in step.concerns))
+        self.locks_out |= step.is_measured and any(oid not in self.made for oid, _ in step.migration.locks)

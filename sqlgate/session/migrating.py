@@ -1,0 +1,158 @@
+"""What comes before a statement of an agent with `migrations` is sent: weigh it, hold it or take its locks."""
+
+from dataclasses import replace
+from typing import Any, Final
+
+import msgspec
+
+from sqlgate.admission.migrations.putting_off import GO_ON, awaits_person, tag_if_put_off
+from sqlgate.admission.permit import Permit, Statement
+from sqlgate.admission.row_guards import GRANTED_ROWS
+from sqlgate.admission.verdict import UNLIMITED, Effects
+from sqlgate.errors import HELD, Refusal
+from sqlgate.integrity.migrations.steps import Step, Steps
+from sqlgate.session.block import Block
+from sqlgate.session.deciding import Decider
+from sqlgate.session.endings import Endings
+from sqlgate.session.locking import Locker
+from sqlgate.session.maintaining import Maintainer
+from sqlgate.session.parts import Parts, Stage
+from sqlgate.session.portal import Portal
+from sqlgate.session.refreshing import Refresher
+from sqlgate.session.reviewing import Reviews
+from sqlgate.sql.facts import Kind, Name
+from sqlgate.sql.plannable import plannable
+from sqlgate.trust.migration_words import why_held
+
+_PUT_OFF: Final = "not run: this transaction will be held for review, at its COMMIT at the latest"
+
+
+class Migrator(Stage):
+    def __init__(
+        self, parts: Parts, refresher: Refresher, endings: Endings, decider: Decider, reviews: Reviews
+    ) -> None:
+        super().__init__(parts)
+        self._endings, self._decider, self._holds = endings, decider, decider.migrations
+        self._locker, self._maintainer = Locker(parts, reviews), Maintainer(parts, refresher, decider.migrations)
+
+    async def before_binding(self, statement: Statement) -> None:
+        """Bind plans a query, and planning can already run its functions."""
+        admission, block = statement.admission, self._transaction.block
+        if admission.kind is not Kind.QUERY or self._transaction.has_failed:
+            return
+        if block and block.migration and block.migration.is_stopped:
+            raise awaits_person()
+        if (migration := admission.effects.migration) and migration.runs_code:
+            await self._endings.catch_up()
+            step = Step(statement, admission.effects, [each for each in migration.concerns if each.kind == "code"])
+            if not self._holds.is_approved(step, steps := (self._transaction.block or self._upstream.wrap()).steps()):
+                step.put_off()
+                steps.add(step)
+                raise awaits_person()
+
+    async def answers(self, permit: Permit, portal: Portal) -> bool:
+        """True if the statement has been dealt with. False if it is to be sent."""
+        admission, effects, block = permit.statement.admission, permit.effects, self._transaction.block
+        steps = block.migration if block else None
+        if self._transaction.has_failed or admission.kind in GO_ON:
+            return False
+        if block and steps and steps.is_stopped:
+            return await self._put_off(block, Step(permit.statement, effects), permit, portal)
+        if steps and steps.has_unapproved and admission.kind is not Kind.DDL and self._has_row_rules(effects):
+            raise awaits_person()
+        if admission.kind is Kind.MAINTENANCE:
+            await self._maintainer.run(permit, portal)
+        elif admission.kind is Kind.NO_OP:
+            await self._skip(permit, portal)
+        elif effects.migration and (effects.migration.locks or self._transaction.must_measure(permit, portal)):
+            return await self._prepare(block or self._upstream.wrap(), permit, portal)
+        else:
+            return False
+        return True
+
+    async def hold(self) -> Refusal:
+        """Asks a person about the transaction so far."""
+        block = self._transaction.block
+        return await self._holds.hold(block.steps(), self._holds.approvals()) if block else awaits_person()
+
+    def _has_row_rules(self, effects: Effects) -> bool:
+        """A change that nobody has approved may have bent what a row filter or row security depends on."""
+        catalog, guards = self._context.catalog, self._context.judge.permissions.guards
+        named = (catalog.relation(Name(*name.split(".", 1))) for name in effects.tables)
+        reached = [each for table in named if table for each in catalog.reachable(table, "source", "child")]
+        return any(each.has_row_security or (each.oid in guards and guards[each.oid].conditions) for each in reached)
+
+    async def _skip(self, permit: Permit, portal: Portal) -> None:
+        if (no_op := permit.statement.admission.no_op) is None:
+            raise Refusal(
+                "stale", "this statement was prepared while its transaction was held", "Send it again.", "0A000"
+            )
+        self._downstream.warn(no_op.sqlstate, no_op.notice, "NOTICE")
+        self._upstream.answer(permit, portal, no_op.tag)
+        await self._endings.catch_up()
+
+    async def _prepare(self, block: Block, permit: Permit, portal: Portal) -> bool:
+        await self._endings.catch_up(exactly=True)  # so that all that is measured next is this statement's
+        step, steps = Step(permit.statement, permit.effects, named=permit.named, risk=permit.risk), block.steps()
+        scales = self._holds.scales(steps.made)
+        is_copy = permit.statement.admission.kind is Kind.COPY_IN and not permit.effects.quoting
+        loads = is_copy and all(oid in scales.new_tables for oid, _ in permit.effects.writes)
+        step = replace(step, is_approved=self._holds.is_approved(step, steps), loads_new_table=loads)
+        if step.migration.concerns:
+            self._upstream.touch(permit.statement.admission.effects, is_measured=True)
+            step.add_concerns(await scales.standing(step.migration.concerns, lambda: self._plan(permit)))
+        if not step.is_approved and any(not each.may_run for each in step.concerns):
+            return await self._put_off(block, step, permit, portal)
+        await self._lock(steps, step)
+        steps.add(step)
+        if any(operation == "insert" for _, operation in permit.effects.writes):
+            self._raise_insert_guard(block, step)
+        return False
+
+    async def _plan(self, permit: Permit) -> Any:
+        if permit.named or (query := plannable(permit.statement.query())) is None:
+            return None
+        rows = self._upstream.explain(permit, query)
+        await self._upstream.succeed()
+        return msgspec.json.decode((rows[0][0] or b"").decode(self._context.codec, "replace"))
+
+    async def _put_off(self, block: Block, step: Step, permit: Permit, portal: Portal) -> bool:
+        tag, steps = tag_if_put_off(permit.statement.admission), block.steps()
+        if steps.is_stopped and not tag:
+            raise awaits_person()
+        await self._endings.catch_up()
+        if steps.is_stopped:
+            step.add_concerns(await self._holds.scales(steps.made).standing(step.migration.concerns))
+        step.put_off()
+        # The rest of a script is known already.
+        goes_on = tag and block.by_agent and not (self._batch.rest_of_script or self._context.settings.dry_run)
+        if goes_on:
+            self._upstream.touch(permit.statement.admission.effects, is_measured=True)
+            self._upstream.answer(permit, portal, tag)
+        steps.add(step)
+        if not goes_on:
+            raise awaits_person()
+        why = why_held(step.concerns) if step.concerns else None
+        self._downstream.warn(HELD, f"{_PUT_OFF}: {why.in_full}" if why else _PUT_OFF)
+        await self._endings.catch_up()
+        return True
+
+    async def _lock(self, steps: Steps, step: Step) -> None:
+        wait = self._holds.policy.lock_wait
+        locks = [lock for lock in step.migration.locks if lock[0] not in steps.made]
+        if locks and not steps.locks_out and self._batch.rest_of_script:
+            # Once it holds one lock it can no longer wait for another.
+            later = [lock async for each in self._holds.foresee(until_commit=True) for lock in each.migration.locks]
+            if {oid for oid, _ in later} - {oid for oid, _ in locks}:
+                await self._locker.acquire([*locks, *later], wait, may_retry=True, keep=False)
+        await self._locker.acquire(locks, wait, may_retry=not steps.locks_out)
+        if locks or step.migration.may_block:
+            self._locker.shorten_waits(wait)
+
+    def _raise_insert_guard(self, block: Block, step: Step) -> None:
+        """The guard stops an insert at the most that could commit, which for a migration is more."""
+        rows = self._holds.policy.large_table * self._holds.may_go_past_limits(block, step)
+        if step.is_approved or step.loads_new_table:
+            rows = UNLIMITED // 4
+        rows = min(rows + self._decider.granted("insert"), UNLIMITED // 2)
+        self._upstream.run_once(f"SET LOCAL {GRANTED_ROWS} = {rows}".encode())

@@ -1,0 +1,172 @@
+"""Approvals of migrations. Each is a list of *parts*: statements that may commit once, in any transaction."""
+
+import hashlib
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Final, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from sqlgate.admission.judge import Judge
+from sqlgate.admission.risk import NO_RISK, Risk
+from sqlgate.catalog.model import digest_of
+from sqlgate.errors import HELD, Refusal
+from sqlgate.integrity.delta import Delta
+from sqlgate.integrity.migrations.steps import Step
+from sqlgate.policy.conditions import Review
+from sqlgate.sql.identifiers import split_identifiers
+from sqlgate.store.grants import Allowance, Grant
+from sqlgate.store.store import Store
+from sqlgate.trust.meaning import canonical_parameters, canonical_sql
+from sqlgate.trust.requests import Held, approval_for, covers
+
+PREFIX: Final = "migration-"
+"""Of the fingerprint."""
+_GROWTH: Final = 1.1  # the application goes on writing while a person decides
+
+
+class Part(Struct, frozen=True, omit_defaults=True):
+    key: str
+    losses: list[str] | None = None
+    """All that it may destroy. None if it has not run, and is approved by its text alone."""
+    rows: Allowance | None = None
+
+    @classmethod
+    def of(cls, step: Step) -> "Part":
+        if step.is_put_off or not step.is_measured:
+            return cls(key_of_step(step))
+        return cls(key_of_step(step), step.losses, Delta(step.rows).by_name)
+
+    def covers(self, step: Step) -> bool:
+        if self.losses is None or self.rows is None:
+            return True
+        most = {table: {op: int(n * _GROWTH) for op, n in ops.items()} for table, ops in self.rows.items()}
+        return {*step.losses} <= {*self.losses} and covers(most, Delta(step.rows).by_name)
+
+
+def key_of(sql: bytes, judge: Judge, search_path: str, parameters: Iterable[bytes] = ()) -> str:
+    """The same however the statement is spelt, and whichever line ends its file has."""
+    catalog = judge.catalog
+    own = judge.agent.database_role or catalog.defined.role
+    names = split_identifiers(search_path, ",", catalog.version)
+    path = [name for name in names if name and (name != "$user" or own in catalog.defined.schemas)]
+    parts = canonical_sql(sql.replace(b"\r\n", b"\n")), repr(path).encode(), *parameters
+    return hashlib.sha256(b"".join(b"%d:%b" % (len(part), part) for part in parts)).hexdigest()
+
+
+def key_of_step(step: Step) -> str:
+    statement, judge = step.statement, step.statement.stamp.judge
+    named = [canonical_sql(step.named.sql), *canonical_parameters(step.named)] if step.named else []
+    return key_of(statement.sql, judge, judge.search_path, (*named, *canonical_parameters(statement)))
+
+
+def decided_just_now() -> Refusal:
+    return Refusal("review.spent", "its request has been decided just now", "Send it again.", HELD)
+
+
+class Use(NamedTuple):
+    grant: str
+    part: int
+    total: int
+
+
+class Approvals:
+    """The unspent parts of an agent's approvals, as of one look at the store. Each is handed out once."""
+
+    def __init__(self, grants: Iterable[Grant]) -> None:
+        self._parts = defaultdict[str, list[tuple[Part, Use]]](list)
+        for grant in grants:
+            parts, spent = (
+                msgspec.convert(grant.about["migration"]["parts"], list[Part]),
+                grant.about.get("spent_parts"),
+            )
+            for index, part in enumerate(parts):
+                if index not in (spent or ()):
+                    self._parts[part.key].append((part, Use(grant.id, index, len(parts))))
+
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
+    def count(self, key: str) -> int:
+        return len(self._parts.get(key, ()))
+
+    def take(self, step: Step) -> Use | None:
+        found = self._parts.get(key_of_step(step), []) if self else []
+        index = next((index for index, (part, _) in enumerate(found) if part.covers(step)), None)
+        return None if index is None else found.pop(index)[1]
+
+
+@dataclass
+class MigrationRequest:
+    parts: Sequence[Part]
+    statements: Sequence[Mapping[str, Any]]
+    """For the reviewer: `sql` and `parameters`. Those of the parts are all there, and whole."""
+    statement_count: int
+    lines: Sequence[tuple[str, str]]
+    """What it would do, each with a label."""
+    claims: Mapping[str, str] | None = None
+    """None for a file, which any of the agent's credentials may run."""
+    risk: Risk = NO_RISK
+
+    @property
+    def fingerprint(self) -> str:
+        return PREFIX + digest_of([[(part.key, part.losses) for part in self.parts], self.claims])
+
+    @property
+    def fingerprints(self) -> Sequence[str]:
+        return (self.fingerprint,)
+
+    def about(self) -> dict[str, Any]:
+        migration = {"parts": msgspec.to_builtins(self.parts), "lines": self.lines, "is_file": self.claims is None}
+        return {
+            "statements": self.statements,
+            "statement_count": self.statement_count,
+            "risk": self.risk.score,
+            "risk_factors": self.risk.factors,
+            "migration": migration,
+        } | ({"claims": self.claims} if self.claims else {})
+
+
+class MigrationGrants:
+    def __init__(self, store: Store, agent: str, announce: Callable[..., None]) -> None:
+        self._store, self._agent, self._announce = store, agent, announce
+
+    def approvals(self, review: Review, claims: Mapping[str, str]) -> Approvals:
+        return Approvals(
+            grant
+            for grant in self._store.grants.approved_like(self._agent, PREFIX, time.time())
+            if grant.about["migration"]["is_file"] or grant.about.get("claims", {}) == claims
+            if grant.about["needs_totp"] or not review.totp
+        )
+
+    def spend(self, uses: Sequence[Use]) -> str:
+        """Returns the ids of the approvals."""
+        totals = {use.grant: use.total for use in uses}
+        for grant, total in totals.items():
+            parts = [use.part for use in uses if use.grant == grant]
+            if not self._store.grants.spend_parts(grant, parts, total, time.time()):
+                raise Refusal("review.spent", "the approval has been spent", "Send the statement again.", HELD)
+        return " ".join(totals)
+
+    def ask(
+        self, request: MigrationRequest, rows: Allowance, why: Refusal, review: Review, about: dict[str, Any]
+    ) -> Refusal:
+        """What to tell the agent. No approval covers these parts, so a standing one has fallen short."""
+        about = {"critical": True, "needs_totp": review.totp, **about}
+        try:
+            for is_again in (False, True):
+                standing = approval_for(self._store, self._agent, request, rows, why, about, review.expires, None)
+                if standing and not is_again and "spent_parts" in standing.about:
+                    self._store.grants.supersede(standing.id)
+                elif standing:
+                    break
+        except Held as held:
+            if held.is_new:
+                self._announce("hold", self._agent, held.message, request=held.request.id, delta=rows)
+            return held
+        except Refusal as refusal:
+            return refusal
+        return decided_just_now()
