@@ -80,8 +80,8 @@ class History:
         own = store.in_chain(layout, operator.CHAIN, self._since - _CLOCK_SLACK) if has_own else ()
         undos = [one for one in own if facts_of(one).get("action") == ACTION and _has_committed(one, database)]
         finished = _finished(undos)
-        self.asked = [one for one in self.asked if self._is_in_effect(one, finished, database)]
         self._read_statements()
+        self.asked = [one for one in self.asked if self._is_in_effect(one, finished, database)]
         loaded = [(one, self._source(one, allow_incomplete)) for one in self.asked]
         for group in self._bridges(undos, finished):
             with suppress(NotKept):
@@ -89,6 +89,10 @@ class History:
         self.asked = [one for one, source in loaded if source and not source.is_bridge]
         loaded.sort(key=lambda pair: (pair[0].measured_at, pair[0].record.at), reverse=True)
         return [source for _, source in loaded if source]
+
+    def name_of(self, one: Transaction) -> str:
+        """The id of its first statement, since `ledger show` lists no verdicts."""
+        return rows[0].id if (rows := self.statements.get(one.id)) else one.id
 
     def _verify(self) -> None:
         try:
@@ -100,9 +104,9 @@ class History:
 
     def _is_in_effect(self, one: Transaction, finished: dict[str, Transaction], database: Database) -> bool:
         if undo := finished.get(one.id):
-            problem = f"{one.id} has been undone already, by {undo.id}"
+            problem = f"{self.name_of(one)} has been undone already, by {undo.id}"
         elif not _has_committed(one, database):
-            problem = f"{one.id} did not commit"
+            problem = f"{self.name_of(one)} did not commit"
         else:
             return True
         if self._target.records:
@@ -120,7 +124,7 @@ class History:
 
     def _take(self, rows: Iterable[object], ids: set[str]) -> None:
         for row in rows:
-            if isinstance(row, StatementRow) and row.verdict in ids and row.outcome != "rolled_back" and row.tables:
+            if isinstance(row, StatementRow) and row.verdict in ids and _may_have_written(row):
                 self.statements[row.verdict].append(row)
 
     def _source(self, one: Transaction, allow_incomplete: bool) -> Source | None:
@@ -132,14 +136,14 @@ class History:
             self._tolerate(str(error), allow_incomplete)
             return None
         for name, gap in kept.rows.gaps.items():
-            self._tolerate(f"the rows of {one.id} are incomplete in {name}: {gap}", allow_incomplete)
+            self._tolerate(f"the rows of {self.name_of(one)} are incomplete in {name}: {gap}", allow_incomplete)
         for table in kept.rows.tables:
             if table.gap:  # half of an update would pass for an insert, and be deleted
                 delta = one.record.delta.get(table.full_name, {}) if isinstance(one.record, Verdict) else {}
                 is_plain = [operation for operation, count in delta.items() if count] in (["insert"], ["delete"])
                 table.pairs = [pair for pair in table.pairs if is_plain or None not in pair]
         if isinstance(one.record, Verdict) and one.record.changes:
-            self.notes.append(f"The schema changes of {one.id} stay: {'; '.join(one.record.changes)}.")
+            self.notes.append(f"The schema changes of {self.name_of(one)} stay: {'; '.join(one.record.changes)}.")
         self.masks = combined(self.masks, kept.masks)
         statements = self.statements.get(one.id, ())
         named = {*facts_of(one).get("named", ()), *(table for row in statements for table in row.tables)}
@@ -169,6 +173,11 @@ class History:
                     targets = store.find(self.state_dir, undone)
                     if all(isinstance(one.record, Verdict) and one.record.at > self._since for one in targets):
                         yield [*targets, undo]
+
+
+def _may_have_written(row: StatementRow) -> bool:
+    """One that names no table can still call a function that writes."""
+    return row.outcome != "rolled_back" and (bool(row.tables) or row.tag.startswith(("SELECT", "CALL", "DO")))
 
 
 def _finished(undos: Sequence[Transaction]) -> dict[str, Transaction]:

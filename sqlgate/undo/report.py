@@ -60,7 +60,7 @@ class Report:
             if facts := facts_of(one):
                 summaries.append(Summary(one.id, time, facts["operator"], [f"undo {' '.join(facts['undoes'])}"]))
             else:
-                summaries.append(Summary(rows[0].id if rows else one.id, time, one.agent, [row.sql for row in rows]))
+                summaries.append(Summary(self.history.name_of(one), time, one.agent, [row.sql for row in rows]))
         return summaries
 
     def notes(self) -> list[str]:

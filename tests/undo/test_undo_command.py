@@ -13,6 +13,7 @@ undo = { search = "1m" }
 
 [agents.b]
 tables = { "public.*" = ["select", "insert", "update", "delete", "truncate"] }
+functions = ["blank_ticket"]
 undo = { search = "1m" }
 
 [agents.unkept]
@@ -61,7 +62,7 @@ def test_a_cascade_is_previewed_undone_recorded_and_redone(gate, contents):
     assert (event["id"], event["agent"], event["facts"]["operator"]) == (done.split()[-1], "a", "dana")
     assert event["facts"]["delta"]["public.order_items"] == {"insert": 12}
     again = gate.result("undo", record, "--commit")
-    assert (again.exit_code, f"undone already, by {event['id']}" in again.stderr) == (1, True)
+    assert (again.exit_code, f"{record} has been undone already, by {event['id']}" in again.stderr) == (1, True)
 
     redone = gate.output("undo", event["id"], "--commit")
     assert contents(*tables) == after
@@ -211,3 +212,12 @@ def test_another_url_supplies_a_right_but_not_another_database(gate, module_shop
 def test_a_wrong_target_is_explained(gate, arguments, said):
     done = gate.result("undo", *arguments, "--commit")
     assert (done.exit_code, said in done.stderr) == (2, True), done.output
+
+
+def test_a_write_by_a_function_is_listed_with_its_call(gate, module_shop):
+    module_shop.run(
+        "CREATE FUNCTION blank_ticket() RETURNS void LANGUAGE sql AS $$UPDATE tickets SET body = '' WHERE id = 9$$"
+    )
+    record = did(gate, "SELECT blank_ticket()", "b")
+    heading = gate.output("undo", record, "--commit").splitlines()[0]
+    assert heading.startswith(f"{record} ") and heading.endswith("SELECT blank_ticket()")

@@ -81,7 +81,7 @@ SCHEMA = [
     *[_table(table) for table in OPEN + STAGING + MASKED + FILTERED],
     *[_table(table, denied=True) for table in DENIED],
     *[f"ALTER TABLE {table} ADD PRIMARY KEY (id)" for table in (LISTED, SEARCHABLE)],
-    f"ALTER TABLE {LISTED} ALTER secret SET DEFAULT 'CANARY:{LISTED}.default'",
+    *[f"ALTER TABLE {table} ALTER secret SET DEFAULT 'CANARY:{table}.default'" for table in (LISTED, SEARCHABLE)],
     *[
         f"CREATE SEQUENCE {schema}.secrets_id_seq START 50 OWNED BY {schema}.secrets.id"
         for schema in ("public", "staging")
