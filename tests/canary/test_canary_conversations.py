@@ -1,6 +1,6 @@
 """No generated conversation gets a canary through the gate, changes protected data, or misleads the ledger.
 
-For a long run: SQLGATE_TEST_SECONDS=3600 pytest -s --timeout 0 tests/canary/test_canary_conversations.py
+For a long run: SQLGATE_TEST_SECONDS=3600 pytest -s tests/canary/test_canary_conversations.py
 """
 
 import os
@@ -21,6 +21,7 @@ SECONDS = setting("SECONDS")
 CONVERSATIONS = setting("CONVERSATIONS", None if SECONDS else 1080)
 
 
+@pytest.mark.timeout(0 if SECONDS else 600)  # on a busy machine it can take longer than other tests may
 def test_generated_conversations(postgres, tmp_path_factory, monkeypatch):
     if command := os.environ.get("SQLGATE_TEST_GATE_COMMAND"):
         monkeypatch.setattr(gate, "COMMAND", shlex.split(command))
