@@ -3,7 +3,7 @@
 import heapq
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -106,6 +106,12 @@ class Filter:
             and (not self.claims or _claims_of(record).items() >= set(self.claims))
         )
 
+    @property
+    def looks_at_rows(self) -> bool:
+        """Otherwise every row matches."""
+        asked = self.outcomes, self.rule, self.table, self.operation, self.text, self.column, self.row
+        return self.record is not None or any(asked)
+
     def matches(self, row: Row) -> bool:
         if isinstance(row, EventRow):
             return (
@@ -141,7 +147,7 @@ class ChainHistory:
     """The rows of one chain from a segment or a place on, or of just some of its lines from there."""
 
     def __init__(self, reader: ChainReader, start: int | Place, wanted: Filter, lines: Lines | None = None) -> None:
-        self._reader, self._wanted = reader, wanted
+        self._reader, self._wanted, self._looks_at_rows = reader, wanted, wanted.looks_at_rows
         self._lines = lines or self._reader.lines(start)
         self._outcomes = Outcomes(self._reader, start)
         if isinstance(start, Place):
@@ -171,7 +177,7 @@ class ChainHistory:
                 if record.at >= wanted.until and not reader.returns_before(wanted.until, segment):
                     break
                 on_segment()
-            if isinstance(record, Statement | Event) and wanted.admits(record):
+            if isinstance(record, (Statement, Event)) and wanted.admits(record):
                 details = reader.details(segment, record)
                 if isinstance(record, Statement):
                     yield from self._statement(record, details, hold)
@@ -180,17 +186,20 @@ class ChainHistory:
         if hold and not self._undecided:
             self._outcomes.forget(self._seq)
 
-    def _statement(self, statement: Statement, details: Details | None, hold: bool) -> Iterator[Row]:
+    def _statement(self, statement: Statement, details: Details | None, hold: bool) -> Iterable[Row]:
         fate = self._outcomes.of(statement)
         if hold and not fate.final:
             self._undecided.append((statement, details))
-            if len(self._undecided) > MAX_UNDECIDED:
-                yield from self._statement(*self._undecided.popleft(), hold=False)
+            is_full = len(self._undecided) > MAX_UNDECIDED
+            return self._statement(*self._undecided.popleft(), hold=False) if is_full else ()
+        chain = self._reader.chain
+        self._reader.rests_on(statement, (fate.result, fate.verdict, fate.end))
+        rows: Iterable[Row]
+        if statement.repeats or (details and details.repeats):
+            rows = (statement_row(chain, statement, its, fate, run) for run, its in each_run(statement, details))
         else:
-            self._reader.rests_on(statement, (fate.result, fate.verdict, fate.end))
-            runs = each_run(statement, details)
-            rows = (statement_row(self._reader.chain, statement, its, fate, run) for run, its in runs)
-            yield from filter(self._wanted.matches, rows)
+            rows = (statement_row(chain, statement, details, fate),)
+        return filter(self._wanted.matches, rows) if self._looks_at_rows else rows
 
 
 def _reader(layout: Layout, chain: str, proof: Proof | None) -> ChainReader:

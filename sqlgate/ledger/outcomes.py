@@ -1,15 +1,13 @@
 """Works out how a statement ended from the records that follow it.
 
-A second reader runs ahead, only as far as a question needs. What it passes goes in a temporary
-SQLite file, so a transaction that stays open over millions of records costs no memory.
+A second reader runs ahead, only as far as a question needs.
 """
 
-import sqlite3
 from dataclasses import dataclass
 from itertools import islice
 from typing import TypeVar
 
-from sqlgate.ledger.checkpoints import decode_record
+from sqlgate.ledger.read_ahead import ReadAhead
 from sqlgate.ledger.reader import ChainReader, Place
 from sqlgate.ledger.records import End, Event, Outcome, Record, Result, Statement, Verdict
 
@@ -17,8 +15,6 @@ _R = TypeVar("_R", bound=Record)
 _NEVER = 2**62
 _STRIDE = 500  # lines read ahead at a time
 _IRRELEVANT = (b'{"kind":"statement"', b'{"kind":"checkpoint"', b'{"kind":"copy"')
-_FIRST = "SELECT line FROM later WHERE key = ? AND seq > ? AND after < ? ORDER BY seq LIMIT 1"
-_LAST = "SELECT line FROM later WHERE key = ? AND seq > ? AND seq < ? ORDER BY seq DESC LIMIT 1"
 
 
 @dataclass(slots=True)
@@ -52,15 +48,14 @@ class Outcomes:
         self._reader = reader
         self._ahead = reader.lines(start)
         self._read_to = 0
-        self._index = sqlite3.connect("")
-        self._index.execute("CREATE TABLE later (key, seq, after, line, PRIMARY KEY (key, seq))")
+        self._index = ReadAhead()
 
     def close(self) -> None:
         self._ahead.close()
         self._index.close()
 
     def forget(self, before: int) -> None:
-        self._index.execute("DELETE FROM later WHERE seq < ?", (before,))
+        self._index.forget(before)
 
     def of(self, statement: Statement) -> Fate:
         outcome, result = statement.outcome, None
@@ -74,7 +69,7 @@ class Outcomes:
         if outcome == "rolled_back" or outcome == "held":
             return Fate(outcome, result=result, verdict=self._refusal(statement, (result or statement).seq))
         if outcome != "pending":
-            return Fate(outcome, result=result)
+            return Fate(outcome, True, result)
         fate = self.of_transaction(statement)
         fate.result = result
         return fate
@@ -113,22 +108,19 @@ class Outcomes:
             pass
 
     def _has_died(self, record: Statement | Verdict) -> bool:
-        return any(self._first(Event, key, record.seq) for key in (f"logout {record.connection}", "start"))
+        first = self._index.first
+        return bool(first(f"logout {record.connection}", record.seq) or first("start", record.seq))
 
     def _first(self, kind: type[_R], key: str, seq: int) -> _R | None:
-        """The first record under a key that follows and covers `seq`."""
-        return self._one(kind, _FIRST, (key, seq, seq))
+        record = self._index.first(key, seq)
+        return record if isinstance(record, kind) else None
 
     def _last(self, kind: type[_R], key: str, since: int, until: int) -> _R | None:
-        return self._one(kind, _LAST, (key, since, until))
-
-    def _one(self, kind: type[_R], query: str, arguments: tuple[object, ...]) -> _R | None:
-        row = self._index.execute(query, arguments).fetchone()
-        record = row and decode_record(row[0])
+        record = self._index.last(key, since, until)
         return record if isinstance(record, kind) else None
 
     def _read_ahead(self) -> bool:
-        has_read, rows = False, []
+        has_read = False
         for line in islice(self._ahead, _STRIDE):
             if line is None:
                 break
@@ -136,6 +128,5 @@ class Outcomes:
             if not text.startswith(_IRRELEVANT):
                 record = self._reader.decode(line)
                 if key := _key(record):
-                    rows.append((key, record.seq, record.after if isinstance(record, End) else 0, text))
-        self._index.executemany("INSERT OR REPLACE INTO later VALUES (?, ?, ?, ?)", rows)
+                    self._index.add(key, record, text)
         return has_read

@@ -2,6 +2,7 @@
 
 import re
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -71,7 +72,13 @@ Row = StatementRow | EventRow
 
 def timestamp(at: int) -> str:
     """Of fixed width, so that it sorts as text."""
-    return (EPOCH + at * MICROSECOND).isoformat(timespec="microseconds")[:-6] + "Z"
+    return _second(at // 1_000_000) % (at % 1_000_000)
+
+
+@lru_cache(maxsize=16)
+def _second(second: int) -> str:
+    """A format that takes the microseconds."""
+    return (EPOCH + timedelta(seconds=second)).isoformat()[:-6] + ".%06dZ"
 
 
 def event_row(chain: str, event: Event, details: Details | None) -> EventRow:
@@ -84,43 +91,54 @@ def statement_id(chain: str, seq: int, run: int = 0) -> str:
     return f"{chain}:{seq}.{run}" if run else f"{chain}:{seq}"
 
 
+def final_rule(statement: Statement, fate: Fate) -> tuple[str, str]:
+    """With its reason. A later record's replace the statement's own."""
+    rule, reason, verdict = statement.rule, statement.reason, fate.verdict
+    if verdict or fate.result or fate.end:
+        for later in (fate.result, verdict if verdict and not verdict.allowed else None, fate.end):
+            if later:
+                rule, reason = later.rule or rule, later.reason or reason
+    return rule, reason
+
+
+def exact_text(statement: Statement, details: Details | None) -> str:
+    """Without its values, if the details were pruned."""
+    return (details and details.sql) or statement.sql
+
+
 def statement_row(chain: str, statement: Statement, details: Details | None, fate: Fate, run: int = 0) -> StatementRow:
-    ended, verdict = fate.result or statement, fate.verdict
-    refusal = verdict if verdict and not verdict.allowed else None
-    rule, reason = statement.rule, statement.reason
-    for later in (fate.result, refusal, fate.end):
-        if later:
-            rule, reason = later.rule or rule, later.reason or reason
+    ended, verdict, (rule, reason) = fate.result or statement, fate.verdict, final_rule(statement, fate)
+    # In the order of the fields: keywords would double the cost of an export's rows.
     row = StatementRow(
-        id=statement_id(chain, statement.seq, run),
-        time=timestamp(statement.at),
-        agent=statement.agent,
-        connection=statement.connection,
-        transaction=statement.transaction,
-        outcome=fate.outcome,
-        rule=rule,
-        reason=reason,
-        sqlstate=ended.sqlstate,
-        sql=(details and details.sql) or statement.sql,
-        normalized=statement.sql,
-        parameters=decoded_parameters(details.bound, details.types) if details else [],
-        tables=statement.tables,
-        rows=ended.rows,
-        bytes=ended.size,
-        tag=ended.tag,
-        micros=ended.micros,
-        policy=statement.policy,
-        risk=min(round(sum((statement.risk or {}).values()), 2), 1.0),
-        risk_factors=statement.risk or {},
-        found=ended.found or {},
-        claims=statement.claims or {},
-        notes=_notes(details) if details else {},
-        shadow=ended.shadow or (verdict.shadow if verdict else ""),
+        statement_id(chain, statement.seq, run),
+        timestamp(statement.at),
+        statement.agent,
+        statement.connection,
+        statement.transaction,
+        fate.outcome,
+        rule,
+        reason,
+        ended.sqlstate,
+        exact_text(statement, details),
+        statement.sql,
+        decoded_parameters(details.bound, details.types) if details and details.bound else [],
+        statement.tables,
+        ended.rows,
+        ended.size,
+        ended.tag,
+        ended.micros,
+        statement.policy,
+        min(round(sum(statement.risk.values()), 2), 1.0) if statement.risk else 0,
+        statement.risk or {},
+        ended.found or {},
+        _notes(details) if details and (details.content or "/*" in details.sql) else {},
+        ended.shadow or (verdict.shadow if verdict else ""),
+        statement.columns_read or {},
+        statement.columns_written or {},
+        statement.claims or {},
     )
     if statement.tables and statement.columns_read is None:  # recorded by a version that kept no columns
         row.columns_read = row.columns_written = None
-    else:
-        row.columns_read, row.columns_written = statement.columns_read or {}, statement.columns_written or {}
     if verdict:
         row.verdict, row.delta, row.changes = f"{chain}:{verdict.seq}", verdict.delta, verdict.changes
         row.pre, row.post, row.xid, row.grant = verdict.pre, verdict.post, verdict.xid, verdict.grant

@@ -32,6 +32,10 @@ class _Window:
             self._total -= self._amounts.pop(heapq.heappop(self._buckets))
         return self._total
 
+    def surely_has_room(self, bucket: int, amount: int, most: int) -> bool:
+        """Without a look at what has expired, which can wait for the next bucket."""
+        return self._last in (0, bucket) and self._total + amount <= most
+
     def book(self, bucket: int, amount: int) -> None:
         if bucket not in self._amounts:
             heapq.heappush(self._buckets, bucket)
@@ -56,7 +60,10 @@ class Shares:
         """With the time of its last use, oldest first."""
 
     def of(self, agent: Agent, claims: Claims, now: float) -> Spending:
-        shares, share = self._by_share, share_of(agent, claims)
+        shares, share = self._by_share, share_of(agent, claims) if agent.budgets.per else ""
+        if len(shares) == 1 and share in shares:
+            shares[share] = (spending := shares[share][0]), now
+            return spending
         spending = shares.pop(share)[0] if share in shares else no_spending()
         while shares and next(iter(shares.values()))[1] < now - 2 * agent.budgets.window:
             shares.popitem(last=False)
@@ -77,30 +84,39 @@ class RecordedAccounts:
         self._spending, self._agent, self._started, self._recorded = spending, agent, started, recorded or {}
 
     def check(self, amounts: Mapping[Limit, int], now: float) -> Refusal | None:
+        recorded, window = self._recorded, None
         for limit, amount in amounts.items():
-            window = window_of(limit, self._agent)
-            expired = horizon(window, now)
-            spent = self._spending[limit.quantity, limit.table].spent_between(expired, latest_bucket(window, now))
-            if (self._recorded.get("budget"), self._recorded.get("window")) == (budget_key(*limit[::2]), window):
+            if window != (window := window_of(limit, self._agent)):
+                expired, latest = horizon(window, now), latest_bucket(window, now)
+            spent = self._spending[limit.quantity, limit.table].spent_between(expired, latest)
+            if recorded and (recorded.get("budget"), recorded.get("window")) == (budget_key(*limit[::2]), window):
                 # Of a sum, the record says only which limit it was over.
-                least = self._recorded["over"] - amount + 1 if "over" in self._recorded else self._recorded["spent"]
-                spent = max(spent, least)
-            elif bucket_end(window, self._started) <= expired:
+                spent = max(spent, recorded["over"] - amount + 1 if "over" in recorded else recorded["spent"])
+            elif spent + amount <= limit.amount or bucket_end(window, self._started) <= expired:
                 continue
             if amount and spent + amount > limit.amount:
                 return over_budget(limit, amount, spent, window)
         return None
 
     def book(self, amounts: Mapping[Limit, int]) -> None:
+        window = None
         for limit, amount in amounts.items():
             if limit.amount != UNLIMITED:
-                bucket = bucket_end(window_of(limit, self._agent), self._started)
+                if window != (window := window_of(limit, self._agent)):
+                    bucket = bucket_end(window, self._started)
                 self._spending[limit.quantity, limit.table].book(bucket, amount)
 
     def spend_on_read(
         self, limits: Sequence[Limit], rows: int, size: int, now: float, rows_before: int = 0, size_before: int = 0
     ) -> Refusal | None:
-        amounts = read_usage(limits, rows, size)
-        if (refusal := self.check(amounts, now)) is None:
-            self.book(amounts)
-        return refusal
+        amounts, bucket = read_usage(limits, rows, size), bucket_end(self._agent.budgets.window, self._started)
+        windows = [(self._spending[limit[::2]], amount, limit.amount) for limit, amount in amounts.items()]
+        for window, amount, most in windows:
+            if self._recorded or not window.surely_has_room(bucket, amount, most):
+                if refusal := self.check(amounts, now):
+                    return refusal
+                break
+        for window, amount, most in windows:
+            if most != UNLIMITED:
+                window.book(bucket, amount)
+        return None

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from sqlgate.admission.authorize import Exposure, authorize
@@ -19,9 +20,10 @@ from sqlgate.policy.model import Agent
 from sqlgate.replay.accounts import RecordedAccounts, Shares
 
 _OF_THE_STATEMENT: Final = ("mutating", "critical", "missing_where", "sensitive_table")
+_UNEXPOSED: Final = Exposure.NONE
 
 
-class Run(NamedTuple):
+class Run(Struct, frozen=True, gc=False):
     """What is known of one run of a statement."""
 
     started: float
@@ -46,11 +48,13 @@ class Run(NamedTuple):
         return is_over and self.rule != "risk" and not self.rule.startswith("review.")
 
 
-class RecordedHistory(NamedTuple):
+class RecordedHistory(Struct, frozen=True, gc=False):
     factors: Mapping[str, float]
 
     def assess(self, admission: Admission, effects: Effects, injection: bool) -> Risk:
         """The statement's own factors under this policy, and those of the agent's history as recorded."""
+        if not self.factors:
+            return effects.risk
         past = {name: weight for name, weight in self.factors.items() if name not in _OF_THE_STATEMENT}
         return Risk(0.0, effects.risk.factors | past).plus() if past else effects.risk
 
@@ -67,7 +71,7 @@ class OtherPolicy:
         agent = statement.stamp.judge.agent
         accounts = self._accounts(name, agent, statement.stamp.claims, run.started, run.facts)
         is_read_only = run.rule == "injection" and agent.scan.injection == "read_only"
-        exposure, history = Exposure.READ_ONLY if is_read_only else Exposure.NONE, RecordedHistory(run.risk)
+        exposure, history = Exposure.READ_ONLY if is_read_only else _UNEXPOSED, RecordedHistory(run.risk)
         verdict = authorize(statement, run.started, history, accounts, exposure, named, run.was_approved(then))
         if isinstance(verdict, Permit) and verdict.charges:
             accounts.book(verdict.charges)
@@ -76,6 +80,8 @@ class OtherPolicy:
     def result(self, name: str, permit: Permit, run: Run) -> Refusal | None:
         """Its notices, the rows that were sent, and then those that a limit kept back."""
         effects, stamp = permit.effects, permit.statement.stamp
+        if not (run.reports or run.rows or run.size or run.facts):
+            return None
         accounts = self._accounts(name, stamp.judge.agent, stamp.claims, run.started, None)
         if run.reports:  # those past a limit would only be withheld
             accounts.spend_on_read(effects.budgets, *run.reports, run.ended)

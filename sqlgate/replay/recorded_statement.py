@@ -33,10 +33,11 @@ def admit(stamp: Stamp, entry: StatementEntry) -> tuple[Statement, Statement | N
         own = own.stored()
     declared = bytes.fromhex(hints["declared_types"]) if "declared_types" in hints else details.types
     statement = Statement(own.sql, own.admission, stamp, 0.0, declared, details.bound, details.types, own.is_stored)
-    named = named_by(statement, entry.runs)
+    named = named_by(statement, entry.runs) if entry.notes else None
     try:
-        for each in filter(None, (statement, named)):
-            check_input(each)
+        check_input(statement)
+        if named:
+            check_input(named)
     except ProtocolViolation as error:  # the server refused it
         raise Refusal("syntax", str(error)) from None
     return statement, named
@@ -51,8 +52,8 @@ def run_of(entry: StatementEntry, granted_rows: int) -> Run:
         ending.rows,
         ending.size,
         *entry.earlier,
-        reports=ending.reports,
-        granted_rows=granted_rows,
-        rule=ending.rule or entry.record.rule,
-        facts=ending.facts,
+        ending.reports,
+        granted_rows,
+        ending.rule or entry.record.rule,
+        ending.facts,
     )

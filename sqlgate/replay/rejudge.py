@@ -1,19 +1,22 @@
 """Judges recorded traffic under another policy. The agents are taken to send what they sent."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Final
+from typing import Any, Final, NamedTuple
+
+from msgspec import json, structs
 
 from sqlgate.admission.authorize import ALWAYS_POSSIBLE, too_risky
-from sqlgate.admission.permit import Permit, Statement
+from sqlgate.admission.permit import Permit, Stamp, Statement
 from sqlgate.admission.verdict import Admission
 from sqlgate.errors import Refusal, SqlgateError
 from sqlgate.integrity.commit import Circumstances
+from sqlgate.integrity.delta import Delta
 from sqlgate.integrity.results import rows_granted
 from sqlgate.integrity.verdicts import is_over_budget
 from sqlgate.ledger.records import End, Event
-from sqlgate.policy.model import Policy
+from sqlgate.policy.model import Agent, Policy
 from sqlgate.replay.causes import (
     NOT_REPLAYED,
     PRUNED,
@@ -35,18 +38,33 @@ from sqlgate.sql.facts import Kind
 from sqlgate.store.grants import Allowance
 
 _MAX_TOKENS: Final = 50_000
+_COMMIT: Final = Kind.COMMIT  # an enum's members are slow to look up
+_MAX_DELTAS: Final = 256
 _NEVER_RAN: Final = Ruling("unknown", "allowed", "it would be admitted, but it was never run or measured")
 _TEXT_CUT: Final = Ruling("unknown", reason="only the start of its text was kept")
 _CUT_SHORT: Final = Ruling("unknown", "allowed", "it was stopped at a limit, so its full size was never measured")
 _NO_ROWS: Final = Ruling("unknown", reason="a check, a sum or `undo.required` asks what the ledger does not tell")
 
 
+class _Session(NamedTuple):
+    context: RecordedContext
+    agent: Agent
+    """Under the other policy."""
+    stamps: dict[str | None, Stamp]
+    """By the search path of a portal that has its own."""
+
+
 class Rejudge:
     def __init__(self, state_dir: Path, policy: Policy, wanted: Selection) -> None:
         self._state_dir, self._policy, self._wanted = state_dir, policy, wanted
         self._contexts = RecordedContexts()
+        self._looks_at_rows = wanted.looks_at_rows
+        self._sessions: dict[tuple[str, str, str], _Session | Ruling] = {}
+        """By chain, connection and the policy of that time. Any event may change them."""
+        self._deltas: dict[bytes, Delta | None] = {}
         self._other = OtherPolicy()
-        self._waiting: Spool[Rejudged] = Spool()
+        self._waiting: Spool[tuple[Any, ...]] = Spool()
+        """The fields of each `Rejudged`, which pickle several times as fast as it does."""
         self._open: dict[str, Transaction] = {}
         self._granted: dict[str, str] = {}
         """By connection, the grant that its current read spent."""
@@ -78,6 +96,8 @@ class Rejudge:
 
     def _event(self, entry: EventEntry) -> Iterator[Rejudged]:
         record = entry.record
+        if isinstance(record, Event):
+            self._sessions.clear()
         for connection in self._contexts.note(entry):
             self._granted.pop(connection, None)
             yield from self._close(connection)
@@ -96,10 +116,12 @@ class Rejudge:
         elif isinstance(record, End) and (open_ := self._open.get(record.connection)):
             yield from self._settle(record.connection, open_, record.after)
 
-    def _enter(self, connection: str, number: int) -> Iterator[Rejudged]:
-        if connection in self._open and (self._open[connection].number != number or not number):
-            yield from self._close(connection)
-        self._open.setdefault(connection, Transaction(number))
+    def _enter(self, connection: str, number: int) -> Iterable[Rejudged]:
+        earlier = self._open.get(connection)
+        if earlier and number and earlier.number == number:
+            return ()
+        self._open[connection] = Transaction(number)
+        return self._settle(connection, earlier, 0) if earlier and earlier.waiting else ()
 
     def _close(self, connection: str) -> Iterator[Rejudged]:
         if (transaction := self._open.pop(connection, None)) and transaction.waiting:
@@ -111,9 +133,9 @@ class Rejudge:
             ruling, transaction.refused = self._rule_on(*transaction.refused, transaction), None
             if ruling and ruling.outcome == "unknown":
                 transaction.doubt = transaction.doubt or ruling
-        for rejudged in self._waiting.items(connection, after):
+        for fields in self._waiting.items(connection, after):
             transaction.waiting -= 1
-            yield rejudged.under(ruling if after else transaction.broken or ruling or transaction.doubt)
+            yield Rejudged(*fields).under(ruling if after else transaction.broken or ruling or transaction.doubt)
         self._waiting.drop(connection, after)
 
     def _statement(self, entry: StatementEntry) -> Iterator[Rejudged]:
@@ -121,13 +143,13 @@ class Rejudge:
         yield from self._enter(record.connection, record.transaction)
         transaction = self._open[record.connection]
         ruling, admission = self._rule_on_statement(entry, transaction)
-        if entry.runs is None and entry.ending.tag:  # or it covers the cursor's later fetches
+        if self._granted and entry.runs is None and entry.ending.tag:  # or it covers the cursor's later fetches
             self._granted.pop(record.connection, None)
         kind = admission and admission.kind
-        if admission and entry.succeeded:
+        if admission and entry.succeeded and not admission.plain:
             transaction.follow(admission, record.seq)
-        transaction.asked_to_commit = kind is Kind.COMMIT
-        waits = entry.ending.outcome == "pending" or (kind is Kind.COMMIT and transaction.refused is not None)
+        transaction.asked_to_commit = is_commit = kind is _COMMIT
+        waits = entry.ending.outcome == "pending" or (is_commit and transaction.refused is not None)
         if ruling and ruling.outcome == "unknown":
             transaction.doubt = Ruling("unknown", reason=f"it depends on {entry.row.id}, whose outcome is unknown")
         elif ruling and entry.succeeded and not transaction.broken:
@@ -136,34 +158,32 @@ class Rejudge:
             transaction.broken = Ruling("unknown" if transaction.savepoints else "rolled_back", ruling.rule, reason)
         elif not ruling and transaction.broken and entry.succeeded and kind not in ALWAYS_POSSIBLE:
             ruling = transaction.broken if transaction.savepoints else transaction.broken._replace(outcome="failed")
-        if entry.is_among(self._wanted):
-            row = entry.row
-            names = row.id, row.time, row.agent, row.connection, row.transaction, row.sql
-            rejudged = Rejudged(*names, row.outcome, row.rule, row.outcome, row.rule)
+        if entry.is_among(self._wanted) if self._looks_at_rows else self._wanted.admits(record):
+            rejudged = Rejudged.of(entry)
             if waits and not ruling:
                 transaction.waiting += 1
-                self._waiting.put(record.connection, record.seq, rejudged)
+                self._waiting.put(record.connection, record.seq, structs.astuple(rejudged))
             else:
-                yield rejudged.under(ruling)
+                yield rejudged.under(ruling) if ruling else rejudged
 
     def _rule_on_statement(
         self, entry: StatementEntry, transaction: Transaction
     ) -> tuple[Ruling | None, Admission | None]:
         """No ruling means that it ends as it did, or as its transaction does."""
-        context, details, ending = self._contexts.of(entry.chain, entry.record), entry.details, entry.ending
-        if context is None or details is None:
+        ending, key = entry.ending, (entry.chain, entry.record.connection, entry.record.policy)
+        if entry.details is None:
             return PRUNED, None
-        if entry.is_cut:
+        if (session := self._sessions.get(key)) is None:
+            session = self._sessions[key] = self._session(entry)
+        if entry.is_cut and session is not PRUNED:
             return _TEXT_CUT, None
-        if (agent := self._contexts.agent(self._policy, context.login.principal)) is None:
-            return Ruling("denied", "login", f'agent "{entry.record.agent}" is not in the policy'), None
-        if missing := context.login.claims.missing(agent.claims):
-            return Ruling("denied", "login", f'the credential lacks the claim "{missing[0]}"'), None
-        self.not_replayed.update(
-            f"agents.{entry.record.agent}.{key}" for key, get in NOT_REPLAYED if get(agent) != get(context.agent)
-        )
+        if isinstance(session, Ruling):
+            return session, None
+        context, agent, stamps = session
         try:
-            statement, named = admit(self._contexts.stamp(agent, context, entry), entry)
+            if (stamp := stamps.get(path := entry.hints.get("search_path"))) is None:
+                stamp = stamps[path] = self._contexts.stamp(agent, context, entry)
+            statement, named = admit(stamp, entry)
             ruling = self._when_running(entry, context, statement, named, transaction)
         except Refusal as refusal:
             ruling, statement = Ruling.of(refusal, "denied"), None
@@ -185,6 +205,18 @@ class Rejudge:
             return lifted, admission
         return unless_changed(ending.rule, context.agent, agent, lifted), admission
 
+    def _session(self, entry: StatementEntry) -> _Session | Ruling:
+        if (context := self._contexts.of(entry.chain, entry.record)) is None:
+            return PRUNED
+        if (agent := self._contexts.agent(self._policy, context.login.principal)) is None:
+            return Ruling("denied", "login", f'agent "{entry.record.agent}" is not in the policy')
+        if missing := context.login.claims.missing(agent.claims):
+            return Ruling("denied", "login", f'the credential lacks the claim "{missing[0]}"')
+        self.not_replayed.update(
+            f"agents.{entry.record.agent}.{key}" for key, get in NOT_REPLAYED if get(agent) != get(context.agent)
+        )
+        return _Session(context, agent, {})
+
     def _when_running(
         self,
         entry: StatementEntry,
@@ -195,7 +227,8 @@ class Rejudge:
     ) -> Ruling | None:
         if transaction.broken or not entry.was_executed:
             return None
-        name, token = entry.record.agent, self._tokens.get(self._granted.get(entry.record.connection, ""))
+        name, grant = entry.record.agent, self._granted.get(entry.record.connection)
+        token = self._tokens.get(grant) if grant else None
         run = run_of(
             entry, rows_granted(token, (named or statement).admission.effects, context.catalog) if token else 0
         )
@@ -229,10 +262,19 @@ class Rejudge:
         else:
             transaction.refused = measured, context
 
+    def _shared_delta(self, measured: VerdictEntry) -> Delta | None:
+        """Most recur, and what gate 2 works out from a delta is cached by its identity."""
+        if len(self._deltas) > _MAX_DELTAS:
+            self._deltas.clear()
+        key = json.encode((measured.details, measured.record.changes))
+        if key not in self._deltas:
+            self._deltas[key] = measured.delta
+        return self._deltas[key]
+
     def _rule_on(
         self, measured: VerdictEntry, context: RecordedContext | None, transaction: Transaction
     ) -> Ruling | None:
-        verdict, delta, rows = measured.record, measured.delta, measured.row_facts
+        verdict, delta, rows = measured.record, self._shared_delta(measured), measured.row_facts
         if context is None or delta is None:
             return PRUNED
         agent = self._contexts.agent(self._policy, context.login.principal)

@@ -14,5 +14,5 @@ class Selection(Filter):
     transaction: int | None = None
 
     def admits(self, record: Statement | Event) -> bool:
-        own = getattr(record, "transaction", self.transaction)
-        return super().admits(record) and self.transaction in (None, own)
+        number = self.transaction
+        return Filter.admits(self, record) and (number is None or getattr(record, "transaction", number) == number)

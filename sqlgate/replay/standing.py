@@ -1,14 +1,13 @@
 """Where a statement, and a transaction under way, stand under the other policy."""
 
-from dataclasses import dataclass, field
-
 from msgspec import Struct, structs
 
 from sqlgate.admission.risk import Risk
 from sqlgate.admission.verdict import Admission
+from sqlgate.ledger.rows import exact_text, final_rule, statement_id, timestamp
 from sqlgate.replay.causes import Ruling
 from sqlgate.replay.recorded_context import RecordedContext
-from sqlgate.replay.stream import VerdictEntry
+from sqlgate.replay.stream import StatementEntry, VerdictEntry
 from sqlgate.sql.facts import Kind
 
 
@@ -25,6 +24,14 @@ class Rejudged(Struct):
     would_rule: str
     reason: str = ""
 
+    @classmethod
+    def of(cls, entry: StatementEntry) -> "Rejudged":
+        """Ending as it did."""
+        record, outcome = entry.record, entry.fate.outcome
+        name, sql = statement_id(entry.chain, record.seq, entry.run), exact_text(record, entry.details)
+        rule, time = final_rule(record, entry.fate)[0], timestamp(record.at)
+        return cls(name, time, record.agent, record.connection, record.transaction, sql, outcome, rule, outcome, rule)
+
     @property
     def differs(self) -> bool:
         return self.would != self.outcome
@@ -35,12 +42,11 @@ class Rejudged(Struct):
         return structs.replace(self, would=ruling.outcome, would_rule=ruling.rule, reason=ruling.reason)
 
 
-@dataclass
-class Transaction:
+class Transaction(Struct):
     number: int
     by_agent: bool = False
     asked_to_commit: bool = False
-    savepoints: dict[str | None, tuple[int, Risk | None]] = field(default_factory=dict)
+    savepoints: dict[str | None, tuple[int, Risk | None]] = {}
     risk: Risk | None = None
     """That of its riskiest write."""
     broken_at: int = 0

@@ -4,7 +4,7 @@ import heapq
 import itertools
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Final
@@ -39,6 +39,14 @@ class StatementEntry:
     """The rows and bytes that its cursor or portal had already returned."""
     resumes: bool = False
     """It only fetches more from a suspended portal."""
+    ending: Statement | Result = field(init=False)
+    succeeded: bool = field(init=False)
+    notes: dict[str, Any] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.ending = ending = self.fate.result or self.record
+        self.succeeded = ending.outcome in ("read", "pending")
+        self.notes = (self.details.content if self.details else None) or {}
 
     @cached_property
     def row(self) -> StatementRow:
@@ -48,34 +56,25 @@ class StatementEntry:
         return wanted.admits(self.record) and wanted.matches(self.row)
 
     @property
-    def ending(self) -> Statement | Result:
-        return self.fate.result or self.record
-
-    @property
-    def succeeded(self) -> bool:
-        return self.ending.outcome in ("read", "pending")
-
-    @property
     def was_executed(self) -> bool:
         """False if it failed at Parse or Bind, before the gate looked at the clock or spent its rate."""
-        content = self.details and self.details.content
-        return bool((content or {}).get("ran", True)) and self.ending.rule != "syntax"
+        return bool(self.notes.get("ran", True)) and self.ending.rule != "syntax"
 
     @property
     def is_cut(self) -> bool:
         """It came in a flood of refusals, so only the start of its text was kept."""
-        return bool(self.details and "cut" in (self.details.content or {}))
+        return "cut" in self.notes
 
     @property
     def hints(self) -> dict[str, Any]:
         """What judging it again takes, and its text does not tell."""
-        hints: dict[str, Any] = (self.details.content or {}).get("replay", {}) if self.details else {}
+        hints: dict[str, Any] = self.notes.get("replay", {})
         return hints
 
     @property
     def runs(self) -> str | None:
         """The text of what an EXECUTE or a FETCH named."""
-        runs: str | None = (self.details.content or {}).get("runs") if self.details else None
+        runs: str | None = self.notes.get("runs")
         return runs
 
 
@@ -154,6 +153,8 @@ def _chain(reader: ChainReader, first: int, on_segment: OnSegment) -> Iterator[E
             if isinstance(record, Statement):
                 if (fate := outcomes.of(record)).result:
                     running[record.seq] = StatementEntry(reader.chain, record, details, fate)
+                elif not (record.repeats or (details and details.repeats)):
+                    yield totals.added(StatementEntry(reader.chain, record, details, fate))
                 else:
                     for run, its in each_run(record, details):
                         yield totals.added(StatementEntry(reader.chain, record, its, fate, run))
@@ -162,7 +163,7 @@ def _chain(reader: ChainReader, first: int, on_segment: OnSegment) -> Iterator[E
             elif isinstance(record, Verdict):
                 outcome = outcomes.of_transaction(record).outcome if record.allowed else "rolled_back"
                 yield VerdictEntry(reader.chain, record, details, outcome)
-            elif isinstance(record, Event | End | CopyData):
+            elif isinstance(record, (Event, End, CopyData)):
                 yield EventEntry(reader.chain, record, details)
 
 
@@ -178,6 +179,8 @@ class _Totals:
         ending, connection = entry.ending, entry.record.connection
         is_fetch = entry.runs is not None and entry.record.sql.upper().startswith(("FETCH", "MOVE"))
         is_declare = ending.tag == "DECLARE CURSOR"
+        if ending.tag and not (is_fetch or self._open):
+            return entry
         if is_fetch or is_declare:  # a cursor can outlive its transaction
             key = connection, 0, hash(entry.runs if is_fetch else entry.details.sql)
         else:

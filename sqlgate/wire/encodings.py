@@ -5,6 +5,7 @@ can hide a quote or a backslash inside a character, and are refused.
 """
 
 import re
+from functools import lru_cache
 from typing import Final
 
 _CODECS: Final = {
@@ -17,6 +18,7 @@ _CODECS: Final = {
 }
 
 
+@lru_cache(maxsize=64)
 def codec_of(encoding: str) -> str | None:
     """Python's name for a Postgres encoding, in any spelling that Postgres accepts."""
     return _CODECS.get(re.sub("[^a-z0-9]", "", encoding.lower()))
