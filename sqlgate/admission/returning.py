@@ -54,7 +54,7 @@ def hidden_returning(calls: Calls, tree: Node, end: int, effects: Effects) -> tu
     use, table = next(each for each in calls.relations if each[0].node is statement["relation"])
     privileges = Privileges(catalog, agent.database_role or catalog.defined.role)
     has_row_security = privileges.meets_row_security(table)
-    if not (_is_ordinary(table, catalog) and privileges.may_select(table)) or _is_shadowed(use.alias, use, facts):
+    if not (is_ordinary_table(table, catalog) and privileges.may_select(table)) or _is_shadowed(use.alias, use, facts):
         return None
     if has_row_security and not _reads_target(use, table):  # reading a row brings in the policies for SELECT
         return None
@@ -75,7 +75,7 @@ def hidden_returning(calls: Calls, tree: Node, end: int, effects: Effects) -> tu
     return edit, replace(effects, hides_rows=not returned(statement), returning=returning)
 
 
-def _is_ordinary(table: Relation, catalog: Catalog) -> bool:
+def is_ordinary_table(table: Relation, catalog: Catalog) -> bool:
     has_rules = any(part.startswith("rule ") for _, part, _, _ in catalog.entry(table.oid).parts)
     return not (has_rules or table.temporary or table.is_system) and all(
         each.kind in "rp"
@@ -120,7 +120,7 @@ def _conditions_of(kind: Type) -> Iterable[str]:
 
 
 def _version(row: str, conditions: list[str] | None) -> str:
-    """See `rows.trail.version_in`."""
+    """See `rows.trail.versions_in`."""
     text = f", CASE WHEN {' AND '.join(conditions)} THEN {row}.* END" if conditions else ""
     return f"pg_catalog.left(pg_catalog.concat({row}.tableoid, ' ', {row}.ctid, ' '{text}), {MAX_RETURNED})"
 

@@ -556,6 +556,11 @@ class Catalog:
     def permission_digest(self) -> str:
         return self._kept_digests()[1].text
 
+    @property
+    def digests(self) -> tuple[str, str]:
+        schema, permissions = self._kept_digests()
+        return schema.text, permissions.text
+
     def _kept_digests(self) -> tuple[Digest, Digest]:
         if self._digests is None:
             schema, permissions = _members(self.entries)

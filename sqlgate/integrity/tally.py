@@ -1,8 +1,10 @@
 """One transaction's measurements: from readings of the counters to its delta."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Final, NamedTuple
+
+from msgspec import Struct, field
 
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.verdict import Destruction, Effects, Limit
@@ -11,12 +13,15 @@ from sqlgate.catalog.model import FIRST_USER_OID, Catalog
 from sqlgate.errors import Refusal
 from sqlgate.integrity import storage
 from sqlgate.integrity.delta import NO_CHANGE, NONE, Delta, Ran, Table, corrected
+from sqlgate.integrity.forecast import forecast
 from sqlgate.integrity.snapshot import Counts, Reading, Row, counters_of, reading_of, uncounted_of
 from sqlgate.integrity.verdicts import judge_filtered, unmeasurable
 
 Counters = frozenset[tuple[int, Counts]]
 Tags = tuple[tuple[tuple[Effects, bytes], int], ...]
 """Statements that ran, their command tags, and how often."""
+Outcome = tuple[Delta, Counters]
+_Key = tuple[Delta, Counters, bytes | None, Tags]
 _MAX_CACHED: Final = 64
 
 
@@ -42,8 +47,7 @@ class Mark(NamedTuple):
     copied: Mapping[Limit, int]
 
 
-@dataclass(slots=True)
-class Tally:
+class Tally(Struct, eq=False):
     before: Catalog
     needs_baseline: bool
     """The counters may hold rows that are not this transaction's, or that it has rolled back."""
@@ -138,14 +142,19 @@ class Tally:
         self.is_ordinary &= not self.started
         self.baseline, self.unmeasured, self.last_measured = None, False, None
 
-    def advance_by_cache(self, cache: "DeltaCache", reading: Reading, tags: Tags) -> bool:
-        """False, with nothing changed, if the reading is not that of an ordinary transaction."""
-        may_cache = self.is_ordinary and not (self.is_mixed and any(effects.overcounts for (effects, _), _ in tags))
-        outcome = cache[self.delta, self.counters, reading.counters, tags] if may_cache else None
-        if outcome:
-            (self.delta, self.counters), self.xid, self.measured_at = outcome, reading.xid, reading.at
-            self.unmeasured, self.last_measured = False, None
-        return outcome is not None
+    def cached_outcome(self, cache: "DeltaCache", reading: Reading | None, tags: Tags) -> Outcome | None:
+        """Where a reading would take it or, with none, an exact tag. None unless the transaction is ordinary."""
+        for (effects, _), _ in tags:
+            if self.is_mixed and effects.overcounts:
+                return None
+        text = reading.counters if reading else None
+        return cache[self.delta, self.counters, text, tags] if self.is_ordinary else None
+
+    def take(self, outcome: Outcome, reading: Reading | None) -> None:
+        """Without a reading it stays unmeasured, and the next one adds whatever the tag left out."""
+        self.delta, self.counters = outcome
+        if reading:
+            self.xid, self.measured_at, self.unmeasured, self.last_measured = reading.xid, reading.at, False, None
 
     def advance(self, reading: Reading, catalog: Catalog) -> Step:
         earlier = self._earlier()
@@ -225,14 +234,16 @@ class Tally:
         return lost
 
 
-class DeltaCache(dict[tuple[Delta, Counters, bytes, Tags], tuple[Delta, Counters] | None]):
+class DeltaCache(dict[_Key, Outcome | None]):
     """Where a reading takes an ordinary tally, or None if it is then no longer one. Most readings recur."""
 
     def __init__(self, permissions: Permissions) -> None:
         self.permissions = permissions
 
-    def __missing__(self, key: tuple[Delta, Counters, bytes, Tags]) -> tuple[Delta, Counters] | None:
+    def __missing__(self, key: _Key) -> Outcome | None:
         (delta, counters, text, tags), catalog = key, self.permissions.catalog
+        if text is None:
+            text = forecast(dict(counters), *ran_of(tags))
         trial = Tally(catalog, False, delta, counters)
         step = trial.advance(Reading(text, 0, True, b""), catalog)
         if step.outdates(catalog) or trial.add(step, ran_of(tags), catalog, self.permissions):

@@ -1,23 +1,35 @@
-"""Runs one sync at a time. Whoever asks meanwhile shares the next."""
+"""Runs one sync at a time. Whoever asks meanwhile shares the next.
+
+While commits keep meeting, a sync also waits for as long as the worker has other records to write, up to a limit. The
+larger group shares one signature, and reaches the server together, where it shares one flush of the WAL as well.
+"""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Final
 
 from sqlgate.ledger.records import Durable
 from sqlgate.ledger.syncer import Worker
 
 DiskWait = Callable[[], None]
 _Futures = list[tuple[asyncio.Future[Durable], Durable]]
+_LONGEST_GATHERING: Final = 0.003  # seconds
 
 
 class GroupCommit:
-    def __init__(self, prepare: Callable[[bool], DiskWait | None], finish: Callable[[], None]) -> None:
-        """`prepare` is told whether the segment itself must be synced. Both run on the loop, round the wait."""
-        self._prepare, self._finish = prepare, finish
+    def __init__(
+        self, prepare: Callable[[bool], DiskWait | None], finish: Callable[[], None], latest: Callable[[], int]
+    ) -> None:
+        """`prepare` is told whether the segment itself must be synced. It and `finish` run on the loop, round the wait.
+
+        `latest` gives the number of the latest record.
+        """
+        self._prepare, self._finish, self._latest = prepare, finish, latest
         self._waiting: _Futures = []
-        self._in_place = self._is_running = False
+        self._in_place = self._is_running = self._is_crowded = False
         self._disk = Worker("ledger-sync")
 
     def request(self, promised: Durable, *, in_place: bool) -> asyncio.Future[Durable]:
@@ -25,7 +37,7 @@ class GroupCommit:
         self._waiting.append((future, promised))
         self._in_place |= in_place
         if not self._is_running:
-            self._begin()
+            self._gather()
         return future
 
     def run_now(self) -> bool:
@@ -40,6 +52,16 @@ class GroupCommit:
 
     def close(self) -> None:
         self._disk.finish()
+
+    def _gather(self, seen: int = -1, deadline: float = 0.0) -> None:
+        now, latest = time.monotonic(), self._latest()
+        deadline = deadline or now + _LONGEST_GATHERING
+        self._is_running = self._is_crowded and latest != seen and now < deadline
+        if self._is_running:
+            call_soon = asyncio.get_running_loop().call_soon
+            call_soon(call_soon, self._gather, latest, deadline)  # after a look at the sockets
+        else:
+            self._begin()
 
     def _begin(self) -> None:
         futures, in_place, self._waiting, self._in_place = self._waiting, self._in_place, [], False
@@ -58,10 +80,10 @@ class GroupCommit:
             loop.call_soon_threadsafe(self._end, futures, failure)
 
     def _end(self, futures: _Futures, failure: Exception | None) -> None:
-        self._is_running = False
+        self._is_running, self._is_crowded = False, len(futures) + len(self._waiting) > 1
         _settle(futures, failure or _failure_of(self._finish))
         if self._waiting:
-            self._begin()
+            self._gather()
 
 
 def _failure_of(step: Callable[[], None]) -> Exception | None:

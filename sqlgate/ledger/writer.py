@@ -45,7 +45,8 @@ class Ledger:
         self.chain = chain
         self._layout = layout = Layout(state_dir)
         self._salts: list[bytes] = []
-        self._group, self._archiver = GroupCommit(self._prepare, self._finish), Worker("ledger-compress")
+        self._group = GroupCommit(self._prepare, self._finish, lambda: self._seq)
+        self._archiver = Worker("ledger-compress")
         self._rows = RowFiles(layout, chain)
         self._closed = False
         with failing_as(f"open the ledger in {state_dir}"), ExitStack() as resources:

@@ -200,9 +200,8 @@ class Agent(Section):
     max_connections: CountLimit = Field(default=None, description="The most connections open at once.")
     breaker: Breaker | None = Field(default=None, description="Freezes the agent after too many refusals.")
 
-    def __hash__(self) -> int:
-        """By identity, so that what is worked out from one loaded policy can be cached."""
-        return id(self)
+    # By identity, so that what is worked out from one loaded policy can be cached.
+    __hash__ = object.__hash__
 
     @property
     def rights(self) -> dict[NamePattern, frozenset[Operation]]:

@@ -10,6 +10,7 @@ from sqlgate.catalog.model import Catalog
 from sqlgate.rows.destroyed import after_creation, after_destruction
 from sqlgate.rows.model import ChangedRows, TableRows
 from sqlgate.rows.reading import Reader
+from sqlgate.rows.returned import as_returned
 from sqlgate.rows.search import Search, rows_of
 from sqlgate.rows.trail import Trail
 from sqlgate.rows.versions import Tuples, Versions
@@ -27,6 +28,9 @@ class Work(NamedTuple):
 
 
 async def changed_rows(reader: Reader, has_time: Callable[[], bool] | None, work: Work) -> ChangedRows:
+    has_same_tables = not (work.before or work.created or work.trail.destroyed)
+    if has_same_tables and (returned := as_returned(reader, work.tuples, work.trail)) is not None:
+        return ChangedRows(returned)
     relations, whole = reader.catalog.relations, list[TableRows]()
     for oid, was in work.trail.destroyed.items():
         is_intact = was.only_if_rewritten and oid in relations and relations[oid].filenode == was.relation.filenode

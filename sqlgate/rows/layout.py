@@ -8,7 +8,7 @@ from typing import Any, Final, NamedTuple
 from msgspec import Struct
 
 from sqlgate.catalog.model import Relation
-from sqlgate.rows.model import TEXT_SETTINGS, Pair, TableRows
+from sqlgate.rows.model import TEXT_SETTINGS, Pair, TableRows, count_fields
 from sqlgate.sql.grammar import quote_name
 
 SETTINGS: Final = TEXT_SETTINGS | {
@@ -101,6 +101,10 @@ class Layout(Struct, frozen=True, gc=False):
     unique: tuple[Probe, ...]
     """Its own primary key, if that is checked at once."""
     links: tuple[Link, ...]
+
+    def fits(self, row: bytes | None) -> bool:
+        """False if another session has added or dropped a column since it was described."""
+        return row is None or count_fields(row) == (len(self.columns) or 1)
 
     def table_rows(self, top: Relation, pairs: list[Pair], gap: str, **facts: Any) -> TableRows:
         return TableRows(top.oid, top.schema, top.name, self.columns, self.types, self.key, pairs, gap, **facts)

@@ -34,6 +34,11 @@ def fields_of(row: bytes) -> list[str | None]:
     return [field[2] if field[1] is None else _DOUBLED.sub(r"\1", field[1]) for field in matches]
 
 
+def count_fields(row: bytes) -> int:
+    """Every other piece between quotes is outside them, since a quote within a value is doubled."""
+    return b"".join(row.split(b'"')[::2]).count(b",") + 1
+
+
 def spelt_fields(row: bytes) -> list[bytes]:
     """As the row spells them, quotes included."""
     return [

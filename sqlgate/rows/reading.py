@@ -19,7 +19,9 @@ Found = list[tuple[bytes, int, bytes | None]]
 TOO_LARGE: Final = "the rows are larger than undo.max_size"
 UNREADABLE: Final = "the gate's role may not read the table, or row security applies to that role"
 _UNKNOWN: Final = Layout(False, False, (), (), (), (), (), ())
-_layouts: Final = WeakKeyDictionary[Catalog, dict[int, tuple[Relation, Layout, Queries]]]()
+Described = tuple[Relation, Layout, Queries]
+"""With the topmost table, for a partition."""
+_layouts: Final = WeakKeyDictionary[Catalog, dict[int, Described]]()
 
 
 class Connections(NamedTuple):
@@ -33,12 +35,16 @@ class Reader:
     def __init__(self, connections: Connections, catalog: Catalog, xid: int, room: int) -> None:
         self.writer, self.witness = connections
         self.catalog, self.xid, self.room = catalog, xid, room
+        self._known = _layouts.get(catalog) or _layouts.setdefault(catalog, {})
+
+    def described(self, oid: int) -> Described | None:
+        """If the server has been asked already."""
+        return self._known.get(oid)
 
     async def versions(self, relation: Relation, tuples: Tuples, *, afresh: bool = False) -> Versions:
         """With none found yet."""
         catalog = self.catalog
-        known = _layouts.get(catalog) or _layouts.setdefault(catalog, {})
-        if afresh or not (described := known.get(relation.oid)):
+        if afresh or not (described := self.described(relation.oid)):
             *_, top = relation, *catalog.governors(relation)
             encoding = "SQL_ASCII" if catalog.built_in.encoding == "SQL_ASCII" else "UTF8"
             answer = await self.writer(DESCRIBE, (str(relation.oid), str(top.oid), encoding))
@@ -46,7 +52,7 @@ class Reader:
             names = (quote_name(each.schema, each.name) for each in (relation, top))
             described = top, layout, Queries(layout, relation.oid, next(names), next(names), encoding)
             if answer:
-                known[relation.oid] = described
+                self._known[relation.oid] = described
         inserted, updated, deleted = tuples
         is_exact = not catalog.defined.catches_errors
         return Versions(relation, *described, inserted + updated, updated + deleted, updated, is_exact)

@@ -14,7 +14,7 @@ from sqlgate.rows.layout import FURTHEST_SUBTRANSACTION, Link
 from sqlgate.rows.model import TableRows, fields_of
 from sqlgate.rows.pairing import paired
 from sqlgate.rows.reading import TOO_LARGE, UNREADABLE, Found, Reader, tid_array
-from sqlgate.rows.trail import ROW_OVERHEAD, Trail, Version, version_in
+from sqlgate.rows.trail import ROW_OVERHEAD, Trail, Version, versions_in
 from sqlgate.rows.versions import Tuples, Versions
 
 _XID_SPACE: Final = 1 << 32
@@ -63,11 +63,10 @@ class Search:
             fits = columns == table.layout.columns and len(version.text or b"") <= self._reader.room
             return self._reader.keep(version.text if fits else None)
 
-        for (sides, columns), values in trail.returned:
-            old = version_in(values[0]) if sides[0] == "old" else None
-            new = version_in(values[-1]) if sides[-1] == "new" else None
+        for returning, values in trail.returned:
+            (old, new), columns = versions_in(returning, values), returning.columns
             if old and (table := tables.get(old.oid)):
-                table.add_killed(old.ctid, text_for(table, old, columns), new[:2] if new else None)
+                table.add_killed(old.ctid, text_for(table, old, columns), (new.oid, new.ctid) if new else None)
             if new and (table := tables.get(new.oid)):
                 table.add_own(new.ctid, text_for(table, new, columns), is_verified=False)
         for table in tables.values():
@@ -251,8 +250,7 @@ def _values(rows: Iterable[bytes | None], columns: Sequence[str], names: Sequenc
 
 
 def _fits_layout(table: Versions) -> bool:
-    sample = next(filter(None, (*table.old.values(), *table.own.values())), None)
-    return sample is None or len(fields_of(sample)) == (len(table.layout.columns) or 1)
+    return table.layout.fits(next(filter(None, (*table.old.values(), *table.own.values())), None))
 
 
 def rows_of(found: Iterable[Versions]) -> list[TableRows]:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Final, NamedTuple
 
+from msgspec import Struct
+
 from sqlgate.catalog.model import Relation
 from sqlgate.rows.layout import Layout
 
@@ -21,7 +23,7 @@ class Returning(NamedTuple):
     """Of the rows whose text they carry."""
 
 
-class Version(NamedTuple):
+class Version(Struct, gc=False):
     oid: int
     ctid: bytes
     text: bytes | None
@@ -56,7 +58,10 @@ class Trail:
 
     @property
     def destroyed_size(self) -> int:
-        return sum(sum(map(len, each.rows)) + ROW_OVERHEAD * len(each.rows) for each in self.destroyed.values())
+        size = 0
+        for each in self.destroyed.values():
+            size += sum(map(len, each.rows)) + ROW_OVERHEAD * len(each.rows)
+        return size
 
     def add_returned(self, returning: Returning, values: Sequence[bytes | None], max_size: int) -> None:
         if self.size < max_size:
@@ -75,7 +80,13 @@ class Trail:
         self.size, self.destroyed = mark.size, mark.destroyed
 
 
-def version_in(value: bytes | None) -> Version | None:
+def versions_in(returning: Returning, values: Sequence[bytes | None]) -> tuple[Version | None, Version | None]:
+    """The old and the new one of a returned row."""
+    sides = returning.sides
+    return _version(values[0]) if sides[0] == "old" else None, _version(values[-1]) if sides[-1] == "new" else None
+
+
+def _version(value: bytes | None) -> Version | None:
     """None for the side that an upsert's or a MERGE's row does not have."""
     if not value or value[0] == 32:
         return None

@@ -1,7 +1,8 @@
 """What the gate knows of one transaction block."""
 
-from dataclasses import dataclass, field
 from typing import Final, NamedTuple
+
+from msgspec import Struct, field
 
 from sqlgate.admission.risk import Risk
 from sqlgate.admission.verdict import Effects
@@ -33,8 +34,7 @@ class Savepoint(NamedTuple):
     steps: int
 
 
-@dataclass(slots=True)
-class Block:
+class Block(Struct, eq=False):
     number: int
     agent: Agent
     """The policy when it began."""
@@ -112,20 +112,20 @@ class Block:
         if is_measured:
             self.unjudged.append(execution)
             self._unjudged_weight += statement.weight
-            self.is_dry_run |= dry_run
             if self.risk is None or execution.risk.score > self.risk.score:
                 self.risk = execution.risk
-            if agent.review.is_on:
-                self.proposal = self.proposal or Proposal()
-                self.proposal.add(statement, execution.named, execution.risk, effects.tables)
+            self._may_have_written(execution, agent, dry_run)
 
     def note_unmeasured(self, execution: Execution, agent: Agent, *, dry_run: bool) -> None:
         """For a read whose code may write. The next measurement finds what it did."""
         if self.writable:
-            self.is_dry_run |= dry_run
-            if agent.review.is_on:
-                self.proposal = self.proposal or Proposal()
-                self.proposal.add(execution.statement, execution.named, execution.risk, execution.effects.tables)
+            self._may_have_written(execution, agent, dry_run)
+
+    def _may_have_written(self, execution: Execution, agent: Agent, dry_run: bool) -> None:
+        self.is_dry_run |= dry_run
+        if agent.review.is_on:
+            self.proposal = self.proposal or Proposal()
+            self.proposal.add(execution.statement, execution.named, execution.risk, execution.effects.tables)
 
     def enrol_ending(self, execution: Execution) -> None:
         """The agent's COMMIT or ROLLBACK of a transaction that wrote has that transaction's outcome."""

@@ -19,6 +19,7 @@ from sqlgate.session.exceptions import Failed
 from sqlgate.session.execution import Execution
 from sqlgate.session.measuring import Measurer
 from sqlgate.session.parts import Parts, Stage
+from sqlgate.session.quick_checks import QuickChecks
 from sqlgate.session.refreshing import Refresher
 from sqlgate.session.states import Event
 from sqlgate.session.waste import Waste
@@ -42,6 +43,7 @@ class Committer(Stage):
         self._refresher, self._decider = refresher, decider
         self._measurer, self._history = Measurer(parts, refresher), self._host.history(self._journal.agent)
         self.waste, self._capturer, self._dry_runs = Waste(parts, decider), Capturer(parts), DryRuns(parts)
+        self.quick_checks = QuickChecks(parts, self._measurer, decider, self.waste, self._request)
 
     async def check(self, block: Block) -> None:
         """Judges the transaction so far, and releases the buffered replies if it may go on."""
@@ -58,6 +60,7 @@ class Committer(Stage):
         self._downstream.release()
 
     def _request(self, block: Block) -> list[Row]:
+        self.quick_checks.note_sequel(block)
         self.waste.request(block)
         self._decider.listed_settings.request(block)
         return self._measurer.request(block.tally)

@@ -59,12 +59,12 @@ class Conversation(Stage):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         refresher, decider, self.reviews = Refresher(parts), Decider(parts), Reviews(parts)
-        endings = Endings(parts, Committer(parts, refresher, decider))
+        endings = Endings(parts, committer := Committer(parts, refresher, decider))
         rejudger, preflight = Rejudger(parts, refresher, endings), Preflight(parts, endings, decider)
         permits = Permits(parts, endings, decider, self.reviews)
         self._migrator = Migrator(parts, refresher, endings, decider, self.reviews)
         runner = Runner(parts, endings, rejudger, permits, preflight, self._migrator)
-        self.decoders = Decoders(parts, permits, runner)
+        self.decoders = Decoders(parts, permits, runner, committer.quick_checks)
         extended = Extended(parts, refresher, endings, rejudger, preflight, runner, self.decoders, self._migrator)
         self._refresher, self._endings, self._preflight, self._runner = refresher, endings, preflight, runner
         self.abandon = endings.abandon

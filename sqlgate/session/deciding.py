@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Final, NamedTuple
+from typing import Final
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from sqlgate.admission.claim_slots import filled_query
@@ -12,7 +13,7 @@ from sqlgate.admission.row_limits import Names, most_rows
 from sqlgate.admission.verdict import Limit
 from sqlgate.errors import HELD, OVER_LIMIT, Refusal
 from sqlgate.integrity.commit import Circumstances, Clearance, judge_transaction
-from sqlgate.integrity.delta import Ran
+from sqlgate.integrity.delta import Delta, Ran
 from sqlgate.integrity.examination import examine
 from sqlgate.integrity.tally import Tally
 from sqlgate.integrity.verdicts import is_about_size, is_over_budget, rolled_back
@@ -33,7 +34,7 @@ from sqlgate.trust.row_marks import Attempt
 _MAX_ROWS_AT_ONCE: Final = 200  # marking more would hold up the worker's other sessions
 
 
-class Decision(NamedTuple):
+class Decision(Struct, frozen=True, gc=False):
     verdict: Clearance | Refusal
     now: float
     circumstances: Circumstances
@@ -69,9 +70,9 @@ class Decider(Stage):
             return None
         return await self._capturer.query(sql, parameters, settings)
 
-    def judge(self, block: Block, *, is_final: bool) -> Decision:
-        """Spends nothing."""
-        agent, delta, now = self._context.agent, block.tally.delta, self._clock()
+    def judge(self, block: Block, *, is_final: bool, delta: Delta | None = None) -> Decision:
+        """Spends nothing. `delta` is one that the tally has not taken yet."""
+        agent, delta, now = self._context.agent, delta or block.tally.delta, self._clock()
         # A reviewer cannot be shown writes that were made before the policy had review.
         risk = None if agent.review.is_on and not block.proposal else block.risk
         facts = block.row_facts if is_final else None
@@ -106,12 +107,12 @@ class Decider(Stage):
             decision = await self._with_approval(block, decision)
             if isinstance(clearance := decision.verdict, Clearance):
                 if clearance.needs_token and decision.token:
-                    decision = decision._replace(grant=self._grants.spend_token(decision.token))
+                    decision = replace(decision, grant=self._grants.spend_token(decision.token))
                 if uses:
-                    decision = decision._replace(grant=self._grants.migrations.spend(uses))
+                    decision = replace(decision, grant=self._grants.migrations.spend(uses))
                 self._accounts.spend(clearance.charges, decision.now)
         except Refusal as refusal:
-            return decision._replace(verdict=refusal)
+            return replace(decision, verdict=refusal)
         return decision
 
     async def _with_approval(self, block: Block, decision: Decision) -> Decision:
@@ -129,7 +130,7 @@ class Decider(Stage):
             await RunInThread(self._grants.preparation(proposal, rows))
         grant = self.spend_approval(proposal, delta.by_name, why, rows)
         verdict = judge_transaction(delta, agent, decision.now, self._accounts, approved)
-        return decision._replace(verdict=verdict, circumstances=approved, grant=grant)
+        return replace(decision, verdict=verdict, circumstances=approved, grant=grant)
 
     async def _asked_rows(self, block: Block, proposal: Proposal) -> AskedRows | None:
         rows, tally, permissions = block.rows, block.tally, self._context.judge.permissions

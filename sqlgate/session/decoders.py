@@ -13,6 +13,7 @@ from sqlgate.session.block import MAX_UNJUDGED
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.permits import Permits
 from sqlgate.session.portal import Portal, Prepared
+from sqlgate.session.quick_checks import QuickChecks
 from sqlgate.session.runner import Runner
 from sqlgate.session.states import EXPLICIT, IDLE
 from sqlgate.session.upstream import WHOLE_ENDINGS
@@ -25,9 +26,9 @@ _READ, _WRITE, _BEGIN, _COMMIT = Routine
 
 
 class Decoders(Stage):
-    def __init__(self, parts: Parts, permits: Permits, runner: Runner) -> None:
+    def __init__(self, parts: Parts, permits: Permits, runner: Runner, checks: QuickChecks) -> None:
         super().__init__(parts)
-        self._permits, self._runner = permits, runner
+        self._permits, self._runner, self.checks = permits, runner, checks
 
     def whole_request(self, data: bytes) -> Routine | None:
         """Starts a request that finds the session at rest, if it is a known read or write, a BEGIN or a COMMIT.

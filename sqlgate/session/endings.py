@@ -19,10 +19,10 @@ class Endings(Stage):
         """Until all that was sent has been answered, judged and released. `exactly` measures reads too."""
         block = self._transaction.block
         if block and not self._downstream.failed and (block.unjudged or (exactly and block.tally.unmeasured)):
-            if self._transaction.has_failed:
-                return
-            await self._committer.check(block)
-        await self._upstream.succeed()
+            if not self._transaction.has_failed:
+                await self._committer.check(block)
+        else:
+            await self._upstream.succeed()
 
     async def commit(
         self, block: Block, execution: Execution | None, *, chain: bool = False, can_wait: bool = False
@@ -72,8 +72,9 @@ class Endings(Stage):
                 pass
         if downstream.refused and transaction.is_implicit:
             upstream.abort()
-        upstream.sync()
-        await upstream.wait()
+        if not upstream.is_caught_up:
+            upstream.sync()
+            await upstream.wait()
         if (block := transaction.block) and downstream.failed:
             await self._fail(block)
         else:

@@ -17,8 +17,11 @@ ONCE: Final = RESERVED_PREFIX.encode() + b"once"
 
 def run(name: bytes, parameters: bytes = b"") -> bytes:
     """A portal for each statement: one that failed stays until its transaction ends."""
-    bind = messages.bind(name, name, (parameters or bytes(4)) + b"\0\1\0\1")
-    return bind + messages.execute(name) + messages.close(messages.PORTAL, name)
+    return _bind_and_execute(name, parameters) + messages.close(messages.PORTAL, name)
+
+
+def _bind_and_execute(name: bytes, parameters: bytes = b"") -> bytes:
+    return messages.bind(name, name, (parameters or bytes(4)) + b"\0\1\0\1") + messages.execute(name)
 
 
 def parameters_of(values: Sequence[bytes]) -> bytes:
@@ -33,3 +36,5 @@ class InternalStatement:
         self.name = (RESERVED_PREFIX + sha256(sql.encode()).hexdigest()[:16]).encode()
         self.parse = messages.parse(self.name, sql.encode())
         self.run = run(self.name, parameters_of(values))
+        self.run_as_ending = _bind_and_execute(self.name)
+        """The end of the transaction closes the portal."""

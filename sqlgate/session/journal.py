@@ -218,6 +218,7 @@ class Journal:
         host, tally, catalog = self._host, block.tally, self._context.catalog
         delta, before, rule = tally.delta, tally.before, refusal.rule if refusal else "allowed"
         shadow, principal, agent, rows = host.shadow, self._context.principal, self._context.agent, circumstances.rows
+        schema, permissions = catalog.digests
         verdict = records.Verdict(
             agent=self.agent,
             connection=self.connection,
@@ -228,10 +229,10 @@ class Journal:
             reason=refusal.message if refusal else "",
             facts=refusal.facts if refusal else None,
             delta=delta.by_name,
-            pre=snapshot_hash(NO_CHANGE, before.schema_digest, before.permission_digest),
-            post=snapshot_hash(delta, catalog.schema_digest, catalog.permission_digest),
-            schema=catalog.schema_digest,
-            permissions=catalog.permission_digest,
+            pre=snapshot_hash(NO_CHANGE, *before.digests),
+            post=snapshot_hash(delta, schema, permissions),
+            schema=schema,
+            permissions=permissions,
             changes=delta.schema_changes,
             grant=grant,
             shadow=shadow.on_transaction(principal, self._context.claims, agent, delta, now, circumstances, refusal)

@@ -15,9 +15,9 @@ from sqlgate.integrity.delta import counted
 from sqlgate.integrity.fit import judge_fit
 from sqlgate.integrity.migrations.diff import judge_step
 from sqlgate.integrity.schema import judge_race, judge_schema, own_subjects
-from sqlgate.integrity.snapshot import Row
+from sqlgate.integrity.snapshot import Reading, Row
 from sqlgate.integrity.storage import without_upkeep
-from sqlgate.integrity.tally import DeltaCache, Step, Tally, ran_of
+from sqlgate.integrity.tally import DeltaCache, Outcome, Step, Tags, Tally, ran_of
 from sqlgate.integrity.verdicts import rolled_back
 from sqlgate.session.commands import RefreshCatalog
 from sqlgate.session.execution import Execution
@@ -60,21 +60,32 @@ class Measurer(Stage):
                 self._rows_outside = self._upstream.run_once(last.statement.stamp.encode(query.encode()))
         return self._upstream.run_internal(_counters_query(self._host.catalog, self._scanned))
 
-    async def add(self, tally: Tally, rows: list[Row], executions: list[Execution]) -> Refusal | None:
-        """Adds a reading, taken after these executions. Refuses what cannot be measured, or changed the schema."""
+    def take(self, rows: list[Row]) -> Reading:
         context, reading = self._context, snapshot.reading_of(rows)
         self._transaction.counters_were_read()
         self._sees_new_tables = reading.sees_new_tables
         context.saw_setting("search_path", reading.search_path.decode(context.codec, "replace"))
+        return reading
+
+    def ordinary_outcome(self, tally: Tally, reading: Reading | None, tags: Tags) -> Outcome | None:
+        """None if the reading shows more than row changes in known tables, or may have missed some."""
+        if reading and self._scanned and not reading.sees_new_tables:
+            return None
+        if self._cache is None or self._cache.permissions is not self._context.judge.permissions:
+            self._cache = DeltaCache(self._context.judge.permissions)
+        return tally.cached_outcome(self._cache, reading, tags)
+
+    async def add(self, tally: Tally, rows: list[Row], executions: list[Execution]) -> Refusal | None:
+        """Adds a reading, taken after these executions. Refuses what cannot be measured, or changed the schema."""
+        context, reading = self._context, self.take(rows)
         if executions and executions[-1].effects.recheck and self._rows_outside:
             return outside_filter(executions[-1])
         ran = map(_effects_and_tag, executions)
         tags = ((next(ran), 1),) if len(executions) == 1 else tuple(Counter(ran).items())
         if executions and (effects := executions[-1].effects).counts_rows:
             tags = (((effects, counted(effects, int(self._checked_rows[0][0] or 0))), 1),)
-        if self._cache is None or self._cache.permissions is not context.judge.permissions:
-            self._cache = DeltaCache(context.judge.permissions)
-        if (reading.sees_new_tables or not self._scanned) and tally.advance_by_cache(self._cache, reading, tags):
+        if outcome := self.ordinary_outcome(tally, reading, tags):
+            tally.take(outcome, reading)
             return None
         if self._scanned:  # only the locks show all that may have happened
             rows = self._upstream.run_internal(_counters_query(self._host.catalog, False))

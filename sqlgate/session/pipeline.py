@@ -48,6 +48,11 @@ class Pipeline:
     def is_full(self) -> bool:
         return len(self._out) > _MAX_UNSENT
 
+    @property
+    def is_caught_up(self) -> bool:
+        """Nothing has been sent since the last wait, and that ended with a Sync."""
+        return not (self.is_unsynced or self.in_flight or self._replies.owed)
+
     def take(self) -> bytes:
         data = b"".join(self._out)
         self._out.clear()
@@ -80,39 +85,40 @@ class Pipeline:
         """A Flush, or the data of a COPY."""
         self._out.append(data)
 
-    def run(
-        self,
-        statement: InternalStatement,
-        execution: Execution | None = None,
-        if_not_run: Callable[[], object] | None = None,
-    ) -> list[Row]:
-        """The rows are there after `wait`. With an execution, it stands in for a statement of the agent's."""
+    def run(self, statement: InternalStatement) -> list[Row]:
+        """The rows are there after `wait`."""
         if statement.name not in self._prepared:
-            self._prepared.add(statement.name)
-            self.send(statement.parse, Expected(PARSED, undo=partial(self._prepared.discard, statement.name)))
-        if not (execution or if_not_run):
-            return self._collect(statement.run)
-        self._run_as(statement.run, execution, if_not_run)
-        return []
+            self._prepare(statement)
+        return self._collect(statement.run)
+
+    def end_transaction(
+        self, statement: InternalStatement, execution: Execution | None, if_not_run: Callable[[], object] | None = None
+    ) -> None:
+        """With an execution, it stands in for a statement of the agent's."""
+        if statement.name not in self._prepared:
+            self._prepare(statement)
+        self._run_as(statement.run_as_ending, execution, if_not_run)
 
     def run_once_as(self, sql: bytes, execution: Execution) -> None:
         self.parse_once(sql)
         self._run_as(internal.run(ONCE), execution, None)
+        self.send(b"", _CLOSED)
 
     def _run_as(self, request: bytes, execution: Execution | None, if_not_run: Callable[[], object] | None) -> None:
         self.send(request, _BOUND)
         self.send(b"", Expected(EXECUTED, for_agent=bool(execution), execution=execution, undo=if_not_run))
-        self.send(b"", _CLOSED)
+
+    def _prepare(self, statement: InternalStatement, takes_error: Callable[[str], object] | None = None) -> None:
+        self._prepared.add(statement.name)
+        undo = partial(self._prepared.discard, statement.name)
+        self.send(statement.parse, Expected(PARSED, undo=undo, takes_error=takes_error))
 
     def attempt(self, sql: str, values: Sequence[bytes]) -> tuple[list[Row], list[str]]:
         """An error that it causes itself is kept from the agent, and its SQLSTATE goes in the second list."""
         statement, rows, errors = _internal_statement(sql), list[Row](), list[str]()
         name = statement.name
         if name not in self._prepared and len(self._prepared) < _MAX_PREPARED:
-            self._prepared.add(name)
-            self.send(
-                statement.parse, Expected(PARSED, undo=partial(self._prepared.discard, name), takes_error=errors.append)
-            )
+            self._prepare(statement, errors.append)
         elif name not in self._prepared:
             self.send(messages.close(STATEMENT, name := ONCE), _CLOSED)
             self.send(messages.parse(ONCE, sql.encode()), Expected(PARSED, takes_error=errors.append))
@@ -178,8 +184,11 @@ class Pipeline:
             if self._downstream.dropped_bytes > _CANCEL_AFTER and replies.owed and not has_cancelled:
                 has_cancelled = True
                 await CancelQuery()  # waiting for it keeps the cancel from landing on a later request
+        self.note_answered()
+
+    def note_answered(self) -> None:
         self.in_flight = False
-        if replies.status == b"I" and not self.is_unsynced:
+        if self._replies.status == b"I" and not self.is_unsynced:
             self._transaction.server_is_idle()
 
     async def succeed(self) -> None:

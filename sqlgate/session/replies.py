@@ -112,6 +112,7 @@ class Expected(Struct, eq=False, gc=False):
 
 
 _UNASKED: Final = Expected(b"")
+_SYNC: Final = Expected(SYNCED)
 
 
 class Replies:
@@ -143,7 +144,7 @@ class Replies:
 
     def expect_sync(self) -> None:
         self.is_skipping = False
-        self._queue.append(Expected(SYNCED))
+        self._queue.append(_SYNC)
 
     def end_copy(self) -> None:
         self.is_copying = False
@@ -158,6 +159,10 @@ class Replies:
         at = after = self._finish(data) if self._unfinished else 0
         while at + 5 <= end:
             head = queue[0] if queue else _UNASKED
+            if head is _SYNC and at + 6 <= end and data[at] == READY:
+                self.status, at = data[at + 5 : at + 6], at + 6
+                self._next()
+                continue
             if head.repeats and not head.added and (reply := _BARE_COMPLETION(data, at)) and downstream.is_buffering:
                 at = self._complete_alike(data, at, reply[0], reply[1])
                 continue

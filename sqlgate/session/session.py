@@ -7,6 +7,7 @@ from typing import Any, Final
 from sqlgate.admission.verdict import Routine
 from sqlgate.policy.claims import NO_CLAIMS, Claims
 from sqlgate.policy.scope import Principal
+from sqlgate.session.block import Block
 from sqlgate.session.commands import MORE_INPUT, Command
 from sqlgate.session.conversation import Conversation
 from sqlgate.session.exceptions import Fatal, Goodbye
@@ -48,8 +49,11 @@ class Session(Stage):
         self._late_settings = parts.late_settings
         self._conversation, self._watchdog = Conversation(parts), Watchdog(parts)
         self._decode = self._conversation.decoders.whole_request
+        self._checks = self._conversation.decoders.checks
         self._coroutine = self._conversation.run()
         self._is_decoded = self._awaits_command = False
+        self._writing: Block | None = None
+        """Set while the decoded request is a write that awaits its quick check."""
         self._was_active = True
         self.take_for_server, self.take_for_agent = self._upstream.take, self._downstream.take
         self.context_events = self._journal.context_events
@@ -88,20 +92,29 @@ class Session(Stage):
         is_at_rest = self._conversation.is_at_rest and not self._is_decoded and self._inbox.is_clear
         if is_at_rest and (routine := self._decode(data)):
             self._is_decoded = self._was_active = True
-            return SENT_WHOLE if routine in _NEED_ONLY_REPLIES else self.advance()
+            if routine in _NEED_ONLY_REPLIES:
+                return SENT_WHOLE
+            block = self._transaction.block
+            if routine is Routine.WRITE and block and block.by_agent and self._checks.begin(block):
+                self._writing = block
+                return SENT_WHOLE
+            return self.advance()
         self._inbox.feed(data)
         return self.advance()
 
     def server_sent(self, data: bytes) -> Outcome:
         upstream, downstream, self._was_active = self._upstream, self._downstream, True
-        if self._is_decoded and upstream.receive_whole(data):
+        if self._is_decoded and not self._writing and upstream.receive_whole(data):
             self._is_decoded = False
             return ANSWERED
         upstream.receive(data)
-        if self._is_decoded and not (upstream.owed or downstream.failed):
-            downstream.ready(upstream.status)
-            self._is_decoded = False
-            return ANSWERED
+        if self._is_decoded and not downstream.failed:
+            if upstream.owed and self._writing and not downstream.has_output:
+                return WAITING
+            if not upstream.owed and (not self._writing or self._checks.finish(self._writing)):
+                downstream.ready(upstream.status)
+                self._is_decoded, self._writing = False, None
+                return ANSWERED
         if upstream.owed and upstream.is_waiting and not (downstream.has_output or downstream.dropped_bytes):
             return WAITING
         return self.advance()
@@ -134,7 +147,7 @@ class Session(Stage):
         self._was_active = True
         if self._is_decoded:
             # The conversation takes over, as if it had sent the request itself and now reached its Sync.
-            self._is_decoded = False
+            self._is_decoded, self._writing = False, None
             self._inbox.appendleft(messages.SYNC_MESSAGE)
             self._journal.record_behind()
         if self._awaits_command:
@@ -148,7 +161,7 @@ class Session(Stage):
 
     def record_ahead(self) -> None:
         """After SENT_WHOLE: writes the statement's record while the server runs it."""
-        if execution := self._upstream.owed[0].execution:
+        if not self._writing and (execution := self._upstream.owed[0].execution):
             self._journal.record_ahead(execution)
 
     def record_behind(self) -> None:

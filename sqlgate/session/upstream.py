@@ -44,7 +44,6 @@ INERT: Final = frozenset(
     | {Kind.SET, Kind.SHOW, Kind.LOCK, Kind.UNLISTEN, Kind.DISCARD_ALL, Kind.SET_CONSTRAINTS}
 )
 _TAKE_NO_SNAPSHOT: Final = INERT | STAND_INS
-_NOTHING: Final = InternalStatement(STAND_IN)
 _DEFAULT_MODE: Final = {
     True: InternalStatement(f"SET {settings.READ_ONLY_DEFAULT} = off"),
     False: InternalStatement(f"SET {settings.READ_ONLY_DEFAULT} = on"),
@@ -113,7 +112,7 @@ class Upstream:
         self.portal, self.find_portal, self.check_target = names.portal, names.find_portal, names.check_target
         # The gate's own statements, whose text is none of the agent's or is only parsed or planned.
         self.run_internal, self.run_once, self.parse_once = pipeline.run, pipeline.run_once, pipeline.parse_once
-        self.try_internal = pipeline.attempt
+        self.try_internal, self.note_answered = pipeline.attempt, pipeline.note_answered
         self.sync, self.wait, self.succeed = pipeline.sync, pipeline.wait, pipeline.succeed
 
     @property
@@ -132,6 +131,10 @@ class Upstream:
     @property
     def is_waiting(self) -> bool:
         return self._pipeline.is_waiting
+
+    @property
+    def is_caught_up(self) -> bool:
+        return self._pipeline.is_caught_up
 
     @property
     def is_unsynced(self) -> bool:
@@ -353,7 +356,7 @@ class Upstream:
         """Runs nothing, and gives the agent this tag."""
         execution = self.stand_in(permit, portal)
         execution.answer_as(tag.encode())
-        self._pipeline.run(_NOTHING, execution)
+        self._pipeline.run_once_as(STAND_IN.encode(), execution)
 
     async def maintain(self, execution: Execution, durable: Durable) -> None:
         """Runs index work or VACUUM, which changes no row and cannot run in a transaction."""
@@ -571,14 +574,14 @@ class Upstream:
             if block.needs_durable_verdict and not (verdict and durable and durable.seq >= verdict.seq):
                 raise BrokenInvariant("a transaction was to commit before its record was on disk")
         not_run: list[bool] = []
-        self._pipeline.run(_COMMIT[chain], execution, if_not_run=lambda: not_run.append(True))
+        self._pipeline.end_transaction(_COMMIT[chain], execution, if_not_run=lambda: not_run.append(True))
         await self.wait()
         if not_run:
             raise Failed
         self.advance(Event.COMMIT)
 
     def roll_back(self, execution: Execution | None = None, *, chain: bool = False) -> None:
-        self._pipeline.run(_ROLLBACK[chain], execution)
+        self._pipeline.end_transaction(_ROLLBACK[chain], execution)
 
     def abort(self) -> None:
         """Fails the server's transaction as any error would. A syntax error works in every state."""

@@ -6,6 +6,7 @@ it read a sequence's page, which is once for each id or cached run of ids.
 
 from collections import Counter
 from contextlib import suppress
+from operator import attrgetter
 from typing import Final
 
 from sqlgate.admission.pins import in_ascii
@@ -22,6 +23,7 @@ from sqlgate.session.parts import Parts, Stage
 from sqlgate.sql.grammar import quote_name
 from sqlgate.store.model import StoreError
 
+_effects, _attempts = attrgetter("effects"), attrgetter("attempts")
 _ALL_COUNTERS: Final = InternalStatement(snapshot.BASELINE)
 _DRAWS: Final = """SELECT pg_catalog.concat_ws(' ', seqrelid, pg_catalog.pg_stat_get_xact_blocks_fetched(seqrelid),
     seqcache) FROM pg_catalog.pg_sequence WHERE seqrelid OPERATOR(pg_catalog.=) ANY ('{%s}'::pg_catalog.oid[])"""
@@ -39,7 +41,8 @@ class Waste(Stage):
 
     def request(self, block: Block) -> None:
         """Goes with each reading of the counters."""
-        if sequences := {oid for attempts in self._take_up(block) for oid in attempts.sequences}:
+        found = self._take_up(block)
+        if found and (sequences := {oid for attempts in found for oid in attempts.sequences}):
             self._draws = self._upstream.run_once((_DRAWS % ",".join(map(str, sequences))).encode())
 
     def measured(self, block: Block, before: Delta) -> None:
@@ -85,8 +88,7 @@ class Waste(Stage):
 
     def _take_up(self, block: Block) -> list[Attempts]:
         """Those of the unjudged statements."""
-        distinct = {execution.effects for execution in block.unjudged}
-        found = [effects.attempts for effects in distinct if effects.attempts]
+        found: list[Attempts] = list(filter(None, map(_attempts, set(map(_effects, block.unjudged)))))
         for attempts in found:
             self._tried = self._tried or WasteTally()
             self._tried.watch(attempts)

@@ -58,6 +58,17 @@ def test_a_trigger_and_a_table_newer_than_the_transaction_are_measured(gate, sho
     assert shop.value("SELECT count(*) FROM fresh") == 50
 
 
+@both_protocols
+@pytest.mark.parametrize("harm", ["DELETE FROM fresh", "TRUNCATE fresh", "DELETE FROM counters"])
+def test_a_write_that_goes_by_its_tag_is_still_measured_before_the_commit(gate, shop, protocol, harm):
+    with gate.raw("clerk") as client:
+        twice = f"{BUMP.format(1)} | {BUMP.format(1)} | SELECT 1 | COMMIT"
+        assert codes(play(client, f"BEGIN | {twice} | BEGIN | {twice} | BEGIN | SELECT 1", protocol)) == []
+        shop.run(NEW_TABLE + TRIGGER.format(harm))
+        assert codes(play(client, f"{BUMP.format(1)} | COMMIT", protocol)) == [OVER_LIMIT]
+    assert shop.value("SELECT (SELECT count(*) FROM fresh) || ' ' || sum(n) FROM counters") == "50 4"
+
+
 def test_rows_that_a_trigger_takes_back_in_another_table_are_not_counted(start_gate, shop):
     insert = "BEGIN INSERT INTO seen VALUES (1); EXCEPTION WHEN unique_violation THEN NULL; END"
     shop.run(f"{COUNTERS}; CREATE TABLE seen (id int UNIQUE); INSERT INTO seen VALUES (1); {TRIGGER.format(insert)}")

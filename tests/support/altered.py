@@ -21,6 +21,7 @@ def counting_decoders():
     import atexit
     import collections
 
+    from sqlgate.integrity.tally import Tally
     from sqlgate.session.upstream import Upstream
 
     taken = collections.Counter()
@@ -31,6 +32,8 @@ def counting_decoders():
             return real(*arguments, **options)
 
         setattr(Upstream, name, counted)
+    take = Tally.take
+    Tally.take = lambda self, outcome, reading: taken.update(["tags"] * (not reading)) or take(self, outcome, reading)
     atexit.register(lambda: print("decoded:", *sorted(taken), file=sys.stderr))
 
 
