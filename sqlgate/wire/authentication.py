@@ -1,17 +1,15 @@
 """The gate's proof of identity to the database: trust, password, MD5 or SCRAM."""
 
-import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable
 from typing import Final
-
-from scramp import ScramClient, ScramException
 
 from sqlgate.wire import messages, scram, startup
 from sqlgate.wire.channel import Channel
 from sqlgate.wire.conninfo import Upstream
 from sqlgate.wire.link import UpstreamError, server_error
 from sqlgate.wire.messages import INT32, ProtocolViolation
+from sqlgate.wire.scram_client import ClientExchange
 from sqlgate.wire.tls import end_point_binding
 
 AskPassword = Callable[[], Awaitable[str]]
@@ -50,23 +48,10 @@ async def authenticate(channel: Channel, upstream: Upstream, ask_password: AskPa
 
 
 async def _scram(channel: Channel, offered: list[bytes], binding: bytes | None, password: str) -> None:
-    usable = [name.decode() for name in scram.mechanisms(binding) if name in offered]
-    if not usable:
-        raise UpstreamError("the server offers no SASL mechanism that sqlgate supports")
-    try:
-        # The name is a placeholder: Postgres goes by the startup packet's.
-        client = ScramClient(usable, "-", password, ("tls-server-end-point", binding) if binding else None)
-    except ScramException:  # its message would quote the password
-        raise UpstreamError("the password holds a character that SASLprep forbids") from None
-    try:
-        first = client.get_client_first().encode()
-        _answer(channel, b"%b\0%b%b" % (client.mechanism_name.encode(), INT32.pack(len(first)), first))
-        client.set_server_first(startup.decode(await _expect(channel, startup.AUTH_SASL_CONTINUE)))
-        # Key stretching takes milliseconds, or as long as the server's iteration count says.
-        _answer(channel, startup.encode(await asyncio.to_thread(client.get_client_final)))
-        client.set_server_final(startup.decode(await _expect(channel, startup.AUTH_SASL_FINAL)))
-    except (ScramException, UnicodeError) as error:
-        raise UpstreamError(f"the SCRAM exchange failed: {error}") from None
+    exchange = ClientExchange(offered, binding)
+    _answer(channel, b"%b\0%b%b" % (exchange.mechanism, INT32.pack(len(exchange.first)), exchange.first))
+    _answer(channel, await exchange.final(await _expect(channel, startup.AUTH_SASL_CONTINUE), password))
+    exchange.verify(await _expect(channel, startup.AUTH_SASL_FINAL))
 
 
 def _binding(channel: Channel) -> bytes | None:

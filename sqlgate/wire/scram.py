@@ -28,8 +28,14 @@ _CLIENT_FINAL: Final = re.compile(
 
 def derive_keys(password: str, salt: bytes) -> Verifier:
     """What is stored in place of a password. The gate's passwords are ASCII, which SASLprep leaves alone."""
-    salted = hashlib.pbkdf2_hmac("sha256", password.encode(), salt, ITERATIONS)
-    return hashlib.sha256(_sign(salted, b"Client Key")).digest(), _sign(salted, b"Server Key")
+    client_key, server_key = stretch(password.encode(), salt, ITERATIONS)
+    return hashlib.sha256(client_key).digest(), server_key
+
+
+def stretch(password: bytes, salt: bytes, iterations: int) -> tuple[bytes, bytes]:
+    """ClientKey and ServerKey."""
+    salted = hashlib.pbkdf2_hmac("sha256", password, salt, iterations)
+    return sign(salted, b"Client Key"), sign(salted, b"Server Key")
 
 
 def index_of(password: str, salt: bytes, verifiers: Iterable[Verifier]) -> int | None:
@@ -38,8 +44,13 @@ def index_of(password: str, salt: bytes, verifiers: Iterable[Verifier]) -> int |
     return next((index for index, (own, _) in enumerate(verifiers) if hmac.compare_digest(own, stored_key)), None)
 
 
-def _sign(key: bytes, text: bytes) -> bytes:
+def sign(key: bytes, text: bytes) -> bytes:
     return hmac.digest(key, text, "sha256")
+
+
+def masked(value: bytes, stored_key: bytes, transcript: bytes) -> bytes:
+    """Turns a ClientKey into its proof, and back."""
+    return (int.from_bytes(value) ^ int.from_bytes(sign(stored_key, transcript))).to_bytes(32)
 
 
 def mechanisms(binding: bytes | None) -> tuple[bytes, ...]:
@@ -73,9 +84,9 @@ class Exchange:
         if final["binding"] != self._binding:
             raise ProtocolViolation("SCRAM channel binding check failed")
         transcript = b",".join((self._client_first, self.challenge, final["signed"]))
-        proof = int.from_bytes(base64.b64decode(final["proof"]))
+        proof = base64.b64decode(final["proof"])
         for index, (stored_key, server_key) in enumerate(verifiers):
-            client_key = (proof ^ int.from_bytes(_sign(stored_key, transcript))).to_bytes(32)
+            client_key = masked(proof, stored_key, transcript)
             if hmac.compare_digest(hashlib.sha256(client_key).digest(), stored_key):
-                return index, b"v=" + base64.b64encode(_sign(server_key, transcript))
+                return index, b"v=" + base64.b64encode(sign(server_key, transcript))
         return None
