@@ -124,14 +124,15 @@ class Queries:
         row = "t.*" if is_in_order else f"ROW({', '.join(f't.{quote_name(column)}' for column in layout.columns)})"
         self._select = f"SELECT t.ctid, t.xmax, convert_to(concat({row}), '{encoding}') {self._from}"
         self.at = self._rows("t.ctid = ANY ($3::tid[])")
-        self.by_key = self.matching(layout.unique)
+        self.by_key = self._matching(layout.unique)
+        self.along = {link: self._matching(link.probes) for link in layout.links}
 
     def _rows(self, condition: str) -> str:
         return f"""{_TYPED} SELECT ctid::text, xmax::text,
             CASE WHEN sum(length(whole)) OVER (ROWS UNBOUNDED PRECEDING) <= $2::int8 THEN whole END
             FROM ({self._select} AND {condition} OFFSET 0) AS found (ctid, xmax, whole) LIMIT $4::int8"""
 
-    def matching(self, probes: tuple[Probe, ...]) -> str:
+    def _matching(self, probes: tuple[Probe, ...]) -> str:
         """For the witness: rows that someone has changed or locked, with one of the keys in a JSON list of lists."""
         equal = " AND ".join(
             f"t.{quote_name(column)} OPERATOR({quote_name(schema)}.=) (key ->> {place})::{kind}"

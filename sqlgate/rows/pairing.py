@@ -9,8 +9,10 @@ from sqlgate.rows.versions import Place, Versions
 
 def paired(family: Sequence[Versions]) -> tuple[list[Pair], bool]:
     """For one table, or the partitions of one. Also says whether an update may have been left as two rows."""
+    if not any(each.own for each in family):
+        return [(text, None) for each in family for text in each.old.values() if text], False
     old = {(each.relation.oid, ctid): text for each in family for ctid, text in each.old.items() if text}
-    new = {(each.relation.oid, ctid): text for each in family for ctid, text in each.live() if text}
+    new = {(each.relation.oid, ctid): text for each in family for ctid, text in each.live.items() if text}
     successors = {(each.relation.oid, ctid): place for each in family for ctid, place in each.successors.items()}
     pairs: list[Pair] = []
     for place in list(old) if successors else ():

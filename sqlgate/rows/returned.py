@@ -10,7 +10,7 @@ from sqlgate.rows.versions import Tuples
 
 def as_returned(reader: Reader, tuples: Mapping[int, Tuples], trail: Trail) -> list[TableRows] | None:
     """None unless the counters show just these inserts, updates and deletes, and each is of a different row."""
-    if trail.size > reader.room:
+    if trail.size > reader.room or len(trail.returned) != sum(map(sum, tuples.values())):
         return None
     changes: dict[int, tuple[list[Pair], list[Pair], list[Pair]]] = {oid: ([], [], []) for oid in tuples}
     created, columns = set[tuple[int, bytes]](), dict[int, tuple[str, ...]]()

@@ -105,7 +105,7 @@ class Search:
     async def _read_own(self, table: Versions, ctids: Sequence[bytes] = ()) -> None:
         """Those that have no text yet, or else these."""
         reader = self._reader
-        if not (ctids := ctids or [ctid for ctid, text in table.live() if text is None]):
+        if not (ctids := ctids or [ctid for ctid, text in table.live.items() if text is None]):
             return
         if (rows := await reader.rows(reader.writer, table, table.queries.at, tid_array(ctids))) is None:
             table.note_gap(UNREADABLE)
@@ -133,7 +133,7 @@ class Search:
 
     async def _by_primary_key(self, table: Versions) -> None:
         """A key that one of the writer's versions has can belong to no other row that it has not killed."""
-        if not (table.lacks_old and table.layout.unique):
+        if not (table.own and table.lacks_old and table.layout.unique):
             return
         names = [probe.column for probe in table.layout.unique]
         if keys := _values(table.own.values(), table.layout.columns, names):
@@ -160,7 +160,7 @@ class Search:
             return False
         followed |= keys
         most, known = table.killed + _SPARE_CANDIDATES, len(table.old)
-        rows = await self._witnessed(table, table.queries.matching(link.probes), json.dumps([*keys]), most) or []
+        rows = await self._witnessed(table, table.queries.along[link], json.dumps([*keys]), most) or []
         catalog = self._reader.catalog
         # Once its parent is deleted, a row that the writer has touched cannot be as it was.
         is_certain = link.follows_delete and not table.created and not any(other.created for other in others)
@@ -202,7 +202,7 @@ class Search:
         ctids = table.old.keys() - table.successors.keys()
         if ctids and table.updated and table.layout.can_read and not table.gap:
             columns, key = table.layout.columns, table.layout.key
-            old, new = table.old.values(), [text for _, text in table.live()]
+            old, new = table.old.values(), table.live.values()
             if table.successors or not key or _values(old, columns, key) != _values(new, columns, key):
                 for ctid, successor in (await self._successors(table, ctids)).items():
                     table.note_successor(ctid, successor)

@@ -5,8 +5,7 @@ backend's counters, and killed `update + delete`. The counters are never too low
 many versions have been found, or the whole table has been scanned.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from msgspec import Struct, field
 
 from sqlgate.catalog.model import Relation
 from sqlgate.rows.layout import Layout, Queries
@@ -17,8 +16,7 @@ Place = tuple[int, bytes]
 """A table's OID and a ctid."""
 
 
-@dataclass(slots=True, eq=False)
-class Versions:
+class Versions(Struct, eq=False):
     relation: Relation
     top: Relation
     layout: Layout
@@ -82,10 +80,11 @@ class Versions:
     def is_complete(self) -> bool:
         if self.gap or self.lacks_old or self.lacks_own or self.doubtful or self.may_be_dead:
             return False
-        return None not in self.old.values() and all(text is not None for _, text in self.live())
+        return None not in self.old.values() and None not in self.live.values()
 
-    def live(self) -> Iterator[tuple[bytes, bytes | None]]:
-        return ((ctid, text) for ctid, text in self.own.items() if ctid not in self.dead)
+    @property
+    def live(self) -> dict[bytes, bytes | None]:
+        return {ctid: text for ctid, text in self.own.items() if ctid not in self.dead} if self.dead else self.own
 
     def add_own(self, ctid: bytes, text: bytes | None, *, is_verified: bool) -> None:
         self.own[ctid] = text
