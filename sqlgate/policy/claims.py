@@ -44,6 +44,8 @@ class Claims(NamedTuple):
     def text(self, name: str) -> str | None:
         """What `:name` stands for. None if that claim is missing, null or empty."""
         value = self.given if name == ALL else self.given.get(name)
+        if type(value) is int:  # each statement may ask, and this is ten times as fast as JSON's encoder
+            return str(value)
         return None if value in (None, "") else value if isinstance(value, str) else json.dumps(value)
 
     def required(self, name: str) -> str:

@@ -61,6 +61,13 @@ class Scanner:
         ]
         self.reads_results = bool(self._passes)
 
+    def may_find(self, data: bytes) -> bool:
+        """Otherwise `rows` would neither change nor note anything, whatever the columns."""
+        for regex, _ in self._passes:  # noqa: SIM110 - every read comes this way
+            if regex.search(data):
+                return True
+        return False
+
     def rows(self, data: bytes, columns: Sequence[Column], sources: Sources | None = None) -> tuple[bytes, Findings]:
         """Whole DataRow messages. A cell beyond `columns` is scanned as one of unknown type."""
         return self._scan(data, columns, _UNKNOWN_TEXT, sources)

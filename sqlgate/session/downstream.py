@@ -145,9 +145,11 @@ class Downstream:
             self._owed -= len(data)
             self._emit(data)
 
-    def whole_reply(self, execution: Execution, data: bytes, rows: int, size: int) -> bool:
-        """All of a read's reply, with `size` bytes of rows. False, with nothing sent, if it needs a closer look."""
-        if self._context.scanner or (rows and self._meter.rows(execution, rows, size)):
+    def whole_reply(self, execution: Execution, data: bytes, rows: int, start: int, end: int) -> bool:
+        """All of a read's reply, and where its rows are. False, with nothing sent, if it needs a closer look."""
+        if (scanner := self._context.scanner) and scanner.may_find(data[start:end]):
+            return False
+        if rows and self._meter.rows(execution, rows, end - start):
             return False
         self._out.append(data)
         return True

@@ -234,7 +234,7 @@ class Replies:
         except (IndexError, struct.error):
             return False
         ending = _COMPLETE_AND_READY(data, after)
-        if not (ending and self._downstream.whole_reply(execution, data, rows, after - at)):
+        if not (ending and self._downstream.whole_reply(execution, data, rows, at, after)):
             return False
         tag, self.status = ending.groups()
         execution.complete(tag)

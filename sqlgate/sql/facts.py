@@ -52,7 +52,7 @@ class Name(NamedTuple):
 
     @classmethod
     def of(cls, parts: list[str]) -> "Name":
-        return cls(parts[-2] if len(parts) > 1 else None, parts[-1])
+        return tuple.__new__(cls, (parts[-2] if len(parts) > 1 else None, parts[-1]))  # twice as fast as cls()
 
     @classmethod
     def of_relation(cls, node: Node) -> "Name":

@@ -10,6 +10,7 @@ from typing import Final, NamedTuple
 from sqlgate.sql.shape import VARYING
 
 _AROUND_CUTS: Final = re.compile(b"(%b)" % VARYING.pattern, VARYING.flags)
+_Cuts = list[tuple[int, int]]
 
 
 class Span(NamedTuple):
@@ -37,8 +38,8 @@ class Rewrite:
     def __init__(self, sql: bytes, edits: list[Edit], *, for_shape: bool) -> None:
         ends = (piece.end for edit in edits for piece in edit.pieces if isinstance(piece, Span))
         last = max([0, *ends, *(edit.end for edit in edits)])
-        found = takewhile(lambda cut: cut.start() < last, VARYING.finditer(sql) if for_shape else ())
-        cuts = [Span(*cut.span()) for cut in found]
+        found = map(re.Match.span, VARYING.finditer(sql) if for_shape else ())
+        cuts = list(takewhile((last, 0).__gt__, found))
         head = bytearray()
         self._order: list[int] = []
         # Numbers in an array, since a tuple for each part of each cached statement would keep the collector busy.
@@ -53,7 +54,7 @@ class Rewrite:
                 head += part.replace(b"%", b"%%") if cuts else part
                 self._parts.extend((len(part), origin, copied))
         self._head, self._last = bytes(head), last
-        self._tail = last - (cuts[-1].end if cuts else 0)
+        self._tail = last - (cuts[-1][1] if cuts else 0)
         """Where the text that is left as it is begins, counted from the end of the last cut."""
         self._cuts, self._cut_count = array("i", chain.from_iterable(cuts)), len(cuts)
         self.has_slots = b"\0" in self._head
@@ -81,7 +82,7 @@ class Rewrite:
         return len(sql)
 
 
-def _parts(sql: bytes, cuts: list[Span], edits: list[Edit], last: int) -> Iterator[tuple[bytes | int, int, bool]]:
+def _parts(sql: bytes, cuts: _Cuts, edits: list[Edit], last: int) -> Iterator[tuple[bytes | int, int, bool]]:
     """Fixed text or the number of a cut, each with the position in `sql` that it stands for, and if it is a copy."""
     at = 0
     for edit in sorted(edits, key=lambda edit: (edit.start, edit.end, edit.order)):
@@ -96,11 +97,11 @@ def _parts(sql: bytes, cuts: list[Span], edits: list[Edit], last: int) -> Iterat
     yield from _copy(sql, cuts, Span(at, last))
 
 
-def _copy(sql: bytes, cuts: list[Span], span: Span) -> Iterator[tuple[bytes | int, int, bool]]:
+def _copy(sql: bytes, cuts: _Cuts, span: Span) -> Iterator[tuple[bytes | int, int, bool]]:
     at = span.start
-    first, last = (bisect_left(cuts, (position, 0)) for position in span)
-    for index in range(first, last):
-        yield sql[at : cuts[index].start], at, True
-        yield index, cuts[index].start, True
-        at = cuts[index].end
+    for index in range(bisect_left(cuts, (span.start, 0)), bisect_left(cuts, (span.end, 0))):
+        start, end = cuts[index]
+        yield sql[at:start], at, True
+        yield index, start, True
+        at = end
     yield sql[at : span.end], at, True

@@ -1,6 +1,7 @@
 """Collects every relation, call, operator, type and column that a query or an expression names."""
 
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any, Final
 
 from sqlgate.errors import Refusal
@@ -11,7 +12,9 @@ from sqlgate.sql.grammar import Node, strings
 Ctes = frozenset[str]
 
 _MERGE_OPERATIONS: Final = {"CMD_INSERT": "insert", "CMD_UPDATE": "update", "CMD_DELETE": "delete"}
+_CONTAINERS: Final = frozenset({dict, list})
 _EQUALS: Final = Name(None, "=")
+_mention: Final = lru_cache(maxsize=1024)(Mention)  # making a named tuple is slower than finding one
 
 
 def from_items(items: list[Node]) -> Iterator[tuple[str, Node]]:
@@ -34,15 +37,15 @@ class Walker:
         self.statement: Node | None = None
 
     def visit(self, node: Any, ctes: Ctes = frozenset()) -> None:
-        if type(node) is dict:
-            for key, child in node.items():
-                if key in _HANDLERS:
-                    if handler := _HANDLERS[key]:
-                        handler(self, child, ctes)
-                elif type(child) is dict or type(child) is list:
-                    self.visit(child, ctes)
-        elif type(node) is list:
-            for item in node:
+        for item in node if type(node) is list else (node,):
+            if type(item) is dict:
+                for key, child in item.items():
+                    if key in _HANDLERS:
+                        if handler := _HANDLERS[key]:
+                            handler(self, child, ctes)
+                    elif type(child) in _CONTAINERS:
+                        self.visit(child, ctes)
+            elif type(item) is list:
                 self.visit(item, ctes)
 
     def _visit_except(self, node: Node, ctes: Ctes, *skipped: str) -> None:
@@ -140,14 +143,14 @@ class Walker:
         name = Name.of(strings(node["funcname"]))
         self.facts.calls.append(Call(name, arguments, node.get("location", 0)))
         for key, child in node.items():
-            if key != "funcname" and type(child) in (dict, list):
+            if key != "funcname" and type(child) in _CONTAINERS:
                 self.visit(child, ctes)
 
     def _column(self, node: Node, ctes: Ctes) -> None:
         if len(fields := node["fields"]) > 2:
             self.facts.long_references.append(node)
         qualifier = fields[-2]["String"]["sval"] if len(fields) > 1 else None
-        self.facts.mentions.append(Mention(qualifier, fields[-1]["String"]["sval"] if "String" in fields[-1] else "*"))
+        self.facts.mentions.append(_mention(qualifier, fields[-1]["String"]["sval"] if "String" in fields[-1] else "*"))
 
     def _indirection(self, node: Node, ctes: Ctes) -> None:
         self.facts.fields.update(part["String"]["sval"] for part in node["indirection"] if "String" in part)
@@ -158,8 +161,7 @@ class Walker:
             self.facts.operators.update(Name(None, name) for name in ("<", "<=", ">", ">="))
         else:
             self._operator(node["name"], ctes)
-        self.visit(node.get("lexpr"), ctes)
-        self.visit(node.get("rexpr"), ctes)
+        self.visit([node.get("lexpr"), node.get("rexpr")], ctes)
 
     def _operator(self, name: list[Node], ctes: Ctes) -> None:
         self.facts.operators.add(Name.of(strings(name)))
