@@ -30,7 +30,7 @@ from sqlgate.errors import SqlgateError
 def main(only: tuple[str, ...], rounds: int, seconds: int, scale: int, pg_bin: Path | None) -> None:
     """Measure a direct connection, PgBouncer and sqlgate, and print a Markdown table.
 
-    Ratios are sqlgate's figure over the other: higher is better for tps and MB/s, and lower for ms and KB.
+    Ratios are sqlgate's figure over the other: higher is better for rates, and lower for times and sizes.
     """
     workloads = _chosen(only or ("*",))
     isolate_process()
@@ -74,11 +74,12 @@ def _measure(server: Postgres, workloads: list[Workload], rounds: int, seconds: 
         for workload in workloads:
             first = number % len(workload.routes)  # going first, on cold caches, is shared out too
             for route in workload.routes[first:] + workload.routes[:first]:
-                with open_target(route, server, workload.database, seconds, workload.rules) as target:
+                with open_target(route, server, workload.database, seconds, workload.setup) as target:
                     before = target.cpu_seconds()
                     with target.watching_memory() as resident:
                         sample = workload.measure(replace(target, scale=scale))
-                    results[workload.name, route].append(Round(sample, target.cpu_seconds() - before, max(resident)))
+                    peak = sample.peak_bytes or max(resident)
+                    results[workload.name, route].append(Round(sample, target.cpu_seconds() - before, peak))
                 progress = f"round {number + 1}: {workload.name}, {route}: {sample.value:,.2f} {workload.unit}"
                 click.echo(progress, err=True)
     return results

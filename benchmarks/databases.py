@@ -25,7 +25,11 @@ def _tables(count: int) -> list[str]:
 def _statements(scale: int) -> dict[str, list[str]]:
     return {
         "pgbench": [],
-        "tiny": [*_counters(1000), "CREATE TABLE sink (id integer, label text)"],
+        "tiny": [
+            *_counters(1000),
+            "CREATE TABLE sink (id integer, label text)",
+            "CREATE TABLE keyed (id integer PRIMARY KEY, label text)",
+        ],
         "letters": [
             """CREATE TABLE letters AS
         SELECT id, id % 2 AS tenant, id || '@shop.example' AS email,
@@ -33,6 +37,15 @@ def _statements(scale: int) -> dict[str, list[str]]:
             || CASE WHEN id % 100 = 0 THEN 'Paid with 4111 1111 1111 1111.' ELSE '' END AS body
         FROM generate_series(1, 10000) AS id""",
             "ALTER TABLE letters ADD PRIMARY KEY (id)",
+            "CREATE VIEW mailing AS SELECT id, tenant, email FROM letters",
+        ],
+        "shop": [
+            "CREATE TABLE customers (id int PRIMARY KEY, email text UNIQUE, joined timestamptz)",
+            """CREATE TABLE orders (id int PRIMARY KEY, customer int REFERENCES customers ON DELETE CASCADE,
+        total numeric, note text)""",
+            "CREATE INDEX ON orders (customer)",
+            "INSERT INTO customers SELECT n, n || '@shop.example', now() FROM generate_series(1, 50000) n",
+            "INSERT INTO orders SELECT n, (n + 3) / 4, n, 'Leave it at the door' FROM generate_series(1, 200000) n",
         ],
         "big": _counters(10 * MILLION * scale),
         "modest": _tables(100),

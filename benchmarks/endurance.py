@@ -12,7 +12,7 @@ import psycopg
 
 from benchmarks import databases
 from benchmarks.local import new_statement
-from benchmarks.rig import Route, Target, open_target, p99
+from benchmarks.rig import Route, Setup, Target, open_target, p99
 from sqlgate.demo.gate import isolate_process
 from sqlgate.demo.postgres import throwaway_postgres
 
@@ -25,7 +25,7 @@ def _target(route: Route, database: str) -> Iterator[Target]:
     isolate_process()
     with throwaway_postgres(None) as server:
         databases.create(server, database)
-        with open_target(route, server, database, _SECONDS, "") as target:
+        with open_target(route, server, database, _SECONDS, Setup()) as target:
             yield target
 
 

@@ -15,7 +15,6 @@ from benchmarks.rig import Sample, Target, p99
 from sqlgate.admission.judge import Judge
 from sqlgate.admission.permissions import Permissions
 from sqlgate.catalog.reader import read_catalog
-from sqlgate.demo.gate import LocalGate
 from sqlgate.errors import SqlgateError
 from sqlgate.policy.file import load
 from sqlgate.store.model import Scratch
@@ -33,12 +32,6 @@ def _sample(timings: list[float]) -> Sample:
     return Sample(statistics.median(timings), len(timings), p99(timings))
 
 
-def _gate(target: Target) -> LocalGate:
-    if target.gate is None:
-        raise SqlgateError("this workload runs only through sqlgate")
-    return target.gate
-
-
 def _refused(connection: Connection, sql: str, sqlstate: str) -> None:
     try:
         connection.execute(sql, prepare=False)
@@ -49,13 +42,13 @@ def _refused(connection: Connection, sql: str, sqlstate: str) -> None:
         raise SqlgateError(f"the gate did not refuse {sql}")
 
 
-def one_row(target: Target, sql: str, setting: str = "") -> Sample:
+def repeated(target: Target, sql: str, setting: str = "", rows: int = 1) -> Sample:
     with psycopg.connect(target.url, autocommit=True, options=setting and f"-c {setting}") as connection:
         ids = count()
 
         def run() -> None:
-            if connection.execute(sql.format(id=next(ids) % 1000 + 1), prepare=False).rowcount != 1:
-                raise SqlgateError(f"not one row: {sql}")
+            if connection.execute(sql.format(id=next(ids) % 1000 + 1), prepare=False).rowcount != rows:
+                raise SqlgateError(f"not {rows} rows: {sql}")
 
         return _sample(target.timings(run))
 
@@ -80,7 +73,7 @@ def _granted(target: Target, grant: Callable[[Connection], object]) -> Sample:
 
 
 def approved(target: Target) -> Sample:
-    state_dir = _gate(target).state_dir
+    state_dir = target.own_gate.state_dir
     with Store(Scratch(state_dir)) as store:
 
         def approve(connection: Connection) -> None:
@@ -93,7 +86,7 @@ def approved(target: Target) -> Sample:
 
 def with_token(target: Target) -> Sample:
     def offer(connection: Connection) -> None:
-        config = _gate(target).config
+        config = target.own_gate.config
         token = sqlgate.mint_token("bench", operation="update", table="counters", rows=20, config=config)
         connection.execute(f"SET sqlgate.token = '{token}'")
 
@@ -102,7 +95,7 @@ def with_token(target: Target) -> Sample:
 
 def known_admission(target: Target) -> Sample:
     """The verdict and the risk score of a shape that has been seen, with a recent refusal to weigh."""
-    agent = load(_gate(target).config).policy.agent("bench")
+    agent = load(target.own_gate.config).policy.agent("bench")
     judge = Judge(Permissions(agent, read_catalog(Upstream.parse(target.direct_url))), "public")
     with tempfile.TemporaryDirectory() as folder, Store(Scratch(Path(folder))) as store:
         history, ids = AgentHistory(store, "bench"), count()

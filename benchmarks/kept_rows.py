@@ -11,7 +11,7 @@ from typing import Final
 import click
 import psycopg
 
-from benchmarks.rig import SERVER_SETTINGS, open_target
+from benchmarks.rig import SERVER_SETTINGS, Setup, open_target
 from sqlgate.demo.gate import isolate_process
 from sqlgate.demo.postgres import throwaway_postgres
 
@@ -62,7 +62,7 @@ def main(rows: tuple[int, ...], pg_bin: Path | None) -> None:
             admin.execute(f"CREATE DATABASE rows_{size}".encode())
             with psycopg.connect(server.url(dbname=f"rows_{size}"), autocommit=True) as owner:
                 owner.execute(_SCHEMA.format(rows=size).encode())
-            with open_target("sqlgate", server, f"rows_{size}", 0, _RULES) as target:
+            with open_target("sqlgate", server, f"rows_{size}", 0, Setup(_RULES)) as target:
                 urls = [target.gate.url(agent) for agent in ("kept", "off") if target.gate]
                 connections = [psycopg.connect(url, autocommit=True) for url in urls]
                 for name, sql in _WRITES.items():

@@ -19,10 +19,12 @@ _HOLDERS: Final = 90
 _LOCKS_EACH: Final = 100
 
 
-def _run(target: Target, options: list[str], script: str = "") -> tuple[float, list[float]]:
+def _run(target: Target, options: list[str], script: str = "", length: str = "") -> tuple[float, list[float]]:
     """Transactions a second, and each one's milliseconds."""
+    # The embedded server's own pgbench is built without TLS.
+    own = None if target.url.endswith("sslmode=require") else target.server
     with tempfile.TemporaryDirectory() as folder:
-        command = [program("pgbench", target.server), "--no-vacuum", "--log", f"--time={target.seconds}"]
+        command = [program("pgbench", own), "--no-vacuum", "--log", length or f"--time={target.seconds}"]
         done = subprocess.run(
             [*command, *options, target.url], input=script, cwd=folder, capture_output=True, text=True
         )
@@ -36,6 +38,17 @@ def _run(target: Target, options: list[str], script: str = "") -> tuple[float, l
 def select_only(target: Target, mode: str, clients: int) -> Sample:
     rate, latencies = _run(target, ["-S", f"--protocol={mode}", f"--client={clients}"])
     return Sample(rate, len(latencies), p99(latencies))
+
+
+def connect_each_time(target: Target, clients: int) -> Sample:
+    rate, latencies = _run(target, ["-S", "--connect", f"--client={clients}", f"--jobs={clients}"])
+    return Sample(rate, len(latencies), p99(latencies))
+
+
+def mixed_traffic(target: Target, statements: int) -> None:
+    """Fills the ledger: two fifths simple reads, as many prepared, and a fifth in transactions that write."""
+    for options, share in (("-S", 10), ("-S --protocol=prepared", 10), ("-N", 100)):
+        _run(target, [*options.split(), "--client=4"], length=f"--transactions={statements // share}")
 
 
 def simple_update(target: Target, clients: int) -> Sample:

@@ -2,18 +2,23 @@
 
 import contextlib
 import os
+import secrets
 import shutil
 import statistics
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+import tomllib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Final, Literal
+from typing import Final, Literal, NamedTuple
 
 import psutil
+import psycopg
+import tomlkit
 
+import sqlgate
 from sqlgate.demo.gate import LocalGate, listening, local_gate
 from sqlgate.demo.postgres import Postgres, as_server, free_port
 from sqlgate.errors import SqlgateError
@@ -38,6 +43,21 @@ class Sample:
     statements: int = 0
     """How many went through the proxy, or 0 where its CPU per statement would mean nothing."""
     p99_ms: float | None = None
+    peak_bytes: int = 0
+    """Of the command that was measured, if that was not the gate."""
+
+
+class Setup(NamedTuple):
+    """How the gate runs."""
+
+    rules: str = ""
+    """More of the policy file, in dotted keys. The agent is `bench`."""
+    workers: int = 1
+    tls: bool = False
+    shared_store: bool = False
+    starter: bool = False
+    """The rules are laid over the policy that `sqlgate init` writes."""
+    claims: Mapping[str, object] = {}
 
 
 @dataclass(frozen=True)
@@ -52,20 +72,27 @@ class Target:
     scale: int = 1
     """What the sizes of jobs are multiplied by."""
 
+    @property
+    def own_gate(self) -> LocalGate:
+        if self.gate is None:
+            raise SqlgateError("this workload runs only through sqlgate")
+        return self.gate
+
     def cpu_seconds(self) -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in self._processes())
+        return sum(sum(process.cpu_times()[:4]) for process in self._processes())
 
     def resident_bytes(self) -> int:
         return sum(process.memory_info().rss for process in self._processes())
 
     @contextlib.contextmanager
-    def watching_memory(self) -> Iterator[list[int]]:
-        """The resident bytes of the proxy's main process, a few times a second."""
+    def watching_memory(self, *, closely: bool = False) -> Iterator[list[int]]:
+        """The resident bytes of the proxy's main process or, at a cost in time, of all its processes."""
         seen, done = [0], threading.Event()
 
         def watch(process: psutil.Process) -> None:
-            while not done.wait(0.1):
-                seen.append(process.memory_info().rss)
+            while not done.wait(0.02 if closely else 0.1):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    seen.append(self.resident_bytes() if closely else process.memory_info().rss)
 
         with ThreadPoolExecutor(1) as pool:
             if self.proxy:
@@ -94,15 +121,15 @@ def p99(milliseconds: Sequence[float]) -> float | None:
     return statistics.quantiles(milliseconds, n=100)[-1] if len(milliseconds) >= 100 else None
 
 
-def program(name: str, server: Postgres) -> str:
-    folders = [str(server.bin_dir), os.environ.get("PATH", ""), "/usr/sbin"]
+def program(name: str, server: Postgres | None = None) -> str:
+    folders = [*([str(server.bin_dir)] if server else []), os.environ.get("PATH", ""), "/usr/sbin"]
     if found := shutil.which(name, path=os.pathsep.join(folders)):
         return found
-    raise SqlgateError(f"{name} is not installed: on Debian, apt install pgbouncer postgresql")
+    raise SqlgateError(f"{name} is not installed: on Debian, apt install openssl pgbouncer postgresql")
 
 
 @contextlib.contextmanager
-def open_target(route: Route, server: Postgres, database: str, seconds: int, rules: str) -> Iterator[Target]:
+def open_target(route: Route, server: Postgres, database: str, seconds: int, setup: Setup) -> Iterator[Target]:
     """Each proxy runs only while it is measured, so that it starts alike and takes no time from another."""
     direct = server.url(dbname=database)
     if route == "direct":
@@ -111,9 +138,31 @@ def open_target(route: Route, server: Postgres, database: str, seconds: int, rul
         with _pgbouncer(server, database) as (url, pid):
             yield Target(route, url, server, direct, seconds, psutil.Process(pid))
     else:
-        policy = f'{rules}\nagents.bench.roles = ["unhindered"]\n{_POLICY}'
-        with local_gate(direct, policy) as gate, gate.serving() as process:
-            yield Target(route, gate.url("bench"), server, direct, seconds, psutil.Process(process.pid), gate)
+        with local_gate(direct, "") as gate:
+            _write_policy(gate, server, direct, setup)
+            url = sqlgate.mint_url("bench", setup.claims, config=gate.config)
+            url = f"{url.partition('?')[0]}?sslmode=require" if setup.tls else url
+            with gate.serving(f"--workers={setup.workers}") as process:
+                yield Target(route, url, server, direct, seconds, psutil.Process(process.pid), gate)
+
+
+def _write_policy(gate: LocalGate, server: Postgres, upstream: str, setup: Setup) -> None:
+    site = tomllib.loads(gate.config.read_text())
+    policy = tomllib.loads(f'{setup.rules}\nagents.bench.roles = ["unhindered"]\n{_POLICY}')
+    if setup.starter:
+        gate.run("init", "--force", "--agent=bench", f"--upstream={upstream}")
+        starter, agent = tomllib.loads(gate.config.read_text())["agents"]["bench"], policy["agents"]["bench"]
+        del agent["roles"]
+        policy["agents"]["bench"] = starter | agent | {"budgets": policy["roles"]["unhindered"]["budgets"]}
+    if setup.tls:
+        request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -keyout gate.key -out gate.crt"
+        subprocess.run([program("openssl"), *request.split()], cwd=gate.folder, check=True, capture_output=True)
+        site["tls"] = {"cert": "gate.crt", "key": "gate.key"}
+    if setup.shared_store:
+        with psycopg.connect(server.url(), autocommit=True) as admin:
+            admin.execute(f"CREATE DATABASE {(name := f'store_{secrets.token_hex(4)}')}")
+        site["store"] = server.url(dbname=name)
+    gate.config.write_text(tomlkit.dumps(site | policy))
 
 
 @contextlib.contextmanager

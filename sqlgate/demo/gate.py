@@ -76,11 +76,11 @@ class LocalGate:
         return self.run("agent", "url", agent).stdout.strip()
 
     @contextlib.contextmanager
-    def serving(self) -> Iterator[subprocess.Popen[bytes]]:
+    def serving(self, *options: str) -> Iterator[subprocess.Popen[bytes]]:
         log = self.folder / "sqlgate.log"
         with log.open("ab") as file:
             process = subprocess.Popen(
-                [*COMMAND, "serve"], cwd=self.folder, stdin=subprocess.DEVNULL, stdout=file, stderr=file
+                [*COMMAND, "serve", *options], cwd=self.folder, stdin=subprocess.DEVNULL, stdout=file, stderr=file
             )
         with listening(process, self.port, log):
             yield process
