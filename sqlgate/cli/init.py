@@ -17,6 +17,7 @@ from sqlgate.scanning import sampling
 from sqlgate.setup.advice import upstream_advice
 from sqlgate.setup.exposure import Exposure, runs_unknown_code
 from sqlgate.setup.inspection import inspect, own_tables
+from sqlgate.setup.migrations_preset import masks_of, migrations_policy
 from sqlgate.setup.spelling import column_name
 from sqlgate.setup.starter import starter_policy
 from sqlgate.setup.survey import read_survey
@@ -28,11 +29,12 @@ from sqlgate.wire.conninfo import Upstream
 @click.command()
 @click.option("--upstream", metavar="URL", help="The database to guard.  [default: $SQLGATE_UPSTREAM]")
 @click.option("--agent", metavar="NAME", default="assistant", show_default=True, help="The first agent.")
+@click.option("--preset", type=click.Choice(["migrations"]), help="A policy for a coding agent, not a read-only one.")
 @click.option("--force", is_flag=True, help="Replace an existing policy file.")
 @seconds_option
 @config_option
-def init(upstream: str | None, agent: str, force: bool, seconds: int, config: Path) -> None:
-    """Write a commented, read-only starter policy from the live schema."""
+def init(upstream: str | None, agent: str, preset: str | None, force: bool, seconds: int, config: Path) -> None:
+    """Write a commented starter policy from the live schema. It is read-only, unless you name a preset."""
     overriding = overrides.applied({}, overrides.find(("upstream",))).get("upstream")
     if not (url := upstream or overriding):
         raise click.UsageError("name the database with --upstream URL, or set SQLGATE_UPSTREAM")
@@ -45,20 +47,26 @@ def init(upstream: str | None, agent: str, force: bool, seconds: int, config: Pa
     sampled = [table for table in own_tables(catalog, survey) if not runs_unknown_code(catalog, table)]
     inspection = inspect(database, catalog, sampled, sampling.ROWS, seconds)
     exposure = Exposure(catalog, survey, inspection, read_code(database))
-    content = starter_policy(upstream, agent, catalog, exposure).encode()
+    content = (migrations_policy if preset else starter_policy)(upstream, agent, catalog, exposure).encode()
     policy = parse(content, config).policy
     private = bool({"password", "sslpassword"} & conninfo_to_dict(upstream or "").keys())
     _write(config, content, 0o600 if private else 0o644)
 
-    _report(exposure)
-    tables = len(policy.agent(agent).tables)
-    click.echo(printable(f"Wrote {config}: {agent} may read {tables} of the tables and views, and change nothing."))
+    if preset:
+        for table, column, mask, reason in masks_of(exposure):
+            click.echo(printable(f"Masked ({mask}) {column_name(table, column)}: {reason}"))
+        may = "read and write rows in public, and migrate it. What would destroy or block waits for a person"
+    else:
+        _report(exposure)
+        may = f"read {len(policy.agent(agent).tables)} of the tables and views, and change nothing"
+    click.echo(printable(f"Wrote {config}: {agent} may {may}."))
     option = "" if config == Path("sqlgate.toml") else f" --config {shlex.quote(str(config))}"
     click.echo("Review it, above all the entries that are commented out. Then:\n")
     for command in ("serve", f"agent url {shlex.quote(agent)}"):
         click.echo(printable(f"  sqlgate {command}{option}"))
-    click.echo("\nTo make Postgres a second wall, with a role for the gate and one for each agent:\n")
-    click.echo(printable(f"  sqlgate grants --per-agent{option}"))
+    if not preset:  # only a table's owner can migrate it
+        click.echo("\nTo make Postgres a second wall, with a role for the gate and one for each agent:\n")
+        click.echo(printable(f"  sqlgate grants --per-agent{option}"))
     click.echo()
     if private:
         note(

@@ -11,10 +11,11 @@ import click
 from msgspec import to_builtins
 
 from sqlgate.admission.risk import Risk
-from sqlgate.cli.common import config_option, json_option, note, print_rows, printable, remember_config
+from sqlgate.cli.common import config_option, json_option, note, parsed_by, print_rows, printable, remember_config
 from sqlgate.errors import SqlgateError
 from sqlgate.ledger.rows import timestamp
-from sqlgate.policy.file import read, rules, without_agents
+from sqlgate.policy import units
+from sqlgate.policy.file import load, read, rules, without_agents
 from sqlgate.policy.model import Policy
 from sqlgate.rows.showing import line
 from sqlgate.store.grants import Allowance, Grant
@@ -90,7 +91,9 @@ def show(request_id: str, everything: bool, as_json: bool, config: Path) -> None
         *(("under setting", setting) for setting in row.get("settings", ())),
     ]
     for statement in row["statements"]:
-        lines.append(("statement", statement["sql"]))
+        # Code is approved by its text, so it keeps its lines. The bar keeps one from passing for a label's.
+        first, *rest = statement["sql"].replace("\r\n", "\n").split("\n") if "migration" in row else [statement["sql"]]
+        lines += [("statement", first), *(("", f"| {text.expandtabs(4)}") for text in rest)]
         lines += [(f"  ${n}", "NULL" if p is None else repr(p)) for n, p in enumerate(statement["parameters"], 1)]
     if more := row["statement_count"] - len(row["statements"]):
         lines.append(("not shown", f"{more} more statements; see `sqlgate ledger show`"))
@@ -116,6 +119,47 @@ def _row_lines(request: Grant, shown: Shown | None, everything: bool) -> Iterato
 def approve(request_id: str, approver: str, code: str | None, config: Path) -> None:
     """Let the same statements commit once, on the rows that were shown or fewer."""
     _decide(config, request_id, True, approver, code=code)
+
+
+@review.command("approve-file")
+@click.argument("agent")
+@click.argument("files", metavar="FILE...", type=Path, nargs=-1, required=True)
+@_approver_option
+@click.option("--code", metavar="CODE", help="The approver's TOTP code, where the policy asks for one.")
+@click.option(
+    "--ttl",
+    metavar="DURATION",
+    default="7d",
+    show_default=True,
+    callback=parsed_by(units.parse_duration),
+    help="How long the approval stands.",
+)
+@click.option("--search-path", metavar="PATH", help="The one that the tool will set.  [default: the server's]")
+@config_option
+def approve_file(
+    agent: str,
+    files: tuple[Path, ...],
+    approver: str,
+    code: str | None,
+    ttl: float,
+    search_path: str | None,
+    config: Path,
+) -> None:
+    """Approve migration files ahead of time. AGENT may then run each of their statements once."""
+    from sqlgate.setup.file_approval import request_for_files  # it is slow to import
+
+    policy = load(config).policy
+    with Store(policy) as store:
+        request = request_for_files(store, policy, agent, files, search_path, ttl)
+        try:
+            approvals.decide(store, policy.state_dir, request.id, True, approver, policy=policy, code=code)
+        except SqlgateError:
+            store.grants.supersede(request.id)
+            raise
+    for label, text in request.about["migration"]["lines"]:
+        click.echo(printable(f"{label:<17}{text}"))
+    statements, until = request.about["statement_count"], timestamp(int(request.expires * 1e6))
+    click.echo(printable(f"{approver} approved {request.id}: {statements} statements, each once, until {until}."))
 
 
 @review.command()

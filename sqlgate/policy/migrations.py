@@ -39,7 +39,7 @@ Schemas = Annotated[tuple[Annotated[NamePattern, PlainValidator(_tables_in)], ..
 
 
 class Migrations(Section):
-    """Schema changes that go by their kind, with no need for `create`, `alter`, `drop` or `review`."""
+    """Schema changes that go by their [kind](migrations.md), with no need for `create`, `alter`, `drop` or `review`."""
 
     schemas: Schemas = Field(default=(), description="The schemas that the agent may migrate, as names or globs.")
     scratch: Schemas = Field(
@@ -68,9 +68,9 @@ class Migrations(Section):
         return _among(self.scratch, schema)
 
     def are_scratch(self, names: Iterable[tuple[str, str]]) -> bool:
-        """For a table and its ancestors: a partition's rows are its parent's too."""
+        """For a table and its ancestors. Where there is any scratch schema, temporary tables count too."""
         schemas = {schema for schema, _ in names}
-        return bool(schemas) and all(map(self.is_scratch, schemas))
+        return bool(schemas and self.scratch) and all(map(self.is_scratch, schemas - {_TEMPORARY.schema}))
 
     @property
     def rights(self) -> dict[NamePattern, frozenset[Operation]]:

@@ -190,6 +190,8 @@ class Rejudge:
         except SqlgateError as error:
             return Ruling("unknown", reason=f"the policy does not fit the schema of that time: {error}"), None
         admission = statement.admission if statement else None
+        if ruling and ruling.rule.endswith(".unknown") and ending.rule.startswith("migration.") and agent.migrations:
+            return None, None  # it names what a statement that was put off would have made
         if ruling or admission is None:
             if entry.succeeded:
                 self._other.differed(entry.record.agent, agent, ending.at / 1e6)

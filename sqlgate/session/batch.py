@@ -1,13 +1,18 @@
 """What the session remembers from one ReadyForQuery to the next."""
 
+import re
 from collections.abc import Sequence
+from typing import Final
 
 from sqlgate.admission.permit import Statement
 from sqlgate.sql.ddl import command_tag
 from sqlgate.sql.facts import Kind
 from sqlgate.sql.rewrite import Span
+from sqlgate.sql.shape import without_comments
 from sqlgate.wire.framing import fields
 from sqlgate.wire.messages import CLOSE, EXECUTE, PARSE, QUERY
+
+_COMMITS: Final = re.compile(rb"(?i)[\s;]*(commit|end)\b").match
 
 
 class Batch:
@@ -48,6 +53,10 @@ class Batch:
         """The statements that follow the current one in its Query."""
         sql, spans, done = self._script
         return [sql[start:end] for start, end in spans[done:]]
+
+    @property
+    def script_commits(self) -> bool:
+        return any(_COMMITS(without_comments(sql)) for sql in self.rest_of_script)
 
     @property
     def script_changes_schema(self) -> bool:

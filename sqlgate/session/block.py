@@ -76,8 +76,8 @@ class Block(Struct, eq=False):
     @property
     def needs_verdict(self) -> bool:
         delta = self.tally.delta
-        asks = self.asked_to_write or (self.migration and any(step.needs_person for step in self.migration.all))
-        return self.tally.started and bool(delta.rows or delta.schema_changes or asks)
+        is_stopped = self.migration and self.migration.is_stopped
+        return self.tally.started and bool(delta.rows or delta.schema_changes or self.asked_to_write or is_stopped)
 
     @property
     def needs_durable_verdict(self) -> bool:
@@ -108,6 +108,8 @@ class Block(Struct, eq=False):
         execution.enrol(self.number, is_pending=True, is_measured=is_measured)
         self.has_pending = True
         self.asked_to_write |= bool(effects.writes) or effects.leaves_traces
+        if migration := effects.migration:
+            self.asked_to_write |= migration.changes_schema or bool(migration.concerns)
         self.has_traces |= effects.leaves_traces
         if is_measured:
             self.unjudged.append(execution)

@@ -221,6 +221,8 @@ class Conversation(Stage):
             raise ProtocolViolation("invalid string in message")
         self._upstream.forget_unnamed()
         statement = await self._judged(self._context.latest_stamp.to_utf8(text), 0)
+        if self._context.agent.review.wait and self._context.agent.migrations:
+            await self._migrator.wait_ahead(statement)
         if statement.admission.kind is Kind.SCRIPT:
             await self._script(statement)
         else:

@@ -12,6 +12,7 @@ from sqlgate.admission.verdict import UNLIMITED, Effects
 from sqlgate.errors import HELD, Refusal
 from sqlgate.integrity.migrations.steps import Step, Steps
 from sqlgate.session.block import Block
+from sqlgate.session.commands import RefreshCatalog
 from sqlgate.session.deciding import Decider
 from sqlgate.session.endings import Endings
 from sqlgate.session.locking import Locker
@@ -20,9 +21,12 @@ from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.portal import Portal
 from sqlgate.session.refreshing import Refresher
 from sqlgate.session.reviewing import Reviews
+from sqlgate.session.states import IDLE
 from sqlgate.sql.facts import Kind, Name
 from sqlgate.sql.plannable import plannable
+from sqlgate.sql.rewrite import Span
 from sqlgate.trust.migration_words import why_held
+from sqlgate.trust.requests import Held
 
 _PUT_OFF: Final = "not run: this transaction will be held for review, at its COMMIT at the latest"
 
@@ -33,7 +37,27 @@ class Migrator(Stage):
     ) -> None:
         super().__init__(parts)
         self._endings, self._decider, self._holds = endings, decider, decider.migrations
+        self._reviews, self._refresher = reviews, refresher
         self._locker, self._maintainer = Locker(parts, reviews), Maintainer(parts, refresher, decider.migrations)
+
+    async def wait_ahead(self, query: Statement) -> None:
+        """Under `review.wait`, asks about a Query before any of it runs, so that no lock is held meanwhile."""
+        admission, migration = query.admission, query.admission.effects.migration
+        # What may run is measured first, and waits at its commit.
+        is_lone = migration and not all(each.may_run for each in migration.concerns)
+        if self._transaction.state is not IDLE or not (admission.statements or is_lone):
+            return
+        await RefreshCatalog()
+        await self._refresher.refresh()
+        self._batch.is_about(None)
+        self._batch.in_script(query.sql, admission.statements or [Span(0, len(query.sql))], 0)
+        hold = await self._holds.request(Steps(), [], self._holds.approvals())
+        self._batch.is_about(query)
+        self._batch.in_script(b"", (), 0)
+        if isinstance(hold, Held):
+            await self._reviews.wait_for(hold)
+        elif hold:
+            raise hold
 
     async def before_binding(self, statement: Statement) -> None:
         """Bind plans a query, and planning can already run its functions."""
@@ -73,7 +97,10 @@ class Migrator(Stage):
     async def hold(self) -> Refusal:
         """Asks a person about the transaction so far."""
         block = self._transaction.block
-        return await self._holds.hold(block.steps(), self._holds.approvals()) if block else awaits_person()
+        try:
+            return await self._holds.hold(block.steps(), self._holds.approvals()) if block else awaits_person()
+        except Refusal as refusal:
+            return refusal
 
     def _has_row_rules(self, effects: Effects) -> bool:
         """A change that nobody has approved may have bent what a row filter or row security depends on."""
@@ -96,7 +123,10 @@ class Migrator(Stage):
         step, steps = Step(permit.statement, permit.effects, named=permit.named, risk=permit.risk), block.steps()
         scales = self._holds.scales(steps.made)
         is_copy = permit.statement.admission.kind is Kind.COPY_IN and not permit.effects.quoting
-        loads = is_copy and all(oid in scales.new_tables for oid, _ in permit.effects.writes)
+        catalog = self._context.catalog
+        written = (catalog.relations[oid] for oid, _ in permit.effects.writes if is_copy)
+        family = [each.oid for table in written for each in catalog.reachable(table, "parent", "child")]
+        loads = bool(family) and all(oid in scales.new_tables for oid in family)
         step = replace(step, is_approved=self._holds.is_approved(step, steps), loads_new_table=loads)
         if step.migration.concerns:
             self._upstream.touch(permit.statement.admission.effects, is_measured=True)
@@ -104,7 +134,8 @@ class Migrator(Stage):
         if not step.is_approved and any(not each.may_run for each in step.concerns):
             return await self._put_off(block, step, permit, portal)
         await self._lock(steps, step)
-        steps.add(step)
+        # A LOCK is never measured, and has no rows to be told from others'.
+        steps.add(step if permit.effects.needs_measurement else replace(step, is_measured=True))
         if any(operation == "insert" for _, operation in permit.effects.writes):
             self._raise_insert_guard(block, step)
         return False
@@ -124,11 +155,11 @@ class Migrator(Stage):
         if steps.is_stopped:
             step.add_concerns(await self._holds.scales(steps.made).standing(step.migration.concerns))
         step.put_off()
-        # The rest of a script is known already.
-        goes_on = tag and block.by_agent and not (self._batch.rest_of_script or self._context.settings.dry_run)
+        # If a script ends the transaction, all of that is known already.
+        goes_on = tag and block.by_agent and not (self._batch.script_commits or self._context.settings.dry_run)
         if goes_on:
             self._upstream.touch(permit.statement.admission.effects, is_measured=True)
-            self._upstream.answer(permit, portal, tag)
+            self._upstream.answer(permit, portal, tag).refuse(Refusal("migration.put_off", _PUT_OFF, sqlstate=HELD))
         steps.add(step)
         if not goes_on:
             raise awaits_person()

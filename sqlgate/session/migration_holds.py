@@ -11,7 +11,7 @@ from sqlgate.admission.migrations.model import LOCK_MODES, Concern, Made, Migrat
 from sqlgate.admission.migrations.weighing import Scales
 from sqlgate.admission.permit import Statement
 from sqlgate.admission.risk import NO_RISK
-from sqlgate.admission.verdict import Admission
+from sqlgate.admission.verdict import Admission, Effects
 from sqlgate.errors import HELD, Refusal
 from sqlgate.integrity.delta import Delta
 from sqlgate.integrity.migrations.steps import Step, Steps, added
@@ -32,6 +32,7 @@ _NEW_FOR_SECONDS: Final = 3600
 _MAX_FORESEEN: Final = 5000  # statements of a script
 _MAX_CONTEXT: Final = 50  # statements that are shown though they need no approval
 _MAX_LOCKS_SHOWN: Final = 50
+_PRISMA: Final = " (before Prisma tries again, it needs `prisma migrate resolve --rolled-back NAME`)"
 _LOCKS: Final = """SELECT relation::text, upper(regexp_replace(left(mode, -4), '(?<=.)([A-Z])', ' \\1', 'g'))
     FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation'"""
 
@@ -52,6 +53,10 @@ class Later(NamedTuple):
     @property
     def key(self) -> str:
         return key_of(self.sql, self.judge, self.judge.search_path)
+
+    @property
+    def part(self) -> Part:
+        return Part.unrun(self.key, self.sql, self.judge, self.admission.effects if self.admission else Effects())
 
     @property
     def may_need_person(self) -> bool:
@@ -88,7 +93,7 @@ class MigrationHolds(Stage):
 
     def is_approved(self, step: Step, steps: Steps) -> bool:
         """By its text. Each approval is good for one run."""
-        if not (approvals := self.approvals()) or not (left := approvals.count(key := key_of_step(step))):
+        if not (approvals := self.approvals()) or not (left := approvals.count(key := key_of_step(step), step)):
             return False
         return left > sum(each.is_approved and each.is_measured and key_of_step(each) == key for each in steps.all)
 
@@ -132,7 +137,7 @@ class MigrationHolds(Stage):
             refusal = judge()
         if refusal and refusal.sqlstate != HELD:
             raise refusal
-        if (asked or self._batch.rest_of_script) and (hold := await self._request(steps, list(asked), approvals)):
+        if (asked or self._batch.rest_of_script) and (hold := await self.request(steps, list(asked), approvals)):
             raise hold
         if asked:
             raise decided_just_now()
@@ -193,9 +198,9 @@ class MigrationHolds(Stage):
     async def hold(self, steps: Steps, approvals: Approvals) -> Refusal:
         """Before the commit, for what may not run or go on unapproved."""
         asked = [step for step in steps.all if step.needs_person and (step.is_put_off or not approvals.take(step))]
-        return await self._request(steps, asked, approvals) or decided_just_now()
+        return await self.request(steps, asked, approvals) or decided_just_now()
 
-    async def _request(self, steps: Steps, asked: list[Step], approvals: Approvals) -> Refusal | None:
+    async def request(self, steps: Steps, asked: list[Step], approvals: Approvals) -> Refusal | None:
         """One request for these steps and the rest of their script. None if none of that needs a person."""
         later, concerns, seen = list[Later](), list[Concern](), Counter[str]()
         async for each in self.foresee():
@@ -213,9 +218,10 @@ class MigrationHolds(Stage):
         lines += [*migration_words.concern_lines(concerns), *await self._lock_lines(steps, later)]
         unrun = len(later) + sum(step.is_put_off for step in asked)
         lines += [("not run", f"the last {unrun} of its statements, so what they reach is not measured")] * bool(unrun)
-        shown = [step for index, step in enumerate(steps.all) if index < _MAX_CONTEXT or step in asked]
+        needed = {*steps.all[:_MAX_CONTEXT], *asked}
+        shown = [step for step in steps.all if step in needed]
         request = MigrationRequest(
-            [*map(Part.of, asked), *(Part(each.key) for each in later)],
+            [*map(Part.of, asked), *(each.part for each in later)],
             [*map(_shown, shown), *({"sql": _text(each.sql), "parameters": []} for each in later)],
             len(steps.all) + len(later),
             list(dict.fromkeys(lines)),
@@ -224,6 +230,7 @@ class MigrationHolds(Stage):
         )
         rows = Delta(added(*(step.rows for step in asked))).by_name
         about = {"connection": self._journal.connection, **context.settings.notes}
+        why = why.noting(_PRISMA) if context.catalog.named("_prisma_migrations") else why
         return self._grants.ask(request, rows, why, context.agent.review, about)
 
     async def _lock_lines(self, steps: Steps, later: Sequence[Later]) -> list[tuple[str, str]]:

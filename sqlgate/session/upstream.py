@@ -352,11 +352,12 @@ class Upstream:
             block.enrol_read(execution)
         return execution
 
-    def answer(self, permit: Permit, portal: Portal, tag: str) -> None:
+    def answer(self, permit: Permit, portal: Portal, tag: str) -> Execution:
         """Runs nothing, and gives the agent this tag."""
         execution = self.stand_in(permit, portal)
         execution.answer_as(tag.encode())
         self._pipeline.run_once_as(STAND_IN.encode(), execution)
+        return execution
 
     async def maintain(self, execution: Execution, durable: Durable) -> None:
         """Runs index work or VACUUM, which changes no row and cannot run in a transaction."""

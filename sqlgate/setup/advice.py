@@ -37,7 +37,7 @@ def _powers(needs: Needs, survey: Survey) -> Iterator[str]:
         yield f"has {', '.join(attributes)}"
     if reaching := [role for role in survey.built_in_roles if role in _SERVER_ROLES]:
         yield f"reaches the server's files or programs through {', '.join(reaching)}"
-    if "pg_database_owner" in survey.built_in_roles:
+    if "pg_database_owner" in survey.built_in_roles and not needs.creates_schemas:
         yield "owns the database"
     catalog, needless = needs.catalog, survey.owned - needs.ownership
     if owned := [table.full_name for table in tables_of(catalog) if table.oid in needless]:

@@ -64,6 +64,11 @@ class Exposure:
     def hidden(self, table: Relation) -> dict[str, Hidden]:
         return self._hidden.get(table.oid, {})
 
+    @staticmethod
+    def all_but_keys(table: Relation) -> list[str]:
+        """Nor its times."""
+        return [name for name in table.column_names if not _KEY_OR_TIME.search(name)]
+
     def _hide(self, table: Relation, name: str, mask: Mask, reason: str) -> None:
         """In its parents and children too, which show the same rows."""
         for other in self._catalog.reachable(table, "parent", "child"):
@@ -93,7 +98,7 @@ class Exposure:
         family = self._catalog.reachable(table, "parent")
         hidden = {name for member in family for name in self.hidden(member)}
         if any(member.oid in self._filled or _closed(member) for member in family):
-            hidden.update(name for name in table.column_names if not _KEY_OR_TIME.search(name))
+            hidden.update(self.all_but_keys(table))
         return hidden
 
     def _hide_what_triggers_copy(self, code: Code) -> bool:

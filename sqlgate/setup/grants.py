@@ -42,6 +42,7 @@ def _login_role(needs: Needs, survey: Survey, role: str) -> Iterator[str]:
         yield "-- Afterwards give it a password, with psql's \\password, and name it in `upstream`."
         yield f"CREATE ROLE {role} LOGIN;"
     on_database = "CONNECT, TEMPORARY" if needs.temporary_tables else "CONNECT"
+    on_database += ", CREATE" * needs.creates_schemas
     yield f"GRANT {on_database} ON DATABASE {_name(survey.database)} TO {role};"
     if needs.must_bypass_row_security(survey) and "BYPASSRLS" not in survey.attributes:
         yield "-- To keep the changed rows of tables with row security, while every agent has a `database_role`:"
@@ -59,7 +60,7 @@ def _agent_role(wanted: AgentRole, login_role: str) -> Iterator[str]:
         yield f"COMMENT ON ROLE {role} IS {quote_text(_OURS)};"
     yield f"GRANT {role} TO {login_role};"
     if needs.temporary_tables:
-        yield f"GRANT TEMPORARY ON DATABASE {_name(survey.database)} TO {role};"
+        yield f"GRANT TEMPORARY{', CREATE' * needs.creates_schemas} ON DATABASE {_name(survey.database)} TO {role};"
 
 
 def _privileges(needs: Needs, survey: Survey, role: str, is_shared: bool = False) -> list[Iterable[str]]:

@@ -85,7 +85,7 @@ class _Inspection:
     def __init__(self, agent: Agent, catalog: Catalog | None) -> None:
         self._agent, self._permissions = agent, catalog and Permissions(agent, catalog)
         caused = {operation for operations in agent.side_effects.values() for operation in operations}
-        asked = (operation for operations in agent.tables.values() for operation in operations)
+        asked = (operation for operations in agent.rights.values() for operation in operations)
         self._can = _counted(asked) | (caused & set(ROW_CHANGES))
 
     def findings(self) -> Iterator[Finding]:
@@ -207,9 +207,8 @@ class _Inspection:
             yield Finding("review.risk", "no score is above 1" if review.risk == 1 else "")
         for key in ("wait", "expires", "totp"):
             if getattr(review, key) != getattr(_DEFAULT.review, key):
-                yield Finding(
-                    f"review.{key}", "" if review.is_on else "nothing is held: set `risk` or a number of rows"
-                )
+                holds = review.is_on or self._agent.migrations
+                yield Finding(f"review.{key}", "" if holds else "nothing is held: set `risk` or a number of rows")
 
     def _hours(self) -> Iterator[Finding]:
         agent = self._agent
@@ -242,6 +241,6 @@ def may_be_created(agent: Agent, pattern: NamePattern) -> bool:
     """Whether the agent may create a table that the pattern would match."""
     return any(
         new.matches(pattern.schema, pattern.name) or pattern.matches(new.schema, new.name)
-        for new, operations in agent.tables.items()
+        for new, operations in agent.rights.items()
         if "create" in operations
     )

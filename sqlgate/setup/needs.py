@@ -34,7 +34,7 @@ class Needs:
         self.schemas: dict[str, set[str]] = defaultdict(set)
         self.ownership: set[int] = set()
         """Postgres lets only an owner alter or drop."""
-        self.temporary_tables = False
+        self.temporary_tables = self.creates_schemas = False
         agents = policy.agents.values()
         self._reads_for_roles = (
             names is None and all(a.database_role for a in agents) and any(a.needs_rows for a in agents)
@@ -151,6 +151,7 @@ class Needs:
         own_schemas = [
             name for name in self.catalog.defined.schemas if name not in ("pg_catalog", "information_schema")
         ]
+        self.creates_schemas |= agent.migrations is not None
         for pattern, operations in agent.rights.items():
             if "create" in operations:
                 self.temporary_tables |= pattern.matches(TEMP, pattern.name)

@@ -1,22 +1,25 @@
 """Gate 1's verdicts on a script, and the limits that would apply, without running any of it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from sqlgate.admission.authorize import Denial, Exposure, History, authorize, effects_with_named, too_risky
 from sqlgate.admission.judge import Judge
+from sqlgate.admission.migrations.foresight import Foresight
+from sqlgate.admission.migrations.model import Concern
 from sqlgate.admission.permissions import ROW_CHANGES, may_write
 from sqlgate.admission.permit import Permit, Stamp, Statement, unknown_cursor
 from sqlgate.admission.schedule import spelt
-from sqlgate.admission.verdict import UNLIMITED, Limit
+from sqlgate.admission.verdict import UNLIMITED, Admission, Effects, Limit
 from sqlgate.errors import HELD, Refusal
 from sqlgate.policy.model import Thresholds
 from sqlgate.replay.accounts import RecordedAccounts, no_spending
 from sqlgate.replay.other_policy import RecordedHistory
-from sqlgate.sql import grammar
+from sqlgate.setup.migration_files import LiveScales
 from sqlgate.sql.facts import Kind
+from sqlgate.trust.migration_words import why_held
 
 _RETURNS_ROWS = (Kind.QUERY, Kind.COPY_OUT, Kind.DECLARE)
 
@@ -24,7 +27,7 @@ _RETURNS_ROWS = (Kind.QUERY, Kind.COPY_OUT, Kind.DECLARE)
 @dataclass
 class Preview:
     sql: str
-    verdict: Literal["allowed", "held", "denied"]
+    verdict: Literal["allowed", "held", "denied", "unknown"]
     rule: str = ""
     reason: str = ""
     hint: str = ""
@@ -41,27 +44,55 @@ class Preview:
     hours: dict[str, str] = field(default_factory=dict)
 
 
+class Foreseen(NamedTuple):
+    preview: Preview
+    sql: bytes
+    judge: Judge
+    concerns: Sequence[Concern] = ()
+    effects: Effects | None = None
+    """None if it could not be judged."""
+
+
 def previews(judge: Judge, script: bytes, history: History | None) -> Iterator[Preview]:
+    return (each.preview for each in foresee(judge, [script], history))
+
+
+def foresee(
+    judge: Judge, scripts: Sequence[bytes], history: History | None, scales: LiveScales | None = None
+) -> Iterator[Foreseen]:
     """As on a new connection, with nothing of the agent's budgets spent."""
-    first_path, stored = judge.search_path, dict[tuple[bool, str | None], Statement]()
-    spans = judge.admit(script).statements
-    for sql in [script[start:end] for start, end in spans] or [script]:
-        statement = Statement(sql, admission := judge.admit(sql), Stamp(judge))
-        if admission.kind is Kind.FETCH:
-            named: Statement | None = stored.get((True, admission.target)) or unknown_cursor(statement.stamp)
-        else:
-            named = stored.get((False, admission.executes))
-        now = time.time()
-        accounts = RecordedAccounts(no_spending(), judge.agent, now, None)
-        verdict = authorize(statement, now, history or RecordedHistory({}), accounts, Exposure.NONE, named)
-        yield _preview(statement, named, verdict)
-        if admission.kind in (Kind.PREPARE, Kind.DECLARE):
-            stored[admission.kind is Kind.DECLARE, admission.target] = statement.stored()
-        if admission.kind is Kind.SET and not admission.refusal:
-            change = grammar.parse(sql)[0]["stmt"].get("VariableSetStmt", {})
-            if change.get("name", "").lower() == "search_path" or change.get("kind") == "VAR_RESET_ALL":
-                schemas = (grammar.quote_name(grammar.constant(item) or "") for item in change.get("args", ()))
-                judge = Judge(judge.permissions, ", ".join(schemas) or first_path)
+    foresight, stored = Foresight(judge, judge.search_path), dict[tuple[bool, str | None], Statement]()
+    for script in scripts:
+        for sql in [script[start:end] for start, end in judge.admit(script).statements] or [script]:
+            current, admission = foresight.judge, foresight.admit(sql)
+            if admission is None or foresight.is_in_doubt(admission):
+                reason = "it names what an earlier statement may make, so it is judged when it runs"
+                yield Foreseen(Preview(sql.decode(errors="replace").strip(), "unknown", reason=reason), sql, current)
+                foresight.follow(sql, admission or Admission(Kind.QUERY))
+                continue
+            statement = Statement(sql, admission, Stamp(current))
+            if admission.kind is Kind.FETCH:
+                named: Statement | None = stored.get((True, admission.target)) or unknown_cursor(statement.stamp)
+            else:
+                named = stored.get((False, admission.executes))
+            now = time.time()
+            accounts = RecordedAccounts(no_spending(), judge.agent, now, None)
+            verdict = authorize(statement, now, history or RecordedHistory({}), accounts, Exposure.NONE, named)
+            preview = _preview(statement, named, verdict)
+            concerns = scales.standing(statement, foresight) if scales and preview.verdict != "denied" else []
+            if concerns:
+                _refuse(preview, why_held(concerns))
+            yield Foreseen(preview, sql, current, concerns, None if admission.refusal else admission.effects)
+            if admission.kind in (Kind.PREPARE, Kind.DECLARE):
+                stored[admission.kind is Kind.DECLARE, admission.target] = statement.stored()
+            foresight.follow(sql, admission)
+        foresight.end_transaction()
+
+
+def _refuse(preview: Preview, refusal: Refusal) -> None:
+    preview.verdict = "held" if refusal.sqlstate == HELD else "denied"
+    preview.rule, preview.reason = refusal.rule, refusal.message
+    preview.hint, preview.sqlstate = refusal.hint, refusal.sqlstate
 
 
 def _preview(statement: Statement, named: Statement | None, verdict: Permit | Refusal) -> Preview:
@@ -93,9 +124,7 @@ def _preview(statement: Statement, named: Statement | None, verdict: Permit | Re
         if effects.needs_measurement
         else None
     ):
-        preview.verdict = "held" if refusal.sqlstate == HELD else "denied"
-        preview.rule, preview.reason = refusal.rule, refusal.message
-        preview.hint, preview.sqlstate = refusal.hint, refusal.sqlstate
+        _refuse(preview, refusal)
     return preview
 
 

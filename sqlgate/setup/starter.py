@@ -74,10 +74,10 @@ def starter_policy(upstream: str | None, agent: str, catalog: Catalog, exposure:
         if table.kind not in "vm" or table.oid not in exposure.left_out
     ]
     return _TEMPLATE.format(
-        upstream=f"upstream = {toml_string(upstream)}" if upstream else "# SQLGATE_UPSTREAM names the database.",
+        upstream=upstream_line(upstream),
         listen=Policy.model_fields["listen"].default,
         agent=toml_key(agent),
-        functions="".join(f"    # {toml_string(name)},\n" for name in _functions(catalog)),
+        functions=function_lines(catalog),
         tables="".join(_table_line(table, exposure) for table in exposure.tables) + _metadata_lines(exposure),
         columns="".join(map(_columns_line, guarded)),
         email=', "email"' * any("email" in suspect.kinds for suspect in exposure.mentioned),
@@ -86,6 +86,14 @@ def starter_policy(upstream: str | None, agent: str, catalog: Catalog, exposure:
         window=units.format_duration(Budgets().window),
         budgets="".join(_limits(Budgets(bytes=_BUDGET_BYTES))),
     )
+
+
+def upstream_line(upstream: str | None) -> str:
+    return f"upstream = {toml_string(upstream)}" if upstream else "# SQLGATE_UPSTREAM names the database."
+
+
+def function_lines(catalog: Catalog) -> str:
+    return "".join(f"    # {toml_string(name)},\n" for name in _functions(catalog))
 
 
 def _table_line(table: Relation, exposure: Exposure) -> str:

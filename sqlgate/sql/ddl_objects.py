@@ -17,12 +17,13 @@ _OBJECTS: Final = (*_TYPES, *_FUNCTIONS, *_ON_A_TABLE, "OBJECT_SCHEMA", "OBJECT_
 _OBJECT_TYPE_KEYS: Final = {"DropStmt": "removeType", "RenameStmt": "renameType", "CommentStmt": "objtype"}
 # A body is text, and can build more text. This spares the reviewer the plain cases; gate 2 catches changed roles.
 _NEVER_IN_CODE: Final = re.compile(
-    r"""\b(?:(?:create|alter|drop)\s+(?:role|user|group|database|tablespace|server|subscription|event\s+trigger)\b
+    r"""(?:^|[;'$]|\b(?:begin|then|else|loop)\b)\s*(?P<command>(?:create|alter|drop)\s+(?:role|user|group|database|tablespace|server|subscription|event\s+trigger)\b
     |alter\s+system|set\s+(?:local\s+|session\s+)?(?:role(?!\s*=)|session\s+authorization)\b
-    |copy\b[^;]*?\b(?:to|from)\s+(?:program\b|e?['$%])
-    |(?:pg_read_\w*file|pg_ls_\w+|pg_stat_file|pg_file_\w+|lo_(?:im|ex)port)\W*\()""",
+    |copy\b[^;]*?\b(?:to|from)\s+(?:program\b|e?['$%]))
+    |\b(?:pg_read_\w*file|pg_ls_\w+|pg_stat_file|pg_file_\w+|lo_(?:im|ex)port)(?=\W*\()""",
     re.IGNORECASE | re.VERBOSE,
 )
+_COMMENT: Final = re.compile(r"--[^\n']*$|/\*[^*']*\*/", re.MULTILINE)
 
 
 def read(kind: str, node: Node, facts: Facts) -> bool:
@@ -125,8 +126,9 @@ def _code(node: Node, change: SchemaChange, facts: Facts) -> None:
     if language.lower() not in ("sql", "plpgsql"):
         raise ddl.never_allowed(f"code in the language {language}")
     for text in nodes(node, "sval"):
-        if isinstance(text, str) and (found := _NEVER_IN_CODE.search(text)):
-            raise ddl.never_allowed(f"code that reaches roles, server files or programs ({' '.join(found[0].split())})")
+        if isinstance(text, str) and (found := _NEVER_IN_CODE.search(_COMMENT.sub(" ", text))):
+            what = " ".join((found["command"] or found[0]).split())
+            raise ddl.never_allowed(f"code that reaches roles, server files or programs ({what})")
     for name in (strings(call["funcname"])[-1] for call in nodes(node, "FuncCall")):
         if _NEVER_IN_CODE.match(f"{name}("):
             raise ddl.never_allowed(f"code that reaches server files ({name})")

@@ -1,6 +1,7 @@
 """Approvals of migrations. Each is a list of *parts*: statements that may commit once, in any transaction."""
 
 import hashlib
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,11 +13,13 @@ from msgspec import Struct
 
 from sqlgate.admission.judge import Judge
 from sqlgate.admission.risk import NO_RISK, Risk
+from sqlgate.admission.verdict import Effects
 from sqlgate.catalog.model import digest_of
 from sqlgate.errors import HELD, Refusal
 from sqlgate.integrity.delta import Delta
 from sqlgate.integrity.migrations.steps import Step
 from sqlgate.policy.conditions import Review
+from sqlgate.sql.facts import Name
 from sqlgate.sql.identifiers import split_identifiers
 from sqlgate.store.grants import Allowance, Grant
 from sqlgate.store.store import Store
@@ -25,6 +28,7 @@ from sqlgate.trust.requests import Held, approval_for, covers
 
 PREFIX: Final = "migration-"
 """Of the fingerprint."""
+_WORD: Final = re.compile(r'"([^"]+)"|([\w$]+)')
 _GROWTH: Final = 1.1  # the application goes on writing while a person decides
 
 
@@ -33,18 +37,41 @@ class Part(Struct, frozen=True, omit_defaults=True):
     losses: list[str] | None = None
     """All that it may destroy. None if it has not run, and is approved by its text alone."""
     rows: Allowance | None = None
+    reach: list[str] = []
+    """If it has not run: the tables that it may change without naming them. Or else the agent could send the same text
+    after it had put another table behind a view, a parent or a foreign key."""
+    names: list[str] = []
+    """What its names meant. A temporary table may have stood in front of the real one."""
+
+    @classmethod
+    def unrun(cls, key: str, sql: bytes, judge: Judge, effects: Effects) -> "Part":
+        relations = judge.catalog.relations
+        written = [(relations[oid], operation) for oid, operation in effects.writes if operation != "insert"]
+        reached = [*judge.permissions.reach.of(written, [])[0], *(relations[each.oid] for each in effects.destroys)]
+        reached += [each for oid in effects.alters for each in judge.catalog.reachable(relations[oid], "child")]
+        reach = {each.full_name for each in reached if each.kind in "rp"} - {*effects.tables}
+        # A statement that cannot be judged yet has no list of tables, so any word may be one.
+        words = {quoted or word.lower() for quoted, word in _WORD.findall(sql.decode(errors="replace"))}
+        meant = (judge.catalog.relation(Name(None, word), judge.path) for word in words if not effects.tables)
+        return cls(
+            key, reach=sorted(reach), names=sorted({*effects.tables, *(each.full_name for each in meant if each)})
+        )
 
     @classmethod
     def of(cls, step: Step) -> "Part":
         if step.is_put_off or not step.is_measured:
-            return cls(key_of_step(step))
-        return cls(key_of_step(step), step.losses, Delta(step.rows).by_name)
+            return cls.unrun(key_of_step(step), step.statement.sql, step.statement.stamp.judge, step.effects)
+        return cls(key_of_step(step), step.losses, Delta(step.rows).by_name, names=list(step.effects.tables))
+
+    def means(self, step: Step) -> bool:
+        bare = {name.partition(".")[2] for name in self.names}
+        return all(name in self.names or name.partition(".")[2] not in bare for name in step.effects.tables)
 
     def covers(self, step: Step) -> bool:
         if self.losses is None or self.rows is None:
-            return True
+            return self.means(step) and (step.migration.runs_code or step.unnamed_harm <= {*self.reach})
         most = {table: {op: int(n * _GROWTH) for op, n in ops.items()} for table, ops in self.rows.items()}
-        return {*step.losses} <= {*self.losses} and covers(most, Delta(step.rows).by_name)
+        return self.means(step) and {*step.losses} <= {*self.losses} and covers(most, Delta(step.rows).by_name)
 
 
 def key_of(sql: bytes, judge: Judge, search_path: str, parameters: Iterable[bytes] = ()) -> str:
@@ -90,8 +117,8 @@ class Approvals:
     def __bool__(self) -> bool:
         return bool(self._parts)
 
-    def count(self, key: str) -> int:
-        return len(self._parts.get(key, ()))
+    def count(self, key: str, step: Step | None = None) -> int:
+        return sum(step is None or part.means(step) for part, _ in self._parts.get(key, ()))
 
     def take(self, step: Step) -> Use | None:
         found = self._parts.get(key_of_step(step), []) if self else []
@@ -113,14 +140,18 @@ class MigrationRequest:
 
     @property
     def fingerprint(self) -> str:
-        return PREFIX + digest_of([[(part.key, part.losses) for part in self.parts], self.claims])
+        return PREFIX + digest_of(
+            [[(part.key, part.losses, part.reach, part.names) for part in self.parts], self.claims]
+        )
 
     @property
     def fingerprints(self) -> Sequence[str]:
         return (self.fingerprint,)
 
     def about(self) -> dict[str, Any]:
-        migration = {"parts": msgspec.to_builtins(self.parts), "lines": self.lines, "is_file": self.claims is None}
+        reach = ", ".join(sorted({name for part in self.parts for name in part.reach}))
+        lines = [*self.lines, *[("may reach", f"{reach}, by a cascade, a trigger, a view or a parent")] * bool(reach)]
+        migration = {"parts": msgspec.to_builtins(self.parts), "lines": lines, "is_file": self.claims is None}
         return {
             "statements": self.statements,
             "statement_count": self.statement_count,

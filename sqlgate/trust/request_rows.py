@@ -135,7 +135,7 @@ def caveats(request: Grant, shown: Shown | None) -> Iterator[str]:
     if "migration" in request.about:
         yield (
             "An approval lets each statement that needs it commit once. If one has run, it may not reach more objects"
-            " than are listed, or change a tenth more rows. If not, the approval is of its text, whatever that does."
+            " than are listed, or change a tenth more rows. If not, its text is approved, for any number of rows."
         )
         return
     if "gaps" not in request.about:

@@ -15,7 +15,7 @@ def test_the_tutorial(tmp_path, pg_bin, shop):
     assert shop.value("SELECT count(*) FROM order_items") == 600
 
 
-@pytest.mark.parametrize("page", ["mcp", "claims", "undo"])
+@pytest.mark.parametrize("page", ["mcp", "claims", "migrations", "undo"])
 def test_a_guide(tmp_path, pg_bin, shop, page):
     with Reader(tmp_path, pg_bin, SQLGATE_UPSTREAM=shop.url) as reader:
         assert reader.follow(f"docs/{page}.md") > 2

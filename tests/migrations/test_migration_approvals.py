@@ -1,7 +1,11 @@
 """One approval lets a migration commit, once, however a tool sends it."""
 
+import json
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from support.migration_site import LARGE, one_by_one
+from support.waiting import eventually
 
 FUNCTION = "CREATE FUNCTION touch() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN RETURN NEW; END$$"
 MIXED = (
@@ -121,6 +125,23 @@ def test_an_approved_estimate_lifts_the_limits_of_that_statement_alone(site):
     assert site.refused(f"{fill}; DELETE FROM plans WHERE id > 1").sqlstate == "54000"
     site.agent.execute(fill)
     assert site.value("SELECT count(*) FROM applied") == 5000
+
+
+@pytest.mark.parametrize(
+    "sql", ["DROP VIEW cheap", f"DROP VIEW cheap; {FUNCTION}", "DO $$BEGIN DROP VIEW cheap; END$$"]
+)
+def test_with_review_wait_a_migration_blocks_until_it_is_approved(site, sql):
+    def pending():
+        requests = map(json.loads, site.gate.output("review", "list", "--json").splitlines())
+        return [each["id"] for each in requests if each["agent"] == "patient"]
+
+    with ThreadPoolExecutor(1) as pool:
+        migration = pool.submit(site.connect("patient").execute, sql)
+        eventually(pending)
+        assert site.value("SELECT count(*) FROM cheap") == 300
+        site.approve(*pending())
+        migration.result()
+    assert site.value("SELECT to_regclass('cheap')") is None
 
 
 def test_a_rejection_is_passed_on(site):

@@ -56,6 +56,7 @@ def test_destructive_changes_and_code_wait(site):
         "SELECT setval('plans_id_seq', 1)": "set the sequence",
         "CREATE OR REPLACE VIEW cheap AS SELECT id, price FROM plans WHERE false": "replace view",
         "CREATE FUNCTION one() RETURNS int LANGUAGE sql AS 'SELECT 1'": "define function",
+        "DO $$BEGIN -- create user rows\nRAISE 'cannot drop user'; END$$": "DO block",
         "CREATE RULE quiet AS ON DELETE TO plans DO INSTEAD NOTHING": "define a rule",
         "GRANT SELECT ON plans TO PUBLIC": "change privileges",
         "DO $$BEGIN RAISE NOTICE '%', (SELECT token FROM vault.secrets); END$$": "DO block",
@@ -79,6 +80,8 @@ def test_roles_files_and_other_schemas_stay_denied(site):
         "ALTER TABLE plans SET SCHEMA public",
         "CREATE FUNCTION f() RETURNS int LANGUAGE c AS 'libc', 'getpid'",
         "DO $$BEGIN COPY plans TO PROGRAM 'true'; END$$",
+        "DO $$BEGIN -- a note\nEXECUTE 'ALTER ROLE shop SUPERUSER'; END$$",
+        "CREATE FUNCTION f() RETURNS text LANGUAGE sql RETURN pg_read_file('x')",
         "CREATE CAST (status AS int) WITH INOUT",
         "VACUUM FULL plans",
     ):

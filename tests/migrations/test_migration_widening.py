@@ -68,6 +68,55 @@ def test_a_new_parent_does_not_make_an_old_table_new(site, ending):
         ALTER TABLE p ATTACH PARTITION applied DEFAULT; {ending}""")
 
 
+@pytest.mark.parametrize(
+    ("shown", "instead", "approved"),
+    [
+        ("CREATE TEMP TABLE plans ()", "SELECT 1", "ALTER TABLE plans ENABLE ROW LEVEL SECURITY"),
+        ("CREATE TEMP TABLE applied ()", "SELECT 1", "DROP TABLE applied"),
+        ("CREATE VIEW x AS TABLE applied", "CREATE VIEW x AS TABLE plans", "DELETE FROM x"),
+        (
+            "CREATE TABLE x (id int PRIMARY KEY)",
+            "CREATE TABLE x AS SELECT 1 AS id; ALTER TABLE x ADD UNIQUE (id);"
+            " ALTER TABLE plans ADD FOREIGN KEY (seats) REFERENCES x (id) ON DELETE CASCADE",
+            "DELETE FROM x",
+        ),
+        (
+            "CREATE TABLE x ()",
+            "CREATE TABLE x (LIKE applied) PARTITION BY LIST (at); ALTER TABLE x ATTACH PARTITION applied DEFAULT",
+            "DROP TABLE x",
+        ),
+        (
+            "CREATE TYPE x AS ENUM ()",
+            "CREATE TYPE x AS ENUM (); ALTER TABLE applied ALTER name TYPE x USING name::x",
+            "DROP TYPE x CASCADE",
+        ),
+    ],
+)
+def test_approved_text_cannot_be_pointed_at_another_table(site, shown, instead, approved):
+    site.approve(site.held(f"DO $$BEGIN END$$; {shown}; {approved}"))
+    site.held(f"{instead}; {approved}")
+    assert site.value("SELECT count(*) FROM plans") == 300
+
+
+def test_rows_that_were_rolled_back_excuse_no_others(site):
+    site.approve(site.held("ALTER TABLE plans ADD a int; UPDATE plans SET seats = 2"))
+    error = site.refused("""BEGIN; LOCK plans; SAVEPOINT s; UPDATE plans SET seats = 2; ROLLBACK TO s;
+        UPDATE plans SET seats = 9; COMMIT""")
+    assert error.sqlstate == "54000"
+
+
+def test_a_new_table_takes_no_older_sequence_or_parent_with_it(site):
+    site.owner.execute("CREATE SEQUENCE numbers; CREATE TABLE parts (id int) PARTITION BY LIST (id)")
+    site.held("CREATE TABLE x (id int); ALTER SEQUENCE numbers OWNED BY x.id; DROP TABLE x")
+    site.agent.execute("CREATE TABLE part PARTITION OF parts DEFAULT")
+
+    def load(agent):
+        with agent.cursor().copy("COPY part FROM STDIN") as copy:
+            copy.write("1\n" * 1500)
+
+    assert site.refused(load).sqlstate == "54000"
+
+
 def test_a_rename_does_not_make_an_old_column_new(site):
     rename = "ALTER TABLE plans RENAME seats TO x"
     site.approve(site.held(rename))

@@ -34,6 +34,13 @@ roles = ["migrator"]
 roles = ["migrator"]
 review = { insert = "unlimited", update = "unlimited", delete = "unlimited" }
 
+[agents.replayed]
+roles = ["migrator"]
+
+[agents.patient]
+roles = ["migrator"]
+review.wait = "1m"
+
 [agents.masked]
 roles = ["migrator"]
 tables = { "guarded.*" = ["select", "insert", "update"] }

@@ -16,6 +16,7 @@ from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.verdict import Admission
 from sqlgate.catalog.model import NO_ENTRY, REST, TEMP, Column, Entry, Function, Relation, Type
 from sqlgate.sql import grammar
+from sqlgate.sql.ddl import command_tag
 from sqlgate.sql.ddl_objects import name_of
 from sqlgate.sql.facts import Kind, Name
 from sqlgate.sql.grammar import Node, strings
@@ -45,8 +46,9 @@ class Foresight:
         self.judge, self._default_path = judge, default_path
         self.made: Made = set(made or ())
         """In the current transaction."""
-        self.is_blind = False
-        """An earlier statement may have made objects that the sketch lacks."""
+        self.new_tables: set[int] = set()
+        """On this connection."""
+        self._is_blind = False
         self._oids = count(_FIRST_OID)
 
     def admit(self, sql: bytes) -> Admission | None:
@@ -56,12 +58,16 @@ class Foresight:
         except (LookupError, ValueError):
             return None
 
+    def is_in_doubt(self, admission: Admission) -> bool:
+        """It was refused for a name that code or an extension may have made."""
+        return self._is_blind and bool(admission.refusal and admission.refusal.rule.endswith(".unknown"))
+
     def follow(self, sql: bytes, admission: Admission) -> None:
         """Takes up a statement that was judged by `self.judge`."""
         if admission.kind in (Kind.COMMIT, Kind.ROLLBACK, Kind.MAINTENANCE):
-            self.made = set()
+            self.end_transaction()
         changes = admission.kind in (Kind.DDL, Kind.MAINTENANCE) or admission.effects.changes_settings
-        if not changes or admission.explains or admission.refusal:
+        if not (changes or (self.is_in_doubt(admission) and command_tag(sql))) or admission.explains:
             return
         tree = grammar.parse(sql)[0]["stmt"]
         ((kind, node),) = tree.items()
@@ -69,7 +75,11 @@ class Foresight:
             self.judge = Judge(self.judge.permissions, path)
         if sketch := _SKETCHES.get(kind):
             sketch(self, node)
-        self.is_blind |= kind in ("DoStmt", "CreateExtensionStmt", "CallStmt")
+        self._is_blind |= kind in ("DoStmt", "CreateExtensionStmt", "CallStmt")
+
+    def end_transaction(self) -> None:
+        self.new_tables |= {oid for oid in self.made if isinstance(oid, int)}
+        self.made = set()
 
     def _put(self, entries: dict[int, Entry], **rest: Any) -> None:
         catalog = self.judge.catalog.changed(entries, rest)
@@ -134,6 +144,9 @@ class Foresight:
             name = item.get("name") or (strings(list[Any](fields))[-1] if fields else "?column?")
             sources = (self._relation(Name.of_relation(each)) for each in nodes(select.get("fromClause"), "RangeVar"))
             found += [c for table in sources if table for c in table.column_names] if name == "*" else [name]
+        # A star over a subquery has columns that only the server can list.
+        has_subquery = any(nodes(query, "withClause")) or any(nodes(query, "RangeSubselect"))
+        self._is_blind |= has_subquery and bool(list(nodes(query, "A_Star")))
         found[: len(names)] = strings(names)
         self._create(Name.of_relation(target), kind, (Column(name, 0, _TEXT, "text", "", False) for name in found))
 

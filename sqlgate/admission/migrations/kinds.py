@@ -39,7 +39,7 @@ _LOCKS: Final = {
     **dict.fromkeys(("CommentStmt", "GrantStmt", "CreateStatsStmt", "CreateSeqStmt", "AlterSeqStmt"), ""),
     **{"IndexStmt": SHARE, "ReindexStmt": SHARE, "CreateTrigStmt": SHARE_ROW_EXCLUSIVE},
 }
-_REWINDS: Final = {"restart", "increment", "minvalue", "maxvalue", "cycle"}
+_REWINDS: Final = {"restart", "increment", "minvalue", "maxvalue", "cycle", "cache"}
 _NOUNS: Final = {"v": "view", "m": "materialized view", "i": "index", "I": "index", "S": "sequence", "c": "type"}
 
 
@@ -175,7 +175,8 @@ class _Sorter:
         elif statement == "ViewStmt":
             yield _destroys(f"replace {described(relation)}", relation)
         elif statement == "AlterSeqStmt" and relation.kind == "S":
-            if _REWINDS & {item["DefElem"]["defname"] for item in node["options"]}:
+            narrows = any(strings(each["names"])[-1] != "int8" for each in nodes(node["options"], "TypeName"))
+            if narrows or _REWINDS & {item["DefElem"]["defname"] for item in node["options"]}:
                 yield _destroys(f"restart or redefine {described(relation)}", relation)
         elif statement.endswith("PolicyStmt"):
             words = f"change row security on {name} (policy {node['policy_name']})"
@@ -205,7 +206,8 @@ class _Sorter:
             words, part = (text.format(table=table.full_name, name=name) for text in _DESTRUCTIVE[subtype])
             if self._has(table, part):
                 cascade = self._cascade(table, name) if subtype == "AT_DropColumn" else ""
-                yield _destroys(words + cascade, table, part)
+                # Set-up code, such as LangGraph's, replays its history one statement at a time.
+                yield _destroys(words + cascade, table, part)._replace(spares_new_table=subtype == "AT_DropNotNull")
         elif subtype == "AT_ColumnDefault" and self._has(table, part := f"default of {name}"):
             if "def" not in command or command["def"].get("A_Const", {}).get("isnull"):
                 yield _destroys(f"drop the default of {table.full_name}.{name}", table, part)

@@ -41,7 +41,9 @@ def no_op(permissions: Permissions, search_path: str, tree: Node) -> NoOp | None
     elif kind in _CREATES:
         key, tag = _CREATES[kind]
         written = Name.of_relation(node[key])
-        name = Name(written.schema or catalog.creation_schema(search_path), written.name)
+        name = Name(
+            written.schema or catalog.creation_schema(search_path, permissions.agent.database_role), written.name
+        )
     else:
         return None
     existing = catalog.relation(name) if name else None

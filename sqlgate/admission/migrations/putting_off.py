@@ -32,7 +32,7 @@ def tag_if_put_off(admission: Admission) -> str:
     migration = admission.effects.migration
     if admission.no_op or admission.explains or admission.kind is Kind.MAINTENANCE:
         return admission.no_op.tag if admission.no_op else ""
-    return migration.tag if migration else ""
+    return migration.tag if migration else "SET CONSTRAINTS" * (admission.kind is Kind.SET_CONSTRAINTS)
 
 
 def while_stopped(admission: Admission, sql: bytes) -> Admission:

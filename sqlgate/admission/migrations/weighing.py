@@ -38,6 +38,8 @@ class Scales:
     """Runs a query as the gate's own role. None if it fails."""
     made: Made
     new_tables: Collection[int] = ()
+    assumes_worst: bool = False
+    """A write to or from a large table counts as a backfill if it cannot be planned."""
 
     async def standing(
         self, concerns: Iterable[Concern], plan: Callable[[], Awaitable[Any]] | None = None
@@ -101,14 +103,15 @@ class Scales:
         return [concern._replace(words=f"{concern.words} ({size})") if size and self._may_see(table) else concern]
 
     async def _backfill(self, concern: Concern, plan: Any) -> list[Concern]:
-        if (rows := max(_written_rows(plan), default=0)) < self.policy.large_table:
+        rows, is_unknown = max(_written_rows(plan), default=0), self.assumes_worst and not plan and concern.backfill
+        if rows < self.policy.large_table and not is_unknown:
             return []
         # The planner takes a table with no statistics to have thousands of rows, and multiplies those in a join.
         sources = [self.permissions.catalog.relations[oid] for oid in concern.backfill or ()]
         if sources and not any([self.is_large(await self.size(table)) for table in sources]):
             return []
         estimate = f" (about {rows:,}, by the planner's estimate)" * all(map(self._may_see, sources))
-        return [concern._replace(words=concern.words + estimate)]
+        return [concern._replace(words=concern.words + (" (if it matches that many)" if is_unknown else estimate))]
 
     def _may_see(self, table: Relation) -> bool:
         """Whether the agent could count its rows."""

@@ -145,7 +145,8 @@ class _Diff:
         is_scratch = not subject.startswith("function ") and any(
             map(self._policy.is_scratch, self._schemas_of(subject))
         )
-        is_loss = action == "dropped" and not (is_scratch or (oid or subject) in self._made)
+        is_unasked = action == "permissions changed" and not self._step.concerns  # a new owner
+        is_loss = (action == "dropped" or is_unasked) and not (is_scratch or (oid or subject) in self._made)
         if oid in self._after.types or oid in self._after.functions:
             verb = {"dropped": "rename", "created": "create" if is_new else "give the new name"}.get(action)
         else:
@@ -153,7 +154,8 @@ class _Diff:
         yield _Change(f"{verb or ('change' if action == 'altered' else 'change privileges on')} {subject}", is_loss)
 
     def _is_own(self, relation: Relation, catalog: Catalog) -> bool:
-        table = next(iter(catalog.linked("table", relation)), relation)
+        # An older sequence can be given to a new table, and an index cannot.
+        table = next(iter(catalog.linked("table", relation)), relation) if relation.kind in "iI" else relation
         return relation.oid in self._made or table.oid in self._made or is_disposable(catalog, self._policy, relation)
 
     def _of_relation(self, old: Relation, action: str) -> Iterator[_Change]:
@@ -161,18 +163,23 @@ class _Diff:
         if action == "dropped" and old.full_name not in self._new_indexes:  # a change of type builds them anew
             # An index that the statement names, and that gave no concern, is invalid.
             is_invalid = old.kind == "i" and old.oid in self._step.effects.alters and not self._step.concerns
+            self._step.harmed.update([old.full_name] * (is_old and old.kind in "rp"))
             yield _Change(f"drop {name}", is_old and not is_invalid)
         elif action == "rewritten" and old.kind in "rm":
             is_emptied = any(each.oid == old.oid and each.operation == "delete" for each in self._step.effects.destroys)
             self._step.rewritten += [old.oid] * (is_old and not is_emptied)
             yield _Change(f"{'empty' if is_emptied else 'rewrite'} {name}", is_old and is_emptied)
         elif action == "permissions changed":
-            yield _Change(f"change privileges or row security on {name}")
+            has_new_owner = old.grants.split()[0] != self._after.relations[old.oid].grants.split()[0]
+            what = "the owner of" if has_new_owner else "privileges or row security on"
+            yield _Change(f"change {what} {name}", is_old and has_new_owner)
         elif action == "altered":
             new = self._after.relations[old.oid]
             if new.full_name != old.full_name:
                 # ADD CONSTRAINT ... USING INDEX renames an index.
                 yield _Change(f"rename {name} to {new.full_name}", is_old and old.kind not in "iI")
+            loses_column = not {c.number for c in old.columns} <= {c.number for c in new.columns}
+            self._step.harmed.update([old.full_name] * (is_old and loses_column))
             for change in (*self._of_columns(old, new), *self._of_parts(old, new)):
                 yield change._replace(is_loss=change.is_loss and is_old)
 

@@ -6,9 +6,11 @@ So each statement's rows are kept apart. Those of an approved one are *excused* 
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from operator import mul
 from typing import Final
 
 from sqlgate.admission.migrations.model import Concern, Made, Migration
+from sqlgate.admission.permissions import is_scratch
 from sqlgate.admission.permit import Statement
 from sqlgate.admission.risk import NO_RISK, Risk
 from sqlgate.admission.verdict import Effects
@@ -16,6 +18,7 @@ from sqlgate.integrity.delta import NONE, Delta, Table
 from sqlgate.integrity.snapshot import Counts
 
 RowCounts = Mapping[Table, Counts]
+_MAX_STEPS: Final = 20_000  # the rows of later ones must pass by themselves
 _NO_MIGRATION: Final = Migration()
 
 
@@ -48,6 +51,8 @@ class Step:
     """To the schema, in words."""
     losses: list[str] = field(default_factory=list)
     """Those among them that need a person."""
+    harmed: set[str] = field(default_factory=set)
+    """The older tables that it dropped, or took a column from."""
     rewritten: list[int] = field(default_factory=list)
     made: Made = field(default_factory=set)
     unmade: Made = field(default_factory=set)
@@ -61,6 +66,14 @@ class Step:
     def needs_person(self) -> bool:
         return bool(self.concerns or self.losses or self.is_put_off)
 
+    @property
+    def unnamed_harm(self) -> set[str]:
+        """The tables that lost or changed rows though its text does not name them."""
+        agent, rows = self.statement.stamp.judge.agent, added(self.rows, self.free_rows)
+        changed = (table for table, counts in rows.items() if counts.update or counts.delete)
+        names = {".".join(table.lineage[0]) for table in changed if not is_scratch(agent, table.lineage)}
+        return (names | self.harmed) - {*self.effects.tables}
+
     def add_concerns(self, concerns: Iterable[Concern]) -> None:
         self.concerns += concerns
 
@@ -68,14 +81,18 @@ class Step:
         self.is_put_off = True
 
     def take_rows(self, before: Delta, after: Delta) -> None:
-        destroyed = {each.operation for each in self.effects.destroys} - {"insert"}
-        relations = self.statement.stamp.judge.catalog.relations
-        refreshes = not self.made and any(relations[oid].kind == "m" for oid in self.effects.alters)
-        is_free = self.migration.installs or self.loads_new_table or refreshes
+        catalog, effects = self.statement.stamp.judge.catalog, self.effects
+        by_kind = {(each.oid, str(each.operation)) for each in effects.destroys if each.operation != "insert"}
+        by_kind |= {(oid, op) for oid in effects.alters if catalog.relations[oid].kind == "m" for op in Counts._fields}
+        if self.loads_new_table:
+            loaded = (catalog.relations[oid] for oid, _ in effects.writes)
+            by_kind |= {(each.oid, "insert") for table in loaded for each in catalog.reachable(table, "child")}
+        unlimited = {(Table.of(catalog.relations[oid], catalog), operation) for oid, operation in by_kind}
         rows, free = {}, {}
         for table, counts in after.rows.items():
             if any(gained := counts.plus(before.rows.get(table, NONE), -1)):
-                free[table] = Counts(*(n * (is_free or op in destroyed) for op, n in gained._asdict().items()))
+                is_free = [self.migration.installs or (table, op) in unlimited for op in Counts._fields]
+                free[table] = Counts(*map(mul, gained, is_free))
                 rows[table] = gained.plus(free[table], -1)
         self.rows, self.free_rows = ({t: counts for t, counts in each.items() if any(counts)} for each in (rows, free))
         self.is_measured = True
@@ -105,7 +122,9 @@ class Steps:
 
     def measured(self, step: Step) -> None:
         self._take_up(step)
-        if not (step.needs_person or step.is_approved or step.rows or step.free_rows or step.migration.changes_schema):
+        agent = step.statement.stamp.judge.agent
+        has_rows = len(self.all) < _MAX_STEPS and not all(is_scratch(agent, table.lineage) for table in step.rows)
+        if not (step.needs_person or step.is_approved or has_rows or step.free_rows or step.migration.changes_schema):
             self.all.pop()
 
     def go_back(self, length: int) -> None:
