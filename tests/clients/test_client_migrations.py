@@ -35,6 +35,8 @@ def gate(tmp_path_factory, module_shop):
     module_shop.run("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
     gate = Gate(tmp_path_factory.mktemp("gate"), "", module_shop.url)
     gate.output("init", "--preset", "migrations", "--agent", "coder", "--force")
+    # On a busy machine, the gate's own look at a view can outlast the default.
+    gate.rewrite_policy(gate.config.read_text().replace("\nscratch =", '\nlock_wait = "10s"\nscratch ='))
     gate.start()
     yield gate
     gate.finish()

@@ -115,7 +115,7 @@ def test_scratch_has_no_limits_and_other_schemas_keep_theirs(site):
 
 def test_a_large_table_is_not_blocked(site):
     site.owner.execute(LARGE)
-    filenode = site.value("SELECT pg_relation_filenode('events')")
+    filenode, size = (site.value(f"SELECT pg_relation_{what}('events')") for what in ("filenode", "size"))
     for sql, advice in {
         "CREATE INDEX ON events (v)": "CREATE INDEX CONCURRENTLY ON events (v);",
         "ALTER TABLE events ADD u uuid DEFAULT gen_random_uuid()": "with no default",
@@ -128,7 +128,7 @@ def test_a_large_table_is_not_blocked(site):
         site.owner.execute("ANALYZE events" * sql.startswith("UPDATE"))
         error = site.refused(sql)
         assert (error.sqlstate, advice in str(error)) == ("55000", True), f"{sql}: {error}"
-    assert site.value("SELECT pg_relation_size('events')") < 200_000
+    assert site.value("SELECT pg_relation_size('events')") == size
     for sql in (
         "ALTER TABLE events ADD w int DEFAULT 0, ALTER tag TYPE text",
         "ALTER TABLE events ADD CONSTRAINT v_not_null CHECK (v IS NOT NULL) NOT VALID",

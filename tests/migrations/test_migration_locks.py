@@ -9,7 +9,7 @@ def test_readers_get_past_a_waiting_change_and_it_commits_once_the_table_is_free
     reader = site.connect_directly()
     reader.execute("BEGIN; SELECT FROM plans")
     with ThreadPoolExecutor(1) as pool:
-        change = pool.submit(site.agent.execute, "ALTER TABLE plans ADD note text")
+        change = pool.submit(site.connect("polite").execute, "ALTER TABLE plans ADD note text")
         eventually(
             lambda: site.value("SELECT count(*) FROM pg_locks WHERE NOT granted AND relation = 'plans'::regclass")
         )
@@ -22,7 +22,8 @@ def test_readers_get_past_a_waiting_change_and_it_commits_once_the_table_is_free
 
 def test_a_transaction_that_holds_one_lock_does_not_wait_for_another(site):
     site.connect_directly().execute("BEGIN; SELECT FROM applied")
-    site.agent.execute("BEGIN; ALTER TABLE plans ADD note text")
-    error = site.refused("ALTER TABLE applied ADD note text")
+    agent = site.connect("polite")
+    agent.execute("BEGIN; ALTER TABLE plans ADD note text")
+    error = site.refused("ALTER TABLE applied ADD note text", agent)
     assert (error.sqlstate, "Run the migration again" in str(error)) == ("55P03", True)
     assert "note" not in site.columns("plans")

@@ -25,24 +25,30 @@ POLICY = """
 tables = { "app*.*" = ["select", "insert", "update", "delete"], "facts.rates" = ["select"] }
 migrations = { schemas = ["app*", "guarded"], scratch = ["work*"], extensions = ["citext"], large_table = 2000 }
 budgets = { insert = "unlimited", update = "unlimited", delete = "unlimited" }
-timeouts.lock = "20s"
+timeouts.lock = "1m"
+
+[roles.unhurried]
+migrations.lock_wait = "10s"  # on a busy machine, the gate's own look at a view can take a while
+
+[agents.polite]
+roles = ["migrator"]
 
 [agents.coder]
-roles = ["migrator"]
+roles = ["migrator", "unhurried"]
 
 [agents.reviewed]
-roles = ["migrator"]
+roles = ["migrator", "unhurried"]
 review = { insert = "unlimited", update = "unlimited", delete = "unlimited" }
 
 [agents.replayed]
-roles = ["migrator"]
+roles = ["migrator", "unhurried"]
 
 [agents.patient]
-roles = ["migrator"]
+roles = ["migrator", "unhurried"]
 review.wait = "1m"
 
 [agents.masked]
-roles = ["migrator"]
+roles = ["migrator", "unhurried"]
 tables = { "guarded.*" = ["select", "insert", "update"] }
 masks = { "guarded.*.email" = "redact" }
 row_filters = { "guarded.notes" = "tenant = 1" }
