@@ -73,7 +73,7 @@ def _writes() -> Iterator[Workload]:
 
 def _reads() -> Iterator[Workload]:
     """All of these rows are of tenant 0."""
-    for size, where, rows in (("", "id = 2 * {id}", 1), ("-1000", "id <= 2000 AND tenant = 0", 1000)):
+    for size, where, rows in (("", "id = {id}0", 1), ("-1000", "id <= 2000 AND tenant = 0", 1000)):
         read = partial(features.repeated, sql=f"SELECT id, email FROM letters WHERE {where}", rows=rows)
         yield (plain := Workload(f"read{size}", "ms", "letters", read))
         yield plain.under("masked", Setup(_MASK))

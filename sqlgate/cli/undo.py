@@ -1,5 +1,6 @@
 """`sqlgate undo`."""
 
+import gc
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -61,6 +62,8 @@ def undo(
     RECORD is the id of any statement of a transaction, from `sqlgate ledger show`, or that of an earlier undo.
     Nothing changes without --commit. Exits 1 if a row is in conflict, or was not kept.
     """
+    gc.disable()  # it would scan a large plan again and again as it grows, for half of the time
+    click.get_current_context().call_on_close(gc.enable)
     choices = Choices(skip_conflicts, without_triggers, leave)
     target = _target(records, agent, since, until)
     request = operation.Request(target, operator, choices, allow_incomplete, unmasked, url)

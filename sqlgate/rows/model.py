@@ -30,8 +30,10 @@ _DOUBLED: Final = re.compile(r'(["\\])\1')
 
 def fields_of(row: bytes) -> list[str | None]:
     """A byte of a SQL_ASCII database that is not UTF-8 becomes a lone surrogate."""
-    matches = _FIELD.finditer(row.decode(errors="surrogateescape"))
-    return [field[2] if field[1] is None else _DOUBLED.sub(r"\1", field[1]) for field in matches]
+    text = row.decode(errors="surrogateescape")
+    if '""' not in text and "\\" not in text:  # nothing is doubled, and no string is empty
+        return [quoted or bare or None for quoted, bare in _FIELD.findall(text)]
+    return [field[2] if field[1] is None else _DOUBLED.sub(r"\1", field[1]) for field in _FIELD.finditer(text)]
 
 
 def count_fields(row: bytes) -> int:

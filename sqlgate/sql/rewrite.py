@@ -5,6 +5,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import chain, takewhile
+from operator import attrgetter
 from typing import Final, NamedTuple
 
 from sqlgate.sql.shape import VARYING
@@ -37,7 +38,7 @@ class Rewrite:
 
     def __init__(self, sql: bytes, edits: list[Edit], *, for_shape: bool) -> None:
         ends = (piece.end for edit in edits for piece in edit.pieces if isinstance(piece, Span))
-        last = max([0, *ends, *(edit.end for edit in edits)])
+        last = max(chain([0], ends, (edit.end for edit in edits)))
         found = map(re.Match.span, VARYING.finditer(sql) if for_shape else ())
         cuts = list(takewhile((last, 0).__gt__, found))
         head = bytearray()
@@ -84,8 +85,10 @@ class Rewrite:
 
 def _parts(sql: bytes, cuts: _Cuts, edits: list[Edit], last: int) -> Iterator[tuple[bytes | int, int, bool]]:
     """Fixed text or the number of a cut, each with the position in `sql` that it stands for, and if it is a copy."""
-    at = 0
-    for edit in sorted(edits, key=lambda edit: (edit.start, edit.end, edit.order)):
+    at, edits = 0, list(edits)
+    for field in ("order", "end", "start"):  # a key of all three would take more memory than a million edits do
+        edits.sort(key=attrgetter(field))
+    for edit in edits:
         if edit.start < at:
             raise ValueError("edits overlap")
         for piece in (Span(at, edit.start), *edit.pieces):

@@ -73,6 +73,10 @@ class Remainder:
         for pairs, firsts, seconds in ((goal, plus, minus), (self._moved, minus, plus), (accepted, minus, plus)):
             firsts.update(first for first, _ in pairs if first is not None)
             seconds.update(second for _, second in pairs if second is not None)
+        if plus.keys().isdisjoint(minus):  # as before the first write
+            return list(plus.elements()), minus
+        if plus.items() == minus.items():  # as after the last
+            return [], Counter()
         return list((plus - minus).elements()), minus - plus
 
     def _paired(self, changes: list[Reversal], lacking: Counter[Row]) -> list[Reversal]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from importlib import resources
+from operator import itemgetter
 from types import EllipsisType
 from typing import Final, NamedTuple
 
@@ -177,7 +178,9 @@ class Table(Struct, dict=True, eq=False):
 
 
 def picker(positions: Sequence[int]) -> Callable[[Row], Row]:
-    return lambda row: tuple([row[at] for at in positions])
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 def all_hold(lefts: Iterable[str], operators: Iterable[str], rights: Iterable[str]) -> str:
