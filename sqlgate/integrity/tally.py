@@ -106,6 +106,11 @@ class Tally(Struct, eq=False):
         if is_lower_bound:
             self.delta = replace(self.delta, is_lower_bound=True)
 
+    def note_uncounted(self, table: str) -> None:
+        """For the ledger, where a migration destroys more rows than are worth counting under its lock."""
+        note = f"the rows of {table} were not counted to the end"
+        self.delta = replace(self.delta, schema_changes=(*self.delta.schema_changes, note))
+
     def forget_precounted(self) -> None:
         self.precounted = {}
 

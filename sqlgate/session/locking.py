@@ -11,6 +11,7 @@ from sqlgate.admission.migrations.model import LOCK_MODES
 from sqlgate.admission.pins import full_name
 from sqlgate.admission.verdict import RESERVED_PREFIX
 from sqlgate.errors import Refusal
+from sqlgate.session.capturing import Capturer
 from sqlgate.session.internal import InternalStatement
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.reviewing import Reviews
@@ -19,6 +20,8 @@ _SAVEPOINT: Final = f'"{RESERVED_PREFIX}locks"'
 _SAVE: Final = InternalStatement(f"SAVEPOINT {_SAVEPOINT}")
 _GO_BACK: Final = InternalStatement(f"ROLLBACK TO {_SAVEPOINT}")
 _RELEASE: Final = InternalStatement(f"RELEASE {_SAVEPOINT}")
+_HOLDERS: Final = """SELECT virtualtransaction FROM pg_locks WHERE relation = ANY ($1::text::oid[])
+    AND pid <> pg_backend_pid() AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
 _NOT_AVAILABLE: Final = "55P03"
 _LEAST_WAIT: Final = 0.01
 _LONGEST_PAUSE: Final = 1.0
@@ -27,7 +30,7 @@ _LONGEST_PAUSE: Final = 1.0
 class Locker(Stage):
     def __init__(self, parts: Parts, reviews: Reviews) -> None:
         super().__init__(parts)
-        self._reviews = reviews
+        self._reviews, self._capturer = reviews, Capturer(parts)
 
     def shorten_waits(self, seconds: float) -> None:
         """For the rest of the transaction, since whatever it waits for next, others wait for it."""
@@ -41,11 +44,12 @@ class Locker(Stage):
         catalog = self._context.catalog
         strongest = dict(sorted(locks, key=lambda lock: LOCK_MODES.index(lock[1])))
         tables = [(table, mode) for oid, mode in sorted(strongest.items()) if (table := catalog.relations.get(oid))]
-        statements = [f"LOCK TABLE {full_name(table, catalog)} IN {mode} MODE" for table, mode in tables]
+        statements = [f"LOCK TABLE {full_name(t, catalog)} IN {mode} MODE" for t, mode in tables if t.kind in "rp"]
+        views = [table.oid for table, _ in tables if table.kind in "vm" and may_retry]
         patience, pause = self._context.settings.timeouts["lock"], wait
         deadline = self._clock() + patience
         self._reviews.begin_waiting()
-        while statements and await self._is_busy(statements, wait, keep):
+        while await self._has_long_reader(views, wait) or (statements and await self._is_busy(statements, wait, keep)):
             if not may_retry or (patience and self._clock() + pause > deadline):
                 names = ", ".join(table.full_name for table, _ in tables if self._context.judge.permissions.on(table))
                 message = f"could not obtain a lock on {names or 'a table'} without blocking the application"
@@ -53,6 +57,17 @@ class Locker(Stage):
                 raise Refusal("migration.lock", message, hint, _NOT_AVAILABLE)
             await self._reviews.pause(pause)
             pause = min(pause * 1.5, max(_LONGEST_PAUSE, wait))
+
+    async def _has_long_reader(self, views: list[int], wait: float) -> bool:
+        """LOCK cannot take a view without its tables. So the gate waits out those who keep one for long."""
+        if not (views and (first := await self._holders(views))):
+            return False
+        await self._reviews.pause(wait)
+        return not first.isdisjoint(await self._holders(views))
+
+    async def _holders(self, views: list[int]) -> set[bytes | None]:
+        rows = await self._capturer.query(_HOLDERS, ["{" + ",".join(map(str, views)) + "}"])
+        return {row[0] for row in rows or ()}
 
     async def _is_busy(self, statements: list[str], wait: float, keep: bool) -> bool:
         """Any other error is left for the agent's own statement to meet."""

@@ -102,6 +102,8 @@ class Preflight(Stage):
             raise unmeasurable(f"row security or the isolation level may hide rows of {relation.full_name}")
         rows = int.from_bytes(count or b"")
         tally.precount(destruction, rows, is_lower_bound=rows == most and not policy)
+        if policy and (rows == most or is_doubtful):
+            tally.note_uncounted(relation.full_name)
         return None if rows == most or is_doubtful else rows
 
     async def _ask(self, *queries: str) -> list[Row]:

@@ -10,10 +10,18 @@ from sqlgate.policy.model import Policy
 from sqlgate.setup.exposure import Exposure
 from sqlgate.setup.spelling import column_name, toml_comment, toml_key, toml_string
 from sqlgate.setup.starter import function_lines, upstream_line
+from sqlgate.sql.facts import Name
 
 _SCHEMAS: Final = ("public", "drizzle", "supabase_migrations")  # two tools keep their bookkeeping apart
 _SCRATCH: Final = ("scratch", "scratch_*", "dbt", "dbt_*")
 _BOOKKEEPING: Final = re.compile(r"(?i)migration|^alembic_version$|_schema_history$")
+_SUPABASE_FUNCTIONS: Final = ("auth.uid", "auth.role", "auth.jwt")  # for row security policies
+_SUPABASE_USERS: Final = """\
+"auth.users" = ["select"]  # for foreign keys
+
+[agents.{agent}.columns]
+"auth.users" = {{ select = ["id"] }}
+"""
 
 _TEMPLATE: Final = """\
 # sqlgate's policy for a coding agent. Whatever it does not allow is denied. A running gate takes up changes at once.
@@ -62,15 +70,18 @@ def migrations_policy(upstream: str | None, agent: str, catalog: Catalog, exposu
     # What is in use is never declared disposable.
     scratch = [glob for glob in _SCRATCH if not any(fnmatchcase(schema, glob) for schema in existing)]
     others = ", ".join(sorted(existing.difference(_SCHEMAS)))
+    users = catalog.relation(Name("auth", "users"))
+    is_supabase = bool(users and "id" in users.column_names and catalog.overloads(Name("auth", "uid"), ()))
     return _TEMPLATE.format(
         upstream=upstream_line(upstream),
         listen=Policy.model_fields["listen"].default,
         agent=toml_key(agent),
-        functions=function_lines(catalog),
+        functions=function_lines(catalog, allowed=_SUPABASE_FUNCTIONS if is_supabase else ()),
         schemas=", ".join(map(toml_string, _SCHEMAS)),
         others=f"  # left out: {toml_comment(others)}" * bool(others),
         scratch=", ".join(map(toml_string, scratch)),
-        tables="".join(f'"{schema}.*" = ["select", "insert", "update", "delete"]\n' for schema in _SCHEMAS),
+        tables="".join(f'"{schema}.*" = ["select", "insert", "update", "delete"]\n' for schema in _SCHEMAS)
+        + _SUPABASE_USERS.format(agent=toml_key(agent)) * is_supabase,
         masks="".join(_mask_lines(exposure)) or '# "customers.email" = "partial"\n',
     )
 

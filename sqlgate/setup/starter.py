@@ -1,6 +1,6 @@
 """A commented, read-only policy for a database as it is now."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Final
 
 from sqlgate.catalog.model import Catalog, Relation
@@ -92,8 +92,8 @@ def upstream_line(upstream: str | None) -> str:
     return f"upstream = {toml_string(upstream)}" if upstream else "# SQLGATE_UPSTREAM names the database."
 
 
-def function_lines(catalog: Catalog) -> str:
-    return "".join(f"    # {toml_string(name)},\n" for name in _functions(catalog))
+def function_lines(catalog: Catalog, allowed: Collection[str] = ()) -> str:
+    return "".join(f"    {'# ' * (name not in allowed)}{toml_string(name)},\n" for name in _functions(catalog))
 
 
 def _table_line(table: Relation, exposure: Exposure) -> str:

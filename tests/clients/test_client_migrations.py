@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psycopg
 import pytest
 from support import installed
 from support.gate import Gate
@@ -161,6 +162,25 @@ def test_langgraphs_checkpointer_and_store(gate):
         assert saver.get(saved)["id"] == checkpoint["id"]
         store.put(("users",), "ann", {"likes": "tea"})
         assert store.get(("users",), "ann").value == {"likes": "tea"}
+
+
+def test_a_supabase_migration_a_statement_at_a_time(start_gate, shop):
+    shop.run("""CREATE SCHEMA auth; CREATE TABLE auth.users (id uuid PRIMARY KEY, phone text);
+        CREATE FUNCTION auth.uid() RETURNS uuid STABLE LANGUAGE sql AS 'SELECT NULL::uuid'""")
+    gate = start_gate("[agents.coder]")
+    gate.output("init", "--preset", "migrations", "--agent", "coder", "--force")
+    gate.restart()
+    agent = gate.connect("coder")
+    for sql in (
+        "CREATE TABLE profiles (id uuid PRIMARY KEY, name text)",
+        "ALTER TABLE profiles ENABLE ROW LEVEL SECURITY",
+        "CREATE POLICY own ON profiles USING (auth.uid() = id)",
+    ):
+        agent.execute(sql)
+    assert shop.value("SELECT relrowsecurity FROM pg_class JOIN pg_policy ON polrelid = pg_class.oid")
+    assert [column.name for column in agent.execute("TABLE auth.users").description] == ["id"]
+    with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState, match="add a foreign key"):
+        agent.execute("ALTER TABLE profiles ADD FOREIGN KEY (id) REFERENCES auth.users")
 
 
 def test_pg_restore(gate, module_shop, new_shop, pg_program, tmp_path):

@@ -1,6 +1,6 @@
 """A schema change that waits for a lock lets the application past."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from support.waiting import eventually
 
@@ -18,6 +18,18 @@ def test_readers_get_past_a_waiting_change_and_it_commits_once_the_table_is_free
         reader.execute("COMMIT")
         change.result()
     assert "note" in site.columns("plans")
+
+
+def test_a_change_to_a_view_outwaits_its_reader(site):
+    reader, agent = site.connect_directly(), site.connect("polite")
+    site.owner.execute(f"CREATE VIEW {site.scratch}.report AS SELECT 1")
+    reader.execute(f"BEGIN; TABLE {site.scratch}.report")
+    with ThreadPoolExecutor(1) as pool:
+        change = pool.submit(agent.execute, f"DROP VIEW {site.scratch}.report")
+        assert not wait([change], timeout=0.5).done  # longer than `lock_wait`
+        reader.execute("COMMIT")
+        change.result()
+    assert site.value(f"SELECT to_regclass('{site.scratch}.report')") is None
 
 
 def test_a_transaction_that_holds_one_lock_does_not_wait_for_another(site):

@@ -66,7 +66,7 @@ def migration_of(calls: Calls, schema: SchemaJudge) -> Migration | None:
     concerns = list(concerns_of_rows(calls, policy, schema.created))
     if not (facts.schema_change and schema.is_migration):
         exclusive = facts.kind is Kind.LOCK and "exclusive" in facts.options
-        locks = tuple((table.oid, ACCESS_EXCLUSIVE) for _, table in calls.relations if exclusive)
+        locks = tuple((table.oid, ACCESS_EXCLUSIVE) for _, table in calls.relations if exclusive and table.kind != "v")
         migration = Migration(tuple(concerns), locks, may_block=bool(locks), runs_code=bool(calls.unlisted))
         return migration if concerns or locks else None
     return _Sorter(calls, policy, facts.schema_change, schema.created).sorted(concerns)
@@ -262,7 +262,7 @@ class _Sorter:
         for relation in self._named if mode else ():
             goes_to_table = relation.kind in "iI" and change.statement in ("DropStmt", "ReindexStmt")
             table = self._permissions.owner(relation) if goes_to_table else relation
-            if table and table.kind in "rp" and not table.temporary:
+            if table and table.kind in "rpvm" and not table.temporary:
                 locks[table.oid] = mode
         if change.statement == "DropStmt" and self._node["removeType"] == "OBJECT_TABLE":
             # Each end of a foreign key has triggers, which go with it.
