@@ -63,7 +63,7 @@ class Scanner:
 
     def may_find(self, data: bytes) -> bool:
         """Otherwise `rows` would neither change nor note anything, whatever the columns."""
-        for regex, _ in self._passes:  # noqa: SIM110 - every read comes this way
+        for regex in self._patterns.all_filters:  # noqa: SIM110 - every read comes this way
             if regex.search(data):
                 return True
         return False

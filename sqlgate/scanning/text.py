@@ -49,6 +49,10 @@ class Patterns:
         self.injection_filters = [_bytewise(b"|".join(phrases.values()))] * bool(phrases) + [
             owner_regex(injections.unanchored(pattern)) for pattern in scan.injection_patterns
         ]
+        own = [*self.secret_filters, *self.injection_filters[: bool(phrases)]]
+        self.all_filters = [_bytewise(b"|".join(b"(?:%b)" % each.pattern for each in own))] * bool(own)
+        """The same in as few searches as can be, since on a short text a search costs the same for any pattern."""
+        self.all_filters += self.injection_filters[bool(phrases) :]
 
     def injections(self, value: bytes) -> set[str]:
         return {name for name, regex in (*self._phrases, *self._owners) if regex.search(value)}
