@@ -53,6 +53,7 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter, attempts: 
         may_write_unmeasured=not measured and _reaches_volatile_code(calls),
         exposes_data=_exposes_data(facts, relations),
         calls_volatile=bool(facts.executes) and any(function.volatility == "v" for function in candidates),
+        calls_listed=bool(calls.named),
         changes_settings=calls.settings.changes_settings or volatile or facts.kind in (Kind.SET, Kind.DISCARD_ALL),
         sets_locally="local" in facts.options
         or (calls.settings.changes_settings and not calls.settings.sets_for_session),

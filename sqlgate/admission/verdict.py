@@ -146,6 +146,8 @@ class Effects:
     """It can return values from tables, or copy them."""
     calls_volatile: bool = False
     """It is an EXECUTE whose arguments call a function such as `random`."""
+    calls_listed: bool = False
+    """It calls a function that is not known to be harmless. Even a stable one can call another that writes."""
     changes_settings: bool = False
     sets_locally: bool = False
     """All that it sets ends with the transaction."""

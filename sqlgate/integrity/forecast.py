@@ -13,15 +13,24 @@ from sqlgate.integrity.snapshot import Counts
 
 @lru_cache(maxsize=256)
 def has_exact_tag(effects: Effects, catalog: Catalog) -> bool:
-    """Whether it does one thing to one table, with no trigger, rule or cascade in the catalog to add to that."""
-    if len(effects.writes) != 1 or effects.overcounts or effects.leaves_traces:
+    """Whether it does one thing to one table, with no trigger, rule, cascade or function to add to that."""
+    if len(effects.writes) != 1 or effects.overcounts or effects.leaves_traces or effects.calls_listed:
         return False
     ((oid, operation),) = effects.writes
     if effects.command.lower() != operation or (effects.attempts and effects.attempts.sequences):
         return False
     table = catalog.relations[oid]
-    is_plain = table.kind == "r" and is_ordinary_table(table, catalog)
-    return is_plain and Reach(catalog).of([(table, operation)]) == ([table], [])
+    # A cascade counts even if it leads back to this table.
+    if catalog.bound_to(oid) or catalog.linked(f"cascades_{operation}", table) or catalog.linked("child", table):
+        return False
+    return table.kind == "r" and is_ordinary_table(table, catalog) and not _unnamed_code_may_write(catalog)
+
+
+@lru_cache(maxsize=8)
+def _unnamed_code_may_write(catalog: Catalog) -> bool:
+    """The code behind defaults, checks, views, policies and operators. The catalog does not say which table runs it."""
+    routines, reach = catalog.defined.routines if catalog.has_routines else (), Reach(catalog)
+    return any(routine.is_attached and reach.may_write(routine.oid) for routine in routines)
 
 
 def forecast(counters: Mapping[int, Counts], ran: Ran) -> bytes:

@@ -39,12 +39,14 @@ class QuickChecks(Stage):
         effects = block.unjudged[-1].effects
         if block.is_dry_run or effects.checked or effects.copying or not block.tally.is_ordinary:
             return False
-        if effects in self._never_last and not block.proposal:
+        is_exact = has_exact_tag(effects, self._context.catalog)
+        if is_exact and effects in self._never_last and not block.proposal:
             self.note_sequel(block)
+            self._waste.watch(block)
             self._rows = None
         else:
             self._rows = self._request(block)
-        if has_exact_tag(effects, self._context.catalog):
+        if is_exact:
             self._latest = block.number, effects
         self._upstream.sync()
         return True
@@ -63,7 +65,7 @@ class QuickChecks(Stage):
     def finish(self, block: Block) -> bool:
         """Once every reply is in, with no error. True if the write has passed."""
         tally, before, execution = block.tally, block.tally.delta, block.unjudged[-1]
-        reading = self._measurer.take(self._rows) if self._rows else None
+        reading = None if self._rows is None else self._measurer.take(self._rows)
         outcome = self._measurer.ordinary_outcome(tally, reading, (((execution.effects, execution.claim), 1),))
         if not (outcome and execution.tag) or self._context.settings_are_stale:
             return False

@@ -41,7 +41,7 @@ class Waste(Stage):
 
     def request(self, block: Block) -> None:
         """Goes with each reading of the counters."""
-        found = self._take_up(block)
+        found = self.watch(block)
         if found and (sequences := {oid for attempts in found for oid in attempts.sequences}):
             self._draws = self._upstream.run_once((_DRAWS % ",".join(map(str, sequences))).encode())
 
@@ -58,7 +58,7 @@ class Waste(Stage):
         """
         upstream, tally = self._upstream, block.tally
         has_run = tally.unmeasured and tally.baseline != [] and upstream.status != b"I"
-        if not (has_run and self._take_up(block) and (tried := self._tried)):
+        if not (has_run and self.watch(block) and (tried := self._tried)):
             return
         if upstream.status == b"E" and block.savepoints:
             name = in_ascii(quote_name(block.savepoints[-1].name), self._context.catalog)
@@ -86,8 +86,8 @@ class Waste(Stage):
             self._assume_the_worst(block)
         self.ended(block, committed=block.verdict is not None)
 
-    def _take_up(self, block: Block) -> list[Attempts]:
-        """Those of the unjudged statements."""
+    def watch(self, block: Block) -> list[Attempts]:
+        """Takes up the budgets that pay for the unjudged statements, and returns them."""
         found: list[Attempts] = list(filter(None, map(_attempts, set(map(_effects, block.unjudged)))))
         for attempts in found:
             self._tried = self._tried or WasteTally()

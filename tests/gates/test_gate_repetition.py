@@ -69,6 +69,32 @@ def test_a_write_that_goes_by_its_tag_is_still_measured_before_the_commit(gate, 
     assert shop.value("SELECT (SELECT count(*) FROM fresh) || ' ' || sum(n) FROM counters") == "50 4"
 
 
+HIDDEN_WORK = """
+CREATE TABLE tree (id int PRIMARY KEY, parent int REFERENCES tree ON DELETE CASCADE);
+INSERT INTO tree SELECT id, nullif(1, id) FROM generate_series(1, 20) AS id;
+CREATE FUNCTION bump(most int) RETURNS int LANGUAGE sql
+    AS 'UPDATE counters SET n = n + 1 WHERE id <= most; SELECT 1';
+CREATE FUNCTION seems_stable(most int) RETURNS int LANGUAGE plpgsql STABLE AS 'BEGIN RETURN bump(most); END';
+CREATE TABLE plain (n int)"""
+
+
+@pytest.mark.parametrize(
+    ("schema", "write"),
+    [
+        ("", "DELETE FROM tree WHERE id = sign({})"),
+        ("", "INSERT INTO plain VALUES (seems_stable({}))"),
+        ("ALTER TABLE plain ADD CHECK (bump(n) = 1)", "INSERT INTO plain VALUES ({})"),
+    ],
+    ids=["cascade", "function", "check"],
+)
+def test_a_write_that_does_more_than_its_tag_says_is_refused_at_once(start_gate, shop, schema, write):
+    shop.run(f"{COUNTERS}; {HIDDEN_WORK}; {schema}")
+    with start_gate(POLICY + 'functions = ["seems_stable"]').raw("clerk") as client:
+        idle = f"BEGIN | {write.format(0)} | {write.format(0)} | {write.format(0)} | SELECT 1 | COMMIT"
+        assert codes(play(client, f"{idle} | {idle} | BEGIN")) == []
+        assert codes(send(client, write.format(9))) == [OVER_LIMIT]
+
+
 def test_rows_that_a_trigger_takes_back_in_another_table_are_not_counted(start_gate, shop):
     insert = "BEGIN INSERT INTO seen VALUES (1); EXCEPTION WHEN unique_violation THEN NULL; END"
     shop.run(f"{COUNTERS}; CREATE TABLE seen (id int UNIQUE); INSERT INTO seen VALUES (1); {TRIGGER.format(insert)}")

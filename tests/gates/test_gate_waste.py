@@ -21,6 +21,10 @@ tables = { "s*k" = ["select", "insert", "update"], late = ["insert"], cached = [
 functions = ["fill"]
 budgets.insert = 1000
 review.insert = 1500
+
+[agents.unreviewed]
+tables.sink = ["insert"]
+budgets.insert = 1000
 """
 ROWS, IDS = 75_000, 3000
 DRAW = "SELECT max(nextval('sink_id_seq')) FROM generate_series(1, 900)"
@@ -83,6 +87,13 @@ def test_a_loop_ends_at_the_allowance(gate, burnt, opening, loop, allowed):
         client.query(opening)
         assert any(is_used_up(client, *loop) for _ in range(60))
     assert allowed <= burnt() <= allowed * 1.4
+
+
+def test_so_does_one_whose_inserts_go_by_their_command_tags(gate, burnt):
+    listed = "INSERT INTO sink (n) VALUES " + ",".join(["(1)"] * 500)
+    with gate.raw("unreviewed") as client:
+        assert any(is_used_up(client, "BEGIN", listed, listed, "ROLLBACK") for _ in range(60))
+    assert burnt() == 50_000
 
 
 def test_so_does_one_that_hangs_up_before_it_is_measured(gate, burnt):
