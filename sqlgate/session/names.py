@@ -37,6 +37,11 @@ class Names:
         self.latest_portal = 0
         self._latest_committed = 0
         self._strays: list[bytes] = []
+        self.just_named: Statement | None = None
+        """The latest to be parsed or bound, if nothing has run or been closed since."""
+
+    def note_named(self, statement: Statement | None) -> None:
+        self.just_named = statement
 
     def key(self, name: bytes) -> bytes:
         """For a name in a protocol message."""

@@ -15,11 +15,9 @@ from sqlgate.admission.migrations.no_ops import STAND_IN
 from sqlgate.admission.permit import Permit, Statement
 from sqlgate.admission.verdict import Effects, Routine
 from sqlgate.errors import Refusal
-from sqlgate.integrity import snapshot
 from sqlgate.integrity.snapshot import Row
 from sqlgate.ledger.records import Durable
 from sqlgate.session import planner
-from sqlgate.session.block import Block
 from sqlgate.session.context import Context
 from sqlgate.session.downstream import Downstream
 from sqlgate.session.exceptions import BrokenInvariant, Failed, Outdated
@@ -31,8 +29,9 @@ from sqlgate.session.names import Names, Undo
 from sqlgate.session.pipeline import Pipeline
 from sqlgate.session.portal import Portal, Prepared
 from sqlgate.session.replies import BOUND, CLOSED, DESCRIBED, EXECUTED, PARSED, QUERIED, Expected, Replies
-from sqlgate.session.states import COMMITTING, FAILED, IDLE, READING, Ending, Event
+from sqlgate.session.states import FAILED, IDLE, Event
 from sqlgate.session.transaction import Transaction
+from sqlgate.session.transaction_control import TransactionControl
 from sqlgate.sql.facts import STAND_INS, Kind
 from sqlgate.wire import messages
 from sqlgate.wire.messages import ALL_ROWS, FLUSH_MESSAGE, PORTAL, STATEMENT
@@ -48,17 +47,8 @@ _DEFAULT_MODE: Final = {
     True: InternalStatement(f"SET {settings.READ_ONLY_DEFAULT} = off"),
     False: InternalStatement(f"SET {settings.READ_ONLY_DEFAULT} = on"),
 }
-_BEGIN: Final = {True: InternalStatement("BEGIN READ WRITE"), False: InternalStatement("BEGIN READ ONLY")}
-_MODE: Final = {
-    True: InternalStatement("SET TRANSACTION READ WRITE"),
-    False: InternalStatement("SET TRANSACTION READ ONLY"),
-}
-_COMMIT: Final = {False: InternalStatement("COMMIT"), True: InternalStatement("COMMIT AND CHAIN")}
-_ROLLBACK: Final = {False: InternalStatement("ROLLBACK"), True: InternalStatement("ROLLBACK AND CHAIN")}
-_SETTLE: Final = InternalStatement("SET CONSTRAINTS ALL IMMEDIATE")
-_BASELINE: Final = InternalStatement(snapshot.BASELINE)
 _BARE_BEGIN: Final = {True: messages.query(b"BEGIN READ WRITE"), False: messages.query(b"BEGIN")}
-_SEND, _SNAPSHOT, _READ = Event.SEND, Event.SNAPSHOT, Routine.READ
+_SEND, _READ = Event.SEND, Routine.READ
 
 
 def takes_snapshot(statement: Statement) -> bool:
@@ -103,8 +93,6 @@ class Upstream:
         self._replies = replies = Replies(context, transaction, downstream, journal, clock)
         self._pipeline = pipeline = Pipeline(replies, transaction, downstream)
         self.owed = replies.owed
-        self._just_named: Statement | None = None
-        """The latest to be parsed or bound, if nothing has run or been closed since."""
         self.receive, self.receive_whole, self.take = replies.receive, replies.receive_whole, pipeline.take
         self.key, self.forget_unnamed = names.key, names.forget_unnamed
         self._forget_unnamed_portal: Undo = names.forget_unnamed_portal
@@ -114,6 +102,10 @@ class Upstream:
         self.run_internal, self.run_once, self.parse_once = pipeline.run, pipeline.run_once, pipeline.parse_once
         self.try_internal, self.note_answered = pipeline.attempt, pipeline.note_answered
         self.sync, self.wait, self.succeed = pipeline.sync, pipeline.wait, pipeline.succeed
+        self._control = control = TransactionControl(context, transaction, names, pipeline)
+        self.advance, self.wrap, self.chain, self.touch = control.advance, control.wrap, control.chain, control.touch
+        self.settle, self.seal, self.commit = control.settle, control.seal, control.commit
+        self.roll_back, self.abort = control.roll_back, control.abort
 
     @property
     def status(self) -> bytes:
@@ -176,7 +168,7 @@ class Upstream:
         undo = self._names.set_prepared(key, prepared)
         on_error = None if key else partial(self.forget_prepared, key)  # the server drops the old one first
         self._pipeline.send(request, Expected(PARSED, True, statement=statement, undo=undo, on_error=on_error))
-        self._just_named = statement
+        self._names.note_named(statement)
         if describe and statement.admission.kind is Kind.QUERY and not statement.admission.runs_another:
             self._pipeline.describe(name, prepared)  # if it must be prepared again, its columns must stay the same
         return prepared
@@ -217,7 +209,7 @@ class Upstream:
         self._pipeline.send(request, Expected(BOUND, for_agent, statement=statement, undo=undo, on_error=on_error))
         if is_steered:
             self._pipeline.run(planner.AS_BEFORE)
-        self._just_named = statement
+        self._names.note_named(statement)
         return portal
 
     def describe(self, subject: bytes, name: bytes) -> None:
@@ -262,13 +254,15 @@ class Upstream:
         # A statement that executes itself has no columns, so the server stops there.
         if inner and inner.runs_another and not (admission.executes and inner.executes == admission.executes):
             raise Refusal("statement", "EXECUTE, FETCH and MOVE can name only a query", "Send the statement itself.")
-        if admission.kind is Kind.FETCH and statement is not self._just_named and self._transaction.state is not FAILED:
+        is_just_named = statement is self._names.just_named
+        if admission.kind is Kind.FETCH and not is_just_named and self._transaction.state is not FAILED:
             self._pipeline.send(
                 messages.describe(PORTAL, statement.stamp.encode(admission.named_key)), Expected(DESCRIBED)
             )
 
     def close(self, subject: bytes, name: bytes) -> None:
-        key, self._just_named = self.key(name), None
+        key = self.key(name)
+        self._names.note_named(None)
         self._transaction.advance(_SEND)
         undo = self._names.set_prepared(key, None) if subject == STATEMENT else self._names.close_portal(key)
         self._pipeline.send(messages.close(subject, name), Expected(CLOSED, for_agent=True, undo=undo))
@@ -298,7 +292,7 @@ class Upstream:
         if is_steered:
             self._pipeline.run(planner.AS_BEFORE)
         if not statement.admission.plain:
-            self._follow_mode(statement, is_new_block)
+            self._control.follow_mode(statement, is_new_block)
             if effects.changes_settings:
                 context.settings_may_have_changed(statement.admission)
         return execution
@@ -319,7 +313,8 @@ class Upstream:
     def stand_in(self, permit: Permit, portal: Portal) -> Execution:
         """Takes the permit and sends nothing, for a COMMIT, which the gate's own will stand in for."""
         statement, transaction = permit.statement, self._transaction
-        admission, result, self._just_named = statement.admission, portal, None
+        admission, result = statement.admission, portal
+        self._names.note_named(None)
         self._require_current(statement)
         if portal.statement is not statement or not self._names.holds(portal):
             raise BrokenInvariant("a permit was offered for another portal")
@@ -387,7 +382,7 @@ class Upstream:
             self._names.check_room(permit.statement, as_portal=admission.kind is Kind.DECLARE)
         if self._transaction.block is None:
             if admission.kind is Kind.BEGIN:
-                self._open(writable=False)
+                self._control.open(writable=False)
             elif admission.read_only is False and "session" not in admission.options:
                 raise BrokenInvariant("an implicit transaction was to be made read-write")
         portal.start(named)
@@ -415,6 +410,13 @@ class Upstream:
 
     def forget_prepared(self, key: bytes) -> None:
         self._names.set_prepared(key, None)
+
+    async def close_strays(self) -> None:
+        """Or they would pass for cursors that a function opened, and shed their verdicts."""
+        if strays := self._names.take_strays():
+            for name in strays:
+                self._pipeline.send(messages.close(PORTAL, name), Expected(CLOSED))
+            await self.wait()
 
     def copy_data(self, whole: bytes) -> None:
         if not self._replies.is_copying or whole[0] not in b"dcf":
@@ -469,7 +471,7 @@ class Upstream:
             raise BrokenInvariant("only a bare BEGIN can be sent whole")
         self._names.forget_unnamed()
         read_only = context.settings.wishes_read_only
-        block = self._open(writable=context.may_write and not read_only, read_only=read_only)
+        block = self._control.open(writable=context.may_write and not read_only, read_only=read_only)
         self.advance(Event.BEGIN)
         execution = Execution(statement, permit.effects, Portal(statement), permit.issued, permit.risk)
         block.enrol_read(execution)
@@ -500,113 +502,6 @@ class Upstream:
             expected = Expected(EXECUTED, True, execution, added=added, repeats=True, owes_no_data=owes_no_data)
             block.enrol_write(execution, context.agent, is_measured=True, dry_run=context.settings.dry_run)
             self._pipeline.send_run(messages.bind(b"", name, _bound(statement, added)) + ending, expected)
-
-    # The transaction.
-
-    def advance(self, event: Event, to_portal: int = 0) -> None:
-        """Moves the transaction along a row of the table, and takes up what its end means for names and settings."""
-        may_have_begun_commit = self._transaction.state is COMMITTING or (
-            event is Event.ERROR and self._transaction.is_implicit
-        )
-        ending, self._just_named = self._transaction.advance(event), None
-        if may_have_begun_commit and ending is Ending.UNDONE:
-            self._names.note_failed_commit()
-        if ending is Ending.UNDONE_TO_SAVEPOINT:
-            self._names.go_back(to_portal)
-            self._context.transaction_ended(whole=False, undone=True)
-        elif ending:
-            self._names.end_transaction(committed=ending is Ending.KEPT)
-            self._context.transaction_ended(whole=True, undone=ending is Ending.UNDONE)
-        elif event is Event.BEGIN and (block := self._transaction.block):
-            block.claim()
-
-    async def close_strays(self) -> None:
-        """Or they would pass for cursors that a function opened, and shed their verdicts."""
-        if strays := self._names.take_strays():
-            for name in strays:
-                self._pipeline.send(messages.close(PORTAL, name), Expected(CLOSED))
-            await self.wait()
-
-    def wrap(self) -> Block:
-        """Opens the gate's own block, round what would have been an implicit transaction."""
-        context, read_only = self._context, self._context.settings.wishes_read_only
-        writable = context.may_write and not read_only and self._transaction.state is not READING
-        block = self._open(writable=writable, read_only=read_only)
-        self._pipeline.run(_BEGIN[writable])
-        return block
-
-    def chain(self, ended: Block, read_only: bool) -> None:
-        """After AND CHAIN. The new transaction inherits the old one's seal, or the mode that it began in."""
-        self._open(writable=ended.writable, chained=read_only)
-        self.advance(Event.BEGIN)
-        self._set_mode(read_only, as_asked=False)
-
-    def touch(self, by: Effects, *, is_measured: bool = False) -> None:
-        """Comes before any message that could run the database's code, so that gate 2 counts what it does."""
-        transaction = self._transaction
-        transaction.advance(_SNAPSHOT)
-        if (block := transaction.block) and (block.writable or is_measured) and transaction.state is not FAILED:
-            self._start_counting(block, by)
-
-    def _start_counting(self, block: Block, by: Effects | None) -> None:
-        if block.tally.needs_baseline:
-            block.tally.start_from(self._pipeline.run(_BASELINE))
-        block.tally.touch(self._context.catalog, by)
-        self._transaction.counters_may_have_moved()
-
-    def settle(self, block: Block) -> None:
-        """Fires the deferred triggers, which would otherwise run after the measurement."""
-        self._start_counting(block, None)
-        self._pipeline.run(_SETTLE)
-
-    def seal(self, block: Block) -> None:
-        """Anything that writes after this fails."""
-        self._pipeline.run(_MODE[False])
-        block.seal()
-
-    async def commit(self, durable: Durable | None, execution: Execution | None, *, chain: bool) -> None:
-        """The only COMMIT that the server is ever sent. The execution is the agent's COMMIT, if it sent one."""
-        if block := self._transaction.block:
-            tally, verdict = block.tally, block.verdict
-            if self._transaction.state is not COMMITTING or tally.unmeasured or (tally.started and not block.is_sealed):
-                raise BrokenInvariant("a transaction was to commit unmeasured")
-            if block.needs_verdict and not (verdict and verdict.allowed):
-                raise BrokenInvariant("a transaction was to commit unjudged")
-            if block.needs_durable_verdict and not (verdict and durable and durable.seq >= verdict.seq):
-                raise BrokenInvariant("a transaction was to commit before its record was on disk")
-        not_run: list[bool] = []
-        self._pipeline.end_transaction(_COMMIT[chain], execution, if_not_run=lambda: not_run.append(True))
-        await self.wait()
-        if not_run:
-            raise Failed
-        self.advance(Event.COMMIT)
-
-    def roll_back(self, execution: Execution | None = None, *, chain: bool = False) -> None:
-        self._pipeline.end_transaction(_ROLLBACK[chain], execution)
-
-    def abort(self) -> None:
-        """Fails the server's transaction as any error would. A syntax error works in every state."""
-        self._pipeline.parse_once(b"sqlgate refused a statement")
-
-    def _open(self, *, writable: bool, read_only: bool = False, chained: bool | None = None) -> Block:
-        return self._transaction.open(self._context.agent, self._context.catalog, writable, read_only, chained)
-
-    def _follow_mode(self, statement: Statement, is_new_block: bool) -> None:
-        """Follows the agent's BEGIN or SET TRANSACTION with the mode that the policy allows."""
-        admission = statement.admission
-        if admission.read_only is not None and "session" in admission.options:
-            wish = "on" if admission.read_only else "off"
-            self._pipeline.run_once(f"SET {settings.WISHED_READ_ONLY} = {wish}".encode())
-        elif admission.read_only is not None or (is_new_block and admission.kind is Kind.BEGIN):
-            self._set_mode(admission.read_only)
-
-    def _set_mode(self, read_only: bool | None, *, as_asked: bool = True) -> None:
-        if block := self._transaction.block:
-            wanted = self._context.settings.wishes_read_only if read_only is None else read_only
-            writable = self._context.may_write and not wanted
-            block.set_mode(read_only=wanted, writable=writable)
-            if not as_asked or writable != (read_only is False):
-                self._pipeline.run(_MODE[writable])
 
     # The checks.
 
