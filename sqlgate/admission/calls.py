@@ -10,7 +10,8 @@ from sqlgate.admission import builtins
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.pins import Pins
 from sqlgate.admission.setting_calls import ALL_SETTINGS, SettingCalls
-from sqlgate.catalog.model import FIRST_USER_OID, Function, Operator, Relation, SearchPath, Type
+from sqlgate.catalog.model import FIRST_USER_OID, Function, Relation, SearchPath, Type
+from sqlgate.catalog.objects import Operator
 from sqlgate.errors import Refusal
 from sqlgate.sql.columns import target_names
 from sqlgate.sql.constants import literal

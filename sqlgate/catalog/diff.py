@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from sqlgate.catalog.model import Catalog, Entry, Object
+from sqlgate.catalog.document import Entry, Object
+from sqlgate.catalog.model import Catalog
 
 Action = Literal["created", "dropped", "altered", "rewritten", "permissions changed"]
 

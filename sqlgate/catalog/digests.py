@@ -1,18 +1,42 @@
-"""The SHA-256 of a JSON array of two objects with sorted keys, whose members are encoded once and kept."""
+"""The digests of the schema and of the permissions.
+
+Each is the SHA-256 of a JSON array of two objects with sorted keys, whose members are encoded once and kept.
+"""
 
 import hashlib
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Final
 
 import msgspec
+
+from sqlgate.catalog.document import Entry
 
 Member = tuple[int, str, int, object]
 """Which of the two objects it is in, its key, its owner, and its value. Of two with one key, the later owner counts."""
 _Encoded = tuple[int, str, int, bytes]
 _PIECE: Final = 512  # members that are hashed at once, during which other threads run
 _encode: Final = msgspec.json.Encoder(order="sorted").encode
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(_encode(value)).hexdigest()
+
+
+def members_of(entries: Mapping[int, Entry]) -> tuple[list[Member], list[Member]]:
+    """What these entries put in the schema's digest, and in that of the permissions."""
+    schema: list[Member] = []
+    permissions: list[Member] = []
+    for oid, entry in entries.items():
+        for name, digest, grants, _ in entry.objects:
+            permissions.append((0, name, oid, grants))
+            if digest is not None:
+                schema.append((0, name, oid, digest))
+        if relation := entry.lasting:
+            schema.append((1, relation.full_name, oid, entry.definitions(relation)))
+            permissions.append((1, relation.full_name, oid, entry.grants(relation)))
+    return schema, permissions
 
 
 def _encoded(members: Iterable[Member]) -> list[_Encoded]:

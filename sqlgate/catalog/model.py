@@ -1,261 +1,28 @@
 """One moment's catalog, and Postgres's rules for finding a name in it."""
 
-import hashlib
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from copy import copy
 from functools import cached_property
-from operator import attrgetter
-from typing import Any, Final, NamedTuple, TypeVar
+from typing import Any, Final
 
-import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
 from sqlgate.catalog.bookmark import Bookmark
-from sqlgate.catalog.digests import Digest, Member
-from sqlgate.catalog.overlay import LazyList, differing, overlaid, regrouped
+from sqlgate.catalog.digests import Digest, members_of
+from sqlgate.catalog.document import NO_ENTRY, Document, Entry, rows_of
+from sqlgate.catalog.objects import FIRST_USER_OID, TEMP, Column, Function, Relation, Type
+from sqlgate.catalog.overlay import differing, overlaid, regrouped
 from sqlgate.catalog.routines import Routine
 from sqlgate.sql.facts import Name
 from sqlgate.sql.identifiers import split_identifiers
-from sqlgate.sql.versions import GRAMMAR_VERSION
 
-T = TypeVar("T")
+# With what its methods take and return.
+__all__ = ["FIRST_USER_OID", "TEMP", "Catalog", "Column", "Function", "Relation", "SearchPath", "Type"]
+
 SearchPath = tuple[str, ...]
-Part = tuple[int, str, str, int]
-"""A relation, the name of something that it consists of, a digest of that, and its xmin."""
-Link = tuple[str, int, int, int]
-"""A kind, two OIDs, and a column's number."""
-Object = tuple[str, str | None, str, int]
-"""Anything but a relation: its name, a digest of its definition, its grants, and its owner."""
-FIRST_USER_OID: Final = 16384
-TEMP: Final = "pg_temp"
-REST: Final = 0
-"""The owner of all that belongs to no relation, type or function."""
-_FOREIGN_KEY_LINKS: Final = frozenset({"referenced_by", "cascades_update", "cascades_delete"})
 _REVERSED_LINKS: Final = {"parent": "child", "table": "owned"}
-_JUDGED_FIELDS: Final = ("relations", "functions", "types", "routines", "links")
-_ROW_FIELDS: Final = (*_JUDGED_FIELDS, "toast", "parts", "objects")
 _NOTHING: Final[Mapping[Any, Any]] = {}
-
-
-class Column(NamedTuple):
-    name: str
-    number: int
-    type: int
-    definition: str
-    grants: str
-    generated: bool
-
-
-class Relation(Struct, order=True, gc=False):
-    oid: int
-    schema: str
-    name: str
-    kind: str
-    temporary: bool
-    is_partition: bool
-    """Or a chunk of a hypertable."""
-    filenode: int
-    row_type: int
-    storage: str
-    grants: str
-    columns: list[Column]
-    access_method: str = ""
-    """Of a table that is not a heap."""
-
-    @property
-    def full_name(self) -> str:
-        return f"{self.schema}.{self.name}"
-
-    @property
-    def is_system(self) -> bool:
-        return self.oid < FIRST_USER_OID
-
-    @property
-    def has_row_security(self) -> bool:
-        return self.grants.endswith((" t f", " t t"))
-
-    @property
-    def column_names(self) -> list[str]:
-        return [column.name for column in self.columns]
-
-
-class Function(NamedTuple):
-    oid: int
-    schema: str
-    name: str
-    volatility: str
-    fewest_arguments: int
-    most_arguments: int
-    first_argument: int
-    returns: int
-    extension: str
-    is_part_of_type: bool  # a range's constructor
-    # These are worked out for an extension's functions only.
-    is_compiled: bool = True  # written in C, as are all the parts of an aggregate
-    takes_text: bool = True  # an argument could hold SQL, or name a relation or a function
-    takes_extension_type: bool = False
-
-
-class Type(NamedTuple):
-    oid: int
-    schema: str
-    name: str
-    category: str
-    base: int  # of a domain
-    array: int
-
-
-class Operator(NamedTuple):
-    schema: str
-    name: str
-    function: int
-    operands: list[int]
-
-
-class Cast(NamedTuple):
-    source: int
-    target: int
-    function: int
-
-
-class Document(Struct):
-    """The result of one of the two catalog queries."""
-
-    relations: Sequence[Relation] = ()
-    functions: Sequence[Function] = ()
-    types: Sequence[Type] = ()
-    operator_names: list[str] = []
-    output_names: list[str] | None = None
-    """Of the functions' OUT parameters. None in a record from before they were kept."""
-    routines: Sequence[Routine] = ()
-    version: int = GRAMMAR_VERSION
-    encoding: str = "UTF8"
-    role: str = ""
-    roles: dict[str, tuple[bool, bool, list[str]]] = {}
-    """Whether each is a superuser, and bypasses row security; and the roles whose rights it inherits."""
-    temp_schema: str | None = None
-    schemas: dict[str, bool] = {}
-    schemas_by_role: dict[str, list[str]] = {}
-    """Those that the gate's role may use only after SET ROLE, since it does not inherit from that role."""
-    toast: Sequence[int] = ()
-    parts: Sequence[Part] = ()
-    links: Sequence[Link] = ()
-    objects: Sequence[Object] = ()
-    operators: list[Operator] = []
-    casts: list[Cast] = []
-    configured: list[str] = []
-    defers_triggers: bool = False
-    defers_anything: bool = False
-    catches_errors: bool = False
-    has_citus: bool = False
-    has_table_access_methods: bool = False
-    """Other than heap."""
-    defaults: dict[str, str] = {}
-    """The server's values of the settings that change what SQL means."""
-    views: dict[int, str] = {}
-    """The query of each, as far as it is known; see `catalog.views`."""
-
-    def for_judging(self) -> "Document":
-        """Without what only the digests need, for the ledger."""
-        lists: dict[str, Any] = {field: list(getattr(self, field)) for field in _JUDGED_FIELDS}
-        return replace(self, **lists, parts=[], objects=[], toast=[])
-
-    @property
-    def rest(self) -> dict[str, Any]:
-        """The fields that are not lists of what relations, types and functions own."""
-        return {field: getattr(self, field) for field in self.__struct_fields__ if field not in _ROW_FIELDS}
-
-    @classmethod
-    def decode(cls, text: bytes) -> "Document":
-        document = decode_json(text, cls)
-        names = {relation.name for relation in document.relations}
-        relations = sorted(document.relations, key=attrgetter("oid"))
-        routines = [routine.scanned(routine.words(), names.__contains__) for routine in document.routines]
-        return replace(document, relations=relations, routines=routines)
-
-    def entries(self) -> "dict[int, Entry]":
-        """By owner."""
-        entries = defaultdict[int, Entry](Entry)
-        for relation in self.relations:
-            entries[relation.oid].relation = replace(relation, schema=TEMP) if relation.temporary else relation
-        for function in self.functions:
-            entries[function.oid].function = function
-        for type_ in self.types:
-            entries[type_.oid].type = type_
-        for routine in self.routines:
-            entries[routine.oid].routines += (routine,)
-        for oid in self.toast:
-            entries[oid].is_toast = True
-        for part in self.parts:
-            entries[part[0]].parts += (part,)
-        for link in sorted(self.links):
-            entries[link[2] if link[0] in _FOREIGN_KEY_LINKS else link[1]].links += (link,)
-        for each in self.objects:
-            entries[each[3]].objects += (each,)
-        return dict(entries)
-
-
-def decode_json(text: bytes, kind: type[T]) -> T:
-    """A byte that is not UTF-8 becomes U+FFFD and its value in hex, so that names which differ still do."""
-    try:
-        return msgspec.json.decode(text, type=kind)
-    except (UnicodeDecodeError, msgspec.DecodeError):
-        escaped = text.decode(errors="surrogateescape")
-        repaired = re.sub("[\udc80-\udcff]", lambda byte: f"\ufffd{ord(byte[0]) & 0xFF:02x}", escaped)
-        return msgspec.json.decode(repaired, type=kind)
-
-
-class Entry(Struct, gc=False):
-    """All that one OID owns. It is the unit in which a catalog is read again, compared and recorded."""
-
-    relation: Relation | None = None
-    function: Function | None = None
-    type: Type | None = None
-    is_toast: bool = False
-    routines: tuple[Routine, ...] = ()
-    parts: tuple[Part, ...] = ()
-    links: tuple[Link, ...] = ()
-    objects: tuple[Object, ...] = ()
-
-    @property
-    def lasting(self) -> Relation | None:
-        return self.relation if self.relation and not self.relation.temporary else None
-
-    def definitions(self, relation: Relation) -> dict[str, str]:
-        """Of each thing that its relation consists of."""
-        return {
-            "name": relation.full_name,
-            "storage": f"{relation.kind} {relation.storage}",
-            **{f"column {column.name}": column.definition for column in relation.columns},
-            **{part: digest for _, part, digest, _ in self.parts},
-        }
-
-    def grants(self, relation: Relation) -> list[str]:
-        columns = sorted(column.grants for column in relation.columns if column.grants)
-        return [relation.grants, *columns, *(digest for _, part, digest, _ in self.parts if part.startswith("policy "))]
-
-
-NO_ENTRY: Final = Entry()
-
-
-def rows_of(entries: Mapping[int, Entry]) -> dict[str, Any]:
-    """A document's lists, each of which is made only if it is used."""
-    ordered = LazyList(lambda: sorted(entries.items()))
-
-    def one(field: str) -> LazyList[Any]:
-        return LazyList(lambda: [row for _, entry in ordered if (row := getattr(entry, field))])
-
-    def many(field: str) -> LazyList[Any]:
-        return LazyList(lambda: [row for _, entry in ordered for row in getattr(entry, field)])
-
-    return {
-        **{f"{field}s": one(field) for field in ("relation", "function", "type")},
-        **{field: many(field) for field in ("routines", "parts", "links", "objects")},
-        "toast": LazyList(lambda: [oid for oid, entry in ordered if entry.is_toast]),
-    }
 
 
 def _index_rows(entries: Iterable[Entry]) -> dict[str, list[tuple[Hashable, Any]]]:
@@ -283,21 +50,6 @@ def _index_rows(entries: Iterable[Entry]) -> dict[str, list[tuple[Hashable, Any]
             if kind in _REVERSED_LINKS:
                 rows[_REVERSED_LINKS[kind]].append((other, (oid, 0)))
     return rows
-
-
-def _members(entries: Mapping[int, Entry]) -> tuple[list[Member], list[Member]]:
-    """What these entries put in the schema's digest, and in that of the permissions."""
-    schema: list[Member] = []
-    permissions: list[Member] = []
-    for oid, entry in entries.items():
-        for name, digest, grants, _ in entry.objects:
-            permissions.append((0, name, oid, grants))
-            if digest is not None:
-                schema.append((0, name, oid, digest))
-        if relation := entry.lasting:
-            schema.append((1, relation.full_name, oid, entry.definitions(relation)))
-            permissions.append((1, relation.full_name, oid, entry.grants(relation)))
-    return schema, permissions
 
 
 class Catalog:
@@ -335,7 +87,7 @@ class Catalog:
         self.defined = replace(rest, **rows_of(self.entries))
         self._index(old, new)
         if self._digests:
-            schema, permissions = map(Digest.changed, self._digests, _members(old), _members(new))
+            schema, permissions = map(Digest.changed, self._digests, members_of(old), members_of(new))
             self._digests = schema, permissions
         self._ancestry: dict[int, tuple[tuple[tuple[str, str], ...], str]] = {}
         self.toast: Set[int] = self._toast.keys()
@@ -563,10 +315,6 @@ class Catalog:
 
     def _kept_digests(self) -> tuple[Digest, Digest]:
         if self._digests is None:
-            schema, permissions = _members(self.entries)
+            schema, permissions = members_of(self.entries)
             self._digests = Digest.of(schema), Digest.of(permissions)
         return self._digests
-
-
-def digest_of(value: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()

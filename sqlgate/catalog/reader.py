@@ -5,7 +5,8 @@ import gc
 import time
 
 from sqlgate.catalog import queries, views
-from sqlgate.catalog.model import Catalog, Document
+from sqlgate.catalog.document import Document
+from sqlgate.catalog.model import Catalog
 from sqlgate.catalog.refresh import Refresh
 from sqlgate.wire.conninfo import Upstream
 from sqlgate.wire.link import UpstreamError

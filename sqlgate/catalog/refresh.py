@@ -9,7 +9,8 @@ from msgspec import Struct
 
 from sqlgate.catalog import queries, views
 from sqlgate.catalog.bookmark import NO_BOOKMARK, Bookmark, Snapshot
-from sqlgate.catalog.model import NO_ENTRY, Catalog, Document, Entry, decode_json
+from sqlgate.catalog.document import NO_ENTRY, Document, Entry, decode_json
+from sqlgate.catalog.model import Catalog
 from sqlgate.catalog.overlay import overlaid
 from sqlgate.catalog.routines import Words
 

@@ -6,7 +6,8 @@ the gate's own connection asks for the texts that are missing, and passes over t
 
 from typing import Final
 
-from sqlgate.catalog.model import REST, Catalog, Entry
+from sqlgate.catalog.document import REST, Entry
+from sqlgate.catalog.model import Catalog
 from sqlgate.catalog.queries import as_bytes
 
 AT_ONCE: Final = 50

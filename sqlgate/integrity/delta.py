@@ -6,7 +6,8 @@ from functools import cached_property, lru_cache
 from typing import Final, NamedTuple
 
 from sqlgate.admission.verdict import Effects
-from sqlgate.catalog.model import Catalog, Relation, digest_of
+from sqlgate.catalog.digests import digest_of
+from sqlgate.catalog.model import Catalog, Relation
 from sqlgate.integrity.snapshot import Counts
 
 NONE = Counts()

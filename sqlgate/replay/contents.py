@@ -12,7 +12,8 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Final, NamedTuple
 
-from sqlgate.catalog.model import Relation, decode_json
+from sqlgate.catalog.document import decode_json
+from sqlgate.catalog.model import Relation
 from sqlgate.replay.copy import Copy, Failure
 from sqlgate.rows.model import TEXT_SETTINGS, TableRows, Values, fields_of
 from sqlgate.rows.packing import KeptRows

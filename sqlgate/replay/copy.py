@@ -11,7 +11,8 @@ from psycopg import pq
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.verdict import Effects
 from sqlgate.catalog import queries
-from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Document
+from sqlgate.catalog.document import Document
+from sqlgate.catalog.model import FIRST_USER_OID, Catalog
 from sqlgate.errors import SqlgateError
 from sqlgate.integrity import counting, snapshot
 from sqlgate.integrity.delta import Ran

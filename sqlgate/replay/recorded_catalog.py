@@ -6,7 +6,8 @@ from typing import Any, Final, NamedTuple
 import msgspec
 from isal import isal_zlib
 
-from sqlgate.catalog.model import NO_ENTRY, Catalog, Document, rows_of
+from sqlgate.catalog.document import NO_ENTRY, Document, rows_of
+from sqlgate.catalog.model import Catalog
 from sqlgate.catalog.refresh import typed_fields
 from sqlgate.ledger.records import BY_DIFFERENCE
 

@@ -4,7 +4,8 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Final, NamedTuple
 from weakref import WeakKeyDictionary
 
-from sqlgate.catalog.model import Catalog, Relation, decode_json
+from sqlgate.catalog.document import decode_json
+from sqlgate.catalog.model import Catalog, Relation
 from sqlgate.rows.layout import DESCRIBE, PAGES, Layout, Queries
 from sqlgate.rows.trail import ROW_OVERHEAD
 from sqlgate.rows.versions import Tuples, Versions

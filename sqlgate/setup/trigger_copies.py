@@ -13,7 +13,8 @@ from typing import Final, NamedTuple
 import msgspec
 
 from sqlgate.admission.permissions import Permissions
-from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Relation, decode_json
+from sqlgate.catalog.document import decode_json
+from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Relation
 from sqlgate.catalog.reader import CatalogReader
 from sqlgate.policy.model import Policy
 from sqlgate.setup import trigger_code

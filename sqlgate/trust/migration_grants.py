@@ -14,7 +14,7 @@ from msgspec import Struct
 from sqlgate.admission.judge import Judge
 from sqlgate.admission.risk import NO_RISK, Risk
 from sqlgate.admission.verdict import Effects
-from sqlgate.catalog.model import digest_of
+from sqlgate.catalog.digests import digest_of
 from sqlgate.errors import HELD, Refusal
 from sqlgate.integrity.delta import Delta
 from sqlgate.integrity.migrations.steps import Step

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from sqlgate.catalog import queries
-from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Document, Relation
+from sqlgate.catalog.document import Document
+from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Relation
 from sqlgate.catalog.storage import uncounted
 from sqlgate.errors import SqlgateError
 from sqlgate.integrity import snapshot

@@ -12,7 +12,9 @@ from support.random_ddl import SET_UP, random_statement
 
 from sqlgate.admission.permissions import Permissions
 from sqlgate.catalog import overlay, queries, views
-from sqlgate.catalog.model import Catalog, Document, digest_of
+from sqlgate.catalog.digests import digest_of
+from sqlgate.catalog.document import Document
+from sqlgate.catalog.model import Catalog
 from sqlgate.catalog.reader import CatalogReader
 from sqlgate.catalog.refresh import Refresh
 from sqlgate.policy.model import Agent

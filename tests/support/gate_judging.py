@@ -5,7 +5,8 @@ from pathlib import Path
 from sqlgate.admission.judge import Judge
 from sqlgate.admission.permissions import Permissions
 from sqlgate.catalog import queries
-from sqlgate.catalog.model import Catalog, Document
+from sqlgate.catalog.document import Document
+from sqlgate.catalog.model import Catalog
 from sqlgate.catalog.reader import read_catalog
 from sqlgate.policy import file
 from sqlgate.wire.conninfo import Upstream

@@ -14,7 +14,8 @@ from sqlgate.admission.judge import Judge
 from sqlgate.admission.migrations.model import Made
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.verdict import Admission
-from sqlgate.catalog.model import NO_ENTRY, REST, TEMP, Column, Entry, Function, Relation, Type
+from sqlgate.catalog.document import NO_ENTRY, REST, Entry
+from sqlgate.catalog.model import TEMP, Column, Function, Relation, Type
 from sqlgate.sql import grammar
 from sqlgate.sql.ddl import command_tag
 from sqlgate.sql.ddl_objects import name_of

@@ -5,7 +5,8 @@ from typing import Final
 from sqlgate.admission.migrations.model import NoOp
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.rights import allowed_columns
-from sqlgate.catalog.model import REST, Catalog
+from sqlgate.catalog.document import REST
+from sqlgate.catalog.model import Catalog
 from sqlgate.sql.facts import Name
 from sqlgate.sql.grammar import Node
 from sqlgate.sql.rewrite import Edit
