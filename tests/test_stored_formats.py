@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from sqlgate.policy.file import load
 from sqlgate.store.store import Store
 
 SAMPLES = sorted(path for path in (Path(__file__).parents[1] / "fixtures/formats").iterdir() if path.is_dir())
+WRITTEN = 1_798_949_780  # sample 3, in seconds since the epoch
 
 
 @pytest.fixture(params=SAMPLES, ids=lambda path: path.name)
@@ -71,4 +73,41 @@ def test_the_store_keeps_credentials_freezes_grants_and_spending(sample):
         assert store.frozen() == {"retired"}
         assert [request.status for request in store.grants.requests(0, decided_too=True)] == ["spent"]
         assert store.spent("support", "delete", 3600, credential.created) == 10
-        assert store.grants.rows("none") is None  # from a table that the samples lack
+        assert store.grants.rows("none") is None  # from a table that the older samples lack
+
+
+@pytest.fixture
+def with_rows(tmp_path, monkeypatch):
+    """The sample that has kept rows, with the clock set to a number of days after it was written."""
+
+    def at(days):
+        monkeypatch.setattr(time, "time", lambda: WRITTEN + days * 86_400)
+        return shutil.copytree(SAMPLES[2], tmp_path / "sample")
+
+    return at
+
+
+def test_kept_rows_verify_and_say_the_same(with_rows):
+    sample = with_rows(days=0)
+    assert "the kept rows of 5 intact" in run(sample, "ledger", "verify")
+    committed = rows(run(sample, "ledger", "show", "--json", "--outcome", "committed"))
+    update, *deletes, insert = (rows(run(sample, "ledger", "rows", each["id"], "--json")) for each in committed)
+    assert [(row["before"], row["after"]) for row in update + insert] == [
+        ({"id": "1", "body": "question 1"}, {"id": "1", "body": 'seen, "twice"'}),
+        (None, {"id": "1", "label": None}),
+    ]
+    assert sorted(int(row["before"]["id"]) for delete in deletes for row in delete) == list(range(1, 21))
+
+
+def test_the_ledger_still_verifies_once_its_rows_have_expired(with_rows):
+    sample = with_rows(days=8)
+    shutil.rmtree(sample / "state/rows")
+    assert "The ledger verifies" in run(sample, "ledger", "verify")
+
+
+def test_the_store_keeps_the_rows_of_a_request(with_rows):
+    (request,) = rows(run(with_rows(days=0), "review", "show", "0bc84ebbce8b", "--json"))
+    assert [row["before"]["body"] for row in request["rows"]] == [
+        'seen, "twice"',
+        *(f"question {number}" for number in range(2, 11)),
+    ]
