@@ -107,8 +107,6 @@ class Decoders(Stage):
         routine = admission.routine
         if not (routine is _READ or (routine is _WRITE and self._can_take(routine, admission.effects))):
             return None
-        if self._context.scanner and not ending.describes:  # scanning needs the columns
-            return None
         permit = self._permits.ask(prepared.bind(bound))
         if type(permit) is not Permit or self._context.epoch != self._host.epoch:
             return None

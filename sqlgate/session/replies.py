@@ -88,6 +88,8 @@ class Expected(Struct, eq=False, gc=False):
     """Takes back what the names were told, if the server fails or skips the request."""
     undo_once_parsed: Callable[[], object] | None = None
     """For a request that begins with a Parse: what `undo` becomes at ParseComplete."""
+    hides_description: bool = False
+    """The Describe in the agent's request is the gate's."""
     collected: list[Row] | None = None
     described: Prepared | None = None
     added: Effects | None = None
@@ -215,7 +217,8 @@ class Replies:
 
     def receive_whole(self, data: bytes) -> bool:
         """Takes the usual reply to a lone read in one step: all here, only rows, and within its limits."""
-        execution = self._queue[0].execution
+        head = self._queue[0]
+        execution = head.execution
         if not execution or self._partial or self._unfinished:
             return False
         try:
@@ -224,7 +227,10 @@ class Replies:
                 return False
             kind, length = _header(data, at)
             if kind == ROW_DESCRIPTION:
-                at += length + 1
+                if head.hides_description:
+                    data = data[:at] + data[at + length + 1 :]
+                else:
+                    at += length + 1
                 kind, length = _header(data, at)
             rows, after = 0, at
             if kind == DATA_ROW:
@@ -339,7 +345,7 @@ class Replies:
             if head.described:
                 head.described.note_columns(whole)
             about = head.execution.statement if head.execution else head.statement
-            downstream.describe(whole, about, to_agent=head.for_agent)
+            downstream.describe(whole, about, to_agent=head.for_agent and not head.hides_description)
         elif kind == COMMAND_COMPLETE and head.execution:
             downstream.complete(head.execution, whole)
         else:
@@ -349,7 +355,7 @@ class Replies:
                 head.execution.suspend()
             elif kind == PARAMETER_DESCRIPTION and head.described:
                 head.described.note_parameter_types(whole[5:], agent_knows=head.for_agent)
-            if head.for_agent:
+            if head.for_agent and not (head.hides_description and kind == messages.NO_DATA):
                 downstream.forward(whole)
             if head.owes_no_data and kind in (BIND_COMPLETE, messages.CLOSE_COMPLETE):
                 downstream.forward(_NO_DATA)

@@ -72,6 +72,7 @@ class WholeEnding:
     def __init__(self, describes: bool, row_limit: bytes) -> None:
         self.describes, self.row_limit = describes, row_limit
         self.messages = _unnamed_ending(describes, row_limit) + messages.SYNC_MESSAGE
+        self.describing = _unnamed_ending(True, row_limit) + messages.SYNC_MESSAGE
 
 
 _ENDINGS: Final = [WholeEnding(describes, limit) for describes in (False, True) for limit in (ALL_ROWS, b"\0\0\0\1")]
@@ -435,12 +436,13 @@ class Upstream:
         self._require_current(statement)
         request = messages.query(statement.encoded())
         self.forget_unnamed()
-        self._send_read(permit, request, Portal(statement), None)
+        self._send_read(permit, request, Portal(statement), None, False)
 
     def run_whole_bind(self, permit: Permit, name: bytes, parsed: Prepared | None, ending: WholeEnding) -> None:
         """With `parsed`, it begins with a Parse of the unnamed statement."""
         statement, undo = permit.statement, self._forget_unnamed_portal
-        request = messages.bind(b"", name, statement.bound) + ending.messages
+        adds_describe = not ending.describes and self._context.scanner is not None  # scanning needs the column types
+        request = messages.bind(b"", name, statement.bound) + (ending.describing if adds_describe else ending.messages)
         if parsed:
             request = messages.parse(b"", statement.encoded(), statement.types or b"\0\0") + request
             undo = self.forget_unnamed
@@ -448,9 +450,11 @@ class Upstream:
         self._require_prepared(name, statement)
         # Outside a block the portal ends with the request.
         portal = self._names.open_portal(b"", b"", statement)[0] if self._transaction.block else Portal(statement)
-        self._send_read(permit, request, portal, undo)
+        self._send_read(permit, request, portal, undo, adds_describe)
 
-    def _send_read(self, permit: Permit, request: bytes, portal: Portal, undo: Undo | None) -> None:
+    def _send_read(
+        self, permit: Permit, request: bytes, portal: Portal, undo: Undo | None, adds_describe: bool
+    ) -> None:
         statement = permit.statement
         if statement.admission.routine is not _READ or self.owed:
             raise BrokenInvariant("only a lone read can be sent whole")
@@ -461,7 +465,8 @@ class Upstream:
             block.enrol_read(execution)
             if permit.effects.may_write_unmeasured:
                 block.note_unmeasured(execution, self._context.agent, dry_run=self._context.settings.dry_run)
-        self._pipeline.send_whole(request, Expected(QUERIED, True, execution, None, undo, self._forget_unnamed_portal))
+        expected = Expected(QUERIED, True, execution, None, undo, self._forget_unnamed_portal, adds_describe)
+        self._pipeline.send_whole(request, expected)
 
     def run_whole_begin(self, permit: Permit) -> None:
         """BEGIN in the session's default mode, as one Query."""
