@@ -198,6 +198,7 @@ class Effects:
             avoids_index_scans=self.avoids_index_scans or stored.avoids_index_scans,
             may_write_unmeasured=self.may_write_unmeasured or stored.may_write_unmeasured,
             leaves_traces=self.leaves_traces or stored.leaves_traces,
+            calls_listed=self.calls_listed or stored.calls_listed,
             changes_settings=self.changes_settings or stored.changes_settings,
             quoting=max(self.quoting, stored.quoting),
             overcounts=None if self.needs_measurement else stored.overcounts,

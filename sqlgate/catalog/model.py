@@ -290,6 +290,10 @@ class Catalog:
         """The functions behind a table's row security or a domain's checks."""
         return [function for function, _ in self._look_up("runs_on_read", oid)]
 
+    def run_on_write(self, oid: int) -> list[int]:
+        """The functions behind a table's or a domain's defaults and constraints."""
+        return [function for function, _ in self._look_up("runs_on_write", oid)]
+
     def deferring(self, oid: int) -> Sequence[tuple[int, int]]:
         """The function and the flags of each of a table's deferrable triggers."""
         return self._look_up("defers", oid)

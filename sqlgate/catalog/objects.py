@@ -46,6 +46,11 @@ class Relation(Struct, order=True, gc=False):
         return self.grants.endswith((" t f", " t t"))
 
     @property
+    def forces_row_security(self) -> bool:
+        """On its owner too."""
+        return self.grants.endswith(" t t")
+
+    @property
     def column_names(self) -> list[str]:
         return [column.name for column in self.columns]
 

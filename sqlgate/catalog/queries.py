@@ -188,6 +188,11 @@ _LINKS: Final = f"""
     UNION ALL SELECT DISTINCT 'runs_on_read', owner, refobjid, 0 FROM (SELECT tableoid, oid, polrelid FROM pg_policy
             UNION ALL SELECT tableoid, oid, contypid FROM pg_constraint WHERE contypid {_USER}) AS c (class, id, owner)
         JOIN pg_depend ON classid = class AND objid = id WHERE refclassid = 'pg_proc'::regclass AND refobjid {_USER}
+    UNION ALL SELECT DISTINCT 'runs_on_write', owner, refobjid, 0 FROM (SELECT tableoid, oid, adrelid FROM pg_attrdef
+            UNION ALL SELECT tableoid, oid, conrelid FROM pg_constraint WHERE contype = 'c' AND conrelid {_USER}
+            UNION ALL SELECT tableoid, oid, contypid FROM pg_constraint WHERE contypid {_USER}
+            UNION ALL SELECT tableoid, oid, oid FROM pg_type WHERE typdefaultbin IS NOT NULL) AS c (class, id, owner)
+        JOIN pg_depend ON classid = class AND objid = id WHERE refclassid = 'pg_proc'::regclass AND refobjid {_USER}
     UNION ALL SELECT 'may_write', tgrelid, tgrelid, 0 FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid
         WHERE NOT tgisinternal
           AND (prosrc !~* '\\mbegin\\M'

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any, Final, NamedTuple
 
+from sqlgate.admission.migrations.model import Concern
+from sqlgate.admission.verdict import Admission
 from sqlgate.errors import HELD, Refusal
 from sqlgate.integrity.delta import Delta
 from sqlgate.integrity.values import RowFacts, all_rules, is_unexamined, judge_values
@@ -77,6 +79,20 @@ def needs_unrecorded_rows(delta: Delta, then: Agent, now: Agent, rows: RowFacts 
 def is_same_hold(refusal: Refusal, rule: str) -> bool:
     """A hold that ended in a rejection, or could not be made, is recorded under a rule of the review's."""
     return refusal.sqlstate == HELD and rule.startswith("review.")
+
+
+def is_put_off(rule: str, refusal: Refusal | Ruling | None, then: Agent, now: Agent) -> bool:
+    """Whether a migration waited for a person, and so left nothing else to say of this statement. It may name what
+    one that was put off would have made."""
+    is_judged = refusal is not None and not refusal.rule.endswith(".unknown")
+    return rule.startswith("migration.") and bool(then.migrations and now.migrations) and not is_judged
+
+
+def new_concern(then: Admission, now: Admission, old: Agent, new: Agent) -> Concern | None:
+    """A reason to ask a person that only the other policy gives. No record tells a table's size, or if it was new."""
+    were, are = (each.effects.migration.concerns if each.effects.migration else () for each in (then, now))
+    is_stricter = old.migrations and new.migrations and new.migrations.large_table < old.migrations.large_table
+    return next((each for each in are if each not in were or (is_stricter and each.kind == "blocking")), None)
 
 
 def unless_changed(rule: str, then: Agent, now: Agent, lifted: Ruling) -> Ruling | None:

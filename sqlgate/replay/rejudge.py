@@ -22,9 +22,11 @@ from sqlgate.replay.causes import (
     PRUNED,
     Ruling,
     is_by_rows,
+    is_put_off,
     is_recomputed,
     is_same_hold,
     needs_unrecorded_rows,
+    new_concern,
     unless_changed,
 )
 from sqlgate.replay.other_policy import OtherPolicy
@@ -190,8 +192,10 @@ class Rejudge:
         except SqlgateError as error:
             return Ruling("unknown", reason=f"the policy does not fit the schema of that time: {error}"), None
         admission = statement.admission if statement else None
-        if ruling and ruling.rule.endswith(".unknown") and ending.rule.startswith("migration.") and agent.migrations:
-            return None, None  # it names what a statement that was put off would have made
+        if ruling and is_put_off(ending.rule, ruling, context.agent, agent):
+            return None, None
+        if not ruling and admission and entry.succeeded and agent.migrations != context.agent.migrations:
+            ruling = self._under_other_migrations(entry, context, admission, agent)
         if ruling or admission is None:
             if entry.succeeded:
                 self._other.differed(entry.record.agent, agent, ending.at / 1e6)
@@ -206,6 +210,17 @@ class Rejudge:
         except Refusal:
             return lifted, admission
         return unless_changed(ending.rule, context.agent, agent, lifted), admission
+
+    def _under_other_migrations(
+        self, entry: StatementEntry, context: RecordedContext, admission: Admission, agent: Agent
+    ) -> Ruling | None:
+        if not (admission.effects.migration and admission.effects.migration.concerns):
+            return None
+        then, _ = admit(self._contexts.stamp(context.agent, context, entry), entry)
+        if (concern := new_concern(then.admission, admission, context.agent, agent)) is None:
+            return None
+        unless = "the table is small" if concern.kind == "blocking" else "the same migration made that"
+        return Ruling("unknown", f"migration.{concern.kind}", f"it would {concern.words}, and be held unless {unless}")
 
     def _session(self, entry: StatementEntry) -> _Session | Ruling:
         if (context := self._contexts.of(entry.chain, entry.record)) is None:

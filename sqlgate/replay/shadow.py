@@ -7,7 +7,7 @@ from sqlgate.admission.judge import LARGE, Judge
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.permit import Stamp, Statement, unknown_cursor
 from sqlgate.catalog.model import Catalog
-from sqlgate.errors import Refusal
+from sqlgate.errors import HELD, Refusal
 from sqlgate.integrity.commit import Circumstances
 from sqlgate.integrity.delta import Delta
 from sqlgate.integrity.fit import check_fit
@@ -16,7 +16,14 @@ from sqlgate.policy.file import LoadedPolicy
 from sqlgate.policy.model import Agent
 from sqlgate.policy.reloading import PolicyWatcher
 from sqlgate.policy.scope import Principal
-from sqlgate.replay.causes import is_by_rows, is_recomputed, is_same_hold, needs_unrecorded_rows
+from sqlgate.replay.causes import (
+    is_by_rows,
+    is_put_off,
+    is_recomputed,
+    is_same_hold,
+    needs_unrecorded_rows,
+    new_concern,
+)
 from sqlgate.replay.other_policy import OtherPolicy, Run
 from sqlgate.sql.facts import Kind
 
@@ -51,6 +58,12 @@ class Shadow:
         # The server words a syntax error itself, so the run names no rule for it.
         at_gate_1 = _refusal_of_input(live) or (named and _refusal_of_input(named))
         rule = at_gate_1.rule if isinstance(at_gate_1, Refusal) else run.rule
+        then, now = live.stamp.judge.agent, stamp.judge.agent
+        if is_put_off(rule, refusal, then, now) or is_put_off(run.rule, refusal, then, now):
+            return _SAME
+        if not refusal and rule == "allowed" and then.migrations != now.migrations:
+            concern = new_concern(live.admission, statement.admission, then, now)
+            refusal = Refusal(f"migration.{concern.kind}", concern.words, sqlstate=HELD) if concern else None
         # A COMMIT is refused for its transaction, which `on_transaction` has judged.
         is_own = live.admission.kind is not Kind.COMMIT and is_recomputed(rule, run.facts)
         return self._compare(principal, run.ended, refusal, rule, bool(at_gate_1) or is_own)

@@ -6,6 +6,7 @@ from typing import Any, Final
 import msgspec
 
 from sqlgate.admission.migrations.putting_off import GO_ON, awaits_person, tag_if_put_off
+from sqlgate.admission.migrations.side_doors import may_show_more
 from sqlgate.admission.permit import Permit, Statement
 from sqlgate.admission.row_guards import GRANTED_ROWS
 from sqlgate.admission.verdict import UNLIMITED, Effects
@@ -22,7 +23,7 @@ from sqlgate.session.portal import Portal
 from sqlgate.session.refreshing import Refresher
 from sqlgate.session.reviewing import Reviews
 from sqlgate.session.states import IDLE
-from sqlgate.sql.facts import Kind, Name
+from sqlgate.sql.facts import Kind
 from sqlgate.sql.plannable import plannable
 from sqlgate.sql.rewrite import Span
 from sqlgate.trust.migration_words import why_held
@@ -82,8 +83,10 @@ class Migrator(Stage):
             return False
         if block and steps and steps.is_stopped:
             return await self._put_off(block, Step(permit.statement, effects), permit, portal)
-        if steps and steps.has_unapproved and admission.kind is not Kind.DDL and self._has_row_rules(effects):
-            raise awaits_person()
+        if block and steps and steps.has_unapproved and self._may_show_more(admission.kind, effects):
+            if not tag_if_put_off(admission):
+                raise awaits_person()
+            return await self._put_off(block, Step(permit.statement, effects), permit, portal)
         if admission.kind is Kind.MAINTENANCE:
             await self._maintainer.run(permit, portal)
         elif admission.kind is Kind.NO_OP:
@@ -102,12 +105,11 @@ class Migrator(Stage):
         except Refusal as refusal:
             return refusal
 
-    def _has_row_rules(self, effects: Effects) -> bool:
-        """A change that nobody has approved may have bent what a row filter or row security depends on."""
-        catalog, guards = self._context.catalog, self._context.judge.permissions.guards
-        named = (catalog.relation(Name(*name.split(".", 1))) for name in effects.tables)
-        reached = [each for table in named if table for each in catalog.reachable(table, "source", "child")]
-        return any(each.has_row_security or (each.oid in guards and guards[each.oid].conditions) for each in reached)
+    def _may_show_more(self, kind: Kind, effects: Effects) -> bool:
+        """A change that nobody has approved may have bent what a row filter, a view or a function depends on."""
+        tag = effects.migration.tag if effects.migration else ""
+        reads = kind is not Kind.DDL or tag in ("", "REFRESH MATERIALIZED VIEW")
+        return effects.calls_listed or (reads and may_show_more(self._context.judge.permissions, effects.tables))
 
     async def _skip(self, permit: Permit, portal: Portal) -> None:
         if (no_op := permit.statement.admission.no_op) is None:
@@ -152,7 +154,7 @@ class Migrator(Stage):
         if steps.is_stopped and not tag:
             raise awaits_person()
         await self._endings.catch_up()
-        if steps.is_stopped:
+        if not step.concerns:
             step.add_concerns(await self._holds.scales(steps.made).standing(step.migration.concerns))
         step.put_off()
         # If a script ends the transaction, all of that is known already.

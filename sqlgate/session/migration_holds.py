@@ -218,6 +218,8 @@ class MigrationHolds(Stage):
         lines += [*migration_words.concern_lines(concerns), *await self._lock_lines(steps, later)]
         unrun = len(later) + sum(step.is_put_off for step in asked)
         lines += [("not run", f"the last {unrun} of its statements, so what they reach is not measured")] * bool(unrun)
+        if any(each.kind == "code" for each in told):  # the agent chooses it, and with it what the code's names mean
+            lines.append(("search path", context.judge.search_path))
         needed = {*steps.all[:_MAX_CONTEXT], *asked}
         shown = [step for step in steps.all if step in needed]
         request = MigrationRequest(

@@ -29,6 +29,7 @@ from sqlgate.trust.requests import Held, approval_for, covers
 PREFIX: Final = "migration-"
 """Of the fingerprint."""
 _WORD: Final = re.compile(r'"([^"]+)"|([\w$]+)')
+_WRITES_FOLLOW: Final = ("source", "child", "cascades_delete", "cascades_update")
 _GROWTH: Final = 1.1  # the application goes on writing while a person decides
 
 
@@ -50,12 +51,9 @@ class Part(Struct, frozen=True, omit_defaults=True):
         reached = [*judge.permissions.reach.of(written, [])[0], *(relations[each.oid] for each in effects.destroys)]
         reached += [each for oid in effects.alters for each in judge.catalog.reachable(relations[oid], "child")]
         reach = {each.full_name for each in reached if each.kind in "rp"} - {*effects.tables}
-        # A statement that cannot be judged yet has no list of tables, so any word may be one.
-        words = {quoted or word.lower() for quoted, word in _WORD.findall(sql.decode(errors="replace"))}
-        meant = (judge.catalog.relation(Name(None, word), judge.path) for word in words if not effects.tables)
-        return cls(
-            key, reach=sorted(reach), names=sorted({*effects.tables, *(each.full_name for each in meant if each)})
-        )
+        if effects.migration and effects.migration.runs_code:
+            reach |= _behind_words(sql, judge)
+        return cls(key, reach=sorted(reach), names=sorted(_names_in(sql, judge, effects)))
 
     @classmethod
     def of(cls, step: Step) -> "Part":
@@ -64,14 +62,37 @@ class Part(Struct, frozen=True, omit_defaults=True):
         return cls(key_of_step(step), step.losses, Delta(step.rows).by_name, names=list(step.effects.tables))
 
     def means(self, step: Step) -> bool:
-        bare = {name.partition(".")[2] for name in self.names}
-        return all(name in self.names or name.partition(".")[2] not in bare for name in step.effects.tables)
+        bare, statement = {name.partition(".")[2] for name in self.names}, step.statement
+        is_code = step.migration.runs_code
+        now = _names_in(statement.sql, statement.stamp.judge, step.effects) if is_code else step.effects.tables
+        return all(name in self.names or name.partition(".")[2] not in bare for name in now)
 
     def covers(self, step: Step) -> bool:
         if self.losses is None or self.rows is None:
-            return self.means(step) and (step.migration.runs_code or step.unnamed_harm <= {*self.reach})
+            harm = step.unnamed_harm
+            if step.migration.runs_code:  # it may find its tables by itself, but not by way of a name that it spells
+                harm &= _behind_words(step.statement.sql, step.statement.stamp.judge)
+            return self.means(step) and harm <= {*self.reach}
         most = {table: {op: int(n * _GROWTH) for op, n in ops.items()} for table, ops in self.rows.items()}
         return self.means(step) and {*step.losses} <= {*self.losses} and covers(most, Delta(step.rows).by_name)
+
+
+def _words_in(sql: bytes) -> set[str]:
+    return {quoted or word.lower() for quoted, word in _WORD.findall(sql.decode(errors="replace"))}
+
+
+def _names_in(sql: bytes, judge: Judge, effects: Effects) -> set[str]:
+    """Code, and a statement that cannot be judged yet, have no list of tables. So any word may be one."""
+    meant = (judge.catalog.relation(Name(None, word), judge.path) for word in _words_in(sql) if not effects.tables)
+    return {*effects.tables, *(each.full_name for each in meant if each)}
+
+
+def _behind_words(sql: bytes, judge: Judge) -> set[str]:
+    """The tables that a text does not spell, but that a write to a relation which it does spell could change."""
+    catalog, words = judge.catalog, _words_in(sql)
+    spelt = (each for word in words for each in catalog.named(word))
+    reached = (each for relation in spelt for each in catalog.reachable(relation, *_WRITES_FOLLOW))
+    return {each.full_name for each in reached if each.kind in "rp" and each.name not in words and not each.is_system}
 
 
 def key_of(sql: bytes, judge: Judge, search_path: str, parameters: Iterable[bytes] = ()) -> str:

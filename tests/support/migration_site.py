@@ -19,6 +19,9 @@ CREATE TABLE guarded.notes (id int PRIMARY KEY, tenant int, body text);
 INSERT INTO guarded.notes VALUES (1, 1, 'mine'), (2, 2, 'CANARY');
 CREATE TABLE guarded.accounts (id int PRIMARY KEY, label text, balance int);
 INSERT INTO guarded.accounts VALUES (1, 'a', 5);
+CREATE TABLE guarded.blocked AS SELECT 2 AS id;
+CREATE VIEW guarded.shown AS SELECT token FROM vault.secrets WHERE NOT EXISTS (TABLE guarded.blocked);
+CREATE FUNCTION guarded.first_shown() RETURNS text STABLE LANGUAGE sql AS 'TABLE guarded.shown';
 """
 POLICY = """
 [roles.migrator]
@@ -52,7 +55,13 @@ roles = ["migrator", "unhurried"]
 tables = { "guarded.*" = ["select", "insert", "update"] }
 masks = { "guarded.*.email" = "redact" }
 row_filters = { "guarded.notes" = "tenant = 1" }
-columns = { "guarded.accounts" = { update = ["label"] } }
+columns = { "guarded.accounts" = { insert = ["id", "label"], update = ["label"] } }
+
+[agents.member]
+roles = ["migrator", "unhurried"]
+tables = { "guarded.notes" = ["select"], "guarded.shown" = ["select"] }
+functions = ["guarded.first_shown"]
+row_filters = { "guarded.notes" = "NOT EXISTS (SELECT FROM guarded.blocked WHERE blocked.id = tenant)" }
 
 [agents.reader]
 tables = { "app*.*" = ["select"] }

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from sqlgate.admission.calls import Calls
-from sqlgate.admission.migrations import blocking, objects, privacy
+from sqlgate.admission.migrations import blocking, objects, privacy, side_doors
 from sqlgate.admission.migrations.model import ACCESS_EXCLUSIVE, SHARE, SHARE_ROW_EXCLUSIVE, Concern, Migration
 from sqlgate.admission.migrations.rows import concerns_of_rows
 from sqlgate.admission.privacy.guard import unsafe
@@ -91,6 +91,8 @@ class _Sorter:
         self._check_family()
         concerns += objects.concerns_of(calls, self._policy, change)
         concerns += self._of_references()
+        concerns += side_doors.of_names(self._permissions, self._policy, change, self._created)
+        concerns += (each for each in side_doors.of_expressions(calls, change, self._named) if not self._is_free(each))
         for relation in self._named:
             concerns += self._of_privacy(relation)
             concerns += (each for each in self._of_relation(relation) if not self._is_free(each))
@@ -145,12 +147,14 @@ class _Sorter:
         guard = privacy.guard_on(self._permissions, relation)
         if guard and privacy.tests_hidden_values(guard, self._change, self._calls.facts.mentions):
             yield Concern("code", f"test values of {relation.full_name} that are hidden from you")
+        yield from side_doors.of_row_security(self._permissions, self._change, relation)
 
     def _of_relation(self, relation: Relation) -> Iterator[Concern]:
         statement, node, name = self._change.statement, self._node, relation.full_name
         if statement == "AlterTableStmt" and relation is self._named[0]:
             for item in node["cmds"]:
                 yield from self._of_command(relation, item["AlterTableCmd"])
+                yield from side_doors.of_command(self._permissions, relation, item["AlterTableCmd"])
         elif statement == "AlterTableStmt" and self._change.attaches:
             advice = "First give it a valid CHECK that matches the partition's bounds."
             yield blocking.blocking(relation, "lock and scan", advice)

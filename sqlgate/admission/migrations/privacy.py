@@ -28,6 +28,7 @@ def check_view(permissions: Permissions, change: SchemaChange, facts: Facts, rel
             raise unsafe(f"a materialized view of {relation.full_name}, which has masks,", _ASK)
         query = change.node["query"]
         used = [m for m in facts.mentions if m.name in (*guard.masks, "*", use.alias)]
+        used += [m for m in facts.mentions if m.qualifier == use.alias and m.name not in (*relation.column_names, "*")]
         shown = [name for name in _plain_outputs(query) if name == "*" or name in guard.masks]
         is_hidden = any(m.name in (*guard.unlisted, *guard.denied) for m in used)
         if is_hidden or len(used) > len(shown) or any(any(nodes(query, key)) for key in _RENAMING):
@@ -70,7 +71,11 @@ def tests_hidden_values(guard: Guard, change: SchemaChange, mentions: list[Menti
     if change.moves or change.attaches or change.parents or change.replaces or renames_hidden:
         raise unsafe(f"this schema change to {table.full_name}", _ASK)
     is_filtered = bool(guard.conditions or guard.fenced)
-    if hidden and any(mention.name in (*hidden, "*", table.name) for mention in mentions):
+    # What is not one of its open columns may be the whole row, as in `t` or `t.to_json`.
+    added = {each["colname"] for each in nodes(change.node, "ColumnDef") if "colname" in each}
+    is_own = change.statement in ("AlterTableStmt", "IndexStmt", "CreateStatsStmt")
+    may_be_row = is_own and any(m.qualifier and m.name not in (*table.column_names, *added) for m in mentions)
+    if hidden and (may_be_row or any(mention.name in (*hidden, "*", table.name) for mention in mentions)):
         raise unsafe(f"an expression on a masked column of {table.full_name}", _ASK)
     named: set[object] = {name for name in nodes(change.node, "name") if isinstance(name, str)}
     named |= _listed(change, "keys") | _listed(change, "fk_attrs")
