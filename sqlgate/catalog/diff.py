@@ -1,6 +1,6 @@
 """What differs between two catalogs."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Literal, NamedTuple
 
 from sqlgate.catalog.document import Entry, Object
@@ -15,9 +15,11 @@ class Difference(NamedTuple):
     text: str
 
 
-def differences(before: Catalog, after: Catalog) -> list[Difference]:
+def differences(before: Catalog, after: Catalog, among: Container[int] | None = None) -> list[Difference]:
+    """`among` leaves out all other relations."""
     owners = before.differs_at(after)
-    relations = (each for oid in owners for each in _relation(oid, before.entry(oid), after.entry(oid)))
+    wanted = owners if among is None else [oid for oid in owners if oid in among]
+    relations = (each for oid in wanted for each in _relation(oid, before.entry(oid), after.entry(oid)))
     return [*relations, *_other_objects(objects_of(before, owners), objects_of(after, owners))]
 
 

@@ -39,10 +39,11 @@ class Answer(Struct):
 class Refresh:
     """Run `sql` with `parameters` and give the value to `take`, until that returns True."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, bookmark: Bookmark | None = None) -> None:
+        """`bookmark` is for a transaction's own catalog, and holds until that transaction undoes anything."""
         self.catalog = catalog
         """The one to start from; in the end the current one, which is the same object if nothing differs."""
-        self.bookmark = catalog.bookmark
+        self.bookmark = bookmark or catalog.bookmark
         self.own: frozenset[int] = frozenset()
         """The owners of the rows that the reading transaction wrote itself, and what depends on them."""
         self.is_torn = False

@@ -6,6 +6,9 @@ function that it describes. Owner 0 stands for the rest: schemas, roles, operato
 A row is *new* if its xmin is no older than the oldest transaction that ran at the bookmark, and was not seen there.
 That holds in whatever order transactions end. A deleted row leaves nothing to see, so rows are counted as well: an
 owner with no new row can only have lost some. If the total is short, the query is sent again with each owner's count.
+
+The reading transaction can write a row again under the same xmin. So its own rows are told apart by where they lie: a
+new version has a new place, and none is given out twice while the transaction runs.
 """
 
 from typing import Final
@@ -47,8 +50,8 @@ _REST: Final = (
 
 
 def _rows(sources: tuple[tuple[str, str], ...]) -> str:
-    selects = (f"SELECT {owner}, xmin, tableoid FROM {rows}" for owner, rows in sources)
-    return f"({' UNION ALL '.join(selects)}) AS rows (owner, xid, catalog)"
+    selects = (f"SELECT {owner}, xmin, tableoid, ctid FROM {rows}" for owner, rows in sources)
+    return f"({' UNION ALL '.join(selects)}) AS rows (owner, xid, catalog, place)"
 
 
 _MY_TEMP_SCHEMAS: Final = """(SELECT oid FROM pg_namespace
@@ -79,7 +82,7 @@ _IS_OWN: Final = """CASE WHEN pg_current_xact_id_if_assigned() IS NULL THEN fals
 
 # One pass over each catalog gives both. This runs after every commit of anyone's, so each step for a row tells.
 _SCANS: Final = " UNION ALL ".join(
-    f"SELECT count(*), array_agg((owner, xid, catalog)) FILTER (WHERE {_IS_RECENT}) FROM {_rows((source,))}"
+    f"SELECT count(*), array_agg((owner, xid, catalog, place)) FILTER (WHERE {_IS_RECENT}) FROM {_rows((source,))}"
     for source in _COUNTED
 )
 _TOTAL: Final = f"""(SELECT sum(count) FROM scanned)::int8
@@ -100,11 +103,14 @@ WATCH: Final = f"""{COMMON},
             - CASE WHEN pg_current_xact_id_if_assigned() IS NULL THEN 0 ELSE 1 << 29 END AS newest
         FROM pg_current_snapshot() AS now),
     scanned (count, recent) AS MATERIALIZED ({_SCANS}),
-    rest AS MATERIALIZED ({" UNION ALL ".join(f"SELECT xmin AS xid FROM {rows}" for rows in _REST)}),
-    recent AS MATERIALIZED (SELECT *, owner || ' ' || xid::text AS mark, {_IS_OWN} AS is_own FROM (
-        SELECT found.* FROM scanned, unnest(recent) AS found (owner oid, xid xid, catalog oid)
-        UNION SELECT * FROM {_rows(_UNCOUNTED)} WHERE {_IS_RECENT}
-        UNION SELECT 0, xid, 0 FROM rest WHERE {_IS_RECENT}) AS rows WHERE {_IS_LASTING}),
+    rest AS MATERIALIZED ({" UNION ALL ".join(f"SELECT xmin AS xid, tableoid, ctid FROM {rows}" for rows in _REST)}),
+    written AS MATERIALIZED (SELECT owner, xid, catalog, {_IS_OWN} AS is_own, sum(hashtidextended(place, 0)) AS places
+        FROM (SELECT found.* FROM scanned, unnest(recent) AS found (owner oid, xid xid, catalog oid, place tid)
+            UNION ALL SELECT * FROM {_rows(_UNCOUNTED)} WHERE {_IS_RECENT}
+            UNION ALL SELECT 0, * FROM rest WHERE {_IS_RECENT}) AS rows
+        WHERE {_IS_LASTING} GROUP BY owner, xid, catalog),
+    recent AS MATERIALIZED (SELECT owner, xid, catalog, is_own,
+        concat_ws(' ', owner, xid, CASE WHEN is_own THEN catalog || ' ' || places END) AS mark FROM written),
     new AS MATERIALIZED (SELECT * FROM recent WHERE mark IN (
         SELECT mark FROM recent EXCEPT SELECT unnest($3::text::text[]))),
     fingerprint AS MATERIALIZED (SELECT concat_ws(' ', count(*), sum(xid::text::int8),

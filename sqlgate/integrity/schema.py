@@ -41,7 +41,8 @@ def own_subjects(
     To differ from `committed`, which was read after `after`, is not enough: others may have changed a thing twice.
     The transaction must also have `touched` it: written one of its catalog rows, or locked it, as deleting one does.
     """
-    owners = sorted({*committed.differs_at(after), *before.differs_at(after)})
+    changed = {*before.differs_at(after)}
+    owners = sorted({*committed.differs_at(after), *changed})
     old, new, others = (objects_of(catalog, owners) for catalog in (before, after, committed))
     went_past_tables = not SCHEMA_CHANGES_MOVE.issuperset(moved_catalogs) or "pg_namespace" in moved_catalogs
 
@@ -56,7 +57,7 @@ def own_subjects(
             return False
         return went_past_tables or now is None or was[1] == theirs[1] != now[1]
 
-    return {each.subject for each in differences(committed, after) if is_own(each.subject)}
+    return {each.subject for each in differences(committed, after, changed) if is_own(each.subject)}
 
 
 def judge_schema(
@@ -94,7 +95,7 @@ def judge_race(judged: Catalog, committed: Catalog, locked: Collection[int]) -> 
 
     If this transaction dropped it, it is in neither of the catalogs that `judge_schema` compares.
     """
-    found = differences(judged, committed) if committed is not judged else ()
+    found = differences(judged, committed, locked) if locked and committed is not judged else ()
     if any(each.subject in locked and each.action in ("created", "altered") for each in found):
         message = "it reached a relation that another session has only just created or altered"
         return rolled_back("unmeasurable", message, "Send it again.")

@@ -12,6 +12,7 @@ from sqlgate.admission.judge import LARGE, Judge
 from sqlgate.admission.permissions import Permissions, may_write
 from sqlgate.admission.permit import Stamp
 from sqlgate.admission.verdict import Admission
+from sqlgate.catalog.bookmark import Bookmark
 from sqlgate.catalog.model import Catalog
 from sqlgate.integrity.budgets import share_of
 from sqlgate.policy.claims import Claims
@@ -81,6 +82,8 @@ class Context:
         self._own: Permissions | None = None
         self._own_read_beside: Catalog | None = None
         self._own_read_in_doubt = 0.0
+        self._own_bookmark: tuple[Catalog, Bookmark] | None = None
+        """With the shared catalog that the session's own was made from."""
         self._has_temporary = self._has_uncommitted = False
 
     @property
@@ -127,6 +130,7 @@ class Context:
     def transaction_ended(self, *, whole: bool, undone: bool) -> None:
         """Or it went back to a savepoint. Either may have restored anything that it had changed."""
         self.changed_by, self.is_behind = None if undone else self.changed_by, self.is_behind and not whole
+        self._own_bookmark = None
         if self._settings_are_provisional:
             self.settings_are_stale, self._settings_are_provisional = True, not whole
         if self._has_uncommitted:
@@ -174,8 +178,17 @@ class Context:
         self.settings, self.settings_are_stale, self.changed_by = read, False, None
         self._settings_are_provisional |= provisional
 
-    def adopt_own_catalog(self, catalog: Catalog, beside: Catalog, *, provisional: bool) -> None:
+    def own_bookmark(self, shared: Catalog) -> Bookmark | None:
+        """Set if the next reading can go on from the session's own catalog, and need not start from this one."""
+        return self._own_bookmark[1] if self._own and self._own_bookmark and self._own_bookmark[0] is shared else None
+
+    def adopt_own_catalog(
+        self, catalog: Catalog, beside: Catalog, bookmark: Bookmark | None, *, provisional: bool
+    ) -> None:
         """`provisional`: it holds only for this transaction."""
+        # A temporary object leaves no trace when it goes.
+        is_resumable = not (provisional or catalog.defined.temp_schema)
+        self._own_bookmark = (beside, bookmark) if bookmark and is_resumable else None
         if catalog is not self.own_catalog:
             self._own = Permissions(self.agent, catalog)
         self._own_read_beside, self._own_read_in_doubt = beside, self._host.catalog_doubt

@@ -95,7 +95,8 @@ class Refresher(Stage):
         if block and known:
             block.tally.keep_for_comparison(known)
         shared = self._host.catalog
-        refresh = Refresh(shared)
+        bookmark = context.own_bookmark(shared) if block else None
+        refresh = Refresh(known, bookmark) if known and bookmark else Refresh(shared)
         while True:
             # The settings last until the savepoint is rolled back or, outside a block, until the Sync.
             if block:
@@ -111,14 +112,16 @@ class Refresher(Stage):
             await upstream.succeed()
             if refresh.take(rows[0][0] or b""):
                 break
-        catalog, self.own_objects, self.is_torn = refresh.catalog, refresh.own, refresh.is_torn
+        catalog, self.is_torn = refresh.catalog, refresh.is_torn
+        self.own_objects = refresh.own | self.own_objects if bookmark else refresh.own
         if known is None or catalog.differs_at(known) or catalog.defined.rest != known.defined.rest:
             content, version = own_content(self._host.catalog, catalog)
             self._journal.event("own_schema", content, version=version)
         else:
             catalog = known  # so that what was judged under it keeps its stamp
         self._read_under_snapshot = bool(block) and not (configured[0][0] or b"").startswith(b"read ")
-        context.adopt_own_catalog(catalog, shared, provisional=self._read_under_snapshot)
+        bookmark = refresh.bookmark if block else None
+        context.adopt_own_catalog(catalog, shared, bookmark, provisional=self._read_under_snapshot)
 
     async def _compare_own_catalog(self) -> None:
         """Above READ COMMITTED it shows the schema of the snapshot, while the server plans with the newest."""

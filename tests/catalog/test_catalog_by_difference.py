@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import random
+import re
 
 import msgspec
 import psycopg
@@ -151,6 +152,31 @@ def test_random_changes(shop, seed):
             assert worked_out(agent, shared) == worked_out(agent.model_copy(), fresh)
         assert fits > 8
         assert described(catalog_in(through_json(contents.whole(shared)), None)) == described(shared)
+
+
+@pytest.mark.parametrize("seed", SEEDS[: max(len(SEEDS) - 2, 1)])
+def test_a_transaction_goes_on_from_its_own_last_reading(shop, seed):
+    shop.run(SET_UP, admin=True)
+    chance = random.Random(seed)
+    twice = ["CREATE TABLE own (a int)", "ALTER TABLE own RENAME a TO b", "ALTER TABLE own RENAME b TO c"]
+    with following(shop) as current, shop.connect(admin=True) as session:
+        refresh = Refresh(current())
+        session.execute("BEGIN")
+        for sql in (*twice, "DROP TABLE own", *(random_statement(chance, f"{shop.name}_r") for _ in range(30))):
+            if re.search(r"\b(TEMP|pg_temp)", sql) or not succeeds(session, sql):
+                continue
+            session.execute(sql)  # outside a savepoint, so under the same xmin as the one before it
+            refresh = Refresh(refresh.catalog, refresh.bookmark)
+            while not refresh.take(ask(session, refresh.sql, refresh.parameters)):
+                pass
+            assert_same(refresh.catalog, afresh(session, refresh.catalog))
+        session.execute("ROLLBACK")
+
+
+def succeeds(session, sql):
+    with contextlib.suppress(psycopg.Error), session.transaction(force_rollback=True):
+        return bool(session.execute(sql))
+    return False
 
 
 @pytest.mark.parametrize(

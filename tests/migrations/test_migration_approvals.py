@@ -67,6 +67,37 @@ def test_a_statement_that_is_put_off_says_so_and_cannot_commit(site):
     site.held("SELECT count(*) FROM plans")
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        ("COMMIT AND CHAIN",),
+        ("SET TRANSACTION READ ONLY", "END"),
+        ("SAVEPOINT a", "CREATE TABLE b ()", "ROLLBACK TO a", "RELEASE a", "COMMIT"),
+        ("SHOW TimeZone; COMMIT; CREATE TABLE b ()",),
+        ("FETCH early",),
+        ("EXECUTE counted",),
+    ],
+)
+def test_nothing_commits_or_is_read_behind_a_statement_that_was_put_off(site, ending):
+    agent = site.agent
+    agent.execute("PREPARE counted AS SELECT count(*) FROM plans")
+    agent.execute("BEGIN; CREATE TABLE a (); DECLARE early CURSOR FOR TABLE plans")
+    for sql in (FUNCTION, *ending[:-1]):
+        agent.execute(sql)
+    site.held(ending[-1])
+    assert site.value("SELECT to_regclass('a')") is None
+
+
+def test_an_approval_that_comes_meanwhile_commits_nothing_without_its_statement(site):
+    request = site.held(FUNCTION)
+    for sql in ("BEGIN", "CREATE TABLE a ()", FUNCTION):
+        site.agent.execute(sql, prepare=True)
+    site.approve(request)
+    assert site.refused(lambda agent: agent.execute("COMMIT", prepare=True)).sqlstate == "55000"
+    assert site.value("SELECT to_regclass('a')") is None
+    site.agent.execute(FUNCTION)
+
+
 def test_a_script_with_several_transactions_is_held_before_the_first_commits(site):
     script = "BEGIN; CREATE TABLE a (); COMMIT; BEGIN; DROP VIEW cheap; COMMIT; DROP TABLE a"
     request = site.held(script)

@@ -117,6 +117,12 @@ def test_a_new_table_takes_no_older_sequence_or_parent_with_it(site):
     assert site.refused(load).sqlstate == "54000"
 
 
+def test_what_a_savepoint_undid_is_gone_from_the_gates_catalog(site):
+    for sql in ("BEGIN", "CREATE TABLE a ()", "SAVEPOINT s", "ALTER TABLE a RENAME TO b", "ROLLBACK TO s", "TABLE a"):
+        site.agent.execute(sql)
+    assert site.refused("TABLE b").sqlstate == "42P01"
+
+
 def test_a_rename_does_not_make_an_old_column_new(site):
     rename = "ALTER TABLE plans RENAME seats TO x"
     site.approve(site.held(rename))
