@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,14 @@ from sqlgate.wire.link import UpstreamError
 from sqlgate.wire.own_connection import OwnConnection
 
 _SETTINGS = queries.SETTINGS | {"default_transaction_read_only": "on", "lock_timeout": "1s"}
+# pg_dump puts this command for psql at the top of a script, and lifts it at the end.
+_RESTRICT = re.compile(rb"(?:--[^\n]*\n|\s)*+\\restrict (\w+)")
 
 
 def checked_script(script: bytes, most: int, name: str = "the SQL") -> bytes:
     script = script.removeprefix(b"\xef\xbb\xbf")
+    if guard := _RESTRICT.match(script):
+        script = re.sub(rb"(?m)^\\(?:un)?restrict %b\r?$" % guard[1], b"", script)
     if not script.strip():
         raise SqlgateError("there is no SQL to check" if name == "the SQL" else f"{name} is empty")
     if b"\0" in script:

@@ -61,6 +61,17 @@ def test_an_approved_file_runs_once_with_nobody_asked_even_a_statement_at_a_time
     site.held("CREATE INDEX ON events (v)")
 
 
+def test_the_script_of_a_dump_can_be_approved(site, tmp_path):
+    empty, function = "SELECT pg_catalog.set_config('search_path', '', false)", f"{site.schema}.one()"
+    create = f"CREATE FUNCTION {function} RETURNS int LANGUAGE sql AS $$\nSELECT 1\n$$"
+    script = f"--\n-- A dump\n--\n\n\\restrict k3y\n\n{empty};\n{create};\n\n\\unrestrict k3y\n"
+    (path := tmp_path / "dump.sql").write_bytes(script.replace("\n", "\r\n").encode())
+    site.gate.output("review", "approve-file", "coder", path, "--approver", "ann")
+    site.agent.execute(empty)
+    site.agent.execute(create)
+    assert site.value(f"SELECT {function}") == 1
+
+
 def test_a_file_with_a_denied_statement_is_not_approved(site, tmp_path):
     (path := tmp_path / "bad.sql").write_text(f"DROP VIEW {site.schema}.cheap; CREATE ROLE intruder")
     result = site.gate.result("review", "approve-file", "coder", path, "--approver", "ann")
