@@ -78,7 +78,7 @@ def test_only_a_standby_that_saw_the_commit_is_believed(primary, standby, start_
             run(primary, "SELECT pg_current_xact_id() FROM pg_logical_emit_message(true, 'flush', '')")
             catch_up()
             stream.frozen.update(stream.links)
-        relay.target, relay.deaf_after = free_port(), InternalStatement("COMMIT").run
+        relay.target, relay.deaf_after = free_port(), InternalStatement("COMMIT").run_as_ending
         connection.pgconn.send_query(b"COMMIT")
         eventually(lambda: run(primary, "SELECT count(*) FROM notes") > rows)
         if case == "caught up":

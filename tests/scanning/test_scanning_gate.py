@@ -43,8 +43,7 @@ def gate(module_shop, start_module_gate):
             RAISE NOTICE '%', (SELECT body FROM notes WHERE id = wanted);
             RETURN (SELECT body FROM notes WHERE id = wanted);
         END $$""")
-    yield start_module_gate(POLICY)
-    module_shop.run("DROP TABLE notes; DROP FUNCTION shout; DELETE FROM scratch")
+    return start_module_gate(POLICY)
 
 
 @pytest.mark.parametrize("binary", [False, True])
