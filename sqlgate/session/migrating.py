@@ -84,7 +84,8 @@ class Migrator(Stage):
         if block and steps and steps.is_stopped:
             return await self._put_off(block, Step(permit.statement, effects), permit, portal)
         if block and steps and steps.has_unapproved and self._may_show_more(admission.kind, effects):
-            if not tag_if_put_off(admission):
+            # The request must list it if it may need a person too.
+            if not (tag_if_put_off(admission) or (effects.migration and effects.migration.concerns)):
                 raise awaits_person()
             return await self._put_off(block, Step(permit.statement, effects), permit, portal)
         if admission.kind is Kind.MAINTENANCE:

@@ -98,6 +98,14 @@ def test_an_approval_that_comes_meanwhile_commits_nothing_without_its_statement(
     site.agent.execute(FUNCTION)
 
 
+def test_the_write_at_which_a_transaction_is_stopped_is_in_its_request(site):
+    site.owner.execute("CREATE FUNCTION two() RETURNS int RETURN 2")
+    script = "DROP VIEW cheap; UPDATE plans SET seats = two()"
+    site.approve(site.held(script))
+    site.agent.execute(script)
+    assert site.value("SELECT min(seats) FROM plans") == 2
+
+
 def test_a_script_with_several_transactions_is_held_before_the_first_commits(site):
     script = "BEGIN; CREATE TABLE a (); COMMIT; BEGIN; DROP VIEW cheap; COMMIT; DROP TABLE a"
     request = site.held(script)
