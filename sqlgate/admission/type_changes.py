@@ -16,7 +16,8 @@ _WIDER: Final = {
     "date": {"timestamp", "timestamptz"},
     "timestamp": {"timestamptz"},
 }
-_PARSED_EXACTLY: Final = {*_INTEGERS, "numeric", "bool", "uuid", "json", "jsonb", "timestamptz", "inet"}
+# Not the numbers: a postcode or an account number would lose its leading zeros.
+_PARSED_EXACTLY: Final = {"bool", "uuid", "json", "jsonb", "timestamptz", "inet"}
 _PRINTED_INEXACTLY: Final = {"float4", "float8", "money"}  # by the session's settings
 
 

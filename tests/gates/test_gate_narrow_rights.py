@@ -24,6 +24,7 @@ DESTROYS = [
     "ALTER name TYPE text USING a",
     "ALTER name TYPE varchar(1) USING name::varchar(1)",
     "ALTER price TYPE int",
+    "ALTER name TYPE int USING name::integer",
     "ALTER price TYPE numeric(8, 1)",
     "ALTER price TYPE text USING price::int",
     "ALTER seen TYPE date",
@@ -43,7 +44,6 @@ KEEPS = [
     "ALTER price TYPE numeric(12, 4)",
     "ALTER price TYPE text",
     "ALTER name TYPE varchar(200)",
-    "ALTER name TYPE int USING name::integer",
     "ALTER seen TYPE timestamp with time zone",
 ]
 
