@@ -28,9 +28,10 @@ class Work(NamedTuple):
 
 
 async def changed_rows(reader: Reader, has_time: Callable[[], bool] | None, work: Work) -> ChangedRows:
-    has_same_tables = not (work.before or work.created or work.trail.destroyed)
-    if has_same_tables and (returned := as_returned(reader, work.tuples, work.trail)) is not None:
-        return ChangedRows(returned)
+    if not (work.before or work.created or work.trail.destroyed):
+        returned = await reader.compute(len(work.trail.returned), as_returned, reader, work.tuples, work.trail)
+        if returned is not None:
+            return ChangedRows(returned)
     relations, whole = reader.catalog.relations, list[TableRows]()
     for oid, was in work.trail.destroyed.items():
         is_intact = was.only_if_rewritten and oid in relations and relations[oid].filenode == was.relation.filenode
@@ -39,7 +40,8 @@ async def changed_rows(reader: Reader, has_time: Callable[[], bool] | None, work
     for oid in work.created:
         if oid in work.tuples and oid in relations:
             whole.append(await after_creation(reader, relations[oid]))
-    searched = rows_of(await versions(reader, has_time, work))
+    found = await versions(reader, has_time, work)
+    searched = await reader.compute(sum(len(table.old) + len(table.own) for table in found), rows_of, found)
     return ChangedRows(_merged([*whole, *searched]) if whole else searched)
 
 

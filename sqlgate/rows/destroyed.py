@@ -73,19 +73,21 @@ async def after_destruction(reader: Reader, was: Destroyed, *, has_changes: bool
         kept = [place if now else None for place, now in enumerate(current)]
         is_alone = not has_changes and relation.filenode == was.relation.filenode and set(lost) <= set(was.filled)
         gap = was.gap or _CHANGED_AGAIN * (not is_alone)
-        return layout.table_rows(was.top, [(row, _picked(row, kept)) for row in was.rows], gap, dropped_columns=lost)
+        left = await reader.compute(len(was.rows), _picked, was.rows, kept)
+        return layout.table_rows(was.top, list(zip(was.rows, left, strict=True)), gap, dropped_columns=lost)
     after = list((await _read(reader, table)).values())
     if was.gap or table.gap:  # a row that was not read would pass for an insert or a delete
         gone = () if after or table.gap else was.rows
         return layout.table_rows(was.top, [(text, None) for text in gone], was.gap or table.gap, dropped_columns=lost)
     if current != list(columns := table.layout.columns):
         places = [columns.index(name) if name in columns else None for name in current]
-        after = [_picked(row, places) for row in after]
+        after = await reader.compute(len(after), _picked, after, places)
     key = layout.key if set(lost).isdisjoint(layout.key) else ()
-    return layout.table_rows(was.top, by_key(was.rows, after, layout.columns, key), "", dropped_columns=lost)
+    pairs = await reader.compute(len(was.rows) + len(after), by_key, was.rows, after, layout.columns, key)
+    return layout.table_rows(was.top, pairs, "", dropped_columns=lost)
 
 
-def _picked(row: bytes, places: Sequence[int | None]) -> bytes:
-    """A row of these fields of another. None stands for a NULL."""
-    fields = spelt_fields(row)
-    return b"(%b)" % b",".join(b"" if place is None else fields[place] for place in places)
+def _picked(rows: Sequence[bytes], places: Sequence[int | None]) -> list[bytes]:
+    """The rows with only these of their fields. None stands for a NULL."""
+    spelt = map(spelt_fields, rows)
+    return [b"(%b)" % b",".join(b"" if place is None else fields[place] for place in places) for fields in spelt]

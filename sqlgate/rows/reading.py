@@ -1,7 +1,8 @@
 """Asks the two connections for row versions, within a transaction's limits on memory."""
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Final, NamedTuple
+from functools import partial
+from typing import Any, Final, NamedTuple, ParamSpec, TypeVar
 from weakref import WeakKeyDictionary
 
 from sqlgate.catalog.document import decode_json
@@ -19,6 +20,9 @@ Found = list[tuple[bytes, int, bytes | None]]
 
 TOO_LARGE: Final = "the rows are larger than undo.max_size"
 UNREADABLE: Final = "the gate's role may not read the table, or row security applies to that role"
+_MAX_ROWS_AT_ONCE: Final = 2000  # a few milliseconds of work
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 _UNKNOWN: Final = Layout(False, False, (), (), (), (), (), ())
 Described = tuple[Relation, Layout, Queries]
 """With the topmost table, for a partition."""
@@ -30,13 +34,22 @@ class Connections(NamedTuple):
     """In the transaction itself, which sees the new versions."""
     witness: Ask
     """Outside it, and at READ COMMITTED. It still sees the old ones."""
+    in_thread: Callable[[Callable[[], Any]], Awaitable[Any]]
 
 
 class Reader:
     def __init__(self, connections: Connections, catalog: Catalog, xid: int, room: int) -> None:
-        self.writer, self.witness = connections
+        self.writer, self.witness, self._in_thread = connections
         self.catalog, self.xid, self.room = catalog, xid, room
         self._known = _layouts.get(catalog) or _layouts.setdefault(catalog, {})
+
+    async def compute(
+        self, rows: int, work: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
+    ) -> _Result:
+        """Work on that many rows. On many it runs in a thread, or every other session would wait for it."""
+        call = partial(work, *args, **kwargs)
+        result: _Result = await self._in_thread(call) if rows > _MAX_ROWS_AT_ONCE else call()
+        return result
 
     def described(self, oid: int) -> Described | None:
         """If the server has been asked already."""
@@ -72,11 +85,15 @@ class Reader:
             return None
         if most is None and (len(rows) >= fitting or (rows and rows[-1][2] is None)):
             table.note_gap(TOO_LARGE)
-        return [(ctid or b"", int(xmax or 0), text) for ctid, xmax, text in rows]
+        return await self.compute(len(rows), _found, rows)
 
     def keep(self, text: bytes | None) -> bytes | None:
         self.room -= len(text or b"") + ROW_OVERHEAD
         return text
+
+
+def _found(rows: Rows) -> Found:
+    return [(ctid or b"", int(xmax or 0), text) for ctid, xmax, text in rows]
 
 
 def tid_array(ctids: Iterable[bytes]) -> str:

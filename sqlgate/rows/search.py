@@ -7,7 +7,7 @@ what RETURNING gave, primary keys, foreign keys, a table's newest rows, and last
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Final
 
 from sqlgate.rows.layout import FURTHEST_SUBTRANSACTION, Link
@@ -17,6 +17,7 @@ from sqlgate.rows.reading import TOO_LARGE, UNREADABLE, Found, Reader, tid_array
 from sqlgate.rows.trail import ROW_OVERHEAD, Trail, Version, versions_in
 from sqlgate.rows.versions import Tuples, Versions
 
+_Key = tuple[str | None, ...]
 _XID_SPACE: Final = 1 << 32
 _WRAPAROUND: Final = _XID_SPACE - FURTHEST_SUBTRANSACTION
 """From this transaction id on, a frozen row's xmin can look like the writer's."""
@@ -33,7 +34,7 @@ class Search:
     def __init__(self, reader: Reader, has_time: Callable[[], bool] | None) -> None:
         """With no `has_time`, it never scans."""
         self._reader, self._has_time = reader, has_time
-        self._followed: dict[tuple[int, Link], set[tuple[str | None, ...]]] = {}
+        self._followed: dict[tuple[int, Link], set[_Key]] = {}
         self._blind: set[Versions] = set()
         """The tables that the witness cannot read."""
         self._oldest_unseen = 0
@@ -44,7 +45,7 @@ class Search:
         reader, room = self._reader, self._reader.room
         relations = reader.catalog.relations
         tables = {oid: await reader.versions(relations[oid], each, afresh=afresh) for oid, each in tuples.items()}
-        self._take_returned(trail, tables)
+        await reader.compute(len(trail.returned), self._take_returned, trail, tables)
         found = list(tables.values())
         if lacking := [table for table in found if not table.is_complete]:
             await self._look_for(lacking, found)
@@ -136,7 +137,7 @@ class Search:
         if not (table.own and table.lacks_old and table.layout.unique):
             return
         names = [probe.column for probe in table.layout.unique]
-        if keys := _values(table.own.values(), table.layout.columns, names):
+        if keys := await self._keys(table.own.values(), table, names):
             for ctid, xmax, text in await self._witnessed(table, table.queries.by_key, json.dumps([*keys])) or ():
                 if ctid not in table.old and xmax:
                     table.add_old(ctid, self._reader.keep(text))
@@ -153,9 +154,9 @@ class Search:
 
     async def _along(self, link: Link, table: Versions, others: list[Versions]) -> bool:
         """Whether the rows that are known at the link's other end led to any more."""
-        followed, keys = self._followed.setdefault((table.relation.oid, link), set()), set[tuple[str | None, ...]]()
+        followed, keys = self._followed.setdefault((table.relation.oid, link), set()), set[_Key]()
         for other in others:
-            keys |= _values((*other.old.values(), *other.own.values()), other.layout.columns, link.their_columns)
+            keys |= await self._keys((*other.old.values(), *other.own.values()), other, link.their_columns)
         if not (keys := keys - followed):
             return False
         followed |= keys
@@ -201,11 +202,13 @@ class Search:
         """Where keys do not pair the versions off, Postgres's own pointers do."""
         ctids = table.old.keys() - table.successors.keys()
         if ctids and table.updated and table.layout.can_read and not table.gap:
-            columns, key = table.layout.columns, table.layout.key
-            old, new = table.old.values(), table.live.values()
-            if table.successors or not key or _values(old, columns, key) != _values(new, columns, key):
+            key, old, new = table.layout.key, table.old.values(), table.live.values()
+            if table.successors or not key or await self._keys(old, table, key) != await self._keys(new, table, key):
                 for ctid, successor in (await self._successors(table, ctids)).items():
                     table.note_successor(ctid, successor)
+
+    async def _keys(self, rows: Collection[bytes | None], table: Versions, names: Sequence[str]) -> set[_Key]:
+        return await self._reader.compute(len(rows), _values, rows, table.layout.columns, names)
 
     async def _among_newest(self, table: Versions) -> None:
         await self._take_own(table, table.queries.newest_own(), str(min(table.created, _SPARE_CANDIDATES)))
@@ -242,7 +245,7 @@ class Search:
             table.note_scan(of_old=of_old)
 
 
-def _values(rows: Iterable[bytes | None], columns: Sequence[str], names: Sequence[str]) -> set[tuple[str | None, ...]]:
+def _values(rows: Iterable[bytes | None], columns: Sequence[str], names: Sequence[str]) -> set[_Key]:
     """Those with no NULL among them."""
     places = [columns.index(name) for name in names]
     found = (tuple(fields[n] for n in places) for row in rows if row and len(fields := fields_of(row)) == len(columns))

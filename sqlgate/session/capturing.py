@@ -10,7 +10,7 @@ from sqlgate.rows.layout import SETTINGS
 from sqlgate.rows.reading import Connections, Reader, Rows
 from sqlgate.rows.versions import Versions
 from sqlgate.session.block import Block
-from sqlgate.session.commands import AskWitness
+from sqlgate.session.commands import AskWitness, RunInThread
 from sqlgate.session.internal import InternalStatement
 from sqlgate.session.parts import Parts, Stage
 
@@ -26,7 +26,7 @@ _SET_ONE: Final = "SELECT pg_catalog.left(pg_catalog.set_config($1, $2, true), 0
 class Capturer(Stage):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self._connections = Connections(self.query, AskWitness)
+        self._connections = Connections(self.query, AskWitness, RunInThread)
 
     async def query(
         self, sql: str, parameters: Sequence[str], settings: Mapping[str, str] | None = None

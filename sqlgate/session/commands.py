@@ -52,10 +52,10 @@ class AdmitElsewhere(Command[Admission]):
 
 
 @dataclass
-class RunInThread(Command[None]):
+class RunInThread(Command[Result]):
     """Do slow work that touches nothing shared, while other sessions go on."""
 
-    work: Callable[[], None]
+    work: Callable[[], Result]
 
 
 @dataclass

@@ -62,7 +62,7 @@ class Measurement:
             oid: counts for oid, counts in moved.items() if any(counts) and self._is_table(oid)
         }
         is_exact = self._writer.rollbacks == self._rollbacks
-        connections = Connections(_asker(self._writer), _asker(self._witness))
+        connections = Connections(_asker(self._writer), _asker(self._witness), asyncio.to_thread)
         reader = (Reader if is_exact else _AfterRollback)(connections, self._catalog, reading.xid, sys.maxsize)
         # A new transaction each time: age() counts from its first call in one, and would miss later subtransactions.
         self._witness.begin("READ COMMITTED READ ONLY")

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from itertools import count
+from threading import get_ident
 
 import asyncpg
 import psycopg
@@ -10,8 +11,11 @@ import pytest
 from support import raw
 from support.gate_talk import lines
 
+from sqlgate.catalog.reader import read_catalog
 from sqlgate.rows import store
 from sqlgate.rows.model import TEXT_SETTINGS
+from sqlgate.rows.reading import Connections, Reader
+from sqlgate.wire.conninfo import Upstream
 
 EVERYTHING = '["select", "insert", "update", "delete", "truncate", "create", "alter", "drop"]'
 COMMON = f"""
@@ -138,6 +142,30 @@ BY_SEARCH = [
 def test_the_kept_rows_are_the_tables_difference(site, agent, sql):
     site.connect(agent).execute(sql)
     site.check()
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "INSERT INTO parent (id) SELECT generate_series(5000, 8000)",
+        "UPDATE parent SET id = -id WHERE id > 0",
+        "DELETE FROM parent WHERE id > 0",
+        "ALTER TABLE child ALTER note TYPE varchar(20) USING upper(note)",
+    ],
+)
+def test_thousands_of_rows_are_the_tables_difference_too(site, sql):
+    site.owner.execute(f"INSERT INTO {site.name}.parent (id) SELECT generate_series(100, 3000)")
+    site.owner.execute(f"INSERT INTO {site.name}.child SELECT n, n, 'note' FROM generate_series(100, 3000) n")
+    site.before = site.contents()
+    site.connect().execute(sql)
+    site.check()
+
+
+@pytest.mark.parametrize(("rows", "is_on_the_loop"), [(1, True), (100_000, False)])
+def test_work_on_many_rows_leaves_the_loop_to_other_sessions(module_shop, rows, is_on_the_loop):
+    catalog = read_catalog(Upstream.parse(module_shop.url))
+    reader = Reader(Connections(None, None, asyncio.to_thread), catalog, 0, 0)
+    assert (asyncio.run(reader.compute(rows, get_ident)) == get_ident()) is is_on_the_loop
 
 
 def test_a_changed_key_is_one_row_before_and_after(site):
