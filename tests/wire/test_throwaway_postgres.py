@@ -10,7 +10,7 @@ import pytest
 from support import raw
 from support.waiting import eventually
 
-from sqlgate.demo.postgres import embedded_bin_dir, throwaway_postgres
+from sqlgate.demo.postgres import embedded_bin_dir, free_port, throwaway_postgres
 from sqlgate.errors import SqlgateError
 
 
@@ -77,3 +77,9 @@ def test_copies_of_the_shop_are_separate_and_owned_by_an_ordinary_role(shop, new
         replies = client.exchange(raw.extended("SELECT current_setting($1)", b"is_superuser"), raw.SYNC)
     assert raw.kinds(replies) == "12DCZ"
     assert replies[2].values == [b"off"]
+
+
+def test_a_free_port_is_kept_for_its_server():
+    ports = [free_port() for _ in range(400)]
+    assert len(set(ports)) == len(ports)
+    socket.create_server(("127.0.0.1", ports[0])).close()
