@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 
 import pytest
 from support.trust_desk import HELD, refusal, sqlstate
+from support.waiting import eventually
 
 from sqlgate.rows.model import ChangedRows, TableRows
 from sqlgate.trust.origins import Origins
@@ -210,8 +211,10 @@ def test_a_dry_run_keeps_to_the_row_filter_and_to_the_agents_role(new_agent, mod
     _, filtered = new_agent(RIGHTS + 'row_filters.clients = "id = 2"')
     assert dry_run(filtered, rename).splitlines()[1:] == ['update public.clients id=2: name "Name 2" -> "x"']
     _, narrow = new_agent(RIGHTS + f'database_role = "{role}"')
-    said = dry_run(narrow, rename, "UPDATE tickets SET body = 'x' WHERE id = 1")
-    assert ("3 rows in public.clients" in said, "Name" in said, 'body "text" -> "x"' in said) == (True, False, True)
+    # No row is shown until the gate's catalog has the new role's grants.
+    eventually(lambda: 'body "text" -> "x"' in dry_run(narrow, "UPDATE tickets SET body = 'x' WHERE id = 1"))
+    said = dry_run(narrow, rename)
+    assert ("3 rows in public.clients" in said, "Name" in said) == (True, False)
 
 
 def test_a_dry_runs_rows_count_as_read(new_agent):
