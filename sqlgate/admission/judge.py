@@ -37,7 +37,7 @@ from sqlgate.sql.facts import Facts, Kind
 from sqlgate.sql.grammar import Node
 from sqlgate.sql.long_values import LongValues, NotBatched
 from sqlgate.sql.rewrite import Edit, Rewrite, Span
-from sqlgate.sql.shape import is_sound, normalized, shape_of
+from sqlgate.sql.shape import ShapeKey, is_sound, normalized, shape_key, shape_of
 from sqlgate.sql.statements import facts_of
 from sqlgate.wire import messages
 
@@ -57,7 +57,7 @@ class Judge:
         self.permissions, self.search_path = permissions, search_path
         self.agent, self.catalog = permissions.agent, permissions.catalog
         self.path = self.catalog.search_path(search_path, self.agent.database_role)
-        self._cache: dict[bytes, Admission] = {}
+        self._cache: dict[ShapeKey, Admission] = {}
         self._cached_bytes = 0
         self._markers = scan_markers(self.agent.scan)
 
@@ -66,7 +66,7 @@ class Judge:
             return None
         if admission := self._cache.get(sql):
             return admission
-        admission = self._cache.get(shape_of(sql))
+        admission = self._cache.get(shape_key(sql, shape_of(sql)))
         # A shape's verdict holds only for constants in which the scanner left no marker.
         if self._markers and admission and admission.effects.writes and has_marker(sql, self._markers):
             return None
@@ -94,7 +94,7 @@ class Judge:
             admission.stored = replace(admission, kind=Kind.QUERY, target=None)
             admission.effects = Effects(admission.effects.tables, columns_read={})
         if len(sql) <= LARGE:
-            self._remember(shape if for_shape else sql, admission)
+            self._remember(shape_key(sql, shape) if for_shape else sql, len(shape if for_shape else sql), admission)
         return admission
 
     @staticmethod
@@ -127,9 +127,9 @@ class Judge:
         effects = with_read_limits(self.permissions, Effects(), Facts(Kind.DECLARE), [], data=True)
         return Admission(Kind.QUERY, "(a cursor that a function opened)", effects=effects, plain=True)
 
-    def _remember(self, key: bytes, admission: Admission) -> None:
+    def _remember(self, key: ShapeKey, size: int, admission: Admission) -> None:
         self._cache[key] = admission
-        self._cached_bytes += 2 * len(key) + _ENTRY_BYTES
+        self._cached_bytes += 2 * size + _ENTRY_BYTES
         if self._cached_bytes > _CACHE_BYTES:
             # Hits are not tracked, to keep them fast; a busy shape is soon judged and stored again.
             self._cache, self._cached_bytes = {}, 0

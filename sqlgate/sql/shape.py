@@ -17,10 +17,13 @@ from sqlgate.sql import grammar
 _CONSTANT: Final = (
     rb"['0-9](?:(?<=')[^']*+(?:''[^']*+)*+'|(?<=\d)(?<![\w$.\x80-\xff]\d)\d*+(?:\.\d++)?+(?![\w$.\x80-\xff]))"
 )
-_SLASH, _DASH = b"/-"
+_SLASH, _DASH, _QUOTE = b"/-'"
 _CONSTANTS: Final = re.compile(_CONSTANT)
 VARYING: Final = re.compile(_CONSTANT + rb"|/\*[^*]*+(?<!/)\*/|--[^\n\r]*+")
 _COMMENT_MARKS: Final = {b"/*": b"\0\1", b"--": b"\0\2"}
+
+_NEGATED: Final = re.compile(rb"-(?:[\s(]|\0[\1\2])*+\0")
+ShapeKey = bytes | tuple[bytes, bytes]
 
 _QUOTED_NAME: Final = re.compile(rb'"[^"\0]*"')
 _HAZARD: Final = re.compile(rb"""['"]|\$(?!\d)|/\*|\0(?<=[\w&\x80-\xff]\0)(?![\1\2])|\d(?<![\w$]\d)""")
@@ -34,6 +37,13 @@ def shape_of(sql: bytes) -> bytes:
     if (_SLASH in sql and b"/*" in sql) or (_DASH in sql and b"--" in sql):  # one byte is found ten times as fast
         return VARYING.sub(lambda cut: _COMMENT_MARKS.get(cut[0][:2], b"\0"), sql)
     return _CONSTANTS.sub(b"\0", sql)
+
+
+def shape_key(sql: bytes, shape: bytes) -> ShapeKey:
+    """A minus sign is part of a number, but an operator before a string. So beside one, the kinds of constant count."""
+    if _QUOTE in sql and _DASH in shape and _NEGATED.search(shape):
+        return shape, bytes(cut[0] == _QUOTE for cut in VARYING.findall(sql))
+    return shape
 
 
 def without_comments(sql: bytes) -> bytes:

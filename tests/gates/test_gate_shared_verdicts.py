@@ -84,6 +84,19 @@ def test_ordinary_statements_share_a_verdict(permissions, template):
     assert judge.known(template.replace("?", "'22'").encode()) is first
 
 
+@pytest.mark.parametrize("negated", ["-?", "- (( ? ))", "- /* c */ ?", "- -- c\n?"])
+def test_a_negative_number_shares_no_verdict_with_an_operator_on_a_string(permissions, negated):
+    def statement(*constants):
+        template = f"SELECT FROM orders WHERE status = ? AND id = {negated}"
+        return template.replace("?", "{}").format(*constants).encode()
+
+    for first, other in (("1", "'1'"), ("'1'", "1")):
+        judge = Judge(permissions, "public")
+        admission = judge.admit(statement("'new'", first))
+        assert judge.known(statement("'paid'", first.replace("1", "22"))) is admission
+        assert judge.known(statement("'new'", other)) is None
+
+
 def test_only_the_accessor_takes_a_value_from_the_tree():
     root = Path(sqlgate.__file__).parent
     files = [path for package in ("sql", "admission") for path in (root / package).rglob("*.py")]
