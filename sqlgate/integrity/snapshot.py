@@ -119,8 +119,10 @@ def reading_of(rows: list[Row]) -> Reading:
 
 
 def counters_of(text: bytes) -> dict[int, Counts]:
+    """By OID. The lock table's own order is arbitrary, and reviewers see the tables in this one."""
     numbers = map(int, text.partition(b"}")[0].translate(_NUMBERS_ONLY).split())
-    return {oid: Counts(*counts) for oid, *counts in zip(numbers, numbers, numbers, numbers, strict=True)}
+    found = {oid: Counts(*counts) for oid, *counts in zip(numbers, numbers, numbers, numbers, strict=True)}
+    return dict(sorted(found.items()))
 
 
 def uncounted_of(text: bytes) -> frozenset[int]:

@@ -12,6 +12,7 @@ from support import raw
 from support.gate_talk import lines
 
 from sqlgate.catalog.reader import read_catalog
+from sqlgate.integrity.snapshot import counters_of
 from sqlgate.rows import store
 from sqlgate.rows.model import TEXT_SETTINGS
 from sqlgate.rows.reading import Connections, Reader
@@ -166,6 +167,10 @@ def test_work_on_many_rows_leaves_the_loop_to_other_sessions(module_shop, rows, 
     catalog = read_catalog(Upstream.parse(module_shop.url))
     reader = Reader(Connections(None, None, asyncio.to_thread), catalog, 0, 0)
     assert (asyncio.run(reader.compute(rows, get_ident)) == get_ident()) is is_on_the_loop
+
+
+def test_tables_come_in_one_order_however_the_server_lists_them():
+    assert list(counters_of(b'{"16392 0 0 4","16385 0 0 1","16400 0 0 12"}')) == [16385, 16392, 16400]
 
 
 def test_a_changed_key_is_one_row_before_and_after(site):
