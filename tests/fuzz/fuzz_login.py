@@ -58,9 +58,13 @@ class Target:
         async def opened(*_):
             return channel, "peer"
 
+        async def no_pause(_):
+            pass
+
         with (
             mock.patch.object(greeting, "_open", opened),
             mock.patch.object(scram.secrets, "token_bytes", lambda _: NONCE),
+            mock.patch.object(greeting.asyncio, "sleep", no_pause),  # the pause after a wrong password
         ):
             try:
                 self._log_in(data).send(None)
