@@ -1,6 +1,6 @@
 """Budgets and rates for traffic that has already happened, counted in memory.
 
-A statement's spending is booked at its start and checked at its end, so these accounts never hold more than
+Statements are met as they end, and their spending is booked at their start, so these accounts never hold more than
 the gate's did. Where the gate's held more, as with other workers' slices, its refusal says how much.
 So too after the clock was set back: what lies ahead is forgotten here at once, and by the gate a window later.
 """
@@ -23,8 +23,11 @@ class _Window:
         self._amounts: dict[int, int] = {}
         self._buckets: list[int] = []
         self._total = self._last = 0
+        self.expired = 0
+        """Buckets up to this one are forgotten."""
 
     def spent_between(self, expired: int, latest: int) -> int:
+        self.expired = expired
         if self._last > latest:
             self._amounts = {bucket: amount for bucket, amount in self._amounts.items() if bucket <= latest}
             self._buckets, self._total, self._last = sorted(self._amounts), sum(self._amounts.values()), latest
@@ -79,16 +82,22 @@ class Shares:
 class RecordedAccounts:
     """One agent's spending, as one statement or commit sees it."""
 
-    def __init__(self, spending: Spending, agent: Agent, started: float, recorded: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, spending: Spending, agent: Agent, started: float, ended: float, recorded: Mapping[str, Any] | None
+    ) -> None:
         """`recorded` holds the facts of the gate's refusal, if its balance can be taken over."""
-        self._spending, self._agent, self._started, self._recorded = spending, agent, started, recorded or {}
+        self._spending, self._agent, self._recorded = spending, agent, recorded or {}
+        self._started, self._ended = started, ended
 
     def check(self, amounts: Mapping[Limit, int], now: float) -> Refusal | None:
-        recorded, window = self._recorded, None
+        recorded, window, ended = self._recorded, None, self._ended
         for limit, amount in amounts.items():
             if window != (window := window_of(limit, self._agent)):
-                expired, latest = horizon(window, now), latest_bucket(window, now)
-            spent = self._spending[limit.quantity, limit.table].spent_between(expired, latest)
+                earliest, at_end, latest = horizon(window, now), horizon(window, ended), latest_bucket(window, ended)
+            account = self._spending[limit.quantity, limit.table]
+            # Statements that began later and ended sooner have moved the window on, and it cannot go back.
+            expired = max(earliest, min(account.expired, at_end))
+            spent = account.spent_between(expired, latest)
             if recorded and (recorded.get("budget"), recorded.get("window")) == (budget_key(*limit[::2]), window):
                 # Of a sum, the record says only which limit it was over.
                 spent = max(spent, recorded["over"] - amount + 1 if "over" in recorded else recorded["spent"])

@@ -69,7 +69,7 @@ class OtherPolicy:
         self, name: str, statement: Statement, named: Statement | None, run: Run, then: Agent
     ) -> Permit | Refusal:
         agent = statement.stamp.judge.agent
-        accounts = self._accounts(name, agent, statement.stamp.claims, run.started, run.facts)
+        accounts = self._accounts(name, agent, statement.stamp.claims, run.started, run.ended, run.facts)
         is_read_only = run.rule == "injection" and agent.scan.injection == "read_only"
         exposure, history = Exposure.READ_ONLY if is_read_only else _UNEXPOSED, RecordedHistory(run.risk)
         verdict = authorize(statement, run.started, history, accounts, exposure, named, run.was_approved(then))
@@ -82,7 +82,7 @@ class OtherPolicy:
         effects, stamp = permit.effects, permit.statement.stamp
         if not (run.reports or run.rows or run.size or run.facts):
             return None
-        accounts = self._accounts(name, stamp.judge.agent, stamp.claims, run.started, None)
+        accounts = self._accounts(name, stamp.judge.agent, stamp.claims, run.started, run.ended, None)
         if run.reports:  # those past a limit would only be withheld
             accounts.spend_on_read(effects.budgets, *run.reports, run.ended)
         if run.rows or run.size:
@@ -92,7 +92,7 @@ class OtherPolicy:
         if not (run.facts and "kept_back" in run.facts):
             return None
         rows_before, size_before, rows, size = run.facts["kept_back"]
-        accounts = self._accounts(name, stamp.judge.agent, stamp.claims, run.started, run.facts)
+        accounts = self._accounts(name, stamp.judge.agent, stamp.claims, run.started, run.ended, run.facts)
         return pay_for_result(effects, rows_before, size_before, rows, size, accounts, run.ended, run.granted_rows)
 
     def transaction(
@@ -108,7 +108,7 @@ class OtherPolicy:
         commits: bool,
     ) -> Refusal | None:
         """`commits`: nothing stands in its way but what is judged here."""
-        accounts = self._accounts(name, agent, claims, now, facts)
+        accounts = self._accounts(name, agent, claims, now, now, facts)
         verdict = judge_transaction(delta, agent, now, accounts, replace(circumstances, is_hindsight=True))
         if isinstance(verdict, Refusal):
             return verdict
@@ -124,7 +124,7 @@ class OtherPolicy:
         self._differs_until[name] = now + 2 * max(agent.budgets.window, agent.rate.window if agent.rate else 0)
 
     def _accounts(
-        self, name: str, agent: Agent, claims: Claims, started: float, facts: Mapping[str, Any] | None
+        self, name: str, agent: Agent, claims: Claims, started: float, ended: float, facts: Mapping[str, Any] | None
     ) -> RecordedAccounts:
         recorded = facts if facts and started >= self._differs_until[name] else None
-        return RecordedAccounts(self._spending[name].of(agent, claims, started), agent, started, recorded)
+        return RecordedAccounts(self._spending[name].of(agent, claims, started), agent, started, ended, recorded)

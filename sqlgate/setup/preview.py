@@ -76,7 +76,7 @@ def foresee(
             else:
                 named = stored.get((False, admission.executes))
             now = time.time()
-            accounts = RecordedAccounts(no_spending(), judge.agent, now, None)
+            accounts = RecordedAccounts(no_spending(), judge.agent, now, now, None)
             verdict = authorize(statement, now, history or RecordedHistory({}), accounts, Exposure.NONE, named)
             preview = _preview(statement, named, verdict)
             concerns = scales.standing(statement, foresight) if scales and preview.verdict != "denied" else []

@@ -218,9 +218,10 @@ class Store:
             amount = min(want, limit - spent)
             if amount <= 0 or amount < need:
                 return Lease(0, bucket, spent, revision)
+            # Another worker may have read its clock earlier, and still be on its way here.
             self._database.run(
                 "DELETE FROM spending WHERE agent = ? AND key = ? AND bucket <= ?",
-                *(agent, key, horizon(window, now)),
+                *(agent, key, horizon(window, now - CLOCK_SKEW)),
             )
             self._database.run(
                 "INSERT INTO spending VALUES (?, ?, ?, ?, ?) ON CONFLICT (agent, key, bucket)"

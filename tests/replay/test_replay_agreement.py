@@ -5,10 +5,12 @@ import itertools
 import random
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
 from support.replay_traffic import POLICY, attempt, lines, run, send_traffic
+from support.waiting import eventually
 
 from sqlgate.policy import file
 from sqlgate.replay.rejudge import Rejudge
@@ -133,6 +135,24 @@ def test_the_edge_of_a_rolling_budget(start_gate, workers):
         step(thread)
     judged = assert_agreement(gate, {"allowed", "budget.select", "budget.update"})
     assert all(one.reason for one in judged if one.rule.startswith(("budget", "rate")))  # each was worked out again
+
+
+def test_a_statement_that_outlasts_the_window_while_others_use_up_the_rate(start_gate, shop):
+    policy = """[agents.a]
+        tables.tickets = ["select"]
+        rate = { statements = 3, window = "500ms" }
+        timeouts = { lock = "1m", statement = "1m" }"""
+    gate = start_gate(SHADOWED + policy)
+    slow, quick = gate.connect("a"), gate.connect("a")
+    with ThreadPoolExecutor() as pool, shop.connect(admin=True, autocommit=False) as owner:
+        owner.execute("LOCK tickets")
+        waiting = pool.submit(slow.execute, "TABLE tickets LIMIT 1")
+        eventually(lambda: owner.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchall())
+        time.sleep(0.6)
+        with pytest.raises(psycopg.Error, match="over the rate"):
+            quick.execute("SELECT 1;" * 4)
+    assert waiting.result().rowcount == 1
+    assert_agreement(gate, {"allowed", "rate"})
 
 
 def test_check_judges_patterns_and_what_execute_names(start_gate):

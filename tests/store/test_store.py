@@ -278,7 +278,13 @@ def test_an_old_sqlite_is_refused(local_site, monkeypatch):
 def test_old_buckets_are_removed(store):
     for step in range(600):
         reserve(store, 1, 1, NOW + step / 5, limit=10**12)
-    assert store._database.run("SELECT count(*) FROM spending")[0][0] <= BUCKETS_PER_WINDOW + 2
+    assert store._database.run("SELECT count(*) FROM spending")[0][0] <= BUCKETS_PER_WINDOW * 1.05
+
+
+def test_a_worker_that_read_the_clock_earlier_still_sees_what_was_spent_by_then(store):
+    reserve(store, 10, 10)
+    assert reserve(store, 1, 1, NOW + 60.5).amount == 1
+    assert reserve(store, 1, 1, NOW + 59.5).amount == 0
 
 
 @settings(
