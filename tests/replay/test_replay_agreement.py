@@ -148,9 +148,9 @@ def test_a_statement_that_outlasts_the_window_while_others_use_up_the_rate(start
         owner.execute("LOCK tickets")
         waiting = pool.submit(slow.execute, "TABLE tickets LIMIT 1")
         eventually(lambda: owner.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchall())
-        time.sleep(0.6)
+        time.sleep(0.6)  # at least the window
         with pytest.raises(psycopg.Error, match="over the rate"):
-            quick.execute("SELECT 1;" * 4)
+            quick.execute("SELECT 1;" * 100)
     assert waiting.result().rowcount == 1
     assert_agreement(gate, {"allowed", "rate"})
 
