@@ -26,7 +26,7 @@ from sqlgate.session.listed_settings import ListedSettings
 from sqlgate.session.migration_holds import MigrationHolds
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.store.grants import Allowance, Grant
-from sqlgate.trust.origins import origins_of
+from sqlgate.trust.origins import origins_of, session_ids
 from sqlgate.trust.proposal import Proposal
 from sqlgate.trust.request_rows import AskedRows
 from sqlgate.trust.row_marks import Attempt
@@ -137,10 +137,8 @@ class Decider(Stage):
         if rows is None:
             return None
         origins = await origins_of(rows, tally.delta, proposal.assigned, permissions, self._query)
-        attempt, masks = (
-            Attempt(rows, origins, tally.measured_at, tally.xid),
-            with_masks(rows, permissions, tally.before).masks,
-        )
+        attempt = Attempt(rows, origins, tally.measured_at, tally.xid, await session_ids(self._query))
+        masks = with_masks(rows, permissions, tally.before).masks
         return AskedRows(attempt, masks, self._context.agent.undo, tally.delta.schema_changes)
 
     def spend_approval(self, proposal: Proposal, delta: Allowance, why: Refusal, rows: AskedRows | None = None) -> str:

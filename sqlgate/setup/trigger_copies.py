@@ -13,12 +13,12 @@ from typing import Final, NamedTuple
 import msgspec
 
 from sqlgate.admission.permissions import Permissions
+from sqlgate.catalog import trigger_code
 from sqlgate.catalog.document import decode_json
 from sqlgate.catalog.model import FIRST_USER_OID, Catalog, Relation
 from sqlgate.catalog.reader import CatalogReader
+from sqlgate.catalog.trigger_code import Words, Write
 from sqlgate.policy.model import Policy
-from sqlgate.setup import trigger_code
-from sqlgate.setup.trigger_code import Words, Write
 from sqlgate.wire.conninfo import Upstream
 
 _QUERY: Final = f"""SELECT convert_to(json_build_object(

@@ -8,8 +8,9 @@ from sqlgate.admission.permissions import Permissions
 from sqlgate.catalog.model import Relation
 from sqlgate.integrity.delta import Delta
 from sqlgate.integrity.examination import Query
-from sqlgate.rows.model import ChangedRows, TableRows
-from sqlgate.sql.assignments import ID_GENERATORS, Assignment
+from sqlgate.rows.model import ChangedRows
+from sqlgate.sql.assignments import Assignment
+from sqlgate.trust.drawn_by_code import drawn_by_code
 
 # A column with no table has a default that differs each time. One with a table is in a foreign key to it.
 _COLUMNS: Final = r"""SELECT attrelid::text, attnum::text, NULL::text FROM pg_attribute
@@ -21,10 +22,12 @@ _COLUMNS: Final = r"""SELECT attrelid::text, attnum::text, NULL::text FROM pg_at
     UNION SELECT conrelid::text, unnest(conkey)::text, coalesce(pg_partition_root(confrelid), confrelid)::oid::text
     FROM pg_constraint WHERE contype = 'f' AND conrelid = ANY ($1::text::oid[])"""
 
+_SESSION: Final = "SELECT pg_backend_pid()::text, inet_client_port()::text"
+
 
 class Origins(NamedTuple):
     generated: frozenset[str] = frozenset()
-    """The columns that get a new id, or another value from a volatile default."""
+    """The columns that get a new id, or another value that a volatile default or the owner's code draws."""
     derived: frozenset[str] = frozenset()
     """Postgres's generated columns, which follow from the others."""
     references: Mapping[str, set[int]] = MappingProxyType({})
@@ -50,13 +53,21 @@ async def origins_of(
     uses = [(r, op) for table, r in tables if table.full_name in written for op in delta.by_name[table.full_name]]
     reached = {relation.oid for relation in permissions.reach.of(uses)[0]}
     names, found = {table.name for table, _ in tables}, {}
+    linked = {
+        table.oid: {
+            c.name: links[table.oid][c.number] for c in relation.columns if c.number in links.get(table.oid, ())
+        }
+        for table, relation in tables
+    }
+    defaulted = {oid: {name for name, others in own.items() if not any(others)} for oid, own in linked.items()}
+    drawn = await drawn_by_code([table for table, _ in tables], defaulted, permissions, query)
     for table, relation in tables:
-        own = {c.name: links[table.oid][c.number] for c in relation.columns if c.number in links.get(table.oid, ())}
+        own = linked[table.oid]
         references = {name: others - {0} for name, others in own.items() if any(others)}
         is_by_code = table.full_name not in written
         # What goes to a view or a partition may end in any table.
         mine = [] if is_by_code else [each for each in assigned if each.table == table.name or each.table not in names]
-        generated = {*own, *_key_from_code(table, relation, permissions)}
+        generated = defaulted[table.oid] | drawn[table.oid]
         generated |= _columns(relation, [each for each in mine if each.generates_id and each.table == table.name])
         generated -= {*references, *_columns(relation, [each for each in mine if not each.generates_id])}
         derived = frozenset(column.name for column in relation.columns if column.generated)
@@ -66,16 +77,11 @@ async def origins_of(
     return found
 
 
+async def session_ids(query: Query) -> list[str]:
+    """What an audit trigger may record of the connection, which a retry need not share."""
+    return [value.decode() for row in await query(_SESSION, [], {}) or () for value in row if value]
+
+
 def _columns(relation: Relation, assigned: Collection[Assignment]) -> set[str]:
     meant = {each.column for each in assigned}
     return {name for place, name in enumerate(relation.column_names) if not meant.isdisjoint((name, place, None))}
-
-
-def _key_from_code(table: TableRows, relation: Relation, permissions: Permissions) -> tuple[str, ...]:
-    """A trigger or a function can draw the key where there is no default."""
-    triggers = permissions.catalog.bound_to(relation.oid)
-    for routine in permissions.routines if len(table.key) == 1 else ():
-        words = {*routine.bare, *routine.qualified}
-        if words & ID_GENERATORS and (table.name in words or routine.oid in triggers):
-            return table.key
-    return ()

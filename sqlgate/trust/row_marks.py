@@ -35,7 +35,7 @@ _PARTS_AND_INTEGERS: Final = re.compile(rf"{_TIMES_AND_IDS}|(?<![\w.])\d+(?!\w|\
 _NUMBER_TYPE: Final = re.compile(r"(smallint|integer|bigint|numeric.*(?<!\])|real|double precision|money)")
 _NAMED_LIKE_AN_ID: Final = re.compile(r".*(_id|Id|ID)")
 _TRANSACTION: Final = 0
-"""Stands for the table that generates transaction ids."""
+"""Stands for the table that generates the ids of transactions and sessions."""
 
 
 class Part(Struct, array_like=True, gc=False):
@@ -71,6 +71,7 @@ class Attempt(NamedTuple):
     clock: float
     """The server's, at its end."""
     xid: int
+    session_ids: Sequence[str] = ()
 
 
 def marks_of(attempt: Attempt, key: bytes, like: Mapping[str, TableMarks]) -> dict[str, TableMarks]:
@@ -93,8 +94,8 @@ def _changed(change: Change) -> list[str]:
 def _generated_ids(attempt: Attempt) -> dict[str, set[int]]:
     """Each, with the tables that got it."""
     ids = defaultdict[str, set[int]](set)
-    for xid in (attempt.xid, attempt.xid % 2**32):
-        ids[str(xid)].add(_TRANSACTION)
+    for value in (str(attempt.xid), str(attempt.xid % 2**32), *attempt.session_ids):
+        ids[value].add(_TRANSACTION)
     for table in attempt.rows.tables:
         for _, value in generated_values(table, attempt.origins.get(table.oid, Origins())):
             ids[value].add(table.oid)

@@ -8,10 +8,10 @@ from click.testing import CliRunner
 
 from sqlgate.admission.judge import Judge
 from sqlgate.admission.permissions import Permissions
+from sqlgate.catalog import trigger_code
 from sqlgate.catalog.reader import read_catalog
 from sqlgate.cli.main import main
 from sqlgate.policy.model import Agent, Policy
-from sqlgate.setup import trigger_code
 from sqlgate.setup.needs import Needs
 from sqlgate.wire.conninfo import Upstream
 

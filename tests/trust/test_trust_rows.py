@@ -99,6 +99,63 @@ def test_clock_times_and_generated_ids_may_differ(new_agent, count):
     assert (count("bills"), count("bill_lines")) == (30, 2)
 
 
+CODE = """CREATE TABLE docs (id serial PRIMARY KEY, v text, etag uuid, num bigint, ref text, price int);
+CREATE TABLE outbox (doc int, payload jsonb, pid int, port int, price int);
+CREATE SEQUENCE numbers;
+CREATE FUNCTION slug() RETURNS text LANGUAGE sql AS 'SELECT md5(random()::text)';
+CREATE FUNCTION fill() RETURNS trigger LANGUAGE plpgsql AS $$DECLARE n bigint; BEGIN {}; RETURN new; END$$;
+CREATE TRIGGER fill BEFORE INSERT OR UPDATE ON docs FOR EACH ROW EXECUTE FUNCTION fill();
+INSERT INTO docs (v) VALUES ('a'), ('b')"""
+CODE_POLICY = f"""tables.docs = {WRITES}
+side_effects.outbox = ["insert"]
+thresholds = {{ insert = 1, update = 1 }}
+review = {{ insert = 500, update = 500 }}"""
+INSERT, UPDATE = "INSERT INTO docs (v) VALUES ('c'), ('d')", "UPDATE docs SET v = v || 'x'"
+OF_THE_DAY = "(SELECT total FROM bills WHERE id = 1)"
+
+
+@pytest.fixture
+def with_trigger(owner):
+    yield lambda body: owner.execute(CODE.format(body))
+    owner.execute("DROP TABLE docs, outbox; DROP SEQUENCE numbers; DROP FUNCTION fill, slug")
+
+
+@pytest.mark.parametrize(
+    ("body", "sql"),
+    [
+        ("new.etag = gen_random_uuid()", UPDATE),
+        ("new.num := nextval('numbers')", INSERT),
+        ("SELECT nextval('numbers') INTO n; new.ref = 'N' || n", UPDATE),
+        ("new.ref = public.slug()", UPDATE),
+        ("new.ref = 'T' || lpad(new.id::text, 6, '0')", INSERT),
+        ("INSERT INTO outbox (doc, payload) VALUES (new.id, jsonb_build_object('event', gen_random_uuid()))", INSERT),
+        ("INSERT INTO outbox VALUES (new.id, to_jsonb(new), pg_backend_pid(), inet_client_port())", UPDATE),
+    ],
+)
+def test_what_a_trigger_draws_may_differ(with_trigger, new_agent, body, sql):
+    with_trigger(body)
+    desk, agent = new_agent(CODE_POLICY)
+    approved(desk, agent, sql)
+    assert desk.connect().execute(sql).rowcount == 2
+
+
+@pytest.mark.parametrize(
+    ("body", "sql"),
+    [
+        (f"new.etag = gen_random_uuid(); new.price = {OF_THE_DAY}", UPDATE),
+        ("new.price = (SELECT total FROM bills WHERE id = 1 AND new.id > 0)", INSERT),
+        (f"INSERT INTO outbox (payload, price) VALUES (to_jsonb(gen_random_uuid()), {OF_THE_DAY})", UPDATE),
+        ("new.num = coalesce(new.num, nextval('numbers'))", f"UPDATE docs SET num = {OF_THE_DAY}"),
+    ],
+)
+def test_what_is_looked_up_beside_it_may_not(with_trigger, new_agent, owner, body, sql):
+    with_trigger(body)
+    desk, agent = new_agent(CODE_POLICY + '\ntables.bills = ["select"]')
+    approved(desk, agent, sql)
+    owner.execute("UPDATE bills SET total = 777777 WHERE id = 1")
+    assert "other values" in str(refusal(agent, sql))
+
+
 def test_rows_so_many_that_a_thread_marks_them_are_bound_alike(new_agent, count):
     desk, agent = new_agent(REVIEWED)
     sql = f"INSERT INTO scratch (id) SELECT n + {CHOICE} FROM generate_series(1, 300) AS n"
