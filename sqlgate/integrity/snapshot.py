@@ -29,6 +29,7 @@ class Reading(Struct, gc=False):
     sees_new_tables: bool  # its snapshot of pg_class is no older than the statements before it
     search_path: bytes
     at: float = 0.0  # by the server's clock
+    is_serializable: bool = False
 
 
 _COUNTERS: Final = [f"pg_catalog.pg_stat_get_xact_tuples_{did}(relation)" for did in ("inserted", "updated", "deleted")]
@@ -115,7 +116,9 @@ def _uncounted(catalog: Catalog) -> str:
 def reading_of(rows: list[Row]) -> Reading:
     ((text,),) = rows
     counters, xid, at, isolation, search_path = (text or b"").split(b";", 4)
-    return Reading(counters, int(xid or 0), isolation[:5] == b"read ", search_path, float(at))
+    return Reading(
+        counters, int(xid or 0), isolation[:5] == b"read ", search_path, float(at), isolation == b"serializable"
+    )
 
 
 def counters_of(text: bytes) -> dict[int, Counts]:

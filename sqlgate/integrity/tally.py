@@ -56,6 +56,7 @@ class Tally(Struct, eq=False):
     baseline: list[Row] | None = None
     xid: int = 0
     measured_at: float = 0.0
+    is_serializable: bool = False
     started: bool = False
     unmeasured: bool = False
     only_cause: Effects | None = None
@@ -160,6 +161,7 @@ class Tally(Struct, eq=False):
         self.delta, self.counters = outcome
         if reading:
             self.xid, self.measured_at, self.unmeasured, self.last_measured = reading.xid, reading.at, False, None
+            self.is_serializable = reading.is_serializable
 
     def advance(self, reading: Reading, catalog: Catalog) -> Step:
         earlier = self._earlier()
@@ -172,7 +174,7 @@ class Tally(Struct, eq=False):
             elif oid < FIRST_USER_OID and any(gained):
                 step.catalogs.append(catalog.relations[oid].name)
         self.counters, self.baseline = frozenset((earlier | counters).items()), None
-        self.measured_at = reading.at
+        self.measured_at, self.is_serializable = reading.at, reading.is_serializable
         self.xid, self.unmeasured, self.is_ordinary, self.last_measured = reading.xid, False, False, None
         return step
 

@@ -51,6 +51,9 @@ DESCRIBE: Final = f"""SELECT convert_to(json_build_object(
                 WHERE confrelid = own AND contype = 'f') AS links (other, theirs, mine, equals, acts)
         WHERE EXISTS (SELECT FROM pg_index WHERE indrelid = own AND indkey[0] = ANY (mine) AND indpred IS NULL))
     )::text, $3) FROM (SELECT $1::text::oid, $2::text::oid) AS asked (own, top)"""
+# Predicate locks outlive their transaction for as long as one that overlapped it is open.
+OTHER_SERIALIZABLE: Final = """SELECT mode FROM pg_locks JOIN pg_database d ON d.oid = database
+    WHERE mode = 'SIReadLock' AND datname = current_database() AND pid IS DISTINCT FROM pg_backend_pid() LIMIT 1"""
 PAGES: Final = "SELECT (pg_relation_size($1::text::oid) / current_setting('block_size')::int)::text"
 
 _TYPED: Final = "WITH parameters AS (SELECT $1::text, $2::text, $3::text, $4::text)"

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from sqlgate.catalog.document import decode_json
 from sqlgate.catalog.model import Catalog, Relation
-from sqlgate.rows.layout import DESCRIBE, PAGES, Layout, Queries
+from sqlgate.rows.layout import DESCRIBE, OTHER_SERIALIZABLE, PAGES, Layout, Queries
 from sqlgate.rows.trail import ROW_OVERHEAD
 from sqlgate.rows.versions import Tuples, Versions
 from sqlgate.sql.grammar import quote_name
@@ -38,9 +38,12 @@ class Connections(NamedTuple):
 
 
 class Reader:
-    def __init__(self, connections: Connections, catalog: Catalog, xid: int, room: int) -> None:
+    def __init__(
+        self, connections: Connections, catalog: Catalog, xid: int, room: int, *, avoids_conflicts: bool = False
+    ) -> None:
         self.writer, self.witness, self._in_thread = connections
         self.catalog, self.xid, self.room = catalog, xid, room
+        self._may_conflict = None if avoids_conflicts else False
         self._known = _layouts.get(catalog) or _layouts.setdefault(catalog, {})
 
     async def compute(
@@ -74,6 +77,12 @@ class Reader:
     async def pages(self, table: Versions) -> int | None:
         answer = await self.writer(PAGES, (str(table.relation.oid),))
         return int(answer[0][0] or 0) if answer else None
+
+    async def may_conflict(self) -> bool:
+        """Whether the writer, by looking at the rows of others, could fail its serializable transaction or theirs."""
+        if self._may_conflict is None:
+            self._may_conflict = bool(await self.writer(OTHER_SERIALIZABLE, ()))
+        return self._may_conflict
 
     async def ask(self, side: Ask, sql: str, wanted: str, most: int = 0, xid: int = 0) -> Rows | None:
         return await side(sql, (str(xid or self.xid), str(max(self.room, 0)), wanted, str(most)))

@@ -27,6 +27,7 @@ _SPARE_CANDIDATES: Final = 1000
 _UNSEEN: Final = "a second connection could not read the old rows: the table was locked, or the server is full"
 _UNBALANCED: Final = "the rows that were found do not match the table's counters or its columns"
 _TOO_NEW: Final = "under its isolation level, its changes cannot be told from another transaction's"
+_WOULD_CONFLICT: Final = "looking for the new rows could fail this serializable transaction, or another beside it"
 _OUT_OF_TIME: Final = "no key leads to the rows, and undo.search left no time to scan for them"
 
 
@@ -211,7 +212,8 @@ class Search:
         return await self._reader.compute(len(rows), _values, rows, table.layout.columns, names)
 
     async def _among_newest(self, table: Versions) -> None:
-        await self._take_own(table, table.queries.newest_own(), str(min(table.created, _SPARE_CANDIDATES)))
+        if not await self._reader.may_conflict():
+            await self._take_own(table, table.queries.newest_own(), str(min(table.created, _SPARE_CANDIDATES)))
 
     async def _take_own(self, table: Versions, sql: str, wanted: str) -> None:
         reader = self._reader
@@ -235,6 +237,8 @@ class Search:
             pages, end = f"{max(end - _SCAN_PAGES, 0)} {end}", max(end - _SCAN_PAGES, 0)
             if not may_scan:
                 table.note_gap(_OUT_OF_TIME)
+            elif not of_old and await self._reader.may_conflict():
+                table.note_gap(_WOULD_CONFLICT)
             elif not of_old:
                 await self._take_own(table, table.queries.own_on_pages(), pages)
             elif (rows := await self._witnessed(table, table.queries.replaced_on_pages(), pages, 1)) is None:

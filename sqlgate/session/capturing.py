@@ -74,8 +74,11 @@ class Capturer(Stage):
             trail.add_destroyed(taken._replace(only_if_rewritten=destruction.if_rewritten))
 
     def _reader(self, block: Block) -> Reader:
-        room = self._context.agent.undo.max_size - block.trail.destroyed_size
-        return Reader(self._connections, self._context.catalog, block.tally.xid, room)
+        agent, tally = self._context.agent, block.tally
+        room = agent.undo.max_size - block.trail.destroyed_size
+        # Where missing rows would be refused, a serialization failure is the smaller harm: it can be retried.
+        avoids_conflicts = tally.is_serializable and not (agent.undo.required or agent.judges_values)
+        return Reader(self._connections, self._context.catalog, tally.xid, room, avoids_conflicts=avoids_conflicts)
 
     def _timer(self) -> Callable[[], bool] | None:
         if (seconds := self._context.agent.undo.search) is None:
