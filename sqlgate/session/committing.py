@@ -17,6 +17,7 @@ from sqlgate.session.deciding import Decider, Decision
 from sqlgate.session.dry_runs import DryRuns
 from sqlgate.session.exceptions import Failed
 from sqlgate.session.execution import Execution
+from sqlgate.session.internal import InternalStatement
 from sqlgate.session.measuring import Measurer
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.quick_checks import QuickChecks
@@ -28,6 +29,8 @@ from sqlgate.trust.requests import Held
 
 _MAX_SETTLING_ROUNDS: Final = 16
 _MANY_ROWS: Final = 5000  # it takes long to find more, so their number is judged first
+# While the gate works on many rows, the server sees an idle transaction, though the agent is waiting.
+_WAIT_FOR_THE_GATE: Final = InternalStatement("SET LOCAL idle_in_transaction_session_timeout = '10min'")
 
 
 class AwaitsReview(Failed):
@@ -108,6 +111,8 @@ class Committer(Stage):
             early = self._decider.judge(block, is_final=False)
             if early.refusal:
                 self._refuse(block, early, early.refusal, execution=execution)
+        if had_need and tally.delta.total > _MANY_ROWS:
+            self._upstream.run_internal(_WAIT_FOR_THE_GATE)
         await self._capturer.collect(block)
         await CheckAccess()
         context.follow_policy()

@@ -37,8 +37,8 @@ _ROUTINES: Final = {"stale.columns": "RevalidateCachedQuery"}  # drivers prepare
 
 
 def _too_much_to_hold() -> Refusal:
-    message = f"a writing statement may return at most {MAX_BUFFERED >> 20}MB, as it is held until judged"
-    return rolled_back("limit.held", message, "Return fewer rows or columns.")
+    message = f"a write, or a batch of writes, may return at most {MAX_BUFFERED >> 20}MB, as that is held until judged"
+    return rolled_back("limit.held", message, "Return fewer rows or columns, or send smaller batches.")
 
 
 class Downstream:
@@ -167,9 +167,7 @@ class Downstream:
     def error(self, fields: Fields, execution: Execution | None, statement: Statement | None) -> None:
         """`execution` is None for an error at Parse or Bind, and for one of the gate's own statements."""
         self._drop_guesses()
-        if self._buffered and self._completes_on_commit:
-            completion = messages.message(COMMAND_COMPLETE, self._completes_on_commit.tag + b"\0")
-            self._buffered = [b"".join(self._buffered).removesuffix(completion)]
+        self._drop_completion()
         fields, over = self._scrubbed(fields, execution, statement, is_error=True)
         if over:
             why = f"the text of this error is withheld, as it counts as data read and {over.message}"
@@ -255,6 +253,15 @@ class Downstream:
     def recover(self) -> None:
         self.failed = self.refused = False
         self.stopped, self.dropped_bytes = None, 0
+
+    def _drop_completion(self) -> None:
+        """Notices from the commit that failed may lie behind it."""
+        if self._buffered and self._completes_on_commit and (tag := self._completes_on_commit.tag):
+            completion = messages.message(COMMAND_COMPLETE, tag + b"\0")
+            for at in reversed(range(len(self._buffered))):
+                if self._buffered[at].endswith(completion):
+                    self._buffered[at] = self._buffered[at].removesuffix(completion)
+                    return
 
     def _drop_guesses(self) -> None:
         """An error lets out the replies of the writes before it, which can no longer be measured. Their rows could

@@ -6,7 +6,7 @@ from typing import Final
 from sqlgate.session.exceptions import Fatal
 from sqlgate.session.execution import Execution
 from sqlgate.session.parts import Parts, Stage
-from sqlgate.session.states import IDLE
+from sqlgate.session.states import COMMITTING, IDLE
 
 _MARGIN: Final = 0.25  # the server's own timeout gets the first chance
 
@@ -32,7 +32,8 @@ class Watchdog(Stage):
         if queued and self._has_timed_out(queued[0], seconds):
             return True
         if not upstream.owed or agent_is_stuck or upstream.is_copying:
-            if 0 < timeouts["idle_in_transaction"] < self._quiet:
+            is_gates_turn = self._transaction.state is COMMITTING and not agent_is_stuck
+            if 0 < timeouts["idle_in_transaction"] < self._quiet and not is_gates_turn:
                 raise Fatal("25P03", "terminating connection due to idle-in-transaction timeout")
             return False
         if self._quiet and queued:

@@ -313,3 +313,12 @@ def test_the_gates_own_statements_spare_the_unnamed_one(clerk, kept):
 )
 def test_the_gates_names_are_reserved(clerk, message):
     assert brief(clerk.exchange(message, SYNC)) == "EZ 42939 I"
+
+
+def test_a_write_whose_commit_fails_gets_no_tag_whatever_notices_come_between(shop, start_gate):
+    shop.run("""CREATE TABLE late (id int);
+        CREATE FUNCTION veto() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN RAISE NOTICE 'first'; RAISE 'no'; END$$;
+        CREATE CONSTRAINT TRIGGER veto AFTER INSERT ON late INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION veto()""")
+    client = start_gate(wide()).raw("writer")
+    assert raw.kinds(client.query("INSERT INTO late VALUES (1)")) == "NEZ"
+    assert raw.kinds(client.query("INSERT INTO late VALUES (1); INSERT INTO late VALUES (2)")) == "CNEZ"

@@ -105,3 +105,13 @@ def test_an_idle_transaction_is_ended(gate, module_shop, data):
         client.send(data)
         assert brief(client.read_to_end()[-1:]) == "E 25P03"
     assert module_shop.value("SELECT count(*) FROM tickets") == 300
+
+
+def test_the_gates_work_on_many_rows_is_not_the_agents_idling(shop, start_gate):
+    shop.run("CREATE TABLE many AS SELECT n FROM generate_series(1, 6000) n")
+    # A check is judged in the transaction after its rows are found, so it can see the timeout of that moment.
+    check = "current_setting('idle_in_transaction_session_timeout') = '10min'"
+    client = start_gate(f'{wide()}checks.many = "{check}"').raw("writer")
+    assert raw.sqlstates(client.query("UPDATE many SET n = 0 WHERE n = 1")) == ["54000"]
+    assert brief(client.query("UPDATE many SET n = -n")) == "CZ I"
+    assert value(client, "SHOW idle_in_transaction_session_timeout") == "1min"
