@@ -17,7 +17,7 @@ from sqlgate.ledger.history import ColumnFilter, Filter
 from sqlgate.ledger.operations import OPERATIONS
 from sqlgate.ledger.records import Outcome
 from sqlgate.ledger.rows import EPOCH, MICROSECOND
-from sqlgate.policy.names import parse_column
+from sqlgate.policy.names import TableSearch, parse_column
 from sqlgate.policy.units import parse_duration
 
 if TYPE_CHECKING:
@@ -131,6 +131,7 @@ def filter_options(command: Command) -> Command:
     def with_filter(**options: Any) -> None:
         options["claims"] = tuple(options["claims"].items())
         given = {field.name: options.pop(field.name) for field in fields(Filter)}
+        given["table"] = TableSearch(given["table"]) if given["table"] else None
         given["row"] = finder = None if given["row"] is None else _row_finder(options["state_dir"], given["row"])
         wanted = Filter(**{name: value for name, value in given.items() if value is not None})
         try:

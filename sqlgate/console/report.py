@@ -79,7 +79,7 @@ def write_report(
 def _scope(wanted: Filter) -> dict[str, object]:
     values = {each.name: getattr(wanted, each.name) for each in fields(wanted)}
     return {
-        name: timestamp(value) if name in ("since", "until") else value
+        name: timestamp(value) if name in ("since", "until") else value if isinstance(value, tuple) else str(value)
         for name, value in values.items()
         if name != "events" and value != getattr(type(wanted)(), name)
     }

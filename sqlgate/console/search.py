@@ -17,6 +17,7 @@ from sqlgate.ledger.operations import OPERATIONS
 from sqlgate.ledger.proof import Proof
 from sqlgate.ledger.rows import EPOCH, MICROSECOND
 from sqlgate.policy.fields import unknown
+from sqlgate.policy.names import TableSearch
 
 PAGE_SIZE: Final = 100
 _TEXT_FIELDS: Final = ("agent", "table", "rule", "text", "record", "operation")
@@ -64,6 +65,8 @@ def _filter(query: Mapping[str, str]) -> Filter:
     given: dict[str, Any] = {name: text for name in _TEXT_FIELDS if (text := query.get(name, "").strip())}
     if "operation" in given and given["operation"] not in OPERATIONS:
         raise SqlgateError(unknown("operation", given["operation"], OPERATIONS))
+    if "table" in given:
+        given["table"] = TableSearch(given["table"])
     given |= {name: moment(query[name]) for name in ("since", "until") if query.get(name)}
     outcomes = (query["outcome"],) if query.get("outcome") else ()
     return Filter(**given, outcomes=outcomes, events=bool(query.get("events")))

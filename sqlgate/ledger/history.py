@@ -71,6 +71,10 @@ class ColumnFilter:
         return any(self.is_table(table[:at], table[at + 1 :]) for at, letter in enumerate(table) if letter == ".")
 
 
+class TableFilter(Protocol):
+    def matches(self, full_name: str) -> bool: ...
+
+
 class RowFilter(Protocol):
     """A row of a table. What a transaction changed is not in its records, but in the kept rows."""
 
@@ -87,7 +91,7 @@ class Filter:
     claims: tuple[tuple[str, str], ...] = ()
     connection: str | None = None
     record: str | None = None
-    table: str | None = None
+    table: TableFilter | None = None
     outcomes: tuple[str, ...] = ()
     rule: str | None = None
     text: str | None = None
@@ -132,7 +136,7 @@ class Filter:
         )
 
     def _is_table(self, name: str) -> bool:
-        return not self.table or fnmatchcase(name, self.table) or fnmatchcase(name, f"*.{self.table}")
+        return not self.table or self.table.matches(name)
 
 
 def _claims_of(record: Statement | Event) -> dict[str, str]:

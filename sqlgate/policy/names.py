@@ -4,7 +4,9 @@ import re
 import string
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Self
 
 MAX_NAME_BYTES = 63
@@ -87,6 +89,26 @@ class PatternIndex:
     def matching(self, schema: str, name: str) -> list[NamePattern]:
         keys = (schema, name), (schema, None), (None, name), (None, None)
         return [pattern for key in keys for pattern in self._by_parts.get(key, ()) if pattern.matches(schema, name)]
+
+
+class TableSearch:
+    """A table to find in the ledger, spelt as in a policy or as the ledger prints it. With no schema it is in any."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._pattern: NamePattern | None = None
+        with suppress(ValueError):
+            self._pattern = NamePattern.parse(text)
+
+    def __str__(self) -> str:
+        return self._text
+
+    def matches(self, full_name: str) -> bool:
+        if fnmatchcase(full_name, self._text) or fnmatchcase(full_name, f"*.{self._text}"):
+            return True
+        # Either part of a recorded name may have a dot of its own.
+        splits = ((full_name[:at], full_name[at + 1 :]) for at, letter in enumerate(full_name) if letter == ".")
+        return self._pattern is not None and any(self._pattern.matches_anywhere(*name) for name in splits)
 
 
 def parse_column(text: str) -> tuple[NamePattern, str]:

@@ -14,6 +14,7 @@ from sqlgate.ledger import writer
 from sqlgate.ledger.history import Filter, history
 from sqlgate.ledger.records import Details, End, Event, Statement, Verdict
 from sqlgate.ledger.verify import verify
+from sqlgate.policy.names import TableSearch
 
 ORDERS = ("public.orders",)
 
@@ -74,7 +75,7 @@ def test_a_changed_ledger_is_reported_under_a_warning(tmp_path):
 def test_an_empty_period_and_a_bad_path(tmp_path):
     with opened(tmp_path) as ledger:
         ledger.append(statement("read"))
-    empty = report(tmp_path, table="order")
+    empty = report(tmp_path, table=TableSearch("order"))
     assert ("No statement matches" in empty, "notice good" in empty) == (True, False)
     with pytest.raises(SqlgateError, match="did you mean 'bot'"):
         report(tmp_path, agent="bott")

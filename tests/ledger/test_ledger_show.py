@@ -9,7 +9,9 @@ from datetime import UTC, datetime
 import pytest
 from support.ledger_samples import FIRST, listed, opened, run, statement, verdict, write
 
+from sqlgate.console.search import search
 from sqlgate.ledger import history, writer
+from sqlgate.ledger.proof import Proof
 from sqlgate.ledger.records import Details, End, Event, Result
 
 
@@ -92,6 +94,26 @@ def test_a_row_merges_its_records_across_segments(tmp_path):
     assert {name: row[name] for name in expected} == expected
     for options in (("--table", "orders"), ("--table", "public.cust*"), ("--record", "gate-0:5")):
         assert listed(tmp_path, "show", *options) == [row]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('"Billing"."Invoice"', ["Billing.Invoice"]),
+        ("Billing.Invoice", ["Billing.Invoice"]),
+        ('"Invoice"', ["Billing.Invoice"]),
+        ('"Billing".*', ["Billing.Invoice", "Billing.a [b].c"]),
+        ('"a [b].c"', ["Billing.a [b].c"]),
+        ("ORDERS", ["public.orders"]),
+        ("order?", ["public.orders"]),
+        ('"Orders"', []),
+        ('"', []),
+    ],
+)
+def test_a_table_is_spelt_as_in_the_policy_or_as_it_is_printed(tmp_path, text, expected):
+    write(tmp_path, *(statement(tables=(name,)) for name in ("Billing.Invoice", "Billing.a [b].c", "public.orders")))
+    assert [row["tables"][0] for row in listed(tmp_path, "show", "--table", text)] == expected
+    assert len(search(tmp_path, {"table": text}, Proof()).entries) == len(expected)
 
 
 def test_a_refused_commit_shows_the_delta_that_refused_it(tmp_path):

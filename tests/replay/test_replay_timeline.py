@@ -29,7 +29,7 @@ def test_who_changed_a_table_and_what_it_had_read(start_gate, shop):
     assert "had read 1 rows" in story and "SELECT body FROM tickets WHERE id = $1  [$1 = '7']" in story
     assert "SELECT name" not in story and "\x1b" not in story and "asked \\x1b[2J to" in story
 
-    (change,) = (row for row in lines(run(gate, "replay", "--table", "orders", "--json")) if "sql" in row)
+    (change,) = (row for row in lines(run(gate, "replay", "--table", '"orders"', "--json")) if "sql" in row)
     assert [read["tables"] for read in change["read_before"]] == [["public.tickets"]]
     only = run(gate, "replay", "--json", "--connection", change["connection"], "--transaction", change["transaction"])
     assert [row["id"] for row in lines(only) if "sql" in row] == [change["id"]]
