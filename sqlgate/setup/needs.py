@@ -41,7 +41,7 @@ class Needs:
         )
         for agent in map(policy.agent, policy.agents if names is None else names):
             permissions = Permissions(agent, catalog)
-            self._add_tables(permissions)
+            self._add_tables(permissions, finds_rows=names is None and agent.needs_rows)
             self._add_sequences(permissions)
             self._add_functions(permissions)
             self._add_conditions(agent)
@@ -62,12 +62,15 @@ class Needs:
         }
         return {oid: privileges for oid, privileges in found.items() if privileges}
 
-    def _add_tables(self, permissions: Permissions) -> None:
+    def _add_tables(self, permissions: Permissions, *, finds_rows: bool) -> None:
+        """Changed rows are read as the role that the gate logs in as, never as a `database_role`."""
         for table in tables_of(self.catalog):
             asked = permissions.on(table)
             caused = side_effects(permissions.agent, permissions.lineage(table))
             if caused & {"update", "delete"}:
                 caused.add("select")  # for the WHERE clause in a trigger or function
+            if finds_rows and table.kind in "rp" and (asked | caused) & _ON_ROWS:
+                caused.add("select")
             self._on_table(table, (asked | caused) & _ON_ROWS)
             if asked & {"alter", "drop"}:
                 self.ownership.add(table.oid)
@@ -83,6 +86,10 @@ class Needs:
         while todo:
             table = todo.pop()
             if table.is_system or wanted <= self.relations.get(table.oid, set()):
+                continue
+            if table.kind not in "rpvmf":  # a view also depends on the composite types, indexes and sequences it names
+                if table.kind == "S" and "SELECT" in wanted:
+                    self._grant(table, {"SELECT"})
                 continue
             self._grant(table, wanted)
             if "INSERT" in wanted:

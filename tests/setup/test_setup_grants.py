@@ -58,6 +58,45 @@ def test_a_view_of_a_filtered_table_needs_its_tables_too(apply, shop, start_gate
     assert start_gate(policy, upstream=apply(policy)).connect("a").execute("TABLE total_count").fetchone() == (4,)
 
 
+@pytest.mark.parametrize("options", ["", "WITH (security_invoker)"])
+def test_of_what_a_view_depends_on_only_tables_and_sequences_are_granted(apply, shop, start_gate, options):
+    shop.run(f"""CREATE TYPE addr AS (city text); CREATE TABLE c (id serial PRIMARY KEY, tenant int, home addr);
+        CREATE VIEW cv {options} AS SELECT id, (home).city FROM c; INSERT INTO c VALUES (1, 1, '(x)'), (2, 2, '(y)');
+        CREATE VIEW odd {options} AS SELECT tenant, 'c_pkey'::regclass AS i, 'c_id_seq'::regclass AS s FROM c""")
+    policy = """[agents.a]
+    tables = { c = ["select"], cv = ["select"] }
+    row_filters.c = "tenant = 1"
+    [agents.b]
+    tables.odd = ["select", "insert"]"""
+    assert start_gate(policy, upstream=apply(policy)).connect("a").execute("TABLE cv").fetchall() == [(1, "x")]
+
+
+@pytest.mark.parametrize("has_role", [False, True])
+def test_only_the_gates_role_may_read_what_agents_only_add_to(apply, shop, role, start_gate, has_role):
+    shop.run("""CREATE TABLE inbox (id int); CREATE FUNCTION logged() RETURNS trigger LANGUAGE plpgsql AS $$
+        BEGIN INSERT INTO scratch VALUES (new.id); RETURN NULL; END $$;
+        CREATE TRIGGER logged AFTER UPDATE ON tickets FOR EACH ROW EXECUTE FUNCTION logged()""")
+    policy = (
+        """[agents.a]
+    tables = { tickets = ["select", "update"], inbox = ["insert"] }
+    side_effects.scratch = ["insert"]
+    """
+        + f'database_role = "{role}_a"\n' * has_role
+    )
+    may = "SELECT has_table_privilege(%s, 'scratch', 'SELECT') OR has_table_privilege(%s, 'inbox', 'SELECT')"
+    apply(policy + 'undo.keep = "off"')
+    assert not shop.value(may, [role] * 2)
+    policy += 'undo = { required = true, search = "1m" }'
+    gate = start_gate(policy, upstream=apply(policy))
+    with gate.connect("a") as agent:
+        agent.execute("UPDATE tickets SET body = 'wrong' WHERE id = 1")
+        record = gate.ledger("--agent", "a")[-1]["id"]
+        agent.execute("INSERT INTO inbox VALUES (1)")
+    assert "Put back 1 row" in gate.output("undo", record, "--commit")
+    assert "WARNING" not in gate.log
+    assert not (has_role and shop.value(may, [f"{role}_a"] * 2))
+
+
 def test_the_role_does_all_that_the_policy_allows_and_no_more(apply, shop, start_gate):
     shop.run("""
         CREATE SCHEMA archive; CREATE SCHEMA work; CREATE TABLE archive."Old\nnotes\\" AS SELECT 1;
