@@ -32,6 +32,7 @@ _LISTED_SQL: Final = 200  # characters
 @click.option("--commit", is_flag=True, help="Do it. Otherwise it is only shown.")
 @click.option("--skip-conflicts", is_flag=True, help="Leave the rows that are in conflict, and put back the rest.")
 @click.option("--allow-incomplete", is_flag=True, help="Put back the rows that were kept, where some were not.")
+@click.option("--allow-inexact", is_flag=True, help="Go ahead although triggers may leave the listed rows wrong.")
 @click.option("--leave", type=NamePattern.parse, metavar="TABLE", multiple=True, help="Do not restore it. Repeatable.")
 @click.option("--without-triggers", is_flag=True, help="Fire no trigger or rule. It needs the tables' owner.")
 @click.option("--url", envvar="SQLGATE_UNDO_URL", default="", help="Connect with this URL, not the gate's own.")
@@ -48,6 +49,7 @@ def undo(
     commit: bool,
     skip_conflicts: bool,
     allow_incomplete: bool,
+    allow_inexact: bool,
     leave: Sequence[NamePattern],
     without_triggers: bool,
     url: str,
@@ -60,11 +62,11 @@ def undo(
     """Put back the rows that transactions changed, all at once or not at all.
 
     RECORD is the id of any statement of a transaction, from `sqlgate ledger show`, or that of an earlier undo.
-    Nothing changes without --commit. Exits 1 if a row is in conflict, or was not kept.
+    Nothing changes without --commit. Exits 1 if a row is in conflict, is in doubt, or was not kept.
     """
     gc.disable()  # it would scan a large plan again and again as it grows, for half of the time
     click.get_current_context().call_on_close(gc.enable)
-    choices = Choices(skip_conflicts, without_triggers, leave)
+    choices = Choices(skip_conflicts, without_triggers, leave, allow_inexact)
     target = _target(records, agent, since, until)
     request = operation.Request(target, operator, choices, allow_incomplete, unmasked, url)
     policy = file.parse(file.read(config), config).policy
@@ -99,6 +101,7 @@ def _print(report: Report, most: int | None) -> None:
         _echo(f"{one.id}  {one.time[:19]}Z  {one.by}  {sql[:_LISTED_SQL]}{'...' * (len(sql) > _LISTED_SQL)}")
     _mention_rest(len(transactions), most)
     _print_rows(report, "In conflict:", report.plan.conflicts(), most)
+    _print_rows(report, "In doubt:", list(report.plan.doubts), most)
     _print_rows(report, "Put back:" if report.record else "To put back:", report.plan.to_apply(), most)
     _print_rows(report, "Not put back, because triggers set it:", report.inexact, most)
     for remark in (*report.notes(), _conclusion(report)):
@@ -122,8 +125,11 @@ def _conclusion(report: Report) -> str:
     rows, conflicts = len(report.plan.to_apply()), len(report.plan.conflicts())
     if report.record:
         return f"{report.outcome()} To take that back: sqlgate undo {report.record}"
+    if report.is_blocked and (report.choices.skip_conflicts or not conflicts):
+        return report.refusal()
     if report.is_blocked:
-        remedy = f" --skip-conflicts puts back the other {rows:,}." * bool(rows)
+        options = "--skip-conflicts" + " --allow-inexact" * bool(report.plan.doubts)
+        remedy = f" {options} puts back the other {rows:,}." * bool(rows)
         return f"Nothing has changed, with {amount(conflicts)} in conflict.{remedy}"
     if not rows:
         return "There is nothing to put back."

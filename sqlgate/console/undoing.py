@@ -11,6 +11,7 @@ from sqlgate.store.store import Store
 from sqlgate.undo import operation
 from sqlgate.undo.engine import Choices
 from sqlgate.undo.history import Target
+from sqlgate.undo.report import Report
 
 _LISTED: Final = 100
 # An undo can wait for the database, and must leave threads free for a freeze.
@@ -27,7 +28,7 @@ def preview(site: Site, record: str) -> dict[str, Any]:
             report = operation.preview(site.served_policy(), _request(record, ""))
     except SqlgateError as error:
         return values | {"problem": str(error)}
-    return values | {"report": report, "problem": report.obstacle}
+    return values | {"report": report, "problem": report.obstacle or (_refusal(report) if report.is_blocked else "")}
 
 
 def commit(site: Site, _: Store, operator: str, form: Mapping[str, str]) -> str:
@@ -35,7 +36,14 @@ def commit(site: Site, _: Store, operator: str, form: Mapping[str, str]) -> str:
     with _turn():
         request = _request(form.get("record", ""), operator)
         report = operation.commit(site.served_policy(), request, previewed=form.get("previewed", ""))
+    if report.is_blocked:
+        reasons = sorted({f"in {one.table.name}, {why}" for one, why in report.plan.doubts.items()})
+        raise SqlgateError(f"{'; '.join(reasons)}. {_refusal(report)}")
     return " ".join([report.outcome(), *report.notes()]) if report.record else "There is nothing to put back."
+
+
+def _refusal(report: Report) -> str:
+    return f"{report.refusal()} Run `sqlgate undo` for that."
 
 
 def _request(record: str, operator: str) -> operation.Request:

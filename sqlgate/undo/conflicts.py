@@ -22,6 +22,7 @@ from sqlgate.undo.tables import (
     filled,
     picker,
 )
+from sqlgate.undo.totals import Totals
 
 _AS_IT_WAS: Final = "it is already as it was"
 
@@ -29,8 +30,8 @@ _AS_IT_WAS: Final = "it is already as it was"
 class Conflicts:
     """Marks the plan's conflicts, and knows which other reversals each one takes with it."""
 
-    def __init__(self, tables: Tables, plan: Plan) -> None:
-        self._tables, self._plan = tables, plan
+    def __init__(self, tables: Tables, plan: Plan, totals: Totals) -> None:
+        self._tables, self._plan, self._totals = tables, plan, totals
         self._dependents: dict[Reversal, list[Reversal]] = defaultdict(list)
         self._at: dict[Place, Reversal] = {}
         self._reversals = {table: its for table, its in plan.reversals.items() if table not in plan.left}
@@ -55,14 +56,7 @@ class Conflicts:
                 if not one.conflict:
                     one.conflict = f"it depends on a row of {cause.table.name} that is in conflict"
                     waiting.append(one)
-        self._leave_counters()
-
-    def _leave_counters(self) -> None:
-        """A total that triggers keep would be wrong if it went back to where it was while some of its rows did not."""
-        causes = {one.table for one in self._plan.conflicts() if one.table.triggers}
-        for table, reversals in self._reversals.items():
-            if causes - {table} and table.name not in self._plan.named and all(r.is_plain_update for r in reversals):
-                self._plan.left.setdefault(table, "triggers may keep it in step with rows that are in conflict")
+        self._totals.settle(self._dependents)
 
     def _locate(self, table: Table, reversals: Sequence[Reversal]) -> None:
         existing = [one for one in reversals if one.expected is not None]

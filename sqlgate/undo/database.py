@@ -99,6 +99,11 @@ class Database:
         is_unchecked = self._link.parameter_status(b"server_encoding") == b"SQL_ASCII"
         self._set(_SETTINGS | ({"client_encoding": "SQL_ASCII"} if is_unchecked else {}))
 
+    @property
+    def time_zone(self) -> str:
+        """The one in which triggers run."""
+        return self._own_settings["TimeZone"]
+
     def identity(self) -> tuple[str, str]:
         """The cluster's identifier and the database's OID, as the gate records them."""
         ((system, oid),) = self.ask(

@@ -6,12 +6,15 @@ from typing import Final, NamedTuple
 
 from sqlgate.errors import SqlgateError
 from sqlgate.policy.names import NamePattern
+from sqlgate.undo import stamps
 from sqlgate.undo.conflicts import Conflicts
 from sqlgate.undo.database import Database
 from sqlgate.undo.measuring import Measurement
 from sqlgate.undo.plan import Plan, Reversal, Source, make_plan
 from sqlgate.undo.restoring import NewConflicts, Restored, restore, triggers_disabled
 from sqlgate.undo.tables import Table, Tables
+from sqlgate.undo.totals import Totals
+from sqlgate.undo.triggers import Triggers
 
 _MAX_ATTEMPTS: Final = 8
 
@@ -20,10 +23,11 @@ class Choices(NamedTuple):
     skip_conflicts: bool = False
     without_triggers: bool = False
     leave: Sequence[NamePattern] = ()
+    allow_inexact: bool = False
 
     def stop(self, plan: Plan) -> bool:
-        """Whether its conflicts stop the undo."""
-        return not self.skip_conflicts and bool(plan.conflicts())
+        """Whether its conflicts or its doubts stop the undo."""
+        return bool((not self.skip_conflicts and plan.conflicts()) or (not self.allow_inexact and plan.doubts))
 
 
 class Undo:
@@ -35,8 +39,12 @@ class Undo:
         self._tables = Tables(database, locks=writes)
         self.plan: Plan = make_plan(self._tables, newest_first, choices.leave)
         self._require(self._to_read())
-        self._conflicts = Conflicts(self._tables, self.plan)
+        triggers = Triggers(self._tables, self.plan.reversals)
+        totals = Totals(self._tables, triggers, self.plan, triggers_fire=not choices.without_triggers)
+        self._conflicts = Conflicts(self._tables, self.plan, totals)
         self._conflicts.find()
+        if not (writes or choices.without_triggers or choices.allow_inexact):
+            self.plan.notes |= dict.fromkeys(stamps.warn(triggers, self.plan))
 
     def require_rights_to_write(self) -> None:
         needs: dict[tuple[str, Table], None] = {}
@@ -49,7 +57,7 @@ class Undo:
         self._require(needs)
 
     def carry_out(self, witness: Database) -> Restored | None:
-        """Gives None, with nothing changed, if conflicts stop it. Some show only when their rows are written."""
+        """Gives None, with nothing to commit, if conflicts or doubts stop it. Some show only when rows are written."""
         self.require_rights_to_write()
         database, plan = self._database, self.plan
         measurement = Measurement(database, witness)
@@ -61,7 +69,10 @@ class Undo:
             silenced = self._reached(plan.to_apply()) if self._choices.without_triggers else []
             with suppress(NewConflicts), database.savepoint(), triggers_disabled(database, silenced) as locked:
                 measurement.restart(locked)
-                return restore(self._tables, plan, measurement.changed_rows)
+                restored = restore(self._tables, plan, measurement.changed_rows)
+                if not self._choices.allow_inexact:
+                    plan.doubts |= stamps.altered(database, restored.inexact)
+                return None if self._choices.stop(plan) else restored
             self._conflicts.spread()
         raise SqlgateError(f"new conflicts came up in each of {_MAX_ATTEMPTS} attempts, so nothing is undone")
 

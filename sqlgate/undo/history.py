@@ -17,9 +17,10 @@ from sqlgate.ledger.rows import StatementRow
 from sqlgate.ledger.verify import verify
 from sqlgate.rows import store
 from sqlgate.rows.masking import Masks, combined
+from sqlgate.rows.model import TableRows
 from sqlgate.rows.store import NotKept, Transaction
 from sqlgate.undo.database import Database, Refused
-from sqlgate.undo.plan import Source
+from sqlgate.undo.plan import Plan, Source
 
 ACTION: Final = "undo"
 _MAX_LOOKUPS: Final = 20
@@ -57,6 +58,7 @@ class History:
         self.notes: list[str] = []
         self.masks = Masks()
         self.statements: dict[str, list[StatementRow]] = defaultdict(list)
+        self._gaps: list[tuple[Transaction, TableRows]] = []
         self._since = min((one.record.at for one in self.asked), default=0)
 
     def require_its_database(self, database: Database) -> None:
@@ -83,12 +85,20 @@ class History:
         self._read_statements()
         self.asked = [one for one in self.asked if self._is_in_effect(one, finished, database)]
         loaded = [(one, self._source(one, allow_incomplete)) for one in self.asked]
-        for group in self._bridges(undos, finished):
+        for group, is_unfinished in self._bridges(undos, finished):
             with suppress(NotKept):
-                loaded += [(one, Source(store.read(self.state_dir, one).rows, is_bridge=True)) for one in group]
+                read = [(one, store.read(self.state_dir, one).rows) for one in group]
+                loaded += [(one, Source(rows, is_bridge=True, is_unfinished=is_unfinished)) for one, rows in read]
         self.asked = [one for one, source in loaded if source and not source.is_bridge]
         loaded.sort(key=lambda pair: (pair[0].measured_at, pair[0].record.at), reverse=True)
         return [source for _, source in loaded if source]
+
+    def require_rows(self, plan: Plan, allow_incomplete: bool) -> None:
+        """Those of a table that is left alone are not needed."""
+        for one, table in self._gaps:
+            if not plan.leaves(table):
+                problem = f"the rows of {self.name_of(one)} are incomplete in {table.full_name}: {table.gap}"
+                self._tolerate(problem, allow_incomplete)
 
     def name_of(self, one: Transaction) -> str:
         """The id of its first statement, since `ledger show` lists no verdicts."""
@@ -135,29 +145,37 @@ class History:
                 raise CannotUndo(str(error)) from None
             self._tolerate(str(error), allow_incomplete)
             return None
-        for name, gap in kept.rows.gaps.items():
-            self._tolerate(f"the rows of {self.name_of(one)} are incomplete in {name}: {gap}", allow_incomplete)
+        appended_to = []
         for table in kept.rows.tables:
             if table.gap:  # half of an update would pass for an insert, and be deleted
                 delta = one.record.delta.get(table.full_name, {}) if isinstance(one.record, Verdict) else {}
-                is_plain = [operation for operation, count in delta.items() if count] in (["insert"], ["delete"])
+                operations = [operation for operation, count in delta.items() if count]
+                is_plain = operations in (["insert"], ["delete"])
+                appended_to += [table.full_name] * (operations == ["insert"])
+                self._gaps.append((one, table))
                 table.pairs = [pair for pair in table.pairs if is_plain or None not in pair]
         if isinstance(one.record, Verdict) and one.record.changes:
             self.notes.append(f"The schema changes of {self.name_of(one)} stay: {'; '.join(one.record.changes)}.")
         self.masks = combined(self.masks, kept.masks)
         statements = self.statements.get(one.id, ())
         named = {*facts_of(one).get("named", ()), *(table for row in statements for table in row.tables)}
-        return Source(kept.rows, named, restarts_sequences=any("RESTART" in r.normalized.upper() for r in statements))
+        restarts = any("RESTART" in row.normalized.upper() for row in statements)
+        return Source(
+            kept.rows, named, restarts_sequences=restarts, written=_written(statements), appended_to=appended_to
+        )
 
     def _tolerate(self, problem: str, is_allowed: bool) -> None:
         if not is_allowed:
             raise CannotUndo(f"{problem}. --allow-incomplete undoes the rest")
         self.notes.append(f"{problem[0].upper()}{problem[1:]}.")
 
-    def _bridges(self, undos: Sequence[Transaction], finished: dict[str, Transaction]) -> Iterator[list[Transaction]]:
+    def _bridges(
+        self, undos: Sequence[Transaction], finished: dict[str, Transaction]
+    ) -> Iterator[tuple[list[Transaction], bool]]:
         """What earlier undos did to these rows is not somebody's later change.
 
-        One that skipped conflicts has put some back already. One of a later transaction left `updated_at` different.
+        One that skipped conflicts has put some back already, and comes with True. One of a later transaction
+        left `updated_at` different.
         """
         asked = {one.id for one in self.asked}
         related = set(asked)
@@ -167,12 +185,22 @@ class History:
                 continue
             if related.intersection(undone):
                 related.add(undo.id)
-                yield [undo]
+                yield [undo], True
             elif all(finished.get(name) is undo for name in undone):
                 with suppress(SqlgateError):  # pruned
                     targets = store.find(self.state_dir, undone)
                     if all(isinstance(one.record, Verdict) and one.record.at > self._since for one in targets):
-                        yield [*targets, undo]
+                        yield [*targets, undo], False
+
+
+def _written(statements: Sequence[StatementRow]) -> dict[str, set[str]] | None:
+    written = defaultdict[str, set[str]](set)
+    for row in statements:
+        if row.columns_written is None:
+            return None
+        for table, columns in row.columns_written.items():
+            written[table].update(columns)
+    return written if statements else None
 
 
 def _may_have_written(row: StatementRow) -> bool:

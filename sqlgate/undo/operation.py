@@ -94,7 +94,9 @@ def _planned(history: History, database: Database, request: Request, *, writes: 
     masks = history.masks
     is_hiding = masks.hides_columns or masks.redact or any(one.has_hidden_rows for one in masks.tables.values())
     database.shows_values = request.unmasked or not is_hiding
-    return Undo(database, sources, request.choices, writes=writes)
+    undo = Undo(database, sources, request.choices, writes=writes)
+    history.require_rows(undo.plan, request.allow_incomplete)
+    return undo
 
 
 def _record_and_commit(

@@ -6,7 +6,7 @@ cannot make one step of the undo look like somebody's later change to the next.
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final, Literal, NamedTuple
 
@@ -34,6 +34,12 @@ class Source(NamedTuple):
     is_bridge: bool = False
     """It was undone already, or is that undo. It only accounts for what the two left different."""
     restarts_sequences: bool = False
+    written: Mapping[str, Collection[str]] | None = None
+    """The columns that its statements write, by table. If unknown, all those of the named tables."""
+    appended_to: Collection[str] = ()
+    """The tables in which only inserts were counted."""
+    is_unfinished: bool = False
+    """It is an undo of the same transactions, which skipped some rows."""
 
 
 @dataclass(slots=True, eq=False)
@@ -47,6 +53,10 @@ class Reversal:
     place: Place | None = None
     conflict: str = ""
     """Why it is skipped."""
+    written: frozenset[int] = frozenset()
+    """The columns that statements may have set, as opposed to triggers."""
+    derived: frozenset[int] = frozenset()
+    """The columns that are left to triggers."""
 
     @property
     def operation(self) -> Operation:
@@ -68,6 +78,17 @@ class Reversal:
 
 
 @dataclass
+class Derived:
+    """What triggers keep in one table, in step with rows that are not all put back."""
+
+    columns: set[int] = field(default_factory=set)
+    is_whole: bool = False
+    """What they do to rows that the undo is not about stands too."""
+    rows: set[Row] = field(default_factory=set)
+    """They added these, and only they may remove them."""
+
+
+@dataclass
 class Plan:
     reversals: dict[Table, list[Reversal]] = field(default_factory=dict)
     named: set[str] = field(default_factory=set)
@@ -80,6 +101,11 @@ class Plan:
     kept_as: dict[Table, int] = field(default_factory=dict)
     """The OID under which each table's rows were kept. One that was created again has another."""
     notes: dict[str, None] = field(default_factory=dict)
+    incomplete: dict[Table, None] = field(default_factory=dict)
+    """The transactions changed more of their rows than the plan has."""
+    derived: dict[Table, Derived] = field(default_factory=dict)
+    doubts: dict[Reversal, str] = field(default_factory=dict)
+    """The rows that may come out wrong, and why."""
 
     def all(self) -> list[Reversal]:
         return [one for table, reversals in self.reversals.items() if table not in self.left for one in reversals]
@@ -89,6 +115,10 @@ class Plan:
 
     def conflicts(self) -> list[Reversal]:
         return [one for one in self.all() if one.conflict]
+
+    def leaves(self, kept: TableRows) -> bool:
+        is_named = any(pattern.matches(kept.schema, kept.name) for pattern in self.leave)
+        return is_named or any(self.kept_as.get(table) == kept.oid for table in self.left if table not in self.derived)
 
     def is_only_appended_to(self, table: Table) -> bool:
         """Whether the transactions at most added rows to it, as a side effect, and nothing can refer to those."""
@@ -112,9 +142,10 @@ class Plan:
 
 
 def make_plan(tables: Tables, newest_first: Iterable[Source], leave: Sequence[NamePattern] = ()) -> Plan:
-    plan, chains = Plan(leave=leave), defaultdict[Table, list[tuple[list[int | None], TableRows, bool]]](list)
+    plan, chains = Plan(leave=leave), defaultdict[Table, list[tuple[list[int | None], TableRows, Source]]](list)
     found: dict[tuple[int, str], Table | None] = {}
     to_recreate: dict[str, str] = {}
+    lost_more_than_inserts: set[Table] = set()
     for source in newest_first:
         plan.named.update(source.named)
         for kept in source.rows.tables:
@@ -123,7 +154,11 @@ def make_plan(tables: Tables, newest_first: Iterable[Source], leave: Sequence[Na
             if table := found[name]:
                 layout = _layout(table, kept)
                 plan.kept_as[table] = kept.oid
-                chains[table].append((layout, kept, source.is_bridge))
+                chains[table].append((layout, kept, source))
+                if source.is_unfinished or (kept.gap and not source.is_bridge):
+                    plan.incomplete[table] = None
+                if kept.gap and not source.is_bridge and kept.full_name not in source.appended_to:
+                    lost_more_than_inserts.add(table)
                 if kept.full_name in source.named:
                     plan.named.add(table.name)
             if source.is_bridge or not kept.pairs:
@@ -142,8 +177,9 @@ def make_plan(tables: Tables, newest_first: Iterable[Source], leave: Sequence[Na
     for table, chain in chains.items():
         if reversals := _compose(table, chain):
             plan.reversals[table] = reversals
-    for table in plan.reversals:
-        plan.decide_on(table)
+    for table, chain in chains.items():
+        if table in plan.reversals or any(kept.gap for _, kept, _ in chain):
+            plan.decide_on(table, is_appended_to=table not in lost_more_than_inserts)
     return plan
 
 
@@ -186,15 +222,21 @@ def read_pairs(kept: TableRows, layout: Sequence[int | None]) -> list[RowPair]:
     return [(read(before), read(after)) for before, after in kept.pairs]
 
 
-def _compose(table: Table, chain: Sequence[tuple[list[int | None], TableRows, bool]]) -> list[Reversal]:
+def _written(source: Source, kept: TableRows, layout: Sequence[int | None]) -> frozenset[int]:
+    unrecorded = kept.columns if kept.full_name in source.named else ()
+    names = unrecorded if source.written is None else source.written.get(kept.full_name, ())
+    return frozenset(at for at, kept_at in enumerate(layout) if kept_at is not None and kept.columns[kept_at] in names)
+
+
+def _compose(table: Table, chain: Sequence[tuple[list[int | None], TableRows, Source]]) -> list[Reversal]:
     always_kept = [at for at in range(len(table.columns)) if all(layout[at] is not None for layout, *_ in chain)]
     content: Callable[[Row], Row] = tuple if len(always_kept) == len(table.columns) else picker(always_kept)
     identity = table.key_of if table.key and set(table.key) <= set(always_kept) else content
     reversals: list[Reversal] = []
     by_wanted: dict[Row, list[Reversal]] = defaultdict(list)
     inserted: dict[Row, list[Reversal]] = defaultdict(list)
-    for number, (layout, kept, is_bridge) in enumerate(chain, 1):
-        touched = []
+    for number, (layout, kept, source) in enumerate(chain, 1):
+        touched, is_bridge, written = [], source.is_bridge, _written(source, kept, layout)
         # Deletes go last, to meet the inserts that took their keys.
         for before, after in sorted(read_pairs(kept, layout), key=lambda pair: pair[1] is None):
             later = by_wanted.get(content(after)) if after is not None else inserted.get(identity(before or ()))
@@ -205,8 +247,11 @@ def _compose(table: Table, chain: Sequence[tuple[list[int | None], TableRows, bo
                     reversal.expected = filled(reversal.expected, after)
                     before = before and filled(before, reversal.wanted)
                 reversal.wanted, reversal.is_asked_for = before, reversal.is_asked_for or not is_bridge
+                reversal.written |= written
             else:
-                reversals.append(reversal := Reversal(table, after, before, is_asked_for=not is_bridge))
+                reversals.append(
+                    reversal := Reversal(table, after, before, is_asked_for=not is_bridge, written=written)
+                )
             if before is None:
                 inserted[identity(after or ())].append(reversal)
             touched.append(reversal)

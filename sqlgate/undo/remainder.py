@@ -1,17 +1,17 @@
 """What is still to be written to one table, given what the undo is for and what it has changed so far."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from sqlgate.errors import SqlgateError
-from sqlgate.undo.plan import Reversal, RowPair
-from sqlgate.undo.tables import UNKNOWN, Place, Row, Table, Tables, assign, filled, picker
+from sqlgate.undo.plan import Derived, Reversal, RowPair
+from sqlgate.undo.tables import UNKNOWN, Place, Row, Table, Tables, assign, filled, picker, taking
 
 
 class Remainder:
-    def __init__(self, tables: Tables, table: Table, reversals: Sequence[Reversal]) -> None:
-        self._tables, self._table = tables, table
+    def __init__(self, tables: Tables, table: Table, reversals: Sequence[Reversal], derived: Derived | None) -> None:
+        self._tables, self._table, self._derived = tables, table, derived
         self._goal = {one: replace(one) for one in reversals if not one.conflict}
         self._skipped = {table.key_of(one.row) for one in reversals if one.conflict}
         self._moved: Sequence[RowPair] = ()
@@ -20,7 +20,9 @@ class Remainder:
 
     def note(self, moved: Sequence[RowPair]) -> None:
         """Takes all that the undo has changed in the table. What triggers do to a row in conflict stands."""
-        table, expected = self._table, {one.expected for one in self._goal} if self._skipped else ()
+        if self._derived:
+            moved = list(self._not_derived(moved, self._derived))
+        table, expected = self._table, {one.expected for one in self._goal.values()} if self._skipped else ()
         self._moved = [
             (before, after)
             for before, after in moved
@@ -36,9 +38,32 @@ class Remainder:
             for one, row, match in zip(unknown, wanted, equal, strict=True):
                 one.wanted = filled(row, match[1] if match else by_key.get(table.key_of(row), row))
 
+    def _not_derived(self, moved: Sequence[RowPair], derived: Derived) -> Iterator[RowPair]:
+        """Leaves out what is left to triggers, and moves the goal along with it."""
+        table, planned = self._table, {one.expected: one for one in self._goal if one.expected}
+        self._goal |= {one: replace(one) for one in self._goal if one.derived}
+        generated = {at for at, column in enumerate(table.columns) if column.is_generated}
+        has_inserts = any(one.operation == "insert" for one in self._goal)
+        wanted = {table.key_of(one.wanted) for one in self._goal if one.wanted}
+        for before, after in moved:
+            one = planned.get(before or ())
+            if before and after:
+                if columns := one.derived if one else derived.columns if derived.is_whole else None:
+                    before = taking(before, after, columns := {*columns, *generated})
+                    if one:
+                        self._goal[one] = replace(one, expected=before, wanted=taking(one.wanted or (), after, columns))
+                if before != after:
+                    yield before, after
+                continue
+            key = table.key_of(before or after or ())
+            is_skipped = bool(table.key and derived.columns) and key in self._skipped and key not in wanted
+            is_new = bool(after and derived.is_whole and (table.key or not derived.columns))
+            if one or not (is_skipped or before in derived.rows or (is_new and not has_inserts and key not in wanted)):
+                yield before, after
+
     def to_write(self, written: Mapping[Place, Row]) -> list[Reversal]:
         surplus, lacking = self._balance(self._overruled)
-        if self._moved:
+        if self._moved or self._derived:
             present = self._tables.fetch(self._table, surplus)
         else:
             present = [(one.place, one.row) for one in self._goal if one.place]

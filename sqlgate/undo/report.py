@@ -75,7 +75,16 @@ class Report:
         if self.inexact:
             tables = ", ".join(dict.fromkeys(one.table.name for one in self.inexact))
             parts.append(f"Triggers left {amount(len(self.inexact))} of {tables} different.")
+        if self.plan.doubts:
+            parts.append(f"Check the {amount(len(self.plan.doubts))} in doubt.")
         return " ".join(parts)
+
+    def refusal(self) -> str:
+        """Of one that its doubts stop."""
+        remedy = "--allow-inexact goes ahead, for you to correct by hand."
+        if not self.plan.derived and not self.choices.without_triggers:
+            remedy = f"--without-triggers puts back the old values, and needs the tables' owner; {remedy}"
+        return f"Nothing has changed, as {amount(len(self.plan.doubts))} could come out wrong. {remedy}"
 
     def counts(self) -> dict[str, dict[str, int]]:
         counts = defaultdict[str, Counter[str]](Counter)
@@ -96,14 +105,17 @@ class Report:
         return hmac.digest(_FINGERPRINT_KEY, "\n".join(rows).encode(), "sha256").hex()
 
     def lines(self, reversals: Sequence[Reversal], most: int | None) -> list[Line]:
-        return [Line(line(row), one.conflict) for one, row in self._shown(reversals, most)]
+        return [Line(line(row), self._reason(one)) for one, row in self._shown(reversals, most)]
 
     def as_json(self) -> Iterator[dict[str, Any]]:
         done = "restored" if self.record else "planned"
-        groups = (("conflict", self.plan.conflicts()), (done, self.plan.to_apply()), ("inexact", self.inexact))
-        for status, reversals in groups:
+        problems = (("conflict", self.plan.conflicts()), ("doubt", list(self.plan.doubts)))
+        for status, reversals in (*problems, (done, self.plan.to_apply()), ("inexact", self.inexact)):
             for one, row in self._shown(reversals):
-                yield {"status": status, "reason": one.conflict, **structs.asdict(row), "record": self.record}
+                yield {"status": status, "reason": self._reason(one), **structs.asdict(row), "record": self.record}
+
+    def _reason(self, one: Reversal) -> str:
+        return one.conflict or self.plan.doubts.get(one, "")
 
     def _shown(self, reversals: Sequence[Reversal], most: int | None = None) -> Iterator[tuple[Reversal, ShownRow]]:
         masks, views = self.masks(), dict[Table, TableView]()

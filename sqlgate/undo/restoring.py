@@ -37,8 +37,10 @@ class Restored:
 
 
 def restore(tables: Tables, plan: Plan, measure: Measure) -> Restored:
-    writer = Writer(tables.database, plan.named)
-    remainders = {table: Remainder(tables, table, its) for table, its in plan.reversals.items()}
+    writer = Writer(tables.database, plan.named, apart=plan.derived)
+    remainders = {
+        table: Remainder(tables, table, its, plan.derived.get(table)) for table, its in plan.reversals.items()
+    }
     changed, seen = ChangedRows([]), set()
     for number in range(_MAX_ROUNDS):
         changes = [
@@ -55,7 +57,7 @@ def restore(tables: Tables, plan: Plan, measure: Measure) -> Restored:
         moved = {tables[kept.oid]: kept for kept in changed.tables}
         for table, kept in moved.items():
             if table not in remainders:
-                remainders[table] = Remainder(tables, table, [])
+                remainders[table] = Remainder(tables, table, [], plan.derived.get(table))
                 plan.decide_on(table, is_appended_to=all(before is None for before, _ in kept.pairs))
             if kept.gap and table not in plan.left:
                 raise SqlgateError(f"cannot tell what the undo would change in {table.name}: {kept.gap}")

@@ -1,7 +1,7 @@
 """Tables as they are now, and the SQL that hands rows to the server and finds them there."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import cached_property
 from importlib import resources
 from operator import itemgetter
@@ -91,6 +91,8 @@ class Trigger(Struct):
     name: str
     table: str
     mode: str
+    code: str
+    events: list[str]
 
 
 class Table(Struct, dict=True, eq=False):
@@ -199,6 +201,11 @@ def agree(one: Row, other: Row) -> bool:
 def filled(row: Row, source: Row) -> Row:
     """With its unknown values taken from the source."""
     return tuple(b if a is UNKNOWN else a for a, b in zip(row, source, strict=True)) if UNKNOWN in row else row
+
+
+def taking(row: Row, source: Row, positions: Container[int]) -> Row:
+    """With these columns' values taken from the source."""
+    return tuple(source[at] if at in positions else value for at, value in enumerate(row))
 
 
 class Tables:

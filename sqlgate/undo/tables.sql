@@ -63,10 +63,17 @@ SELECT json_build_object(
         WHERE contype = 'f' AND conparentid = 0 AND (conrelid IN (TABLE family) OR confrelid IN (TABLE family))
         ORDER BY oid),
     'triggers', ARRAY(
-        SELECT json_build_object('kind', kind, 'name', name, 'table', oid::regclass::text, 'mode', mode) FROM (
-            SELECT 'TRIGGER', tgname, tgrelid, tgenabled FROM pg_trigger WHERE NOT tgisinternal
-            UNION ALL SELECT 'RULE', rulename, ev_class, ev_enabled FROM pg_rewrite
-        ) AS code (kind, name, oid, mode)
+        SELECT json_build_object('kind', kind, 'name', name, 'table', oid::regclass::text, 'mode', mode,
+            'code', code, 'events', ARRAY(SELECT event FROM (VALUES ('insert', 4), ('delete', 40), ('update', 16))
+                AS bits (event, mask) WHERE events & mask > 0))  -- a truncate counts as a delete
+        FROM (
+            SELECT 'TRIGGER', tgname, tgrelid, tgenabled, (SELECT prosrc FROM pg_proc WHERE oid = tgfoid), tgtype
+            FROM pg_trigger WHERE NOT tgisinternal
+            UNION ALL SELECT 'RULE', rulename, ev_class, ev_enabled,
+                coalesce(substring(pg_get_ruledef(oid) FROM ' DO +(?:INSTEAD)?(.*)'), ''),
+                CASE ev_type WHEN '2' THEN 16 WHEN '3' THEN 4 ELSE 8 END
+            FROM pg_rewrite
+        ) AS attached (kind, name, oid, mode, code, events)
         WHERE oid IN (TABLE family) AND mode IN ('O', 'A') ORDER BY oid, name),
     'privileges', ARRAY(
         SELECT privilege FROM unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) AS privilege

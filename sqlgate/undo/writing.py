@@ -6,7 +6,7 @@ round swapped unique ones; and at last in halves, which finds the rows at fault.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from typing import Final, NamedTuple
 
@@ -49,8 +49,9 @@ class Step(NamedTuple):
 
 
 class Writer:
-    def __init__(self, database: Database, named: Iterable[str]) -> None:
-        self._database, self._named = database, set(named)
+    def __init__(self, database: Database, named: Iterable[str], apart: Container[Table]) -> None:
+        """In the tables that are `apart`, an update sets no column just because another row's does."""
+        self._database, self._named, self._apart = database, set(named), apart
         self._parked: set[Table] = set()
         self._halvings = 0
         self.written: dict[Place, Row] = {}
@@ -90,7 +91,8 @@ class Writer:
                     kind = "replace"  # such a column can only be updated to its default
                 elif one.table.constrained.isdisjoint(changed):
                     kind = "plain"
-            groups[one.table, kind, known(one.row) if kind == "insert" else ()].append(one)
+            columns = known(one.row) if kind == "insert" else tuple(one.changed) if one.table in self._apart else ()
+            groups[one.table, kind, columns].append(one)
         depth = _depths({table: None for table, *_ in groups})
 
         def order(group: tuple[Table, str, tuple[int, ...]]) -> tuple[int, bool, int]:

@@ -4,6 +4,7 @@ import re
 
 import pytest
 from support.console import HOSTILE, POLICY, Console, operator_actions
+from support.undo import BILLS
 from support.waiting import eventually
 
 MASKED = """
@@ -66,6 +67,14 @@ def test_a_change_after_the_preview_needs_a_new_one(gate, browser, module_shop):
     assert "skipping 1 in conflict" in page.text
     press(browser, page)
     assert module_shop.value(bodies) == ["later", "Quest"]
+
+
+def test_a_row_in_doubt_is_shown_and_there_is_no_button(gate, browser, module_shop):
+    module_shop.run(BILLS)
+    gate.connect("masked").execute("DELETE FROM bill WHERE id = 1")
+    module_shop.run("DELETE FROM item WHERE id = 2")
+    page = preview(browser, table="bill").text
+    assert "total may be wrong" in page and "--allow-inexact" in page and 'name="previewed"' not in page
 
 
 def test_an_unknown_record_is_explained_as_text(browser):

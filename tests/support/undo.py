@@ -18,6 +18,18 @@ _TABLES = """
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     WHERE nspname = %s AND relkind IN ('r', 'p') AND NOT relispartition ORDER BY c.oid"""
 
+BILLS = """
+    CREATE TABLE item (id int PRIMARY KEY);
+    CREATE TABLE bill (id int PRIMARY KEY, total int NOT NULL DEFAULT 0, memo text);
+    CREATE TABLE line (id int PRIMARY KEY, bill int REFERENCES bill ON DELETE CASCADE, item int REFERENCES item,
+        amt int, note text);
+    CREATE FUNCTION keep() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        UPDATE bill SET total = total - old.amt WHERE id = old.bill;
+        UPDATE bill SET total = total + new.amt WHERE id = new.bill; RETURN NULL; END $$;
+    CREATE TRIGGER keep AFTER INSERT OR UPDATE OR DELETE ON line FOR EACH ROW EXECUTE FUNCTION keep();
+    INSERT INTO item VALUES (1), (2); INSERT INTO bill VALUES (1), (2);
+    INSERT INTO line VALUES (1, 1, 1, 10), (2, 1, 2, 90)"""
+
 
 class Site:
     """One schema. `did` stands for an agent's transaction, and `run` for anybody else's."""
@@ -34,7 +46,7 @@ class Site:
     def contents(self):
         return {kept.name: rows for kept, rows in self._read()}
 
-    def did(self, sql, named=None):
+    def did(self, sql, named=None, written=None):
         before = self.contents()
         self.run(sql)
         tables = []
@@ -43,7 +55,8 @@ class Site:
             kept.pairs = by_key((was - now).elements(), (now - was).elements(), kept.columns, kept.key)
             tables += [kept] * bool(kept.pairs)
         names = [kept.full_name for kept in tables if kept.name in (named or sql)]
-        self.sources.insert(0, Source(ChangedRows(tables), names))
+        written = written and {f"{self.schema}.{table}": columns for table, columns in written.items()}
+        self.sources.insert(0, Source(ChangedRows(tables), names, written=written))
 
     def preview(self, url=None, **choices):
         with closing(Database(url or self.url)) as database:
@@ -73,6 +86,10 @@ class Site:
                 kept = TableRows(oid, schema, name, *map(tuple, zip(*columns, strict=True)), tuple(key), [])
                 found.append((kept, Counter(text.encode() for (text,) in rows)))
             return found
+
+
+def doubts(plan):
+    return {(one.table.relation.name, one.row[0]): reason for one, reason in plan.doubts.items()}
 
 
 def conflicts(plan):

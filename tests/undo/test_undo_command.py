@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support.undo import BILLS
 from support.waiting import eventually
 
 POLICY = """
@@ -137,6 +138,54 @@ def test_one_at_a_time_past_a_trigger_s_timestamp(gate, module_shop):
     for value, record in reversed(list(enumerate(records))):
         assert "because triggers set it" in gate.output("undo", record, "--commit")
         assert module_shop.value("SELECT v FROM stamped") == value
+
+
+def test_a_value_that_a_trigger_would_change_needs_a_choice(gate, module_shop):
+    module_shop.run("""CREATE TABLE logins (id int PRIMARY KEY, pw text); INSERT INTO logins VALUES (1, 'a'), (2, 'a');
+        CREATE FUNCTION hash() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN new.pw = md5(new.pw); RETURN new; END $$;
+        CREATE TRIGGER hash BEFORE INSERT OR UPDATE ON logins FOR EACH ROW EXECUTE FUNCTION hash()""")
+    for key, choice in enumerate(("--without-triggers", "--allow-inexact"), 1):
+        record = did(gate, f"DELETE FROM logins WHERE id = {key}")
+        assert "The trigger hash sets public.logins.pw" in gate.output("undo", record)
+        done = gate.result("undo", record, "--commit")
+        assert (done.exit_code, "changes pw" in done.stdout, choice in done.stdout) == (1, True, True)
+        gate.output("undo", record, "--commit", choice)
+    assert module_shop.rows("SELECT length(pw) FROM logins ORDER BY id") == [(1,), (32,)]
+
+
+def test_a_total_is_right_or_in_doubt_and_what_was_skipped_can_follow(gate, module_shop):
+    module_shop.run(BILLS)
+    bill = "SELECT total, memo FROM bill WHERE id = 1"
+    record = did(gate, "UPDATE line SET amt = 0; UPDATE bill SET memo = 'x'")
+    module_shop.run("UPDATE line SET note = 'n' WHERE id = 2")
+    assert "public.bill.total is not set" in gate.output("undo", record, "--commit", "--skip-conflicts")
+    assert module_shop.rows(bill) == [(10, None)]
+    module_shop.run("UPDATE line SET note = NULL")
+    gate.output("undo", record, "--commit")
+    assert module_shop.rows(bill) == [(100, None)]
+
+    record = did(gate, "DELETE FROM bill WHERE id = 1")
+    module_shop.run("DELETE FROM item WHERE id = 2")
+    done = gate.result("undo", record, "--commit", "--skip-conflicts", "--json")
+    [doubt] = [row for row in map(json.loads, done.stdout.splitlines()) if row["status"] == "doubt"]
+    assert (done.exit_code, doubt["key"], "--allow-inexact" in done.stderr) == (1, {"id": "1"}, True)
+    assert "total may be wrong" in gate.output("undo", record, "--commit", "--skip-conflicts", "--allow-inexact")
+    module_shop.run("UPDATE bill SET total = 10 WHERE id = 1; INSERT INTO item VALUES (2)")
+    gate.output("undo", record, "--commit")
+    assert module_shop.rows(bill) == [(100, None)]
+
+
+@pytest.mark.parametrize(("table", "needs_leave"), [("visit_log", False), ("visitors", True)])
+def test_a_table_that_is_left_alone_need_not_be_readable(gate, module_shop, table, needs_leave):
+    module_shop.run(f"""CREATE TABLE {table} (id int); REVOKE SELECT ON {table} FROM shop;
+        CREATE TABLE {table}_of AS SELECT 1 AS v; CREATE FUNCTION {table}() RETURNS trigger LANGUAGE plpgsql
+            AS $$ BEGIN INSERT INTO {table} VALUES (1); RETURN NULL; END $$;
+        CREATE TRIGGER t AFTER UPDATE ON {table}_of FOR EACH ROW EXECUTE FUNCTION {table}()""")
+    record = did(gate, f"UPDATE {table}_of SET v = 2")
+    assert ("are incomplete" in gate.result("undo", record).stderr) == needs_leave
+    done = gate.output("undo", record, "--commit", *["--leave", table] * needs_leave)
+    assert f"public.{table} is not restored" in done
+    assert module_shop.value(f"SELECT v FROM {table}_of") == 1
 
 
 def test_a_dropped_table_and_its_sequence_come_back(gate, module_shop):

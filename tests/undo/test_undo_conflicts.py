@@ -2,7 +2,7 @@
 
 import psycopg
 import pytest
-from support.undo import conflicts
+from support.undo import conflicts, doubts
 
 from sqlgate.errors import SqlgateError
 from sqlgate.policy.names import NamePattern
@@ -145,6 +145,34 @@ def test_a_column_that_a_trigger_sets_is_reported(site):
     assert [(one.table.names[at]) for one in restored.inexact for at in one.changed] == ["version"] * 2
     assert site.rows("SELECT id, v FROM t ORDER BY id") == [(1, 1), (2, 2)]
     assert site.rows("SELECT max(version) FROM t") == [(3,)]
+
+
+@pytest.mark.parametrize("accident", ["DELETE FROM t", "UPDATE t SET v = 2"])
+@pytest.mark.parametrize(
+    ("type_", "value", "is_stamp"),
+    [
+        ("text", "md5(new.x)", False),
+        ("int", "new.x + 1", False),
+        ("timestamptz", "new.x + interval '1 day'", False),
+        ("timestamptz", "now()", True),
+        ("timestamp(0)", "clock_timestamp()", True),
+        ("timestamp", "now() AT TIME ZONE 'UTC'", True),
+    ],
+)
+def test_a_trigger_that_changes_more_than_a_stamp_stops_it(site, accident, type_, value, is_stamp):
+    site.run(f"CREATE TABLE t (id int PRIMARY KEY, v int, x {type_}); INSERT INTO t VALUES (1, 1, '20200101');")
+    site.run(FUNCTION.format("f", "BEFORE INSERT OR UPDATE ON t", f"new.x = {value}; RETURN new"))
+    before = site.contents()
+    site.did(accident)
+    after = site.contents()
+    assert any("--without-triggers" in note for note in site.preview().notes) != is_stamp
+    plan, restored = site.undo(f"{site.url}%20-cTimeZone%3DAsia/Tokyo")
+    if is_stamp:
+        assert len(restored.inexact) == 1
+    else:
+        assert (doubts(plan), site.contents()) == ({("t", "1"): "a trigger or rule changes x"}, after)
+        site.undo(without_triggers=True)
+        assert site.contents() == before
 
 
 def test_without_triggers_it_comes_back_too_and_they_fire_afterwards(site):
