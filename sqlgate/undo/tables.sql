@@ -24,7 +24,9 @@ SELECT json_build_object(
     'columns', ARRAY(
         SELECT json_build_object('name', attname, 'type', format_type(atttypid, atttypmod), 'base_type', base_type,
             'category', typcategory, 'is_nullable', NOT attnotnull, 'is_generated', attgenerated <> '',
-            'is_always_identity', attidentity = 'a', 'sequence', pg_get_serial_sequence($1::oid::regclass::text, attname))
+            'is_always_identity', attidentity = 'a',
+            'sequence', (SELECT pg_get_serial_sequence(oid::regclass::text, attname) FROM pg_class
+                WHERE oid = $1::oid AND has_schema_privilege(relnamespace, 'USAGE')))
         FROM columns ORDER BY attnum),
     'indexes', ARRAY(
         SELECT json_build_object('name', relname, 'is_primary', indisprimary,

@@ -31,7 +31,7 @@ class Triggers:
         """Code that builds a table's name as it runs is taken to update any of the `candidates`."""
         self._tables, self._candidates = tables, candidates
         self._writes: dict[str, list[Write]] = {}
-        self._named: dict[str, list[Table]] = {}
+        self._named: dict[str, list[tuple[int, str]]] = {}
 
     def effects(self, table: Table, events: Collection[str]) -> dict[Table, Effect]:
         """Of these events on the table, and of the triggers that those set off."""
@@ -85,12 +85,17 @@ class Triggers:
         if not write.table:
             return []
         if (name := write.table[-1]) not in self._named:
-            sql = """SELECT DISTINCT coalesce(pg_partition_root(oid), oid)::oid FROM pg_class
-                WHERE relname = $1 AND relkind IN ('r', 'p')"""
+            sql = """SELECT DISTINCT coalesce(pg_partition_root(c.oid), c.oid)::oid, nspname
+                FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+                WHERE relname = $1 AND relkind IN ('r', 'p') ORDER BY 1"""
             found = self._tables.database.ask(sql, [encode(name)])
-            self._named[name] = [self._tables[int(decode(oid))] for (oid,) in found]
-        if named := self._named[name]:  # a bare name can be in any schema
-            return [table for table in named if [table.relation.schema] == write.table[-2:-1]] or named
+            self._named[name] = [(int(decode(oid)), decode(schema)) for oid, schema in found]
+        if named := self._named[name]:
+            # With a schema for each tenant, a bare name has many namesakes.
+            changed = (table.relation.schema for table in self._candidates)
+            schemas = write.table[-2:-1] or {owner.relation.schema, *changed}
+            oids = [oid for oid, schema in named if schema in schemas] or [oid for oid, _ in named]
+            return [self._tables[oid] for oid in oids]
         return [] if write.is_insert else [table for table in self._candidates if table is not owner]
 
 

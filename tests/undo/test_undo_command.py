@@ -9,6 +9,7 @@ from support.waiting import eventually
 POLICY = """
 [agents.a]
 tables = { "public.*" = ["select", "insert", "update", "delete", "truncate", "alter", "drop"] }
+side_effects = { "locked.*" = ["insert"] }
 masks = { "customers.ssn" = "redact" }
 undo = { search = "1m" }
 
@@ -186,6 +187,18 @@ def test_a_table_that_is_left_alone_need_not_be_readable(gate, module_shop, tabl
     done = gate.output("undo", record, "--commit", *["--leave", table] * needs_leave)
     assert f"public.{table} is not restored" in done
     assert module_shop.value(f"SELECT v FROM {table}_of") == 1
+
+
+def test_nor_need_its_schema_be_usable(gate, module_shop):
+    sql = """CREATE SCHEMA locked; CREATE TABLE locked.trail (id serial); CREATE FUNCTION trail() RETURNS trigger
+        LANGUAGE plpgsql SECURITY DEFINER AS $$ BEGIN INSERT INTO locked.trail DEFAULT VALUES; RETURN NULL; END $$"""
+    module_shop.run(sql, admin=True)
+    module_shop.run("""CREATE TABLE trailed (id int PRIMARY KEY, v int); INSERT INTO trailed VALUES (1, 1), (2, 1);
+        CREATE TRIGGER t AFTER UPDATE ON trailed FOR EACH ROW EXECUTE FUNCTION trail()""")
+    record = did(gate, "UPDATE trailed SET v = 2")
+    module_shop.run("UPDATE trailed SET v = 3 WHERE id = 2")
+    assert "locked.trail is not restored" in gate.output("undo", record, "--commit", "--skip-conflicts")
+    assert module_shop.rows("TABLE trailed ORDER BY id") == [(1, 1), (2, 3)]
 
 
 def test_a_dropped_table_and_its_sequence_come_back(gate, module_shop):
