@@ -73,7 +73,7 @@ class Connection:
 
     def interrupt(self) -> "asyncio.Future[None]":
         """The agent's own CancelRequest."""
-        self._session.interrupted()
+        self._session.agent_cancelled()
         return self._cancel()
 
     def evict(self, reason: str, sqlstate: str) -> None:
@@ -285,7 +285,7 @@ class Connection:
         self._handle(self._session.agent_finished)
 
     def _agent_lost(self) -> None:
-        self._session.interrupted()
+        self._session.agent_left()
         self._throttle()
         self._handle(self._session.advance)
 

@@ -46,7 +46,7 @@ class Batch:
         self._statements += 1
 
     def in_script(self, sql: bytes, spans: Sequence[Span], done: int) -> None:
-        self._script = sql, spans, done
+        self._script, self.is_committing = (sql, spans, done), False
 
     @property
     def rest_of_script(self) -> list[bytes]:

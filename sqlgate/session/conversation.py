@@ -92,8 +92,10 @@ class Conversation(Stage):
         await self._refresher.refresh()
         await self._ready()
         while True:
-            while not inbox:
-                await MORE_INPUT
+            if self.is_at_rest or not inbox:
+                while not inbox:
+                    await MORE_INPUT
+                self.reviews.forget_cancel()
             whole, self.is_at_rest = inbox.popleft(), False
             if self._upstream.is_full:
                 await GiveWay()
@@ -254,6 +256,7 @@ class Conversation(Stage):
 
     async def _script_statement(self, sql: bytes, offset: int, *, is_last: bool) -> None:
         statement = await self._judged(sql, offset)
+        self.reviews.stop_if_cancelled()
         if statement.admission.kind not in (Kind.BEGIN, Kind.COMMIT) and not self._transaction.block:
             self._upstream.wrap()
         await self._run(statement, is_last=is_last)

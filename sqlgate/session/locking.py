@@ -48,7 +48,6 @@ class Locker(Stage):
         views = [table.oid for table, _ in tables if table.kind in "vm" and may_retry]
         patience, pause = self._context.settings.timeouts["lock"], wait
         deadline = self._clock() + patience
-        self._reviews.begin_waiting()
         while await self._has_long_reader(views, wait) or (statements and await self._is_busy(statements, wait, keep)):
             if not may_retry or (patience and self._clock() + pause > deadline):
                 names = ", ".join(table.full_name for table, _ in tables if self._context.judge.permissions.on(table))

@@ -10,26 +10,38 @@ from sqlgate.trust.requests import Held
 _POLL_SECONDS: Final = 0.1
 
 
+def _cancelled() -> Refusal:
+    return Refusal("review.cancelled", "canceling statement due to user request", sqlstate="57014")
+
+
 class Reviews(Stage):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self._is_interrupted = False
+        self._is_cancelled = self._agent_has_left = False
 
-    def interrupt(self) -> None:
-        """The agent has cancelled, or left."""
-        self._is_interrupted = True
+    def cancel(self) -> None:
+        """The server drops a CancelRequest that comes while it waits for the gate, so the gate must remember it."""
+        self._is_cancelled = True
 
-    def begin_waiting(self) -> None:
-        self._is_interrupted = False
+    def forget_cancel(self) -> None:
+        """One that came before a request is not meant for it."""
+        self._is_cancelled = False
+
+    def agent_left(self) -> None:
+        self._agent_has_left = True
+
+    def stop_if_cancelled(self) -> None:
+        if self._is_cancelled:
+            raise _cancelled()
 
     async def pause(self, seconds: float) -> None:
         await Sleep(seconds)
-        if self._is_interrupted:
-            raise Refusal("review.cancelled", "canceling statement due to user request", sqlstate="57014")
+        if self._is_cancelled or self._agent_has_left:
+            raise _cancelled()
 
     async def wait_for(self, held: Held) -> None:
         """Returns once the request is approved. Otherwise raises what the agent should be told."""
-        deadline, self._is_interrupted = self._clock() + (self._context.agent.review.wait or 0), False
+        deadline = self._clock() + (self._context.agent.review.wait or 0)
         while self._clock() < deadline:
             await self.pause(_POLL_SECONDS)
             if self._host.grants(self._journal.agent).is_approved(held):

@@ -125,13 +125,15 @@ class Session(Stage):
 
     def agent_finished(self) -> Outcome:
         """It will send no more, and is still owed its replies."""
-        self._conversation.reviews.interrupt()
+        self.agent_left()
         self._inbox.append(messages.message(messages.TERMINATE))
         return self.advance()
 
-    def interrupted(self) -> None:
-        """The agent has asked to cancel, or has left."""
-        self._conversation.reviews.interrupt()
+    def agent_left(self) -> None:
+        self._conversation.reviews.agent_left()
+
+    def agent_cancelled(self) -> None:
+        self._conversation.reviews.cancel()
 
     def evicted(self, why: Fatal) -> bool:
         """Whether it can be closed now. If not, it ends itself once the agent has heard how its COMMIT went."""

@@ -133,3 +133,16 @@ def test_a_freeze_during_commit_waits_for_its_answer(start_gate, shop, request_o
     replies = client.read_to_end()
     assert (raw.kinds(replies).lstrip("12"), sqlstates(replies)) == ("CZE", ["28000"])
     assert shop.value("SELECT count(*) FROM tickets") == 299
+
+
+def test_a_freeze_stops_what_follows_a_commit_in_one_query(start_gate, shop):
+    gate = start_gate('agents.a = { tables.tickets = ["select", "delete"], timeouts.lock = "1m" }')
+    client = gate.raw("a")
+    with shop.connect(autocommit=False) as owner:
+        owner.execute("SELECT FROM tickets WHERE id = 2 FOR UPDATE")
+        client.send(raw.query("BEGIN; DELETE FROM tickets WHERE id = 1; COMMIT; DELETE FROM tickets WHERE id = 2"))
+        eventually(lambda: shop.value("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+        gate.output("agent", "freeze", "a")
+        replies = client.read_to_end()
+    assert (raw.kinds(replies), sqlstates(replies)) == ("CCCE", ["28000"])
+    assert shop.value("SELECT count(*) FROM tickets") == 299
