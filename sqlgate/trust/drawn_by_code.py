@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from typing import Final
+from typing import Final, NamedTuple
 
 from sqlgate.admission.permissions import Permissions
 from sqlgate.catalog import trigger_code
-from sqlgate.catalog.trigger_code import Words, Write
+from sqlgate.catalog.trigger_code import Words
 from sqlgate.integrity.examination import Query
 from sqlgate.rows.model import TableRows
 from sqlgate.sql.assignments import ID_GENERATORS
@@ -14,6 +14,16 @@ from sqlgate.sql.assignments import ID_GENERATORS
 _DRAWING: Final = ID_GENERATORS | {"random", "gen_random_bytes", "gen_salt"}
 _SOURCES: Final = """SELECT oid::text, coalesce(pg_get_function_sqlbody(oid), prosrc) FROM pg_proc
     WHERE oid = ANY ($1::text::oid[])"""
+_ID_TYPES: Final = ("smallint", "integer", "bigint", "uuid")
+
+
+class _Write(NamedTuple):
+    table: Words
+    """Empty for the row that the trigger is about to store."""
+    column: str | None
+    is_drawn: bool
+    fields: set[str]
+    """Those of the new row that the value is made of, as `'T-' || new.id` is. None count if it may be looked up."""
 
 
 async def drawn_by_code(
@@ -26,41 +36,45 @@ async def drawn_by_code(
     triggers = {table.oid: catalog.bound_to(table.oid) for table in tables}
     near = {oid for oid in words for table in tables if oid in triggers[table.oid] or table.name in words[oid]}
     sources = await query(_SOURCES, [f"{{{','.join(map(str, near))}}}"], {}) if near else ()
+    lookups = {"select", *(routine.name for routine in permissions.routines)}
     for function, source in sources or ():
         oid = int(function or 0)
-        writes = list(_writes((source or b"").decode(errors="replace"), drawing))
+        writes = list(_writes((source or b"").decode(errors="replace"), drawing, lookups))
         for table in tables:
-            is_trigger = oid in triggers[table.oid]
-            # A key can be drawn in ways that the words do not show, as into a record that is then inserted whole.
-            if len(table.key) == 1 and words[oid] & ID_GENERATORS and (is_trigger or table.name in words[oid]):
-                found[table.oid].update(table.key)
+            is_trigger, drawn = oid in triggers[table.oid], found[table.oid]
+            here = [each for each in writes if (each.table[-1] == table.name if each.table else is_trigger)]
             is_new = all(before is None for before, _ in table.pairs)
-            for write, is_drawn in writes:
-                ids = found[table.oid] | defaulted[table.oid] if is_new and not write.table else ()
-                is_here = write.table[-1] == table.name if write.table else is_trigger
-                if is_here and write.column in table.columns and (is_drawn or _is_made_of(write.value, ids)):
-                    found[table.oid].add(write.column)
+            for write in here:
+                is_from_id = is_new and not (write.table or write.fields.isdisjoint(drawn | defaulted[table.oid]))
+                if write.column in table.columns and (write.is_drawn or is_from_id):
+                    drawn.add(write.column)
+            # A key can be drawn in ways that the words do not show, as into a record that is then inserted whole.
+            if words[oid] & ID_GENERATORS and (is_trigger or table.name in words[oid]):
+                drawn |= _id_key(table).difference(each.column for each in here)
     return found
 
 
-def _writes(source: str, drawing: set[str]) -> Iterator[tuple[Write, bool]]:
-    """Each with whether its value comes from one of these functions, perhaps through variables."""
-    variables = set[str]()
+def _id_key(table: TableRows) -> set[str]:
+    is_id = len(table.key) == 1 and table.types[table.columns.index(table.key[0])] in _ID_TYPES
+    return set(table.key) if is_id else set()
+
+
+def _writes(source: str, drawing: set[str], lookups: set[str]) -> Iterator[_Write]:
+    """`drawing` names the functions that draw a value, and `lookups` the words through which one may be looked up."""
+    variables, drawn = set[str](), set[str]()
 
     def is_drawn(value: Words) -> bool:
-        places = zip(["", *value], value, [*value[1:], ""], strict=False)
         return any(
-            word in drawing if after == "(" else word in variables and before != "." for before, word, after in places
+            word in drawing if after == "(" else word in drawn and before != "."
+            for before, word, after in zip(["", *value], value, [*value[1:], ""], strict=False)
         )
 
     for statement in trigger_code.statements(source):
-        yield from ((write, is_drawn(write.value)) for write in trigger_code.writes(statement))
-        variables.update(
-            name[0] for name, value in trigger_code.assigned(statement) if len(name) == 1 and is_drawn(value)
-        )
-
-
-def _is_made_of(value: Words, ids: Collection[str]) -> bool:
-    """As `'T-' || new.id` is. What a query finds by an id is not."""
-    fields = (value[at + 2] for at in range(len(value) - 2) if tuple(value[at : at + 2]) == ("new", "."))
-    return "select" not in value and any(field in ids for field in fields)
+        for table, column, value, _ in trigger_code.writes(statement):
+            fields = {field for *row, field in zip(value, value[1:], value[2:], strict=False) if row == ["new", "."]}
+            is_plain = lookups.isdisjoint(value) and variables.isdisjoint(value)
+            yield _Write(table, column, is_drawn(value), fields if is_plain else set())
+        for name, value in trigger_code.assigned(statement):
+            if len(name) == 1:
+                variables.add(name[0])
+                drawn.update(name if is_drawn(value) else ())

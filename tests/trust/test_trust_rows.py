@@ -101,13 +101,15 @@ def test_clock_times_and_generated_ids_may_differ(new_agent, count):
 
 CODE = """CREATE TABLE docs (id serial PRIMARY KEY, v text, etag uuid, num bigint, ref text, price int);
 CREATE TABLE outbox (doc int, payload jsonb, pid int, port int, price int);
+CREATE TABLE keys (id int PRIMARY KEY, secret uuid);
 CREATE SEQUENCE numbers;
+CREATE FUNCTION price_of(int) RETURNS int LANGUAGE sql AS 'SELECT total FROM bills WHERE id = 1';
 CREATE FUNCTION slug() RETURNS text LANGUAGE sql AS 'SELECT md5(random()::text)';
 CREATE FUNCTION fill() RETURNS trigger LANGUAGE plpgsql AS $$DECLARE n bigint; BEGIN {}; RETURN new; END$$;
 CREATE TRIGGER fill BEFORE INSERT OR UPDATE ON docs FOR EACH ROW EXECUTE FUNCTION fill();
 INSERT INTO docs (v) VALUES ('a'), ('b')"""
 CODE_POLICY = f"""tables.docs = {WRITES}
-side_effects.outbox = ["insert"]
+side_effects = {{ outbox = ["insert"], keys = ["insert"] }}
 thresholds = {{ insert = 1, update = 1 }}
 review = {{ insert = 500, update = 500 }}"""
 INSERT, UPDATE = "INSERT INTO docs (v) VALUES ('c'), ('d')", "UPDATE docs SET v = v || 'x'"
@@ -117,7 +119,7 @@ OF_THE_DAY = "(SELECT total FROM bills WHERE id = 1)"
 @pytest.fixture
 def with_trigger(owner):
     yield lambda body: owner.execute(CODE.format(body))
-    owner.execute("DROP TABLE docs, outbox; DROP SEQUENCE numbers; DROP FUNCTION fill, slug")
+    owner.execute("DROP TABLE docs, outbox, keys; DROP SEQUENCE numbers; DROP FUNCTION fill, slug, price_of")
 
 
 @pytest.mark.parametrize(
@@ -145,6 +147,12 @@ def test_what_a_trigger_draws_may_differ(with_trigger, new_agent, body, sql):
         (f"new.etag = gen_random_uuid(); new.price = {OF_THE_DAY}", UPDATE),
         ("new.price = (SELECT total FROM bills WHERE id = 1 AND new.id > 0)", INSERT),
         (f"INSERT INTO outbox (payload, price) VALUES (to_jsonb(gen_random_uuid()), {OF_THE_DAY})", UPDATE),
+        ("new.price = price_of(new.id)", INSERT),
+        (f"n := {OF_THE_DAY}; new.price = n + 0 * new.id", INSERT),
+        (
+            f"INSERT INTO keys (id, secret) VALUES ({OF_THE_DAY} + new.id + 10 * length(new.v), gen_random_uuid())",
+            UPDATE,
+        ),
         ("new.num = coalesce(new.num, nextval('numbers'))", f"UPDATE docs SET num = {OF_THE_DAY}"),
     ],
 )
