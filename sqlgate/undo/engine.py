@@ -39,7 +39,7 @@ class Undo:
         self._tables = Tables(database, locks=writes)
         self.plan: Plan = make_plan(self._tables, newest_first, choices.leave)
         self._require(self._to_read())
-        triggers = Triggers(self._tables, self.plan.reversals)
+        self._triggers = triggers = Triggers(self._tables, self.plan.reversals)
         totals = Totals(self._tables, triggers, self.plan, triggers_fire=not choices.without_triggers)
         self._conflicts = Conflicts(self._tables, self.plan, totals)
         self._conflicts.find()
@@ -71,7 +71,7 @@ class Undo:
                 measurement.restart(locked)
                 restored = restore(self._tables, plan, measurement.changed_rows)
                 if not self._choices.allow_inexact:
-                    plan.doubts |= stamps.altered(database, restored.inexact)
+                    plan.doubts |= stamps.altered(database, self._triggers, restored.inexact)
                 return None if self._choices.stop(plan) else restored
             self._conflicts.spread()
         raise SqlgateError(f"new conflicts came up in each of {_MAX_ATTEMPTS} attempts, so nothing is undone")

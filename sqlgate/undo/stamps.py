@@ -1,4 +1,4 @@
-"""Tells a row that a trigger only stamps, with the time or a version, from one whose data it changes."""
+"""Tells a row that a trigger only stamps, as with the time, a user or a version, from one whose data it changes."""
 
 import re
 from collections import defaultdict
@@ -18,7 +18,7 @@ def warn(triggers: Triggers, plan: Plan) -> list[str]:
     warnings = {}
     for table, operation in dict.fromkeys((one.table, one.operation) for one in plan.to_apply() if one.wanted):
         for trigger, write in triggers.assignments(table, operation):
-            if not _is_version(table.columns[table.names.index(write.column or "")]):
+            if not _is_stamp(triggers, table, table.names.index(write.column or "")):
                 warnings[table, write.column] = (
                     f"The trigger {trigger.name} sets {table.name}.{write.column}. If that gives another value than the"
                     " old one, --commit stops; --without-triggers puts back the old one."
@@ -26,7 +26,7 @@ def warn(triggers: Triggers, plan: Plan) -> list[str]:
     return list(warnings.values())
 
 
-def altered(database: Database, inexact: Sequence[Reversal]) -> dict[Reversal, str]:
+def altered(database: Database, triggers: Triggers, inexact: Sequence[Reversal]) -> dict[Reversal, str]:
     """The rows in which triggers have left more than a stamp different, and where."""
     cells = defaultdict[tuple[Table, int], list[Reversal]](list)
     for one in inexact:
@@ -34,7 +34,8 @@ def altered(database: Database, inexact: Sequence[Reversal]) -> dict[Reversal, s
             cells[one.table, at].append(one)
     names = defaultdict[Reversal, list[str]](list)
     for (table, at), rows in cells.items():
-        if not _is_version(column := table.columns[at]):
+        if not _is_stamp(triggers, table, at):
+            column = table.columns[at]
             stamps = _present_times(database, column, {one.row[at] for one in rows})
             for one in rows:
                 if one.row[at] not in stamps:
@@ -42,8 +43,10 @@ def altered(database: Database, inexact: Sequence[Reversal]) -> dict[Reversal, s
     return {one: f"a trigger or rule changes {', '.join(its)}" for one, its in names.items()}
 
 
-def _is_version(column: Column) -> bool:
-    return column.category == "N" and bool(_VERSION.search(column.name))
+def _is_stamp(triggers: Triggers, table: Table, at: int) -> bool:
+    """What any update would overwrite is not the application's to keep."""
+    column = table.columns[at]
+    return (column.category == "N" and bool(_VERSION.search(column.name))) or column.name in triggers.overwritten(table)
 
 
 def _present_times(database: Database, column: Column, values: set[object]) -> set[str]:

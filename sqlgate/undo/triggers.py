@@ -61,6 +61,18 @@ class Triggers:
                 if not write.table and write.column in table.names and not _is_time(write):
                     yield trigger, write
 
+    def overwritten(self, table: Table) -> set[str]:
+        """The columns that an update's triggers set whatever they held, or only count up."""
+        code = [words for each in table.triggers if "update" in each.events for words in statements(each.code)]
+        set_ = {write.column for words in code for write in writes(words) if not write.table}
+        read = {
+            words[at + 2]
+            for words in code
+            for at in range(1, len(words) - 2)
+            if words[at : at + 2] == ["new", "."] and words[at + 3 :] != ["+", "1"]
+        }
+        return {name for name in table.names if name in set_ - read}
+
     def _writes_of(self, trigger: Trigger) -> list[Write]:
         if trigger.code not in self._writes:
             code, called = statements(trigger.code), set[str]()

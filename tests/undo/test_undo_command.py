@@ -154,6 +154,21 @@ def test_a_value_that_a_trigger_would_change_needs_a_choice(gate, module_shop):
     assert module_shop.rows("SELECT length(pw) FROM logins ORDER BY id") == [(1,), (32,)]
 
 
+STAMPS = ["current_user", "gen_random_uuid()", "extract(epoch FROM now())", "coalesce(old.mark, '') || '+'"]
+
+
+@pytest.mark.parametrize("stamp", range(4))
+def test_what_every_update_overwrites_is_only_reported(gate, module_shop, stamp):
+    table, value = f"marked{stamp}", STAMPS[stamp]
+    module_shop.run(f"""CREATE TABLE {table} (id int PRIMARY KEY, v int, mark text, edits int);
+        INSERT INTO {table} VALUES (1, 1, NULL, 0); CREATE FUNCTION {table}() RETURNS trigger LANGUAGE plpgsql
+            AS $$ BEGIN new.mark := {value}; new.edits = new.edits + 1; RETURN new; END $$;
+        CREATE TRIGGER t BEFORE UPDATE ON {table} FOR EACH ROW EXECUTE FUNCTION {table}()""")
+    done = gate.output("undo", did(gate, f"UPDATE {table} SET v = 2"), "--commit", "--json")
+    assert "inexact" in {json.loads(line)["status"] for line in done.splitlines()}
+    assert module_shop.value(f"SELECT v FROM {table}") == 1
+
+
 def test_a_total_is_right_or_in_doubt_and_what_was_skipped_can_follow(gate, module_shop):
     module_shop.run(BILLS)
     bill = "SELECT total, memo FROM bill WHERE id = 1"

@@ -152,7 +152,8 @@ def test_a_column_that_a_trigger_sets_is_reported(site):
     ("type_", "value", "is_stamp"),
     [
         ("text", "md5(new.x)", False),
-        ("int", "new.x + 1", False),
+        ("int", "new.x * 10", False),
+        ("int", "new.x + 1", True),
         ("timestamptz", "new.x + interval '1 day'", False),
         ("timestamptz", "now()", True),
         ("timestamp(0)", "clock_timestamp()", True),
