@@ -5,14 +5,17 @@ from collections.abc import Sequence
 from typing import Final
 
 from sqlgate.admission.permit import Statement
+from sqlgate.errors import Refusal
 from sqlgate.sql.ddl import command_tag
 from sqlgate.sql.facts import Kind
 from sqlgate.sql.rewrite import Span
 from sqlgate.sql.shape import without_comments
+from sqlgate.trust.requests import SEND_AGAIN
 from sqlgate.wire.framing import fields
 from sqlgate.wire.messages import CLOSE, EXECUTE, PARSE, QUERY
 
 _COMMITS: Final = re.compile(rb"(?i)[\s;]*(commit|end)\b").match
+_QUOTED_CHARACTERS: Final = 60
 
 
 class Batch:
@@ -32,6 +35,8 @@ class Batch:
         self._statements = 0
         self.is_committing = False
         """A change may have committed, and the agent has not heard yet."""
+        self._last_commit: tuple[int, bool] | None = None
+        """Of a change: its statement's number in the script, or 0 in a pipeline, and whether it had AND CHAIN."""
         self._script: tuple[bytes, Sequence[Span], int] = b"", (), 0
         self._changes_schema: bool | None = None
         self.is_repeated = False
@@ -67,6 +72,27 @@ class Batch:
 
     def begin_commit(self) -> None:
         self.is_committing = True
+
+    def note_commit(self, *, chain: bool) -> None:
+        self._last_commit = self._script[2], chain
+
+    @property
+    def has_committed(self) -> bool:
+        return self._last_commit is not None
+
+    def with_commits(self, refusal: Refusal) -> Refusal:
+        """Says where to resume, since sending the whole batch again would repeat what has committed."""
+        if self._last_commit is None or refusal.is_mistake:
+            return refusal
+        (done, chain), (sql, spans, _) = self._last_commit, self._script
+        ran, resume = "This batch has committed up to its last COMMIT that succeeded", "after that"
+        if 0 < done < len(spans):
+            text = " ".join(without_comments(sql[slice(*spans[done])]).decode(errors="replace").split())
+            ran = f"This query has committed up to and including its statement {done}"
+            resume = f"at statement {done + 1} ({text[:_QUOTED_CHARACTERS]}{'...' * (len(text) > _QUOTED_CHARACTERS)})"
+        rest = refusal.hint.replace(SEND_AGAIN, "Tell the user; once a person approves it, send only the rest.")
+        hint = f"{ran}. Do not send that part again: resume {resume}{', behind a new BEGIN' * chain}. {rest}".rstrip()
+        return Refusal(refusal.rule, refusal.message, hint, refusal.sqlstate, refusal.position, refusal.facts)
 
     def is_about(self, statement: Statement | None, named: Statement | None = None) -> None:
         self.statement, self.named = statement, named

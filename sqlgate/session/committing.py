@@ -136,6 +136,7 @@ class Committer(Stage):
         except Failed:
             self._decider.give_back(decision.verdict.charges)
             raise
+        self._batch.note_commit(chain=chain)
         self._history.count_rows(tally.delta.total)
 
     async def _report_dry_run(self, block: Block, fate: str) -> Decision:
@@ -220,5 +221,5 @@ class Committer(Stage):
         self._downstream.discard_buffered(unjudged[0] if unjudged else None)
         if isinstance(refusal, Held) and can_wait and not block.by_agent and block.executions == len(unjudged) == 1:
             raise AwaitsReview(refusal)
-        self._downstream.refuse(refusal, record)
+        self._downstream.refuse(self._batch.with_commits(refusal), record)
         raise Failed

@@ -207,7 +207,7 @@ class Conversation(Stage):
         position = None
         if refusal.position is not None and refusal is statement.admission.refusal:
             position = statement.offset + reports.characters(statement.sql, refusal.position) + 1
-        self._downstream.refuse(refusal, execution.record, position)
+        self._downstream.refuse(self._batch.with_commits(refusal), execution.record, position)
 
     def _refused_execution(self, statement: Statement, refusal: Refusal) -> Execution:
         execution = Execution.never_ran(statement, self._clock(), self._transaction.number)

@@ -10,6 +10,7 @@ from sqlgate.store.store import Store
 from sqlgate.trust.request_rows import AskedRows
 
 MAX_PENDING: Final = 100
+SEND_AGAIN: Final = "Nothing was changed. Tell the user; once a person approves it, send the same again."
 
 
 class Asked(Protocol):
@@ -25,8 +26,7 @@ class Asked(Protocol):
 class Held(Refusal):
     def __init__(self, why: Refusal, request: Grant, *, is_new: bool, remark: str) -> None:
         message = f"held for review as request {request.id}: {why.message}"
-        hint = "Nothing was changed. Tell the user; once a person approves it, send the same again."
-        hint += f" Or: {why.hint}" * bool(why.rule.startswith("migration.") and why.hint)
+        hint = SEND_AGAIN + f" Or: {why.hint}" * bool(why.rule.startswith("migration.") and why.hint)
         super().__init__(why.rule, f"{message}; {remark}" if remark else message, hint, HELD)
         self.request, self.is_new = request, is_new
 
