@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sqlgate.admission import capture, tables
+from sqlgate.admission import capture, cascades, tables
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.pins import Pins
 from sqlgate.admission.type_changes import keeps_values
@@ -93,6 +93,10 @@ class SchemaJudge:
         for use in change.objects if change.statement == "DropStmt" else ():
             within = self._catalog.relations_in(use.name.name, None) if use.kind == "schema" else ()
             change.losses += [Loss(Name(table.schema, table.name), "delete") for table in within if table.kind == "r"]
+        if self.is_migration and change.statement == "DropStmt" and change.node["behavior"] == "DROP_CASCADE":
+            for table, loss in cascades.losses(self._permissions, self._path, change):
+                self.alters.add(table.oid)
+                change.losses.append(loss)
         self.destroys = dict.fromkeys(found for loss in change.losses for found in self._destroyed(loss))
 
     def _check_losses(self, change: SchemaChange, constants: Constants) -> None:

@@ -194,9 +194,13 @@ class Catalog:
             kind = self.types[kind.base]
         return kind
 
+    def relations_of_type(self, oid: int) -> Sequence[Relation]:
+        """The one whose row type this is, if any."""
+        return self._look_up("relation of type", oid)
+
     def is_missing_row_type(self, oid: int) -> bool:
         """Whether a relation is left whose row type, with this OID, has gone."""
-        return oid not in self.types and bool(self._look_up("relation of type", oid))
+        return oid not in self.types and bool(self.relations_of_type(oid))
 
     def types_within(self, oids: Iterable[int]) -> set[int]:
         """These types, and all that their values can yield: base types, fields, elements and arrays."""
@@ -206,7 +210,7 @@ class Catalog:
             if (kind := self.types.get(todo.pop())) and kind.oid not in found:
                 found.add(kind.oid)
                 todo += [kind.base, kind.array, *self._look_up("element of array", kind.oid)]
-                todo += [column.type for row in self._look_up("relation of type", kind.oid) for column in row.columns]
+                todo += [column.type for row in self.relations_of_type(kind.oid) for column in row.columns]
         return found
 
     def overloads(self, name: Name, path: SearchPath) -> list[Function]:
@@ -293,6 +297,17 @@ class Catalog:
     def run_on_write(self, oid: int) -> list[int]:
         """The functions behind a table's or a domain's defaults and constraints."""
         return [function for function, _ in self._look_up("runs_on_write", oid)]
+
+    def run_on_analyze(self, oid: int) -> list[int]:
+        """The functions and types in the expressions of a table's extended statistics."""
+        return [other for other, _ in self._look_up("runs_on_analyze", oid)]
+
+    def needs(self, oid: int) -> Sequence[tuple[int, int]]:
+        """The types and functions without which it is dropped, each with 0 or with the generated column that is.
+
+        A partitioned table is listed itself, with each column of its key.
+        """
+        return self._look_up("needs", oid)
 
     def deferring(self, oid: int) -> Sequence[tuple[int, int]]:
         """The function and the flags of each of a table's deferrable triggers."""

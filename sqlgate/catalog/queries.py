@@ -148,6 +148,12 @@ _PARTS: Final = f"""
 # What may stand before a bracket in a trigger that writes nothing.
 _PLAIN_CALLS: Final = "now|clock_timestamp|coalesce|lower|upper|if|elsif|and|or|not|in|row|from"
 
+# The types and functions that an object depends on. An operator stands for its function.
+_DEPENDENCIES: Final = f"""(SELECT classid, objid, objsubid, refclassid, coalesce(oprcode::oid, refobjid) AS needed
+    FROM pg_depend LEFT JOIN pg_operator o ON refclassid = 'pg_operator'::regclass AND o.oid = refobjid
+    WHERE refobjid {_USER} AND deptype = 'n'
+        AND refclassid IN ('pg_type'::regclass, 'pg_proc'::regclass, 'pg_operator'::regclass)) AS dependencies"""
+
 # A link is read again when the object in its second column changes. It may depend only on what `watch` ties to that.
 _LINKS: Final = f"""
     SELECT 'parent', inhrelid, inhparent, 0 FROM pg_inherits
@@ -193,6 +199,18 @@ _LINKS: Final = f"""
             UNION ALL SELECT tableoid, oid, contypid FROM pg_constraint WHERE contypid {_USER}
             UNION ALL SELECT tableoid, oid, oid FROM pg_type WHERE typdefaultbin IS NOT NULL) AS c (class, id, owner)
         JOIN pg_depend ON classid = class AND objid = id WHERE refclassid = 'pg_proc'::regclass AND refobjid {_USER}
+    UNION ALL SELECT DISTINCT 'runs_on_analyze', stxrelid, needed, 0 FROM pg_statistic_ext s
+        JOIN {_DEPENDENCIES} ON classid = 'pg_statistic_ext'::regclass AND objid = s.oid
+    UNION ALL SELECT DISTINCT 'needs', objid, needed, objsubid FROM {_DEPENDENCIES}
+        WHERE classid IN ('pg_class'::regclass, 'pg_type'::regclass, 'pg_proc'::regclass)
+            AND (objsubid = 0 OR refclassid <> 'pg_type'::regclass)
+    UNION ALL SELECT DISTINCT 'needs', adrelid, needed, adnum FROM pg_attrdef a
+        JOIN pg_attribute ON attrelid = adrelid AND attnum = adnum AND attgenerated <> ''
+        JOIN {_DEPENDENCIES} ON classid = 'pg_attrdef'::regclass AND objid = a.oid
+    UNION ALL SELECT 'needs', partrelid, partrelid, number FROM pg_partitioned_table,
+        unnest(partattrs::int2[]) AS number WHERE number > 0
+    UNION ALL SELECT 'in extension ' || extname, objid, objid, 0 FROM pg_depend JOIN pg_extension x ON x.oid = refobjid
+        WHERE classid = 'pg_type'::regclass AND refclassid = 'pg_extension'::regclass AND deptype = 'e'
     UNION ALL SELECT 'may_write', tgrelid, tgrelid, 0 FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid
         WHERE NOT tgisinternal
           AND (prosrc !~* '\\mbegin\\M'

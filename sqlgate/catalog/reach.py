@@ -9,7 +9,7 @@ from sqlgate.catalog.routines import Routine
 Use = tuple[Relation, str]
 """A relation with an operation on it."""
 _TABLES: Final = "rpvmf"
-_WRITING_WORDS: Final = frozenset({"insert", "update", "delete", "merge", "truncate"})
+WRITING_WORDS: Final = frozenset({"insert", "update", "delete", "merge", "truncate"})
 
 
 class Reach:
@@ -59,7 +59,7 @@ class Reach:
                 seen.add(routine.oid)
                 bound = self._catalog.bound_to(routine.oid)
                 # A body that is stored parsed has no words to go by.
-                if routine.is_dynamic or bound or not _WRITING_WORDS.isdisjoint(routine.bare):
+                if routine.is_dynamic or bound or not WRITING_WORDS.isdisjoint(routine.bare):
                     return True
                 todo += [each for each in self._find([*routine.bare, *routine.qualified]) if isinstance(each, Routine)]
         return not seen

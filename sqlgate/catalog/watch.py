@@ -31,6 +31,7 @@ _COUNTED: Final = (
     ("ev_class", "pg_rewrite"),
     ("polrelid", "pg_policy"),
     ("inhrelid", "pg_inherits"),
+    ("stxrelid", "pg_statistic_ext"),
     ("objoid", f"pg_description WHERE objoid {_USER}"),
     ("objid", "pg_depend WHERE refclassid = 'pg_extension'::regclass AND deptype = 'e'"),
 )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from sqlgate.admission.calls import Calls
-from sqlgate.admission.migrations import blocking, objects, privacy, side_doors
+from sqlgate.admission.migrations import blocking, maintenance, objects, privacy, side_doors
 from sqlgate.admission.migrations.model import ACCESS_EXCLUSIVE, SHARE, SHARE_ROW_EXCLUSIVE, Concern, Migration
 from sqlgate.admission.migrations.rows import concerns_of_rows
 from sqlgate.admission.privacy.guard import unsafe
@@ -89,6 +89,8 @@ class _Sorter:
         elif change.stores_query:
             privacy.check_view(self._permissions, change, calls.facts, calls.relations)
         self._check_family()
+        if change.outside_transaction and change.statement != "DropStmt":
+            maintenance.check(calls, self._named)
         concerns += objects.concerns_of(calls, self._policy, change)
         concerns += self._of_references()
         concerns += side_doors.of_names(self._permissions, self._policy, change, self._created)
@@ -145,7 +147,7 @@ class _Sorter:
 
     def _of_privacy(self, relation: Relation) -> Iterator[Concern]:
         guard = privacy.guard_on(self._permissions, relation)
-        if guard and privacy.tests_hidden_values(guard, self._change, self._calls.facts.mentions):
+        if guard and privacy.tests_hidden_values(guard, relation, self._change, self._calls.facts.mentions):
             yield Concern("code", f"test values of {relation.full_name} that are hidden from you")
         yield from side_doors.of_row_security(self._permissions, self._change, relation)
 
@@ -267,6 +269,9 @@ class _Sorter:
             goes_to_table = relation.kind in "iI" and change.statement in ("DropStmt", "ReindexStmt")
             table = self._permissions.owner(relation) if goes_to_table else relation
             if table and table.kind in "rpvm" and not table.temporary:
+                locks[table.oid] = mode
+        for loss in change.losses if change.statement == "DropStmt" else ():
+            if loss.columns and (table := self._catalog.relation(loss.relation)) and not table.temporary:
                 locks[table.oid] = mode
         if change.statement == "DropStmt" and self._node["removeType"] == "OBJECT_TABLE":
             # Each end of a foreign key has triggers, which go with it.

@@ -63,12 +63,14 @@ def check_reference(permissions: Permissions, change: SchemaChange, table: Relat
         raise unsafe(f"a foreign key to {table.full_name}, which has a row filter or a masked key,", _ASK)
 
 
-def tests_hidden_values(guard: Guard, change: SchemaChange, mentions: list[Mention]) -> bool:
+def tests_hidden_values(guard: Guard, changed: Relation, change: SchemaChange, mentions: list[Mention]) -> bool:
     """Whether its success could tell something of them. Raises if it could tell them outright."""
     table, hidden = guard.relation, guard.masks.keys()
     # Under a new name, a column would shed a mask that it has by a glob.
     renames_hidden = change.statement == "RenameStmt" and change.node.get("subname") in hidden
-    if change.moves or change.attaches or change.parents or change.replaces or renames_hidden:
+    # An index or a sequence goes by its table's rules, under any name.
+    moves_rows = (change.moves or change.attaches) and changed.kind not in "iIS"
+    if moves_rows or change.parents or change.replaces or renames_hidden:
         raise unsafe(f"this schema change to {table.full_name}", _ASK)
     is_filtered = bool(guard.conditions or guard.fenced)
     # What is not one of its open columns may be the whole row, as in `t` or `t.to_json`.
