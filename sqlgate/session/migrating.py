@@ -46,7 +46,11 @@ class Migrator(Stage):
         admission, migration = query.admission, query.admission.effects.migration
         # What may run is measured first, and waits at its commit.
         is_lone = migration and not all(each.may_run for each in migration.concerns)
-        if self._transaction.state is not IDLE or not (admission.statements or is_lone):
+        if (
+            self._transaction.state is not IDLE
+            or self._context.settings.dry_run
+            or not (admission.statements or is_lone)
+        ):
             return
         await RefreshCatalog()
         await self._refresher.refresh()
@@ -79,6 +83,7 @@ class Migrator(Stage):
         """True if the statement has been dealt with. False if it is to be sent."""
         admission, effects, block = permit.statement.admission, permit.effects, self._transaction.block
         steps = block.migration if block else None
+        self._holds.note_setting(admission)
         if self._transaction.has_failed or admission.kind in GO_ON:
             return False
         if block and steps and steps.is_stopped:

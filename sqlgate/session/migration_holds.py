@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, Final, NamedTuple
 
+from msgspec.structs import replace
+
 from sqlgate.admission.authorize import too_risky
 from sqlgate.admission.judge import LARGE, Judge
 from sqlgate.admission.migrations.foresight import Foresight
@@ -11,9 +13,10 @@ from sqlgate.admission.migrations.model import LOCK_MODES, Concern, Made, Migrat
 from sqlgate.admission.migrations.weighing import Scales
 from sqlgate.admission.permit import Statement
 from sqlgate.admission.risk import NO_RISK
+from sqlgate.admission.settings import DRY_RUN, boolean
 from sqlgate.admission.verdict import Admission, Effects
 from sqlgate.errors import HELD, Refusal
-from sqlgate.integrity.delta import Delta
+from sqlgate.integrity.delta import Delta, Table
 from sqlgate.integrity.migrations.steps import Step, Steps, added
 from sqlgate.integrity.verdicts import rolled_back, usage
 from sqlgate.policy.migrations import Migrations
@@ -23,6 +26,7 @@ from sqlgate.session.capturing import Capturer
 from sqlgate.session.commands import AskWitness, GiveWay
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.sql.facts import Kind
+from sqlgate.sql.grammar import tokens_if_any
 from sqlgate.sql.shape import without_comments
 from sqlgate.trust import migration_words
 from sqlgate.trust.migration_grants import Approvals, MigrationRequest, Part, Use, decided_just_now, key_of, key_of_step
@@ -45,10 +49,15 @@ class Later(NamedTuple):
     admission: Admission | None
     """None if it is too long to judge twice, or cannot be judged yet."""
     made: Made
+    follows_commit: bool
+
+    @property
+    def effects(self) -> Effects:
+        return self.admission.effects if self.admission else Effects()
 
     @property
     def migration(self) -> Migration:
-        return (self.admission and self.admission.effects.migration) or Migration()
+        return self.effects.migration or Migration()
 
     @property
     def key(self) -> str:
@@ -56,7 +65,7 @@ class Later(NamedTuple):
 
     @property
     def part(self) -> Part:
-        return Part.unrun(self.key, self.sql, self.judge, self.admission.effects if self.admission else Effects())
+        return Part.unrun(self.key, self.sql, self.judge, self.effects)
 
     @property
     def may_need_person(self) -> bool:
@@ -66,6 +75,19 @@ class Later(NamedTuple):
             return admission is None or bool(admission.refusal and admission.refusal.is_mistake)
         return bool(migration.concerns or migration.changes_schema)
 
+    @property
+    def may_start_dry_run(self) -> bool:
+        if self.admission is None or DRY_RUN not in self.admission.setting_names:
+            return False
+        return not any(each.name == DRY_RUN and not boolean(each.value) for each in self.admission.settings)
+
+
+class _Ahead(NamedTuple):
+    unapproved: list[Later]
+    concerns: list[Concern]
+    effects: list[Effects | None]
+    """Of each statement that has not been reached. None if it cannot be judged yet."""
+
 
 class MigrationHolds(Stage):
     def __init__(self, parts: Parts) -> None:
@@ -73,6 +95,8 @@ class MigrationHolds(Stage):
         self._capturer, self._grants = Capturer(parts), self._host.grants(self._journal.agent).migrations
         self._new_tables: dict[int, float] = {}
         """Those that this connection has made, and when."""
+        self._lasting_path: dict[int, str] = {}
+        """By its number, the search path that the transaction will leave, if SET LOCAL has hidden that."""
 
     @property
     def policy(self) -> Migrations:
@@ -87,6 +111,16 @@ class MigrationHolds(Stage):
 
     async def _ask(self, sql: str) -> Rows | None:
         return await (self._capturer.query(sql, ()) if self._transaction.block else AskWitness(sql, ()))
+
+    def note_setting(self, admission: Admission) -> None:
+        """Before it runs."""
+        if "search_path" in admission.setting_names and admission.effects.changes_settings:
+            is_local = admission.effects.sets_locally
+            self._lasting_path = {self._transaction.number: self._path_after_commit()} if is_local else {}
+
+    def _path_after_commit(self) -> str:
+        path = self._context.judge.search_path
+        return self._lasting_path.get(self._transaction.number, path) if self._transaction.block else path
 
     def approvals(self) -> Approvals:
         return self._grants.approvals(self._context.agent.review, self._context.identity or {})
@@ -172,58 +206,83 @@ class MigrationHolds(Stage):
                     ask_for(step, f"{operation} more rows than its thresholds allow")
         return found
 
-    async def foresee(self, *, until_commit: bool = False) -> AsyncIterator[Later]:
+    async def foresee(self, *, until_commit: bool = False, with_current: bool = False) -> AsyncIterator[Later]:
         """The rest of the script, as far as it can be judged now."""
-        context, block = self._context, self._transaction.block
-        made = block.migration.made if block and block.migration else set()
-        foresight = Foresight(context.judge, context.judge.search_path, made)
-        current = [self._batch.statement] if self._batch.statement and not self._has_run_current() else []
-        for statement in current:
-            foresight.follow(statement.sql, statement.admission)
-        for sql in self._batch.rest_of_script[:_MAX_FORESEEN]:
+        block, current = self._transaction.block, self._batch.statement
+        steps = block.migration if block and block.migration else Steps()
+        foresight = Foresight(self._context.judge, self._path_after_commit(), steps.made)
+        unrun, rest = [step.statement.sql for step in steps.all if step.is_put_off], self._batch.rest_of_script
+        last = steps.all[-1] if steps.all else None
+        is_step = last and (last.statement is current if last.is_measured else current and unrun[-1:] == [current.sql])
+        if current and not is_step:
+            # An approval binds the values of parameters, and a statement that is stopped has been given none.
+            if with_current and not _has_parameters(current.sql):
+                rest.insert(0, current.sql)
+            else:
+                unrun.append(current.sql)
+        for index, sql in enumerate((*unrun, *rest[:_MAX_FORESEEN])):
             judge = foresight.judge
             admission = foresight.admit(sql) if len(sql) <= LARGE else None
-            if until_commit and admission and admission.kind is Kind.COMMIT:
-                return
-            yield Later(sql, judge, admission, foresight.made)
+            if index >= len(unrun):
+                if until_commit and admission and admission.kind is Kind.COMMIT:
+                    return
+                yield Later(sql, judge, admission, foresight.made, foresight.has_ended_transaction)
             if admission:
                 foresight.follow(sql, admission)
             await GiveWay()
 
-    def _has_run_current(self) -> bool:
-        block = self._transaction.block
-        last = block.migration.all[-1] if block and block.migration and block.migration.all else None
-        return bool(last and last.statement is self._batch.statement and last.is_measured and not last.is_put_off)
-
     async def hold(self, steps: Steps, approvals: Approvals) -> Refusal:
-        """Before the commit, for what may not run or go on unapproved."""
+        """Before the commit, for what may not run or go on unapproved. The current statement has not run."""
         asked = [step for step in steps.all if step.needs_person and (step.is_put_off or not approvals.take(step))]
-        return await self.request(steps, asked, approvals) or decided_just_now()
+        return await self.request(steps, asked, approvals, with_current=True) or decided_just_now()
 
-    async def request(self, steps: Steps, asked: list[Step], approvals: Approvals) -> Refusal | None:
-        """One request for these steps and the rest of their script. None if none of that needs a person."""
-        later, concerns, seen = list[Later](), list[Concern](), Counter[str]()
-        async for each in self.foresee():
+    async def _look_ahead(self, approvals: Approvals, *, with_current: bool) -> _Ahead:
+        seen, batch = Counter[str](), self._batch
+        later, concerns, effects = ahead = _Ahead([], [], [])
+        async for each in self.foresee(with_current=with_current):
+            if each.may_start_dry_run:
+                return _Ahead([], [], [])
+            effects.append(each.admission.effects if each.admission and not each.admission.refusal else None)
             if each.may_need_person:
                 seen[each.key] += 1
                 if seen[each.key] > approvals.count(each.key):
                     later.append(each)
-                    concerns += await self.scales(each.made, each.judge).standing(each.migration.concerns)
+                    scales = self.scales(each.made, each.judge)
+                    concerns += await scales.standing(each.migration.concerns)
+                    # Once its rows could be counted, a hold would leave the migration half applied.
+                    if each.follows_commit and not batch.has_committed and batch.script_changes_schema:
+                        concerns += await scales.unbounded(each.migration.concerns)
+        return ahead
+
+    async def request(
+        self, steps: Steps, asked: list[Step], approvals: Approvals, *, with_current: bool = False
+    ) -> Refusal | None:
+        """One request for these steps and the rest of their script. None if none of that needs a person."""
+        later, concerns, ahead = await self._look_ahead(approvals, with_current=with_current)
         if not (told := migration_words.concerns_of(asked) + concerns):
             return None
         context, why = self._context, migration_words.why_held(told)
         if context.settings.dry_run:
             return Refusal(why.rule, f"a dry run cannot go on without a person, as {why.message}", why.hint, HELD)
-        lines = [line for step in steps.all for line in migration_words.step_lines(step, self.policy.large_table)]
-        lines += [*migration_words.concern_lines(concerns), *await self._lock_lines(steps, later)]
+        ahead += [step.effects for step in asked if step.is_put_off]
+        pairs = [*((Part.of(step), step.effects) for step in asked), *((each.part, each.effects) for each in later)]
+        parts = [await self._with_loss(part, effects, ahead) for part, effects in pairs]
+        most = self.policy.large_table
+        lines = [line for step in steps.all for line in migration_words.step_lines(step, most)]
+        lines += migration_words.concern_lines(concerns)
+        for part in (part for part in parts if part.losses is None):
+            lines += migration_words.data_lines(part.lost or {}, most, "up to ")
+        lines += await self._lock_lines(steps, later)
         unrun = len(later) + sum(step.is_put_off for step in asked)
         lines += [("not run", f"the last {unrun} of its statements, so what they reach is not measured")] * bool(unrun)
         if any(each.kind == "code" for each in told):  # the agent chooses it, and with it what the code's names mean
             lines.append(("search path", context.judge.search_path))
         needed = {*steps.all[:_MAX_CONTEXT], *asked}
         shown = [step for step in steps.all if step in needed]
+        free = (step for step in shown if step not in asked and not step.is_approved)
+        lines += migration_words.unbound_lines(_text(step.statement.sql) for step in free)
         request = MigrationRequest(
-            [*map(Part.of, asked), *(each.part for each in later)],
+            parts,
             [*map(_shown, shown), *({"sql": _text(each.sql), "parameters": []} for each in later)],
             len(steps.all) + len(later),
             list(dict.fromkeys(lines)),
@@ -235,6 +294,22 @@ class MigrationHolds(Stage):
         why = why.noting(_PRISMA) if context.catalog.named("_prisma_migrations") else why
         return self._grants.ask(request, rows, why, context.agent.review, about)
 
+    async def _with_loss(self, part: Part, effects: Effects, unrun: Sequence[Effects | None]) -> Part:
+        """If it has not run, it may destroy the rows that its tables have now, unless the script may add more."""
+        if part.losses is not None or not effects.destroys or any(map(_may_write_anywhere, unrun)):
+            return part
+        catalog, lost = self._context.catalog, dict[str, Counter[str]]()
+        written = (catalog.relations.get(oid) for each in unrun if each for oid, op in each.writes if op == "insert")
+        unknown = {Table.of(table, catalog).shown_as for table in written if table}
+        for each in effects.destroys:
+            if each.operation != "insert" and (table := catalog.relations.get(each.oid)):
+                name, size = Table.of(table, catalog).shown_as, await self.scales(set()).size(table)
+                if size and not size.precision:
+                    lost.setdefault(name, Counter())[each.operation] += size.rows
+                else:
+                    unknown.add(name)
+        return replace(part, lost={name: dict(counts) for name, counts in lost.items() if name not in unknown})
+
     async def _lock_lines(self, steps: Steps, later: Sequence[Later]) -> list[tuple[str, str]]:
         """The locks that the transaction holds, and those that its other statements would take."""
         held = await self._ask(_LOCKS) if self._transaction.block else None
@@ -243,14 +318,23 @@ class MigrationHolds(Stage):
         locks += [lock for each in later for lock in each.migration.locks]
         ordered = sorted((lock for lock in locks if lock[1] in LOCK_MODES), key=lambda lock: LOCK_MODES.index(lock[1]))
         scales, lines = self.scales(steps.made), []
+        emptied = {name for step in steps.all for name, lost in step.lost_rows.items() if "delete" in lost}
         for oid, mode in sorted(dict(ordered).items())[:_MAX_LOCKS_SHOWN]:
             table = self._host.catalog.relations.get(oid)
             if table and table.kind in "rpm":
                 now = self._context.catalog.relations.get(oid)
-                size = await scales.size(now) if now else None
+                size = await scales.size(now) if now and table.full_name not in emptied else None  # `data` tells it
                 stops = "reads and writes" if mode == LOCK_MODES[-1] else "writes"
                 lines.append(("lock", f"{mode} on {table.full_name}{f' ({size})' * bool(size)}, which stops {stops}"))
         return lines
+
+
+def _may_write_anywhere(effects: Effects | None) -> bool:
+    return effects is None or effects.calls_listed or bool(effects.migration and effects.migration.runs_code)
+
+
+def _has_parameters(sql: bytes) -> bool:
+    return any(token.name == "PARAM" for token in tokens_if_any(sql))
 
 
 def _ends_in_bookkeeping(steps: Steps) -> bool:

@@ -1,6 +1,7 @@
 """Approvals of migrations. Each is a list of *parts*: statements that may commit once, in any transaction."""
 
 import hashlib
+import math
 import re
 import time
 from collections import defaultdict
@@ -43,6 +44,8 @@ class Part(Struct, frozen=True, omit_defaults=True):
     after it had put another table behind a view, a parent or a foreign key."""
     names: list[str] = []
     """What its names meant. A temporary table may have stood in front of the real one."""
+    lost: Allowance | None = None
+    """The rows that it was shown to destroy. If it has not run, only for the tables that could be counted."""
 
     @classmethod
     def unrun(cls, key: str, sql: bytes, judge: Judge, effects: Effects) -> "Part":
@@ -59,7 +62,13 @@ class Part(Struct, frozen=True, omit_defaults=True):
     def of(cls, step: Step) -> "Part":
         if step.is_put_off or not step.is_measured:
             return cls.unrun(key_of_step(step), step.statement.sql, step.statement.stamp.judge, step.effects)
-        return cls(key_of_step(step), step.losses, Delta(step.rows).by_name, names=list(step.effects.tables))
+        return cls(
+            key_of_step(step),
+            step.losses,
+            Delta(step.rows).by_name,
+            names=list(step.effects.tables),
+            lost=step.lost_rows,
+        )
 
     def means(self, step: Step) -> bool:
         bare, statement = {name.partition(".")[2] for name in self.names}, step.statement
@@ -67,7 +76,15 @@ class Part(Struct, frozen=True, omit_defaults=True):
         now = _names_in(statement.sql, statement.stamp.judge, step.effects) if is_code else step.effects.tables
         return all(name in self.names or name.partition(".")[2] not in bare for name in now)
 
+    def allows_loss(self, lost: Allowance | None) -> bool:
+        shown = self.lost or {}
+        most = {table: {op: math.ceil(n * _GROWTH) for op, n in ops.items()} for table, ops in shown.items()}
+        has_run = self.losses is not None
+        return covers(most, {table: ops for table, ops in (lost or {}).items() if has_run or table in shown})
+
     def covers(self, step: Step) -> bool:
+        if not self.allows_loss(step.lost_rows if step.needs_person else {}):
+            return False
         if self.losses is None or self.rows is None:
             harm = step.unnamed_harm
             if step.migration.runs_code:  # it may find its tables by itself, but not by way of a name that it spells
@@ -115,6 +132,10 @@ def decided_just_now() -> Refusal:
     return Refusal("review.spent", "its request has been decided just now", "Send it again.", HELD)
 
 
+def _parts_of(grant: Grant) -> list[Part]:
+    return msgspec.convert(grant.about["migration"]["parts"], list[Part])
+
+
 class Use(NamedTuple):
     grant: str
     part: int
@@ -127,10 +148,7 @@ class Approvals:
     def __init__(self, grants: Iterable[Grant]) -> None:
         self._parts = defaultdict[str, list[tuple[Part, Use]]](list)
         for grant in grants:
-            parts, spent = (
-                msgspec.convert(grant.about["migration"]["parts"], list[Part]),
-                grant.about.get("spent_parts"),
-            )
+            parts, spent = _parts_of(grant), grant.about.get("spent_parts")
             for index, part in enumerate(parts):
                 if index not in (spent or ()):
                     self._parts[part.key].append((part, Use(grant.id, index, len(parts))))
@@ -169,6 +187,20 @@ class MigrationRequest:
     def fingerprints(self) -> Sequence[str]:
         return (self.fingerprint,)
 
+    def why_outdates(self, earlier: Grant) -> str:
+        """A request for the same parts. One that awaits its reviewer must also show what is true now."""
+        pairs = list(zip(_parts_of(earlier), self.parts, strict=True))
+        if "spent_parts" in earlier.about:
+            return "its earlier approval has been used in part"
+        if not all(old.allows_loss(new.lost) for old, new in pairs):
+            return "it would destroy more rows than when it was last held"
+        is_same = (
+            all(new.allows_loss(old.lost) for old, new in pairs)
+            and earlier.about["statement_count"] == self.statement_count
+            and _schema_lines(earlier.about["migration"]["lines"]) == _schema_lines(self.lines)
+        )
+        return "it has changed since it was last held" * (earlier.status == "pending" and not is_same)
+
     def about(self) -> dict[str, Any]:
         reach = ", ".join(sorted({name for part in self.parts for name in part.reach}))
         lines = [*self.lines, *[("may reach", f"{reach}, by a cascade, a trigger, a view or a parent")] * bool(reach)]
@@ -180,6 +212,10 @@ class MigrationRequest:
             "risk_factors": self.risk.factors,
             "migration": migration,
         } | ({"claims": self.claims} if self.claims else {})
+
+
+def _schema_lines(lines: Iterable[Sequence[str]]) -> list[str]:
+    return [text for label, text in lines if label == "schema"]
 
 
 class MigrationGrants:
@@ -209,11 +245,10 @@ class MigrationGrants:
         """What to tell the agent. No approval covers these parts, so a standing one has fallen short."""
         about = {"critical": True, "needs_totp": review.totp, **about}
         try:
-            for is_again in (False, True):
-                standing = approval_for(self._store, self._agent, request, rows, why, about, review.expires, None)
-                if standing and not is_again and "spent_parts" in standing.about:
-                    self._store.grants.supersede(standing.id)
-                elif standing:
+            for _ in range(2):  # another connection may be asking too
+                if approval_for(
+                    self._store, self._agent, request, rows, why, about, review.expires, None, request.why_outdates
+                ):
                     break
         except Held as held:
             if held.is_new:

@@ -1,13 +1,16 @@
 """A held migration in words: why, for the agent, and all that it does, for the reviewer."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from textwrap import shorten
 from typing import Final
 
 from sqlgate.admission.migrations.model import Concern
 from sqlgate.errors import HELD, Refusal
 from sqlgate.integrity.migrations.steps import Step
+from sqlgate.store.grants import Allowance
 
 _MAX_TOLD: Final = 4
+_MAX_QUOTED: Final = 70  # characters
 _KINDS: Final = ("code", "destructive", "blocking")
 _BY_CASCADE: Final = Concern("destructive", "drop or rename objects that it does not name")
 
@@ -39,8 +42,18 @@ def step_lines(step: Step, most_counted: int) -> Iterator[tuple[str, str]]:
     if is_told:  # a diff does not say that a new type loses values
         yield from concern_lines(each for each in step.concerns if each.may_run and each.words.startswith("change"))
     yield from (("destructive" if words in step.losses else "schema", words) for words in step.changes)
-    for table, counts in step.free_rows.items() if step.needs_person and step.effects.destroys else ():
-        for rows, fate in ((counts.delete, "are lost"), (counts.update, "lose a value")):
-            if rows:
-                amount = f"over {most_counted:,}" if rows > most_counted else f"{rows:,}"
-                yield "data", f"{amount} rows of {table.shown_as} {fate}"
+    yield from data_lines(step.lost_rows if step.needs_person else {}, most_counted)
+
+
+def data_lines(lost: Allowance, most_counted: int, bound: str = "") -> Iterator[tuple[str, str]]:
+    for table, counts in lost.items():
+        for operation, fate in (("delete", "are lost"), ("update", "lose a value")):
+            if rows := counts.get(operation):
+                amount = f"over {most_counted:,}" if rows > most_counted else f"{bound}{rows:,}"
+                yield "data", f"{amount} rows of {table} {fate}"
+
+
+def unbound_lines(statements: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """For those that are shown and need no approval. A reviewer might take one, such as a copy, for a condition."""
+    for sql in statements:
+        yield "not bound", f"the agent may leave out or change: {shorten(sql[:1000], _MAX_QUOTED, placeholder=' ...')}"

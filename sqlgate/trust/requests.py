@@ -1,7 +1,7 @@
 """Holding a change for a person, and finding their answer when the agent tries again."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final, Protocol
 
 from sqlgate.errors import HELD, OVER_LIMIT, Refusal
@@ -44,6 +44,7 @@ def approval_for(
     about: dict[str, Any],
     lasts: float,
     rows: AskedRows | None,
+    why_outdated: Callable[[Grant], str] = lambda request: "",
 ) -> Grant | None:
     """An unspent approval of exactly this. Otherwise raises, after asking for one if nobody has.
 
@@ -53,6 +54,8 @@ def approval_for(
     # Comparing and sealing many rows takes too long to do under the lock.
     request = grants.standing(agent, fingerprints, now)
     remark = _why_outdated(store, request, delta, about["needs_totp"], rows) if request else ""
+    if request and request.status != "rejected":
+        remark = remark or why_outdated(request)
     if is_new := request is None or bool(remark):
         about = about | proposal.about() | {"rule": why.rule, "why": why.message, "again": remark}
         about, sealed = (about | rows.about(), rows.sealed(store)) if rows else (about, None)

@@ -138,7 +138,7 @@ def test_an_approval_covers_what_was_shown_though_the_table_grows(site):
     site.approve(request)
     site.owner.execute("CREATE VIEW dear AS SELECT price FROM plans")
     assert "destructive: drop view dear" in site.lines(site.held(sql))
-    site.owner.execute("DROP VIEW dear; INSERT INTO plans (price) SELECT price FROM plans")
+    site.owner.execute("DROP VIEW dear; INSERT INTO plans (price) SELECT price FROM plans LIMIT 30")
     site.agent.execute(sql)
     assert site.columns("plans") == ["id", "seats"]
 

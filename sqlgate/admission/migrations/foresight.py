@@ -4,14 +4,16 @@ The sketch has names, columns and types, and no more. It serves `check`, and tel
 script will need. No statement ever runs on its word.
 """
 
-from collections.abc import Callable, Iterable
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from typing import Any, Final
 
 from msgspec.structs import replace
 
 from sqlgate.admission.judge import Judge
-from sqlgate.admission.migrations.model import Made
+from sqlgate.admission.migrations.kinds import is_disposable
+from sqlgate.admission.migrations.model import Concern, Made, Migration
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.verdict import Admission
 from sqlgate.catalog.document import NO_ENTRY, REST, Entry
@@ -26,6 +28,7 @@ from sqlgate.sql.source import nodes
 _FIRST_OID: Final = (1 << 32) - (1 << 20)  # a real one is seldom as high
 _TEXT: Final = 25
 _SERIALS: Final = {"serial": "int4", "serial4": "int4", "bigserial": "int8", "serial8": "int8", "smallserial": "int2"}
+_ADD_PARTS: Final = ("CreateStmt", "AlterTableStmt", "IndexStmt", "CreatePolicyStmt")
 _RELATIONS: Final = ("OBJECT_TABLE", "OBJECT_VIEW", "OBJECT_MATVIEW", "OBJECT_INDEX", "OBJECT_SEQUENCE")
 
 
@@ -45,6 +48,13 @@ def path_after(tree: Node, path: str, default: str) -> str:
 class Foresight:
     def __init__(self, judge: Judge, default_path: str, made: Made | None = None) -> None:
         self.judge, self._default_path = judge, default_path
+        self._lasting_path = default_path
+        """The search path without what SET LOCAL has done to it."""
+        self.has_ended_transaction = False
+        self._reshaped: set[int] = set()
+        """The tables that the current transaction has created or altered."""
+        self._incomplete: set[int] = set()
+        """Those of earlier ones. The sketch lacks their constraints, defaults, policies and unnamed indexes."""
         self.made: Made = set(made or ())
         """In the current transaction."""
         self.new_tables: set[int] = set()
@@ -55,9 +65,38 @@ class Foresight:
     def admit(self, sql: bytes) -> Admission | None:
         """None if the sketch lacks what judging it takes."""
         try:
-            return self.judge.admit(sql)
+            admission = self.judge.admit(sql)
         except (LookupError, ValueError):
             return None
+        may_drop = self._incomplete and self.judge.agent.migrations and command_tag(sql).startswith(("ALTER", "DROP"))
+        if not may_drop or (admission.refusal and not admission.refusal.rule.endswith(".unknown")):
+            return admission
+        migration = admission.effects.migration or Migration()
+        concerns = tuple(dict.fromkeys((*migration.concerns, *self._unseen_drops(grammar.parse(sql)[0]["stmt"]))))
+        effects = dataclasses.replace(admission.effects, migration=migration._replace(concerns=concerns))
+        return dataclasses.replace(admission, effects=effects) if concerns else admission
+
+    def _unseen_drops(self, tree: Node) -> Iterator[Concern]:
+        """Gate 1 has no concern about dropping what does not exist, but here it may only be missing from the sketch."""
+        parts, alter, drop = list[tuple[Name, str]](), tree.get("AlterTableStmt", {}), tree.get("DropStmt", {})
+        for command in (item["AlterTableCmd"] for item in alter.get("cmds", ())):
+            if command["subtype"] == "AT_DropConstraint":
+                parts.append((Name.of_relation(alter["relation"]), f"constraint {command['name']}"))
+            elif command["subtype"] == "AT_ColumnDefault" and "def" not in command:
+                parts.append((Name.of_relation(alter["relation"]), f"default of {command['name']}"))
+        for item in drop.get("objects", ()):
+            if drop["removeType"] == "OBJECT_POLICY":
+                *names, policy = strings(item["List"]["items"])
+                parts.append((Name.of(names), f"policy {policy}"))
+            elif drop["removeType"] == "OBJECT_INDEX" and not (drop.get("missing_ok") or self._relation(name_of(item))):
+                yield Concern("destructive", f"drop index {name_of(item)}", may_run=True)
+        for name, part in parts:
+            table = self._relation(name)
+            if table and table.oid in self._incomplete and part not in self._parts_of(table):
+                yield Concern("destructive", f"drop {part} of {table.full_name}", table.oid, part, may_run=True)
+
+    def _parts_of(self, table: Relation) -> dict[str, str]:
+        return self.judge.catalog.entry(table.oid).definitions(table)
 
     def is_in_doubt(self, admission: Admission) -> bool:
         """It was refused for a name that code or an extension may have made."""
@@ -72,15 +111,26 @@ class Foresight:
             return
         tree = grammar.parse(sql)[0]["stmt"]
         ((kind, node),) = tree.items()
-        if (path := path_after(tree, self.judge.search_path, self._default_path)) != self.judge.search_path:
-            self.judge = Judge(self.judge.permissions, path)
+        self._take_path(path_after(tree, self.judge.search_path, self._default_path))
+        if not admission.effects.sets_locally:
+            self._lasting_path = path_after(tree, self._lasting_path, self._default_path)
         if sketch := _SKETCHES.get(kind):
             sketch(self, node)
+        target = node.get("table" if kind == "CreatePolicyStmt" else "relation") if kind in _ADD_PARTS else None
+        table = self._relation(Name.of_relation(target)) if target else None
+        if table and (policy := self.judge.agent.migrations) and not is_disposable(self.judge.catalog, policy, table):
+            self._reshaped.add(table.oid)
         self._is_blind |= kind in ("DoStmt", "CreateExtensionStmt", "CallStmt")
 
     def end_transaction(self) -> None:
         self.new_tables |= {oid for oid in self.made if isinstance(oid, int)}
-        self.made = set()
+        self._incomplete |= self._reshaped
+        self.made, self._reshaped, self.has_ended_transaction = set(), set(), True
+        self._take_path(self._lasting_path)
+
+    def _take_path(self, path: str) -> None:
+        if path != self.judge.search_path:
+            self.judge = Judge(self.judge.permissions, path)
 
     def _put(self, entries: dict[int, Entry], **rest: Any) -> None:
         catalog = self.judge.catalog.changed(entries, rest)

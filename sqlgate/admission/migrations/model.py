@@ -28,6 +28,8 @@ class Concern(NamedTuple):
     backfill: tuple[int, ...] | None = None
     """Set if it goes by the planner's estimate of the rows written: the tables that those come from."""
     advice: str = ""
+    bounds: tuple[tuple[str, int], ...] = ()
+    """Of a backfill: each operation that its text does not bound, with a table whose every row it may take."""
 
 
 class Migration(NamedTuple):

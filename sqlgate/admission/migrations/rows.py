@@ -8,8 +8,10 @@ from sqlgate.admission.calls import Calls
 from sqlgate.admission.migrations.model import Concern
 from sqlgate.catalog.model import TEMP, Relation
 from sqlgate.policy.migrations import Migrations
+from sqlgate.sql.equalities import equalities
 from sqlgate.sql.facts import Call, Kind
 
+_CHANGES: Final = frozenset({"update", "delete"})
 _BATCHES: Final = (
     "To keep locks short and the WAL small, change a range of keys at a time, each in its own transaction."
 )
@@ -48,7 +50,21 @@ def _backfills(calls: Calls, policy: Migrations, created: list[tuple[str, str]])
         read = (each for _, named in calls.relations for each in catalog.reachable(named, "source"))
         sources = tuple(dict.fromkeys(each.oid for each in read if each.kind in "rpm"))
         makes_rows = any(call.name.name == "generate_series" for call in facts.calls)
-        yield Concern("blocking", " and ".join(written), backfill=() if makes_rows else sources, advice=_BATCHES)
+        words, bounds = " and ".join(written), tuple(_bounds(calls))
+        yield Concern("blocking", words, backfill=() if makes_rows else sources, advice=_BATCHES, bounds=bounds)
+
+
+def _bounds(calls: Calls) -> Iterator[tuple[str, int]]:
+    catalog, targets = calls.permissions.catalog, [use for use, _ in calls.relations if use.is_target]
+    inserts = bool(calls.facts.schema_change) or any("insert" in use.operations for use in targets)
+    for use, relation in calls.relations:
+        key = set(catalog.linked_columns("key", relation, relation))
+        if key and key == {each.column for each in equalities(use, key) if each.is_required and not each.array}:
+            continue
+        operations = ["insert"] * inserts
+        if use.is_target:  # an upsert changes no more rows than it is given
+            operations = [] if "onConflictClause" in (use.statement or {}) else sorted(use.operations & _CHANGES)
+        yield from ((op, each.oid) for op in operations for each in catalog.reachable(relation, "source"))
 
 
 def _moves_forward(calls: Calls, call: Call, sequence: Relation) -> str:

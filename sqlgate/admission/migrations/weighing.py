@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Final, Literal, NamedTuple
 
 from sqlgate.admission.migrations.model import Concern, Made
-from sqlgate.admission.permissions import Permissions
+from sqlgate.admission.permissions import Permissions, table_limits
 from sqlgate.catalog.model import Relation
 from sqlgate.policy.migrations import Migrations
 from sqlgate.policy.units import format_size
@@ -13,6 +13,7 @@ from sqlgate.rows.reading import Rows
 from sqlgate.sql.grammar import quote_name
 
 _LARGE_BYTES: Final = 100 << 20  # so that a table of few but wide rows counts as large too
+_APART: Final = "Send each transaction as a query of its own, so that its rows are counted."
 _SIZE: Final = """
     SELECT coalesce(sum(greatest(reltuples, 0)::int8), 0)::text, coalesce(sum(pg_table_size(oid)), 0)::text
     FROM pg_class WHERE oid = ANY ('{{{}}}'::oid[]) AND relkind <> 'p'"""
@@ -57,6 +58,17 @@ class Scales:
             else:
                 found.append(concern)
         return found
+
+    async def unbounded(self, concerns: Iterable[Concern]) -> list[Concern]:
+        """For a write that cannot be tried: its backfill, if its tables have more rows than could pass unapproved."""
+        for concern in concerns:
+            for operation, oid in concern.bounds:
+                size = await self.size(table := self.permissions.catalog.relations[oid])
+                limits = table_limits(self.permissions.agent.thresholds, operation, [(table.schema, table.name)])
+                if self.is_large(size) or any(size and size.rows > limit.amount for limit in limits):
+                    words = f"{concern.words} (if it matches that many) after the script's first COMMIT"
+                    return [concern._replace(words=words, advice=_APART)]
+        return []
 
     async def size(self, table: Relation) -> Size | None:
         """With its partitions. Statistics can be missing or old, so a table that seems small is counted."""

@@ -74,6 +74,13 @@ class Step:
         names = {".".join(table.lineage[0]) for table in changed if not is_scratch(agent, table.lineage)}
         return (names | self.harmed) - {*self.effects.tables}
 
+    @property
+    def lost_rows(self) -> dict[str, dict[str, int]]:
+        """By table: those that its change of the schema deleted, or took a value from."""
+        rows = self.free_rows if self.effects.destroys else {}
+        lost = {table: counts._replace(insert=0) for table, counts in rows.items() if counts.update or counts.delete}
+        return Delta(lost).by_name
+
     def add_concerns(self, concerns: Iterable[Concern]) -> None:
         self.concerns += concerns
 
