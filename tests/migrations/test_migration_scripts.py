@@ -46,6 +46,7 @@ def test_a_transaction_that_changed_nothing_is_not_counted_as_committed(site):
         FIRST + "CREATE TABLE n (id int DEFAULT 1); COMMIT; ALTER TABLE n ALTER id DROP DEFAULT",
         FIRST + "CREATE INDEX ON first (id); COMMIT; DROP INDEX first_id_idx",
         FIRST + "CREATE POLICY p ON first USING (true); COMMIT; DROP POLICY p ON first",
+        FIRST + "DROP TYPE status CASCADE; COMMIT",
         "BEGIN; SET LOCAL search_path = {0}; CREATE TABLE first (); COMMIT; DROP TABLE applied",
         FIRST + "BEGIN; SELECT set_config('search_path', '{0}', true); COMMIT; DROP TABLE applied",
         "BEGIN; SET LOCAL search_path = ''; SET search_path = {0}; CREATE TABLE first (); COMMIT; DROP TABLE applied",
