@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from sqlgate.admission import capture, cascades, tables
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.pins import Pins
-from sqlgate.admission.type_changes import keeps_values
+from sqlgate.admission.type_changes import changed_rows, keeps_values
 from sqlgate.admission.verdict import Destruction
 from sqlgate.catalog.model import TEMP, Relation, SearchPath
 from sqlgate.errors import Refusal
@@ -110,8 +110,11 @@ class SchemaJudge:
             column = next((c for c in table.columns if c.name == column_name), None) if table else None
             if column and not keeps_values(self._catalog, self._path, column, definition, constants):
                 self._may_change(name, ("update", "drop"), reads_rows=False)
-            elif self.is_migration:  # it loses no rows, and is judged by its size
-                change.losses.remove(Loss(name, "update", if_rewritten=True))
+            elif self.is_migration:  # it loses few rows or none, and is judged by its size
+                change.losses.remove(loss := Loss(name, "update", if_rewritten=True))
+                if table and column:
+                    changed = changed_rows(self._permissions, self._path, table, column, definition, constants)
+                    change.losses += [loss._replace(condition=changed)] * bool(changed)
 
     def _schema_for(self, new: Name) -> str:
         role = self._permissions.agent.database_role
@@ -181,7 +184,7 @@ class SchemaJudge:
                 raise Refusal("table", message, "Use DELETE, or ask the owner.")
             columns = tuple(column for column in loss.columns if column in reached.column_names)
             if reached.kind == "r" and (columns or not loss.columns):
-                yield Destruction(reached.oid, loss.operation, columns, loss.if_rewritten)
+                yield Destruction(reached.oid, loss.operation, columns, loss.if_rewritten, loss.condition)
 
 
 def _positions(listed: NameList, source: Source) -> Iterator[tuple[Name, int]]:

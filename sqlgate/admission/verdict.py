@@ -73,6 +73,8 @@ class Destruction(NamedTuple):
     columns: tuple[str, ...]
     """If there are any, only the rows with a value in one of them."""
     if_rewritten: bool
+    condition: str = ""
+    """If there is one, only the rows for which this SQL holds."""
 
 
 class Attempts(NamedTuple):

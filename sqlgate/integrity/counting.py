@@ -18,6 +18,7 @@ def count_queries(relation: Relation, destruction: Destruction, most: int | None
     table = quote_name(relation.schema, relation.name)
     columns = ", ".join(map(quote_name, destruction.columns))
     filled = f"WHERE pg_catalog.num_nonnulls({columns}) OPERATOR(pg_catalog.>) 0" if columns else ""
+    filled = f"WHERE {destruction.condition}" if destruction.condition else filled
     yield f"LOCK TABLE ONLY {table} IN ACCESS EXCLUSIVE MODE"
     yield f"""SELECT pg_catalog.count(*), NOT pg_catalog.row_security_active({relation.oid}::pg_catalog.oid)
             AND pg_catalog.starts_with(pg_catalog.current_setting('transaction_isolation'), 'read ')

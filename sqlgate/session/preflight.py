@@ -55,6 +55,10 @@ class Preflight(Stage):
             earlier = await self._capturer.earlier_changes(block, effects.destroys)
             for destruction in effects.destroys:
                 count = await self._precount(block.tally, destruction, effects)
+                if destruction.condition:  # if any row changes, all are kept
+                    if count == 0:
+                        continue
+                    count = await self._size(destruction.oid) if count else None
                 await self._capturer.before_destruction(block, destruction, count, earlier.get(destruction.oid))
 
     async def _check_sweep(self, oid: int, operation: str) -> None:
@@ -105,6 +109,13 @@ class Preflight(Stage):
         if policy and (rows == most or is_doubtful):
             tally.note_uncounted(relation.full_name)
         return None if rows == most or is_doubtful else rows
+
+    async def _size(self, oid: int) -> int | None:
+        """None for a table that is too large for a migration to keep."""
+        policy = self._context.agent.migrations
+        most = policy.large_table + 1 if policy else 0
+        ((count,),) = await self._ask(counting.size_query(self._context.catalog.relations[oid], most))
+        return rows if (rows := int.from_bytes(count or b"")) < most else None
 
     async def _ask(self, *queries: str) -> list[Row]:
         """The rows of the last."""

@@ -114,6 +114,7 @@ class Loss(NamedTuple):
     if_rewritten: bool = False
     follows_keys: bool = False  # TRUNCATE ... CASCADE
     only: bool = False
+    condition: str = ""  # only rows for which this SQL holds
 
 
 class NameList(NamedTuple):

@@ -1,5 +1,8 @@
 """What a change destroys is counted and kept, though its text names no table or column."""
 
+import pytest
+from support.migration_site import LARGE
+
 MOODS = "CREATE TYPE mood AS ENUM ('ok');"
 DOUBLED = "CREATE FUNCTION doubled(int) RETURNS int IMMUTABLE RETURN $1 * 2;"
 
@@ -7,6 +10,11 @@ DOUBLED = "CREATE FUNCTION doubled(int) RETURNS int IMMUTABLE RETURN $1 * 2;"
 def data_lines(site, sql):
     request = site.held(sql, site.connect("reviewed"))  # these stay open, and an agent may have only 100
     return [line.removeprefix("data: ") for line in site.lines(request) if line.startswith("data: ")]
+
+
+def undo(site, sql):
+    *_, record = (row["id"] for row in site.gate.ledger() if row["sql"] == sql and row["outcome"] == "committed")
+    site.gate.output("undo", record, "--commit")
 
 
 def test_a_cascade_counts_the_values_of_the_columns_that_it_reaches(site):
@@ -54,8 +62,7 @@ def test_undo_puts_back_what_a_cascade_took(site):
     site.approve(site.held(sql := "DROP TYPE mood CASCADE"))
     site.agent.execute(sql)
     site.owner.execute(f"{MOODS} ALTER TABLE plans ADD m mood")
-    *_, record = (row["id"] for row in site.gate.ledger() if row["sql"] == sql and row["outcome"] == "committed")
-    site.gate.output("undo", record, "--commit")
+    undo(site, sql)
     assert site.value("SELECT array_agg(id ORDER BY id) FROM plans WHERE m = 'ok'") == [1, 2, 3]
 
 
@@ -104,3 +111,42 @@ def test_the_indexes_and_sequences_of_a_masked_table_can_be_renamed(site):
     masked.execute(renames)
     for kind in ("INDEX", "TABLE"):  # Postgres renames a table under either word
         assert site.refused(f"ALTER {kind} guarded.leads RENAME TO d", masked).sqlstate == "42501"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kept", "changed"),
+    [
+        ("json", "jsonb", r'{"b": "\\\":",   "a": [{"a": 1.0}, {"a": 2}]}', '{"x": {"a": 1, "a": 2}}'),
+        ("text", "jsonb USING v::jsonb", '{"b": 1, "a": 2}', '{"a": 1, "a": 2}'),
+        ("json[]", "jsonb[]", '{1, "{}"}', r'{"{\"a\": 1, \"a\": 2}"}'),
+        ("text", "varchar(3)", "ab ", "abc "),
+        ("varchar(9)[]", "varchar(3)[]", '{"ab "}', '{"abc "}'),
+        ("text", "char(3)", "ab", "ab "),
+    ],
+)
+def test_a_new_type_is_held_only_if_a_value_would_change(site, old, new, kept, changed):
+    site.owner.execute(f"CREATE TABLE same (v {old}); CREATE TABLE other (v {old})")
+    site.owner.execute("INSERT INTO same VALUES (%s), (NULL)", [kept])
+    site.owner.execute("INSERT INTO other VALUES (%s), (NULL), (%s), (%s)", [kept, changed, changed])
+    site.agent.execute(f"ALTER TABLE same ALTER v TYPE {new}")
+    assert data_lines(site, f"ALTER TABLE other ALTER v TYPE {new}") == ["2 rows of other lose a value"]
+
+
+def test_undo_puts_back_the_spaces_that_a_limit_cut(site):
+    site.owner.execute("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'abc  '), (2, 'a')")
+    site.approve(site.held(sql := "ALTER TABLE t ALTER v TYPE varchar(3)"))
+    site.agent.execute(sql)
+    site.owner.execute("ALTER TABLE t ALTER v TYPE text")
+    undo(site, sql)
+    assert site.value("SELECT array_agg(v ORDER BY id) FROM t") == ["abc  ", "a"]
+
+
+def test_a_higher_limit_needs_no_look_at_a_large_table(site):
+    site.owner.execute(LARGE)
+    site.agent.execute("ALTER TABLE events ALTER tag TYPE varchar(9)")
+
+
+def test_a_hidden_value_is_not_tested_before_a_person_is_asked(site):
+    masked = site.connect("masked")
+    site.held("ALTER TABLE guarded.notes ALTER body TYPE jsonb USING body::jsonb", masked)
+    site.held("ALTER TABLE guarded.people ALTER email TYPE varchar(3)", masked)

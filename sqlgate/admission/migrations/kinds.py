@@ -9,13 +9,13 @@ from sqlgate.admission.migrations.model import ACCESS_EXCLUSIVE, SHARE, SHARE_RO
 from sqlgate.admission.migrations.rows import concerns_of_rows
 from sqlgate.admission.privacy.guard import unsafe
 from sqlgate.admission.schema_changes import SchemaJudge
-from sqlgate.admission.type_changes import keeps_values
-from sqlgate.catalog.model import TEMP, Catalog, Relation
+from sqlgate.admission.type_changes import changed_rows, keeps_values
+from sqlgate.catalog.model import TEMP, Catalog, Column, Relation
 from sqlgate.errors import Refusal
 from sqlgate.policy.migrations import Migrations
 from sqlgate.sql import ddl
 from sqlgate.sql.facts import Kind, Name, SchemaChange
-from sqlgate.sql.grammar import Node, strings
+from sqlgate.sql.grammar import Node, quote_name, strings
 from sqlgate.sql.source import nodes
 
 # Each with the words for it, and the part of the table that it is about.
@@ -218,10 +218,8 @@ class _Sorter:
             if "def" not in command or command["def"].get("A_Const", {}).get("isnull"):
                 yield _destroys(f"drop the default of {table.full_name}.{name}", table, part)
         elif subtype == "AT_AlterColumnType":
-            column, definition = next((c for c in table.columns if c.name == name), None), command["def"]["ColumnDef"]
-            if column and not keeps_values(self._catalog, calls.path, column, definition, calls.facts.constants):
-                words = f"change the type of {table.full_name}.{name} in a way that may lose values"
-                yield _destroys(words, table, f"column {name}")
+            if column := next((each for each in table.columns if each.name == name), None):
+                yield from self._of_new_type(table, column, command["def"]["ColumnDef"])
         elif subtype.endswith("RowSecurity"):
             tightens = subtype in _TIGHTENS_ROW_SECURITY
             if not (subtype == "AT_EnableRowSecurity" and table.has_row_security):
@@ -233,6 +231,19 @@ class _Sorter:
             yield Concern("destructive", f"change the options of {described(table)}", oid)
         if not (subtype == "AT_AddColumn" and command["def"]["ColumnDef"]["colname"] in table.column_names):
             yield from blocking.of_command(table, command, calls, is_alone=len(self._node["cmds"]) == 1)
+
+    def _of_new_type(self, table: Relation, column: Column, definition: Node) -> Iterator[Concern]:
+        path, constants, most = self._calls.path, self._calls.facts.constants, self._policy.large_table
+        words = f"change the type of {table.full_name}.{column.name} in a way that may lose values"
+        concern = _destroys(words, table, f"column {column.name}")
+        if not keeps_values(self._catalog, path, column, definition, constants):
+            yield concern
+        elif changed := changed_rows(self._permissions, path, table, column, definition, constants):
+            # A large table is not read to its end: its rewrite is held anyway.
+            rows = f"SELECT {changed} AS is_changed FROM {quote_name(table.schema, table.name)} LIMIT {most}"
+            unless = f"""SELECT count(*) < {most} AND bool_or(is_changed) IS NOT TRUE
+                AND NOT row_security_active({table.oid}::oid) FROM ({rows}) AS first"""
+            yield concern._replace(unless=unless)
 
     def _has(self, relation: Relation, part: str) -> bool:
         return not part or part in self._catalog.entry(relation.oid).definitions(relation)
