@@ -40,7 +40,7 @@ def test_a_writing_index_stops_all_maintenance_of_its_table_but_its_own_drop(sit
         ("CREATE OPERATOR ### (RIGHTARG = int, FUNCTION = sly); CREATE INDEX ON t ((### id))", "hit"),
         ("CREATE TABLE child () INHERITS (t); CREATE INDEX ON child (sly(id))", "hit"),
         (WRAPPER.format("sql RETURN sly(i)"), "hit"),
-        ("CREATE VIEW v AS SELECT hit();" + WRAPPER.format("sql AS 'TABLE v'"), "hit"),
+        ("CREATE VIEW v AS SELECT hit();" + WRAPPER.format("sql SET search_path FROM CURRENT AS 'TABLE v'"), "hit"),
         (WRAPPER.format("plpgsql AS $$BEGIN EXECUTE 'SELECT h' || 'it()'; RETURN i; END$$"), "f"),
         (WRAPPER.format("plpgsql AS 'BEGIN RETURN lo_create(0); END'"), "lo_create"),
     ],
