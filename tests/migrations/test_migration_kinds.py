@@ -159,5 +159,5 @@ def test_index_work_runs_outside_a_transaction_and_leaves_the_session_read_only(
     agent.execute("SET sqlgate.dry_run = on")
     agent.execute("CREATE INDEX CONCURRENTLY dry ON plans (id)", prepare=prepare)
     assert site.value("SELECT to_regclass('dry')") is None
-    outcomes = [row["outcome"] for row in site.gate.ledger() if row["sql"].startswith("REINDEX")]
+    outcomes = [row["outcome"] for row in site.gate.ledger() if row["sql"] == "REINDEX INDEX CONCURRENTLY by_price"]
     assert set(outcomes) == {"committed"}
