@@ -49,6 +49,7 @@ class Connection:
         self._server = Peer(self._from_server, self._server_lost, self._throttle)
         self._outbox, self._ledger = gate.outbox, gate.ledger
         self._unread = self._undeliverable = 0
+        self._cancels: set[asyncio.Future[None]] = set()
         self._last_read, self._last_tick = 0.0, time.monotonic()
         self._is_closed = self._recorded_ahead = self._flush_is_due = False
 
@@ -74,7 +75,9 @@ class Connection:
     def interrupt(self) -> "asyncio.Future[None]":
         """The agent's own CancelRequest."""
         self._session.agent_cancelled()
-        return self._cancel()
+        self._cancels.add(cancel := self._cancel())
+        cancel.add_done_callback(self._cancels.discard)
+        return cancel
 
     def evict(self, reason: str, sqlstate: str) -> None:
         """For a freeze, or a credential that is no longer valid."""
@@ -191,6 +194,8 @@ class Connection:
                 return gate.spawn(gate.witness.ask(sql, values))
             case commands.CancelQuery():
                 return self._cancel()
+            case commands.AwaitCancel():
+                return asyncio.gather(*self._cancels) if self._cancels else None
             case commands.AdmitElsewhere(judge, sql):
                 return gate.admission_pool.admit(judge, sql)
             case commands.RunInThread(work):

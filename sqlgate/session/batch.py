@@ -73,6 +73,10 @@ class Batch:
     def begin_commit(self) -> None:
         self.is_committing = True
 
+    def end_commit(self) -> None:
+        """The agent has been given its answer."""
+        self.is_committing = False
+
     def note_commit(self, *, chain: bool) -> None:
         self._last_commit = self._script[2], chain
 
@@ -85,7 +89,10 @@ class Batch:
         if self._last_commit is None or refusal.is_mistake:
             return refusal
         (done, chain), (sql, spans, _) = self._last_commit, self._script
-        ran, resume = "This batch has committed up to its last COMMIT that succeeded", "after that"
+        ran, resume = (
+            "This batch has committed up to its last COMMIT, CONCURRENTLY or VACUUM that succeeded",
+            "after that",
+        )
         if 0 < done < len(spans):
             text = " ".join(without_comments(sql[slice(*spans[done])]).decode(errors="replace").split())
             ran = f"This query has committed up to and including its statement {done}"

@@ -34,6 +34,10 @@ class CancelQuery(Command[None]):
     """Send the server a CancelRequest, and wait until it has been delivered."""
 
 
+class AwaitCancel(Command[None]):
+    """Wait until the agent's own CancelRequest has been delivered."""
+
+
 class GiveWay(Command[None]):
     """Send what is ready, and let other sessions have a turn."""
 

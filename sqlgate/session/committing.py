@@ -155,6 +155,8 @@ class Committer(Stage):
 
     async def _end_dry_run(self, block: Block, execution: Execution | None, chain: bool) -> None:
         upstream = self._upstream
+        if block.tally.delta.total > _MANY_ROWS:
+            upstream.run_internal(_WAIT_FOR_THE_GATE)
         decision = await self._report_dry_run(block, "rolled back")
         refusal = Refusal("dry_run", "rolled back: sqlgate.dry_run is on")
         self._journal.verdict(block, decision.now, decision.circumstances, refusal)
@@ -221,5 +223,5 @@ class Committer(Stage):
         self._downstream.discard_buffered(unjudged[0] if unjudged else None)
         if isinstance(refusal, Held) and can_wait and not block.by_agent and block.executions == len(unjudged) == 1:
             raise AwaitsReview(refusal)
-        self._downstream.refuse(self._batch.with_commits(refusal), record)
+        self._downstream.refuse(refusal, record)
         raise Failed

@@ -94,6 +94,9 @@ class Conversation(Stage):
         while True:
             if self.is_at_rest or not inbox:
                 while not inbox:
+                    self._batch.end_commit()
+                    if self._eviction:
+                        raise self._eviction
                     await MORE_INPUT
                 self.reviews.forget_cancel()
             whole, self.is_at_rest = inbox.popleft(), False
@@ -126,6 +129,8 @@ class Conversation(Stage):
     async def _handle(self, whole: bytes) -> None:
         self._batch.begin_message(whole)
         try:
+            if whole[0] == EXECUTE:
+                await self.reviews.stop_if_cancelled()
             await self._under_current_stamp(partial(self._handlers[whole[0]], whole))
         except Refusal as refusal:
             await self._refuse(refusal)
@@ -162,11 +167,12 @@ class Conversation(Stage):
         self._preflight.end_request()
         if self._context.settings_are_stale and not self._transaction.has_failed:
             # Now, so that the agent hears of a change, and a loosened timeout is clamped before it idles.
-            try:
-                await self._refresher.refresh()
-            except Failed:
-                await self._endings.conclude()
-                downstream.recover()
+            with downstream.after_request():
+                try:
+                    await self._refresher.refresh()
+                except Failed:
+                    await self._endings.conclude()
+                    downstream.recover()
         downstream.ready(upstream.status)
         batch.clear()
         if self._eviction:
@@ -207,7 +213,7 @@ class Conversation(Stage):
         position = None
         if refusal.position is not None and refusal is statement.admission.refusal:
             position = statement.offset + reports.characters(statement.sql, refusal.position) + 1
-        self._downstream.refuse(self._batch.with_commits(refusal), execution.record, position)
+        self._downstream.refuse(refusal, execution.record, position)
 
     def _refused_execution(self, statement: Statement, refusal: Refusal) -> Execution:
         execution = Execution.never_ran(statement, self._clock(), self._transaction.number)
@@ -235,6 +241,7 @@ class Conversation(Stage):
         statement = await self._refresher.judged(sql)
         statement = replace(statement, offset=offset) if offset else statement
         self._batch.is_about(statement)
+        await self.reviews.stop_if_cancelled()
         self._upstream.check_statement(statement)
         if statement.admission.bound_settings:
             raise Refusal("syntax", "there is no parameter $1", sqlstate="42P02")
@@ -256,7 +263,6 @@ class Conversation(Stage):
 
     async def _script_statement(self, sql: bytes, offset: int, *, is_last: bool) -> None:
         statement = await self._judged(sql, offset)
-        self.reviews.stop_if_cancelled()
         if statement.admission.kind not in (Kind.BEGIN, Kind.COMMIT) and not self._transaction.block:
             self._upstream.wrap()
         await self._run(statement, is_last=is_last)

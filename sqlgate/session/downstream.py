@@ -1,6 +1,7 @@
 """The bytes for the agent. Every row, notice, error and notification passes one meter and one scrubber here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Final
 
 from sqlgate.admission.permit import Statement
@@ -12,6 +13,7 @@ from sqlgate.integrity.guesses import may_be_too_many
 from sqlgate.integrity.verdicts import rolled_back
 from sqlgate.scanning.scanner import WITHHELD
 from sqlgate.session import reports
+from sqlgate.session.batch import Batch
 from sqlgate.session.content_filter import ContentFilter
 from sqlgate.session.context import Context
 from sqlgate.session.exceptions import BrokenInvariant
@@ -47,11 +49,13 @@ class Downstream:
         host: Host,
         context: Context,
         transaction: Transaction,
+        batch: Batch,
         journal: Journal,
         content_filter: ContentFilter,
         clock: Callable[[], float],
     ) -> None:
         self._host, self._context, self._transaction, self._journal = host, context, transaction, journal
+        self._batch = batch
         self._filter, self._meter = content_filter, Meter(host, context, transaction, journal, clock)
         self._out: list[bytes] = []
         self._buffered: list[bytes] | None = None
@@ -71,6 +75,7 @@ class Downstream:
         self.stopped: Execution | None = None
         """The execution that was refused after it had been sent."""
         self.dropped_bytes = 0
+        self._hides_errors = False
 
     @property
     def has_output(self) -> bool:
@@ -172,7 +177,8 @@ class Downstream:
         if over:
             why = f"the text of this error is withheld, as it counts as data read and {over.message}"
             fields = reports.with_only(fields, why.encode(self._context.codec, "replace"))
-        self._emit(messages.report(ERROR, fields))
+        if not self._hides_errors:
+            self._emit(messages.report(ERROR, fields))
         self.failed, self.sqlstate = True, fields.get(b"C", b"").decode()
         self.release()
 
@@ -206,6 +212,7 @@ class Downstream:
         """With `by_server`, it words an error that the server raised, and that has failed the transaction."""
         if refusal.sqlstate in _COUNT_AS_REFUSALS and refusal.rule != "rate":
             self._host.refused(self._journal.agent)
+        refusal = self._batch.with_commits(refusal)
         error = messages.error(
             refusal.sqlstate,
             refusal.in_full,
@@ -234,6 +241,18 @@ class Downstream:
         self._out.append(_READY[status])
         self._completes_on_commit, self._has_withheld_notice = None, False
         self._meter.end_request()
+
+    @contextmanager
+    def after_request(self) -> Iterator[None]:
+        """For the gate's own queries. Outside a block, their error would pass for that of a write that has committed.
+
+        Nothing is lost by hiding it: they are tried again before the next statement.
+        """
+        self._hides_errors = self._transaction.block is None
+        try:
+            yield
+        finally:
+            self._hides_errors = False
 
     # Buffering.
 

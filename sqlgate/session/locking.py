@@ -52,7 +52,7 @@ class Locker(Stage):
             if not may_retry or (patience and self._clock() + pause > deadline):
                 names = ", ".join(table.full_name for table, _ in tables if self._context.judge.permissions.on(table))
                 message = f"could not obtain a lock on {names or 'a table'} without blocking the application"
-                hint = "Another transaction is using it. Run the migration again in a moment."
+                hint = "Another transaction is using it. Try again in a moment."
                 raise Refusal("migration.lock", message, hint, _NOT_AVAILABLE)
             await self._reviews.pause(pause)
             pause = min(pause * 1.5, max(_LONGEST_PAUSE, wait))

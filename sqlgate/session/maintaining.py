@@ -49,6 +49,7 @@ class Maintainer(Stage):
         await upstream.maintain(execution, await SyncLedger())
         if self._downstream.failed:
             raise Failed
+        self._batch.note_commit(chain=False)
         await self._refresher.adopt_own_catalog()
         self._host.expect_catalog(context.catalog)
         context.transaction_ended(whole=True, undone=False)

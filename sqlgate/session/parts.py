@@ -35,7 +35,9 @@ class Parts:
         self.context, self.transaction = Context(host, principal, claims, parameters, late), Transaction()
         self.journal = Journal(host, self.context, name, clock)
         self.content_filter = ContentFilter(self.context, host.exposure(name), name)
-        self.downstream = Downstream(host, self.context, self.transaction, self.journal, self.content_filter, clock)
+        self.downstream = Downstream(
+            host, self.context, self.transaction, self.batch, self.journal, self.content_filter, clock
+        )
         self.upstream = Upstream(host, self.context, self.transaction, self.downstream, self.journal, clock)
         self.late_settings = LateSettings(late, self.context, self.transaction, self.upstream)
 

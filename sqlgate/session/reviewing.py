@@ -3,7 +3,7 @@
 from typing import Final
 
 from sqlgate.errors import Refusal
-from sqlgate.session.commands import Sleep
+from sqlgate.session.commands import AwaitCancel, Sleep
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.trust.requests import Held
 
@@ -30,13 +30,15 @@ class Reviews(Stage):
     def agent_left(self) -> None:
         self._agent_has_left = True
 
-    def stop_if_cancelled(self) -> None:
+    async def stop_if_cancelled(self) -> None:
         if self._is_cancelled:
+            await AwaitCancel()  # or it would land on the next request
             raise _cancelled()
 
     async def pause(self, seconds: float) -> None:
         await Sleep(seconds)
-        if self._is_cancelled or self._agent_has_left:
+        await self.stop_if_cancelled()
+        if self._agent_has_left:
             raise _cancelled()
 
     async def wait_for(self, held: Held) -> None:

@@ -8,6 +8,7 @@ from support import raw
 
 from sqlgate.admission.permit import Statement
 from sqlgate.admission.verdict import Admission, Effects, Limit
+from sqlgate.session.batch import Batch
 from sqlgate.session.content_filter import ContentFilter
 from sqlgate.session.downstream import Downstream
 from sqlgate.session.execution import Execution
@@ -101,7 +102,7 @@ def check_replies(stream, sizes):
     sent.append(raw.message("C", b"SELECT %d\0" % rows))
     effects = Effects(rows=Limit("select", MAX_ROWS))
     statement = Statement(b"", Admission(Kind.QUERY, effects=effects), None)
-    downstream = Downstream(Mock(), CONTEXT, Transaction(), JOURNAL, ContentFilter(CONTEXT, Mock(), ""), float)
+    downstream = Downstream(Mock(), CONTEXT, Transaction(), Batch(), JOURNAL, ContentFilter(CONTEXT, Mock(), ""), float)
     replies = Replies(CONTEXT, Transaction(), downstream, JOURNAL, float)
     replies.expect(Expected(QUERIED, True, Execution(statement, effects, Portal(statement), 0.0)))
     for chunk in cut(b"".join(sent) + messages.ready(b"I"), sizes):

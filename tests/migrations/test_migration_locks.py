@@ -37,5 +37,5 @@ def test_a_transaction_that_holds_one_lock_does_not_wait_for_another(site):
     agent = site.connect("polite")
     agent.execute("BEGIN; ALTER TABLE plans ADD note text")
     error = site.refused("ALTER TABLE applied ADD note text", agent)
-    assert (error.sqlstate, "Run the migration again" in str(error)) == ("55P03", True)
+    assert (error.sqlstate, "Try again" in str(error)) == ("55P03", True)
     assert "note" not in site.columns("plans")

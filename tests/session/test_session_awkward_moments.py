@@ -146,3 +146,33 @@ def test_a_freeze_stops_what_follows_a_commit_in_one_query(start_gate, shop):
         replies = client.read_to_end()
     assert (raw.kinds(replies), sqlstates(replies)) == ("CCCE", ["28000"])
     assert shop.value("SELECT count(*) FROM tickets") == 299
+
+
+def test_a_freeze_ends_a_session_whose_commit_has_no_sync(start_gate):
+    gate = start_gate('agents.a.tables.tickets = ["select", "delete"]')
+    client = gate.raw("a")
+    succeed(client, "BEGIN", "DELETE FROM tickets WHERE id = 1")
+    client.send(extended("COMMIT"))
+    client.read_until("C")
+    gate.output("agent", "freeze", "a")
+    assert sqlstates(client.read_to_end()) == ["28000"]
+
+
+def test_a_read_that_is_refused_after_a_commit_says_where_to_resume(gate):
+    replies = gate.raw("brief").query("BEGIN; INSERT INTO log VALUES (-77); COMMIT; TABLE two.t")
+    assert ["resume at statement 4" in reply.fields["M"] for reply in replies if reply.kind == "E"] == [True]
+
+
+def test_the_gates_own_error_after_a_commit_is_not_the_agents(start_gate, shop):
+    gate = start_gate("""[agents.a]
+        tables = { tickets = ["select", "delete"], "pg_temp.*" = ["create", "select"] }
+        timeouts.lock = "50ms" """)
+    client = gate.raw("a")
+    succeed(client, "BEGIN", "CREATE TEMP TABLE t (n int)", "SET LOCAL TimeZone = 'Asia/Tokyo'")
+    succeed(client, "DELETE FROM tickets WHERE id = 1")
+    with shop.connect(admin=True, autocommit=False) as admin:
+        admin.execute("LOCK pg_language")  # only the gate's query on the catalog needs it
+        client.send(raw.query("COMMIT"))
+        assert raw.kinds(client.read_until()) == "CSZ"
+    succeed(client, "TABLE t")
+    assert shop.value("SELECT count(*) FROM tickets") == 299
