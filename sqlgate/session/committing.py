@@ -29,7 +29,7 @@ from sqlgate.trust.requests import Held
 
 _MAX_SETTLING_ROUNDS: Final = 16
 _MANY_ROWS: Final = 5000  # it takes long to find more, so their number is judged first
-# While the gate works on many rows, the server sees an idle transaction, though the agent is waiting.
+# While the gate packs many rows, the server sees an idle transaction, and no watchdog gets a turn.
 _WAIT_FOR_THE_GATE: Final = InternalStatement("SET LOCAL idle_in_transaction_session_timeout = '10min'")
 
 
@@ -91,6 +91,8 @@ class Committer(Stage):
                 await self._refresher.refresh()  # the last statement may have turned a dry run on
             if refusal := await self._settle_and_seal(block):
                 self._refuse(block, self._decider.refused(refusal, is_final=True), refusal, execution=execution)
+        if block.tally.delta.total > _MANY_ROWS:
+            upstream.run_internal(_WAIT_FOR_THE_GATE)
         if not block.needs_verdict:
             await upstream.commit(None, execution, chain=chain)
         elif block.is_dry_run or context.settings.dry_run:
@@ -111,8 +113,6 @@ class Committer(Stage):
             early = self._decider.judge(block, is_final=False)
             if early.refusal:
                 self._refuse(block, early, early.refusal, execution=execution)
-        if had_need and tally.delta.total > _MANY_ROWS:
-            self._upstream.run_internal(_WAIT_FOR_THE_GATE)
         await self._capturer.collect(block)
         await CheckAccess()
         context.follow_policy()
@@ -155,8 +155,6 @@ class Committer(Stage):
 
     async def _end_dry_run(self, block: Block, execution: Execution | None, chain: bool) -> None:
         upstream = self._upstream
-        if block.tally.delta.total > _MANY_ROWS:
-            upstream.run_internal(_WAIT_FOR_THE_GATE)
         decision = await self._report_dry_run(block, "rolled back")
         refusal = Refusal("dry_run", "rolled back: sqlgate.dry_run is on")
         self._journal.verdict(block, decision.now, decision.circumstances, refusal)

@@ -16,6 +16,7 @@ from sqlgate.admission.permit import Statement
 from sqlgate.admission.verdict import Admission
 from sqlgate.errors import OVER_LIMIT, Refusal
 from sqlgate.session import reports
+from sqlgate.session.cancellation import CANCELLED
 from sqlgate.session.commands import MORE_INPUT, GiveWay, Sleep
 from sqlgate.session.committing import Committer
 from sqlgate.session.deciding import Decider
@@ -58,11 +59,11 @@ _MAX_TRIES: Final = 100
 class Conversation(Stage):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        refresher, decider, self.reviews = Refresher(parts), Decider(parts), Reviews(parts)
+        refresher, decider, self._reviews = Refresher(parts), Decider(parts), Reviews(parts)
         endings = Endings(parts, committer := Committer(parts, refresher, decider))
         rejudger, preflight = Rejudger(parts, refresher, endings), Preflight(parts, endings, decider)
-        permits = Permits(parts, endings, decider, self.reviews)
-        self._migrator = Migrator(parts, refresher, endings, decider, self.reviews)
+        permits = Permits(parts, endings, decider, self._reviews)
+        self._migrator = Migrator(parts, refresher, endings, decider, self._reviews)
         runner = Runner(parts, endings, rejudger, permits, preflight, self._migrator)
         self.decoders = Decoders(parts, permits, runner, committer.quick_checks)
         extended = Extended(parts, refresher, endings, rejudger, preflight, runner, self.decoders, self._migrator)
@@ -98,7 +99,7 @@ class Conversation(Stage):
                     if self._eviction:
                         raise self._eviction
                     await MORE_INPUT
-                self.reviews.forget_cancel()
+                self._cancellation.forget()
             whole, self.is_at_rest = inbox.popleft(), False
             if self._upstream.is_full:
                 await GiveWay()
@@ -130,7 +131,7 @@ class Conversation(Stage):
         self._batch.begin_message(whole)
         try:
             if whole[0] == EXECUTE:
-                await self.reviews.stop_if_cancelled()
+                await self._cancellation.check()
             await self._under_current_stamp(partial(self._handlers[whole[0]], whole))
         except Refusal as refusal:
             await self._refuse(refusal)
@@ -183,7 +184,7 @@ class Conversation(Stage):
         """The statement was rolled back, and the agent has heard nothing since it was bound."""
         self._downstream.recover()
         try:
-            await self.reviews.wait_for(held)
+            await self._reviews.wait_for(held)
         except Refusal as refusal:
             self._downstream.refuse(refusal, self._journal.latest)
             return
@@ -209,7 +210,7 @@ class Conversation(Stage):
         if self._transaction.has_failed and refusal.rule.endswith(".unknown") and statement.sql:
             refusal = in_failed_block(refusal.rule)
         execution = self._refused_execution(statement, refusal)
-        self._journal.finished(execution, "failed" if refusal.is_mistake else "denied")
+        self._journal.finished(execution, "failed" if refusal.is_mistake or refusal.rule == CANCELLED else "denied")
         position = None
         if refusal.position is not None and refusal is statement.admission.refusal:
             position = statement.offset + reports.characters(statement.sql, refusal.position) + 1
@@ -241,7 +242,7 @@ class Conversation(Stage):
         statement = await self._refresher.judged(sql)
         statement = replace(statement, offset=offset) if offset else statement
         self._batch.is_about(statement)
-        await self.reviews.stop_if_cancelled()
+        await self._cancellation.check()
         self._upstream.check_statement(statement)
         if statement.admission.bound_settings:
             raise Refusal("syntax", "there is no parameter $1", sqlstate="42P02")

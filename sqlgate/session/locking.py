@@ -14,7 +14,6 @@ from sqlgate.errors import Refusal
 from sqlgate.session.capturing import Capturer
 from sqlgate.session.internal import InternalStatement
 from sqlgate.session.parts import Parts, Stage
-from sqlgate.session.reviewing import Reviews
 
 _SAVEPOINT: Final = f'"{RESERVED_PREFIX}locks"'
 _SAVE: Final = InternalStatement(f"SAVEPOINT {_SAVEPOINT}")
@@ -28,9 +27,9 @@ _LONGEST_PAUSE: Final = 1.0
 
 
 class Locker(Stage):
-    def __init__(self, parts: Parts, reviews: Reviews) -> None:
+    def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self._reviews, self._capturer = reviews, Capturer(parts)
+        self._capturer = Capturer(parts)
 
     def shorten_waits(self, seconds: float) -> None:
         """For the rest of the transaction, since whatever it waits for next, others wait for it."""
@@ -54,14 +53,14 @@ class Locker(Stage):
                 message = f"could not obtain a lock on {names or 'a table'} without blocking the application"
                 hint = "Another transaction is using it. Try again in a moment."
                 raise Refusal("migration.lock", message, hint, _NOT_AVAILABLE)
-            await self._reviews.pause(pause)
+            await self._cancellation.sleep(pause)
             pause = min(pause * 1.5, max(_LONGEST_PAUSE, wait))
 
     async def _has_long_reader(self, views: list[int], wait: float) -> bool:
         """LOCK cannot take a view without its tables. So the gate waits out those who keep one for long."""
         if not (views and (first := await self._holders(views))):
             return False
-        await self._reviews.pause(wait)
+        await self._cancellation.sleep(wait)
         return not first.isdisjoint(await self._holders(views))
 
     async def _holders(self, views: list[int]) -> set[bytes | None]:

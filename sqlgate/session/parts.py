@@ -6,6 +6,7 @@ from typing import Final
 from sqlgate.policy.claims import Claims
 from sqlgate.policy.scope import Principal
 from sqlgate.session.batch import Batch
+from sqlgate.session.cancellation import Cancellation
 from sqlgate.session.content_filter import ContentFilter
 from sqlgate.session.context import Context
 from sqlgate.session.downstream import Downstream
@@ -30,7 +31,7 @@ class Parts:
         clock: Callable[[], float],
         late: Mapping[str, str],
     ) -> None:
-        self.host, self.clock = host, clock
+        self.host, self.clock, self.cancellation = host, clock, Cancellation()
         self.inbox, self.batch = Inbox(host.policy.policy.max_statement_size + _PROTOCOL_OVERHEAD), Batch()
         self.context, self.transaction = Context(host, principal, claims, parameters, late), Transaction()
         self.journal = Journal(host, self.context, name, clock)
@@ -49,3 +50,4 @@ class Stage:
         self._host, self._clock, self._inbox, self._batch = parts.host, parts.clock, parts.inbox, parts.batch
         self._context, self._transaction, self._journal = parts.context, parts.transaction, parts.journal
         self._upstream, self._downstream, self._filter = parts.upstream, parts.downstream, parts.content_filter
+        self._cancellation = parts.cancellation

@@ -130,10 +130,10 @@ class Session(Stage):
         return self.advance()
 
     def agent_left(self) -> None:
-        self._conversation.reviews.agent_left()
+        self._cancellation.agent_left()
 
     def agent_cancelled(self) -> None:
-        self._conversation.reviews.cancel()
+        self._cancellation.request()
 
     def evicted(self, why: Fatal) -> bool:
         """Whether it can be closed now. If not, it ends itself once the agent has heard how its COMMIT went."""
@@ -143,7 +143,9 @@ class Session(Stage):
     def must_cancel(self, seconds: float, *, agent_is_stuck: bool) -> bool:
         """A tick of the server's timer, that many seconds after the last."""
         was_active, self._was_active = self._was_active, False
-        return self._watchdog.must_cancel(seconds, was_active=was_active, agent_is_stuck=agent_is_stuck)
+        return self._watchdog.must_cancel(
+            seconds, was_active=was_active, agent_is_stuck=agent_is_stuck, gate_is_busy=self._awaits_command
+        )
 
     def advance(self, result: Any = None) -> Outcome:
         self._was_active = True

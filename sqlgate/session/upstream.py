@@ -35,7 +35,7 @@ from sqlgate.session.transaction_control import TransactionControl
 from sqlgate.sql.facts import STAND_INS, Kind
 from sqlgate.wire import messages
 from sqlgate.wire.messages import ALL_ROWS, FLUSH_MESSAGE, PORTAL, STATEMENT
-from sqlgate.wire.trimming import with_more_formats
+from sqlgate.wire.trimming import with_more_formats, with_no_formats
 
 # These run none of the database's code and take no snapshot, so SET TRANSACTION may still follow.
 INERT: Final = frozenset(
@@ -57,7 +57,9 @@ def takes_snapshot(statement: Statement) -> bool:
 
 
 def _bound(statement: Statement, added: Effects | None) -> bytes:
-    if added and added.returning and not added.hides_rows:
+    if added and added.hides_rows:
+        return with_no_formats(statement.bound)
+    if added and added.returning:
         return with_more_formats(statement.bound, len(added.returning.sides))
     return statement.bound
 

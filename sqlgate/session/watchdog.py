@@ -6,7 +6,7 @@ from typing import Final
 from sqlgate.session.exceptions import Fatal
 from sqlgate.session.execution import Execution
 from sqlgate.session.parts import Parts, Stage
-from sqlgate.session.states import COMMITTING, IDLE
+from sqlgate.session.states import IDLE
 
 _MARGIN: Final = 0.25  # the server's own timeout gets the first chance
 
@@ -20,7 +20,7 @@ class Watchdog(Stage):
         self._block = 0
         self._first: Execution | None = None
 
-    def must_cancel(self, seconds: float, *, was_active: bool, agent_is_stuck: bool) -> bool:
+    def must_cancel(self, seconds: float, *, was_active: bool, agent_is_stuck: bool, gate_is_busy: bool) -> bool:
         """For a tick that many seconds after the last. Raises Fatal if the session must end."""
         upstream, timeouts = self._upstream, self._context.settings.timeouts
         self._quiet = 0.0 if was_active else self._quiet + seconds
@@ -31,9 +31,13 @@ class Watchdog(Stage):
         queued = [expected.execution for expected in upstream.owed if expected.execution]
         if queued and self._has_timed_out(queued[0], seconds):
             return True
+        if gate_is_busy and not (upstream.owed or agent_is_stuck):
+            # Any message stops the server's idle timer. It runs on for a sync, so that a stuck disk keeps no locks.
+            if (block := self._transaction.block) and not block.verdict:
+                upstream.flush()
+            return False
         if not upstream.owed or agent_is_stuck or upstream.is_copying:
-            is_gates_turn = self._transaction.state is COMMITTING and not agent_is_stuck
-            if 0 < timeouts["idle_in_transaction"] < self._quiet and not is_gates_turn:
+            if 0 < timeouts["idle_in_transaction"] < self._quiet:
                 raise Fatal("25P03", "terminating connection due to idle-in-transaction timeout")
             return False
         if self._quiet and queued:

@@ -133,9 +133,13 @@ def without_result_formats(bound: bytes) -> bytes:
     if not bound:
         return b""
     try:
-        return bound[: values(bound, 2 + 2 * INT16.unpack_from(bound)[0])[1]]
+        at = 4 + 2 * INT16.unpack_from(bound)[0]
+        for _ in range(INT16.unpack_from(bound, at - 2)[0]):
+            (size,) = INT32.unpack_from(bound, at)
+            at += size + 4 if size > 0 else 4
     except struct.error:
         raise ProtocolViolation("malformed Bind message") from None
+    return bound[:at]
 
 
 def parameters(bound: bytes) -> tuple[list[bytes | None], list[bool]]:

@@ -23,6 +23,13 @@ def trim_row(data: bytes, start: int, columns: int) -> tuple[bytes, list[bytes |
     return HEADER.pack(DATA_ROW, cut - start - 1) + INT16.pack(kept) + data[start + 7 : cut], values, end
 
 
+def with_no_formats(bound: bytes) -> bytes:
+    """Postgres ignores the result formats of a statement that has no columns, unless their list is malformed."""
+    before = messages.without_result_formats(bound)
+    formats = bound[len(before) :]
+    return before + bytes(2) if len(formats) == 2 + 2 * int.from_bytes(formats[:2]) else bound
+
+
 def with_more_formats(bound: bytes, columns: int) -> bytes:
     """A Bind gives one result format for all the columns, or one for each."""
     before = messages.without_result_formats(bound)

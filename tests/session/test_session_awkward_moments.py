@@ -176,3 +176,14 @@ def test_the_gates_own_error_after_a_commit_is_not_the_agents(start_gate, shop):
         assert raw.kinds(client.read_until()) == "CSZ"
     succeed(client, "TABLE t")
     assert shop.value("SELECT count(*) FROM tickets") == 299
+
+
+@pytest.mark.parametrize(
+    ("formats", "errors"),
+    [(b"\0\2\0\0\0\1", []), (b"\0\1\0\7", []), (b"\0\2\0\0", ["08P01"]), (b"", ["08P01"])],
+    ids=["two", "unknown", "cut short", "missing"],
+)
+def test_result_formats_mean_nothing_to_a_write_without_returning(gate, module_shop, formats, errors):
+    request = parse("UPDATE one.t SET v = v WHERE n = 1"), raw.message("B", bytes(6) + formats), execute(), SYNC
+    with raw.RawClient.connect(module_shop.url) as direct:
+        assert [sqlstates(client.exchange(*request)) for client in (direct, gate.raw("a"))] == [errors, errors]

@@ -66,6 +66,47 @@ def test_a_refused_write_is_rolled_back_and_its_success_is_never_seen(script):
     assert script.ran == [*MEASURED, "CheckAccess", "ROLLBACK"]
 
 
+@pytest.mark.parametrize(
+    "request_of", [raw.query, lambda sql: raw.extended(sql) + raw.SYNC], ids=["simple", "extended"]
+)
+def test_a_cancel_while_a_statement_is_judged_stops_it_and_no_other(script, request_of):
+    def cancel(command):
+        if isinstance(command, commands.AdmitElsewhere):
+            script.session.agent_cancelled()
+            return command.judge.admit(command.sql)
+        return None
+
+    script.on_command = cancel
+    replies = script.send(request_of(WRITE + " " * 70_000), request_of(READ))
+    assert (raw.sqlstates(replies), raw.kinds(replies)[-2:]) == (["57014"], "CZ")
+    # The next request waits until the server has dropped the cancel.
+    assert [step.split()[0] for step in script.ran if step.startswith(("Await", "DELETE", "SELECT"))] == [
+        "AwaitCancel",
+        "SELECT",
+    ]
+    assert [record.rule for record in script.host.records if getattr(record, "outcome", "") == "failed"] == [
+        "cancelled"
+    ]
+
+
+def test_a_cancel_between_requests_stops_nothing(script):
+    script.session.agent_cancelled()
+    assert raw.sqlstates(script.send(raw.query(READ))) == []
+
+
+def test_the_time_that_the_gate_takes_is_not_the_agents_idling(script):
+    def ticks():
+        return [script.session.must_cancel(61, agent_is_stuck=False) for _ in range(2)]
+
+    script.send(raw.query("BEGIN"))
+    command = script.session.agent_sent(raw.query(READ + " " * 70_000))
+    assert (type(command), ticks()) == (commands.AdmitElsewhere, [False, False])
+    assert script.session.take_for_server() == raw.FLUSH * 2
+    assert raw.kinds(script._play(script.session.command_done(command.judge.admit(command.sql)))) == "CZ"
+    with pytest.raises(Fatal, match="idle-in-transaction"):
+        ticks()
+
+
 @pytest.mark.parametrize("sql", ["SAVEPOINT s", "ROLLBACK", "DEALLOCATE ALL", "CLOSE ALL"])
 def test_a_cancel_that_follows_a_statements_tag_ends_the_session(script, monkeypatch, sql):
     script.send(raw.query("BEGIN"))

@@ -107,11 +107,13 @@ def test_an_idle_transaction_is_ended(gate, module_shop, data):
     assert module_shop.value("SELECT count(*) FROM tickets") == 300
 
 
-def test_the_gates_work_on_many_rows_is_not_the_agents_idling(shop, start_gate):
+@pytest.mark.parametrize("dry_run", ["off", "on"])
+def test_the_gates_work_on_many_rows_is_not_the_agents_idling(shop, start_gate, dry_run):
     shop.run("CREATE TABLE many AS SELECT n FROM generate_series(1, 6000) n")
     # A check is judged in the transaction after its rows are found, so it can see the timeout of that moment.
     check = "current_setting('idle_in_transaction_session_timeout') = '10min'"
     client = start_gate(f'{wide()}checks.many = "{check}"').raw("writer")
-    assert raw.sqlstates(client.query("UPDATE many SET n = 0 WHERE n = 1")) == ["54000"]
-    assert brief(client.query("UPDATE many SET n = -n")) == "CZ I"
+    client.query(f"SET sqlgate.dry_run = {dry_run}")
+    few, many = (client.query(f"UPDATE many SET n = -n WHERE n < {most}") for most in (2, 7000))
+    assert ("rule check" in str(few), "rule check" in str(many), raw.sqlstates(many)) == (True, False, [])
     assert value(client, "SHOW idle_in_transaction_session_timeout") == "1min"
