@@ -83,7 +83,7 @@ class Control(Stage):
             self._endings.rolled_back(block, "rolled_back" if block.asked_to_write else "read")
         if chain:
             upstream.chain(block, read_only)
-            await upstream.succeed()
+            await self._endings.follow_up(upstream.succeed)
 
     async def _savepoint(self, block: Block, permit: Permit, portal: Portal) -> None:
         upstream, admission = self._upstream, permit.statement.admission

@@ -130,9 +130,11 @@ class Conversation(Stage):
     async def _handle(self, whole: bytes) -> None:
         self._batch.begin_message(whole)
         try:
-            if whole[0] == EXECUTE:
-                await self._cancellation.check()
-            await self._under_current_stamp(partial(self._handlers[whole[0]], whole))
+            # These have no meaning to go stale, and an error in looking would pass for the last statement's.
+            if not self._eviction and (whole[0] == FLUSH or (whole[0] == CLOSE and whole[5:].isascii())):
+                await self._handlers[whole[0]](whole)
+            else:
+                await self._under_current_stamp(partial(self._handlers[whole[0]], whole))
         except Refusal as refusal:
             await self._refuse(refusal)
         except Failed:
@@ -168,12 +170,11 @@ class Conversation(Stage):
         self._preflight.end_request()
         if self._context.settings_are_stale and not self._transaction.has_failed:
             # Now, so that the agent hears of a change, and a loosened timeout is clamped before it idles.
-            with downstream.after_request():
-                try:
-                    await self._refresher.refresh()
-                except Failed:
-                    await self._endings.conclude()
-                    downstream.recover()
+            try:
+                await self._endings.follow_up(self._refresher.refresh)
+            except Failed:
+                await self._endings.conclude()
+                downstream.recover()
         downstream.ready(upstream.status)
         batch.clear()
         if self._eviction:

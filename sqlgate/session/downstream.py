@@ -243,12 +243,9 @@ class Downstream:
         self._meter.end_request()
 
     @contextmanager
-    def after_request(self) -> Iterator[None]:
-        """For the gate's own queries. Outside a block, their error would pass for that of a write that has committed.
-
-        Nothing is lost by hiding it: they are tried again before the next statement.
-        """
-        self._hides_errors = self._transaction.block is None
+    def hiding_errors(self) -> Iterator[None]:
+        """For the gate's own queries, while nothing of the agent's is under way."""
+        self._hides_errors = True
         try:
             yield
         finally:

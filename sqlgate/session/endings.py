@@ -1,5 +1,7 @@
 """Waits for what was sent to be answered and judged, and ends requests and blocks as Postgres would."""
 
+from collections.abc import Awaitable, Callable
+
 from sqlgate.ledger.records import Outcome
 from sqlgate.session.block import Block
 from sqlgate.session.committing import AwaitsReview, Committer
@@ -37,6 +39,24 @@ class Endings(Stage):
             await self._roll_back(block, "failed")
             raise
         self._downstream.release()
+
+    async def follow_up(self, queries: Callable[[], Awaitable[None]]) -> None:
+        """Runs the gate's own queries behind a statement that has succeeded, and may have committed.
+
+        Their error would pass for that statement's. So it is shown only if it costs the agent work in its block.
+        Otherwise what they were to read stays stale, and is read before the next statement.
+        """
+        block = self._transaction.block
+        if block and block.executions:
+            await queries()
+            return
+        with self._downstream.hiding_errors():
+            try:
+                await queries()
+            except Failed:
+                self._downstream.recover()
+                if block:
+                    await self._upstream.chain_again(block)
 
     def rolled_back(self, block: Block, outcome: Outcome) -> None:
         self._upstream.advance(Event.ROLLBACK)

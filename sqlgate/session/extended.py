@@ -117,6 +117,7 @@ class Extended(Stage):
             raise Refusal("syntax", message, sqlstate="08P01")
         portal = self._upstream.portal(self._upstream.key(name) if name else b"")
         self._batch.is_about(portal.statement)
+        await self._cancellation.check()
         self._refuse_in_failed_block(portal)
         await self._rejudger.portal(portal)
         block = self._transaction.block

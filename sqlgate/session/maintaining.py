@@ -7,6 +7,7 @@ from sqlgate.admission.permit import Permit
 from sqlgate.errors import Refusal
 from sqlgate.integrity.migrations.steps import Step, Steps
 from sqlgate.session.commands import CheckAccess, RefreshCatalog, SyncLedger
+from sqlgate.session.endings import Endings
 from sqlgate.session.exceptions import Failed
 from sqlgate.session.migration_holds import MigrationHolds
 from sqlgate.session.parts import Parts, Stage
@@ -16,9 +17,9 @@ from sqlgate.session.states import READING
 
 
 class Maintainer(Stage):
-    def __init__(self, parts: Parts, refresher: Refresher, holds: MigrationHolds) -> None:
+    def __init__(self, parts: Parts, refresher: Refresher, endings: Endings, holds: MigrationHolds) -> None:
         super().__init__(parts)
-        self._refresher, self._holds = refresher, holds
+        self._refresher, self._endings, self._holds = refresher, endings, holds
 
     async def run(self, permit: Permit, portal: Portal) -> None:
         context, upstream = self._context, self._upstream
@@ -50,7 +51,11 @@ class Maintainer(Stage):
         if self._downstream.failed:
             raise Failed
         self._batch.note_commit(chain=False)
-        await self._refresher.adopt_own_catalog()
-        self._host.expect_catalog(context.catalog)
+        await self._endings.follow_up(self._expect_changes)
         context.transaction_ended(whole=True, undone=False)
         await RefreshCatalog()
+
+    async def _expect_changes(self) -> None:
+        """Or they are reported as drift."""
+        await self._refresher.adopt_own_catalog()
+        self._host.expect_catalog(self._context.catalog)

@@ -39,7 +39,7 @@ class Migrator(Stage):
         super().__init__(parts)
         self._endings, self._decider, self._holds = endings, decider, decider.migrations
         self._reviews, self._refresher = reviews, refresher
-        self._locker, self._maintainer = Locker(parts), Maintainer(parts, refresher, decider.migrations)
+        self._locker, self._maintainer = Locker(parts), Maintainer(parts, refresher, endings, decider.migrations)
 
     async def wait_ahead(self, query: Statement) -> None:
         """Under `review.wait`, asks about a Query before any of it runs, so that no lock is held meanwhile."""

@@ -12,7 +12,7 @@ from sqlgate.integrity import snapshot
 from sqlgate.ledger.records import Durable
 from sqlgate.session.block import Block
 from sqlgate.session.context import Context
-from sqlgate.session.exceptions import BrokenInvariant, Failed
+from sqlgate.session.exceptions import BrokenInvariant, Failed, Fatal
 from sqlgate.session.execution import Execution
 from sqlgate.session.internal import InternalStatement
 from sqlgate.session.names import Names
@@ -39,13 +39,10 @@ class TransactionControl:
 
     def advance(self, event: Event, to_portal: int = 0) -> None:
         """Moves the transaction along a row of the table, and takes up what its end means for names and settings."""
-        may_have_begun_commit = self._transaction.state is COMMITTING or (
-            event is Event.ERROR and self._transaction.is_implicit
-        )
+        if event is Event.ERROR and self._transaction.is_implicit:  # it may have come as that committed
+            self._names.note_failed_commit()
         ending = self._transaction.advance(event)
         self._names.note_named(None)
-        if may_have_begun_commit and ending is Ending.UNDONE:
-            self._names.note_failed_commit()
         if ending is Ending.UNDONE_TO_SAVEPOINT:
             self._names.go_back(to_portal)
             self._context.transaction_ended(whole=False, undone=True)
@@ -68,6 +65,16 @@ class TransactionControl:
         self.open(writable=ended.writable, chained=read_only)
         self.advance(Event.BEGIN)
         self._set_mode(read_only, as_asked=False)
+
+    async def chain_again(self, block: Block) -> None:
+        """An error of the gate's has failed a chained block before the agent used it. A new one takes its place."""
+        self.roll_back(chain=True)
+        self.advance(Event.ROLLBACK)
+        self.chain(block, block.read_only)
+        try:
+            await self._pipeline.succeed()
+        except Failed:
+            raise Fatal("57014", "the transaction has ended, and the next one was interrupted as it began") from None
 
     def touch(self, by: Effects, *, is_measured: bool = False) -> None:
         """Comes before any message that could run the database's code, so that gate 2 counts what it does."""
@@ -106,6 +113,7 @@ class TransactionControl:
         self._pipeline.end_transaction(_COMMIT[chain], execution, if_not_run=lambda: not_run.append(True))
         await self._pipeline.wait()
         if not_run:
+            self._names.note_failed_commit()
             raise Failed
         self.advance(Event.COMMIT)
 

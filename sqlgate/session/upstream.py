@@ -108,7 +108,7 @@ class Upstream:
         self._control = control = TransactionControl(context, transaction, names, pipeline)
         self.advance, self.wrap, self.chain, self.touch = control.advance, control.wrap, control.chain, control.touch
         self.settle, self.seal, self.commit = control.settle, control.seal, control.commit
-        self.roll_back, self.abort = control.roll_back, control.abort
+        self.roll_back, self.abort, self.chain_again = control.roll_back, control.abort, control.chain_again
 
     @property
     def status(self) -> bytes:

@@ -163,17 +163,19 @@ def test_a_read_that_is_refused_after_a_commit_says_where_to_resume(gate):
     assert ["resume at statement 4" in reply.fields["M"] for reply in replies if reply.kind == "E"] == [True]
 
 
-def test_the_gates_own_error_after_a_commit_is_not_the_agents(start_gate, shop):
+@pytest.mark.parametrize("tail", [None, b"", raw.FLUSH, raw.close("S")], ids=["Query", "Sync", "Flush", "Close"])
+def test_the_gates_own_error_after_a_commit_is_not_the_agents(start_gate, shop, tail):
     gate = start_gate("""[agents.a]
         tables = { tickets = ["select", "delete"], "pg_temp.*" = ["create", "select"] }
         timeouts.lock = "50ms" """)
     client = gate.raw("a")
     succeed(client, "BEGIN", "CREATE TEMP TABLE t (n int)", "SET LOCAL TimeZone = 'Asia/Tokyo'")
     succeed(client, "DELETE FROM tickets WHERE id = 1")
+    client.exchange(parse("COMMIT"), SYNC)
     with shop.connect(admin=True, autocommit=False) as admin:
         admin.execute("LOCK pg_language")  # only the gate's query on the catalog needs it
-        client.send(raw.query("COMMIT"))
-        assert raw.kinds(client.read_until()) == "CSZ"
+        client.send(raw.query("COMMIT") if tail is None else bind() + execute() + tail + SYNC)
+        assert raw.kinds(client.read_until()).lstrip("2").replace("3", "") == "CSZ"
     succeed(client, "TABLE t")
     assert shop.value("SELECT count(*) FROM tickets") == 299
 
@@ -187,3 +189,35 @@ def test_result_formats_mean_nothing_to_a_write_without_returning(gate, module_s
     request = parse("UPDATE one.t SET v = v WHERE n = 1"), raw.message("B", bytes(6) + formats), execute(), SYNC
     with raw.RawClient.connect(module_shop.url) as direct:
         assert [sqlstates(client.exchange(*request)) for client in (direct, gate.raw("a"))] == [errors, errors]
+
+
+def test_the_gates_own_error_after_concurrently_is_not_the_agents(start_gate, shop):
+    def waits_for(what):
+        return shop.value(
+            f"""SELECT count(*) FROM pg_locks JOIN pg_stat_activity USING (pid)
+            WHERE NOT granted AND application_name LIKE '%builder%' AND {what}""",
+            admin=True,
+        )
+
+    policy = 'agents.a = { tables."*" = ["select", "create", "alter"], migrations.schemas = ["public"] }'
+    client = start_gate(policy).raw("a", application_name="builder")
+    succeed(client, "CREATE INDEX CONCURRENTLY first ON tickets (id)")
+    with shop.connect(autocommit=False) as writer, shop.connect(admin=True, autocommit=False) as admin:
+        writer.execute("DELETE FROM tickets WHERE id = 1")
+        client.send(raw.query("CREATE INDEX CONCURRENTLY second ON tickets (id)"))
+        eventually(lambda: waits_for("locktype = 'virtualxid'"))
+        admin.execute("LOCK pg_language")
+        writer.rollback()
+        eventually(lambda: waits_for("relation = 'pg_language'::regclass"))
+        client.cancel()
+        eventually(lambda: not waits_for("true"))
+    assert raw.kinds(client.read_until()) == "CZ"
+    succeed(client, "TABLE tickets")
+
+
+def test_a_held_cursor_that_a_dry_run_dropped_takes_no_later_one_with_it(gate):
+    client, declare = gate.raw("a"), "DECLARE c CURSOR WITH HOLD FOR TABLE one.t"
+    succeed(client, "SET sqlgate.dry_run = on", "BEGIN", "INSERT INTO log VALUES (6)", declare, "COMMIT")
+    succeed(client, "SET sqlgate.dry_run = off", declare)
+    assert sqlstates(client.query("SELECT 1/0")) == ["22012"]
+    assert len(rows(succeed(client, "FETCH ALL c"))) == 3

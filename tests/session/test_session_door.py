@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from support import raw
-from support.scripted import MemoryHost, Script
+from support.scripted import CANCELLED, MemoryHost, Script
 
 import sqlgate
 from sqlgate.admission.authorize import Exposure, authorize
@@ -84,9 +84,27 @@ def test_a_cancel_while_a_statement_is_judged_stops_it_and_no_other(script, requ
         "AwaitCancel",
         "SELECT",
     ]
-    assert [record.rule for record in script.host.records if getattr(record, "outcome", "") == "failed"] == [
-        "cancelled"
-    ]
+    failed = [record for record in script.host.records if getattr(record, "outcome", "") == "failed"]
+    assert [(record.rule, record.tables) for record in failed] == [("cancelled", ("public.tickets",))]
+
+
+@pytest.mark.parametrize("cancelled", ["SHOW", "SET TRANSACTION READ WRITE"])
+def test_a_cancel_behind_a_chained_commit_is_no_error_and_leaves_a_usable_block(script, cancelled):
+    deleting(script, 1)
+    script.send(raw.query(f"BEGIN; SET search_path = public; {WRITE}"))
+    script.cancels = [cancelled]
+    replies = script.send(raw.query("COMMIT AND CHAIN"))
+    assert (raw.kinds(replies), replies[-1].body, script.cancels) == ("CZ", b"T", [])
+    assert script.ran[-2:] == ["ROLLBACK AND CHAIN", "SET TRANSACTION READ WRITE"]
+    assert raw.kinds(script.send(raw.query(READ))) == "CZ"
+
+
+def test_a_cancel_behind_a_setting_does_not_take_it_back(script):
+    script.send(raw.query("SET sqlgate.dry_run = on"))
+    script.cancels = ["SHOW"]
+    assert (raw.kinds(script.send(raw.query("SET sqlgate.dry_run = off"))), script.cancels) == ("CZ", [])
+    script.send(raw.query(WRITE))
+    assert script.ran[-1] == "COMMIT"
 
 
 def test_a_cancel_between_requests_stops_nothing(script):
@@ -110,8 +128,8 @@ def test_the_time_that_the_gate_takes_is_not_the_agents_idling(script):
 @pytest.mark.parametrize("sql", ["SAVEPOINT s", "ROLLBACK", "DEALLOCATE ALL", "CLOSE ALL"])
 def test_a_cancel_that_follows_a_statements_tag_ends_the_session(script, monkeypatch, sql):
     script.send(raw.query("BEGIN"))
-    run, cancel = script._run, raw.message("E", b"SERROR\0VERROR\0C57014\0Mcanceled\0\0")
-    monkeypatch.setattr(script, "_run", lambda text: run(text) + cancel * (text == sql))
+    run = script._run
+    monkeypatch.setattr(script, "_run", lambda text: run(text) + CANCELLED * (text == sql))
     with pytest.raises(Fatal, match="cannot tell"):
         script.send(raw.query(sql))
 

@@ -29,6 +29,7 @@ SETTINGS = {
     "track_counts": "on",
     "sqlgate.dry_run": "off",
 }
+CANCELLED = raw.message("E", b"SERROR\0VERROR\0C57014\0Mcanceled\0\0")
 
 
 def split(stream):
@@ -88,7 +89,9 @@ class Script:
     def __init__(self, host):
         self.host, self.ran, self.settings, self.counters = host, [], dict(SETTINGS), ""
         self.on_command = lambda command: None
-        self._statements, self._portals, self._status = {}, {}, b"I"
+        self.cancels = []
+        """The starts of statements on which a cancel will land, in turn."""
+        self._statements, self._portals, self._status, self._is_skipping = {}, {}, b"I", False
         self.session = Session(host, Principal("a"), "c", {}, lambda: 0.0)
         self._play(self.session.advance())
         self.ran.clear()
@@ -109,6 +112,13 @@ class Script:
 
     def _answer(self, request):
         kind, (first, second, *_) = request.kind, (request.body + b"\0").split(b"\0")
+        self._is_skipping &= kind != "S"
+        if self._is_skipping:
+            return b""
+        if kind == "E" and self.cancels and self._portals[first].decode().startswith(self.cancels[0]):
+            del self.cancels[0]
+            self._status, self._is_skipping = b"I" if self._status == b"I" else b"E", True
+            return CANCELLED
         if kind == "P":
             self._statements[first] = second
         elif kind == "B":
@@ -128,9 +138,10 @@ class Script:
             value = self.settings.get(sql.split()[1], "")
         elif "pg_stat_get_xact" in sql:
             value = f"{{{self.counters}}};7;1.5;read committed;{self.settings['search_path']}"
-        elif change := re.fullmatch(r"SET (search_path) = (.*)", sql):
+        elif change := re.fullmatch(r"SET (search_path|sqlgate.dry_run) = (.*)", sql):
             self.settings[change[1]] = change[2]
         self._status = {"BEGIN": b"T", "COMMIT": b"I", "ROLLBACK": b"I"}.get(verb, self._status)
+        self._status = b"T" if sql.endswith("AND CHAIN") else self._status
         if verb != "SHOW":
             self.ran.append("measure" if value else sql)
         row = b"" if value is None else messages.data_row([value.encode()])
