@@ -18,7 +18,8 @@ from sqlgate.sql.walk import returned
 
 def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter, attempts: Attempts | None) -> Effects:
     permissions, facts, relations = calls.permissions, calls.facts, calls.relations
-    names = [relation.full_name for _, relation in relations if not relation.is_system]
+    named = list({relation.oid: relation for _, relation in relations}.values())
+    names = [relation.full_name for relation in named if not relation.is_system]
     names += schema.tables
     targets = [
         (relation, operation)
@@ -41,7 +42,7 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter, attempts: 
     candidates = (function for call in facts.calls for function in permissions.catalog.overloads(call.name, calls.path))
     effects = Effects(
         operations=frozenset(operations),
-        risk=_risk(permissions, facts, relations, operations if measured else set(), measured),
+        risk=_risk(permissions, facts, named, operations if measured else set(), measured),
         sweeps=_swept(permissions, relations) if not facts.only_plans else None,
         tables=tuple(dict.fromkeys(names)),
         writes=frozenset(
@@ -57,7 +58,7 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter, attempts: 
         changes_settings=calls.settings.changes_settings or volatile or facts.kind in (Kind.SET, Kind.DISCARD_ALL),
         sets_locally="local" in facts.options
         or (calls.settings.changes_settings and not calls.settings.sets_for_session),
-        reads_catalog=any(relation.is_system for _, relation in relations),
+        reads_catalog=any(relation.is_system for relation in named),
         overcounts=None if volatile or calls.named or reads_view else _overcounted(permissions, facts, targets),
         checked=rewriter.checked or None,
         recheck=" UNION ALL ".join(sorted(rewriter.rechecks)),
@@ -66,14 +67,14 @@ def effects_of(calls: Calls, schema: SchemaJudge, rewriter: Rewriter, attempts: 
         hides_rows=rewriter.hides_rows and not facts.explains,
         fenced=rewriter.fenced,
         avoids_index_scans=rewriter.avoids_index_scans,
-        quoting=_quoting(permissions, facts, relations, targets),
+        quoting=_quoting(permissions, facts, named, targets),
         alters=frozenset(schema.alters),
         destroys=tuple(schema.destroys),
         attempts=attempts,
         guesses=rewriter.guesses,
         copying=copies.copying(permissions, relations),
     )
-    effects = with_read_limits(permissions, effects, facts, [r for _, r in relations], bool(names or calls.named))
+    effects = with_read_limits(permissions, effects, facts, named, bool(names or calls.named))
     return planned_only(effects) if facts.only_plans else effects
 
 
@@ -109,15 +110,15 @@ def _exposes_data(facts: Facts, relations: Resolved) -> bool:
 
 
 def _quoting(
-    permissions: Permissions, facts: Facts, relations: Resolved, targets: list[tuple[Relation, str]]
+    permissions: Permissions, facts: Facts, named: list[Relation], targets: list[tuple[Relation, str]]
 ) -> Quoting:
     if facts.kind is Kind.SET_CONSTRAINTS:
         return deferred_quoting(permissions)
-    return quoting(permissions, [r for _, r in relations if not r.is_system], targets)
+    return quoting(permissions, [relation for relation in named if not relation.is_system], targets)
 
 
-def _risk(permissions: Permissions, facts: Facts, relations: Resolved, operations: set[str], measured: bool) -> Risk:
-    reached = [r for _, named in relations for r in permissions.catalog.reachable(named, "source") if not r.is_system]
+def _risk(permissions: Permissions, facts: Facts, named: list[Relation], operations: set[str], measured: bool) -> Risk:
+    reached = [r for each in named for r in permissions.catalog.reachable(each, "source") if not r.is_system]
     sensitive = any(
         relation.oid in permissions.guards
         or any(p.matches(*name) for p in permissions.agent.risk.sensitive for name in permissions.lineage(relation))
@@ -129,7 +130,7 @@ def _risk(permissions: Permissions, facts: Facts, relations: Resolved, operation
     return NO_RISK.plus(
         mutating=measured and not critical,
         critical=critical,
-        missing_where=any(use.sweeps for use, _ in relations) or operations & {"truncate", "drop"},
+        missing_where=any(use.sweeps for use in facts.relations) or operations & {"truncate", "drop"},
         sensitive_table=sensitive,
     )
 

@@ -80,7 +80,7 @@ class Judge:
                 return admission
             statements = versions.parse(sql, self.catalog.version)
             shape = shape_of(sql)
-            text = normalized(sql, shape)
+            text = normalized(sql)
             if len(statements) > 1:
                 spans = tuple(Span(*grammar.span(statement, sql)) for statement in statements)
                 return Admission(Kind.SCRIPT, text, statements=spans)
@@ -171,7 +171,7 @@ class Judge:
             schema.place(facts.schema_change)
             facts.relations.extend(schema.references(facts.schema_change))
         reads = ColumnReads(sql, facts)
-        relations = [(use, tables.resolve(self.permissions, self.path, use, facts)) for use in facts.relations]
+        relations = tables.resolve_all(self.permissions, self.path, facts)
         calls = Calls(self.permissions, self.path, sql, facts, relations, pins)
         calls.judge()
         lookups = Lookups(self.permissions, self.path, facts, pins)

@@ -28,6 +28,7 @@ class Pins:
     def __init__(self, catalog: Catalog, sql: bytes) -> None:
         self._catalog, self.sql = catalog, sql
         self._edits: dict[int, Edit] = {}
+        self._prefixes: dict[str, str] = {}
 
     @cached_property
     def source(self) -> Source:
@@ -42,7 +43,9 @@ class Pins:
 
     def name(self, name: Name, position: int, schema: str) -> None:
         if name.schema is None:
-            self._put(position, position, in_ascii(quote_name(schema), self._catalog) + ".")
+            if schema not in self._prefixes:
+                self._prefixes[schema] = in_ascii(quote_name(schema), self._catalog) + "."
+            self._put(position, position, self._prefixes[schema])
 
     def type(self, name: Name, position: int, schema: str) -> None:
         if not self.is_only_type(name, schema):

@@ -37,6 +37,21 @@ def missing(permissions: Permissions, path: SearchPath, name: Name, operation: s
     raise denied(name, operation, position=at)
 
 
+def resolve_all(permissions: Permissions, path: SearchPath, facts: Facts) -> list[tuple[RelationUse, Relation]]:
+    """Each use with its relation. A table that is only read is judged once, however often it is named."""
+    read: dict[Name, Relation] = {}
+    found = []
+    for use in facts.relations:
+        if use.operations != {"select"}:
+            relation = resolve(permissions, path, use, facts)
+        elif use.name in read:
+            relation = read[use.name]
+        else:
+            relation = read[use.name] = resolve(permissions, path, use, facts)
+        found.append((use, relation))
+    return found
+
+
 def resolve(permissions: Permissions, path: SearchPath, use: RelationUse, facts: Facts) -> Relation:
     position = use.node.get("location")
     relation = permissions.catalog.relation(use.name, path)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from difflib import get_close_matches
 from typing import Any, Final
 
@@ -22,6 +22,7 @@ _DEFAULT_NAME: Final = re.compile(
     r"(column|f)\d+|\?column\?|ordinality|case|array|row|exists|coalesce|greatest|least|nullif|grouping|user"
     r"|merge_action|(current_|local|session_|xml|json)\w*"
 )
+_WITHOUT_LABELS: Final = frozenset({"ColumnRef", "indirection", "A_Const", "location"})
 
 
 def bare_names(facts: Facts) -> set[str]:
@@ -70,7 +71,7 @@ def check_fields(catalog: Catalog, tree: Node, facts: Facts, relations: list[tup
             tables.setdefault(alias, set()).update(relation.column_names, renamed)
     labels: set[str] | None = None
     unnamed = facts.aliases.get("", ())
-    qualified = dict.fromkeys(mention for mention in facts.mentions if mention.qualifier and mention.name != "*")
+    qualified = [mention for mention in dict.fromkeys(facts.mentions) if mention.qualifier and mention.name != "*"]
     for mention in (*qualified, *(Mention(None, name) for name in sorted(facts.fields))):
         qualifier, name = mention
         columns = tables.get(qualifier or "", set())
@@ -82,23 +83,26 @@ def check_fields(catalog: Catalog, tree: Node, facts: Facts, relations: list[tup
             # Only the server knows the columns of a subquery or a function, but their names come from somewhere.
             if catalog.may_be_field(name) or _DEFAULT_NAME.fullmatch(name):
                 continue
-            labels = labels or set(_labels(tree))
+            labels = labels or _labels(tree)
             if name in labels:
                 continue
         raise _no_column(mention, columns, tree)
 
 
-def _labels(tree: Any) -> Iterator[str]:
+def _labels(tree: Any) -> set[str]:
     """Every word of a statement that could give a column its name."""
-    todo = [tree]
+    words, todo = set(), [tree]
     while todo:
         node = todo.pop()
-        if type(node) is str:
-            yield node
+        if type(node) is dict:
+            for key, child in node.items():
+                if key not in _WITHOUT_LABELS:
+                    todo.append(child)
         elif type(node) is list:
             todo += node
-        elif type(node) is dict:
-            todo += (child for key, child in node.items() if key not in ("ColumnRef", "indirection", "A_Const"))
+        elif type(node) is str:
+            words.add(node)
+    return words
 
 
 def _no_column(mention: Mention, columns: Collection[str], tree: Node) -> Refusal:

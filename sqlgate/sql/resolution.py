@@ -6,11 +6,12 @@ from typing import Final, NamedTuple
 
 from sqlgate.sql.facts import Name
 from sqlgate.sql.scopes import Item, Scope, Scopes, TableKey
+from sqlgate.sql.sqlglot_tokens import Reference
 
 SYSTEM_COLUMNS: Final = frozenset({"tableoid", "ctid", "xmin", "xmax", "cmin", "cmax"})
 
 Reads = dict[TableKey, set[str]]
-_References = set[tuple[str | None, str]]
+_References = set[Reference]
 
 
 class _Columns(NamedTuple):
@@ -30,7 +31,8 @@ def resolve(scopes: Scopes, columns: Mapping[Name, Sequence[str]], *, stars: boo
 class _Resolver:
     def __init__(self, tables: Mapping[Name, Sequence[str]], stars: bool) -> None:
         self._tables, self._stars = tables, stars
-        self._known: dict[Item, _Columns] = {}
+        self._known: dict[Item | Name, _Columns] = {}
+        """A table's uses share one entry, unless they rename its columns."""
         self._reads: Reads = defaultdict(set)
 
     def resolve(self, scopes: Scopes) -> Reads:
@@ -58,7 +60,8 @@ class _Resolver:
         by_name: dict[str, list[Item]] = defaultdict(list)
         for item in items:
             by_name[item.name].append(item)
-            unanswered -= self._read(item, bare)
+            if bare:
+                unanswered -= self._read(item, bare)
         # A name is a whole row only if no scope has such a column, so it is still passed out.
         for name in unanswered.intersection(by_name):
             self._read_qualified(by_name[name], {"*"})
@@ -95,7 +98,8 @@ class _Resolver:
             self._read(item, names if all(each.is_complete for each in theirs) else {"*"})
 
     def _columns(self, item: Item) -> _Columns:
-        if item not in self._known:
+        key = item.table.name if item.table and not item.columns else item
+        if key not in self._known:
             stored_as: dict[str, list[str]] = {name: [] for name in item.columns if name}
             is_complete = item.is_complete
             if item.table:
@@ -106,5 +110,5 @@ class _Resolver:
             for other in map(self._columns, item.starred):
                 stored_as.update({name: [] for name in other.stored_as})
                 is_complete &= other.is_complete
-            self._known[item] = _Columns(stored_as, is_complete)
-        return self._known[item]
+            self._known[key] = _Columns(stored_as, is_complete)
+        return self._known[key]

@@ -4,14 +4,13 @@ import re
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from itertools import chain, takewhile
+from itertools import accumulate, chain, takewhile
 from operator import attrgetter
 from typing import Final, NamedTuple
 
 from sqlgate.sql.shape import VARYING
 
 _AROUND_CUTS: Final = re.compile(b"(%b)" % VARYING.pattern, VARYING.flags)
-_Cuts = list[tuple[int, int]]
 
 
 class Span(NamedTuple):
@@ -45,15 +44,16 @@ class Rewrite:
         self._order: list[int] = []
         # Numbers in an array, since a tuple for each part of each cached statement would keep the collector busy.
         self._parts = array("i")
-        """For each part: its size or ~the number of a cut, the position that it stands for, and if it is a copy."""
-        for part, origin, copied in _parts(sql, cuts, edits, last):
-            if isinstance(part, int):
-                head += b"%b"
-                self._order.append(2 * part + 1)
-                self._parts.extend((~part, origin, copied))
-            elif part:
+        """For each part: the position that it stands for, its size, and whether it is a copy."""
+        for origin, part in _parts(edits, last):
+            if isinstance(part, bytes):
                 head += part.replace(b"%", b"%%") if cuts else part
-                self._parts.extend((len(part), origin, copied))
+                self._parts.extend((origin, len(part), False))
+            elif part.start < part.end:
+                first, after = bisect_left(cuts, (part.start, 0)), bisect_left(cuts, (part.end, 0))
+                head += _template(sql, part, cuts[first:after]) if cuts else sql[part.start : part.end]
+                self._order += range(2 * first + 1, 2 * after, 2)
+                self._parts.extend((origin, part.end - part.start, True))
         self._head, self._last = bytes(head), last
         self._tail = last - (cuts[-1][1] if cuts else 0)
         """Where the text that is left as it is begins, counted from the end of the last cut."""
@@ -70,41 +70,42 @@ class Rewrite:
 
     def original_position(self, sql: bytes, position: int) -> int:
         """Where a byte offset in `apply(sql)` lies in `sql`."""
-        spans = list(zip(self._cuts[::2], self._cuts[1::2], strict=True))
+        starts, ends = self._cuts[::2], self._cuts[1::2]
+        cuts = _AROUND_CUTS.split(sql, self._cut_count)[1::2] if self._cut_count else []
+        growth = [0, *accumulate(len(cut) - (end - start) for cut, start, end in zip(cuts, starts, ends, strict=False))]
+
+        def moved(position: int) -> int:
+            """From the statement that was edited to this one."""
+            return position + growth[min(bisect_left(starts, position), len(cuts))]
+
         parts = zip(self._parts[::3], self._parts[1::3], self._parts[2::3], strict=True)
-        cuts = _AROUND_CUTS.split(sql, len(spans))[1::2] if spans else []
-        for part, origin, copied in chain(parts, [(len(sql), self._last, True)]):
-            size = len(cuts[~part]) if part < 0 else part
-            if position < size:
-                earlier = zip(cuts, spans[: bisect_left(spans, (origin, 0))], strict=False)
-                growth = sum(len(text) - (end - start) for text, (start, end) in earlier)
-                return min(origin + growth + (position if copied else 0), len(sql))
-            position -= size
-        return len(sql)
+        for origin, size, copied in parts:
+            sent = moved(origin + size) - moved(origin) if copied else size
+            if position < sent:
+                return min(moved(origin) + (position if copied else 0), len(sql))
+            position -= sent
+        return min(moved(self._last) + position, len(sql))
 
 
-def _parts(sql: bytes, cuts: _Cuts, edits: list[Edit], last: int) -> Iterator[tuple[bytes | int, int, bool]]:
-    """Fixed text or the number of a cut, each with the position in `sql` that it stands for, and if it is a copy."""
+def _parts(edits: list[Edit], last: int) -> Iterator[tuple[int, bytes | Span]]:
+    """New text and copies of the agent's, in order, each after the position that it stands for."""
     at, edits = 0, list(edits)
     for field in ("order", "end", "start"):  # a key of all three would take more memory than a million edits do
         edits.sort(key=attrgetter(field))
     for edit in edits:
         if edit.start < at:
             raise ValueError("edits overlap")
-        for piece in (Span(at, edit.start), *edit.pieces):
-            if isinstance(piece, str):
-                yield piece.encode(), edit.start, False
-            else:
-                yield from _copy(sql, cuts, piece)
+        yield at, Span(at, edit.start)
+        for piece in edit.pieces:
+            yield (edit.start, piece.encode()) if isinstance(piece, str) else (piece.start, piece)
         at = edit.end
-    yield from _copy(sql, cuts, Span(at, last))
+    yield at, Span(at, last)
 
 
-def _copy(sql: bytes, cuts: _Cuts, span: Span) -> Iterator[tuple[bytes | int, int, bool]]:
-    at = span.start
-    for index in range(bisect_left(cuts, (span.start, 0)), bisect_left(cuts, (span.end, 0))):
-        start, end = cuts[index]
-        yield sql[at:start], at, True
-        yield index, start, True
+def _template(sql: bytes, span: Span, cuts: list[tuple[int, int]]) -> bytes:
+    """The span's text, with `%b` for each of its cuts."""
+    at, fixed = span.start, []
+    for start, end in cuts:
+        fixed.append(sql[at:start].replace(b"%", b"%%"))
         at = end
-    yield sql[at : span.end], at, True
+    return b"%b".join([*fixed, sql[at : span.end].replace(b"%", b"%%")])

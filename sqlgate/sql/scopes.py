@@ -8,23 +8,27 @@ sight, nor be given a column that it may not have: the relation that was really 
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Final, NamedTuple
 
 from sqlglot import exp
-from sqlglot.optimizer.scope import find_all_in_scope
+from sqlglot.optimizer.scope import walk_in_scope
 
 from sqlgate.sql.facts import Facts, Name, RelationUse
 from sqlgate.sql.grammar import KEYWORDS
-from sqlgate.sql.sqlglot_tokens import BETWEEN_PARTS, NAME, OPERAND
+from sqlgate.sql.sqlglot_tokens import BETWEEN_NAMES, BETWEEN_PARTS, OPERAND, Reference, parts_in, reference_in
 from sqlgate.sql.sqlglot_tree import Unresolved, parsed
 
 MAX_FROM_ITEMS: Final = 300
 MAX_JOINED: Final = 64
 """In one FROM list, where each join's scope repeats the items before it."""
-_QUERIES: Final = (exp.Subquery, exp.Select, exp.SetOperation)
-_WRITES: Final = (exp.Insert, exp.Update, exp.Delete, exp.Merge)
+_QUERIES: Final = frozenset({exp.Subquery, exp.Select, exp.Union, exp.Intersect, exp.Except})
+_WRITES: Final = frozenset({exp.Insert, exp.Update, exp.Delete, exp.Merge})
 _AROUND_QUERY: Final = frozenset({"this", "alias", "with_", "order", "limit", "offset", "locks"})
+_FUNCTIONS_IN_FROM: Final = frozenset({"RangeFunction", "RangeTableFunc", "JsonTable"})
+_OF_PARENTHESES: Final = _AROUND_QUERY | {"joins"}
 _NOT_EXPRESSIONS: Final = _AROUND_QUERY | {"expressions", "from_", "joins", "into"}
 
 
@@ -58,7 +62,7 @@ class Item:
 class Scope:
     items: list[Item]
     outer: "Scope | None"
-    references: set[tuple[str | None, str]] = field(default_factory=set)
+    references: set[Reference] = field(default_factory=set)
 
 
 @dataclass(slots=True)
@@ -71,6 +75,8 @@ class Scopes:
 
 
 Ctes = dict[str, Item]
+Result = Callable[[], Item]
+"""Works out a query's columns. That is put off, as only those of a FROM item or a CTE have readers."""
 
 
 def scopes_of(sql: bytes, facts: Facts) -> Scopes | None:
@@ -87,7 +93,9 @@ def checked_scopes(sql: bytes, facts: Facts) -> Scopes:
     names = {name for mention in mentions for name in mention}
     names.update(facts.aliases, *((table.name.name, table.alias) for table in tables))
     builder = _Builder()
-    with parsed(sql, names) as tree:
+    # Folded into an operand, a function in FROM would be taken for a table.
+    can_fold = all(_FUNCTIONS_IN_FROM.isdisjoint(item) for items in facts.aliases.values() for item in items)
+    with parsed(sql, names, mentions if can_fold else None) as tree:
         builder.query(tree, None, {})
     if dict(Counter(builder.tables)) != dict(tables):
         raise Unresolved("other relations")
@@ -97,9 +105,7 @@ def checked_scopes(sql: bytes, facts: Facts) -> Scopes:
 
 
 def _parts(identifier: exp.Expr) -> list[str]:
-    """Of a dotted name. A word that was given to sqlglot as a keyword has no prefix."""
-    text: str = identifier.args["this"]
-    return text[1:].split(BETWEEN_PARTS) if text[0] in (NAME, OPERAND) else [text.lower()]
+    return parts_in(identifier.args["this"])
 
 
 def _name(node: exp.Expr) -> str:
@@ -145,6 +151,22 @@ def _output_name(node: exp.Expr) -> str | None:
     return None if name in KEYWORDS and not label.args.get("quoted") else name
 
 
+def _result(outputs: list[exp.Expr], scope: Scope) -> Item:
+    result, stars = Item(is_complete=True), set()
+    for node in outputs:
+        if type(node) is exp.Star:
+            stars.add("")
+        elif (name := _output_name(node)) == "*":
+            stars.add((_plain_reference(node) or ["*", "*"])[-2])
+        else:
+            result.is_complete &= name is not None
+            result.columns.append(name)
+    if stars:
+        result.starred = [item for item in scope.items if "" in stars or item.name in stars - {"*"}]
+        result.is_complete &= stars <= {"", *(item.name for item in scope.items)} - {"*"}
+    return result
+
+
 def _is_wrapped_values(select: exp.Expr) -> bool:
     """sqlglot puts a `SELECT * FROM` of its own before some VALUES."""
     clause = select.args.get("from_")
@@ -161,21 +183,23 @@ class _Builder:
     def __init__(self) -> None:
         self.found = Scopes()
         self.tables: list[TableKey] = []
-        self.mentions: list[tuple[str | None, str]] = []
+        self.mentions: list[Reference] = []
+        self._references: dict[str, Reference] = {}
+        """By their text, since most recur."""
         self._items = 0
 
-    def query(self, node: exp.Expr, outer: Scope | None, ctes: Ctes) -> Item:
-        """The result of a query or a write."""
+    def query(self, node: exp.Expr, outer: Scope | None, ctes: Ctes) -> Result:
+        """Of a query or a write."""
         around = [node]  # ORDER BY and WITH can stand outside any of a query's parentheses
         while type(node) is exp.Subquery:
             node = node.this
             around.append(node)
         for wrapper in around:
-            if wrapper is not node and any(v for k, v in wrapper.args.items() if k not in (*_AROUND_QUERY, "joins")):
+            if wrapper is not node and any(v for k, v in wrapper.args.items() if k not in _OF_PARENTHESES):
                 raise Unresolved("clauses outside a query's parentheses")
             if clause := wrapper.args.get("with_"):
                 ctes = self._with(clause, outer, ctes)
-        if isinstance(node, _WRITES):
+        if type(node) in _WRITES:
             return self._write(node, outer, ctes)
         if type(node) is exp.Select and not _is_wrapped_values(node):
             scope = self._scope(self._from(node.args.get("from_"), node.args.get("joins"), outer, ctes), outer)
@@ -187,7 +211,7 @@ class _Builder:
             scope = self._scope([], outer)
         elif type(node) in (exp.Select, exp.Values):
             values = node if type(node) is exp.Values else node.args["from_"].this
-            result, scope = Item(), self._scope([], outer)
+            result, scope = Item, self._scope([], outer)
             self._expressions(values.expressions, scope, ctes)
         else:
             raise Unresolved("not a query")
@@ -195,9 +219,9 @@ class _Builder:
             self._order(wrapper, result, scope, ctes)
         return result
 
-    def _order(self, node: exp.Expr, result: Item, scope: Scope, ctes: Ctes) -> None:
+    def _order(self, node: exp.Expr, result: Result, scope: Scope, ctes: Ctes) -> None:
         if order := node.args.get("order"):
-            outputs = set(result.columns)
+            outputs = set(result().columns)
             for key in order.expressions:
                 parts = _plain_reference(key.this)
                 if len(parts) == 1 and parts[0] in outputs:
@@ -221,7 +245,7 @@ class _Builder:
         for cte in clause.expressions:
             self._count_item()
             name, columns = _alias(cte)
-            result = _renamed(self.query(cte.this, outer, ctes), name, columns)
+            result = _renamed(self.query(cte.this, outer, ctes)(), name, columns)
             ctes[name] = replace(result, is_complete=False) if recursive else result  # SEARCH and CYCLE add columns
         return ctes
 
@@ -230,29 +254,14 @@ class _Builder:
         if self._items > MAX_FROM_ITEMS:
             raise Unresolved("too many FROM items")
 
-    def _outputs(self, expressions: list[exp.Expr], scope: Scope, ctes: Ctes) -> Item:
-        result, stars = Item(is_complete=True), set()
+    def _outputs(self, expressions: list[exp.Expr], scope: Scope, ctes: Ctes) -> Result:
         for node in expressions:
             if type(node) is exp.Star:
                 self.mentions.append((None, "*"))
                 scope.references.add((None, "*"))
-                stars.add("")
-                continue
-            value = node.args["this"] if type(node) is exp.Alias else node
-            if type(value) is exp.Column:
-                self._column(value, scope)
             else:
-                self._expressions(value, scope, ctes)
-            name = _output_name(node)
-            if name == "*":
-                stars.add((_plain_reference(node) or ["*", "*"])[-2])
-            else:
-                result.is_complete &= name is not None
-                result.columns.append(name)
-        if stars:
-            result.starred = [item for item in scope.items if "" in stars or item.name in stars - {"*"}]
-            result.is_complete &= stars <= {"", *(item.name for item in scope.items)} - {"*"}
-        return result
+                self._expression(node.args["this"] if type(node) is exp.Alias else node, scope, ctes)
+        return partial(_result, expressions, scope)
 
     def _clauses(self, node: exp.Expr, others: frozenset[str], scope: Scope, ctes: Ctes) -> None:
         for key, clause in node.args.items():
@@ -260,27 +269,32 @@ class _Builder:
                 self._expressions(clause, scope, ctes)
 
     def _expressions(self, nodes: object, scope: Scope, ctes: Ctes, assigned: frozenset[int] = frozenset()) -> None:
-        """`assigned` has the ids of column nodes that only name what is written."""
         for root in nodes if type(nodes) is list else (nodes,):
-            if isinstance(root, _QUERIES):
-                self.query(root, scope, ctes)
-            elif isinstance(root, exp.Expr):
-                for node in find_all_in_scope(root, exp.Column, exp.Query):
-                    if type(node) is exp.Column:
-                        if not assigned or id(node) not in assigned:
-                            self._column(node, scope)
-                    elif type(node) is not exp.Subquery:
-                        self.query(node, scope, ctes)
-                    elif _has_outside_clauses(node):
-                        raise Unresolved("clauses outside a query's parentheses")
+            if isinstance(root, exp.Expr):
+                self._expression(root, scope, ctes, assigned)
 
-    def _column(self, node: exp.Expr, scope: Scope) -> None:
-        parts = _parts(node.args["this"])
-        reference = (parts[-2] if len(parts) > 1 else None, parts[-1])
-        self.mentions.append(reference)
-        scope.references.add(reference)
-        if len(parts) > 2:
-            self.found.with_schema.add((parts[-2], parts[-1]))
+    def _expression(self, root: exp.Expr, scope: Scope, ctes: Ctes, assigned: frozenset[int] = frozenset()) -> None:
+        """`assigned` has the ids of column nodes that only name what is written."""
+        if type(root) in _QUERIES:
+            self.query(root, scope, ctes)
+            return
+        for node in (root,) if type(root) is exp.Column else walk_in_scope(root):
+            if (kind := type(node)) is exp.Column:
+                if not assigned or id(node) not in assigned:
+                    for text in node.args["this"].args["this"].split(BETWEEN_NAMES):
+                        self.mentions.append(reference := self._references.get(text) or self._new_reference(text))
+                        scope.references.add(reference)
+            elif kind in _QUERIES:
+                if kind is not exp.Subquery:
+                    self.query(node, scope, ctes)
+                elif _has_outside_clauses(node):
+                    raise Unresolved("clauses outside a query's parentheses")
+
+    def _new_reference(self, text: str) -> Reference:
+        self._references[text] = qualifier, name = reference = reference_in(text)
+        if qualifier and text.count(BETWEEN_PARTS) > 1:
+            self.found.with_schema.add((qualifier, name))
+        return reference
 
     def _from(
         self, clause: exp.Expr | None, joins: list[exp.Expr] | None, outer: Scope | None, ctes: Ctes
@@ -324,10 +338,9 @@ class _Builder:
         if type(node) is exp.Table and type(inner) is exp.Identifier:
             if node.args.get("sample"):
                 self._expressions(node.args["sample"], self._scope([], outer), ctes)
-            if len(_parts(inner)) == 1 and _name(inner) in ctes:
-                return [_renamed(ctes[_name(inner)], name or _name(inner), columns)]
-            table = self._table(node, is_target=False)
-            return [Item(table.name, table.table, columns)]
+            if len(parts := _parts(inner)) == 1 and parts[0] in ctes:
+                return [_renamed(ctes[parts[0]], name or parts[0], columns)]
+            return [self._table(parts, name, columns, is_target=False)]
         if type(node) is exp.Subquery and _holds_join(node):
             items = self._joined(node.this, node.this.args.get("joins") or [], earlier, outer, ctes)
             if columns:
@@ -335,21 +348,21 @@ class _Builder:
                 return [Item(name, columns=columns)]
             return [replace(item, name=name) for item in items] if name else items
         if type(node) in (exp.Subquery, exp.Values):
-            return [_renamed(self.query(node, outer, ctes), name, columns)]
+            return [_renamed(self.query(node, outer, ctes)(), name, columns)]
         lateral = self._scope(earlier, outer)
         if type(node) is exp.Lateral and type(inner) is exp.Subquery:
-            return [_renamed(self.query(inner, lateral, ctes), name, columns)]
+            return [_renamed(self.query(inner, lateral, ctes)(), name, columns)]
         self._clauses(node, frozenset({"alias", "joins"}), lateral, ctes)  # a function
         return [Item(name, columns=columns)]
 
-    def _table(self, node: exp.Expr, *, is_target: bool) -> Item:
-        name = Name.of(_parts(node.this))
-        key = TableKey(name, _alias(node)[0] or name.name, is_target)
+    def _table(self, parts: list[str], alias: str, columns: list[str | None], *, is_target: bool) -> Item:
+        key = TableKey(Name.of(parts), alias or parts[-1], is_target)
         self.tables.append(key)
-        return Item(key.alias, key)
+        return Item(key.alias, key, columns)
 
-    def _write(self, node: exp.Expr, outer: Scope | None, ctes: Ctes) -> Item:
-        target = self._table(node.this.this if type(node.this) is exp.Schema else node.this, is_target=True)
+    def _write(self, node: exp.Expr, outer: Scope | None, ctes: Ctes) -> Result:
+        table = node.this.this if type(node.this) is exp.Schema else node.this
+        target = self._table(_parts(table.this), _alias(table)[0], [], is_target=True)
         sources = node.args.get("from_") or node.args.get("using") or []
         others = [
             item
@@ -367,7 +380,7 @@ class _Builder:
             unmatched = [target] if when.args.get("source") else others
             self._when(when, scope if when.args.get("matched") else self._scope(unmatched, outer), ctes)
         if not (returning := node.args.get("returning")):
-            return Item()
+            return Item
         taken = {item.name for item in scope.items}
         versions = [replace(target, name=name) for name in ("old", "new") if name not in taken]
         return self._outputs(returning.expressions, self._scope(scope.items + versions, outer), ctes)

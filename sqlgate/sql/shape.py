@@ -13,26 +13,31 @@ from typing import Final
 
 from sqlgate.sql import grammar
 
-# A string or a number. It starts with one class of characters, as the matcher can skip quickly to those.
-_CONSTANT: Final = (
-    rb"['0-9](?:(?<=')[^']*+(?:''[^']*+)*+'|(?<=\d)(?<![\w$.\x80-\xff]\d)\d*+(?:\.\d++)?+(?![\w$.\x80-\xff]))"
+# Each pattern starts with one class of characters, as the matcher can skip quickly to those, and then looks back.
+_REST_OF_CONSTANT: Final = (
+    rb"(?<=')[^']*+(?:''[^']*+)*+'|(?<=\d)(?<![\w$.\x80-\xff]\d)\d*+(?:\.\d++)?+(?![\w$.\x80-\xff])"
 )
+_REST_OF_COMMENT: Final = rb"(?<=/)\*[^*]*+(?<!/)\*/|(?<=-)-[^\n\r]*+"
 _SLASH, _DASH, _QUOTE = b"/-'"
-_CONSTANTS: Final = re.compile(_CONSTANT)
-VARYING: Final = re.compile(_CONSTANT + rb"|/\*[^*]*+(?<!/)\*/|--[^\n\r]*+")
+_CONSTANTS: Final = re.compile(rb"['0-9](?:%s)" % _REST_OF_CONSTANT)
+VARYING: Final = re.compile(rb"['0-9/-](?:%s|%s)" % (_REST_OF_CONSTANT, _REST_OF_COMMENT))
 _COMMENT_MARKS: Final = {b"/*": b"\0\1", b"--": b"\0\2"}
 
 _NEGATED: Final = re.compile(rb"-(?:[\s(]|\0[\1\2])*+\0")
 ShapeKey = bytes | tuple[bytes, bytes]
 
 _QUOTED_NAME: Final = re.compile(rb'"[^"\0]*"')
-_HAZARD: Final = re.compile(rb"""['"]|\$(?!\d)|/\*|\0(?<=[\w&\x80-\xff]\0)(?![\1\2])|\d(?<![\w$]\d)""")
+_HAZARD: Final = re.compile(
+    rb"""['"$/0-9\0]"""
+    rb"""(?:(?<=\d)(?<![\w$]\d)|(?<=['"])|(?<=\$)(?!\d)|(?<=/)\*|(?<=[\w&\x80-\xff]\0)(?![\1\2]))"""
+)
 _VALUE_TOKENS: Final = frozenset({"SCONST", "USCONST", "BCONST", "XCONST", "ICONST", "FCONST"})
 COMMENT_TOKENS: Final = frozenset({"SQL_COMMENT", "C_COMMENT"})
 _LONGEST_NORMALIZED: Final = 4096
 _LONGEST_BARE: Final = 4 * _LONGEST_NORMALIZED
 
 
+@lru_cache(maxsize=1)  # several steps of judging one statement ask for it
 def shape_of(sql: bytes) -> bytes:
     if (_SLASH in sql and b"/*" in sql) or (_DASH in sql and b"--" in sql):  # one byte is found ten times as fast
         return VARYING.sub(lambda cut: _COMMENT_MARKS.get(cut[0][:2], b"\0"), sql)
@@ -60,9 +65,9 @@ def is_sound(shape: bytes) -> bool:
 
 
 @lru_cache(maxsize=1)
-def without_values(sql: bytes, shape: bytes) -> bytes:
+def without_values(sql: bytes) -> bytes:
     """Valid SQL with a zero byte for each constant, and a space for each comment."""
-    if is_sound(shape):
+    if is_sound(shape := shape_of(sql)):
         return shape.replace(b"\0\1", b" ").replace(b"\0\2", b" ")
     pieces, at = [], 0
     for start, end, name in grammar.tokens(sql, only=_VALUE_TOKENS | COMMENT_TOKENS):
@@ -71,16 +76,16 @@ def without_values(sql: bytes, shape: bytes) -> bytes:
     return b"".join(pieces) + sql[at:]
 
 
-def normalized(sql: bytes, shape: bytes | None = None) -> str:
+def normalized(sql: bytes) -> str:
     """Valid SQL without its values and comments: what the ledger's chain may keep."""
-    return _shortened(without_values(sql, shape or shape_of(sql)))
+    return _shortened(without_values(sql))
 
 
 def normalized_parts(parts: Iterable[bytes]) -> str:
     """The same, for text that is cut between tokens. It takes only the parts that will show."""
     bare = b""
     for part in parts:
-        if len(bare := bare + without_values(part, shape_of(part))) >= _LONGEST_BARE:
+        if len(bare := bare + without_values(part)) >= _LONGEST_BARE:
             break
     return _shortened(bare)
 

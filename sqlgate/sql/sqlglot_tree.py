@@ -14,8 +14,9 @@ from sqlglot import exp
 from sqlglot.dialects.postgres import Postgres
 from sqlglot.tokenizer_core import Token
 
-from sqlgate.sql.shape import shape_of, without_values
-from sqlgate.sql.sqlglot_tokens import tokens_of
+from sqlgate.sql.shape import without_values
+from sqlgate.sql.sqlglot_operands import folded
+from sqlgate.sql.sqlglot_tokens import Reference, tokens_of
 
 logging.getLogger("sqlglot").disabled = True  # its warnings quote the agent's text
 
@@ -50,9 +51,13 @@ _DIALECT: Final = _PostgresAsWritten()
 
 
 @contextmanager
-def parsed(sql: bytes, names: Collection[str | None]) -> Iterator[exp.Expr]:
-    """`names` are the words that Postgres's grammar took for names. sqlglot's own errors pass through."""
-    bare = without_values(sql, shape_of(sql))
+def parsed(sql: bytes, names: Collection[str | None], foldable: Collection[Reference] | None) -> Iterator[exp.Expr]:
+    """sqlglot's own errors pass through.
+
+    `names` are the words that Postgres's grammar took for names, and `foldable` its column references.
+    Without those, no expression is folded.
+    """
+    bare = without_values(sql)
     if len(bare) > MAX_BYTES:
         raise Unresolved("too long")
     if b'&"' in bare or b'"*"' in bare:
@@ -62,7 +67,7 @@ def parsed(sql: bytes, names: Collection[str | None]) -> Iterator[exp.Expr]:
         raise Unresolved("too long")
     _check_depth(tokens)
     parser = _DIALECT.parser(max_nodes=_NODES_PER_TOKEN * len(tokens) + _SPARE_NODES)
-    (tree,) = parser.parse(tokens, " ")
+    (tree,) = parser.parse(tokens if foldable is None else folded(tokens, names, foldable), " ")
     if tree is None:
         raise Unresolved("not a query")
     try:

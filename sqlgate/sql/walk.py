@@ -14,7 +14,9 @@ Ctes = frozenset[str]
 _MERGE_OPERATIONS: Final = {"CMD_INSERT": "insert", "CMD_UPDATE": "update", "CMD_DELETE": "delete"}
 _CONTAINERS: Final = frozenset({dict, list})
 _EQUALS: Final = Name(None, "=")
-_mention: Final = lru_cache(maxsize=1024)(Mention)  # making a named tuple is slower than finding one
+# Making a named tuple is slower than finding one.
+_mention: Final = lru_cache(maxsize=1024)(Mention)
+_name: Final = lru_cache(maxsize=1024)(Name)
 
 
 def from_items(items: list[Node]) -> Iterator[tuple[str, Node]]:
@@ -39,12 +41,12 @@ class Walker:
     def visit(self, node: Any, ctes: Ctes = frozenset()) -> None:
         for item in node if type(node) is list else (node,):
             if type(item) is dict:
-                for key, child in item.items():
+                for key in item:
                     if key in _HANDLERS:
                         if handler := _HANDLERS[key]:
-                            handler(self, child, ctes)
-                    elif type(child) in _CONTAINERS:
-                        self.visit(child, ctes)
+                            handler(self, item[key], ctes)
+                    elif type(item[key]) in _CONTAINERS:
+                        self.visit(item[key], ctes)
             elif type(item) is list:
                 self.visit(item, ctes)
 
@@ -140,8 +142,7 @@ class Walker:
 
     def _call(self, node: Node, ctes: Ctes) -> None:
         arguments = node.get("args", []) + (node["agg_order"] if node.get("agg_within_group") else [])
-        name = Name.of(strings(node["funcname"]))
-        self.facts.calls.append(Call(name, arguments, node.get("location", 0)))
+        self.facts.calls.append(Call(_dotted(node["funcname"]), arguments, node.get("location", 0)))
         for key, child in node.items():
             if key != "funcname" and type(child) in _CONTAINERS:
                 self.visit(child, ctes)
@@ -161,10 +162,11 @@ class Walker:
             self.facts.operators.update(Name(None, name) for name in ("<", "<=", ">", ">="))
         else:
             self._operator(node["name"], ctes)
-        self.visit([node.get("lexpr"), node.get("rexpr")], ctes)
+        self.visit(node.get("lexpr"), ctes)
+        self.visit(node.get("rexpr"), ctes)
 
     def _operator(self, name: list[Node], ctes: Ctes) -> None:
-        self.facts.operators.add(Name.of(strings(name)))
+        self.facts.operators.add(_dotted(name))
 
     def _compares(self, node: Node, ctes: Ctes) -> None:
         """`CASE x WHEN` and `IN (SELECT ...)` use an operator that they do not name."""
@@ -173,7 +175,7 @@ class Walker:
         self.visit(node, ctes)
 
     def _type(self, node: Node, ctes: Ctes) -> None:
-        self.facts.types.append((Name.of(strings(node["names"])), node.get("location", 0)))
+        self.facts.types.append((_dotted(node["names"]), node.get("location", 0)))
         self.visit(node.get("typmods"), ctes)
 
     def _cast(self, node: Node, ctes: Ctes) -> None:
@@ -189,6 +191,10 @@ class Walker:
         raise Refusal(
             "statement", f'relation "{name}" is named where sqlgate cannot judge its use', "Leave that clause out."
         )
+
+
+def _dotted(parts: list[Node]) -> Name:
+    return _name(parts[-2]["String"]["sval"] if len(parts) > 1 else None, parts[-1]["String"]["sval"])
 
 
 def _locked(select: Node, names: set[str]) -> Iterator[Node]:
