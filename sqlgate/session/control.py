@@ -8,6 +8,7 @@ from sqlgate.errors import Refusal
 from sqlgate.session.block import Block
 from sqlgate.session.doubt import sure_of
 from sqlgate.session.endings import Endings
+from sqlgate.session.exceptions import Failed
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.portal import Portal
 from sqlgate.session.states import WRAPPED, Event
@@ -44,8 +45,11 @@ class Control(Stage):
         execution = self._upstream.run(permit, portal)
         if was_wrapped:
             execution.silence(_ALREADY_IN_TRANSACTION)
-        await self._upstream.succeed()
-        self._upstream.advance(Event.BEGIN)
+        await self._upstream.wait()
+        if execution.tag:  # even if the gate's SET TRANSACTION behind it has failed
+            self._upstream.advance(Event.BEGIN)
+        if self._downstream.failed:
+            raise Failed
 
     async def _outside_block(self, permit: Permit, portal: Portal) -> None:
         """Only a read-only implicit transaction can be open. The server refuses a savepoint, and warns of the rest."""

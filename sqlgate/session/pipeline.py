@@ -99,6 +99,9 @@ class Pipeline:
             self._prepare(statement)
         self._run_as(statement.run_as_ending, execution, if_not_run)
 
+    def close_portal(self, statement: InternalStatement) -> None:
+        self.send(messages.close(messages.PORTAL, statement.name), _CLOSED)
+
     def run_once_as(self, sql: bytes, execution: Execution) -> None:
         self.parse_once(sql)
         self._run_as(internal.run(ONCE), execution, None)

@@ -118,6 +118,7 @@ class TransactionControl:
         self.advance(Event.COMMIT)
 
     def roll_back(self, execution: Execution | None = None, *, chain: bool = False) -> None:
+        self._pipeline.close_portal(_ROLLBACK[chain])  # a cancel may have left the last try's
         self._pipeline.end_transaction(_ROLLBACK[chain], execution)
 
     def abort(self) -> None:

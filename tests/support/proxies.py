@@ -87,15 +87,21 @@ class Filter:
                 if near not in self.frozen:
                     if self.deaf_after and self.deaf_after in data:
                         self.frozen.add(near)
-                    far.sendall(data)
+                    far.sendall(self._for_server(near, data))
             far.shutdown(socket.SHUT_RDWR)
         self.links.remove(near)
+
+    def _for_server(self, near, data):
+        return data
+
+    def _for_client(self, near, data):
+        return data
 
     def _answer(self, near, far):
         with contextlib.suppress(OSError):
             while data := far.recv(1 << 16):
                 if near not in self.frozen:
-                    near.sendall(data)
+                    near.sendall(self._for_client(near, data))
         with contextlib.suppress(OSError):
             if near not in self.frozen:
                 near.shutdown(socket.SHUT_RDWR)
