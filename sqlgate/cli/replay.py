@@ -110,17 +110,16 @@ def _rejudge(state_dir: Path, policy: Path, wanted: Selection, as_json: bool) ->
     from sqlgate.policy import file
     from sqlgate.replay.rejudge import Rejudge
 
-    rejudge = Rejudge(state_dir, file.rules(file.read(policy), policy), wanted)
-    judged = differing = unknown = 0
+    rejudge = Rejudge(state_dir, file.rules(file.read(policy), policy), wanted, only_changes=True)
+    differing = unknown = 0
     with progress(state_dir, "Judging") as advance:
         for one in rejudge.statements(advance):
-            judged += 1
             if one.differs:
                 differing, unknown = differing + 1, unknown + (one.would == "unknown")
                 why = ": ".join(filter(None, (one.would_rule.removeprefix("allowed"), one.reason)))
                 line = f"{one.time[:23]}Z  {one.id}  {one.agent}  {one.outcome} -> {one.would}  {one.sql}"
                 _show(one, line + (f"  [{why}]" if why else ""), as_json)
-    note(f"{judged:,} statements judged: {differing - unknown:,} would differ, {unknown:,} cannot be known.")
+    note(f"{rejudge.judged:,} statements judged: {differing - unknown:,} would differ, {unknown:,} cannot be known.")
     if rejudge.not_replayed:
         note(f"The ledger cannot show the effect of changing {', '.join(sorted(rejudge.not_replayed))}.")
     return differing > 0

@@ -29,7 +29,7 @@ class Place(NamedTuple):
     """No further on than its details, and at the start of a line."""
 
 
-class _Entry(Struct):
+class _Entry(Struct, gc=False):
     seq: int
     details: Details
 

@@ -10,6 +10,8 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from msgspec import Struct
+
 from sqlgate.admission.verdict import UNLIMITED, Limit
 from sqlgate.errors import Refusal
 from sqlgate.integrity.budgets import over_budget, read_usage, share_of, window_of
@@ -79,29 +81,29 @@ class Shares:
                 del spending[key]
 
 
-class RecordedAccounts:
+class RecordedAccounts(Struct, frozen=True, gc=False):
     """One agent's spending, as one statement or commit sees it."""
 
-    def __init__(
-        self, spending: Spending, agent: Agent, started: float, ended: float, recorded: Mapping[str, Any] | None
-    ) -> None:
-        """`recorded` holds the facts of the gate's refusal, if its balance can be taken over."""
-        self._spending, self._agent, self._recorded = spending, agent, recorded or {}
-        self._started, self._ended = started, ended
+    spending: Spending
+    agent: Agent
+    started: float
+    ended: float
+    recorded: Mapping[str, Any] | None
+    """The facts of the gate's refusal, if its balance can be taken over."""
 
     def check(self, amounts: Mapping[Limit, int], now: float) -> Refusal | None:
-        recorded, window, ended = self._recorded, None, self._ended
+        recorded, window, ended = self.recorded, None, self.ended
         for limit, amount in amounts.items():
-            if window != (window := window_of(limit, self._agent)):
+            if window != (window := window_of(limit, self.agent)):
                 earliest, at_end, latest = horizon(window, now), horizon(window, ended), latest_bucket(window, ended)
-            account = self._spending[limit.quantity, limit.table]
+            account = self.spending[limit.quantity, limit.table]
             # Statements that began later and ended sooner have moved the window on, and it cannot go back.
             expired = max(earliest, min(account.expired, at_end))
             spent = account.spent_between(expired, latest)
             if recorded and (recorded.get("budget"), recorded.get("window")) == (budget_key(*limit[::2]), window):
                 # Of a sum, the record says only which limit it was over.
                 spent = max(spent, recorded["over"] - amount + 1 if "over" in recorded else recorded["spent"])
-            elif spent + amount <= limit.amount or bucket_end(window, self._started) <= expired:
+            elif spent + amount <= limit.amount or bucket_end(window, self.started) <= expired:
                 continue
             if amount and spent + amount > limit.amount:
                 return over_budget(limit, amount, spent, window)
@@ -111,21 +113,22 @@ class RecordedAccounts:
         window = None
         for limit, amount in amounts.items():
             if limit.amount != UNLIMITED:
-                if window != (window := window_of(limit, self._agent)):
-                    bucket = bucket_end(window, self._started)
-                self._spending[limit.quantity, limit.table].book(bucket, amount)
+                if window != (window := window_of(limit, self.agent)):
+                    bucket = bucket_end(window, self.started)
+                self.spending[limit.quantity, limit.table].book(bucket, amount)
 
     def spend_on_read(
         self, limits: Sequence[Limit], rows: int, size: int, now: float, rows_before: int = 0, size_before: int = 0
     ) -> Refusal | None:
-        amounts, bucket = read_usage(limits, rows, size), bucket_end(self._agent.budgets.window, self._started)
-        windows = [(self._spending[limit[::2]], amount, limit.amount) for limit, amount in amounts.items()]
-        for window, amount, most in windows:
-            if self._recorded or not window.surely_has_room(bucket, amount, most):
-                if refusal := self.check(amounts, now):
-                    return refusal
-                break
-        for window, amount, most in windows:
+        amounts, bucket = read_usage(limits, rows, size), bucket_end(self.agent.budgets.window, self.started)
+        is_sure, charges = not self.recorded, []
+        for (quantity, most, table), amount in amounts.items():
+            window = self.spending[quantity, table]
+            is_sure = is_sure and window.surely_has_room(bucket, amount, most)
             if most != UNLIMITED:
-                window.book(bucket, amount)
+                charges.append((window, amount))
+        if not is_sure and (refusal := self.check(amounts, now)):
+            return refusal
+        for window, amount in charges:
+            window.book(bucket, amount)
         return None

@@ -33,7 +33,7 @@ def admit(stamp: Stamp, entry: StatementEntry) -> tuple[Statement, Statement | N
         own = own.stored()
     declared = bytes.fromhex(hints["declared_types"]) if "declared_types" in hints else details.types
     statement = Statement(own.sql, own.admission, stamp, 0.0, declared, details.bound, details.types, own.is_stored)
-    named = named_by(statement, entry.runs) if entry.notes else None
+    named = named_by(statement, entry.runs)
     try:
         check_input(statement)
         if named:

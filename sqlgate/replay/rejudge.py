@@ -57,10 +57,12 @@ class _Session(NamedTuple):
 
 
 class Rejudge:
-    def __init__(self, state_dir: Path, policy: Policy, wanted: Selection) -> None:
+    def __init__(self, state_dir: Path, policy: Policy, wanted: Selection, *, only_changes: bool = False) -> None:
+        """With `only_changes`, a statement that plainly ends as it did is counted, and not given."""
         self._state_dir, self._policy, self._wanted = state_dir, policy, wanted
         self._contexts = RecordedContexts()
-        self._looks_at_rows = wanted.looks_at_rows
+        self._only_changes = only_changes
+        self._selects_all, self._looks_at_rows = wanted.selects_all, wanted.looks_at_rows
         self._sessions: dict[tuple[str, str, str], _Session | Ruling] = {}
         """By chain, connection and the policy of that time. Any event may change them."""
         self._deltas: dict[bytes, Delta | None] = {}
@@ -71,6 +73,8 @@ class Rejudge:
         self._granted: dict[str, str] = {}
         """By connection, the grant that its current read spent."""
         self._tokens: dict[str, Allowance] = {}
+        self.judged = 0
+        """How many of the selected statements have been met."""
         self.not_replayed: set[str] = set()
         """Changed keys of the policy whose effect the ledger cannot show."""
 
@@ -90,7 +94,9 @@ class Rejudge:
                 elif at < warm_up or wanted.agent not in (None, entry.record.agent):
                     continue
                 elif isinstance(entry, StatementEntry):
-                    yield from self._statement(entry)
+                    yield from self._enter(entry.record.connection, entry.record.transaction)
+                    if rejudged := self._statement(entry):
+                        yield rejudged
                 else:
                     yield from self._measured(entry)
             for connection in list(self._open):
@@ -140,9 +146,9 @@ class Rejudge:
             yield Rejudged(*fields).under(ruling if after else transaction.broken or ruling or transaction.doubt)
         self._waiting.drop(connection, after)
 
-    def _statement(self, entry: StatementEntry) -> Iterator[Rejudged]:
+    def _statement(self, entry: StatementEntry) -> Rejudged | None:
+        """None if it is left out, or waits for its transaction."""
         record = entry.record
-        yield from self._enter(record.connection, record.transaction)
         transaction = self._open[record.connection]
         ruling, admission = self._rule_on_statement(entry, transaction)
         if self._granted and entry.runs is None and entry.ending.tag:  # or it covers the cursor's later fetches
@@ -160,13 +166,17 @@ class Rejudge:
             transaction.broken = Ruling("unknown" if transaction.savepoints else "rolled_back", ruling.rule, reason)
         elif not ruling and transaction.broken and entry.succeeded and kind not in ALWAYS_POSSIBLE:
             ruling = transaction.broken if transaction.savepoints else transaction.broken._replace(outcome="failed")
-        if entry.is_among(self._wanted) if self._looks_at_rows else self._wanted.admits(record):
-            rejudged = Rejudged.of(entry)
-            if waits and not ruling:
-                transaction.waiting += 1
-                self._waiting.put(record.connection, record.seq, structs.astuple(rejudged))
-            else:
-                yield rejudged.under(ruling) if ruling else rejudged
+        if not (self._selects_all or self._is_selected(entry)):
+            return None
+        self.judged += 1
+        if waits and not ruling:
+            transaction.waiting += 1
+            self._waiting.put(record.connection, record.seq, structs.astuple(Rejudged.of(entry)))
+            return None
+        return Rejudged.of(entry).under(ruling) if ruling or not self._only_changes else None
+
+    def _is_selected(self, entry: StatementEntry) -> bool:
+        return entry.is_among(self._wanted) if self._looks_at_rows else self._wanted.admits(entry.record)
 
     def _rule_on_statement(
         self, entry: StatementEntry, transaction: Transaction

@@ -1,7 +1,7 @@
 """Which recorded statements a replay is about."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sqlgate.ledger.history import Filter
 from sqlgate.ledger.records import Event, Statement
@@ -12,6 +12,11 @@ OnSegment = Callable[[], None]
 @dataclass(frozen=True)
 class Selection(Filter):
     transaction: int | None = None
+
+    @property
+    def selects_all(self) -> bool:
+        """Of the statements."""
+        return replace(self, events=False) == Selection()
 
     def admits(self, record: Statement | Event) -> bool:
         number = self.transaction

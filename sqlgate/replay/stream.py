@@ -2,9 +2,9 @@
 
 import heapq
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Final
@@ -22,31 +22,29 @@ from sqlgate.ledger.rows import StatementRow, statement_row
 from sqlgate.replay.selection import OnSegment, Selection
 
 _MAX_OPEN_RESULTS: Final = 10_000
+_NOTHING: Final[Mapping[str, Any]] = {}
 _EVENT: Final = b'{"kind":"event"'
 
 
-@dataclass
 class StatementEntry:
     """A statement, at the point where it ended."""
 
-    chain: str
-    record: Statement
-    details: Details | None
-    fate: Fate
-    run: int = 0
-    """Which of its record's."""
-    earlier: tuple[int, int] = (0, 0)
+    earlier = 0, 0
     """The rows and bytes that its cursor or portal had already returned."""
-    resumes: bool = False
+    resumes = False
     """It only fetches more from a suspended portal."""
-    ending: Statement | Result = field(init=False)
-    succeeded: bool = field(init=False)
-    notes: dict[str, Any] = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.ending = ending = self.fate.result or self.record
-        self.succeeded = ending.outcome in ("read", "pending")
-        self.notes = (self.details.content if self.details else None) or {}
+    def __init__(self, chain: str, record: Statement, details: Details | None, fate: Fate, run: int = 0) -> None:
+        self.chain, self.record, self.details, self.fate = chain, record, details, fate
+        self.run = run
+        """Which of its record's."""
+        self.ending: Statement | Result = fate.result or record
+        self.succeeded = self.ending.outcome in ("read", "pending")
+        self.notes: Mapping[str, Any] = (details and details.content) or _NOTHING
+        self.hints: Mapping[str, Any] = self.notes.get("replay", _NOTHING)
+        """What judging it again takes, and its text does not tell."""
+        self.runs: str | None = self.notes.get("runs")
+        """The text of what an EXECUTE or a FETCH named."""
 
     @cached_property
     def row(self) -> StatementRow:
@@ -64,18 +62,6 @@ class StatementEntry:
     def is_cut(self) -> bool:
         """It came in a flood of refusals, so only the start of its text was kept."""
         return "cut" in self.notes
-
-    @property
-    def hints(self) -> dict[str, Any]:
-        """What judging it again takes, and its text does not tell."""
-        hints: dict[str, Any] = self.notes.get("replay", {})
-        return hints
-
-    @property
-    def runs(self) -> str | None:
-        """The text of what an EXECUTE or a FETCH named."""
-        runs: str | None = self.notes.get("runs")
-        return runs
 
 
 @dataclass
