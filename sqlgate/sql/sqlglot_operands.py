@@ -12,9 +12,9 @@ import re
 from collections.abc import Collection
 from typing import Final
 
-from sqlglot.tokenizer_core import Token, TokenType
+from sqlglot.tokenizer_core import Token
 
-from sqlgate.sql.sqlglot_tokens import CONSTANT, NAME, OPERAND, Reference, joined, reference_in
+from sqlgate.sql.sqlglot_tokens import CONSTANT, NAME, OPERAND, VAR, Reference, joined, reference_in
 
 _REFERENCE, _RELATION, _UNREAD, _OTHER = "rtf?"
 """A name is a column reference, a relation's or an alias, or else one that nothing reads: a function, type or label."""
@@ -43,7 +43,6 @@ _WORDS_BY_KIND: Final = {
 }
 _KINDS: Final = {word: kind for kind, words in _WORDS_BY_KIND.items() for word in words}
 _MAX_NESTING: Final = 4
-_VAR: Final = TokenType.VAR  # an enum's members are slow to look up
 
 _OVER: Final = r"o(?=\([k)])"  # but not with a window's name
 _TYPE: Final = r"af(?:\(1\))?(?=\))"  # the end of a CAST
@@ -75,7 +74,7 @@ def folded(tokens: list[Token], names: Collection[str | None], references: Colle
         return tokens
     if _NEEDS_LABELS.search(kinds):
         kinds = kinds.replace("a", _OTHER)
-    read = [token.text for token, kind in zip(tokens, kinds, strict=True) if kind == _REFERENCE]
+    read = [token.text for token in tokens if kind_of[token] == _REFERENCE]
     result: list[Token] = []
     at = after = 0
     for start, end in map(re.Match.span, _EXPRESSION.finditer(kinds)):
@@ -83,7 +82,7 @@ def folded(tokens: list[Token], names: Collection[str | None], references: Colle
             first = after + kinds.count(_REFERENCE, at, start)
             after = first + kinds.count(_REFERENCE, start, end)
             result += tokens[at:start]
-            result.append(Token(_VAR, joined(read[first:after])) if after > first else CONSTANT)
+            result.append(Token(VAR, joined(read[first:after])) if after > first else CONSTANT)
             at = end
     return result + tokens[at:]
 

@@ -11,7 +11,6 @@ only constants after it (`o.id = $1`), and a list of constants. `sqlglot_operand
 
 import re
 from collections.abc import Collection, Iterable
-from itertools import chain
 from typing import Final
 
 from sqlglot.dialects.postgres import Postgres
@@ -42,6 +41,7 @@ _TAIL: Final = rb"(?:\s*+(?:(?!=>)%s\s*+%s|%s))*+" % (_SYMBOLS, _VALUE, _CAST)
 _ROW: Final = rb"\((?:[\s,-]*+(?:%s|(?:null|default|true|false)%s)%s)++\s*+\)" % (_VALUE, _ENDS, _TAIL)
 _UNIT: Final = rb"(?:year|month|day|hour|minute|second)" + _ENDS
 
+VAR: Final = TokenType.VAR  # an enum's members are slow to look up
 CONSTANT: Final = Token(TokenType.NUMBER, "1")
 _OPERATOR: Final = Token(TokenType.DASH, "-")  # prefix or infix, and never dropped, as a plus can be
 _EQUALS: Final = Token(TokenType.EQ, "=")
@@ -127,7 +127,10 @@ def tokens_of(bare: bytes, names: Collection[str | None]) -> list[Token]:
     """`bare` has a zero byte for each constant. An unreserved word among `names` is not taken for a keyword."""
     lexemes = _LEXEME.findall(_in_lower_case(bare).rstrip())
     translated = {lexeme: _PUNCTUATION.get(lexeme) or _translate(lexeme, names) for lexeme in set(lexemes)}
-    return list(chain.from_iterable(map(translated.__getitem__, lexemes)))
+    tokens: list[Token] = []
+    for lexeme in lexemes:
+        tokens += translated[lexeme]
+    return tokens
 
 
 def parts_in(text: str) -> list[str]:
@@ -155,7 +158,7 @@ def _in_lower_case(bare: bytes) -> bytes:
 def _translate(lexeme: bytes, names: Collection[str | None]) -> tuple[Token, ...]:
     if _PLAIN_NAME.fullmatch(lexeme):
         text = lexeme.decode()
-        return (_as_keyword(text, names) or Token(TokenType.VAR, NAME + text.replace(".", BETWEEN_PARTS)),)
+        return (_as_keyword(text, names) or Token(VAR, NAME + text.replace(".", BETWEEN_PARTS)),)
     if whole := _WHICH_WHOLE.fullmatch(lexeme):
         return _WHOLE_TOKENS[(whole.lastindex or 0) - 1]
     named = _NAME_AT_START.match(lexeme)

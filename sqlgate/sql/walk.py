@@ -161,9 +161,8 @@ class Walker:
         if "BETWEEN" in node["kind"]:
             self.facts.operators.update(Name(None, name) for name in ("<", "<=", ">", ">="))
         else:
-            self._operator(node["name"], ctes)
-        self.visit(node.get("lexpr"), ctes)
-        self.visit(node.get("rexpr"), ctes)
+            self.facts.operators.add(_dotted(node["name"]))
+        self.visit([node.get("lexpr"), node.get("rexpr")], ctes)
 
     def _operator(self, name: list[Node], ctes: Ctes) -> None:
         self.facts.operators.add(_dotted(name))
