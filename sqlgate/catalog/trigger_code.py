@@ -4,10 +4,14 @@ The code is not parsed, since it may be PL/pgSQL, SQL that is put together in st
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import pairwise
 from typing import Final, NamedTuple
 
 from sqlgate.catalog.routines import tokens_of
+from sqlgate.catalog.walk import walk
 
 Words = Sequence[str]
 """Names, marks and strings. A string keeps only its opening quote."""
@@ -17,6 +21,7 @@ _HOLDS_SQL: Final = re.compile(r"(?is)\b(insert\s+into|update\s.*\bset|merge\s+i
 _BEGINS_A_BLOCK: Final = ("begin", "atomic", "declare", "else", "loop", "exception", "(")
 _BEGINS_A_TEST: Final = ("if", "elsif", "elseif", "when", "while", "case")
 _ENDS_A_SET_LIST: Final = ("from", "where", "returning", "when")
+_GIVES_A_RESULT: Final = ("return", "select", "with")
 _DEPTH: Final = {"(": 1, "[": 1, ")": -1, "]": -1}
 
 
@@ -27,6 +32,65 @@ class Write(NamedTuple):
     """None for any."""
     value: Words
     is_insert: bool = False
+    expression: Words = ()
+    """Of an update: the value as the SET list has it, or the whole item if that is not one plain column's."""
+    sources: Words = ()
+    """Of an update: its WITH and its FROM list."""
+    condition: Words = ()
+    """Of an update: its WHERE."""
+
+
+class Code:
+    """A trigger's or a rule's code, with that of the functions which it calls."""
+
+    def __init__(self, source: str, bodies_of: Callable[[str], Iterable[str]]) -> None:
+        """`bodies_of` gives those of the owner's functions with a name."""
+        self.functions: dict[str, list[str]] = {}
+
+        def called(body: str) -> list[str]:
+            names = dict.fromkeys(name for name, mark in pairwise(_words(body)) if mark == "(")
+            found = {name: its for name in names if (its := list(bodies_of(name)))}
+            self.functions |= found
+            return [each for its in found.values() for each in its]
+
+        bodies = list(walk([source], called))
+        self.words: Words = [word for body in bodies for word in _words(body)]
+        """All of them, with the conditions."""
+        self.statements = [words for body in bodies for words in statements(body)]
+
+    @cached_property
+    def deleted(self) -> set[str]:
+        """The names of the tables that it deletes from."""
+        deletes = (words for words in self.statements if words[:2] == ["delete", "from"])
+        return {part for words in deletes for part in _name_at(words, 2)[0]}
+
+    def expanded(self, value: Words) -> list[Words]:
+        """The value, then what its variables are set from and what its functions return, and so on."""
+
+        def defined(words: Words) -> list[Words]:
+            names = (word for before, word in pairwise(["", *outside_queries(words, self.functions)]) if before != ".")
+            return [part for name in names for part in self._definitions.get(name, ())]
+
+        return list(walk([value], defined, key=tuple))
+
+    def is_result(self, name: str) -> bool:
+        """Whether it is a variable, or the name of a subquery."""
+        text = f" {' '.join(self.words)} "
+        return name in self._definitions or any(
+            f" {form} " in text for form in (f") {name}", f") as {name}", f"{name} as (")
+        )
+
+    @cached_property
+    def _definitions(self) -> dict[str, list[Words]]:
+        found = defaultdict[str, list[Words]](list)
+        for words in self.statements:
+            for name, value in assigned(words):
+                if len(name) == 1:
+                    found[name[0]].append(value)
+        for function, bodies in self.functions.items():
+            results = (words for body in bodies for words in statements(body) if words[0] in _GIVES_A_RESULT)
+            found[function] += results
+        return found
 
 
 def _words(source: str, depth: int = 0) -> Iterator[str]:
@@ -72,6 +136,23 @@ def _split(words: Words, mark: str, *, at_any_depth: bool = False) -> list[Words
         parts.append(words[start:end])
         start = end + 1
     return parts
+
+
+def conjuncts(condition: Words) -> list[Words]:
+    """Tests that must each hold."""
+    return _split(condition, "and") if len(_split(condition, "or")) == 1 else [condition]
+
+
+def outside_queries(words: Words, functions: Container[str] = ()) -> Words:
+    """Without its queries, and without the arguments of these functions."""
+    kept, at = list[str](), 0
+    while at < len(words):
+        if words[at] in ("select", "with") or (words[at - 1 : at] == ["("] and at > 1 and words[at - 2] in functions):
+            at = max(_find(words, at, ()), at + 1)
+        else:
+            kept.append(words[at])
+            at += 1
+    return kept
 
 
 def _name_at(words: Words, at: int) -> tuple[Words, int]:
@@ -123,13 +204,23 @@ def _inserts(words: Words, table: Words, at: int) -> Iterator[Write]:
     yield Write(table, None, words, True)
 
 
-def _updates(words: Words, start: int, table: Words, at: int) -> Iterator[Write]:
+def _end_of_set_list(words: Words, at: int) -> int:
+    """WHEN ends it in a MERGE, but not inside a CASE."""
     end = _find(words, at, _ENDS_A_SET_LIST)
+    while words[end : end + 1] == ["when"] and words[at:end].count("case") > words[at:end].count("end"):
+        end = _find(words, end + 1, _ENDS_A_SET_LIST)
+    return end
+
+
+def _updates(words: Words, start: int, table: Words, at: int) -> Iterator[Write]:
+    end = _end_of_set_list(words, at)
     # A value can come from the FROM list, from a WITH, or from the USING of an EXECUTE.
     rest = words[end:] if words[0] == "execute" else words[end : _find(words, end, ("where", "returning"))]
-    context = [*(words[:start] if words[0] == "with" else ()), *rest, "from", *table]
+    sources = [*(words[:start] if words[0] == "with" else ()), *rest]
+    context, where = [*sources, "from", *table], _find(words, end, ("where",)) + 1
+    condition = words[where : _find(words, where, ("returning", "using"))]
     for item in _split(words[at:end], ","):
         if item[1:2] == ["="]:
-            yield Write(table or ["?"], item[0], [*item[2:], *context])
+            yield Write(table or ["?"], item[0], [*item[2:], *context], False, item[2:], sources, condition)
         else:
-            yield Write(table or ["?"], None, [*item, *context])
+            yield Write(table or ["?"], None, [*item, *context], False, item, sources, condition)

@@ -70,7 +70,7 @@ def _writes(source: str, drawing: set[str], lookups: set[str]) -> Iterator[_Writ
         )
 
     for statement in trigger_code.statements(source):
-        for table, column, value, _ in trigger_code.writes(statement):
+        for table, column, value, *_ in trigger_code.writes(statement):
             fields = {field for *row, field in zip(value, value[1:], value[2:], strict=False) if row == ["new", "."]}
             is_plain = lookups.isdisjoint(value) and variables.isdisjoint(value)
             yield _Write(table, column, is_drawn(value), fields if is_plain else set())

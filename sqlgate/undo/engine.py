@@ -12,6 +12,7 @@ from sqlgate.undo.database import Database
 from sqlgate.undo.measuring import Measurement
 from sqlgate.undo.plan import Plan, Reversal, Source, make_plan
 from sqlgate.undo.restoring import NewConflicts, Restored, restore, triggers_disabled
+from sqlgate.undo.summaries import Summaries
 from sqlgate.undo.tables import Table, Tables
 from sqlgate.undo.totals import Totals
 from sqlgate.undo.triggers import Triggers
@@ -42,7 +43,9 @@ class Undo:
         self._triggers = triggers = Triggers(self._tables, self.plan.reversals)
         totals = Totals(self._tables, triggers, self.plan, triggers_fire=not choices.without_triggers)
         self._conflicts = Conflicts(self._tables, self.plan, totals)
+        self._summaries = Summaries(self._tables, triggers, self.plan, triggers_fire=not choices.without_triggers)
         self._conflicts.find()
+        self._summaries.settle()
         if not (writes or choices.without_triggers or choices.allow_inexact):
             self.plan.notes |= dict.fromkeys(stamps.warn(triggers, self.plan))
 
@@ -69,11 +72,12 @@ class Undo:
             silenced = self._reached(plan.to_apply()) if self._choices.without_triggers else []
             with suppress(NewConflicts), database.savepoint(), triggers_disabled(database, silenced) as locked:
                 measurement.restart(locked)
-                restored = restore(self._tables, plan, measurement.changed_rows)
+                restored = restore(self._tables, plan, self._summaries, measurement.changed_rows)
                 if not self._choices.allow_inexact:
                     plan.doubts |= stamps.altered(database, self._triggers, restored.inexact)
                 return None if self._choices.stop(plan) else restored
             self._conflicts.spread()
+            self._summaries.settle()
         raise SqlgateError(f"new conflicts came up in each of {_MAX_ATTEMPTS} attempts, so nothing is undone")
 
     def _reached(self, reversals: Sequence[Reversal]) -> list[Table]:

@@ -161,7 +161,12 @@ class History:
         named = {*facts_of(one).get("named", ()), *(table for row in statements for table in row.tables)}
         restarts = any("RESTART" in row.normalized.upper() for row in statements)
         return Source(
-            kept.rows, named, restarts_sequences=restarts, written=_written(statements), appended_to=appended_to
+            kept.rows,
+            named,
+            restarts_sequences=restarts,
+            written=_written(statements),
+            appended_to=appended_to,
+            xid=_xid(one),
         )
 
     def _tolerate(self, problem: str, is_allowed: bool) -> None:
@@ -217,13 +222,17 @@ def _finished(undos: Sequence[Transaction]) -> dict[str, Transaction]:
     return finished
 
 
+def _xid(one: Transaction) -> int:
+    return int((facts_of(one)["xid"] if isinstance(one.record, Event) else one.record.xid) or 0)
+
+
 def _has_committed(one: Transaction, database: Database) -> bool:
     """The server is asked about one whose answer to COMMIT was never recorded."""
     if one.outcome == "committed":
         return True
-    xid, status = facts_of(one)["xid"] if isinstance(one.record, Event) else one.record.xid, ""
+    status = ""
     with suppress(Refused):
-        status = database.value("SELECT pg_catalog.pg_xact_status($1::pg_catalog.xid8)", [b"%d" % xid])
+        status = database.value("SELECT pg_catalog.pg_xact_status($1::pg_catalog.xid8)", [b"%d" % _xid(one)])
     if status == "in progress" or not (status or isinstance(one.record, Event)):
         raise CannotUndo(f"it is not known whether {one.id} has committed")
     return status == "committed"

@@ -66,7 +66,7 @@ def commit(policy: Policy, request: Request, previewed: str | None = None) -> Re
             raise SqlgateError(f"nothing is undone, as a row could not be put back: {reason or 'a trigger keeps it'}")
         if restored and restored.changed.tables:
             advance_sequences(database, undo.plan)
-            report.inexact = restored.inexact
+            report.inexact = [*restored.inexact, *restored.recomputed]
             report.record = _record_and_commit(policy, database, report, restored, request.operator).id
         return report
 
@@ -115,7 +115,7 @@ def _record_and_commit(
         undoes=[one.id for one in history.asked],
         delta=report.counts(),
         skipped=len(plan.conflicts()),
-        inexact=len(restored.inexact),
+        inexact=len(report.inexact),
         without_triggers=report.choices.without_triggers,
         named=sorted(plan.named),
         role=database.role,

@@ -40,6 +40,7 @@ class Source(NamedTuple):
     """The tables in which only inserts were counted."""
     is_unfinished: bool = False
     """It is an undo of the same transactions, which skipped some rows."""
+    xid: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -57,6 +58,8 @@ class Reversal:
     """The columns that statements may have set, as opposed to triggers."""
     derived: frozenset[int] = frozenset()
     """The columns that are left to triggers."""
+    since: int = 0
+    """The id of the first undone transaction that changed it."""
 
     @property
     def operation(self) -> Operation:
@@ -106,6 +109,15 @@ class Plan:
     derived: dict[Table, Derived] = field(default_factory=dict)
     doubts: dict[Reversal, str] = field(default_factory=dict)
     """The rows that may come out wrong, and why."""
+    xids: list[int] = field(default_factory=list)
+    """Of the transactions, newest first."""
+    _doubted: dict[tuple[Table, Row], Reversal] = field(default_factory=dict)
+
+    def doubt(self, one: Reversal, why: str) -> None:
+        """A row is listed once, with each reason."""
+        one = self._doubted.setdefault((one.table, one.row), one)
+        earlier = self.doubts.get(one, "")
+        self.doubts[one] = earlier if why in earlier else f"{earlier}; {why}" if earlier else why
 
     def all(self) -> list[Reversal]:
         return [one for table, reversals in self.reversals.items() if table not in self.left for one in reversals]
@@ -148,6 +160,7 @@ def make_plan(tables: Tables, newest_first: Iterable[Source], leave: Sequence[Na
     lost_more_than_inserts: set[Table] = set()
     for source in newest_first:
         plan.named.update(source.named)
+        plan.xids.append(source.xid)
         for kept in source.rows.tables:
             if (name := (kept.oid, kept.full_name)) not in found:
                 found[name] = tables.find(kept)
@@ -252,6 +265,8 @@ def _compose(table: Table, chain: Sequence[tuple[list[int | None], TableRows, So
                 reversals.append(
                     reversal := Reversal(table, after, before, is_asked_for=not is_bridge, written=written)
                 )
+            if not is_bridge:
+                reversal.since = source.xid
             if before is None:
                 inserted[identity(after or ())].append(reversal)
             touched.append(reversal)

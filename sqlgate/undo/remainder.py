@@ -1,7 +1,7 @@
 """What is still to be written to one table, given what the undo is for and what it has changed so far."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from sqlgate.errors import SqlgateError
@@ -14,12 +14,16 @@ class Remainder:
         self._tables, self._table, self._derived = tables, table, derived
         self._goal = {one: replace(one) for one in reversals if not one.conflict}
         self._skipped = {table.key_of(one.row) for one in reversals if one.conflict}
+        self._aimed: dict[Reversal, Row] = {}
         self._moved: Sequence[RowPair] = ()
+        self._has_written = False
+        """From then on a row may be in another place, if only because a trigger has set it to what it was."""
         self._overruled: list[RowPair] = []
         """How a row is and how it should be, where a trigger will not have it so."""
 
     def note(self, moved: Sequence[RowPair]) -> None:
         """Takes all that the undo has changed in the table. What triggers do to a row in conflict stands."""
+        self._has_written = True
         if self._derived:
             moved = list(self._not_derived(moved, self._derived))
         table, expected = self._table, {one.expected for one in self._goal.values()} if self._skipped else ()
@@ -38,10 +42,18 @@ class Remainder:
             for one, row, match in zip(unknown, wanted, equal, strict=True):
                 one.wanted = filled(row, match[1] if match else by_key.get(table.key_of(row), row))
 
+    def aim(self, changes: Iterable[tuple[Row, Row]]) -> None:
+        """Each of these rows, as the undo found it, is to end as given in place of as it was."""
+        planned = {one.expected: one for one in self._goal}
+        for found, wanted in changes:
+            one = planned.get(found) or Reversal(self._table, found, wanted)
+            self._aimed[one] = wanted
+            self._goal[one] = replace(one, wanted=wanted)
+
     def _not_derived(self, moved: Sequence[RowPair], derived: Derived) -> Iterator[RowPair]:
         """Leaves out what is left to triggers, and moves the goal along with it."""
         table, planned = self._table, {one.expected: one for one in self._goal if one.expected}
-        self._goal |= {one: replace(one) for one in self._goal if one.derived}
+        self._goal |= {one: replace(one, wanted=self._aimed.get(one, one.wanted)) for one in self._goal if one.derived}
         generated = {at for at, column in enumerate(table.columns) if column.is_generated}
         has_inserts = any(one.operation == "insert" for one in self._goal)
         wanted = {table.key_of(one.wanted) for one in self._goal if one.wanted}
@@ -51,7 +63,8 @@ class Remainder:
                 if columns := one.derived if one else derived.columns if derived.is_whole else None:
                     before = taking(before, after, columns := {*columns, *generated})
                     if one:
-                        self._goal[one] = replace(one, expected=before, wanted=taking(one.wanted or (), after, columns))
+                        goal = taking(self._goal[one].wanted or (), after, columns)
+                        self._goal[one] = replace(one, expected=before, wanted=goal)
                 if before != after:
                     yield before, after
                 continue
@@ -63,7 +76,7 @@ class Remainder:
 
     def to_write(self, written: Mapping[Place, Row]) -> list[Reversal]:
         surplus, lacking = self._balance(self._overruled)
-        if self._moved or self._derived:
+        if self._has_written or self._derived:
             present = self._tables.fetch(self._table, surplus)
         else:
             present = [(one.place, one.row) for one in self._goal if one.place]

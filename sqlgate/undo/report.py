@@ -16,6 +16,7 @@ from sqlgate.rows.showing import ShownRow, TableView, line
 from sqlgate.undo.engine import Choices
 from sqlgate.undo.history import History, facts_of
 from sqlgate.undo.plan import Plan, Reversal
+from sqlgate.undo.stamps import ALTERED
 from sqlgate.undo.tables import Row, Table
 
 _FINGERPRINT_KEY: Final = secrets.token_bytes()
@@ -82,7 +83,8 @@ class Report:
     def refusal(self) -> str:
         """Of one that its doubts stop."""
         remedy = "--allow-inexact goes ahead, for you to correct by hand."
-        if not self.plan.derived and not self.choices.without_triggers:
+        is_altered = all(why.startswith(ALTERED) for why in self.plan.doubts.values())
+        if is_altered and not self.plan.derived and not self.choices.without_triggers:
             remedy = f"--without-triggers puts back the old values, and needs the tables' owner; {remedy}"
         return f"Nothing has changed, as {amount(len(self.plan.doubts))} could come out wrong. {remedy}"
 

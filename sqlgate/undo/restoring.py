@@ -5,7 +5,7 @@ goal and then measures all that has changed, in any table. That puts right a cou
 back what a trigger did to rows that the undo was not about.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Final
@@ -14,8 +14,9 @@ from sqlgate.errors import SqlgateError
 from sqlgate.rows.model import ChangedRows
 from sqlgate.sql.grammar import quote_name
 from sqlgate.undo.database import NO_PRIVILEGE, Database, Refused, encode
-from sqlgate.undo.plan import Plan, Reversal, read_pairs
+from sqlgate.undo.plan import Plan, Reversal, RowPair, read_pairs
 from sqlgate.undo.remainder import Remainder
+from sqlgate.undo.summaries import Summaries
 from sqlgate.undo.tables import Table, Tables
 from sqlgate.undo.writing import Writer
 
@@ -34,38 +35,66 @@ class Restored:
     """All that the undo changed, as measured."""
     inexact: list[Reversal] = field(default_factory=list)
     """What triggers left different: each row as it is, and as it was."""
+    recomputed: list[Reversal] = field(default_factory=list)
+    """Likewise, the summaries that triggers rightly left different."""
 
 
-def restore(tables: Tables, plan: Plan, measure: Measure) -> Restored:
-    writer = Writer(tables.database, plan.named, apart=plan.derived)
-    remainders = {
-        table: Remainder(tables, table, its, plan.derived.get(table)) for table, its in plan.reversals.items()
-    }
-    changed, seen = ChangedRows([]), set()
-    for number in range(_MAX_ROUNDS):
-        changes = [
-            one for table, its in remainders.items() if table not in plan.left for one in its.to_write(writer.written)
-        ]
-        # The first round is left out: that its rows need a second write is the usual effect of a counter's trigger.
-        state = frozenset((one.table, one.wanted or one.expected, *one.changed) for one in changes) if number else None
-        if not changes or state in seen:
-            break
-        seen.add(state)
-        writer.write(changes)
-        _leave_append_only(plan, writer)
-        changed = measure()
-        moved = {tables[kept.oid]: kept for kept in changed.tables}
+def restore(tables: Tables, plan: Plan, summaries: Summaries, measure: Measure) -> Restored:
+    rounds, recomputed = _Rounds(tables, plan, measure), list[Reversal]()
+    if summaries.sources:
+        # The rows that summaries count go first, to see what the triggers make of those.
+        rounds.run(lambda one, is_first: (is_first or one.table in summaries.sources) and not summaries.waits(one))
+        for table, remainder in rounds.restoring():
+            standing = list(summaries.review(table, rounds.moved.get(table, ())))
+            remainder.aim((found, new) for found, _, new in standing)
+            remainder.note(rounds.moved.get(table, ()))
+            recomputed += [Reversal(table, new, old) for _, old, new in standing]
+    rounds.run(lambda *_: True)
+    differences = [pair for _, remainder in rounds.restoring() for pair in remainder.left_over()]
+    return Restored(rounds.changed, _judged(differences, plan, rounds.writer), recomputed)
+
+
+class _Rounds:
+    def __init__(self, tables: Tables, plan: Plan, measure: Measure) -> None:
+        self._tables, self._plan, self._measure = tables, plan, measure
+        self._remainders = {
+            table: Remainder(tables, table, its, plan.derived.get(table)) for table, its in plan.reversals.items()
+        }
+        self.writer = Writer(tables.database, plan.named, apart=plan.derived)
+        self.changed = ChangedRows([])
+        self.moved: dict[Table, Sequence[RowPair]] = {}
+
+    def restoring(self) -> list[tuple[Table, Remainder]]:
+        return [(table, its) for table, its in self._remainders.items() if table not in self._plan.left]
+
+    def run(self, is_due: Callable[[Reversal, bool], bool]) -> None:
+        """Until no change is left that `is_due`, which is told whether the round is the first, or none helps."""
+        seen = set()
+        for number in range(_MAX_ROUNDS):
+            left = (one for _, its in self.restoring() for one in its.to_write(self.writer.written))
+            changes = [one for one in left if is_due(one, not number)]
+            # The first round is left out: that its rows need a second write is the usual effect of a counter's trigger.
+            state = frozenset((r.table, r.wanted or r.expected, *r.changed) for r in changes) if number else None
+            if not changes or state in seen:
+                break
+            seen.add(state)
+            self.writer.write(changes)
+            _leave_append_only(self._plan, self.writer)
+            self._take_stock()
+
+    def _take_stock(self) -> None:
+        tables, plan = self._tables, self._plan
+        self.changed = self._measure()
+        moved = {tables[kept.oid]: kept for kept in self.changed.tables}
         for table, kept in moved.items():
-            if table not in remainders:
-                remainders[table] = Remainder(tables, table, [], plan.derived.get(table))
+            if table not in self._remainders:
+                self._remainders[table] = Remainder(tables, table, [], plan.derived.get(table))
                 plan.decide_on(table, is_appended_to=all(before is None for before, _ in kept.pairs))
             if kept.gap and table not in plan.left:
                 raise SqlgateError(f"cannot tell what the undo would change in {table.name}: {kept.gap}")
-        for table, remainder in remainders.items():
-            if table not in plan.left:
-                remainder.note(read_pairs(moved[table], range(len(table.columns))) if table in moved else [])
-    differences = [pair for table, its in remainders.items() if table not in plan.left for pair in its.left_over()]
-    return Restored(changed, _judged(differences, plan, writer))
+        for table, remainder in self.restoring():
+            self.moved[table] = read_pairs(moved[table], range(len(table.columns))) if table in moved else []
+            remainder.note(self.moved[table])
 
 
 def _leave_append_only(plan: Plan, writer: Writer) -> None:

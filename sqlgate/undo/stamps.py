@@ -10,6 +10,7 @@ from sqlgate.undo.plan import Plan, Reversal
 from sqlgate.undo.tables import Column, Table
 from sqlgate.undo.triggers import Triggers
 
+ALTERED: Final = "a trigger or rule changes"
 _VERSION: Final = re.compile(r"version|revision|(^|_)(rev|ver)($|_)", re.IGNORECASE)
 
 
@@ -40,7 +41,7 @@ def altered(database: Database, triggers: Triggers, inexact: Sequence[Reversal])
             for one in rows:
                 if one.row[at] not in stamps:
                     names[one].append(column.name)
-    return {one: f"a trigger or rule changes {', '.join(its)}" for one, its in names.items()}
+    return {one: f"{ALTERED} {', '.join(its)}" for one, its in names.items()}
 
 
 def _is_stamp(triggers: Triggers, table: Table, at: int) -> bool:

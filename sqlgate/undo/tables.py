@@ -84,7 +84,7 @@ class ForeignKey(Struct):
     follows_updates: bool
 
 
-class Trigger(Struct):
+class Trigger(Struct, eq=False):
     """Or a rule."""
 
     kind: str
@@ -93,6 +93,8 @@ class Trigger(Struct):
     mode: str
     code: str
     events: list[str]
+    is_after: bool
+    """It sees the change that fires it."""
 
 
 class Table(Struct, dict=True, eq=False):

@@ -66,6 +66,7 @@ SELECT json_build_object(
         ORDER BY oid),
     'triggers', ARRAY(
         SELECT json_build_object('kind', kind, 'name', name, 'table', oid::regclass::text, 'mode', mode,
+            'is_after', kind = 'TRIGGER' AND events & 66 = 0,  -- neither BEFORE nor INSTEAD OF
             'code', code, 'events', ARRAY(SELECT event FROM (VALUES ('insert', 4), ('delete', 40), ('update', 16))
                 AS bits (event, mask) WHERE events & mask > 0))  -- a truncate counts as a delete
         FROM (

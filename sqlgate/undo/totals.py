@@ -36,15 +36,16 @@ class Totals:
             back = self._triggers.effects(cause, EVENTS if "update" in operations else operations)
             for table, effect in self._triggers.effects(cause, events).items():
                 causes[table].append(cause)
-                effects[table].columns |= effect.columns
+                columns = effect.columns - self._triggers.accumulated(table)
+                effects[table].columns |= columns
                 effects[table].inserts |= effect.inserts
-                if not (self._triggers_fire and effect.columns <= back.get(table, Effect()).columns):
+                if not (self._triggers_fire and columns <= back.get(table, Effect()).columns):
                     one_way.add(table)
         # A total can itself be in conflict for one transaction and not for another.
         for cause in plan.reversals if any(skipped.values()) else ():
             for table, effect in self._triggers.effects(cause, EVENTS).items():
                 if table not in causes and skipped[table] and table.key and effect.columns:
-                    effects[table].columns |= effect.columns
+                    effects[table].columns |= effect.columns - self._triggers.accumulated(table)
         plan.doubts.clear()
         for table, effect in effects.items():
             if table not in plan.left:
@@ -64,10 +65,11 @@ class Totals:
     ) -> None:
         plan, reversals = self._plan, self._plan.reversals.get(table, [])
         can_leave = self._triggers_fire and not is_one_way
+        can_stay = can_leave and not self._triggers.accumulated(table)
         derived = plan.derived.setdefault(table, Derived())
         derived.columns |= effect.columns
         derived.is_whole |= is_whole and can_leave
-        is_rollup = derived.is_whole and effect.columns and (effect.inserts or not table.key)
+        is_rollup = derived.is_whole and can_stay and effect.columns and (effect.inserts or not table.key)
         has_others = table.key and any(set(one.changed) - effect.columns for one in reversals)
         if is_rollup and not has_others and not any(one.written or one in awaited for one in reversals):
             plan.left[table] = _WHY
@@ -76,7 +78,7 @@ class Totals:
             if one.conflict or not (one in related or (is_whole and one.operation == "update")):
                 continue
             columns = effect.columns.intersection(one.changed) if _keeps_its_key(one) else effect.columns
-            if one.operation == "delete" and can_leave and not one.written and one not in awaited:
+            if one.operation == "delete" and can_stay and not one.written and one not in awaited:
                 derived.rows.add(one.row)
                 plan.notes[f"Some rows that triggers added to {table.name} stay: {_WHY}."] = None
             elif _keeps_its_key(one) and can_leave and columns.isdisjoint({*one.written, *table.constrained}):
@@ -86,7 +88,7 @@ class Totals:
                     plan.notes[f"{table.name}.{table.names[at]} is not set to its old value: {_WHY}."] = None
             elif columns:
                 names = ", ".join(table.names[at] for at in sorted(columns))
-                plan.doubts[replace(one)] = f"{names} may be wrong: {_WHY}"
+                plan.doubt(replace(one), f"{names} may be wrong: {_WHY}")
         reversals[:] = [
             one
             for one in reversals

@@ -48,7 +48,9 @@ class Site:
 
     def did(self, sql, named=None, written=None):
         before = self.contents()
-        self.run(sql)
+        with self.owner.transaction():
+            self.run(sql)
+            ((xid,),) = self.rows("SELECT pg_current_xact_id()::text")
         tables = []
         for kept, now in self._read():
             was = before.get(kept.name, Counter())
@@ -56,7 +58,7 @@ class Site:
             tables += [kept] * bool(kept.pairs)
         names = [kept.full_name for kept in tables if kept.name in (named or sql)]
         written = written and {f"{self.schema}.{table}": columns for table, columns in written.items()}
-        self.sources.insert(0, Source(ChangedRows(tables), names, written=written))
+        self.sources.insert(0, Source(ChangedRows(tables), names, written=written, xid=int(xid)))
 
     def preview(self, url=None, **choices):
         with closing(Database(url or self.url)) as database:

@@ -298,3 +298,18 @@ def test_a_write_by_a_function_is_listed_with_its_call(gate, module_shop):
     record = did(gate, "SELECT blank_ticket()", "b")
     heading = gate.output("undo", record, "--commit").splitlines()[0]
     assert heading.startswith(f"{record} ") and heading.endswith("SELECT blank_ticket()")
+
+
+def test_a_maximum_does_not_lose_a_later_row(gate, module_shop):
+    module_shop.run("""CREATE TABLE buyer (id int PRIMARY KEY, largest int); INSERT INTO buyer VALUES (1, 100);
+        CREATE TABLE purchase (buyer int, amt int);
+        CREATE FUNCTION raise_it() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            UPDATE buyer SET largest = greatest(largest, new.amt) WHERE id = new.buyer; RETURN NULL; END $$;
+        CREATE TRIGGER raise_it AFTER INSERT ON purchase FOR EACH ROW EXECUTE FUNCTION raise_it()""")
+    record = did(gate, "INSERT INTO purchase VALUES (1, 500)")
+    assert gate.result("undo", record).exit_code == 0
+    module_shop.run("INSERT INTO purchase VALUES (1, 300)")
+    stopped = gate.result("undo", record, "--commit")
+    assert (stopped.exit_code, module_shop.value("SELECT largest FROM buyer")) == (1, 500)
+    assert "largest may be wrong: a trigger keeps it from public.purchase" in stopped.stdout
+    assert "--allow-inexact" in stopped.stdout and "--without-triggers" not in stopped.stdout
