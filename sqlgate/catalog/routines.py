@@ -48,6 +48,10 @@ class Routine(Struct, order=True):
     has_local_time: bool = False
     """One of its strings may be a time that the session's settings interpret."""
 
+    @property
+    def names(self) -> list[str]:
+        return [*self.bare, *self.qualified]
+
     def words(self) -> "Words":
         return _scan(self.source)
 

@@ -48,8 +48,7 @@ class Code:
         self.functions: dict[str, list[str]] = {}
 
         def called(body: str) -> list[str]:
-            names = dict.fromkeys(name for name, mark in pairwise(_words(body)) if mark == "(")
-            found = {name: its for name in names if (its := list(bodies_of(name)))}
+            found = {name: its for name in calls_in(list(_words(body))) if (its := list(bodies_of(name)))}
             self.functions |= found
             return [each for its in found.values() for each in its]
 
@@ -136,6 +135,21 @@ def _split(words: Words, mark: str, *, at_any_depth: bool = False) -> list[Words
         parts.append(words[start:end])
         start = end + 1
     return parts
+
+
+def calls_in(words: Words) -> list[str]:
+    """The names of the functions that they may call, each once."""
+    return list(dict.fromkeys(name for name, mark in pairwise(words) if mark == "("))
+
+
+def variables_in(words: Words) -> set[str]:
+    """The words that are neither called nor a field of something."""
+    around = zip(["", *words], words, [*words[1:], ""], strict=False)
+    return {word for before, word, after in around if before != "." and after != "("}
+
+
+def new_fields_in(words: Words) -> set[str]:
+    return {field for *row, field in zip(words, words[1:], words[2:], strict=False) if row == ["new", "."]}
 
 
 def conjuncts(condition: Words) -> list[Words]:

@@ -7,13 +7,13 @@ from typing import Final, NamedTuple
 from sqlgate.admission.permissions import Permissions
 from sqlgate.catalog import trigger_code
 from sqlgate.catalog.trigger_code import Words
+from sqlgate.catalog.walk import BODY
 from sqlgate.integrity.examination import Query
 from sqlgate.rows.model import TableRows
 from sqlgate.sql.assignments import ID_GENERATORS
 
 _DRAWING: Final = ID_GENERATORS | {"random", "gen_random_bytes", "gen_salt"}
-_SOURCES: Final = """SELECT oid::text, coalesce(pg_get_function_sqlbody(oid), prosrc) FROM pg_proc
-    WHERE oid = ANY ($1::text::oid[])"""
+_SOURCES: Final = f"SELECT oid::text, {BODY} FROM pg_proc WHERE oid = ANY ($1::text::oid[])"
 _ID_TYPES: Final = ("smallint", "integer", "bigint", "uuid")
 
 
@@ -31,7 +31,8 @@ async def drawn_by_code(
 ) -> dict[int, set[str]]:
     """By OID. `defaulted` has the columns of each table that a default draws."""
     catalog, found = permissions.catalog, defaultdict[int, set[str]](set)
-    words = {routine.oid: {*routine.bare, *routine.qualified} for routine in permissions.routines}
+    words = {routine.oid: set(routine.names) for routine in permissions.routines}
+    # Calls are followed one step only: each column that counts as drawn is one that an approval does not pin.
     drawing = {routine.name for routine in permissions.routines if words[routine.oid] & _DRAWING} | _DRAWING
     triggers = {table.oid: catalog.bound_to(table.oid) for table in tables}
     near = {oid for oid in words for table in tables if oid in triggers[table.oid] or table.name in words[oid]}
@@ -64,16 +65,14 @@ def _writes(source: str, drawing: set[str], lookups: set[str]) -> Iterator[_Writ
     variables, drawn = set[str](), set[str]()
 
     def is_drawn(value: Words) -> bool:
-        return any(
-            word in drawing if after == "(" else word in drawn and before != "."
-            for before, word, after in zip(["", *value], value, [*value[1:], ""], strict=False)
+        return not (
+            drawing.isdisjoint(trigger_code.calls_in(value)) and drawn.isdisjoint(trigger_code.variables_in(value))
         )
 
     for statement in trigger_code.statements(source):
         for table, column, value, *_ in trigger_code.writes(statement):
-            fields = {field for *row, field in zip(value, value[1:], value[2:], strict=False) if row == ["new", "."]}
             is_plain = lookups.isdisjoint(value) and variables.isdisjoint(value)
-            yield _Write(table, column, is_drawn(value), fields if is_plain else set())
+            yield _Write(table, column, is_drawn(value), trigger_code.new_fields_in(value) if is_plain else set())
         for name, value in trigger_code.assigned(statement):
             if len(name) == 1:
                 variables.add(name[0])

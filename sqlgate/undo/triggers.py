@@ -10,6 +10,7 @@ from typing import Final
 
 from sqlgate.catalog.model import FIRST_USER_OID
 from sqlgate.catalog.trigger_code import Code, Words, Write, statements, writes
+from sqlgate.catalog.walk import BODY
 from sqlgate.undo.database import decode, encode
 from sqlgate.undo.tables import Table, Tables, Trigger
 from sqlgate.undo.upkeep import Upkeep, is_time, upkeep_of
@@ -133,8 +134,7 @@ class Triggers:
         if name not in self._function_names:
             return []
         if name not in self._functions:
-            sql = f"""SELECT coalesce(pg_get_function_sqlbody(oid), prosrc) FROM pg_proc
-                WHERE oid >= {FIRST_USER_OID} AND proname = $1"""
+            sql = f"SELECT {BODY} FROM pg_proc WHERE oid >= {FIRST_USER_OID} AND proname = $1"
             self._functions[name] = [decode(body) for (body,) in self._tables.database.ask(sql, [encode(name)])]
         return self._functions[name]
 

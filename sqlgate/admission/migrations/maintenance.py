@@ -3,15 +3,14 @@
 An index's functions must be immutable. Postgres keeps such a function from writing, but not from calling one that does.
 """
 
-from collections.abc import Iterable, Iterator
 from typing import Final
 
 from sqlgate.admission import builtins
 from sqlgate.admission.calls import Calls
 from sqlgate.catalog.model import Catalog, Function, Relation
 from sqlgate.catalog.reach import WRITING_WORDS
+from sqlgate.catalog.walk import evaluated_with
 from sqlgate.errors import Refusal
-from sqlgate.sql.facts import Name
 
 _CHANGING_WORDS: Final = WRITING_WORDS | {
     *("create", "alter", "drop", "grant", "revoke", "reassign", "comment", "security", "import"),
@@ -33,36 +32,13 @@ def check(calls: Calls, named: list[Relation]) -> None:
         if evaluated or calls.facts.operators:  # names do not tell which of the owner's operators and casts are meant
             implied = [each.function for each in catalog.defined.operators]
             evaluated += filter(catalog.routines_known_as, implied + [each.function for each in catalog.defined.casts])
-        if writer := next((each for each in _reached(catalog, evaluated) if _may_write(catalog, each)), None):
+        if writer := next((each for each in evaluated_with(catalog, evaluated) if _may_write(catalog, each)), None):
             message = (
                 f"this cannot run outside a transaction, where sqlgate measures changes: an index or statistics"
                 f" expression of {table.full_name} can reach {writer.schema}.{writer.name}(), which may write"
             )
             hint = "Build an index without CONCURRENTLY. Or ask the owner to run this, or to change the function."
             raise Refusal("statement.unmeasurable", message, hint)
-
-
-def _reached(catalog: Catalog, oids: Iterable[int]) -> Iterator[Function]:
-    """From these functions and types, through code, views, row security and domains' checks."""
-    todo, seen = list(oids), set[int]()
-    while todo:
-        if (oid := todo.pop()) in seen:
-            continue
-        seen.add(oid)
-        todo += catalog.run_on_read(oid)
-        if function := catalog.functions.get(oid):
-            yield function
-            todo += [*catalog.bound_to(oid), *(other for other, _ in catalog.needs(oid))]
-            for routine in catalog.routines_known_as(oid):
-                for word in (*routine.bare, *routine.qualified):
-                    todo += [each.oid for each in catalog.overloads(Name(None, word), (*catalog.defined.schemas,))]
-                    todo += [each.oid for each in catalog.named(word)]
-                    todo += [each.oid for each in catalog.types_named.get(word, ())]
-        elif relation := catalog.relations.get(oid):
-            todo += [each.oid for each in catalog.linked("source", relation)]
-            todo += catalog.bound_to(oid) if relation.kind == "v" else ()
-        else:
-            todo += catalog.types_within([oid])
 
 
 def _may_write(catalog: Catalog, function: Function) -> bool:
