@@ -22,9 +22,11 @@ from sqlgate.policy.file import LoadedPolicy
 from sqlgate.policy.model import Policy
 from sqlgate.server import serving
 from sqlgate.setup.advice import excess_power, settings_without_effect, upstream_advice
+from sqlgate.setup.grants import grants_to_read
 from sqlgate.setup.needs import Needs, agents_by_role
 from sqlgate.setup.preview import previews
 from sqlgate.setup.survey import Survey, survey_with, tables_of
+from sqlgate.setup.unreadable import unreadable_tables
 from sqlgate.setup.versions import newer_server
 from sqlgate.sql.grammar import quote_name
 from sqlgate.store.store import Store
@@ -137,6 +139,8 @@ def _advice(policy: Policy, database: Database) -> Iterator[Finding]:
             yield Finding("role", "failed", detail, _AGENT_FIXES["42501"])
         if role and (excess := excess_power(needs, its)):
             yield Finding("role", "warning", excess)
+    if finding := _check_kept_rows(policy, catalog, survey):
+        yield finding
     if warning := upstream_advice(policy, catalog, survey):
         yield Finding("role", "warning", warning)
 
@@ -147,8 +151,27 @@ def _lacking(needs: Needs, survey: Survey) -> str | None:
         for oid, needed in needs.relations.items()
         if (missing := needed - survey.privileges.get(oid, needed))
     ]
-    more = f" and {len(lacking) - _MOST_SHOWN} more" * (len(lacking) > _MOST_SHOWN)
-    return f'the policy needs what "{survey.role}" lacks: {", ".join(lacking[:_MOST_SHOWN])}{more}' if lacking else None
+    return f'the policy needs what "{survey.role}" lacks: {_some(lacking)}' if lacking else None
+
+
+def _check_kept_rows(policy: Policy, catalog: Catalog, login: Survey) -> Finding | None:
+    """Changed rows are read as the role that the gate logs in as, whichever role changed them."""
+    tables, is_required = dict[int, Relation](), False
+    for agent in policy.agents.values():
+        unreadable = unreadable_tables(agent, catalog, login)
+        tables |= {table.oid: table for table in unreadable}
+        is_required |= bool(unreadable) and agent.undo.required
+    if not tables:
+        return None
+    names = _some([table.full_name for table in tables.values()])
+    outcome = "`undo.required` rolls those changes back" if is_required else "they cannot be undone, checked or shown"
+    detail = f'"{login.role}" may not read {names}, so the rows that agents change there are not kept, and {outcome}'
+    fix = f"As the owner, run: {grants_to_read(list(tables.values()), login)}"
+    return Finding("rows", "failed" if is_required else "warning", detail, fix)
+
+
+def _some(items: list[str]) -> str:
+    return ", ".join(items[:_MOST_SHOWN]) + f" and {len(items) - _MOST_SHOWN} more" * (len(items) > _MOST_SHOWN)
 
 
 def _check_state(policy: Policy) -> Finding:

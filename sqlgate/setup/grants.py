@@ -1,7 +1,7 @@
 """SQL for roles that can do what a policy allows and little else: a second wall behind the gate."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from sqlgate.catalog.model import Relation
@@ -35,6 +35,13 @@ def grants_script(needs: Needs, survey: Survey, agent_roles: Iterable[AgentRole]
         is_shared = each.survey.exists and each.survey.comment != _OURS
         sections += [_agent_role(each, role), *_privileges(each.needs, each.survey, _name(each.survey.role), is_shared)]
     return "\n\n".join(filter(None, map("\n".join, [*sections, ["COMMIT;"]])))
+
+
+def grants_to_read(tables: Sequence[Relation], survey: Survey) -> str:
+    """On one line."""
+    role, schemas = _name(survey.role), sorted({table.schema for table in tables} - survey.usable_schemas)
+    usage = f"GRANT USAGE ON SCHEMA {', '.join(map(_name, schemas))} TO {role}; " if schemas else ""
+    return f"{usage}GRANT SELECT ON TABLE {', '.join(map(_relation, tables))} TO {role};"
 
 
 def _login_role(needs: Needs, survey: Survey, role: str) -> Iterator[str]:

@@ -31,6 +31,9 @@ _QUERY: Final = f"""SELECT convert_to(json_build_object(
                 THEN has_table_privilege(me.oid, c.oid, privilege)
                 ELSE has_any_column_privilege(me.oid, c.oid, privilege) END)), '{{}}')
         FROM pg_class c WHERE c.oid >= {FIRST_USER_OID} AND relkind IN ('r', 'p', 'v', 'm', 'f')),
+    'readable', ARRAY(SELECT oid::int8 FROM pg_class WHERE oid >= {FIRST_USER_OID} AND relkind IN ('r', 'p')
+        AND has_table_privilege(me.oid, oid, 'SELECT') AND has_schema_privilege(me.oid, relnamespace, 'USAGE')),
+    'usable_schemas', ARRAY(SELECT nspname FROM pg_namespace WHERE has_schema_privilege(me.oid, oid, 'USAGE')),
     'in_extensions', ARRAY(SELECT objid::int8 FROM pg_depend
         WHERE classid = 'pg_class'::regclass AND deptype = 'e'
         UNION SELECT c.oid::int8 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
@@ -55,6 +58,9 @@ class Survey(msgspec.Struct):
     built_in_roles: list[str]
     owned: set[int]
     privileges: dict[int, set[str]]
+    readable: set[int]
+    """The tables whose every column it may select, in a schema that it may use."""
+    usable_schemas: set[str]
     in_extensions: set[int]
     row_secured: set[int]
     arguments: dict[int, list[int]]

@@ -64,6 +64,37 @@ def test_a_missing_privilege_is_named(shop, tmp_path):
     assert "sqlgate grants" in found["write", "updater"]["fix"]
 
 
+@pytest.mark.parametrize(("undo", "status"), [("{}", "warning"), ("{ required = true }", "failed")])
+def test_a_login_role_that_cannot_read_changed_rows_is_given_the_grant(shop, tmp_path, undo, status):
+    login, role = f"login_{shop.name}", f"agent_{shop.name}"
+    shop.run(
+        f"""CREATE SCHEMA side; CREATE TABLE side.copies (n int); CREATE TABLE jots (n int, body text);
+        CREATE TABLE parts (n int) PARTITION BY LIST (n); CREATE TABLE part PARTITION OF parts DEFAULT;
+        CREATE TABLE unkept (n int); CREATE ROLE {role};
+        CREATE ROLE {login} LOGIN NOINHERIT PASSWORD '{shop.server.password}' IN ROLE {role};
+        GRANT USAGE ON SCHEMA side TO {role}; GRANT ALL ON jots, parts, part, unkept, side.copies, orders TO {role};
+        GRANT SELECT (n) ON jots TO {login}""",
+        admin=True,
+    )
+    policy = f"""[agents.a]
+        database_role = "{role}"
+        tables = {{ jots = ["insert"], parts = ["insert"], orders = ["select"] }}
+        side_effects = {{ "side.copies" = ["insert"] }}
+        undo = {undo}
+        [agents.b]
+        database_role = "{role}"
+        tables.unkept = ["insert"]
+        undo.keep = "off"
+        """
+    gate = Gate(tmp_path, policy, shop.server.url(login, shop.name))
+    finding = examined(gate, "--agent", "b")[1]["rows", ""]
+    assert finding["status"] == status
+    assert "may not read public.jots, public.parts, side.copies, so" in finding["detail"]
+    shop.run(finding["fix"].partition(": ")[2], admin=True)
+    code, found = examined(gate, "--agent", "b")
+    assert (code, ("rows", "") in found) == (0, False), found
+
+
 def test_a_wrong_password_fails_and_a_broken_policy_cannot_run(shop, tmp_path):
     gate = Gate(tmp_path, POLICY, shop.url.replace(shop.server.password, "wrong-secret"))
     done = gate.cli("doctor")
