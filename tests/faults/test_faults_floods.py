@@ -29,8 +29,8 @@ REFUSED = "SELECT * FROM customers"
 
 
 @pytest.fixture
-def gate(fork_gate, module_shop):
-    return fork_gate(POLICY, module_shop.url)
+def gate(faulty_gate, module_shop):
+    return faulty_gate(POLICY, module_shop.url)
 
 
 def is_served(gate, agent="quiet"):
@@ -107,9 +107,9 @@ def test_bad_greetings_do_not_fill_the_log(gate):
     assert "connections turned away: 1" in gate.log
 
 
-def test_one_agent_cannot_take_all_of_the_servers_connections(fork_gate, shop):
+def test_one_agent_cannot_take_all_of_the_servers_connections(faulty_gate, shop):
     shop.run(f"ALTER DATABASE {shop.name} CONNECTION LIMIT 16")
-    gate = fork_gate(POLICY, shop.url)
+    gate = faulty_gate(POLICY, shop.url)
     seats, url = 12, gate.url("loud")
 
     def connect(_):

@@ -30,8 +30,8 @@ budgets = { bytes = "unlimited" }
 
 
 @pytest.fixture
-def gate(fork_gate, module_shop, request):
-    gate = fork_gate(POLICY, module_shop.url)
+def gate(faulty_gate, module_shop, request):
+    gate = faulty_gate(POLICY, module_shop.url)
     resource.prlimit(gate.process.pid, resource.RLIMIT_DATA, (CAP, CAP))
     bystander = gate.connect("quiet")
     yield gate

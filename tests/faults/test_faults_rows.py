@@ -13,10 +13,10 @@ POLICY = '[agents.bot]\ntables = { counter = ["select", "update"] }'
 WRITE = "UPDATE counter SET n = n + 1 WHERE id = 1"
 
 
-def test_the_gate_is_killed_around_the_commit(shop, fork_gate):
+def test_the_gate_is_killed_around_the_commit(shop, faulty_gate):
     shop.run("CREATE TABLE counter (id int PRIMARY KEY, n int); INSERT INTO counter VALUES (1, 0)")
     with contextlib.closing(Network(shop.url)) as network, shop.connect() as owner:
-        gate = fork_gate(POLICY, network.url)
+        gate = faulty_gate(POLICY, network.url)
 
         def write_and_die(packet=None, commit_arrives=True):
             """At that packet, or else at the COMMIT. Returns the counter, once the server has ended the session."""

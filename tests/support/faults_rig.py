@@ -1,65 +1,23 @@
-"""A gate that restarts in a moment and whose disk can be broken, and a network that can be cut."""
+"""A gate whose disk can be broken, and a network that can be cut."""
 
 import contextlib
 import fcntl
-import json
 import os
 import select
 import signal
 import socket
-import subprocess
 import threading
 import time
 from urllib.parse import urlsplit
 
 from sqlgate.ledger.layout import Layout, reading
 from support.gate import Gate
-from support.waiting import eventually
 
 LONG = os.environ.get("SQLGATE_TEST_LONG") == "1"
 SEED = int(os.environ.get("SQLGATE_TEST_SEED", "1"))
 
 
-class Fork:
-    """As much of Popen as the harness uses, for a process that the launcher forked."""
-
-    def __init__(self, reports):
-        self._reports = reports
-        self.pid, self.returncode = int(self._reports.readline()), None
-
-    def poll(self, timeout=0):
-        if self.returncode is None and select.select([self._reports], [], [], timeout)[0]:
-            self.returncode = int(self._reports.readline())
-        return self.returncode
-
-    def wait(self, timeout=None):
-        if self.poll(timeout) is None:
-            raise subprocess.TimeoutExpired("sqlgate serve", timeout)
-        return self.returncode
-
-    def terminate(self):
-        self.send_signal(signal.SIGTERM)
-
-    def send_signal(self, number):
-        if self.poll() is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, number)
-
-
-class ForkedGate(Gate):
-    def __init__(self, launcher, *arguments):
-        super().__init__(*arguments)
-        self._launcher = launcher
-        self._log_file.touch()
-
-    def begin_starting(self):
-        self._launcher.stdin.write(json.dumps([str(self.folder), self.env]).encode() + b"\n")
-        self.process = Fork(self._launcher.stdout)
-
-    def start(self):
-        self.begin_starting()
-        eventually(self._is_listening, timeout=60)
-
+class FaultyGate(Gate):
     def kill(self):
         self.process.send_signal(signal.SIGKILL)
         self.process.wait()

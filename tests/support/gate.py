@@ -14,11 +14,12 @@ from click.testing import CliRunner
 
 from sqlgate.cli.main import main
 from sqlgate.demo.postgres import free_port
+from support.launcher import Fork
 from support.proxies import through_chosen_filter
 from support.raw import RawClient
 from support.waiting import eventually
 
-COMMAND = (sys.executable, "-m", "sqlgate")
+COMMAND = _UNALTERED = (sys.executable, "-m", "sqlgate")
 _one_runner = threading.Lock()  # CliRunner swaps the whole process's streams and environment
 
 
@@ -97,17 +98,24 @@ class Gate:
         draft.write_text(text)
         draft.replace(self.config)
 
-    def start(self):
+    def begin_starting(self):
+        arguments, environment = ["serve", *map(str, self._serve_args)], os.environ | self.env
         with self._log_file.open("ab") as log:
-            self.process = subprocess.Popen(
-                [*COMMAND, "serve", *self._serve_args],
-                cwd=self.folder,
-                env=os.environ | self.env,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+            if COMMAND is _UNALTERED and not self._serve_args:
+                self.process = Fork(arguments, self.folder, environment, self._log_file)
+            else:
+                self.process = subprocess.Popen(
+                    [*COMMAND, *arguments],
+                    cwd=self.folder,
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+
+    def start(self):
+        self.begin_starting()
         eventually(self._is_listening, timeout=60)
 
     def stop(self):

@@ -1,19 +1,15 @@
-"""Runs `sqlgate serve` in a fork of a process that has already imported it, one gate at a time.
+"""Makes a gate's disk fail as the file `fault` in its folder says.
 
-For each line of input, a folder and an environment, it prints the process id and then the exit code.
-With FAULTY_DISK set, the disk fails as the file `fault` says:
 "N KIND" fails the Nth write or sync from then on, and "N KIND stays" all that follow it too.
 Each call that was failed is appended to `fault.hits`.
 """
 
 import errno
 import fcntl
-import json
 import os
 import signal
 import sqlite3
 import stat
-import sys
 from pathlib import Path
 
 PLAN, HITS = Path("fault"), Path("fault.hits")
@@ -78,27 +74,8 @@ class Disk:
         sqlite3.connect = lambda *arguments, **options: connect(*arguments, **options, factory=Connection)
 
 
-def run(folder, environment):
-    os.setsid()
-    os.chdir(folder)
-    os.environ.update(environment)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(os.open("serve.log", os.O_WRONLY | os.O_APPEND), 1)
-    os.dup2(1, 2)
-    if os.environ.get("FAULTY_DISK"):
-        disk = Disk()
-        disk.patch_sqlite()
-        for name in {"write", "pwrite", "fsync", "fdatasync"} & set(dir(os)):
-            disk.patch(name)
-    main(["serve"], prog_name="sqlgate")
-
-
-if __name__ == "__main__":
-    import sqlgate.cli.serve  # noqa: F401
-    from sqlgate.cli.main import main
-
-    while line := sys.stdin.readline():
-        if not (child := os.fork()):
-            run(*json.loads(line))
-        print(child, flush=True)
-        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+def install():
+    disk = Disk()
+    disk.patch_sqlite()
+    for name in {"write", "pwrite", "fsync", "fdatasync"} & set(dir(os)):
+        disk.patch(name)
