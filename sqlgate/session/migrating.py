@@ -139,9 +139,14 @@ class Migrator(Stage):
         if step.migration.concerns:
             self._upstream.touch(permit.statement.admission.effects, is_measured=True)
             step.add_concerns(await scales.standing(step.migration.concerns, lambda: self._plan(permit)))
-        if not step.is_approved and any(not each.may_run for each in step.concerns):
+        if not step.must_wait:
+            await self._lock(steps, step)
+            # Rows may have come while it waited for its locks.
+            excused = [each for each in step.migration.concerns if each.unless and each not in step.concerns]
+            if step.migration.locks and not step.is_approved:
+                step.add_concerns(await scales.standing(each for each in excused if each.kind == "destructive"))
+        if step.must_wait:
             return await self._put_off(block, step, permit, portal)
-        await self._lock(steps, step)
         # A LOCK is never measured, and has no rows to be told from others'.
         steps.add(step if permit.effects.needs_measurement else replace(step, is_measured=True))
         if any(operation == "insert" for _, operation in permit.effects.writes):

@@ -20,6 +20,20 @@ def test_readers_get_past_a_waiting_change_and_it_commits_once_the_table_is_free
     assert "note" in site.columns("plans")
 
 
+def test_a_row_that_commits_while_a_new_type_waits_for_its_lock_is_tested_too(site):
+    writer = site.connect_directly()
+    site.owner.execute("CREATE TABLE codes (v text)")
+    writer.execute("BEGIN; INSERT INTO codes VALUES ('abc ')")
+    with ThreadPoolExecutor(1) as pool:
+        change = pool.submit(site.connect("polite").execute, "ALTER TABLE codes ALTER v TYPE varchar(3)")
+        eventually(
+            lambda: site.value("SELECT count(*) FROM pg_locks WHERE NOT granted AND relation = 'codes'::regclass")
+        )
+        writer.execute("COMMIT")
+        assert getattr(change.exception(), "sqlstate", None) == "55000"
+    assert site.value("SELECT v FROM codes") == "abc "
+
+
 def test_a_change_to_a_view_outwaits_its_reader(site):
     reader, agent = site.connect_directly(), site.connect("polite")
     site.owner.execute(f"CREATE VIEW {site.scratch}.report AS SELECT 1")

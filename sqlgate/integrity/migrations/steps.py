@@ -81,6 +81,11 @@ class Step:
         lost = {table: counts._replace(insert=0) for table, counts in rows.items() if counts.update or counts.delete}
         return Delta(lost).by_name
 
+    @property
+    def must_wait(self) -> bool:
+        """Whether it may not even run before a person has approved it."""
+        return not self.is_approved and any(not each.may_run for each in self.concerns)
+
     def add_concerns(self, concerns: Iterable[Concern]) -> None:
         self.concerns += concerns
 
