@@ -9,14 +9,18 @@ from sqlgate.sql.rewrite import Edit
 from sqlgate.sql.shape import COMMENT_TOKENS
 
 
+def may_listen(permissions: Permissions) -> bool:
+    (notify,) = permissions.catalog.overloads(Name("pg_catalog", "pg_notify"), ())
+    return permissions.names_function(notify)
+
+
 def judge_utility(permissions: Permissions, sql: bytes, facts: Facts) -> list[Edit]:
     """Returns the edits that keep commits, the role and the read-only default in the gate's hands."""
     if facts.kind is Kind.COMMIT:
         # The server never holds a COMMIT of the agent's, so no slip can run one unjudged.
         return [Edit(0, len(sql), ["ROLLBACK AND CHAIN" if "chain" in facts.options else "ROLLBACK"])]
     if facts.kind in (Kind.NOTIFY, Kind.LISTEN):
-        (notify,) = permissions.catalog.overloads(Name("pg_catalog", "pg_notify"), ())
-        if not permissions.names_function(notify):
+        if not may_listen(permissions):
             hint = "The owner can allow both by listing pg_notify under `functions`."
             raise Refusal("statement", "permission denied for LISTEN and NOTIFY", hint)
     elif facts.kind is Kind.SHOW:

@@ -95,6 +95,11 @@ class Context:
         return self.epoch == self._host.epoch
 
     @property
+    def newest_permissions(self) -> Permissions:
+        """Under the shared catalog and the policy in force, whether or not the session has taken them up."""
+        return self._host.judge(self.principal, self.settings.search_path).permissions
+
+    @property
     def has_plain_names(self) -> bool:
         """Whether the server stores a name's bytes as they are sent."""
         return self.codec == "utf-8" and self._server_encoding == "UTF8"

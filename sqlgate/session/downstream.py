@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Final
 
+from sqlgate.admission.narrowing import has_narrowed
 from sqlgate.admission.permit import Statement
 from sqlgate.admission.settings import POLICY, WISHED_READ_ONLY
+from sqlgate.admission.utility import may_listen
 from sqlgate.admission.verdict import Quoting
 from sqlgate.errors import OVER_LIMIT, Refusal
 from sqlgate.integrity.delta import Ran, at_least
@@ -35,6 +37,8 @@ _CARRY_NO_DATA: Final = frozenset(b"123ntsCIHc")
 _READY: Final = {status: messages.ready(status) for status in (b"I", b"T", b"E")}
 _COUNT_AS_REFUSALS: Final = ("42501", OVER_LIMIT)
 _REDACTED: Final = "sqlgate has redacted or withheld values in this result: do not rely on them, or write them back"
+_NEVER_OVERTAKEN: Final = (Kind.PREPARE, Kind.DECLARE, Kind.MAINTENANCE)
+"""An error would not take these back. What the first two store is judged again when it is used."""
 _ROUTINES: Final = {"stale.columns": "RevalidateCachedQuery"}  # drivers prepare again when they see this
 
 
@@ -141,6 +145,15 @@ class Downstream:
         summary = policy_summary(name, statement.stamp.judge.permissions, self._meter.left, requests)
         return messages.data_row([summary.encode()])
 
+    def stop_if_overtaken(self, execution: Execution) -> None:
+        """A statement can wait long at the server, and the policy or the schema can change meanwhile."""
+        statement = execution.statement
+        if self.failed or execution.refusal or statement.admission.kind in _NEVER_OVERTAKEN:
+            return
+        if has_narrowed(execution.effects, statement.stamp.judge.permissions, self._context.newest_permissions):
+            message = "the policy or the schema has changed since this statement was judged"
+            self._stop(execution, Refusal("stale", message, "Run it again.", "40001"))
+
     def row_too_long(self, execution: Execution) -> None:
         if not self.refused:
             self._stop(execution, _too_much_to_hold())
@@ -183,6 +196,8 @@ class Downstream:
         self.release()
 
     def notification(self, whole: bytes) -> None:
+        if not may_listen(self._context.newest_permissions):  # a LISTEN outlasts the policy that allowed it
+            return
         channel, payload, _ = whole[9:].split(b"\0")
         if payload and self._meter.notification(len(payload)):
             payload = WITHHELD

@@ -16,6 +16,7 @@ from sqlgate.session.block import Block
 from sqlgate.session.commands import RefreshCatalog
 from sqlgate.session.deciding import Decider
 from sqlgate.session.endings import Endings
+from sqlgate.session.exceptions import Outdated
 from sqlgate.session.locking import Locker
 from sqlgate.session.maintaining import Maintainer
 from sqlgate.session.parts import Parts, Stage
@@ -61,6 +62,8 @@ class Migrator(Stage):
         self._batch.in_script(b"", (), 0)
         if isinstance(hold, Held):
             await self._reviews.wait_for(hold)
+            if not self._context.is_current:
+                raise Outdated
         elif hold:
             raise hold
 

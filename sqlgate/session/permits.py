@@ -5,6 +5,7 @@ from sqlgate.admission.permit import Permit, Statement
 from sqlgate.errors import Refusal
 from sqlgate.session.deciding import Decider
 from sqlgate.session.endings import Endings
+from sqlgate.session.exceptions import Outdated
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.reviewing import Reviews
 from sqlgate.session.states import IDLE
@@ -71,6 +72,8 @@ class Permits(Stage):
             if self._transaction.state is not IDLE:  # it may hold locks
                 raise
             await self._reviews.wait_for(held)
+            if not self._context.is_current:
+                raise Outdated from None
             grant = self._decider.spend_approval(proposal, {}, why)
         self._approved = proposal.fingerprint
         self._journal.event("grant_spent", grant=grant)

@@ -23,6 +23,7 @@ from sqlgate.session.context import Context
 from sqlgate.session.downstream import MAX_BUFFERED, Downstream
 from sqlgate.session.exceptions import Fatal
 from sqlgate.session.execution import Execution
+from sqlgate.session.host import Host
 from sqlgate.session.journal import Journal
 from sqlgate.session.portal import Prepared
 from sqlgate.session.transaction import Transaction
@@ -120,13 +121,16 @@ _SYNC: Final = Expected(SYNCED)
 class Replies:
     def __init__(
         self,
+        host: Host,
         context: Context,
         transaction: Transaction,
         downstream: Downstream,
         journal: Journal,
         clock: Callable[[], float],
     ) -> None:
-        self._transaction = transaction
+        self._host, self._transaction = host, transaction
+        self._epoch = host.epoch
+        """Nothing that is owed was judged under an earlier one."""
         self._context, self._downstream, self._journal, self._clock = context, downstream, journal, clock
         self._queue: deque[Expected] = deque()
         self.owed: Sequence[Expected] = self._queue
@@ -159,8 +163,11 @@ class Replies:
             data, self._partial = bytes(self._partial), bytearray()
         queue, downstream, end = self._queue, self._downstream, len(data)
         at = after = self._finish(data) if self._unfinished else 0
+        has_moved = self._epoch != self._host.epoch
         while at + 5 <= end:
             head = queue[0] if queue else _UNASKED
+            if has_moved and head.execution and not head.execution.tag:
+                downstream.stop_if_overtaken(head.execution)
             if head is _SYNC and at + 6 <= end and data[at] == READY:
                 self.status, at = data[at + 5 : at + 6], at + 6
                 self._next()
@@ -209,6 +216,8 @@ class Replies:
             elif head is _UNASKED or kind == READY:
                 raise Fatal("08P01", "the server sent a reply that nothing asked for")
             at = after
+        if has_moved and not queue and self._context.is_current:
+            self._epoch = self._host.epoch
         if at < end:
             self._partial += data[at:]
             self._needed = after - at if at + 5 <= end else 5
@@ -219,7 +228,7 @@ class Replies:
         """Takes the usual reply to a lone read in one step: all here, only rows, and within its limits."""
         head = self._queue[0]
         execution = head.execution
-        if not execution or self._partial or self._unfinished:
+        if not execution or self._partial or self._unfinished or self._epoch != self._host.epoch:
             return False
         try:
             at = _BEFORE_DESCRIPTION.get(data[0], 0)

@@ -93,7 +93,7 @@ class Upstream:
     ) -> None:
         self._host, self._context, self._transaction, self._downstream = host, context, transaction, downstream
         self._names = names = Names(context)
-        self._replies = replies = Replies(context, transaction, downstream, journal, clock)
+        self._replies = replies = Replies(host, context, transaction, downstream, journal, clock)
         self._pipeline = pipeline = Pipeline(replies, transaction, downstream)
         self.owed = replies.owed
         self.receive, self.receive_whole, self.take = replies.receive, replies.receive_whole, pipeline.take
@@ -264,9 +264,9 @@ class Upstream:
             )
 
     def close(self, subject: bytes, name: bytes) -> None:
+        """It begins no transaction."""
         key = self.key(name)
         self._names.note_named(None)
-        self._transaction.advance(_SEND)
         undo = self._names.set_prepared(key, None) if subject == STATEMENT else self._names.close_portal(key)
         self._pipeline.send(messages.close(subject, name), Expected(CLOSED, for_agent=True, undo=undo))
 

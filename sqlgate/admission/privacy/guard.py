@@ -120,6 +120,15 @@ class Guard:
         """In the order that column aliases follow."""
         return [*self.shown, *sorted(self.unlisted), *[LATER_COLUMN] * self.has_select_list]
 
+    def hides_more_than(self, earlier: "Guard | None") -> bool:
+        return earlier is None or not (
+            self.masks.items() <= earlier.masks.items()
+            and self.denied <= earlier.denied
+            and set(self.conditions) <= set(earlier.conditions)
+            and self.query in ("", earlier.query)
+            and self.obstacle in (None, earlier.obstacle)
+        )
+
     def condition(self, alias: str) -> str:
         return " AND ".join(condition.on(alias) for condition in self.conditions)
 

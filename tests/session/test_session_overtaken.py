@@ -1,0 +1,136 @@
+"""The policy or the schema changes after a statement was judged, and before it runs."""
+
+import json
+
+import psycopg
+import pytest
+from support import raw
+from support.raw import SYNC, extended, sqlstates
+from support.waiting import eventually
+
+SCHEMA = """
+CREATE TABLE turnstile (n int);
+CREATE TABLE plain (n int);
+CREATE TABLE people AS SELECT 1 AS id, 'CANARY' AS name, 'a@shop.example' AS email;
+CREATE VIEW everyone AS SELECT name FROM people;
+CREATE TABLE staff AS SELECT 'CANARY' AS ssn;
+CREATE FUNCTION greet() RETURNS text STABLE RETURN 'CANARY'
+"""
+BASE = {
+    "tables.turnstile": '["select"]',
+    "tables.plain": '["select"]',
+    "tables.people": '["select", "update"]',
+    "tables.everyone": '["select"]',
+    'tables."pg_temp.*"': '["create", "select", "insert"]',
+    "functions": '["greet", "pg_notify"]',
+    'masks."*.*.ssn"': '"redact"',
+    'masks."people.email"': '"hash"',
+    "row_filters.people": '"id > 0"',
+    "timeouts.lock": '"1m"',
+}
+READ = "SELECT * FROM people"
+NARROWING = {
+    "right": (READ, {"tables.people": '["update"]'}),
+    "mask": (READ, {'masks."people.name"': '"redact"'}),
+    "mask under a view": ("TABLE everyone", {'masks."people.name"': '"redact"'}),
+    "filter": (READ, {"row_filters.people": '"id > 1"'}),
+    "function": ("SELECT greet()", {"functions": "[]"}),
+    "scan": (READ, {"scan.redact": '["card"]'}),
+    "error": ("SELECT name::int FROM people", {'masks."people.name"': '"redact"'}),
+    "write": ("UPDATE people SET id = 2 WHERE id = 1 RETURNING name", {'masks."people.name"': '"redact"'}),
+    "new column": ("TABLE plain", "ALTER TABLE plain ADD ssn text; INSERT INTO plain VALUES (1, 'CANARY')"),
+    "new view": ("TABLE everyone", "DROP VIEW everyone; CREATE VIEW everyone AS SELECT ssn AS name FROM staff"),
+}
+HARMLESS = {
+    "threshold": (READ, {"thresholds.update": "7"}),
+    "other table": (READ, {"tables.plain": '["select", "insert"]', 'masks."staff.ssn"': '"null"'}),
+    "other right": (READ, {"tables.people": '["select"]'}),
+    "wider": (READ, {'masks."people.email"': None}),
+    "new column": (READ, "ALTER TABLE people ADD note text"),
+}
+
+
+def policy(changes):
+    return "[agents.a]\n" + "".join(f"{key} = {value}\n" for key, value in (BASE | changes).items() if value)
+
+
+def change(gate, shop, how):
+    """Returns once the gate has taken it up."""
+    if isinstance(how, str):
+        shop.run(how)
+        gate.connect("a").execute("SELECT count(*) FROM pg_class")  # the catalog is checked first
+    else:
+        gate.rewrite_policy(policy(how) + "[agents.later]")
+        eventually(lambda: len([row for row in gate.ledger("--events") if row.get("event") == "policy"]) > 1)
+
+
+def behind_a_slow_read(gate, shop, sql, how, *, has_own_catalog=False):
+    client = gate.raw("a")
+    client.query("CREATE TEMP TABLE mine (n int)" * has_own_catalog)
+    # Once their verdicts are known, both are sent at once.
+    client.exchange(raw.parse("TABLE turnstile", "wait"), raw.parse(sql), SYNC)
+    with shop.connect(autocommit=False) as owner:
+        owner.execute("LOCK turnstile")
+        client.send(raw.bind("wait"), raw.execute(), extended(sql), SYNC)
+        eventually(lambda: shop.value("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+        change(gate, shop, how)
+    replies = client.read_until()
+    assert sqlstates(client.query("SELECT 1")) == []
+    return replies
+
+
+@pytest.fixture
+def gate(shop, start_gate):
+    shop.run(SCHEMA)
+    return start_gate(policy({}))
+
+
+@pytest.mark.parametrize("name", NARROWING)
+def test_a_queued_statement_is_stopped_by_a_change_that_hides_more(gate, shop, name):
+    replies = behind_a_slow_read(gate, shop, *NARROWING[name], has_own_catalog=name in ("mask", "new view"))
+    assert (sqlstates(replies), "CANARY" in str(replies)) == (["40001"], False)
+    assert shop.value("SELECT id FROM people") == 1
+    assert [row["outcome"] for row in gate.ledger() if row["rule"] == "stale"] == ["rolled_back"]
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_it_outlasts_any_other_change(gate, shop, name):
+    replies = behind_a_slow_read(gate, shop, *HARMLESS[name], has_own_catalog=name == "threshold")
+    assert (sqlstates(replies), "CANARY" in str(replies)) == ([], True)
+
+
+def test_a_read_that_waited_for_a_person_is_judged_again(shop, start_gate):
+    def request():
+        [line] = eventually(lambda: gate.output("review", "list", "--json").splitlines())
+        return json.loads(line)["id"]
+
+    shop.run(SCHEMA)
+    gate = start_gate(policy({"review": '{ risk = 0.1, wait = "1m" }', "risk.sensitive": '["plain"]'}))
+    client = gate.raw("a")
+    client.send(raw.query("TABLE plain"))
+    first = request()
+    change(gate, shop, NARROWING["new column"][1])
+    gate.output("review", "approve", first)
+    gate.output("review", "approve", request())  # it now reads a masked column, which nobody has approved
+    assert [reply.values for reply in client.read_until() if reply.kind == "D"] == [[b"1", b"[REDACTED]"]]
+
+
+def test_notifications_end_with_the_right_to_listen(gate, shop):
+    agent, heard = gate.connect("a"), []
+    agent.add_notify_handler(lambda notification: heard.append(notification.payload))
+    agent.execute("LISTEN news")
+    shop.run("NOTIFY news, 'before'")
+    eventually(lambda: agent.execute("SELECT 1") and heard)
+    change(gate, shop, {"functions": "[]"})
+    shop.run("NOTIFY news, 'after'")
+    with pytest.raises(psycopg.errors.InsufficientPrivilege):
+        agent.execute("LISTEN more")
+    agent.execute("SELECT 1")
+    assert heard == ["before"]
+
+
+@pytest.mark.parametrize("sql", ["BEGIN ISOLATION LEVEL SERIALIZABLE", "DISCARD ALL"])
+def test_a_close_begins_no_transaction_in_which_to_read_the_catalog(gate, sql):
+    client = gate.raw("a")
+    client.query("CREATE TEMP TABLE mine (n int)")
+    assert sqlstates(client.exchange(raw.close("S", "old"), extended(sql), SYNC)) == []
