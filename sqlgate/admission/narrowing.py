@@ -1,18 +1,28 @@
-"""Whether a statement that is already with the server has lost its rights to a newer policy or catalog.
+"""Whether a statement that is already with the server may have lost its rights to a newer policy or catalog.
 
 Its text cannot be judged again: that may be very long, and may name what only its own session can see. So the
-rights on its tables are compared.
+policy's sections are compared, and what they come to on the statement's tables.
 """
+
+from typing import Final
 
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.verdict import Effects
 from sqlgate.catalog.model import Catalog, Relation
+from sqlgate.policy.model import Agent
+
+_LIMITS: Final = {"thresholds", "budgets", "timeouts", "max_cost", "rate", "max_connections", "breaker", "hours"}
+_FOR_THE_COMMIT: Final = {"side_effects", "checks", "undo", "review", "risk", "time_zone"}
+_MUST_STAY: Final = Agent.model_fields.keys() - _LIMITS - _FOR_THE_COMMIT - {"roles", "settings", "tables", "functions"}
+"""By exclusion, so that a change to a new section stops statements until someone says that it need not."""
 
 
 def has_narrowed(effects: Effects, then: Permissions, now: Permissions) -> bool:
+    if then is now or not (effects.tables or effects.calls_listed):
+        return False
     if effects.calls_listed and not set(then.agent.functions) <= set(now.agent.functions):
         return True
-    if effects.exposes_data and now.agent.scan.is_on and now.agent.scan != then.agent.scan:
+    if then.agent is not now.agent and any(getattr(then.agent, key) != getattr(now.agent, key) for key in _MUST_STAY):
         return True
     return any(_has_narrowed_on(name, effects.operations, then, now) for name in effects.tables)
 
@@ -24,6 +34,9 @@ def _has_narrowed_on(full_name: str, operations: frozenset[str], then: Permissio
         return False
     if now.blocked(new) or not then.on(old) & operations <= now.on(new):
         return True
+    for before, after in ((then.insertable, now.insertable), (then.updatable, now.updatable)):
+        if new.oid in after and not (old.oid in before and before[old.oid] <= after[new.oid]):
+            return True
     guard = now.guards.get(new.oid)
     return bool(guard and guard.hides_more_than(then.guards.get(old.oid)))
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sqlgate.admission.authorize import Exposure
 from sqlgate.scanning.scanner import Column, Findings, Scanner, columns_of
 from sqlgate.scanning.sources import Sources
-from sqlgate.session.context import Context
+from sqlgate.session.context import Context, result_scanner
 from sqlgate.session.execution import Execution
 from sqlgate.trust.injection import CredentialExposure
 from sqlgate.wire import messages
@@ -24,12 +24,8 @@ class ContentFilter:
 
     def confirm_exposure(self) -> None:
         """Before a commit, which must not outrun the news of what another connection has read."""
-        if self._takes_writing:
+        if self._context.agent.scan.injection == "read_only":
             self._credential.confirm()
-
-    @property
-    def _takes_writing(self) -> bool:
-        return self._context.agent.scan.injection == "read_only"
 
     def describe(self, row_description: bytes) -> None:
         types = self._context.catalog.types
@@ -53,8 +49,8 @@ class ContentFilter:
         return value
 
     def notification(self, payload: bytes) -> tuple[bytes, list[str]]:
-        """With what was found in it."""
-        if scanner := self._context.scanner:
+        """With what was found in it. An idle session has not taken up the policy in force."""
+        if scanner := result_scanner(self._context.newest_judge.agent):
             payload, findings = scanner.text(payload)
             if findings:
                 self._note(None, findings)
@@ -64,7 +60,7 @@ class ContentFilter:
     def _note(self, execution: Execution | None, findings: Findings) -> None:
         if findings.injections:
             self._seen = Exposure.SEEN
-            if self._takes_writing:
+            if self._context.newest_judge.agent.scan.injection == "read_only":
                 self._credential.expose(self._connection)
         if execution:
             execution.note_findings(findings.redacted)

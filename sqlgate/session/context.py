@@ -11,6 +11,7 @@ from sqlgate.admission import settings
 from sqlgate.admission.judge import LARGE, Judge
 from sqlgate.admission.permissions import Permissions, may_write
 from sqlgate.admission.permit import Stamp
+from sqlgate.admission.utility import may_listen
 from sqlgate.admission.verdict import Admission
 from sqlgate.catalog.bookmark import Bookmark
 from sqlgate.catalog.model import Catalog
@@ -48,6 +49,11 @@ def watches_meaning(agent: Agent) -> bool:
     return agent.review.is_on or bool(agent.row_filters)
 
 
+def result_scanner(agent: Agent) -> Scanner | None:
+    scanner = scanner_for(agent.scan) if agent.scan.is_on else None
+    return scanner if scanner and scanner.reads_results else None
+
+
 class Context:
     def __init__(
         self, host: Host, principal: Principal, claims: Claims, parameters: dict[bytes, bytes], late: Container[str]
@@ -57,6 +63,7 @@ class Context:
         self._is_standby = parameters.get(b"in_hot_standby") == b"on"
         self.server_version = int(parameters.get(b"server_version", b"15")[:2])
         self.policy, self.agent = host.policy, host.agent(principal)
+        self._functions_ever = set(self.agent.functions)
         self.claims, self.identity = claims, claims.identity(self.agent.claims) or None
         self.accounts = host.accounts(principal.agent, share_of(self.agent, claims))
         self.judge = host.judge(principal, "")
@@ -95,9 +102,15 @@ class Context:
         return self.epoch == self._host.epoch
 
     @property
-    def newest_permissions(self) -> Permissions:
+    def newest_judge(self) -> Judge:
         """Under the shared catalog and the policy in force, whether or not the session has taken them up."""
-        return self._host.judge(self.principal, self.settings.search_path).permissions
+        return self._host.judge(self.principal, self.settings.search_path)
+
+    @property
+    def may_be_notified(self) -> bool:
+        """A LISTEN outlasts the policy that allowed it, or that listed the function which ran it."""
+        now = self.newest_judge.permissions
+        return self._functions_ever <= set(now.agent.functions) or may_listen(now)
 
     @property
     def has_plain_names(self) -> bool:
@@ -212,6 +225,7 @@ class Context:
             self.settings_are_stale |= (agent.timeouts, agent.masks) != (self.agent.timeouts, self.agent.masks)
             self.settings_are_stale |= watches_meaning(agent) != watches_meaning(self.agent)
             self.policy, self.agent = self._host.policy, agent
+            self._functions_ever.update(agent.functions)
             self._outdate()
 
     def renew(self, *, in_failed_block: bool = False) -> None:
@@ -225,8 +239,7 @@ class Context:
             self.judge_for(self.settings.search_path),
             may_write(agent) and not self._is_standby,
         )
-        scanner = scanner_for(agent.scan) if agent.scan.is_on else None
-        self.scanner = scanner if scanner and scanner.reads_results else None
+        self.scanner = result_scanner(agent)
         self.largest_routine = (
             0 if agent.max_cost or self.is_behind else min(LARGE, self.policy.policy.max_statement_size)
         )

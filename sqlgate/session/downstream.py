@@ -5,10 +5,9 @@ from contextlib import contextmanager
 from typing import Final
 
 from sqlgate.admission.narrowing import has_narrowed
-from sqlgate.admission.permit import Statement
+from sqlgate.admission.permit import Stamp, Statement
 from sqlgate.admission.settings import POLICY, WISHED_READ_ONLY
-from sqlgate.admission.utility import may_listen
-from sqlgate.admission.verdict import Quoting
+from sqlgate.admission.verdict import Effects, Quoting
 from sqlgate.errors import OVER_LIMIT, Refusal
 from sqlgate.integrity.delta import Ran, at_least
 from sqlgate.integrity.guesses import may_be_too_many
@@ -145,14 +144,19 @@ class Downstream:
         summary = policy_summary(name, statement.stamp.judge.permissions, self._meter.left, requests)
         return messages.data_row([summary.encode()])
 
-    def stop_if_overtaken(self, execution: Execution) -> None:
-        """A statement can wait long at the server, and the policy or the schema can change meanwhile."""
-        statement = execution.statement
-        if self.failed or execution.refusal or statement.admission.kind in _NEVER_OVERTAKEN:
+    def stop_if_overtaken(self, execution: Execution, reply: int) -> None:
+        """Before each kind of reply. The policy or the schema may have changed while it waited at the server."""
+        kind = execution.statement.admission.kind
+        if self.failed or execution.refusal or execution.tag or kind in _NEVER_OVERTAKEN:
             return
-        if has_narrowed(execution.effects, statement.stamp.judge.permissions, self._context.newest_permissions):
+        if kind is Kind.COPY_IN and reply not in (COMMAND_COMPLETE, ERROR):  # only the agent can end its data
+            return
+        if self._has_narrowed(execution.effects, execution.statement.stamp):
             message = "the policy or the schema has changed since this statement was judged"
             self._stop(execution, Refusal("stale", message, "Run it again.", "40001"))
+
+    def _has_narrowed(self, effects: Effects, stamp: Stamp) -> bool:
+        return has_narrowed(effects, stamp.judge.permissions, self._context.newest_judge.permissions)
 
     def row_too_long(self, execution: Execution) -> None:
         if not self.refused:
@@ -196,7 +200,7 @@ class Downstream:
         self.release()
 
     def notification(self, whole: bytes) -> None:
-        if not may_listen(self._context.newest_permissions):  # a LISTEN outlasts the policy that allowed it
+        if not self._context.may_be_notified:
             return
         channel, payload, _ = whole[9:].split(b"\0")
         if payload and self._meter.notification(len(payload)):
@@ -344,6 +348,8 @@ class Downstream:
         context, quoting = self._context, limits.quoting if limits else Quoting.NONE
         if statement is None or statement.admission.kind is Kind.COMMIT:
             quoting = self._quoting_at_commit()
+        if any(self._has_narrowed(*cursor) for cursor in self._transaction.held_cursors):
+            quoting = Quoting.ANY
         if reports.may_quote_secrets(fields, quoting, context.judge.permissions, context.codec):
             fields = reports.without_values(fields)
         fields = reports.located(fields, statement)

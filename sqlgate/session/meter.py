@@ -64,7 +64,7 @@ class Meter:
 
     def notification(self, size: int) -> Refusal | None:
         """It belongs to no result, so only its own size meets a threshold."""
-        effects = self._context.judge.unknown_cursor().effects.with_rows(1)
+        effects = self._context.newest_judge.unknown_cursor().effects.with_rows(1)
         return pay_for_result(effects, 0, 0, 1, size, self._accounts, self._clock())
 
     def left(self, budget: Limit) -> int:

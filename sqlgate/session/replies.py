@@ -166,8 +166,8 @@ class Replies:
         has_moved = self._epoch != self._host.epoch
         while at + 5 <= end:
             head = queue[0] if queue else _UNASKED
-            if has_moved and head.execution and not head.execution.tag:
-                downstream.stop_if_overtaken(head.execution)
+            if has_moved and head.execution:
+                downstream.stop_if_overtaken(head.execution, data[at])
             if head is _SYNC and at + 6 <= end and data[at] == READY:
                 self.status, at = data[at + 5 : at + 6], at + 6
                 self._next()

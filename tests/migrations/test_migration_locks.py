@@ -34,6 +34,14 @@ def test_a_row_that_commits_while_a_new_type_waits_for_its_lock_is_tested_too(si
     assert site.value("SELECT v FROM codes") == "abc "
 
 
+def test_a_new_type_is_held_where_the_snapshot_may_miss_a_row(site):
+    site.owner.execute("CREATE TABLE codes (v text)")
+    site.agent.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    site.owner.execute("INSERT INTO codes VALUES ('abc ')")
+    assert site.refused("ALTER TABLE codes ALTER v TYPE varchar(3); COMMIT").sqlstate == "55000"
+    assert site.value("SELECT v FROM codes") == "abc "
+
+
 def test_a_change_to_a_view_outwaits_its_reader(site):
     reader, agent = site.connect_directly(), site.connect("polite")
     site.owner.execute(f"CREATE VIEW {site.scratch}.report AS SELECT 1")

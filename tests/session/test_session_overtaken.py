@@ -38,14 +38,14 @@ NARROWING = {
     "scan": (READ, {"scan.redact": '["card"]'}),
     "error": ("SELECT name::int FROM people", {'masks."people.name"': '"redact"'}),
     "write": ("UPDATE people SET id = 2 WHERE id = 1 RETURNING name", {'masks."people.name"': '"redact"'}),
+    "update list": ("UPDATE people SET id = 2 WHERE id = 1", {"columns.people.update": '["name"]'}),
     "new column": ("TABLE plain", "ALTER TABLE plain ADD ssn text; INSERT INTO plain VALUES (1, 'CANARY')"),
     "new view": ("TABLE everyone", "DROP VIEW everyone; CREATE VIEW everyone AS SELECT ssn AS name FROM staff"),
 }
 HARMLESS = {
     "threshold": (READ, {"thresholds.update": "7"}),
-    "other table": (READ, {"tables.plain": '["select", "insert"]', 'masks."staff.ssn"': '"null"'}),
+    "other table": (READ, {"tables.plain": '["select", "insert"]'}),
     "other right": (READ, {"tables.people": '["select"]'}),
-    "wider": (READ, {'masks."people.email"': None}),
     "new column": (READ, "ALTER TABLE people ADD note text"),
 }
 
@@ -99,6 +99,30 @@ def test_it_outlasts_any_other_change(gate, shop, name):
     assert (sqlstates(replies), "CANARY" in str(replies)) == ([], True)
 
 
+def test_a_copy_that_lost_its_right_is_stopped_once_its_data_has_ended(shop, start_gate):
+    shop.run(SCHEMA)
+    gate = start_gate(policy({"tables.plain": '["insert"]'}))
+    client = gate.raw("a")
+    with shop.connect(autocommit=False) as owner:
+        owner.execute("LOCK plain")
+        client.send(raw.query("COPY plain FROM STDIN"), raw.message("d", b"1\n"), raw.message("c"))
+        eventually(lambda: shop.value("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+        change(gate, shop, {})
+    replies = client.read_until()
+    assert (raw.kinds(replies), sqlstates(replies), shop.rows("TABLE plain")) == ("GEZ", ["40001"], [])
+
+
+def test_a_held_cursor_that_lost_its_right_quotes_nothing_as_it_commits(shop, start_gate):
+    shop.run(SCHEMA)
+    gate = start_gate('agents.a.tables.staff = ["select"]')
+    client = gate.raw("a")
+    client.query("BEGIN; DECLARE c CURSOR WITH HOLD FOR SELECT ssn::int FROM staff")
+    gate.rewrite_policy("[agents.a]")
+    eventually(lambda: sqlstates(gate.raw("a").query("SELECT FROM staff")))
+    replies = client.query("COMMIT")
+    assert (sqlstates(replies), "CANARY" in str(replies)) == (["22P02"], False)
+
+
 def test_a_read_that_waited_for_a_person_is_judged_again(shop, start_gate):
     def request():
         [line] = eventually(lambda: gate.output("review", "list", "--json").splitlines())
@@ -127,6 +151,16 @@ def test_notifications_end_with_the_right_to_listen(gate, shop):
         agent.execute("LISTEN more")
     agent.execute("SELECT 1")
     assert heard == ["before"]
+
+
+def test_an_idle_listener_is_scanned_under_the_newest_policy(shop, start_gate):
+    shop.run(f"{SCHEMA}; CREATE FUNCTION subscribe() RETURNS void LANGUAGE plpgsql AS 'BEGIN LISTEN news; END'")
+    gate = start_gate(policy(listed := {"functions": '["subscribe"]'}))
+    client = gate.raw("a")
+    client.query("SELECT subscribe()")
+    change(gate, shop, listed | {"scan.redact": '["card"]'})
+    shop.run("NOTIFY news, '4242 4242 4242 4242'")
+    assert client.read().body.endswith(b"**** ****\0")
 
 
 @pytest.mark.parametrize("sql", ["BEGIN ISOLATION LEVEL SERIALIZABLE", "DISCARD ALL"])

@@ -239,9 +239,10 @@ class _Sorter:
         if not keeps_values(self._catalog, path, column, definition, constants):
             yield concern
         elif changed := changed_rows(self._permissions, path, table, column, definition, constants):
-            # A large table is not read to its end: its rewrite is held anyway.
+            # A large table is not read to its end: its rewrite is held anyway. An old snapshot would miss rows.
             rows = f"SELECT {changed} AS is_changed FROM {quote_name(table.schema, table.name)} LIMIT {most}"
             unless = f"""SELECT count(*) < {most} AND bool_or(is_changed) IS NOT TRUE
+                AND starts_with(current_setting('transaction_isolation'), 'read ')
                 AND NOT row_security_active({table.oid}::oid) FROM ({rows}) AS first"""
             yield concern._replace(unless=unless)
 

@@ -123,6 +123,8 @@ class Guard:
     def hides_more_than(self, earlier: "Guard | None") -> bool:
         return earlier is None or not (
             self.masks.items() <= earlier.masks.items()
+            and self.kinds.items() <= earlier.kinds.items()
+            and self.fenced <= earlier.fenced
             and self.denied <= earlier.denied
             and set(self.conditions) <= set(earlier.conditions)
             and self.query in ("", earlier.query)
