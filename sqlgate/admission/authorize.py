@@ -65,10 +65,10 @@ def authorize(
     approved: bool = False,
 ) -> Permit | Refusal:
     """`named` is what an EXECUTE or a FETCH names. With `approved`, a person has overruled a hold for its risk."""
-    admission, agent = statement.admission, statement.stamp.judge.agent
-    effects = admission.effects
+    admission, judge = statement.admission, statement.stamp.judge
+    effects, agent = admission.effects, judge.agent
     try:
-        if admission.refusal or statement.types or admission.checks_parameters or agent.scan.deny_patterns:
+        if admission.refusal or statement.types or admission.checks_parameters or judge.denies_patterns:
             check_input(statement)
         if not admission.plain:
             effects = effects_with_named(admission, named)
@@ -79,7 +79,7 @@ def authorize(
     if exposure is _EXPOSED_READ_ONLY and (effects.writes or admission.kind in (Kind.DDL, Kind.MAINTENANCE)):
         return Denial(read_only_after_injection(), now, risk)
     charges = None
-    if (agent.hours or agent.rate) and admission.kind not in ALWAYS_POSSIBLE:
+    if judge.has_hours_or_rate and admission.kind not in ALWAYS_POSSIBLE:
         if closed := judge_hours(agent, effects.operations, now) or balances.check(rate_usage(agent), now):
             return Denial(closed, now, risk)
         charges = rate_usage(agent)

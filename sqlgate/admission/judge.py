@@ -60,6 +60,9 @@ class Judge:
         self._cache: dict[ShapeKey, Admission] = {}
         self._cached_bytes = 0
         self._markers = scan_markers(self.agent.scan)
+        # Every statement asks, and a model's fields are slow to read.
+        self.denies_patterns = bool(self.agent.scan.deny_patterns)
+        self.has_hours_or_rate = bool(self.agent.hours or self.agent.rate)
 
     def known(self, sql: bytes) -> Admission | None:
         if len(sql) > LARGE:

@@ -100,7 +100,8 @@ class Connection:
             if self._is_closed:
                 return
             if (outcome := self._session.agent_sent(data)) is SENT_WHOLE:
-                if self._outbox.add(self, self._send_requests):
+                self._send_requests()  # at once, so that the server works while the gate does
+                if self._outbox.is_alone:
                     self._record_ahead(now)
                 return
             self._carry_out(outcome)

@@ -28,8 +28,7 @@ class Outbox:
     def leave(self) -> None:
         self.connections -= 1
 
-    def add(self, connection: object, send: Callable[[], None]) -> bool:
-        """True if it was sent at once."""
+    def add(self, connection: object, send: Callable[[], None]) -> None:
         if connection is not self._latest:
             self._latest, self._streak, self.is_alone = connection, 1, False
         elif self._streak < _ALONE_AFTER:
@@ -37,11 +36,10 @@ class Outbox:
         else:
             self.is_alone = True
             send()
-            return True
+            return
         if not self._senders:
             self._call_soon(self._call_soon, self._send_all)  # after one more look at the sockets
         self._senders.append(send)
-        return False
 
     def _send_all(self) -> None:
         senders, self._senders = self._senders, []

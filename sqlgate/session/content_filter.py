@@ -17,7 +17,6 @@ class ContentFilter:
         self._seen = Exposure.NONE
         self._columns: Sequence[Column] = ()
 
-    @property
     def exposure(self) -> Exposure:
         """It outlives a change of policy, so that a reload cannot undo `read_only`."""
         return Exposure.READ_ONLY if self._credential.is_exposed else self._seen

@@ -76,7 +76,7 @@ class Decider(Stage):
         # A reviewer cannot be shown writes that were made before the policy had review.
         risk = None if agent.review.is_on and not block.proposal else block.risk
         facts = block.row_facts if is_final else None
-        circumstances = Circumstances(is_final, risk, None, False, self._filter.exposure, facts)
+        circumstances = Circumstances(is_final, risk, None, False, self._filter.exposure(), facts)
         verdict, offered = (
             judge_transaction(delta, agent, now, self._accounts, circumstances),
             self._context.settings.token,

@@ -118,8 +118,7 @@ class Journal:
         statement, effects, context = execution.statement, execution.effects, self._context
         # Replay takes the time of the verdict from these two, so they come from one reading of the clock.
         now = round(self._clock() * 1e6)
-        micros = now - round(execution.started * 1e6)
-        if micros < 0:
+        if (micros := now - round(execution.started * 1e6)) < 0:
             micros = 0
         record: records.Statement | records.Result
         # Every read comes this way, and keywords would double the cost of making its records.
@@ -150,15 +149,13 @@ class Journal:
                 execution.tag.decode(),
                 micros,
             )
-            if repeats:
-                record = replace(record, repeats=len(repeats))
+            if repeats or context.identity:
+                record = replace(record, repeats=len(repeats), claims=context.identity)
             text = statement.sql if execution.ran and not statement.admission.refusal else _text_to_keep(statement)
             sql, types = text.decode("utf-8", "backslashreplace"), statement.described_types
             is_usual = execution.ran and not (types or execution.named or statement.is_stored or context.settings.notes)
             content = None if is_usual else self._annotations(execution)
             details = Details(sql, statement.bound, types or statement.types, b"", content, repeats)
-            if context.identity:
-                record = replace(record, claims=context.identity)
         if execution.sqlstate or execution.refusal or execution.reports or execution.found or self._host.shadow:
             record = replace(record, **self._events(execution, outcome, len(repeats)))
             if execution.refusal and details and isinstance(record, records.Statement):

@@ -23,7 +23,7 @@ class Permits(Stage):
 
     def ask(self, statement: Statement, named: Statement | None = None, approved: bool = False) -> Permit | Refusal:
         history = self._history
-        permit = authorize(statement, self._clock(), history, self._accounts, self._filter.exposure, named, approved)
+        permit = authorize(statement, self._clock(), history, self._accounts, self._filter.exposure(), named, approved)
         if type(permit) is Permit:
             if permit.effects not in history.familiar and (hold := self._look_twice(permit, approved)):
                 return Denial(hold, permit.issued, permit.risk)

@@ -89,7 +89,7 @@ class Session(Stage):
         return bool(self._upstream.owed or self._awaits_command or (block and block.verdict))
 
     def agent_sent(self, data: bytes) -> Outcome:
-        is_at_rest = self._conversation.is_at_rest and not self._is_decoded and self._inbox.is_clear
+        is_at_rest = self._conversation.is_at_rest and not self._is_decoded and self._inbox.is_clear()
         if is_at_rest and (routine := self._decode(data)):
             self._is_decoded = self._was_active = True
             if routine in _NEED_ONLY_REPLIES:

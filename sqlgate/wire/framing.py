@@ -28,7 +28,6 @@ class Inbox(deque[bytes]):
         self._passing = 0  # bytes yet to come of a message that is not being collected
         self._copying = False
 
-    @property
     def is_clear(self) -> bool:
         """Whether the next byte begins the next message."""
         return not (self or self._partial or self._passing)
