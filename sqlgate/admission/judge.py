@@ -127,7 +127,7 @@ class Judge:
 
     def unknown_cursor(self) -> Admission:
         """For a cursor that a function opened: its rows count as the database's data."""
-        effects = with_read_limits(self.permissions, Effects(), Facts(Kind.DECLARE), [], data=True)
+        effects = with_read_limits(self.permissions, Effects(calls_listed=True), Facts(Kind.DECLARE), [], data=True)
         return Admission(Kind.QUERY, "(a cursor that a function opened)", effects=effects, plain=True)
 
     def _remember(self, key: ShapeKey, size: int, admission: Admission) -> None:

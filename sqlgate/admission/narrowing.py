@@ -9,12 +9,18 @@ from typing import Final
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.verdict import Effects
 from sqlgate.catalog.model import Catalog, Relation
+from sqlgate.errors import Refusal
 from sqlgate.policy.model import Agent
 
 _LIMITS: Final = {"thresholds", "budgets", "timeouts", "max_cost", "rate", "max_connections", "breaker", "hours"}
 _FOR_THE_COMMIT: Final = {"side_effects", "checks", "undo", "review", "risk", "time_zone"}
 _MUST_STAY: Final = Agent.model_fields.keys() - _LIMITS - _FOR_THE_COMMIT - {"roles", "settings", "tables", "functions"}
 """By exclusion, so that a change to a new section stops statements until someone says that it need not."""
+
+
+def overtaken() -> Refusal:
+    message = "the policy or the schema has changed since this statement was judged"
+    return Refusal("stale", message, "Run it again.", "40001")
 
 
 def has_narrowed(effects: Effects, then: Permissions, now: Permissions) -> bool:
@@ -24,7 +30,8 @@ def has_narrowed(effects: Effects, then: Permissions, now: Permissions) -> bool:
         return True
     if then.agent is not now.agent and any(getattr(then.agent, key) != getattr(now.agent, key) for key in _MUST_STAY):
         return True
-    return any(_has_narrowed_on(name, effects.operations, then, now) for name in effects.tables)
+    operations = effects.operations | {"select"}  # a write reads too, in WHERE and RETURNING
+    return any(_has_narrowed_on(name, operations, then, now) for name in effects.tables)
 
 
 def _has_narrowed_on(full_name: str, operations: frozenset[str], then: Permissions, now: Permissions) -> bool:

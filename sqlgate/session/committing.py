@@ -2,6 +2,7 @@
 
 from typing import Final, NoReturn
 
+from sqlgate.admission.narrowing import overtaken
 from sqlgate.admission.pins import in_ascii
 from sqlgate.errors import HELD, Refusal
 from sqlgate.integrity.commit import Clearance
@@ -52,6 +53,7 @@ class Committer(Stage):
         """Judges the transaction so far, and releases the buffered replies if it may go on."""
         if refusal := await self._measure(block, self._request(block), block.unjudged):
             self._refuse(block, self._decider.refused(refusal, is_final=False), refusal, whole=not block.by_agent)
+        self._refuse_if_overtaken(block, whole=not block.by_agent)
         decision = self._decider.judge(block, is_final=False)
         if (refusal := decision.refusal) and not (block.is_dry_run and is_about_size(refusal)):
             self._refuse(block, decision, refusal, whole=not block.by_agent)
@@ -115,6 +117,7 @@ class Committer(Stage):
                 self._refuse(block, early, early.refusal, execution=execution)
         await self._capturer.collect(block)
         await CheckAccess()
+        self._refuse_if_overtaken(block, execution=execution)
         context.follow_policy()
         if not had_need:
             await self._capturer.collect(block)  # the policy may have changed
@@ -155,6 +158,7 @@ class Committer(Stage):
 
     async def _end_dry_run(self, block: Block, execution: Execution | None, chain: bool) -> None:
         upstream = self._upstream
+        self._refuse_if_overtaken(block, execution=execution)
         decision = await self._report_dry_run(block, "rolled back")
         refusal = Refusal("dry_run", "rolled back: sqlgate.dry_run is on")
         self._journal.verdict(block, decision.now, decision.circumstances, refusal)
@@ -198,6 +202,13 @@ class Committer(Stage):
                 return refusal
             repeats = tally.delta.rows != earlier.rows
         return unmeasurable("its deferred triggers keep deferring more")
+
+    def _refuse_if_overtaken(self, block: Block, *, whole: bool = True, execution: Execution | None = None) -> None:
+        """Writes that the agent has not heard of may have waited long since their tags, as for a deferred trigger."""
+        context = self._context
+        if context.has_missed_change and any(context.overtakes(e.effects, e.statement.stamp) for e in block.unjudged):
+            decision = self._decider.refused(refusal := overtaken(), is_final=False)
+            self._refuse(block, decision, refusal, whole=whole, execution=execution)
 
     def _refuse(
         self,

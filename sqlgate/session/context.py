@@ -9,10 +9,11 @@ from msgspec.structs import replace
 
 from sqlgate.admission import settings
 from sqlgate.admission.judge import LARGE, Judge
+from sqlgate.admission.narrowing import has_narrowed
 from sqlgate.admission.permissions import Permissions, may_write
 from sqlgate.admission.permit import Stamp
 from sqlgate.admission.utility import may_listen
-from sqlgate.admission.verdict import Admission
+from sqlgate.admission.verdict import Admission, Effects
 from sqlgate.catalog.bookmark import Bookmark
 from sqlgate.catalog.model import Catalog
 from sqlgate.integrity.budgets import share_of
@@ -64,6 +65,8 @@ class Context:
         self.server_version = int(parameters.get(b"server_version", b"15")[:2])
         self.policy, self.agent = host.policy, host.agent(principal)
         self._functions_ever = set(self.agent.functions)
+        self.has_lost_function = False
+        """Since its latest transaction began. That function may have left a cursor open."""
         self.claims, self.identity = claims, claims.identity(self.agent.claims) or None
         self.accounts = host.accounts(principal.agent, share_of(self.agent, claims))
         self.judge = host.judge(principal, "")
@@ -76,7 +79,7 @@ class Context:
         self.stamp: Stamp | None = None
         """None from anything that may have changed the meaning of text, until that has been read again."""
         self.latest_stamp = Stamp(self.judge, claims=claims)
-        self.epoch = -1
+        self.epoch = self._renewed_at = -1
         """The host's when this was last current."""
         self.settings_are_stale = True
         self.changed_by: Admission | None = None
@@ -104,7 +107,18 @@ class Context:
     @property
     def newest_judge(self) -> Judge:
         """Under the shared catalog and the policy in force, whether or not the session has taken them up."""
-        return self._host.judge(self.principal, self.settings.search_path)
+        try:
+            return self._host.judge(self.principal, self.settings.search_path)
+        except Fatal:  # the agent has been removed, and may still be owed the answer to its COMMIT
+            return Judge(Permissions(Agent(), self._host.catalog), "")
+
+    def overtakes(self, effects: Effects, stamp: Stamp) -> bool:
+        """Whether the policy or the catalog has since taken away what the verdict on these effects rested on."""
+        return has_narrowed(effects, stamp.judge.permissions, self.newest_judge.permissions)
+
+    @property
+    def has_missed_change(self) -> bool:
+        return self._renewed_at != self._host.epoch
 
     @property
     def may_be_notified(self) -> bool:
@@ -144,6 +158,9 @@ class Context:
     def own_catalog_may_have_changed(self) -> None:
         self._own_read_beside, self._has_uncommitted = None, True
         self._outdate()
+
+    def transaction_began(self) -> None:
+        self.has_lost_function = False
 
     def transaction_ended(self, *, whole: bool, undone: bool) -> None:
         """Or it went back to a savepoint. Either may have restored anything that it had changed."""
@@ -224,6 +241,7 @@ class Context:
             agent = self._host.agent(self.principal)
             self.settings_are_stale |= (agent.timeouts, agent.masks) != (self.agent.timeouts, self.agent.masks)
             self.settings_are_stale |= watches_meaning(agent) != watches_meaning(self.agent)
+            self.has_lost_function |= not set(self.agent.functions) <= set(agent.functions)
             self.policy, self.agent = self._host.policy, agent
             self._functions_ever.update(agent.functions)
             self._outdate()
@@ -248,7 +266,7 @@ class Context:
             self.latest_stamp = Stamp(self.judge, self.codec, interpreting, self.claims)
         is_stale = self.settings_are_stale or self.own_catalog_is_stale
         self.stamp = None if is_stale and not in_failed_block else self.latest_stamp
-        self.epoch = -1 if is_stale else self._host.epoch
+        self.epoch, self._renewed_at = -1 if is_stale else self._host.epoch, self._host.epoch
 
     def renew_for_inert(self) -> None:
         """Issues a stamp though the session's own catalog is stale. No earlier statement has it."""

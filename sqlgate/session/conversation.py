@@ -84,6 +84,10 @@ class Conversation(Stage):
             OVERSIZED: self._oversized,
         }
 
+    @property
+    def is_evicted(self) -> bool:
+        return self._eviction is not None
+
     def end_after_commit(self, why: Fatal) -> None:
         self._eviction = why
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Final
 
-from sqlgate.admission.narrowing import has_narrowed
-from sqlgate.admission.permit import Stamp, Statement
+from sqlgate.admission.narrowing import overtaken
+from sqlgate.admission.permit import Statement
 from sqlgate.admission.settings import POLICY, WISHED_READ_ONLY
 from sqlgate.admission.verdict import Effects, Quoting
 from sqlgate.errors import OVER_LIMIT, Refusal
@@ -151,12 +151,8 @@ class Downstream:
             return
         if kind is Kind.COPY_IN and reply not in (COMMAND_COMPLETE, ERROR):  # only the agent can end its data
             return
-        if self._has_narrowed(execution.effects, execution.statement.stamp):
-            message = "the policy or the schema has changed since this statement was judged"
-            self._stop(execution, Refusal("stale", message, "Run it again.", "40001"))
-
-    def _has_narrowed(self, effects: Effects, stamp: Stamp) -> bool:
-        return has_narrowed(effects, stamp.judge.permissions, self._context.newest_judge.permissions)
+        if self._context.overtakes(execution.effects, execution.statement.stamp):
+            self._stop(execution, overtaken())
 
     def row_too_long(self, execution: Execution) -> None:
         if not self.refused:
@@ -348,15 +344,23 @@ class Downstream:
         context, quoting = self._context, limits.quoting if limits else Quoting.NONE
         if statement is None or statement.admission.kind is Kind.COMMIT:
             quoting = self._quoting_at_commit()
-        if any(self._has_narrowed(*cursor) for cursor in self._transaction.held_cursors):
-            quoting = Quoting.ANY
-        if reports.may_quote_secrets(fields, quoting, context.judge.permissions, context.codec):
+        if self._may_be_overtaken(limits, statement):
+            fields = reports.with_only(fields, b"sqlgate withholds this text, as the policy or the schema has changed")
+        elif reports.may_quote_secrets(fields, quoting, context.judge.permissions, context.codec):
             fields = reports.without_values(fields)
         fields = reports.located(fields, statement)
         fields = fields | {code: self._filter.text(execution, fields[code]) for code in TEXT_FIELDS if code in fields}
         size = sum(len(fields.get(code, b"")) for code in TEXT_FIELDS)
         over = None if is_error else self._room_to_buffer(size)
         return fields, over or self._meter.report(execution, limits, size, is_error=is_error)
+
+    def _may_be_overtaken(self, effects: Effects | None, statement: Statement | None) -> bool:
+        """Whether a report may come from a statement, a deferred trigger or a held cursor that has lost its rights."""
+        context, block = self._context, self._transaction.block
+        sources = [*self._transaction.held_cursors, *([(effects, statement.stamp)] if effects and statement else ())]
+        if block and statement is None and context.has_missed_change:
+            sources += [(each.effects, each.statement.stamp) for each in block.unjudged]
+        return any(context.overtakes(*source) for source in sources)
 
     def _quoting_at_commit(self) -> Quoting:
         agent, deferred = self._context.agent, self._transaction.deferred_limits()

@@ -67,7 +67,7 @@ class QuickChecks(Stage):
         tally, before, execution = block.tally, block.tally.delta, block.unjudged[-1]
         reading = None if self._rows is None else self._measurer.take(self._rows)
         outcome = self._measurer.ordinary_outcome(tally, reading, (((execution.effects, execution.claim), 1),))
-        if not (outcome and execution.tag) or self._context.settings_are_stale:
+        if not (outcome and execution.tag) or not self._context.is_current:
             return False
         if self._decider.judge(block, is_final=False, delta=outcome[0]).refusal:
             return False

@@ -54,6 +54,9 @@ class Rejudger(Stage):
     async def portal(self, portal: Portal) -> None:
         """Its text cannot be changed now, so it is judged under the path that its names were pinned by."""
         old, context = portal.statement, self._context
+        is_unknown = not old.sql and old.admission.kind is Kind.QUERY
+        if is_unknown and context.has_lost_function and self._transaction.block:
+            raise Refusal("stale", "the policy has changed since this cursor was opened", "Open it again.", "0A000")
         if old.stamp is context.stamp:
             return
         # A query's names are resolved at Bind. Postgres resolves those of other statements when they run.
@@ -63,10 +66,10 @@ class Rejudger(Stage):
         if portal.is_cursor and old.stamp.judge.agent is context.latest_stamp.judge.agent and _reads_only_temp(old):
             # A held cursor outlives its tables, and no change by the owner can take away the agent's own.
             current = replace(old, stamp=context.latest_stamp)
-        elif old.sql or old.admission.kind is not Kind.QUERY:
-            current = await self._judged_again(old, portal.search_path)
-        else:
+        elif is_unknown:
             current = unknown_cursor(context.latest_stamp)
+        else:
+            current = await self._judged_again(old, portal.search_path)
         if not portal.can_take(current):
             message = "the policy or the schema has changed since this portal or cursor was opened"
             raise Refusal("stale", message, "Open it again.", "0A000")

@@ -143,6 +143,8 @@ class Session(Stage):
     def must_cancel(self, seconds: float, *, agent_is_stuck: bool) -> bool:
         """A tick of the server's timer, that many seconds after the last."""
         was_active, self._was_active = self._was_active, False
+        if self._conversation.is_evicted and self._upstream.owed:
+            return self._watchdog.must_cancel_commit(seconds)
         return self._watchdog.must_cancel(
             seconds, was_active=was_active, agent_is_stuck=agent_is_stuck, gate_is_busy=self._awaits_command
         )
@@ -176,9 +178,11 @@ class Session(Stage):
         """Records how everything under way ended."""
         self._coroutine.close()
         self._journal.record_behind()
+        block = self._transaction.block
         for expected in self._upstream.owed:
             if expected.execution:
-                expected.execution.fail(sqlstate or "08006")
+                if not (block and block.verdict):  # or else it is the COMMIT, whose fate the server will be asked
+                    expected.execution.fail(sqlstate or "08006")
                 self._journal.finished(expected.execution)
         self._conversation.abandon()
         self._journal.event("logout", reason=reason)

@@ -9,6 +9,7 @@ from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.states import IDLE
 
 _MARGIN: Final = 0.25  # the server's own timeout gets the first chance
+_CANCEL_AGAIN: Final = 2.0  # seconds; the server drops one that comes before the statement
 
 
 class Watchdog(Stage):
@@ -16,7 +17,7 @@ class Watchdog(Stage):
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self._quiet = self._writing = self._running = 0.0
+        self._quiet = self._writing = self._running = self._until_cancel = 0.0
         self._block = 0
         self._first: Execution | None = None
 
@@ -49,6 +50,13 @@ class Watchdog(Stage):
         if self._quiet > 0 and upstream.is_unsynced:
             upstream.flush()
         return False
+
+    def must_cancel_commit(self, seconds: float) -> bool:
+        """For an agent that has lost its access. A held cursor lets it choose how long its COMMIT takes."""
+        self._until_cancel -= seconds
+        if is_due := self._until_cancel <= 0:
+            self._until_cancel = _CANCEL_AGAIN
+        return is_due
 
     def _time_transaction(self, seconds: float) -> None:
         block, longest = self._transaction.block, self._context.agent.timeouts.transaction

@@ -117,10 +117,15 @@ def test_a_commit_that_fails_is_recorded(gate):
     assert [(row["sql"], row["outcome"], row["sqlstate"]) for row in gate.ledger()][-1] == ("COMMIT", "failed", "23505")
 
 
-@pytest.mark.parametrize("request_of", [raw.query, lambda sql: extended(sql) + SYNC], ids=["simple", "extended"])
-def test_a_freeze_during_commit_waits_for_its_answer(start_gate, shop, request_of):
-    # Only COMMIT itself fills a held cursor, so this one waits there for the owner's lock.
-    shop.run("CREATE FUNCTION wait() RETURNS void STABLE LANGUAGE sql AS 'SELECT pg_advisory_xact_lock_shared(7)'")
+@pytest.mark.parametrize(
+    ("request_of", "how"),
+    [(raw.query, "frozen"), (lambda sql: extended(sql) + SYNC, "frozen"), (raw.query, "removed")],
+    ids=["simple", "extended", "removed"],
+)
+def test_a_freeze_during_commit_waits_for_its_answer(start_gate, shop, request_of, how):
+    # Only COMMIT itself fills a held cursor, so this one waits there for the owner's lock, or for the gate's cancel.
+    shop.run("""CREATE FUNCTION wait() RETURNS void STABLE LANGUAGE plpgsql
+        AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(7); EXCEPTION WHEN query_canceled THEN END'""")
     gate = start_gate('agents.a = { tables.tickets = ["select", "delete"], functions = ["wait"] }')
     client, idle = gate.raw("a"), gate.raw("a")
     succeed(client, "BEGIN", "DELETE FROM tickets WHERE id = 1", "DECLARE c CURSOR WITH HOLD FOR SELECT wait()")
@@ -128,11 +133,25 @@ def test_a_freeze_during_commit_waits_for_its_answer(start_gate, shop, request_o
         owner.execute("SELECT pg_advisory_lock(7)")
         client.send(request_of("COMMIT"), raw.query("DELETE FROM tickets WHERE id = 2"))
         eventually(lambda: shop.value("SELECT count(*) FROM pg_locks WHERE NOT granted"))
-        gate.output("agent", "freeze", "a")
+        if how == "frozen":
+            gate.output("agent", "freeze", "a")
+        else:
+            gate.rewrite_policy("[agents.b]")
         assert sqlstates(idle.read_to_end()) == ["28000"]
-    replies = client.read_to_end()
+        replies = client.read_to_end()
     assert (raw.kinds(replies).lstrip("12"), sqlstates(replies)) == ("CZE", ["28000"])
     assert shop.value("SELECT count(*) FROM tickets") == 299
+
+
+def test_a_freeze_cancels_a_commit_that_the_agent_has_made_slow(start_gate, shop):
+    gate = start_gate('agents.a.tables.tickets = ["select", "delete"]')
+    client, slow = gate.raw("a"), "SELECT count(*) FROM (SELECT generate_series(1, 1e12)) AS endless"
+    succeed(client, "BEGIN", "DELETE FROM tickets WHERE id = 1", f"DECLARE c CURSOR WITH HOLD FOR {slow}")
+    client.send(raw.query("COMMIT"))
+    eventually(lambda: shop.value("SELECT count(*) FROM pg_stat_activity WHERE query = 'COMMIT' AND state = 'active'"))
+    gate.output("agent", "freeze", "a")
+    assert sqlstates(client.read_to_end()) == ["57014", "28000"]
+    assert shop.value("SELECT count(*) FROM tickets") == 300
 
 
 def test_a_freeze_stops_what_follows_a_commit_in_one_query(start_gate, shop):

@@ -38,6 +38,7 @@ NARROWING = {
     "scan": (READ, {"scan.redact": '["card"]'}),
     "error": ("SELECT name::int FROM people", {'masks."people.name"': '"redact"'}),
     "write": ("UPDATE people SET id = 2 WHERE id = 1 RETURNING name", {'masks."people.name"': '"redact"'}),
+    "right to read": ("UPDATE people SET id = 2 WHERE id = 1 RETURNING name", {"tables.people": '["update"]'}),
     "update list": ("UPDATE people SET id = 2 WHERE id = 1", {"columns.people.update": '["name"]'}),
     "new column": ("TABLE plain", "ALTER TABLE plain ADD ssn text; INSERT INTO plain VALUES (1, 'CANARY')"),
     "new view": ("TABLE everyone", "DROP VIEW everyone; CREATE VIEW everyone AS SELECT ssn AS name FROM staff"),
@@ -112,15 +113,53 @@ def test_a_copy_that_lost_its_right_is_stopped_once_its_data_has_ended(shop, sta
     assert (raw.kinds(replies), sqlstates(replies), shop.rows("TABLE plain")) == ("GEZ", ["40001"], [])
 
 
+@pytest.mark.parametrize("dry_run", ["off", "on"])
+def test_a_write_that_waits_for_a_deferred_key_is_stopped_too(gate, shop, dry_run):
+    shop.run("""CREATE TABLE teams AS SELECT generate_series(1, 2) AS id; ALTER TABLE teams ADD PRIMARY KEY (id);
+        ALTER TABLE people ADD FOREIGN KEY (id) REFERENCES teams DEFERRABLE INITIALLY DEFERRED""")
+    client = gate.raw("a")
+    client.query(f"SET sqlgate.dry_run = {dry_run}")
+    with shop.connect(autocommit=False) as owner:
+        owner.execute("SELECT FROM teams FOR UPDATE")
+        client.send(raw.query(NARROWING["write"][0]))
+        eventually(lambda: shop.value("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+        change(gate, shop, NARROWING["write"][1])
+    replies = client.read_until()
+    assert (raw.kinds(replies), sqlstates(replies), shop.value("SELECT id FROM people")) == ("EZ", ["40001"], 1)
+
+
+def test_an_error_in_planning_quotes_nothing_once_the_right_is_lost(gate, shop):
+    client = gate.raw("a")
+    client.exchange(raw.parse("SELECT FROM turnstile WHERE n = greet()::int"), SYNC)
+    with shop.connect(autocommit=False) as owner:
+        owner.execute("LOCK turnstile")
+        client.send(raw.bind(), raw.describe("P"), raw.FLUSH, raw.execute(), SYNC)
+        eventually(lambda: shop.value("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+        change(gate, shop, {"functions": "[]"})
+    replies = client.read_until()
+    assert (sqlstates(replies), "CANARY" in str(replies)) == (["22P02"], False)
+
+
+def test_a_functions_cursor_goes_with_a_function_and_later_ones_work(shop, start_gate):
+    shop.run(f"""{SCHEMA}; CREATE FUNCTION listing() RETURNS refcursor LANGUAGE plpgsql
+        AS $$ DECLARE c refcursor := 'c'; BEGIN OPEN c FOR TABLE staff; RETURN c; END $$""")
+    gate = start_gate(policy({"functions": '["listing", "greet"]'}))
+    client = gate.raw("a")
+    client.query("BEGIN; SELECT listing()")
+    change(gate, shop, {"functions": '["listing"]'})
+    assert sqlstates(client.query("FETCH c")) == ["0A000"]
+    assert "CANARY" in str(client.query("ROLLBACK; BEGIN; SELECT listing(); FETCH c"))
+
+
 def test_a_held_cursor_that_lost_its_right_quotes_nothing_as_it_commits(shop, start_gate):
     shop.run(SCHEMA)
     gate = start_gate('agents.a.tables.staff = ["select"]')
     client = gate.raw("a")
-    client.query("BEGIN; DECLARE c CURSOR WITH HOLD FOR SELECT ssn::int FROM staff")
+    client.query("BEGIN; DECLARE c CURSOR WITH HOLD FOR SELECT ssn::regproc FROM staff")
     gate.rewrite_policy("[agents.a]")
     eventually(lambda: sqlstates(gate.raw("a").query("SELECT FROM staff")))
     replies = client.query("COMMIT")
-    assert (sqlstates(replies), "CANARY" in str(replies)) == (["22P02"], False)
+    assert (sqlstates(replies), "CANARY" in str(replies)) == (["42883"], False)
 
 
 def test_a_read_that_waited_for_a_person_is_judged_again(shop, start_gate):
