@@ -28,10 +28,23 @@ def has_narrowed(effects: Effects, then: Permissions, now: Permissions) -> bool:
         return False
     if effects.calls_listed and not set(then.agent.functions) <= set(now.agent.functions):
         return True
-    if then.agent is not now.agent and any(getattr(then.agent, key) != getattr(now.agent, key) for key in _MUST_STAY):
+    if _hides_otherwise(then.agent, now.agent):
         return True
     operations = effects.operations | {"select"}  # a write reads too, in WHERE and RETURNING
     return any(_has_narrowed_on(name, operations, then, now) for name in effects.tables)
+
+
+def takes_away(then: Agent, now: Agent) -> bool:
+    """Whether any statement at all may have lost a right."""
+    if then is now:
+        return False
+    rights = now.rights
+    has_lost_one = any(not operations <= rights.get(name, frozenset()) for name, operations in then.rights.items())
+    return has_lost_one or not set(then.functions) <= set(now.functions) or _hides_otherwise(then, now)
+
+
+def _hides_otherwise(then: Agent, now: Agent) -> bool:
+    return then is not now and any(getattr(then, key) != getattr(now, key) for key in _MUST_STAY)
 
 
 def _has_narrowed_on(full_name: str, operations: frozenset[str], then: Permissions, now: Permissions) -> bool:

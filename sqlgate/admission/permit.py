@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from sqlgate.admission.claim_slots import filled, position_with_slots
 from sqlgate.admission.judge import Judge
+from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.risk import Risk
 from sqlgate.admission.verdict import Admission, Effects, Limit
 from sqlgate.errors import Refusal
@@ -26,6 +27,8 @@ class Stamp(Struct, frozen=True, eq=False, gc=False):
     """Under review or row filters: those that change what text means, where they are not the server's own."""
     claims: Claims = NO_CLAIMS
     """The credential's. No verdict depends on them: they fill its slots."""
+    shared: Permissions | None = None
+    """If the catalog is the session's own: those under the shared one at the time."""
 
     def to_utf8(self, text: bytes, errors: str = "strict") -> bytes:
         if self.codec == "utf-8" or text.isascii():

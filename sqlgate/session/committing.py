@@ -205,8 +205,7 @@ class Committer(Stage):
 
     def _refuse_if_overtaken(self, block: Block, *, whole: bool = True, execution: Execution | None = None) -> None:
         """Writes that the agent has not heard of may have waited long since their tags, as for a deferred trigger."""
-        context = self._context
-        if context.has_missed_change and any(context.overtakes(e.effects, e.statement.stamp) for e in block.unjudged):
+        if self._downstream.holds_overtaken():
             decision = self._decider.refused(refusal := overtaken(), is_final=False)
             self._refuse(block, decision, refusal, whole=whole, execution=execution)
 

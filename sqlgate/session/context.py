@@ -1,6 +1,6 @@
 """What a session's text means: its policy, catalog, search path and encoding, and the stamp that stands for them."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Final
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from sqlgate.admission import settings
 from sqlgate.admission.judge import LARGE, Judge
-from sqlgate.admission.narrowing import has_narrowed
+from sqlgate.admission.narrowing import has_narrowed, takes_away
 from sqlgate.admission.permissions import Permissions, may_write
 from sqlgate.admission.permit import Stamp
 from sqlgate.admission.utility import may_listen
@@ -57,7 +57,13 @@ def result_scanner(agent: Agent) -> Scanner | None:
 
 class Context:
     def __init__(
-        self, host: Host, principal: Principal, claims: Claims, parameters: dict[bytes, bytes], late: Container[str]
+        self,
+        host: Host,
+        principal: Principal,
+        claims: Claims,
+        parameters: dict[bytes, bytes],
+        late: Container[str],
+        is_in_transaction: Callable[[], bool],
     ) -> None:
         self._host, self.principal, self._late = host, principal, late
         self._server_encoding = parameters.get(b"server_encoding", b"UTF8").decode()
@@ -65,8 +71,7 @@ class Context:
         self.server_version = int(parameters.get(b"server_version", b"15")[:2])
         self.policy, self.agent = host.policy, host.agent(principal)
         self._functions_ever = set(self.agent.functions)
-        self.has_lost_function = False
-        """Since its latest transaction began. That function may have left a cursor open."""
+        self._is_in_transaction, self._has_lost_rights = is_in_transaction, False
         self.claims, self.identity = claims, claims.identity(self.agent.claims) or None
         self.accounts = host.accounts(principal.agent, share_of(self.agent, claims))
         self.judge = host.judge(principal, "")
@@ -79,7 +84,7 @@ class Context:
         self.stamp: Stamp | None = None
         """None from anything that may have changed the meaning of text, until that has been read again."""
         self.latest_stamp = Stamp(self.judge, claims=claims)
-        self.epoch = self._renewed_at = -1
+        self.epoch = -1
         """The host's when this was last current."""
         self.settings_are_stale = True
         self.changed_by: Admission | None = None
@@ -114,11 +119,14 @@ class Context:
 
     def overtakes(self, effects: Effects, stamp: Stamp) -> bool:
         """Whether the policy or the catalog has since taken away what the verdict on these effects rested on."""
-        return has_narrowed(effects, stamp.judge.permissions, self.newest_judge.permissions)
+        now = self.newest_judge.permissions
+        # The session's own catalog differs from the shared one by its own changes too, and those take nothing away.
+        return all(has_narrowed(effects, then, now) for then in (stamp.judge.permissions, stamp.shared) if then)
 
     @property
-    def has_missed_change(self) -> bool:
-        return self._renewed_at != self._host.epoch
+    def has_lost_rights(self) -> bool:
+        """Since its transaction began. That may have left cursors, deferred triggers and changed rows behind."""
+        return self._has_lost_rights or takes_away(self.agent, self.newest_judge.agent)
 
     @property
     def may_be_notified(self) -> bool:
@@ -159,13 +167,10 @@ class Context:
         self._own_read_beside, self._has_uncommitted = None, True
         self._outdate()
 
-    def transaction_began(self) -> None:
-        self.has_lost_function = False
-
     def transaction_ended(self, *, whole: bool, undone: bool) -> None:
         """Or it went back to a savepoint. Either may have restored anything that it had changed."""
         self.changed_by, self.is_behind = None if undone else self.changed_by, self.is_behind and not whole
-        self._own_bookmark = None
+        self._own_bookmark, self._has_lost_rights = None, self._has_lost_rights and not whole
         if self._settings_are_provisional:
             self.settings_are_stale, self._settings_are_provisional = True, not whole
         if self._has_uncommitted:
@@ -241,7 +246,7 @@ class Context:
             agent = self._host.agent(self.principal)
             self.settings_are_stale |= (agent.timeouts, agent.masks) != (self.agent.timeouts, self.agent.masks)
             self.settings_are_stale |= watches_meaning(agent) != watches_meaning(self.agent)
-            self.has_lost_function |= not set(self.agent.functions) <= set(agent.functions)
+            self._has_lost_rights |= self._is_in_transaction() and takes_away(self.agent, agent)
             self.policy, self.agent = self._host.policy, agent
             self._functions_ever.update(agent.functions)
             self._outdate()
@@ -263,10 +268,11 @@ class Context:
         )
         latest, interpreting = self.latest_stamp, self.settings.interpreting
         if latest.judge is not self.judge or (latest.codec, latest.settings) != (self.codec, interpreting):
-            self.latest_stamp = Stamp(self.judge, self.codec, interpreting, self.claims)
+            shared = self.newest_judge.permissions if self._own else None
+            self.latest_stamp = Stamp(self.judge, self.codec, interpreting, self.claims, shared)
         is_stale = self.settings_are_stale or self.own_catalog_is_stale
         self.stamp = None if is_stale and not in_failed_block else self.latest_stamp
-        self.epoch, self._renewed_at = -1 if is_stale else self._host.epoch, self._host.epoch
+        self.epoch = -1 if is_stale else self._host.epoch
 
     def renew_for_inert(self) -> None:
         """Issues a stamp though the session's own catalog is stale. No earlier statement has it."""

@@ -84,10 +84,6 @@ class Conversation(Stage):
             OVERSIZED: self._oversized,
         }
 
-    @property
-    def is_evicted(self) -> bool:
-        return self._eviction is not None
-
     def end_after_commit(self, why: Fatal) -> None:
         self._eviction = why
 
@@ -172,7 +168,7 @@ class Conversation(Stage):
             downstream.recover()
         downstream.release()
         self._preflight.end_request()
-        if self._context.settings_are_stale and not self._transaction.has_failed:
+        if self._context.settings_are_stale and not (self._transaction.has_failed or self._eviction):
             # Now, so that the agent hears of a change, and a loosened timeout is clamped before it idles.
             try:
                 await self._endings.follow_up(self._refresher.refresh)

@@ -154,6 +154,13 @@ class Downstream:
         if self._context.overtakes(execution.effects, execution.statement.stamp):
             self._stop(execution, overtaken())
 
+    def holds_overtaken(self) -> bool:
+        """The same for the writes whose replies are buffered."""
+        context, block = self._context, self._transaction.block
+        if not (block and block.unjudged) or block.unjudged[0].statement.stamp.judge is context.newest_judge:
+            return False
+        return any(context.overtakes(*each) for each in {(e.effects, e.statement.stamp) for e in block.unjudged})
+
     def row_too_long(self, execution: Execution) -> None:
         if not self.refused:
             self._stop(execution, _too_much_to_hold())
@@ -184,7 +191,7 @@ class Downstream:
 
     def error(self, fields: Fields, execution: Execution | None, statement: Statement | None) -> None:
         """`execution` is None for an error at Parse or Bind, and for one of the gate's own statements."""
-        self._drop_guesses()
+        self._drop_unjudged()
         self._drop_completion()
         fields, over = self._scrubbed(fields, execution, statement, is_error=True)
         if over:
@@ -237,7 +244,7 @@ class Downstream:
             routine=_ROUTINES.get(refusal.rule, ""),
             codec=self._context.codec,
         )
-        self._drop_guesses()
+        self._drop_unjudged()
         self._emit(error)
         self.release()
         self.failed, self.refused = True, not by_server
@@ -294,10 +301,12 @@ class Downstream:
                     self._buffered[at] = self._buffered[at].removesuffix(completion)
                     return
 
-    def _drop_guesses(self) -> None:
-        """An error lets out the replies of the writes before it, which can no longer be measured. Their rows could
-        show the masks of any number of values, so the error takes their place, as a refusal would."""
+    def _drop_unjudged(self) -> None:
+        """An error lets out the replies of the writes before it, which can no longer be measured. If their rows could
+        show what is now hidden, or the masks of any number of values, it takes their place, as a refusal would."""
         block = self._transaction.block
+        if self._buffered and block and block.verdict is None and self.holds_overtaken():
+            self._buffered = []
         if self._buffered and block and block.verdict is None and self._context.agent.masks:
             ran = [
                 Ran.of(each.effects, each.claim or at_least(each.effects, each.rows))
@@ -356,11 +365,9 @@ class Downstream:
 
     def _may_be_overtaken(self, effects: Effects | None, statement: Statement | None) -> bool:
         """Whether a report may come from a statement, a deferred trigger or a held cursor that has lost its rights."""
-        context, block = self._context, self._transaction.block
-        sources = [*self._transaction.held_cursors, *([(effects, statement.stamp)] if effects and statement else ())]
-        if block and statement is None and context.has_missed_change:
-            sources += [(each.effects, each.statement.stamp) for each in block.unjudged]
-        return any(context.overtakes(*source) for source in sources)
+        if not (effects and statement) or statement.admission.kind in (Kind.COMMIT, Kind.SET_CONSTRAINTS):
+            return self._context.has_lost_rights or self.holds_overtaken()
+        return self._context.overtakes(effects, statement.stamp)
 
     def _quoting_at_commit(self) -> Quoting:
         agent, deferred = self._context.agent, self._transaction.deferred_limits()

@@ -34,6 +34,8 @@ class DryRuns(Stage):
         as_read = (block.risk or NO_RISK).as_read().plus(sensitive_table=agent.hides_values or agent.risk.sensitive)
         if block.rows is None or too_risky(as_read, agent) or judge_hours(agent, ["select"], self._clock()):
             return []
+        if self._context.has_lost_rights:
+            return []
         # A schema change reaches rows that a filter hides.
         if agent.row_filters and block.tally.delta.schema_changes:
             return []

@@ -33,7 +33,8 @@ class Parts:
     ) -> None:
         self.host, self.clock, self.cancellation = host, clock, Cancellation()
         self.inbox, self.batch = Inbox(host.policy.policy.max_statement_size + _PROTOCOL_OVERHEAD), Batch()
-        self.context, self.transaction = Context(host, principal, claims, parameters, late), Transaction()
+        self.transaction = Transaction()
+        self.context = Context(host, principal, claims, parameters, late, self.transaction.has_begun)
         self.journal = Journal(host, self.context, name, clock)
         self.content_filter = ContentFilter(self.context, host.exposure(name), name)
         self.downstream = Downstream(

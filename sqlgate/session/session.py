@@ -138,13 +138,12 @@ class Session(Stage):
     def evicted(self, why: Fatal) -> bool:
         """Whether it can be closed now. If not, it ends itself once the agent has heard how its COMMIT went."""
         self._conversation.end_after_commit(why)
+        self._watchdog.end_soon(why)
         return not self._batch.is_committing
 
     def must_cancel(self, seconds: float, *, agent_is_stuck: bool) -> bool:
         """A tick of the server's timer, that many seconds after the last."""
         was_active, self._was_active = self._was_active, False
-        if self._conversation.is_evicted and self._upstream.owed:
-            return self._watchdog.must_cancel_commit(seconds)
         return self._watchdog.must_cancel(
             seconds, was_active=was_active, agent_is_stuck=agent_is_stuck, gate_is_busy=self._awaits_command
         )

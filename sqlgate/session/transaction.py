@@ -3,7 +3,7 @@
 from functools import reduce
 from typing import Final
 
-from sqlgate.admission.permit import Permit, Stamp
+from sqlgate.admission.permit import Permit
 from sqlgate.admission.verdict import Effects
 from sqlgate.catalog.model import Catalog
 from sqlgate.integrity.tally import Tally
@@ -22,8 +22,6 @@ class Transaction:
         self.state: State = IDLE
         self.block: Block | None = None
         self._deferred: set[Effects] = set()
-        self.held_cursors: set[tuple[Effects, Stamp]] = set()
-        """Of those that it has declared WITH HOLD. Their queries run as it commits."""
         self._blocks = 0
         self._counters_are_zero = True
         self._flush_is_due = False
@@ -42,6 +40,9 @@ class Transaction:
     def is_implicit(self) -> bool:
         return self.state is IMPLICIT or self.state is READING
 
+    def has_begun(self) -> bool:
+        return self.state is not IDLE
+
     def advance(self, event: Event) -> Ending:
         if (row := TRANSITIONS[self.state].get(event)) is None:
             raise BrokenInvariant(f"{event.name} cannot happen to a transaction that is {self.state.name}")
@@ -49,7 +50,6 @@ class Transaction:
         if self.state is IDLE:
             self.block = None
             self._deferred.clear()
-            self.held_cursors.clear()
         return ending
 
     def open(self, agent: Agent, catalog: Catalog, writable: bool, read_only: bool, chained: bool | None) -> Block:
@@ -72,10 +72,6 @@ class Transaction:
         self._deferred.add(effects)
         if len(self._deferred) > _MAX_DEFERRED:
             self.deferred_limits()
-
-    def hold_cursor(self, permit: Permit) -> None:
-        self.defer(permit.effects)
-        self.held_cursors.add((permit.effects, permit.statement.stamp))
 
     def deferred_limits(self) -> Effects | None:
         if len(self._deferred) > 1:

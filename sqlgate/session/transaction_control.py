@@ -126,7 +126,6 @@ class TransactionControl:
         self._pipeline.parse_once(b"sqlgate refused a statement")
 
     def open(self, *, writable: bool, read_only: bool = False, chained: bool | None = None) -> Block:
-        self._context.transaction_began()
         return self._transaction.open(self._context.agent, self._context.catalog, writable, read_only, chained)
 
     def follow_mode(self, statement: Statement, is_new_block: bool) -> None:

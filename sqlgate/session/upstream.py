@@ -337,9 +337,7 @@ class Upstream:
             self.touch(admission.effects, is_measured=is_measured)
         unnamed = self.find_prepared(b"")
         execution = Execution(statement, permit.effects, result, permit.issued, permit.risk, permit.named, unnamed)
-        if "hold" in admission.options:
-            transaction.hold_cursor(permit)
-        elif is_measured:
+        if is_measured or "hold" in admission.options:
             transaction.defer(permit.effects)
         if block and permit.effects.may_write_unmeasured:
             block.note_unmeasured(execution, self._context.agent, dry_run=self._context.settings.dry_run)

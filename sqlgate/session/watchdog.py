@@ -9,7 +9,7 @@ from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.states import IDLE
 
 _MARGIN: Final = 0.25  # the server's own timeout gets the first chance
-_CANCEL_AGAIN: Final = 2.0  # seconds; the server drops one that comes before the statement
+_LAST_ANSWER: Final = 5.0  # seconds for which an agent that has lost its access is owed the answer to a COMMIT
 
 
 class Watchdog(Stage):
@@ -17,12 +17,19 @@ class Watchdog(Stage):
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self._quiet = self._writing = self._running = self._until_cancel = 0.0
+        self._quiet = self._writing = self._running = self._evicted_for = 0.0
+        self._eviction: Fatal | None = None
+        self._has_cancelled_commit = False
         self._block = 0
         self._first: Execution | None = None
 
+    def end_soon(self, why: Fatal) -> None:
+        self._eviction = why
+
     def must_cancel(self, seconds: float, *, was_active: bool, agent_is_stuck: bool, gate_is_busy: bool) -> bool:
         """For a tick that many seconds after the last. Raises Fatal if the session must end."""
+        if self._eviction:
+            return self._must_cancel_commit(self._eviction, seconds)
         upstream, timeouts = self._upstream, self._context.settings.timeouts
         self._quiet = 0.0 if was_active else self._quiet + seconds
         if not upstream.owed and self._transaction.state is IDLE:
@@ -51,11 +58,13 @@ class Watchdog(Stage):
             upstream.flush()
         return False
 
-    def must_cancel_commit(self, seconds: float) -> bool:
-        """For an agent that has lost its access. A held cursor lets it choose how long its COMMIT takes."""
-        self._until_cancel -= seconds
-        if is_due := self._until_cancel <= 0:
-            self._until_cancel = _CANCEL_AGAIN
+    def _must_cancel_commit(self, why: Fatal, seconds: float) -> bool:
+        """A held cursor lets the agent choose how long its COMMIT takes, and one that does not read can stall it."""
+        self._evicted_for += seconds
+        if self._evicted_for > _LAST_ANSWER:
+            raise why
+        is_due = bool(self._upstream.owed) and not self._has_cancelled_commit
+        self._has_cancelled_commit |= is_due
         return is_due
 
     def _time_transaction(self, seconds: float) -> None:

@@ -128,7 +128,8 @@ def test_a_freeze_during_commit_waits_for_its_answer(start_gate, shop, request_o
         AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(7); EXCEPTION WHEN query_canceled THEN END'""")
     gate = start_gate('agents.a = { tables.tickets = ["select", "delete"], functions = ["wait"] }')
     client, idle = gate.raw("a"), gate.raw("a")
-    succeed(client, "BEGIN", "DELETE FROM tickets WHERE id = 1", "DECLARE c CURSOR WITH HOLD FOR SELECT wait()")
+    succeed(client, "BEGIN", "SET LOCAL work_mem = '8MB'", "DELETE FROM tickets WHERE id = 1")
+    succeed(client, "DECLARE c CURSOR WITH HOLD FOR SELECT wait()")
     with shop.connect() as owner:
         owner.execute("SELECT pg_advisory_lock(7)")
         client.send(request_of("COMMIT"), raw.query("DELETE FROM tickets WHERE id = 2"))

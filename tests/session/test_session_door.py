@@ -107,6 +107,22 @@ def test_a_cancel_behind_a_setting_does_not_take_it_back(script):
     assert script.ran[-1] == "COMMIT"
 
 
+def test_a_commit_that_outlasts_a_freeze_is_cancelled_and_then_cut_off(script):
+    def freeze(command):
+        if isinstance(command, commands.SyncLedger):
+            assert not script.session.evicted(Fatal("28000", "frozen"))
+            raise InterruptedError
+
+    deleting(script, 1)
+    script.on_command = freeze
+    with pytest.raises(InterruptedError):
+        script.send(raw.query(WRITE))
+    script.session.command_done(Durable(len(script.host.records)))
+    assert [script.session.must_cancel(2, agent_is_stuck=True) for _ in range(2)] == [True, False]
+    with pytest.raises(Fatal, match="frozen"):
+        script.session.must_cancel(2, agent_is_stuck=True)
+
+
 def test_a_cancel_between_requests_stops_nothing(script):
     script.session.agent_cancelled()
     assert raw.sqlstates(script.send(raw.query(READ))) == []

@@ -113,19 +113,52 @@ def test_a_copy_that_lost_its_right_is_stopped_once_its_data_has_ended(shop, sta
     assert (raw.kinds(replies), sqlstates(replies), shop.rows("TABLE plain")) == ("GEZ", ["40001"], [])
 
 
-@pytest.mark.parametrize("dry_run", ["off", "on"])
-def test_a_write_that_waits_for_a_deferred_key_is_stopped_too(gate, shop, dry_run):
-    shop.run("""CREATE TABLE teams AS SELECT generate_series(1, 2) AS id; ALTER TABLE teams ADD PRIMARY KEY (id);
-        ALTER TABLE people ADD FOREIGN KEY (id) REFERENCES teams DEFERRABLE INITIALLY DEFERRED""")
+DEFERRED_KEY = """CREATE TABLE teams AS SELECT generate_series(1, 2) AS id; ALTER TABLE teams ADD PRIMARY KEY (id);
+    ALTER TABLE people ADD FOREIGN KEY (id) REFERENCES teams DEFERRABLE INITIALLY DEFERRED"""
+CHANGES_THE_CATALOG = """CREATE FUNCTION pad() RETURNS trigger LANGUAGE plpgsql
+    AS 'BEGIN CREATE TEMP TABLE pad (n int); RETURN NULL; END';
+    CREATE TRIGGER pad AFTER UPDATE ON people EXECUTE FUNCTION pad()"""
+
+
+@pytest.mark.parametrize("case", ["plain", "dry run", "own catalog", "violation"])
+def test_a_write_that_waits_for_a_deferred_key_is_stopped_too(gate, shop, case):
+    shop.run(f"{DEFERRED_KEY}; {CHANGES_THE_CATALOG * (case == 'own catalog')}")
     client = gate.raw("a")
-    client.query(f"SET sqlgate.dry_run = {dry_run}")
+    client.query(f"SET sqlgate.dry_run = {case == 'dry run'}")
     with shop.connect(autocommit=False) as owner:
-        owner.execute("SELECT FROM teams FOR UPDATE")
+        owner.execute("DELETE FROM teams WHERE id = 2" if case == "violation" else "SELECT FROM teams FOR UPDATE")
         client.send(raw.query(NARROWING["write"][0]))
         eventually(lambda: shop.value("SELECT count(*) FROM pg_locks WHERE NOT granted"))
         change(gate, shop, NARROWING["write"][1])
     replies = client.read_until()
-    assert (raw.kinds(replies), sqlstates(replies), shop.value("SELECT id FROM people")) == ("EZ", ["40001"], 1)
+    assert (raw.kinds(replies), sqlstates(replies)) == ("EZ", ["23503" if case == "violation" else "40001"])
+    assert shop.value("SELECT id FROM people") == 1
+
+
+def test_a_dry_runs_commit_shows_no_rows_under_the_old_masks(gate, shop):
+    shop.run(f"{DEFERRED_KEY}; INSERT INTO people SELECT 1, 'CANARY' || n FROM generate_series(1, 14) n")
+    client = gate.raw("a")
+    client.query("SET sqlgate.dry_run = on")
+    assert "CANARY" in str(client.query("BEGIN; UPDATE people SET id = 2, name = name || '!' WHERE id = 1"))
+    with shop.connect(autocommit=False) as owner:
+        owner.execute("SELECT FROM teams FOR UPDATE")
+        client.send(raw.query("COMMIT"))
+        eventually(lambda: shop.value("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+        change(gate, shop, NARROWING["write"][1])
+    replies = client.read_until()
+    assert (raw.kinds(replies), "CANARY" in str(replies)) == ("NCZ", False)
+
+
+def test_the_agents_own_schema_change_takes_nothing_away(shop, start_gate):
+    shop.run(f"{SCHEMA}; CREATE VIEW addresses AS SELECT id, email FROM people")
+    gate = start_gate(
+        policy({"migrations.schemas": '["public"]', 'tables."*"': '["select"]', "row_filters.people": None})
+    )
+    client = gate.raw("a")
+    client.query("BEGIN; DROP VIEW addresses; CREATE VIEW addresses AS SELECT id FROM people")
+    change(gate, shop, "CREATE TABLE unrelated (n int)")
+    assert sqlstates(client.query("TABLE addresses")) == []
+    assert "nmae" in str(client.query("SELECT nmae FROM addresses"))
 
 
 def test_an_error_in_planning_quotes_nothing_once_the_right_is_lost(gate, shop):
@@ -140,14 +173,18 @@ def test_an_error_in_planning_quotes_nothing_once_the_right_is_lost(gate, shop):
     assert (sqlstates(replies), "CANARY" in str(replies)) == (["22P02"], False)
 
 
-def test_a_functions_cursor_goes_with_a_function_and_later_ones_work(shop, start_gate):
-    shop.run(f"""{SCHEMA}; CREATE FUNCTION listing() RETURNS refcursor LANGUAGE plpgsql
+@pytest.mark.parametrize("in_block", [True, False])
+def test_a_functions_cursor_goes_with_a_function_and_later_ones_work(shop, start_gate, in_block):
+    shop.run(f"""{SCHEMA}; CREATE FUNCTION listing() RETURNS refcursor STABLE LANGUAGE plpgsql
         AS $$ DECLARE c refcursor := 'c'; BEGIN OPEN c FOR TABLE staff; RETURN c; END $$""")
-    gate = start_gate(policy({"functions": '["listing", "greet"]'}))
+    reader = {"tables.people": '["select"]', 'tables."pg_temp.*"': None}
+    gate = start_gate(policy(reader | {"functions": '["listing", "greet"]'}))
     client = gate.raw("a")
-    client.query("BEGIN; SELECT listing()")
-    change(gate, shop, {"functions": '["listing"]'})
-    assert sqlstates(client.query("FETCH c")) == ["0A000"]
+    client.query("BEGIN" * in_block)
+    client.send(extended("SELECT listing()"), raw.FLUSH)
+    client.read_until("C")
+    change(gate, shop, reader | {"functions": '["listing"]'})
+    assert sqlstates(client.exchange(extended("FETCH c"), SYNC)) == ["0A000"]
     assert "CANARY" in str(client.query("ROLLBACK; BEGIN; SELECT listing(); FETCH c"))
 
 
