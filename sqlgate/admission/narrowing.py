@@ -23,7 +23,9 @@ def overtaken() -> Refusal:
     return Refusal("stale", message, "Run it again.", "40001")
 
 
-def has_narrowed(effects: Effects, then: Permissions, now: Permissions) -> bool:
+def has_narrowed(effects: Effects, then: Permissions, now: Permissions, shared: Permissions | None = None) -> bool:
+    """`shared` is given if `then` has a session's own catalog. That differs by the session's own changes too, which
+    take nothing away. So a table must also have narrowed since the shared catalog of the time, if that had it."""
     if then is now or not (effects.tables or effects.calls_listed):
         return False
     if effects.calls_listed and not set(then.agent.functions) <= set(now.agent.functions):
@@ -31,7 +33,11 @@ def has_narrowed(effects: Effects, then: Permissions, now: Permissions) -> bool:
     if _hides_otherwise(then.agent, now.agent):
         return True
     operations = effects.operations | {"select"}  # a write reads too, in WHERE and RETURNING
-    return any(_has_narrowed_on(name, operations, then, now) for name in effects.tables)
+    narrowed = [name for name in effects.tables if _has_narrowed_on(name, operations, then, now)]
+    return any(
+        not (shared and _relation(shared.catalog, name)) or _has_narrowed_on(name, operations, shared, now)
+        for name in narrowed
+    )
 
 
 def takes_away(then: Agent, now: Agent) -> bool:

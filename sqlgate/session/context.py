@@ -119,9 +119,7 @@ class Context:
 
     def overtakes(self, effects: Effects, stamp: Stamp) -> bool:
         """Whether the policy or the catalog has since taken away what the verdict on these effects rested on."""
-        now = self.newest_judge.permissions
-        # The session's own catalog differs from the shared one by its own changes too, and those take nothing away.
-        return all(has_narrowed(effects, then, now) for then in (stamp.judge.permissions, stamp.shared) if then)
+        return has_narrowed(effects, stamp.judge.permissions, self.newest_judge.permissions, stamp.shared)
 
     @property
     def has_lost_rights(self) -> bool:
@@ -267,8 +265,13 @@ class Context:
             0 if agent.max_cost or self.is_behind else min(LARGE, self.policy.policy.max_statement_size)
         )
         latest, interpreting = self.latest_stamp, self.settings.interpreting
-        if latest.judge is not self.judge or (latest.codec, latest.settings) != (self.codec, interpreting):
-            shared = self.newest_judge.permissions if self._own else None
+        shared = self.newest_judge.permissions if self._own else None
+        if (latest.judge, latest.codec, latest.settings, latest.shared) != (
+            self.judge,
+            self.codec,
+            interpreting,
+            shared,
+        ):
             self.latest_stamp = Stamp(self.judge, self.codec, interpreting, self.claims, shared)
         is_stale = self.settings_are_stale or self.own_catalog_is_stale
         self.stamp = None if is_stale and not in_failed_block else self.latest_stamp

@@ -12,6 +12,7 @@ from sqlgate.errors import OVER_LIMIT, Refusal
 from sqlgate.integrity.delta import Ran, at_least
 from sqlgate.integrity.guesses import may_be_too_many
 from sqlgate.integrity.verdicts import rolled_back
+from sqlgate.policy.model import Agent
 from sqlgate.scanning.scanner import WITHHELD
 from sqlgate.session import reports
 from sqlgate.session.batch import Batch
@@ -44,6 +45,13 @@ _ROUTINES: Final = {"stale.columns": "RevalidateCachedQuery"}  # drivers prepare
 def _too_much_to_hold() -> Refusal:
     message = f"a write, or a batch of writes, may return at most {MAX_BUFFERED >> 20}MB, as that is held until judged"
     return rolled_back("limit.held", message, "Return fewer rows or columns, or send smaller batches.")
+
+
+def _may_show_too_many_masks(writes: list[Execution], agent: Agent) -> bool:
+    if not (agent.masks and any(each.rows for each in writes)):
+        return False
+    ended = (each for each in writes if each.claim or each.rows)
+    return may_be_too_many([Ran.of(e.effects, e.claim or at_least(e.effects, e.rows)) for e in ended], agent)
 
 
 class Downstream:
@@ -305,16 +313,10 @@ class Downstream:
         """An error lets out the replies of the writes before it, which can no longer be measured. If their rows could
         show what is now hidden, or the masks of any number of values, it takes their place, as a refusal would."""
         block = self._transaction.block
-        if self._buffered and block and block.verdict is None and self.holds_overtaken():
-            self._buffered = []
-        if self._buffered and block and block.verdict is None and self._context.agent.masks:
-            ran = [
-                Ran.of(each.effects, each.claim or at_least(each.effects, each.rows))
-                for each in block.unjudged
-                if each.claim or each.rows
-            ]
-            if any(each.rows for each in block.unjudged) and may_be_too_many(ran, self._context.agent):
-                self._buffered = []
+        if not (self._buffered and block and block.verdict is None):
+            return
+        if self.holds_overtaken() or _may_show_too_many_masks(block.unjudged, self._context.agent):
+            self._buffered, self.stopped = [], self._first_buffered
 
     def _emit(self, data: bytes) -> None:
         if self._buffered is None:

@@ -29,6 +29,7 @@ BASE = {
     "timeouts.lock": '"1m"',
 }
 READ = "SELECT * FROM people"
+OWN_CATALOG = ["CREATE TEMP TABLE mine (n int)"]
 NARROWING = {
     "right": (READ, {"tables.people": '["update"]'}),
     "mask": (READ, {'masks."people.name"': '"redact"'}),
@@ -57,17 +58,23 @@ def policy(changes):
 
 def change(gate, shop, how):
     """Returns once the gate has taken it up."""
+
+    def policies():
+        return sum(row.get("event") == "policy" for row in gate.ledger("--events"))
+
     if isinstance(how, str):
         shop.run(how)
         gate.connect("a").execute("SELECT count(*) FROM pg_class")  # the catalog is checked first
     else:
+        before = eventually(policies)
         gate.rewrite_policy(policy(how) + "[agents.later]")
-        eventually(lambda: len([row for row in gate.ledger("--events") if row.get("event") == "policy"]) > 1)
+        eventually(lambda: policies() > before)
 
 
-def behind_a_slow_read(gate, shop, sql, how, *, has_own_catalog=False):
+def behind_a_slow_read(gate, shop, sql, how, *, first=()):
     client = gate.raw("a")
-    client.query("CREATE TEMP TABLE mine (n int)" * has_own_catalog)
+    for statement in first:
+        client.query(statement)
     # Once their verdicts are known, both are sent at once.
     client.exchange(raw.parse("TABLE turnstile", "wait"), raw.parse(sql), SYNC)
     with shop.connect(autocommit=False) as owner:
@@ -88,15 +95,39 @@ def gate(shop, start_gate):
 
 @pytest.mark.parametrize("name", NARROWING)
 def test_a_queued_statement_is_stopped_by_a_change_that_hides_more(gate, shop, name):
-    replies = behind_a_slow_read(gate, shop, *NARROWING[name], has_own_catalog=name in ("mask", "new view"))
+    replies = behind_a_slow_read(gate, shop, *NARROWING[name], first=OWN_CATALOG * (name in ("mask", "new view")))
     assert (sqlstates(replies), "CANARY" in str(replies)) == (["40001"], False)
     assert shop.value("SELECT id FROM people") == 1
     assert [row["outcome"] for row in gate.ledger() if row["rule"] == "stale"] == ["rolled_back"]
 
 
+@pytest.mark.parametrize("how", [{"tables.report": '["create"]'}, "ALTER TABLE report ADD ssn text DEFAULT 'CANARY'"])
+def test_so_is_one_on_a_table_that_the_session_has_made(shop, start_gate, how):
+    shop.run(SCHEMA)
+    gate = start_gate(policy({"tables.report": '["create", "select"]'}))
+    made = *OWN_CATALOG, "CREATE TABLE report AS SELECT 1 AS n"
+    assert sqlstates(behind_a_slow_read(gate, shop, "TABLE report", how, first=made)) == ["40001"]
+
+
+def test_a_parse_behind_dropped_replies_is_forgotten(gate, shop):
+    shop.run("""CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql
+        AS $$ BEGIN RAISE NOTICE 'which sends what was waiting'; LOCK turnstile; RAISE EXCEPTION 'no'; END $$;
+        CREATE TRIGGER fail BEFORE INSERT ON plain EXECUTE FUNCTION fail()""")
+    change(gate, shop, writer := {"tables.plain": '["insert"]', "row_filters.people": None})
+    client, writes = gate.raw("a"), ["UPDATE people SET id = 2 WHERE id = 1", "INSERT INTO plain VALUES (1)"]
+    client.exchange(*map(raw.parse, writes), SYNC)
+    with shop.connect(autocommit=False) as owner:
+        owner.execute("LOCK turnstile")
+        client.send(*map(extended, writes), SYNC)
+        eventually(lambda: shop.value("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+        change(gate, shop, writer | {"tables.people": '["select"]'})
+    assert raw.kinds(client.read_until()).count("1") == 1
+    assert sqlstates(client.exchange(raw.bind(), raw.execute(), SYNC)) == ["26000"]
+
+
 @pytest.mark.parametrize("name", HARMLESS)
 def test_it_outlasts_any_other_change(gate, shop, name):
-    replies = behind_a_slow_read(gate, shop, *HARMLESS[name], has_own_catalog=name == "threshold")
+    replies = behind_a_slow_read(gate, shop, *HARMLESS[name], first=OWN_CATALOG * (name == "threshold"))
     assert (sqlstates(replies), "CANARY" in str(replies)) == ([], True)
 
 
