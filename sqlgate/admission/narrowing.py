@@ -56,8 +56,10 @@ def _hides_otherwise(then: Agent, now: Agent) -> bool:
 def _has_narrowed_on(full_name: str, operations: frozenset[str], then: Permissions, now: Permissions) -> bool:
     """By name, since the server looks that up only when the statement's turn comes."""
     old, new = _relation(then.catalog, full_name), _relation(now.catalog, full_name)
-    if not (old and new):  # it is gone, or is the session's own
+    if old is None:
         return False
+    if new is None:  # it is gone, or only its own session can see it
+        return not then.on(old) & operations <= Permissions(now.agent, then.catalog).on(old)
     if now.blocked(new) or not then.on(old) & operations <= now.on(new):
         return True
     for before, after in ((then.insertable, now.insertable), (then.updatable, now.updatable)):

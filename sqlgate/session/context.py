@@ -99,7 +99,7 @@ class Context:
         self._own_read_in_doubt = 0.0
         self._own_bookmark: tuple[Catalog, Bookmark] | None = None
         """With the shared catalog that the session's own was made from."""
-        self._has_temporary = self._has_uncommitted = False
+        self._has_temporary = self._has_uncommitted = self._own_is_provisional = False
 
     @property
     def catalog(self) -> Catalog:
@@ -230,6 +230,7 @@ class Context:
         if catalog is not self.own_catalog:
             self._own = Permissions(self.agent, catalog)
         self._own_read_beside, self._own_read_in_doubt = beside, self._host.catalog_doubt
+        self._own_is_provisional = provisional
         self._has_uncommitted |= provisional
         self._has_temporary = catalog.has_temporary or (self._has_temporary and self._has_uncommitted)
 
@@ -261,9 +262,9 @@ class Context:
             may_write(agent) and not self._is_standby,
         )
         self.scanner = result_scanner(agent)
-        self.largest_routine = (
-            0 if agent.max_cost or self.is_behind else min(LARGE, self.policy.policy.max_statement_size)
-        )
+        # A catalog as old as the snapshot must be compared with the shared one first, which no decoder does.
+        needs_a_look = agent.max_cost or self.is_behind or (self._own and self._own_is_provisional)
+        self.largest_routine = 0 if needs_a_look else min(LARGE, self.policy.policy.max_statement_size)
         latest, interpreting = self.latest_stamp, self.settings.interpreting
         shared = self.newest_judge.permissions if self._own else None
         if (latest.judge, latest.codec, latest.settings, latest.shared) != (

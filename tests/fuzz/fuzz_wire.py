@@ -21,7 +21,8 @@ from sqlgate.wire.messages import COPY_DATA, HEADER, ProtocolViolation
 
 LONGEST, MAX_ROWS = 200, 5
 JOURNAL = Mock(agent="a", reference=str)
-CONTEXT = Mock(scanner=None, codec="utf-8", settings=Mock(token=""))
+CONTEXT = Mock(scanner=None, codec="utf-8", settings=Mock(token=""), overtakes=lambda *_: False)
+HOST = Mock(epoch=0)
 
 
 class Target:
@@ -103,7 +104,7 @@ def check_replies(stream, sizes):
     effects = Effects(rows=Limit("select", MAX_ROWS))
     statement = Statement(b"", Admission(Kind.QUERY, effects=effects), None)
     downstream = Downstream(Mock(), CONTEXT, Transaction(), Batch(), JOURNAL, ContentFilter(CONTEXT, Mock(), ""), float)
-    replies = Replies(CONTEXT, Transaction(), downstream, JOURNAL, float)
+    replies = Replies(HOST, CONTEXT, Transaction(), downstream, JOURNAL, float)
     replies.expect(Expected(QUERIED, True, Execution(statement, effects, Portal(statement), 0.0)))
     for chunk in cut(b"".join(sent) + messages.ready(b"I"), sizes):
         replies.receive(chunk)

@@ -83,7 +83,7 @@ def behind_a_slow_read(gate, shop, sql, how, *, first=()):
         eventually(lambda: shop.value("SELECT count(*) FROM pg_locks WHERE NOT granted"))
         change(gate, shop, how)
     replies = client.read_until()
-    assert sqlstates(client.query("SELECT 1")) == []
+    assert sqlstates(client.query("ROLLBACK; SELECT 1")) == []
     return replies
 
 
@@ -107,6 +107,28 @@ def test_so_is_one_on_a_table_that_the_session_has_made(shop, start_gate, how):
     gate = start_gate(policy({"tables.report": '["create", "select"]'}))
     made = *OWN_CATALOG, "CREATE TABLE report AS SELECT 1 AS n"
     assert sqlstates(behind_a_slow_read(gate, shop, "TABLE report", how, first=made)) == ["40001"]
+
+
+def test_and_one_on_a_table_that_is_yet_to_commit(shop, start_gate):
+    shop.run(SCHEMA)
+    gate = start_gate(policy({"tables.report": '["create", "select"]'}))
+    client = gate.raw("a")
+    client.query("BEGIN; CREATE TABLE report AS SELECT name FROM people")
+    with shop.connect(autocommit=False) as owner:
+        owner.execute("LOCK turnstile")
+        client.send(raw.query("SELECT * FROM report LEFT JOIN turnstile ON true"))
+        eventually(lambda: shop.value("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+        change(gate, shop, {})
+    assert sqlstates(client.read_until()) == ["40001"]
+
+
+def test_a_known_read_is_not_decoded_under_a_catalog_as_old_as_the_snapshot(gate, shop):
+    client = gate.raw("a")
+    for sql in (*OWN_CATALOG, "TABLE plain", "BEGIN ISOLATION LEVEL REPEATABLE READ", "DECLARE c CURSOR FOR SELECT 1"):
+        client.query(sql)
+    change(gate, shop, NARROWING["new column"][1])
+    client.exchange(raw.describe("P", "c"), SYNC)  # the session reads its catalog, and judges nothing
+    assert sqlstates(client.query("TABLE plain")) == ["40001"]
 
 
 def test_a_parse_behind_dropped_replies_is_forgotten(gate, shop):
