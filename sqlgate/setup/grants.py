@@ -39,7 +39,8 @@ def grants_script(needs: Needs, survey: Survey, agent_roles: Iterable[AgentRole]
 
 def grants_to_read(tables: Sequence[Relation], survey: Survey) -> str:
     """On one line."""
-    role, schemas = _name(survey.role), sorted({table.schema for table in tables} - survey.usable_schemas)
+    role = _name(survey.role)
+    schemas = sorted({table.schema for table in tables if table.oid in survey.in_closed_schemas})
     usage = f"GRANT USAGE ON SCHEMA {', '.join(map(_name, schemas))} TO {role}; " if schemas else ""
     return f"{usage}GRANT SELECT ON TABLE {', '.join(map(_relation, tables))} TO {role};"
 

@@ -33,7 +33,8 @@ _QUERY: Final = f"""SELECT convert_to(json_build_object(
         FROM pg_class c WHERE c.oid >= {FIRST_USER_OID} AND relkind IN ('r', 'p', 'v', 'm', 'f')),
     'readable', ARRAY(SELECT oid::int8 FROM pg_class WHERE oid >= {FIRST_USER_OID} AND relkind IN ('r', 'p')
         AND has_table_privilege(me.oid, oid, 'SELECT') AND has_schema_privilege(me.oid, relnamespace, 'USAGE')),
-    'usable_schemas', ARRAY(SELECT nspname FROM pg_namespace WHERE has_schema_privilege(me.oid, oid, 'USAGE')),
+    'in_closed_schemas', ARRAY(SELECT oid::int8 FROM pg_class WHERE oid >= {FIRST_USER_OID} AND relkind IN ('r', 'p')
+        AND NOT has_schema_privilege(me.oid, relnamespace, 'USAGE')),
     'in_extensions', ARRAY(SELECT objid::int8 FROM pg_depend
         WHERE classid = 'pg_class'::regclass AND deptype = 'e'
         UNION SELECT c.oid::int8 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
@@ -60,7 +61,7 @@ class Survey(msgspec.Struct):
     privileges: dict[int, set[str]]
     readable: set[int]
     """The tables whose every column it may select, in a schema that it may use."""
-    usable_schemas: set[str]
+    in_closed_schemas: set[int]
     in_extensions: set[int]
     row_secured: set[int]
     arguments: dict[int, list[int]]
