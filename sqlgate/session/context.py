@@ -231,6 +231,8 @@ class Context:
             self._own = Permissions(self.agent, catalog)
         self._own_read_beside, self._own_read_in_doubt = beside, self._host.catalog_doubt
         self._own_is_provisional = provisional
+        if provisional:  # whatever was judged earlier must pass the comparison with the shared catalog too
+            self.latest_stamp = replace(self.latest_stamp)
         self._has_uncommitted |= provisional
         self._has_temporary = catalog.has_temporary or (self._has_temporary and self._has_uncommitted)
 

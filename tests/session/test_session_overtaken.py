@@ -131,6 +131,16 @@ def test_a_known_read_is_not_decoded_under_a_catalog_as_old_as_the_snapshot(gate
     assert sqlstates(client.query("TABLE plain")) == ["40001"]
 
 
+def test_a_verdict_from_a_failed_block_does_not_outlast_it_under_an_old_snapshot(gate, shop):
+    client = gate.raw("a")
+    for sql in (*OWN_CATALOG, "PREPARE p AS SELECT to_jsonb(plain) FROM plain"):
+        client.query(sql)
+    client.query("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1; SAVEPOINT s; SELECT 1 / 0")
+    change(gate, shop, NARROWING["new column"][1])
+    told = [sqlstates(client.query(sql)) for sql in ("EXECUTE p", "ROLLBACK TO s", "EXECUTE p")]
+    assert told == [["25P02"], [], ["40001"]]
+
+
 def test_a_parse_behind_dropped_replies_is_forgotten(gate, shop):
     shop.run("""CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql
         AS $$ BEGIN RAISE NOTICE 'which sends what was waiting'; LOCK turnstile; RAISE EXCEPTION 'no'; END $$;
