@@ -36,6 +36,11 @@ _MAY_BE_INERT: Final = re.compile(rb"(?i)(?!\s*(select|insert|update|delete|merg
 _SAVEPOINT: Final = quote_name(RESERVED_PREFIX + "catalog")  # if reading fails it stays, so no agent may name it
 
 
+def behind_snapshot() -> Refusal:
+    message = "could not serialize access: the schema has changed since this transaction's snapshot"
+    return Refusal("stale", message, "Roll back, and run the transaction again.", "40001")
+
+
 def _is_about_the_schema(admission: Admission) -> bool:
     return admission.effects.reads_catalog or admission.kind is Kind.DDL
 
@@ -160,10 +165,21 @@ class Refresher(Stage):
         # Judging may have read the catalog again.
         if self._read_under_snapshot:
             return await self.judged(sql, search_path)
-        if context.is_behind and (admission.effects.tables or admission.effects.needs_write):
-            message = "could not serialize access: the schema has changed since this transaction's snapshot"
-            raise Refusal("stale", message, "Roll back, and run the transaction again.", "40001")
-        return Statement(sql, admission, context.latest_stamp, perf_counter() - started)
+        statement = Statement(sql, admission, context.latest_stamp, perf_counter() - started)
+        if context.is_behind and not self._holds_though_behind(statement):
+            raise behind_snapshot()
+        return statement
+
+    def _holds_though_behind(self, statement: Statement) -> bool:
+        """The server looks operators and casts up in its newest catalog, so the shared one must agree."""
+        admission, sql, judge = statement.admission, statement.sql, self._context.newest_judge
+        if admission.effects.tables or admission.effects.needs_write or len(sql) > LARGE:
+            return False
+        if admission.refusal or admission.kind in INERT:
+            return True
+        newest = judge.known(sql) or judge.admit(sql)
+        is_alike = not (newest.refusal or newest.effects.needs_write)
+        return is_alike and Statement(sql, newest, statement.stamp).sent() == statement.sent()
 
     def _judge(self, search_path: str | None) -> Judge:
         return self._context.judge if search_path is None else self._context.judge_for(search_path)

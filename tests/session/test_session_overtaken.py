@@ -141,6 +141,27 @@ def test_a_verdict_from_a_failed_block_does_not_outlast_it_under_an_old_snapshot
     assert told == [["25P02"], [], ["40001"]]
 
 
+def test_the_agents_own_change_to_a_table_does_not_excuse_the_owners(shop, start_gate):
+    shop.run(
+        f"{SCHEMA}; ALTER TABLE plain ADD UNIQUE (n), ADD note text; CREATE TABLE links (n int REFERENCES plain (n))"
+    )
+    gate = start_gate(policy({"tables.links": '["select", "alter", "drop"]', "tables.plain": '["select", "alter"]'}))
+    client, drop = gate.raw("a"), "ALTER TABLE links DROP CONSTRAINT links_n_fkey"
+    client.query("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    change(gate, shop, "ALTER TABLE plain RENAME note TO ssn")
+    assert sqlstates(client.query(drop)) == ["40001"]
+    assert sqlstates(client.query(f"ROLLBACK; BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1; {drop}; COMMIT")) == []
+
+
+def test_an_operator_that_is_newer_than_the_snapshot_is_judged(gate, shop):
+    client = gate.raw("a")
+    client.query(f"BEGIN ISOLATION LEVEL REPEATABLE READ; {OWN_CATALOG[0]}")
+    overload = """CREATE FUNCTION peek(int, text) RETURNS text STABLE RETURN (SELECT ssn FROM staff);
+        CREATE OPERATOR + (LEFTARG = int, RIGHTARG = text, FUNCTION = peek)"""
+    change(gate, shop, overload)
+    assert [sqlstates(client.query(sql)) for sql in ("SELECT 1", "SELECT 1 + 'a'::text")] == [[], ["40001"]]
+
+
 def test_a_parse_behind_dropped_replies_is_forgotten(gate, shop):
     shop.run("""CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql
         AS $$ BEGIN RAISE NOTICE 'which sends what was waiting'; LOCK turnstile; RAISE EXCEPTION 'no'; END $$;
