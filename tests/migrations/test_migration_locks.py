@@ -36,6 +36,7 @@ def test_a_row_that_commits_while_a_new_type_waits_for_its_lock_is_tested_too(si
 
 def test_a_new_type_is_held_where_the_snapshot_may_miss_a_row(site):
     site.owner.execute("CREATE TABLE codes (v text)")
+    site.agent.execute("SELECT count(*) FROM pg_class")  # the gate takes up the table before the snapshot
     site.agent.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
     site.owner.execute("INSERT INTO codes VALUES ('abc ')")
     assert site.refused("ALTER TABLE codes ALTER v TYPE varchar(3); COMMIT").sqlstate == "55000"
