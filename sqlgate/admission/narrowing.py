@@ -4,6 +4,7 @@ Its text cannot be judged again: that may be very long, and may name what only i
 policy's sections are compared, and what they come to on the statement's tables.
 """
 
+from collections.abc import Iterable
 from typing import Final
 
 from sqlgate.admission.permissions import Permissions
@@ -11,6 +12,7 @@ from sqlgate.admission.verdict import Effects
 from sqlgate.catalog.model import Catalog, Relation
 from sqlgate.errors import Refusal
 from sqlgate.policy.model import Agent
+from sqlgate.policy.names import NamePattern
 
 _LIMITS: Final = {"thresholds", "budgets", "timeouts", "max_cost", "rate", "max_connections", "breaker", "hours"}
 _FOR_THE_COMMIT: Final = {"side_effects", "checks", "undo", "review", "risk", "time_zone"}
@@ -28,7 +30,7 @@ def has_narrowed(effects: Effects, then: Permissions, now: Permissions, shared: 
     take nothing away. So a table must also have narrowed since the shared catalog of the time, if that had it."""
     if then is now or not (effects.tables or effects.calls_listed):
         return False
-    if effects.calls_listed and not set(then.agent.functions) <= set(now.agent.functions):
+    if effects.calls_listed and lacks_function(then.agent.functions, now.agent):
         return True
     if _hides_otherwise(then.agent, now.agent):
         return True
@@ -46,7 +48,11 @@ def takes_away(then: Agent, now: Agent) -> bool:
         return False
     rights = now.rights
     has_lost_one = any(not operations <= rights.get(name, frozenset()) for name, operations in then.rights.items())
-    return has_lost_one or not set(then.functions) <= set(now.functions) or _hides_otherwise(then, now)
+    return has_lost_one or lacks_function(then.functions, now) or _hides_otherwise(then, now)
+
+
+def lacks_function(listed: Iterable[NamePattern], now: Agent) -> bool:
+    return not set(listed) <= set(now.functions)
 
 
 def _hides_otherwise(then: Agent, now: Agent) -> bool:

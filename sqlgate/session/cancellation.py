@@ -1,9 +1,10 @@
-"""Cancels that come while the gate is at work. The server drops those, since it is only waiting for the gate."""
+"""Requests to stop that come while the gate is at work. The server, which is only waiting, drops a cancel then."""
 
 from typing import Final
 
 from sqlgate.errors import Refusal
 from sqlgate.session.commands import AwaitCancel, Sleep
+from sqlgate.session.exceptions import Fatal
 
 CANCELLED: Final = "cancelled"
 
@@ -15,6 +16,8 @@ def _cancelled(rule: str) -> Refusal:
 class Cancellation:
     def __init__(self) -> None:
         self._is_requested = self._agent_has_left = False
+        self.eviction: Fatal | None = None
+        """Why the session must end, once the agent has heard how a COMMIT that is under way went."""
 
     def request(self) -> None:
         self._is_requested = True
@@ -22,6 +25,9 @@ class Cancellation:
     def forget(self) -> None:
         """One that came before a request is not meant for it."""
         self._is_requested = False
+
+    def evict(self, why: Fatal) -> None:
+        self.eviction = why
 
     def agent_left(self) -> None:
         self._agent_has_left = True

@@ -12,9 +12,7 @@ from sqlgate.admission.judge import LARGE, Judge
 from sqlgate.admission.narrowing import has_narrowed, takes_away
 from sqlgate.admission.permissions import Permissions, may_write
 from sqlgate.admission.permit import Stamp
-from sqlgate.admission.utility import may_listen
 from sqlgate.admission.verdict import Admission, Effects
-from sqlgate.catalog.bookmark import Bookmark
 from sqlgate.catalog.model import Catalog
 from sqlgate.integrity.budgets import share_of
 from sqlgate.policy.claims import Claims
@@ -23,6 +21,8 @@ from sqlgate.policy.scope import Principal
 from sqlgate.scanning.scanner import Scanner, scanner_for
 from sqlgate.session.exceptions import Fatal
 from sqlgate.session.host import Host
+from sqlgate.session.lost_rights import LostRights
+from sqlgate.session.own_catalog import OwnCatalog
 from sqlgate.wire.encodings import codec_of
 
 PINNED: Final = {settings.READ_ONLY_DEFAULT: "on", "standard_conforming_strings": "on"}
@@ -70,8 +70,8 @@ class Context:
         self._is_standby = parameters.get(b"in_hot_standby") == b"on"
         self.server_version = int(parameters.get(b"server_version", b"15")[:2])
         self.policy, self.agent = host.policy, host.agent(principal)
-        self._functions_ever = set(self.agent.functions)
-        self._is_in_transaction, self._has_lost_rights = is_in_transaction, False
+        self._is_in_transaction = is_in_transaction
+        self.own, self.lost = OwnCatalog(host), LostRights(self.agent)
         self.claims, self.identity = claims, claims.identity(self.agent.claims) or None
         self.accounts = host.accounts(principal.agent, share_of(self.agent, claims))
         self.judge = host.judge(principal, "")
@@ -89,17 +89,9 @@ class Context:
         self.settings_are_stale = True
         self.changed_by: Admission | None = None
         """The statement that made them stale, unless that has been undone."""
-        self.is_behind = False
-        """Until the transaction ends, its catalog lacks what others have changed."""
         self._settings_are_provisional = False
         self._is_writable: bool | None = None
-        # Uncommitted schema changes and temporary tables are visible to this session alone.
-        self._own: Permissions | None = None
-        self._own_read_beside: Catalog | None = None
-        self._own_read_in_doubt = 0.0
-        self._own_bookmark: tuple[Catalog, Bookmark] | None = None
-        """With the shared catalog that the session's own was made from."""
-        self._has_temporary = self._has_uncommitted = self._own_is_provisional = False
+        self._own_permissions: Permissions | None = None
 
     @property
     def catalog(self) -> Catalog:
@@ -124,13 +116,11 @@ class Context:
     @property
     def has_lost_rights(self) -> bool:
         """Since its transaction began. That may have left cursors, deferred triggers and changed rows behind."""
-        return self._has_lost_rights or takes_away(self.agent, self.newest_judge.agent)
+        return self.lost.in_transaction or takes_away(self.agent, self.newest_judge.agent)
 
     @property
     def may_be_notified(self) -> bool:
-        """A LISTEN outlasts the policy that allowed it, or that listed the function which ran it."""
-        now = self.newest_judge.permissions
-        return self._functions_ever <= set(now.agent.functions) or may_listen(now)
+        return self.lost.may_be_notified(self.newest_judge.permissions)
 
     @property
     def has_plain_names(self) -> bool:
@@ -143,18 +133,13 @@ class Context:
         return self.codec != "utf-8" and self._server_encoding == "SQL_ASCII"
 
     @property
-    def own_catalog(self) -> Catalog | None:
-        return self._own.catalog if self._own else None
+    def must_close_cursors(self) -> bool:
+        """Looking for them inside a transaction would take its snapshot."""
+        return self.lost.may_hold_cursors and not self._is_in_transaction()
 
     @property
-    def own_catalog_is_stale(self) -> bool:
-        if self._own is None and not self._host.catalog_doubt:
-            return False
-        return self._own_read_beside is not self._host.catalog or self._own_read_in_doubt != self._host.catalog_doubt
-
-    @property
-    def needs_own_catalog(self) -> bool:
-        return self._has_temporary or self._has_uncommitted or bool(self._host.catalog_doubt)
+    def _is_stale(self) -> bool:
+        return self.settings_are_stale or self.own.is_stale or self.own.awaits_comparison or self.must_close_cursors
 
     def settings_may_have_changed(self, by: Admission | None = None) -> None:
         self.changed_by = by
@@ -162,18 +147,18 @@ class Context:
         self._outdate()
 
     def own_catalog_may_have_changed(self) -> None:
-        self._own_read_beside, self._has_uncommitted = None, True
+        self.own.may_have_changed()
         self._outdate()
 
     def transaction_ended(self, *, whole: bool, undone: bool) -> None:
         """Or it went back to a savepoint. Either may have restored anything that it had changed."""
-        self.changed_by, self.is_behind = None if undone else self.changed_by, self.is_behind and not whole
-        self._own_bookmark, self._has_lost_rights = None, self._has_lost_rights and not whole
+        self.changed_by = None if undone else self.changed_by
+        self.own.transaction_ended(whole=whole)
+        if whole:
+            self.lost.transaction_ended()
         if self._settings_are_provisional:
             self.settings_are_stale, self._settings_are_provisional = True, not whole
-        if self._has_uncommitted:
-            self._own_read_beside, self._has_uncommitted = None, not whole
-        if self.settings_are_stale or self.own_catalog_is_stale:
+        if self._is_stale:
             self._outdate()
 
     def decode(self, value: bytes | None) -> str:
@@ -216,40 +201,18 @@ class Context:
         self.settings, self.settings_are_stale, self.changed_by = read, False, None
         self._settings_are_provisional |= provisional
 
-    def own_bookmark(self, shared: Catalog) -> Bookmark | None:
-        """Set if the next reading can go on from the session's own catalog, and need not start from this one."""
-        return self._own_bookmark[1] if self._own and self._own_bookmark and self._own_bookmark[0] is shared else None
-
-    def adopt_own_catalog(
-        self, catalog: Catalog, beside: Catalog, bookmark: Bookmark | None, *, provisional: bool
-    ) -> None:
-        """`provisional`: it holds only for this transaction."""
-        # A temporary object leaves no trace when it goes.
-        is_resumable = not (provisional or catalog.defined.temp_schema)
-        self._own_bookmark = (beside, bookmark) if bookmark and is_resumable else None
-        if catalog is not self.own_catalog:
-            self._own = Permissions(self.agent, catalog)
-        self._own_read_beside, self._own_read_in_doubt = beside, self._host.catalog_doubt
-        self._own_is_provisional = provisional
-        if provisional:  # whatever was judged earlier must pass the comparison with the shared catalog too
+    def own_catalog_compared(self, *, is_behind: bool) -> None:
+        self.own.compared(is_behind=is_behind)
+        if is_behind:  # whatever was judged earlier must be judged again
             self.latest_stamp = replace(self.latest_stamp)
-        self._has_uncommitted |= provisional
-        self._has_temporary = catalog.has_temporary or (self._has_temporary and self._has_uncommitted)
-
-    def fall_behind(self) -> None:
-        self.is_behind, self.largest_routine = True, 0
-
-    def drop_own_catalog(self) -> None:
-        self._own = None
 
     def follow_policy(self) -> None:
         if self._host.policy is not self.policy:
             agent = self._host.agent(self.principal)
             self.settings_are_stale |= (agent.timeouts, agent.masks) != (self.agent.timeouts, self.agent.masks)
             self.settings_are_stale |= watches_meaning(agent) != watches_meaning(self.agent)
-            self._has_lost_rights |= self._is_in_transaction() and takes_away(self.agent, agent)
+            self.lost.follow(self.agent, agent, in_transaction=self._is_in_transaction())
             self.policy, self.agent = self._host.policy, agent
-            self._functions_ever.update(agent.functions)
             self._outdate()
 
     def renew(self, *, in_failed_block: bool = False) -> None:
@@ -264,11 +227,10 @@ class Context:
             may_write(agent) and not self._is_standby,
         )
         self.scanner = result_scanner(agent)
-        # A catalog as old as the snapshot must be compared with the shared one first, which no decoder does.
-        needs_a_look = agent.max_cost or self.is_behind or (self._own and self._own_is_provisional)
+        needs_a_look = agent.max_cost or self.own.is_behind
         self.largest_routine = 0 if needs_a_look else min(LARGE, self.policy.policy.max_statement_size)
         latest, interpreting = self.latest_stamp, self.settings.interpreting
-        shared = self.newest_judge.permissions if self._own else None
+        shared = self.newest_judge.permissions if self.own.catalog else None
         if (latest.judge, latest.codec, latest.settings, latest.shared) != (
             self.judge,
             self.codec,
@@ -276,7 +238,7 @@ class Context:
             shared,
         ):
             self.latest_stamp = Stamp(self.judge, self.codec, interpreting, self.claims, shared)
-        is_stale = self.settings_are_stale or self.own_catalog_is_stale
+        is_stale = self._is_stale
         self.stamp = None if is_stale and not in_failed_block else self.latest_stamp
         self.epoch = -1 if is_stale else self._host.epoch
 
@@ -285,13 +247,15 @@ class Context:
         self.stamp = self.latest_stamp = replace(self.latest_stamp)
 
     def judge_for(self, search_path: str) -> Judge:
-        if self._own is None:
+        catalog, own = self.own.catalog, self._own_permissions
+        if catalog is None:
+            self._own_permissions = None
             return self._host.judge(self.principal, search_path)
-        if self._own.agent is not self.agent:
-            self._own = Permissions(self.agent, self._own.catalog)
-        if self.judge.permissions is self._own and self.judge.search_path == search_path:
+        if own is None or own.agent is not self.agent or own.catalog is not catalog:
+            own = self._own_permissions = Permissions(self.agent, catalog)
+        if self.judge.permissions is own and self.judge.search_path == search_path:
             return self.judge
-        return Judge(self._own, search_path)
+        return Judge(own, search_path)
 
     def _outdate(self) -> None:
         self.stamp, self.epoch = None, -1

@@ -22,7 +22,7 @@ from sqlgate.session.committing import Committer
 from sqlgate.session.deciding import Decider
 from sqlgate.session.decoders import Decoders
 from sqlgate.session.endings import Endings
-from sqlgate.session.exceptions import Failed, Fatal, Outdated, in_failed_block
+from sqlgate.session.exceptions import Failed, Outdated, in_failed_block
 from sqlgate.session.execution import Execution
 from sqlgate.session.extended import Extended
 from sqlgate.session.migrating import Migrator
@@ -69,7 +69,6 @@ class Conversation(Stage):
         extended = Extended(parts, refresher, endings, rejudger, preflight, runner, self.decoders, self._migrator)
         self._refresher, self._endings, self._preflight, self._runner = refresher, endings, preflight, runner
         self.abandon = endings.abandon
-        self._eviction: Fatal | None = None
         self.is_at_rest = False
         """ReadyForQuery has been sent, and no message has been taken since."""
         self._handlers = {
@@ -84,9 +83,6 @@ class Conversation(Stage):
             OVERSIZED: self._oversized,
         }
 
-    def end_after_commit(self, why: Fatal) -> None:
-        self._eviction = why
-
     async def run(self) -> None:
         """Returns when the agent says goodbye."""
         inbox, downstream = self._inbox, self._downstream
@@ -96,8 +92,8 @@ class Conversation(Stage):
             if self.is_at_rest or not inbox:
                 while not inbox:
                     self._batch.end_commit()
-                    if self._eviction:
-                        raise self._eviction
+                    if self._cancellation.eviction:
+                        raise self._cancellation.eviction
                     await MORE_INPUT
                 self._cancellation.forget()
             whole, self.is_at_rest = inbox.popleft(), False
@@ -131,7 +127,7 @@ class Conversation(Stage):
         self._batch.begin_message(whole)
         try:
             # These have no meaning to go stale, and an error in looking would pass for the last statement's.
-            if not self._eviction and (whole[0] == FLUSH or (whole[0] == CLOSE and whole[5:].isascii())):
+            if not self._cancellation.eviction and (whole[0] == FLUSH or (whole[0] == CLOSE and whole[5:].isascii())):
                 await self._handlers[whole[0]](whole)
             else:
                 await self._under_current_stamp(partial(self._handlers[whole[0]], whole))
@@ -143,8 +139,8 @@ class Conversation(Stage):
     async def _under_current_stamp(self, step: Callable[[], Awaitable[None]]) -> None:
         """Waiting for the server or for a person can outdate a verdict before it is used."""
         for _ in range(_MAX_TRIES):
-            if self._eviction:
-                raise self._eviction
+            if self._cancellation.eviction:
+                raise self._cancellation.eviction
             if not self._context.is_current:
                 await self._endings.catch_up()
                 await self._refresher.refresh()
@@ -168,7 +164,7 @@ class Conversation(Stage):
             downstream.recover()
         downstream.release()
         self._preflight.end_request()
-        if self._context.settings_are_stale and not (self._transaction.has_failed or self._eviction):
+        if self._context.settings_are_stale and not (self._transaction.has_failed or self._cancellation.eviction):
             # Now, so that the agent hears of a change, and a loosened timeout is clamped before it idles.
             try:
                 await self._endings.follow_up(self._refresher.refresh)
@@ -177,8 +173,8 @@ class Conversation(Stage):
                 downstream.recover()
         downstream.ready(upstream.status)
         batch.clear()
-        if self._eviction:
-            raise self._eviction
+        if self._cancellation.eviction:
+            raise self._cancellation.eviction
         self.is_at_rest = True
 
     async def _repeat_when_approved(self, held: Held, requests: list[bytes]) -> None:

@@ -74,7 +74,7 @@ class Journal:
         event = partial(records.Event, agent=self.agent, connection=self.connection)
         if self._meaning:
             yield event(event="settings"), Details(content=self._meaning)
-        if own := self._context.own_catalog:
+        if own := self._context.own.catalog:
             content, version = own_content(self._host.catalog, own)
             yield event(event="own_schema", v=version), Details(content=content)
 

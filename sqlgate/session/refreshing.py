@@ -49,8 +49,6 @@ class Refresher(Stage):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self._settings = SettingsReader(parts)
-        self._read_under_snapshot = False
-        """The session's own catalog is as old as its transaction, and has not been compared with the shared one."""
         self.own_objects: frozenset[int] = frozenset()
         """Those whose rows the transaction had written when it last read the catalog."""
         self.is_torn = False
@@ -64,7 +62,7 @@ class Refresher(Stage):
 
     async def refresh(self, *, for_query: bool = False) -> None:
         """Returns with a current stamp. Unless `for_query`, it may serve only statements that take no snapshot."""
-        context = self._context
+        context, own = self._context, self._context.own
         context.renew(in_failed_block=self._transaction.has_failed)
         while context.stamp is None:
             if context.settings_are_stale:
@@ -72,18 +70,23 @@ class Refresher(Stage):
                 await self._settings.read()
                 if earlier_path not in ("", context.settings.search_path):  # it may name a schema that was just made
                     await RefreshCatalog()
-            if self._host.catalog_doubt and context.own_catalog_is_stale:
+            if context.must_close_cursors:
+                await self._upstream.close_unknown_cursors()
+                context.lost.cursors_closed()
+            if self._host.catalog_doubt and own.is_stale:
                 await RefreshCatalog()  # if the gate's connection is back, one reading serves all sessions
-            if context.own_catalog_is_stale and context.needs_own_catalog:
+            if own.is_stale and own.is_needed:
                 if self._may_lack_snapshot and not for_query:
                     context.renew()
                     context.renew_for_inert()
                     return
                 await self._read_own_catalog()
-            elif context.own_catalog_is_stale:
-                context.drop_own_catalog()
+            elif own.is_stale:
+                own.drop()
                 self._journal.event("own_schema")
                 await RefreshCatalog()
+            if own.awaits_comparison:
+                await self._compare_own_catalog()
             context.renew()
 
     async def adopt_own_catalog(self) -> None:
@@ -96,11 +99,11 @@ class Refresher(Stage):
         context, upstream, transaction = self._context, self._upstream, self._transaction
         if transaction.is_implicit:
             upstream.wrap()  # there is no other way to take back the settings below
-        block, known = transaction.block, context.own_catalog
+        block, known = transaction.block, context.own.catalog
         if block and known:
             block.tally.keep_for_comparison(known)
         shared = self._host.catalog
-        bookmark = context.own_bookmark(shared) if block else None
+        bookmark = context.own.bookmark(shared) if block else None
         refresh = Refresh(known, bookmark) if known and bookmark else Refresh(shared)
         while True:
             # The settings last until the savepoint is rolled back or, outside a block, until the Sync.
@@ -124,16 +127,16 @@ class Refresher(Stage):
             self._journal.event("own_schema", content, version=version)
         else:
             catalog = known  # so that what was judged under it keeps its stamp
-        self._read_under_snapshot = bool(block) and not (configured[0][0] or b"").startswith(b"read ")
-        bookmark = refresh.bookmark if block else None
-        context.adopt_own_catalog(catalog, shared, bookmark, provisional=self._read_under_snapshot)
+        under_snapshot = bool(block) and not (configured[0][0] or b"").startswith(b"read ")
+        context.own.adopt(catalog, shared, refresh.bookmark if block else None, under_snapshot=under_snapshot)
 
     async def _compare_own_catalog(self) -> None:
-        """Above READ COMMITTED it shows the schema of the snapshot, while the server plans with the newest."""
-        await self._check_catalog()
-        own, block, self._read_under_snapshot = self._context.own_catalog, self._transaction.block, False
-        if own and block and {d.subject for d in differences(self._host.catalog, own)} - block.tally.changed_objects:
-            self._context.fall_behind()
+        """Whatever the transaction has not changed itself must be as in the shared catalog."""
+        shared, own, block = await RefreshCatalog(), self._context.own.catalog, self._transaction.block
+        is_alike = (
+            shared and own and block and {d.subject for d in differences(shared, own)} <= block.tally.changed_objects
+        )
+        self._context.own_catalog_compared(is_behind=not is_alike)
 
     async def judged(self, sql: bytes, search_path: str | None = None) -> Statement:
         """Judges UTF-8 text. A refusal stands only against a catalog that is known to be current."""
@@ -146,10 +149,8 @@ class Refresher(Stage):
             may_be_gone = any(name.startswith(f"{TEMP}.") for name in inert.effects.tables)
             if (inert.kind in INERT or inert.kind is Kind.SCRIPT) and not may_be_gone:
                 return Statement(sql, inert, context.latest_stamp, perf_counter() - started)
-        if context.own_catalog_is_stale:
+        if context.own.is_stale:
             await self.refresh(for_query=True)
-        if self._read_under_snapshot:
-            await self._compare_own_catalog()
         admission = self._judge(search_path).known(sql)
         if admission is None or _is_about_the_schema(admission):
             if was_checked := self._host.catalog_check_is_due():
@@ -162,11 +163,8 @@ class Refresher(Stage):
                     admission = await self._admit(sql, search_path)
         if (block := self._transaction.block) and block.migration and block.migration.is_stopped:
             admission = admission if self._transaction.has_failed else while_stopped(admission, sql)
-        # Judging may have read the catalog again.
-        if self._read_under_snapshot:
-            return await self.judged(sql, search_path)
         statement = Statement(sql, admission, context.latest_stamp, perf_counter() - started)
-        if context.is_behind and not self._holds_though_behind(statement):
+        if context.own.is_behind and not self._holds_though_behind(statement):
             raise behind_snapshot()
         return statement
 
@@ -191,11 +189,7 @@ class Refresher(Stage):
         return judge.known(sql) or judge.admit(sql)
 
     async def _check_catalog(self) -> None:
-        if await RefreshCatalog() is None and not self._context.is_behind:
-            # The gate's own connection is down, so the session looks for itself, unless its snapshot is too old.
-            if self._read_under_snapshot:
-                self._context.fall_behind()
-            elif not self._transaction.has_failed:
-                await self.adopt_own_catalog()
+        if await RefreshCatalog() is None and not (self._context.own.is_behind or self._transaction.has_failed):
+            await self.adopt_own_catalog()  # the gate's own connection is down, so the session looks for itself
         if not self._context.is_current:
             await self.refresh(for_query=True)

@@ -55,7 +55,7 @@ class Rejudger(Stage):
         """Its text cannot be changed now, so it is judged under the path that its names were pinned by."""
         old, context = portal.statement, self._context
         is_unknown = not old.sql and old.admission.kind is Kind.QUERY
-        if is_unknown and context.has_lost_rights:
+        if is_unknown and (context.has_lost_rights or context.lost.may_hold_cursors):
             raise Refusal("stale", "the policy has changed since this cursor was opened", "Open it again.", "0A000")
         if old.stamp is context.stamp:
             return

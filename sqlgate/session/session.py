@@ -137,8 +137,7 @@ class Session(Stage):
 
     def evicted(self, why: Fatal) -> bool:
         """Whether it can be closed now. If not, it ends itself once the agent has heard how its COMMIT went."""
-        self._conversation.end_after_commit(why)
-        self._watchdog.end_soon(why)
+        self._cancellation.evict(why)
         return not self._batch.is_committing
 
     def must_cancel(self, seconds: float, *, agent_is_stuck: bool) -> bool:

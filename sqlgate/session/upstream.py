@@ -47,6 +47,7 @@ _DEFAULT_MODE: Final = {
     True: InternalStatement(f"SET {settings.READ_ONLY_DEFAULT} = off"),
     False: InternalStatement(f"SET {settings.READ_ONLY_DEFAULT} = on"),
 }
+_CURSORS: Final = InternalStatement("SELECT name FROM pg_catalog.pg_cursor() WHERE is_holdable")
 _BARE_BEGIN: Final = {True: messages.query(b"BEGIN READ WRITE"), False: messages.query(b"BEGIN")}
 _SEND, _READ = Event.SEND, Routine.READ
 
@@ -420,6 +421,16 @@ class Upstream:
             for name in strays:
                 self._pipeline.send(messages.close(PORTAL, name), Expected(CLOSED))
             await self.wait()
+
+    async def close_unknown_cursors(self) -> None:
+        """Between transactions, those are the ones that functions have declared WITH HOLD."""
+        held = self._pipeline.run(_CURSORS)
+        await self.succeed()
+        for (name,) in held:
+            known = self.find_portal(self._context.decode(name).encode())
+            if name and not (known and known.is_cursor):
+                self._pipeline.send(messages.close(PORTAL, name), Expected(CLOSED))
+        await self.succeed()
 
     def copy_data(self, whole: bytes) -> None:
         if not self._replies.is_copying or whole[0] not in b"dcf":

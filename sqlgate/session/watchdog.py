@@ -18,18 +18,14 @@ class Watchdog(Stage):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self._quiet = self._writing = self._running = self._evicted_for = 0.0
-        self._eviction: Fatal | None = None
         self._has_cancelled_commit = False
         self._block = 0
         self._first: Execution | None = None
 
-    def end_soon(self, why: Fatal) -> None:
-        self._eviction = why
-
     def must_cancel(self, seconds: float, *, was_active: bool, agent_is_stuck: bool, gate_is_busy: bool) -> bool:
         """For a tick that many seconds after the last. Raises Fatal if the session must end."""
-        if self._eviction:
-            return self._must_cancel_commit(self._eviction, seconds)
+        if eviction := self._cancellation.eviction:
+            return self._must_cancel_commit(eviction, seconds)
         upstream, timeouts = self._upstream, self._context.settings.timeouts
         self._quiet = 0.0 if was_active else self._quiet + seconds
         if not upstream.owed and self._transaction.state is IDLE:

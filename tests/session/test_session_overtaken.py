@@ -272,6 +272,28 @@ def test_a_functions_cursor_goes_with_a_function_and_later_ones_work(shop, start
     assert "CANARY" in str(client.query("ROLLBACK; BEGIN; SELECT listing(); FETCH c"))
 
 
+@pytest.mark.parametrize(
+    ("before", "after"), [("", ""), ("BEGIN", "COMMIT"), ("BEGIN", "COMMIT AND CHAIN"), ("", "BEGIN; SELECT greet()")]
+)
+def test_a_functions_held_cursor_goes_with_a_right_and_the_agents_own_stays(shop, start_gate, before, after):
+    shop.run(f"""{SCHEMA}; CREATE FUNCTION listing() RETURNS void LANGUAGE plpgsql
+        AS $$ BEGIN EXECUTE 'DECLARE "théirs" CURSOR WITH HOLD
+        FOR SELECT ssn || 1 FROM staff, generate_series(1, 9)'; END $$""")
+    gate = start_gate(policy({"functions": '["listing", "greet"]'}))
+    client = gate.raw("a")
+    client.query('DECLARE "miné" CURSOR WITH HOLD FOR SELECT 42')
+    client.query(before)
+    assert "CANARY1" in str(client.query('SELECT listing(); FETCH "théirs"'))
+    change(gate, shop, {"functions": '["greet"]'})
+    assert not sqlstates(client.query(after))
+    assert sqlstates(client.query('FETCH "théirs"')) == ["0A000" if "CHAIN" in after else "34000"]
+    client.query("ROLLBACK")
+    assert [reply.values for reply in client.query('FETCH "miné"') if reply.kind == "D"] == [[b"42"]]
+    change(gate, shop, {"functions": '["listing", "greet"]'})
+    assert not sqlstates(client.query("SELECT listing()"))
+    assert "CANARY1" in str(client.query('FETCH "théirs"'))
+
+
 def test_a_held_cursor_that_lost_its_right_quotes_nothing_as_it_commits(shop, start_gate):
     shop.run(SCHEMA)
     gate = start_gate('agents.a.tables.staff = ["select"]')
