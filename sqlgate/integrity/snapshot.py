@@ -34,7 +34,7 @@ class Reading(Struct, gc=False):
 
 _COUNTERS: Final = [f"pg_catalog.pg_stat_get_xact_tuples_{did}(relation)" for did in ("inserted", "updated", "deleted")]
 _SELECT: Final = f"SELECT pg_catalog.concat_ws(' ', relation, {', '.join(_COUNTERS)})"
-_MOVED: Final = " OR ".join(f"{counter} OPERATOR(pg_catalog.<>) 0" for counter in _COUNTERS)
+_MOVED: Final = f"({' OPERATOR(pg_catalog.|) '.join(_COUNTERS)}) OPERATOR(pg_catalog.<>) 0"
 _NUMBERS_ONLY: Final = bytes.maketrans(b'{",}', b"    ")
 _HEAP: Final = 2  # the OID of the access method
 _STATISTICS: Final = ("pg_statistic", "pg_statistic_ext_data")
@@ -68,9 +68,10 @@ BASELINE: Final = _reading(
 )
 _LOCKED: Final = f"""{_SELECT} FROM {_OWN_LOCKS}
         AND mode OPERATOR(pg_catalog.<>) ALL ('{{AccessShareLock,RowShareLock,SIReadLock}}')"""
-_SCANNED: Final = f"""{_SELECT} FROM (SELECT oid AS relation, relkind FROM pg_catalog.pg_class) AS everything
-    WHERE relation OPERATOR(pg_catalog.>=) '{FIRST_USER_OID}' AND relkind OPERATOR(pg_catalog.=) ANY ('{{r,m,f}}')
-        AND ({_MOVED} OR relkind OPERATOR(pg_catalog.=) 'f')"""
+# Indexes, sequences and TOAST tables have no row type. That column comes early in the row, so it is quick to read.
+_SCANNED: Final = f"""{_SELECT} FROM (SELECT oid AS relation, reltype FROM pg_catalog.pg_class) AS everything
+    WHERE reltype OPERATOR(pg_catalog.>=) '{FIRST_USER_OID}' AND {_MOVED}
+    UNION ALL {_SELECT} FROM (SELECT ftrelid AS relation FROM pg_catalog.pg_foreign_table) AS foreign_tables"""
 
 
 def post_query(catalog: Catalog, *, by_scan: bool = False) -> str:
