@@ -1,5 +1,6 @@
 """A judged statement, the stamp of what its verdict depends on, and the permit to run it."""
 
+import dataclasses
 from collections.abc import Mapping
 from hashlib import sha256
 
@@ -101,6 +102,13 @@ class Statement(Struct, frozen=True, eq=False, gc=False):
 
     def stored(self) -> "Statement":
         return Statement(self.sql, self.admission.stored_query(), self.stamp, is_stored=True)
+
+    def as_maintenance(self) -> "Statement":
+        """With the real text for the server, where it otherwise gets a stand-in."""
+        migration = self.admission.effects.migration
+        return replace(
+            self, admission=dataclasses.replace(self.admission, rewrite=migration and migration.outside_transaction)
+        )
 
     def with_verdict_of(self, fresh: "Statement") -> "Statement":
         """`fresh` is the same text, judged again."""

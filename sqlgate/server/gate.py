@@ -1,7 +1,6 @@
 """What all sessions share: the current policy and catalog, the ledger, the store and the budgets."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections import defaultdict
@@ -28,6 +27,7 @@ from sqlgate.replay.recorded_catalog import SharedContents, is_large
 from sqlgate.replay.shadow import Shadow
 from sqlgate.server.access import Access
 from sqlgate.server.admission_pool import AdmissionPool
+from sqlgate.server.drift import ExpectedChanges, digests
 from sqlgate.server.floods import Refusals
 from sqlgate.server.measurement_strategy import MeasurementStrategy
 from sqlgate.server.misfits import MisfitReports
@@ -47,7 +47,6 @@ log: Final = logging.getLogger(__name__)
 _POLL_SECONDS: Final = 0.005
 _CATALOG_SHARE: Final = 20  # checking the catalog unasked takes at most one part in this many of the time
 _BLIND_SECONDS: Final = 1.0  # for which a catalog is trusted while the gate cannot check it
-_EXPECTED_SECONDS: Final = 10.0
 _ANOMALY_SECONDS: Final = 60.0
 _MAX_JUDGES: Final = 64
 
@@ -79,7 +78,7 @@ class Gate:
         self._accounts: dict[tuple[str, str], Accounts] = {}
         """By agent and share."""
         self._budget_resets, self._may_have_resets = store.budget_resets(), False
-        self._expected_catalogs: set[str] = set()
+        self.expected_changes = ExpectedChanges(store.expiring_keys)
         self._adopting_catalog = Mutex()
         self._sessions: dict[str, Callable[[], None]] = {}
         self._on_reload: list[Callable[[], None]] = []
@@ -159,6 +158,7 @@ class Gate:
         self._record_catalog_change()  # if the ledger could not take it at the time
         self._follow_budget_resets()
         self.access.keep_seats()
+        self.expected_changes.renew()
         self._settle_accounts()
         for agent, history in list(self._histories.items()):
             if history.tick():
@@ -342,9 +342,8 @@ class Gate:
         if catalog is self.catalog:
             return
         # The store is asked first, so that no statement is recorded between the change and its record.
-        if _digests(catalog) != _digests(self.catalog):
-            with contextlib.suppress(StoreError):  # the change then counts as drift
-                self._expected_catalogs = self.store.expiring_keys.notes("schema", time.time())
+        if digests(catalog) != digests(self.catalog):
+            self.expected_changes.load()
         self.catalog = catalog
         self._outdate()
         self.measurement_strategy.follow(catalog)
@@ -352,10 +351,6 @@ class Gate:
         self._follow_policy_file()  # it may have been waiting for this catalog
         for event in self._misfits.new(self.policy.policy, catalog):
             self.ledger.append(event)
-
-    def expect_catalog(self, catalog: Catalog) -> None:
-        """An agent's schema change is about to commit, so no worker should take this catalog for drift."""
-        self.store.expiring_keys.post("schema", _digests(catalog), time.time(), _EXPECTED_SECONDS)
 
     def _catalog_facts(self) -> dict[str, Any]:
         catalog, database = self.catalog, self.reader.connection.identity
@@ -370,20 +365,16 @@ class Gate:
         earlier, catalog = self._recorded, self.catalog
         if earlier is catalog:
             return
-        before, after = _digests(earlier), _digests(catalog)
         if earlier.built_in is not catalog.built_in:
             content, version = self._contents.whole(catalog)
-        elif before != after or is_large(catalog):  # later differences build on this one
+        elif digests(earlier) != digests(catalog) or is_large(catalog):  # later differences build on this one
             content, version = self._contents.after(earlier, self._recorded_in, catalog)
         else:
             return
+        changes = differences(earlier, catalog)
         facts = self._catalog_facts() | {
-            "drift": after not in (before, *self._expected_catalogs),
-            "changes": [difference.text for difference in differences(earlier, catalog)[:200]],
+            "drift": self.expected_changes.is_drift(earlier, catalog, changes),
+            "changes": [difference.text for difference in changes[:200]],
         }
         self._recorded_in = self.ledger.append(Event(event="schema", facts=facts, v=version), Details(content=content))
         self._recorded = catalog
-
-
-def _digests(catalog: Catalog) -> str:
-    return catalog.schema_digest + catalog.permission_digest

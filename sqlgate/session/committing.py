@@ -132,7 +132,7 @@ class Committer(Stage):
         if execution:
             block.enrol_ending(execution)
         if tally.delta.schema_changes:
-            self._host.expect_catalog(context.catalog)
+            self._host.expected_changes.expect(context.catalog)
         durable: Durable | None = await SyncLedger() if block.needs_durable_verdict else None
         try:
             await self._upstream.commit(durable, execution, chain=chain)

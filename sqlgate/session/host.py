@@ -1,5 +1,7 @@
 """What sessions share, and are given by the server. Nothing here waits: what does is a command."""
 
+from collections.abc import Collection
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from sqlgate.admission.judge import Judge
@@ -22,6 +24,13 @@ class LedgerBuffer(Protocol):
     def keep_rows(self, content: bytes, now: float, keep: float, gaps: dict[str, str]) -> Kept: ...
 
 
+class ExpectedChanges(Protocol):
+    """An agent's schema changes are no drift."""
+
+    def expect(self, catalog: Catalog) -> None: ...
+    def maintaining(self, tables: Collection[int]) -> AbstractContextManager[None]: ...
+
+
 class Host(Protocol):
     policy: LoadedPolicy
     catalog: Catalog
@@ -33,6 +42,8 @@ class Host(Protocol):
 
     @property
     def ledger(self) -> LedgerBuffer: ...
+    @property
+    def expected_changes(self) -> ExpectedChanges: ...
     @property
     def server_started(self) -> str: ...
 
@@ -47,9 +58,6 @@ class Host(Protocol):
 
     def measures_by_scan(self) -> bool:
         """Whether reading every table's counters is now cheaper than reading the locks."""
-
-    def expect_catalog(self, catalog: Catalog) -> None:
-        """An agent's schema change is about to commit, and is no drift."""
 
     def settle_later(self, verdict: Verdict) -> None:
         """A COMMIT may have been sent, and its answer will not come."""

@@ -4,10 +4,10 @@ A statement that waits for a lock blocks all who come after it. So the gate asks
 `migrations.lock_wait`, lets the queue drain, and asks again.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Final
 
-from sqlgate.admission.migrations.model import LOCK_MODES
+from sqlgate.admission.migrations.model import LOCK_MODES, Migration
 from sqlgate.admission.pins import full_name
 from sqlgate.admission.verdict import RESERVED_PREFIX
 from sqlgate.errors import Refusal
@@ -21,6 +21,8 @@ _GO_BACK: Final = InternalStatement(f"ROLLBACK TO {_SAVEPOINT}")
 _RELEASE: Final = InternalStatement(f"RELEASE {_SAVEPOINT}")
 _HOLDERS: Final = """SELECT virtualtransaction FROM pg_locks WHERE relation = ANY ($1::text::oid[])
     AND pid <> pg_backend_pid() AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
+_OWN_LOCKS: Final = """SELECT relation::text FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation'
+    AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock')"""
 _NOT_AVAILABLE: Final = "55P03"
 _LEAST_WAIT: Final = 0.01
 _LONGEST_PAUSE: Final = 1.0
@@ -36,14 +38,23 @@ class Locker(Stage):
         own = self._context.settings.timeouts["lock"] or seconds
         self._upstream.run_internal(_timeout(min(seconds, own)))
 
-    async def acquire(
-        self, locks: Iterable[tuple[int, str]], wait: float, *, may_retry: bool, keep: bool = True
-    ) -> None:
+    async def locks_out(self) -> bool:
+        """Whether the transaction holds a lock that stops the application. The text of code does not tell."""
+        rows = await self._capturer.query(_OWN_LOCKS, ())
+        return rows is None or any(int(oid or 0) in self._host.catalog.relations for (oid,) in rows)
+
+    async def acquire(self, changes: Sequence[Migration], wait: float, *, may_retry: bool, keep: bool = True) -> None:
         """Without `keep`, it only waits for a moment at which they can all be had."""
         catalog = self._context.catalog
+        locks = [lock for change in changes for lock in change.locks]
+        whole = {oid for change in changes for oid, _ in change.locks if oid not in change.only}
         strongest = dict(sorted(locks, key=lambda lock: LOCK_MODES.index(lock[1])))
         tables = [(table, mode) for oid, mode in sorted(strongest.items()) if (table := catalog.relations.get(oid))]
-        statements = [f"LOCK TABLE {full_name(t, catalog)} IN {mode} MODE" for t, mode in tables if t.kind in "rp"]
+        statements = [
+            f"LOCK TABLE {'ONLY ' * (t.oid not in whole)}{full_name(t, catalog)} IN {mode} MODE"
+            for t, mode in tables
+            if t.kind in "rp"
+        ]
         views = [table.oid for table, _ in tables if table.kind in "vm" and may_retry]
         patience, pause = self._context.settings.timeouts["lock"], wait
         deadline = self._clock() + patience

@@ -3,23 +3,23 @@
 The statement is on disk in the ledger before it starts, and the catalog's diff follows it there.
 """
 
+from msgspec.structs import replace
+
 from sqlgate.admission.permit import Permit
 from sqlgate.errors import Refusal
 from sqlgate.integrity.migrations.steps import Step, Steps
 from sqlgate.session.commands import CheckAccess, RefreshCatalog, SyncLedger
-from sqlgate.session.endings import Endings
 from sqlgate.session.exceptions import Failed
 from sqlgate.session.migration_holds import MigrationHolds
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.portal import Portal
-from sqlgate.session.refreshing import Refresher
 from sqlgate.session.states import READING
 
 
 class Maintainer(Stage):
-    def __init__(self, parts: Parts, refresher: Refresher, endings: Endings, holds: MigrationHolds) -> None:
+    def __init__(self, parts: Parts, holds: MigrationHolds) -> None:
         super().__init__(parts)
-        self._refresher, self._endings, self._holds = refresher, endings, holds
+        self._holds = holds
 
     async def run(self, permit: Permit, portal: Portal) -> None:
         context, upstream = self._context, self._upstream
@@ -42,20 +42,20 @@ class Maintainer(Stage):
             step.put_off()
             steps.add(step)
             raise await self._holds.hold(steps, approvals)
-        execution = upstream.stand_in(permit, portal)
+        execution = replace(upstream.stand_in(permit, portal), statement=permit.statement.as_maintenance())
         execution.commit_by_itself()
         if use:
             self._journal.event("grant_spent", grant=self._host.grants(self._journal.agent).migrations.spend([use]))
         self._journal.started(execution)
-        await upstream.maintain(execution, await SyncLedger())
+        with self._host.expected_changes.maintaining(self._tables(step)):
+            await upstream.maintain(execution, await SyncLedger())
+        await RefreshCatalog()
         if self._downstream.failed:
             raise Failed
         self._batch.note_commit(chain=False)
-        await self._endings.follow_up(self._expect_changes)
         context.transaction_ended(whole=True, undone=False)
-        await RefreshCatalog()
 
-    async def _expect_changes(self) -> None:
-        """Or they are reported as drift."""
-        await self._refresher.adopt_own_catalog()
-        self._host.expect_catalog(self._context.catalog)
+    def _tables(self, step: Step) -> set[int]:
+        catalog, permissions = self._context.catalog, self._context.judge.permissions
+        named = (catalog.relations[oid] for oid in step.effects.alters)
+        return {each.oid for it in named for each in catalog.reachable(permissions.owner(it) or it, "child")}

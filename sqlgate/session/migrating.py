@@ -40,7 +40,7 @@ class Migrator(Stage):
         super().__init__(parts)
         self._endings, self._decider, self._holds = endings, decider, decider.migrations
         self._reviews, self._refresher = reviews, refresher
-        self._locker, self._maintainer = Locker(parts), Maintainer(parts, refresher, endings, decider.migrations)
+        self._locker, self._maintainer = Locker(parts), Maintainer(parts, decider.migrations)
 
     async def wait_ahead(self, query: Statement) -> None:
         """Under `review.wait`, asks about a Query before any of it runs, so that no lock is held meanwhile."""
@@ -103,6 +103,8 @@ class Migrator(Stage):
         elif effects.migration and (effects.migration.locks or self._transaction.must_measure(permit, portal)):
             return await self._prepare(block or self._upstream.wrap(), permit, portal)
         else:
+            if block and steps and effects.needs_write:  # an earlier statement may have raised it
+                self._set_insert_guard(block, Step(permit.statement, effects))
             return False
         return True
 
@@ -152,8 +154,7 @@ class Migrator(Stage):
             return await self._put_off(block, step, permit, portal)
         # A LOCK is never measured, and has no rows to be told from others'.
         steps.add(step if permit.effects.needs_measurement else replace(step, is_measured=True))
-        if any(operation == "insert" for _, operation in permit.effects.writes):
-            self._raise_insert_guard(block, step)
+        self._set_insert_guard(block, step)
         return False
 
     async def _plan(self, permit: Permit) -> Any:
@@ -185,20 +186,24 @@ class Migrator(Stage):
         return True
 
     async def _lock(self, steps: Steps, step: Step) -> None:
-        wait = self._holds.policy.lock_wait
-        locks = [lock for lock in step.migration.locks if lock[0] not in steps.made]
-        if locks and not steps.locks_out and self._batch.rest_of_script:
-            # Once it holds one lock it can no longer wait for another.
-            later = [lock async for each in self._holds.foresee(until_commit=True) for lock in each.migration.locks]
-            if {oid for oid, _ in later} - {oid for oid, _ in locks}:
-                await self._locker.acquire([*locks, *later], wait, may_retry=True, keep=False)
-        await self._locker.acquire(locks, wait, may_retry=not steps.locks_out)
-        if locks or step.migration.may_block:
+        wait, migration = self._holds.policy.lock_wait, step.migration
+        own = migration._replace(locks=tuple(lock for lock in migration.locks if lock[0] not in steps.made))
+        if own.locks and "nowait" not in step.statement.admission.options:
+            has_run_code = any(each.migration.runs_code for each in steps.all)
+            locks_out = steps.locks_out or (has_run_code and await self._locker.locks_out())
+            if not locks_out and self._batch.rest_of_script:
+                # Once it holds one lock it can no longer wait for another.
+                later = [each.migration async for each in self._holds.foresee(until_commit=True)]
+                if {oid for each in later for oid, _ in each.locks} - {oid for oid, _ in own.locks}:
+                    await self._locker.acquire([own, *later], wait, may_retry=True, keep=False)
+            await self._locker.acquire([own], wait, may_retry=not locks_out)
+        if migration.locks or migration.may_block:
             self._locker.shorten_waits(wait)
 
-    def _raise_insert_guard(self, block: Block, step: Step) -> None:
-        """The guard stops an insert at the most that could commit, which for a migration is more."""
-        rows = self._holds.policy.large_table * self._holds.may_go_past_limits(block, step)
+    def _set_insert_guard(self, block: Block, step: Step) -> None:
+        """The guard stops an insert, or `nextval`, at the most that could commit, which for a migration is more."""
+        inserts = any(operation == "insert" for _, operation in step.effects.writes)
+        rows = self._holds.policy.large_table * (inserts and self._holds.may_go_past_limits(block, step))
         if step.is_approved or step.loads_new_table:
             rows = UNLIMITED // 4
         rows = min(rows + self._decider.granted("insert"), UNLIMITED // 2)

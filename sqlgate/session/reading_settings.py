@@ -30,6 +30,7 @@ _READ: Final = (
     *settings.FOR_THE_GATE,
 )
 _show: Final = cache(lambda name: InternalStatement(f"SHOW {name}"))
+_LOCK: Final = "lock_timeout"
 _LONGEST_NOTE: Final = 2000
 _UNTRANSLATABLE: Final = "22P05"
 
@@ -56,10 +57,10 @@ class SettingsReader(Stage):
         for name in REQUIRED:
             context.saw_setting(name, values[name], is_restored=True)
         self._journal.settings({name: values[name] for name in _MEANING})
-        timeouts = {name: self._allowed_timeout(name, values[name]) for name in settings.TIMEOUTS}
+        timeouts, in_force = self._timeouts(values)
         corrections = {
             name: str(allowed)
-            for name, allowed in timeouts.items()
+            for name, allowed in in_force.items()
             if allowed != settings.clamped_timeout(values[name], None)
         }
         # The owner's role can hold row security in force, and some servers drop it at DISCARD ALL.
@@ -144,6 +145,16 @@ class SettingsReader(Stage):
                 self._wants_dry_run = is_on
         self._wants_dry_run |= is_on and self._transaction.state is IDLE
         return self._wants_dry_run and not is_on and by is None
+
+    def _timeouts(self, values: dict[str, str]) -> tuple[dict[str, int], dict[str, int]]:
+        """In milliseconds: the session's own, and those for now, since a migration keeps its waits for locks short."""
+        block, policy = self._transaction.block, self._context.agent.migrations
+        most = policy.lock_wait if policy and block and block.migration and block.migration.may_lock_out else None
+        earlier = str(round(self._context.settings.timeouts["lock"] * 1000))
+        if most and settings.clamped_timeout(values[_LOCK], None) == settings.clamped_timeout(earlier, most):
+            values = values | {_LOCK: earlier}
+        own = {name: self._allowed_timeout(name, values[name]) for name in settings.TIMEOUTS}
+        return own, own | {_LOCK: settings.clamped_timeout(str(own[_LOCK]), most)}
 
     def _allowed_timeout(self, name: str, value: str) -> int:
         """A value that the policy once imposed follows the policy; the agent's own choice stands."""

@@ -363,7 +363,7 @@ class Upstream:
         statement, migration, context = execution.statement, execution.effects.migration, self._context
         if not (migration and migration.outside_transaction and 0 < execution.record <= durable.seq):
             raise BrokenInvariant("a statement was to run unmeasured, and is no recorded maintenance")
-        text = statement.stamp.encode(migration.outside_transaction)
+        text = statement.encoded()
         self.sync()
         await self.succeed()
         self.advance(Event.SYNC)

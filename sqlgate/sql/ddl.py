@@ -96,8 +96,11 @@ def located(relation: Node) -> tuple[Name, int]:
 
 def take(change: SchemaChange, node: Node, key: str = "relation") -> Name:
     """Removes a name once it is accounted for: the walker refuses any that is left."""
-    change.existing.append(located(node.pop(key)))
-    return change.existing[-1][0]
+    name, position = located(relation := node.pop(key))
+    change.existing.append((name, position))
+    if not relation.get("inh"):
+        change.only.append(name)
+    return name
 
 
 def _take_references(node: Any, facts: Facts, change: SchemaChange) -> None:
@@ -130,7 +133,6 @@ def _create_table(node: Node, change: SchemaChange) -> None:
 
 
 def _create_index(node: Node, change: SchemaChange) -> None:
-    change.descends = bool(node["relation"].get("inh"))
     change.changes.append((take(change, node), _CREATE_OR_ALTER))
     change.reads_rows = bool(node.get("unique"))
 

@@ -162,8 +162,8 @@ class SchemaChange:
     replaces: Name | None = None
     owner: Node | None = None
     """The role that it gives an object to."""
-    descends: bool = True
-    """False with ONLY."""
+    only: list[Name] = field(default_factory=list)
+    """The relations that it names with ONLY."""
     outside_transaction: bool = False
     stores_query: bool = False
     runs_query: bool = False

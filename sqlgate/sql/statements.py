@@ -165,7 +165,7 @@ def _create_as(node: Node, facts: Facts) -> None:
 def _lock(node: Node, facts: Facts) -> None:
     facts.kind = Kind.LOCK
     facts.locks_rows = node["mode"] > _ROW_EXCLUSIVE
-    facts.options = frozenset({"exclusive"} if node["mode"] == _ACCESS_EXCLUSIVE else ())
+    facts.options = frozenset({"exclusive"} if node["mode"] == _ACCESS_EXCLUSIVE else ()) | (node.keys() & {"nowait"})
     for item in node["relations"]:
         _use(item["RangeVar"], "select" if node["mode"] == _ACCESS_SHARE else "lock", facts)
 

@@ -1,6 +1,9 @@
 """CONCURRENTLY and VACUUM commit unmeasured, so they run no code that may write."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
+from support.waiting import eventually
 
 WRITER = """
 CREATE TABLE hits (n int);
@@ -73,3 +76,31 @@ def test_functions_that_only_compute_are_maintained(site):
     site.agent.execute("VACUUM ANALYZE plans")
     site.approve(site.held(sql := "CREATE INDEX CONCURRENTLY ON plans (id, slug(price))"))
     site.agent.execute(sql)
+
+
+def drifts(site, name):
+    """For each recorded change to this index or table."""
+    events = (row["facts"] for row in site.gate.ledger("--events") if row.get("event") == "schema")
+    return [facts["drift"] for facts in events if f"{site.schema}.{name} " in str(facts.get("changes"))]
+
+
+def test_no_stage_of_a_concurrent_index_is_drift_and_the_owners_change_still_is(site):
+    site.agent.execute("SELECT count(*) FROM pg_class")  # the gate takes up the new tables
+    writer = site.connect_directly()
+    writer.execute("BEGIN; UPDATE plans SET seats = 2 WHERE id = 1")
+    with ThreadPoolExecutor(1) as pool:
+        build = pool.submit(site.connect().execute, "CREATE INDEX CONCURRENTLY slow ON plans (price)")
+        eventually(lambda: drifts(site, "slow"))
+        writer.execute("COMMIT")
+        build.result()
+    assert site.refused("CREATE UNIQUE INDEX CONCURRENTLY failed ON plans (seats)").sqlstate == "23505"
+    site.agent.execute("REINDEX TABLE CONCURRENTLY plans")
+    assert set(eventually(lambda: drifts(site, "failed")) + drifts(site, "slow")) == {False}
+    before = len(drifts(site, "plans"))
+    site.owner.execute("ALTER TABLE plans ADD note text")
+    assert eventually(lambda: drifts(site, "plans")[before:])[-1]
+
+
+def test_an_error_in_a_concurrent_index_has_its_position(site):
+    sql = "CREATE INDEX CONCURRENTLY ON plans (price) WHERE seats = 'x'"
+    assert site.refused(sql).diag.statement_position == site.refused(sql, site.owner).diag.statement_position

@@ -189,3 +189,11 @@ def test_a_temporary_table_cannot_catch_what_an_approved_block_writes(site):
     site.approve(site.held(sql))
     site.agent.execute("CREATE TEMP TABLE applied (name text)")
     assert site.refused(sql).sqlstate == "42501"
+
+
+def test_loading_a_new_table_does_not_lift_the_stop_on_nextval(site):
+    site.agent.execute("BEGIN; CREATE TABLE fresh (n int)")
+    with site.agent.cursor().copy("COPY fresh FROM STDIN") as copy:
+        copy.write("1\n")
+    assert site.refused("SELECT max(nextval('plans_id_seq')) FROM generate_series(1, 500000)").sqlstate == "54000"
+    assert site.value("SELECT last_value FROM plans_id_seq") < 20_000

@@ -36,7 +36,6 @@ def as_migration(effects: Effects, calls: Calls, schema: SchemaJudge, edits: lis
     )
     if not change.outside_transaction:
         return effects
-    text = Rewrite(calls.sql, edits, for_shape=False).apply(calls.sql)
-    migration = migration._replace(outside_transaction=text)
+    migration = migration._replace(outside_transaction=Rewrite(calls.sql, edits, for_shape=False))
     effects = replace(effects, needs_write=False, needs_measurement=False, destroys=())
     return replace(effects, migration=migration, reads_catalog=True)  # so that the catalog is checked first

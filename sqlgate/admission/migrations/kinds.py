@@ -67,7 +67,8 @@ def migration_of(calls: Calls, schema: SchemaJudge) -> Migration | None:
     if not (facts.schema_change and schema.is_migration):
         exclusive = facts.kind is Kind.LOCK and "exclusive" in facts.options
         locks = tuple((table.oid, ACCESS_EXCLUSIVE) for _, table in calls.relations if exclusive and table.kind != "v")
-        migration = Migration(tuple(concerns), locks, may_block=bool(locks), runs_code=bool(calls.unlisted))
+        only = frozenset(table.oid for use, table in calls.relations if locks and not use.node.get("inh"))
+        migration = Migration(tuple(concerns), locks, may_block=bool(locks), only=only, runs_code=bool(calls.unlisted))
         return migration if concerns or locks else None
     return _Sorter(calls, policy, facts.schema_change, schema.created).sorted(concerns)
 
@@ -103,6 +104,7 @@ class _Sorter:
             tuple(dict.fromkeys(concerns)),
             () if change.outside_transaction else tuple(self._locks(mode).items()),
             may_block=bool(mode),
+            only=frozenset(each.oid for name in change.only if (each := self._catalog.relation(name, calls.path))),
             changes_schema=True,
             runs_code=change.statement == "DoStmt" or bool(calls.unlisted),
             installs=change.statement != "CommentStmt" and any(each.kind == "extension" for each in change.objects),
@@ -161,7 +163,7 @@ class _Sorter:
             advice = "First give it a valid CHECK that matches the partition's bounds."
             yield blocking.blocking(relation, "lock and scan", advice)
         elif statement in ("IndexStmt", "ReindexStmt") and not self._change.outside_transaction:
-            if self._change.descends or relation.kind != "p":
+            if not self._change.only or relation.kind != "p":
                 yield blocking.of_index(self._permissions.owner(relation) or relation, self._calls.sql, statement)
         elif statement == "RefreshMatViewStmt" and node.get("skipData"):
             yield _destroys(f"empty {described(relation)}", relation)

@@ -2,6 +2,8 @@
 
 from typing import Final, Literal, NamedTuple
 
+from sqlgate.sql.rewrite import Rewrite
+
 ACCESS_EXCLUSIVE, SHARE_ROW_EXCLUSIVE, SHARE = "ACCESS EXCLUSIVE", "SHARE ROW EXCLUSIVE", "SHARE"
 LOCK_MODES: Final = (SHARE, SHARE_ROW_EXCLUSIVE, ACCESS_EXCLUSIVE)
 """Those that stop the application, weakest first."""
@@ -38,6 +40,8 @@ class Migration(NamedTuple):
     """The tables on which it takes a lock that stops others, each with the mode."""
     may_block: bool = False
     """It may take such a lock, on these or on others."""
+    only: frozenset[int] = frozenset()
+    """The tables that it names with ONLY, and so locks without their children."""
     changes_schema: bool = False
     """In schemas that `migrations` covers, so gate 2 judges it by its kind."""
     runs_code: bool = False
@@ -46,8 +50,8 @@ class Migration(NamedTuple):
     renames: bool = False
     tag: str = ""
     """Its command tag, if the text alone tells it."""
-    outside_transaction: bytes = b""
-    """The text for the server, if Postgres will not run it in a transaction."""
+    outside_transaction: Rewrite | None = None
+    """Makes the text for the server, if Postgres will not run it in a transaction."""
 
 
 class NoOp(NamedTuple):

@@ -120,6 +120,8 @@ class Steps:
         """Nothing more may run until a person has been asked."""
         self.locks_out = False
         """It holds a lock that stops the application."""
+        self.may_lock_out = False
+        """It has run a statement that can take one, so its waits for locks are kept short."""
 
     def current(self, statement: Statement) -> Step | None:
         step = self.all[-1] if self.all else None
@@ -141,7 +143,7 @@ class Steps:
 
     def go_back(self, length: int) -> None:
         kept, self.all, self.made = self.all[:length], [], set()
-        self.changes_schema = self.has_unapproved = self.is_stopped = self.locks_out = False
+        self.changes_schema = self.has_unapproved = self.is_stopped = self.locks_out = self.may_lock_out = False
         for step in kept:
             self.all.append(step)
             self._take_up(step)
@@ -156,4 +158,5 @@ class Steps:
         self.changes_schema |= step.migration.changes_schema
         self.has_unapproved |= step.needs_person and not step.is_approved
         self.is_stopped |= step.is_put_off or (not step.is_approved and any(not c.may_run for c in step.concerns))
+        self.may_lock_out |= not step.is_put_off and bool(step.migration.locks or step.migration.may_block)
         self.locks_out |= step.is_measured and any(oid not in self.made for oid, _ in step.migration.locks)
