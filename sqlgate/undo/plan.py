@@ -60,6 +60,8 @@ class Reversal:
     """The columns that are left to triggers."""
     since: int = 0
     """The id of the first undone transaction that changed it."""
+    until: int = 0
+    """And of the last."""
 
     @property
     def operation(self) -> Operation:
@@ -266,7 +268,7 @@ def _compose(table: Table, chain: Sequence[tuple[list[int | None], TableRows, So
                     reversal := Reversal(table, after, before, is_asked_for=not is_bridge, written=written)
                 )
             if not is_bridge:
-                reversal.since = source.xid
+                reversal.since, reversal.until = source.xid, reversal.until or source.xid
             if before is None:
                 inserted[identity(after or ())].append(reversal)
             touched.append(reversal)

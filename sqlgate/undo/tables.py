@@ -235,6 +235,11 @@ class Tables:
         )
         return self[int(decode(found[0][0]))] if found else None
 
+    def keep_writers_out(self, table: Table) -> None:
+        """Waits for the transactions that have written to it, and makes others wait. A preview does neither."""
+        if self._locks:
+            self.database.ask(f"LOCK TABLE {table.relation.only} IN SHARE MODE")
+
     def fetch(self, table: Table, rows: Iterable[Row]) -> list[tuple[Place, Row]]:
         """The present rows that have these rows' keys, or without a key, their known values. Locks them if asked to."""
         has_key = bool(table.key)

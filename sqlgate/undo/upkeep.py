@@ -6,7 +6,7 @@ not recognised keeps a summary, which at worst stops an undo.
 """
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import Final, NamedTuple
 
 from sqlgate.catalog.trigger_code import Code, Words, Write, conjuncts, outside_queries
@@ -19,6 +19,10 @@ _CLOCKS: Final = frozenset(
 _MORE_THAN_A_SUM: Final = re.compile(
     r" (distinct|m(ax|in)|avg|exists|limit|group by .* group by|having|greatest|least|every|bool_\w+|\w+_agg|/) "
 )
+_NEW_KEYS: Final = frozenset({"nextval", "gen_random_uuid", "uuid_generate_v4", "uuidv4", "uuidv7"})
+_TEST: Final = re.compile(r"(?<! end) (?:if|elsif|elseif|case|when|while|for)(?= (.*?)(?: then | loop |$))")
+_LOOKS_AT_TABLES: Final = frozenset({"select", "update", "execute", "found"})
+_MAY_SKIP_A_WRITE: Final = frozenset({"merge", "nothing", "row_count"})
 _FIELD: Final = r"(?:new|old) \. (\S+)"
 _QUALIFIER: Final = r"(?:(?!new |old |excluded )\S+ \. )?"
 
@@ -41,6 +45,10 @@ class Upkeep(NamedTuple):
     """The columns that are equal in a summary's row and in the rows that it counts, as far as the code shows."""
     reads_source: bool
     """The result can depend on other rows of the source than the one that fired the trigger."""
+    always_writes: bool
+    """It writes the summary's row for each change that could count, even if the value stays the same."""
+    counts_removals: bool
+    """The result can change when a row is deleted, or loses a value."""
     is_recomputed: bool = False
     """The result depends on nothing but the source's present rows."""
     bound: Bound | None = None
@@ -52,9 +60,12 @@ def is_time(write: Write) -> bool:
 
 def upkeep_of(source: Table, trigger: Trigger, code: Code, table: Table, writes: list[Write]) -> Iterator[Upkeep]:
     """`writes` are those of the trigger's code to the table."""
+    writes = [each for write in writes for each in _by_column(table, write)]
     reads_source, inserts = _reads(code.words, source), [write for write in writes if write.is_insert]
     by_key = _link_of_inserts(source, table, inserts)
-    is_replaced = table.relation.name in code.deleted and len(inserts) == len(writes)
+    is_replaced = (
+        table.relation.name in code.deleted and len(inserts) == len(writes) and not _has_new_key(table, inserts)
+    )
     settings = [
         (write, at, _parts(code, write, inserts))
         for write in writes
@@ -63,20 +74,86 @@ def upkeep_of(source: Table, trigger: Trigger, code: Code, table: Table, writes:
     ]
     # A read that yields no value decides whether a statement runs, as in a count of distinct values.
     is_guarded = reads_source and not any(_reads(part, source) for *_, parts in settings for part in parts)
-    links = []
+    may_skip = trigger.kind == "RULE" or _may_skip(code) or _may_refuse_updates(table)
+    kept = {table.names[at] for _, at, _ in settings}
+    found: list[Upkeep] = []
     for write, at, parts in settings:
         name, is_read = table.names[at], any(_reads(part, source) for part in parts)
         is_sum = is_read and (write.is_insert or table.columns[at].category == "N") and _is_sum(parts)
         if is_sum or _is_stamp(code, write, table, at) or (_adds_to_itself(write, name) and not is_guarded):
             continue
-        link = _link_of_condition(source, table, write.condition) or (by_key if inserts else ())
+        link = _link_of_condition(source, table, write.condition, kept) or (by_key if inserts else ())
         own = {name, "new", "old"}
         is_recomputed = is_read and trigger.is_after and not any(_uses(code, part, own) for part in parts)
-        links.append(link)
-        yield Upkeep(source, trigger, at, link, reads_source, is_recomputed, _bound(source, table, at, write, inserts))
+        found.append(
+            Upkeep(
+                source,
+                trigger,
+                at,
+                link,
+                reads_source,
+                always_writes=not (may_skip or _is_conditional(code, write, table, link)),
+                counts_removals=reads_source or _takes_old_row(trigger, [*parts, *code.expanded(write.condition)]),
+                is_recomputed=is_recomputed,
+                bound=_bound(source, table, at, write, inserts),
+            )
+        )
+    yield from found
     # A row that holds only totals would have moved with any later row.
-    if inserts and (links or not settings) and (is_replaced or _inserts_once(code, table)):
-        yield Upkeep(source, trigger, None, by_key or next(iter(links), ()), reads_source)
+    if inserts and (found or not settings) and (is_replaced or _inserts_once(code, table)):
+        values = [part for write in inserts for part in code.expanded(write.value)]
+        yield Upkeep(
+            source,
+            trigger,
+            None,
+            by_key or (found[0].link if found else ()),
+            reads_source,
+            always_writes=bool(found) and all(each.always_writes for each in found),
+            counts_removals=_takes_old_row(trigger, values) and not any(_reads(part, source) for part in values),
+        )
+
+
+def _by_column(table: Table, write: Write) -> list[Write]:
+    """An INSERT of plain values without a column list, as if it had one."""
+    match = write.is_insert and re.match(r" insert into [^()]+ values \( ([^()\[]+) \) (?!, )", _text(write.value))
+    if not match:
+        return [write]
+    values = zip(table.names, match[1].split(" , "), strict=False)
+    return [Write(write.table, name, value.split(), is_insert=True) for name, value in values]
+
+
+def _has_new_key(table: Table, inserts: list[Write]) -> bool:
+    """Whether each firing adds a row that says nothing but that it is new, and so is shared with no other."""
+    key = {table.names[at] for at in table.key}
+    return all(write.column in key and not _NEW_KEYS.isdisjoint(write.value) for write in inserts)
+
+
+def _may_skip(code: Code) -> bool:
+    """Whether what the tables hold can decide that a statement does not run, as after `IF new.amount > largest`."""
+    tests = (part for test in _TEST.findall(_text(code.words)) for part in code.expanded(test.split()))
+    return not _MAY_SKIP_A_WRITE.isdisjoint(code.words) or any(_LOOKS_AT_TABLES.intersection(part) for part in tests)
+
+
+def _may_refuse_updates(table: Table) -> bool:
+    """As `suppress_redundant_updates_trigger` does."""
+    earlier = (each for each in table.triggers if "update" in each.events and not each.is_after)
+    return any(each.kind == "RULE" or re.search(r"(?i)return\s+null|^\w+$", each.code) for each in earlier)
+
+
+def _is_conditional(code: Code, write: Write, table: Table, link: Sequence[tuple[str, str]]) -> bool:
+    """Whether it asks more of a row than which one it is, as `WHERE largest < new.amount` does."""
+    if write.is_insert:
+        return "exists" in write.value
+    identifying = {*(name for name, _ in link), *(table.names[at] for at in table.key)}
+    words = {word for part in code.expanded(write.condition) for word in re.sub(_FIELD, "", _text(part)).split()}
+    others = {*table.names, "%", *_LOOKS_AT_TABLES} - identifying  # `%I` may stand for any column
+    return "from" in write.sources or not words.isdisjoint(others)
+
+
+def _takes_old_row(trigger: Trigger, parts: list[Words]) -> bool:
+    """One that names neither row may read a transition table."""
+    words = {word for part in parts for word in part}
+    return trigger.events != ["insert"] and ("old" in words or "new" not in words)
 
 
 def _text(words: Words) -> str:
@@ -189,12 +266,15 @@ def _are_comparable(source: Table, field: str, table: Table, name: str, categori
     return (is_same and one.base_type == "uuid") or (one.category in categories and (is_same or one.category in "NS"))
 
 
-def _link_of_condition(source: Table, table: Table, condition: Words) -> tuple[tuple[str, str], ...]:
+def _link_of_condition(
+    source: Table, table: Table, condition: Words, kept: Container[str]
+) -> tuple[tuple[str, str], ...]:
+    """A column that the trigger itself sets, as in `AND largest = old.amount`, does not say which row it is."""
     either = rf"\( {_FIELD} , (?:new|old) \. \2 \)"
     pairs = []
     for text in map(_text, conjuncts(condition)):
         match = re.fullmatch(rf" {_QUALIFIER}(\S+) (?:(?:in|= coalesce) {either}|= {_FIELD}) ", text)
-        if match and _are_comparable(source, field := match[2] or match[3], table, match[1]):
+        if match and match[1] not in kept and _are_comparable(source, field := match[2] or match[3], table, match[1]):
             pairs.append((match[1], field))
     return tuple(pairs)
 

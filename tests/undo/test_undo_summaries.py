@@ -3,9 +3,12 @@
 import os
 import random
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 from support.undo import doubts
+from support.waiting import eventually
 
 STORIES = 150 if os.environ.get("SQLGATE_TEST_LONG") == "1" else 4
 ALWAYS = "INSERT OR UPDATE OR DELETE"
@@ -26,6 +29,7 @@ RECOMPUTED = {
     "latest": ("date", ALWAYS, f"{SET} (SELECT {DAY} amt {ITS_SALES} ORDER BY 1 DESC LIMIT 1) {OF_BOTH}", DAY + MAX),
     "exists": ("bool", ALWAYS, f"{SET} nullif(EXISTS (SELECT {ITS_SALES} AND amt > 200), false) {OF_BOTH}", ANY_LARGE),
     "function": ("int", ALWAYS, f"{SET} largest(id) {OF_BOTH}", MAX),
+    "if different": ("int", ALWAYS, f"{SET} {MAX} {OF_BOTH} AND kept IS DISTINCT FROM {MAX}", MAX),
     "variable": (
         "int",
         ALWAYS,
@@ -50,6 +54,13 @@ MIXED = {
         f"IF tg_op = 'INSERT' THEN {GREATEST}; ELSE {SET} {MAX} {OF_BOTH}; END IF",
         MAX,
     ),
+    "afresh if it was the largest": (
+        "int",
+        ALWAYS,
+        f"""{SET} {MAX} WHERE id = old.customer AND kept = old.amt;
+            {SET} new.amt {OF_NEW} AND (kept IS NULL OR kept < new.amt)""",
+        MAX,
+    ),
     "tested flag": (
         "bool",
         ALWAYS,
@@ -69,6 +80,7 @@ ONE_WAY = {
         MAX,
     ),
     "flag": ("bool", "INSERT", f"{SET} true {OF_NEW} AND new.amt > 200", ANY_LARGE),
+    "flag set once": ("bool", "INSERT", f"{SET} true {OF_NEW} AND new.amt > 200 AND kept IS NULL", ANY_LARGE),
     "built": (
         "int",
         "INSERT",
@@ -79,6 +91,8 @@ ONE_WAY = {
     "afresh on insert": ("int", "INSERT", f"{SET} {MAX} {OF_NEW}", MAX),
 }
 KINDS = RECOMPUTED | MIXED | ONE_WAY
+UNTRACEABLE = ["if", "flag set once"]
+"""Nothing tells whether a customer's other sale came before the accident, or whether it counts."""
 ACCIDENT, LATER = "INSERT INTO sale VALUES (2, 1, 500)", "INSERT INTO sale VALUES (3, 1, 300)"
 
 
@@ -97,9 +111,30 @@ def stops(site, row, **choices):
     return doubts(plan)[row]
 
 
+def is_right_or_stops(site, wrong, **choices):
+    """Whether it went ahead."""
+    before = site.contents()
+    plan, restored = site.undo(**choices)
+    if restored:
+        assert wrong() == []
+    else:
+        assert (site.contents(), list(doubts(plan))) == (before, [("customer", "1")])
+    return bool(restored)
+
+
+@contextmanager
+def older_transaction(site):
+    """It has its id before the block's own transactions, and commits after them."""
+    with site.shop.connect() as other, other.transaction():
+        other.execute(f"SET LOCAL search_path = {site.schema}; SELECT pg_current_xact_id()")
+        yield other
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_later_row_is_counted_or_stops_it_and_another_customers_does_not(site, kind):
     wrong = set_up(site, kind)
+    if kind in UNTRACEABLE:
+        site.run(f"DELETE FROM sale; {SET} NULL")
     site.did(ACCIDENT)
     site.run("INSERT INTO sale VALUES (9, 2, 300)")
     assert site.undo()[1].recomputed == []
@@ -112,7 +147,7 @@ def test_a_later_row_is_counted_or_stops_it_and_another_customers_does_not(site,
         assert len(site.undo()[1].recomputed) == 1
         assert wrong() == []
     else:
-        assert list(doubts(site.preview())) == [("customer", "1")]
+        assert list(doubts(site.preview())) == [("customer", "1")] * (kind in ONE_WAY)
         assert stops(site, ("customer", "1")).startswith("kept may be wrong: a trigger keeps it from")
 
 
@@ -162,7 +197,7 @@ def test_a_time_that_a_later_row_does_not_move(site, setting):
     set_up(site, ("timestamptz", "INSERT", f"{SET} {setting}", ""))
     site.did("INSERT INTO sale VALUES (2, 2, 5)")
     site.run("ALTER TABLE sale DISABLE TRIGGER keep; INSERT INTO sale VALUES (3, 2, 5)")  # midnight must not matter
-    site.run("ALTER TABLE sale ENABLE TRIGGER keep")
+    site.run(f"ALTER TABLE sale ENABLE TRIGGER keep; {SET} kept")
     stops(site, ("customer", "2"))
 
 
@@ -194,13 +229,133 @@ def test_a_row_that_came_between_two_undone_transactions(site):
     stops(site, ("customer", "1"))
 
 
-def test_a_row_of_a_transaction_that_began_earlier(site):
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_row_of_a_transaction_that_began_earlier(site, kind):
+    wrong = set_up(site, kind)
+    with older_transaction(site) as other:
+        site.did(ACCIDENT)
+        other.execute(LATER)
+    stops(site, ("customer", "1"), without_triggers=True)
+    assert is_right_or_stops(site, wrong) == (kind in RECOMPUTED)
+
+
+def test_an_earlier_transactions_write_that_a_second_undone_one_hides(site):
     set_up(site, "greatest")
-    with site.shop.connect() as other, other.transaction():
-        other.execute(f"SET LOCAL search_path = {site.schema}; SELECT pg_current_xact_id()")
+    with older_transaction(site) as other:
+        site.did(ACCIDENT)
+        other.execute(LATER)
+    site.did("INSERT INTO sale VALUES (4, 1, 600)")
+    stops(site, ("customer", "1"))
+
+
+def test_a_row_that_the_undone_transaction_changed_after_another_wrote_it(site):
+    set_up(site, "where")
+    site.did(ACCIDENT)
+    site.run(LATER)
+    site.did("UPDATE sale SET note = 'n' WHERE id = 3")
+    site.sources[0] = site.sources[0]._replace(xid=site.sources[1].xid)  # as if both were steps of one
+    stops(site, ("customer", "1"))
+
+
+def test_a_table_that_skips_idle_updates_keeps_no_trace(site):
+    set_up(site, "greatest")
+    site.run(
+        "CREATE TRIGGER z BEFORE UPDATE ON customer FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger()"
+    )
+    with older_transaction(site) as other:
         site.did(ACCIDENT)
         other.execute(LATER)
     stops(site, ("customer", "1"))
+
+
+def test_a_transaction_that_is_still_open_is_waited_for(site):
+    set_up(site, "where")
+    site.run("ALTER TABLE sale DROP CONSTRAINT sale_customer_fkey")  # whose check would lock the customer
+    site.did(ACCIDENT)
+    waiting = "SELECT FROM pg_locks WHERE relation = 'sale'::regclass AND NOT granted"
+    with ThreadPoolExecutor() as pool:
+        with older_transaction(site) as other:
+            other.execute(LATER)
+            undoing = pool.submit(site.undo)
+            eventually(lambda: undoing.done() or site.rows(waiting))
+        plan, restored = undoing.result()
+    assert (restored, list(doubts(plan))) == (None, [("customer", "1")])
+
+
+@pytest.mark.parametrize("kind", ["if different", "afresh if it was the largest"])
+def test_a_later_delete_that_leaves_no_trace(site, kind):
+    wrong = set_up(site, kind)
+    site.did(ACCIDENT)
+    site.run("DELETE FROM sale WHERE id = 1")
+    stops(site, ("customer", "1"), without_triggers=True)
+    assert is_right_or_stops(site, wrong) == (kind in RECOMPUTED)
+
+
+def test_a_later_delete_behind_a_summary_that_the_agent_set(site):
+    set_up(site, "afresh if it was the largest")
+    site.did(f"{SET} 999 WHERE id = 1")
+    site.run("DELETE FROM sale WHERE id = 1")
+    stops(site, ("customer", "1"))
+
+
+@pytest.mark.parametrize("removal", ["DELETE FROM sale", "UPDATE sale SET customer = 2", "UPDATE sale SET amt = 1"])
+def test_a_flag_whose_other_reason_has_gone_without_a_trace(site, removal):
+    set_up(site, "tested flag")
+    site.run(LATER)
+    site.did(ACCIDENT)
+    site.run(f"{removal} WHERE id = 3")
+    stops(site, ("customer", "1"), without_triggers=True)
+
+
+@pytest.mark.parametrize("condition", ["", "AND kept IS NULL"])
+def test_a_flag_that_deletes_set(site, condition):
+    set_up(site, ("bool", "DELETE", f"{SET} true WHERE id = old.customer {condition}", ""))
+    site.run(LATER)
+    site.did("DELETE FROM sale WHERE id = 1")
+    assert bool(site.preview().doubts) == bool(condition)
+    site.run("DELETE FROM sale WHERE id = 3")
+    stops(site, ("customer", "1"))
+
+
+def test_a_row_that_came_and_went(site):
+    set_up(site, "greatest")
+    site.did(ACCIDENT)
+    site.run(LATER)
+    site.run("DELETE FROM sale WHERE id = 3")
+    assert "has since been deleted" in stops(site, ("customer", "1"))
+
+
+def test_a_delete_that_the_trigger_ignores_is_ignored(site):
+    set_up(site, "greatest")
+    site.did(ACCIDENT)
+    site.run("DELETE FROM sale WHERE id = 1")
+    assert site.undo()[1] and site.rows("SELECT kept FROM customer WHERE id = 1") == [(100,)]
+
+
+@pytest.mark.parametrize("kind", ["afresh if it was the largest", "tested flag"])
+def test_triggers_that_come_to_the_old_value_clear_the_doubt(site, kind):
+    wrong = set_up(site, kind)
+    site.did(ACCIDENT)
+    site.run("INSERT INTO sale VALUES (3, 1, 50)")
+    assert is_right_or_stops(site, wrong)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_summary_that_was_deleted_with_its_rows_is_not_in_doubt(site, kind):
+    set_up(site, kind)
+    site.run(LATER)
+    before = site.contents()
+    site.did("DELETE FROM sale; DELETE FROM customer WHERE id = 1")
+    assert site.undo()[1] and site.contents() == before
+
+
+def test_a_row_under_a_new_key_is_no_summary(site):
+    site.run("CREATE TABLE ticket (id serial PRIMARY KEY)")
+    code = "DELETE FROM ticket WHERE id = -new.id; INSERT INTO ticket (id) VALUES (nextval('ticket_id_seq'))"
+    set_up(site, ("int", "INSERT", code, ""))
+    site.did(ACCIDENT)
+    site.run(LATER)
+    assert site.undo()[1] and site.rows("SELECT id FROM ticket ORDER BY 1") == [(1,), (3,)]
 
 
 def test_a_summary_that_the_agent_set_and_another_tables_trigger_keeps(site):
@@ -268,7 +423,7 @@ def test_a_history_that_closes_its_rows_is_not_in_doubt_for_other_rows(site):
 def test_a_role_that_cannot_read_the_counted_rows_cannot_tell(site):
     set_up(site, "greatest")
     site.did("UPDATE customer SET kept = 999 WHERE id = 1")
-    site.run("REVOKE SELECT ON sale FROM current_user")
+    site.run(f"{SET} kept; REVOKE SELECT ON sale FROM current_user")
     assert "cannot be read" in doubts(site.preview())["customer", "1"]
 
 
@@ -288,17 +443,19 @@ def a_write(rng, kind):
 
 
 @pytest.mark.timeout(60 + STORIES)
-@pytest.mark.parametrize("kind", ["max", "exists", *MIXED, "greatest", "flag"])
+@pytest.mark.parametrize("kind", ["max", "exists", "if different", *MIXED, "greatest", "flag", "where", "if"])
 def test_after_any_story_a_summary_is_right_or_its_row_was_named(site, kind):
     wrong, counts = set_up(site, kind), Counter()
     for seed in range(STORIES):
         rng, story = random.Random(f"{kind} {seed}"), []
         site.sources.clear()
         site.run(f"DELETE FROM sale; {SET} NULL; INSERT INTO sale VALUES (1, 1, 100), (2, 1, 200), (3, 2, 300)")
-        for is_agent in (True, rng.random() < 0.5, rng.random() < 0.5, False):
-            sql = "; ".join(a_write(rng, kind) for _ in range(rng.randint(1, 2)))
-            site.did(sql) if is_agent else site.run(sql)
-            story.append(("agent" if is_agent else "owner", sql))
+        with older_transaction(site) as other:
+            for is_agent in (True, rng.random() < 0.5, rng.random() < 0.5, False):
+                sql = "; ".join(a_write(rng, kind) for _ in range(rng.randint(1, 2)))
+                story.append(("agent" if is_agent else "owner", sql))
+                # The last step alone may be the older transaction's, since no step must wait for its locks.
+                site.did(sql) if is_agent else other.execute(sql) if seed % 2 and len(story) == 4 else site.run(sql)
         plan, _ = site.undo(skip_conflicts=True, allow_inexact=True, without_triggers=seed % 4 == 3)
         named = {one.row[0] for one in (*plan.doubts, *plan.conflicts()) if one.table.relation.name == "customer"}
         assert set(wrong()) <= named, (seed, story)
