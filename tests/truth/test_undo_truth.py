@@ -49,23 +49,14 @@ def play(gate, owner, world):
     return states
 
 
-def commit(gate, arguments, counts):
-    """The other writer's rows may count in what a trigger keeps. They never do here, so that doubt is overruled."""
-    done = gate.result("undo", *arguments, "--commit")
-    if done.exit_code and "may count in it" in done.output:
-        counts["stops for a summary in doubt"] += 1
-        return gate.result("undo", *arguments, "--commit", "--allow-inexact")
-    return done
-
-
 def undo(gate, owner, world, target, wanted, counts):
     """Its id, if it was exact. Where triggers swallow rows, it must refuse unless it goes without them."""
     before, way = contents(owner, world), "with triggers"
-    done = commit(gate, target, counts)
+    done = gate.result("undo", *target, "--commit")
     if done.exit_code:
         assert contents(owner, world) == before, done.output
         way, refusal = "without triggers", done.output
-        done = commit(gate, [*target, "--without-triggers"], counts)
+        done = gate.result("undo", *target, "--without-triggers", "--commit")
         if done.exit_code == 1 and breaks_a_foreign_key(owner, world, wanted):
             assert contents(owner, world) == before, done.output
             counts["refused, for a broken foreign key"] += 1
