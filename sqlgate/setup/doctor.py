@@ -19,14 +19,14 @@ from sqlgate.errors import SqlgateError
 from sqlgate.integrity.fit import check_fit
 from sqlgate.ledger.operator import record_action
 from sqlgate.policy.file import LoadedPolicy
-from sqlgate.policy.model import Policy
+from sqlgate.policy.model import Agent, Policy
 from sqlgate.server import serving
 from sqlgate.setup.advice import excess_power, settings_without_effect, upstream_advice
-from sqlgate.setup.grants import grants_to_read
+from sqlgate.setup.grants import bypass_of_row_security, grants_to_read
 from sqlgate.setup.needs import Needs, agents_by_role
 from sqlgate.setup.preview import previews
 from sqlgate.setup.survey import Survey, survey_with, tables_of
-from sqlgate.setup.unreadable import unreadable_tables
+from sqlgate.setup.unreadable import row_secured_tables, unreadable_tables
 from sqlgate.setup.versions import newer_server
 from sqlgate.sql.grammar import quote_name
 from sqlgate.store.store import Store
@@ -139,8 +139,7 @@ def _advice(policy: Policy, database: Database) -> Iterator[Finding]:
             yield Finding("role", "failed", detail, _AGENT_FIXES["42501"])
         if role and (excess := excess_power(needs, its)):
             yield Finding("role", "warning", excess)
-    if finding := _check_kept_rows(policy, catalog, survey):
-        yield finding
+    yield from _check_kept_rows(policy, catalog, survey)
     if warning := upstream_advice(policy, catalog, survey):
         yield Finding("role", "warning", warning)
 
@@ -154,19 +153,29 @@ def _lacking(needs: Needs, survey: Survey) -> str | None:
     return f'the policy needs what "{survey.role}" lacks: {_some(lacking)}' if lacking else None
 
 
-def _check_kept_rows(policy: Policy, catalog: Catalog, login: Survey) -> Finding | None:
+def _check_kept_rows(policy: Policy, catalog: Catalog, login: Survey) -> Iterator[Finding]:
     """Changed rows are read as the role that the gate logs in as, whichever role changed them."""
-    tables, is_required = dict[int, Relation](), False
-    for agent in policy.agents.values():
-        unreadable = unreadable_tables(agent, catalog, login)
-        tables |= {table.oid: table for table in unreadable}
-        is_required |= bool(unreadable) and agent.undo.required
-    if not tables:
-        return None
-    names = _some([table.full_name for table in tables.values()])
+    agents = policy.agents.values()
+    unreadable = [(agent, table) for agent in agents for table in unreadable_tables(agent, catalog, login)]
+    if unreadable:
+        fix = f"As the owner, run: {grants_to_read(_each_once(unreadable), login)}"
+        yield _not_kept(f'"{login.role}" may not read', unreadable, fix)
+    if secured := [(agent, table) for agent in agents for table in row_secured_tables(agent, catalog, login)]:
+        fix = f"As a superuser, run: {bypass_of_row_security(login)}"
+        if not all(agent.database_role for agent in agents):
+            fix = f"First give every agent a `database_role`, or it would bypass row security too. {fix}"
+        yield _not_kept(f'row security applies to "{login.role}" on', secured, fix)
+
+
+def _each_once(changed: list[tuple[Agent, Relation]]) -> list[Relation]:
+    return list({table.oid: table for _, table in changed}.values())
+
+
+def _not_kept(cause: str, changed: list[tuple[Agent, Relation]], fix: str) -> Finding:
+    names = _some([table.full_name for table in _each_once(changed)])
+    is_required = any(agent.undo.required for agent, _ in changed)
     outcome = "`undo.required` rolls those changes back" if is_required else "they cannot be undone, checked or shown"
-    detail = f'"{login.role}" may not read {names}, so the rows that agents change there are not kept, and {outcome}'
-    fix = f"As the owner, run: {grants_to_read(list(tables.values()), login)}"
+    detail = f"{cause} {names}, so the rows that agents change there are not kept, and {outcome}"
     return Finding("rows", "failed" if is_required else "warning", detail, fix)
 
 

@@ -45,6 +45,10 @@ def grants_to_read(tables: Sequence[Relation], survey: Survey) -> str:
     return f"{usage}GRANT SELECT ON TABLE {', '.join(map(_relation, tables))} TO {role};"
 
 
+def bypass_of_row_security(survey: Survey) -> str:
+    return f"ALTER ROLE {_name(survey.role)} BYPASSRLS;"
+
+
 def _login_role(needs: Needs, survey: Survey, role: str) -> Iterator[str]:
     if not survey.exists:
         yield "-- Afterwards give it a password, with psql's \\password, and name it in `upstream`."
@@ -54,7 +58,7 @@ def _login_role(needs: Needs, survey: Survey, role: str) -> Iterator[str]:
     yield f"GRANT {on_database} ON DATABASE {_name(survey.database)} TO {role};"
     if needs.must_bypass_row_security(survey) and "BYPASSRLS" not in survey.attributes:
         yield "-- To keep the changed rows of tables with row security, while every agent has a `database_role`:"
-        yield f"-- ALTER ROLE {role} BYPASSRLS;"
+        yield f"-- {bypass_of_row_security(survey)}"
 
 
 def _agent_role(wanted: AgentRole, login_role: str) -> Iterator[str]:

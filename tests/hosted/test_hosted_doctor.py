@@ -95,6 +95,45 @@ def test_a_login_role_that_cannot_read_changed_rows_is_given_the_grant(shop, tmp
     assert (code, ("rows", "") in found) == (0, False), found
 
 
+def test_row_security_on_the_login_role_is_named_and_the_fix_makes_undo_work(shop, start_gate):
+    login, role = f"login_{shop.name}", f"agent_{shop.name}"
+    shop.run(
+        f"""CREATE TABLE jots (n int PRIMARY KEY, body text); INSERT INTO jots VALUES (1, 'a'), (2, 'a');
+        ALTER TABLE jots ENABLE ROW LEVEL SECURITY; CREATE POLICY everything ON jots USING (true); CREATE ROLE {role};
+        CREATE ROLE {login} LOGIN PASSWORD '{shop.server.password}' IN ROLE {role};
+        GRANT ALL ON jots TO {role}, shop""",
+        admin=True,
+    )
+    policy = f'[agents.a]\ndatabase_role = "{role}"\ntables.jots = ["select", "update"]'
+    gate = start_gate(policy, upstream=shop.server.url(login, shop.name))
+
+    def change_and_undo(n):
+        with gate.connect("a") as agent:
+            agent.execute(f"UPDATE jots SET body = 'b' WHERE n = {n}")
+        gate.restart()
+        return gate.result("undo", gate.ledger("--outcome", "committed")[-1]["id"], "--commit")
+
+    assert "row security applies" in change_and_undo(1).output
+    code, found = examined(gate)
+    assert (code, found["rows", ""]["status"]) == (0, "warning")
+    assert f'row security applies to "{login}" on public.jots, so' in found["rows", ""]["detail"]
+    assert found["rows", ""]["fix"].startswith("As a superuser")
+    shop.run(found["rows", ""]["fix"].partition(": ")[2], admin=True)
+    assert ("rows", "") not in examined(gate)[1]
+    assert change_and_undo(2).exit_code == 0
+    assert shop.rows("SELECT body FROM jots ORDER BY n") == [("b",), ("a",)]
+
+
+def test_row_security_binds_an_owner_only_if_forced(shop, tmp_path):
+    gate = Gate(tmp_path, '[agents.a]\ntables.orders = ["select", "update"]\nundo.required = true', shop.url)
+    shop.run("ALTER TABLE orders ENABLE ROW LEVEL SECURITY")
+    assert ("rows", "") not in examined(gate)[1]
+    shop.run("ALTER TABLE orders FORCE ROW LEVEL SECURITY")
+    code, found = examined(gate)
+    assert (code, found["rows", ""]["status"]) == (1, "failed")
+    assert found["rows", ""]["fix"].startswith("First give every agent a `database_role`")
+
+
 def test_a_wrong_password_fails_and_a_broken_policy_cannot_run(shop, tmp_path):
     gate = Gate(tmp_path, POLICY, shop.url.replace(shop.server.password, "wrong-secret"))
     done = gate.cli("doctor")
