@@ -52,7 +52,8 @@ class Carried(Generic[T]):
         self, agent: Agent, catalog: Catalog, afresh: Callable[[], T], adjust: Callable[[T, Change], T | None]
     ) -> T:
         value = None
-        if (latest := self._latest.get(agent)) and latest[0].built_in is catalog.built_in:
+        # It is taken out first, so that one failure cannot become every later one.
+        if (latest := self._latest.pop(agent, None)) and latest[0].built_in is catalog.built_in:
             value = adjust(latest[1], Change.between(latest[0], catalog))
         if value is None:
             value = afresh()

@@ -49,6 +49,8 @@ class Maintainer(Stage):
         self._journal.started(execution)
         with self._host.expected_changes.maintaining(self._tables(step)):
             await upstream.maintain(execution, await SyncLedger())
+        if context.catalog.has_temporary:
+            context.own_catalog_may_have_changed()
         await RefreshCatalog()
         if self._downstream.failed:
             raise Failed

@@ -99,21 +99,17 @@ class Measurer(Stage):
             reading = snapshot.reading_of(rows)
         judged, measured, refusal = context.catalog, tally.last_measured, None
         step = tally.advance(reading, judged)
-        if step.outdates(judged):
-            await self._refresher.adopt_own_catalog()
-        if step.catalogs:
+        is_torn = step.outdates(judged) and not await self._refresher.adopt_own_catalog()
+        if step.catalogs and not is_torn:
             refusal = await self._judge_schema(tally, step, judged, measured or judged, executions)
         unmeasurable = tally.add(step, ran_of(tags), judged, context.judge.permissions)
-        return unmeasurable or refusal
+        return behind_snapshot() if is_torn else unmeasurable or refusal
 
     async def _judge_schema(
         self, tally: Tally, step: Step, judged: Catalog, before: Catalog, executions: list[Execution]
     ) -> Refusal | None:
         asked = next((e.effects for e in executions if e.statement.admission.kind is Kind.DDL), None)
         after, locked = self._context.catalog, step.tables.keys() - tally.changed_objects
-        if self._refresher.is_torn:
-            message = "it changed an object that another session has changed since this transaction's snapshot"
-            return rolled_back("unmeasurable", message, "Roll back, and run the transaction again.")
         found = differences(before, after)
         committed = await RefreshCatalog() if found or locked else judged
         if committed is None:

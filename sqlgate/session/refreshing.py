@@ -9,16 +9,17 @@ from sqlgate.admission.migrations.putting_off import while_stopped
 from sqlgate.admission.permit import Statement
 from sqlgate.admission.verdict import RESERVED_PREFIX, Admission
 from sqlgate.catalog import queries
-from sqlgate.catalog.diff import differences
+from sqlgate.catalog.diff import is_current
 from sqlgate.catalog.model import TEMP
 from sqlgate.catalog.refresh import Refresh
 from sqlgate.errors import Refusal
 from sqlgate.replay.recorded_catalog import own_content
 from sqlgate.session.commands import AdmitElsewhere, RefreshCatalog
+from sqlgate.session.exceptions import in_failed_block
 from sqlgate.session.internal import InternalStatement
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.reading_settings import SettingsReader
-from sqlgate.session.states import EXPLICIT
+from sqlgate.session.states import EXPLICIT, IMPLICIT, WRAPPED
 from sqlgate.session.upstream import INERT
 from sqlgate.sql.facts import Kind
 from sqlgate.sql.grammar import quote_name, quote_text
@@ -41,6 +42,11 @@ def behind_snapshot() -> Refusal:
     return Refusal("stale", message, "Roll back, and run the transaction again.", "40001")
 
 
+def _needs_no_catalog(admission: Admission) -> bool:
+    is_inert = admission.kind in INERT or admission.kind in (Kind.SCRIPT, Kind.CLOSE, Kind.DEALLOCATE)
+    return is_inert and not (admission.effects.tables or admission.effects.needs_write)
+
+
 def _is_about_the_schema(admission: Admission) -> bool:
     return admission.effects.reads_catalog or admission.kind is Kind.DDL
 
@@ -51,14 +57,12 @@ class Refresher(Stage):
         self._settings = SettingsReader(parts)
         self.own_objects: frozenset[int] = frozenset()
         """Those whose rows the transaction had written when it last read the catalog."""
-        self.is_torn = False
-        """That reading showed an object both as it was in the snapshot and as the transaction has left it."""
 
     @property
     def _may_lack_snapshot(self) -> bool:
         """Reading the catalog would take it, before the agent has set its isolation level or waited for its locks."""
-        block = self._transaction.block
-        return bool(block and not block.tally.started) and self._transaction.state is EXPLICIT
+        block, state = self._transaction.block, self._transaction.state
+        return state is IMPLICIT or (bool(block and not block.tally.started) and state in (EXPLICIT, WRAPPED))
 
     async def refresh(self, *, for_query: bool = False) -> None:
         """Returns with a current stamp. Unless `for_query`, it may serve only statements that take no snapshot."""
@@ -72,7 +76,6 @@ class Refresher(Stage):
                     await RefreshCatalog()
             if context.must_close_cursors:
                 await self._upstream.close_unknown_cursors()
-                context.lost.cursors_closed()
             if self._host.catalog_doubt and own.is_stale:
                 await RefreshCatalog()  # if the gate's connection is back, one reading serves all sessions
             if own.is_stale and own.is_needed:
@@ -89,13 +92,14 @@ class Refresher(Stage):
                 await self._compare_own_catalog()
             context.renew()
 
-    async def adopt_own_catalog(self) -> None:
-        """After the transaction changed the catalog, or wrote to a table that the gate has not seen."""
+    async def adopt_own_catalog(self) -> bool:
+        """After the transaction changed the catalog, or wrote to a table that the gate has not seen. False if torn."""
         self._context.own_catalog_may_have_changed()
-        await self._read_own_catalog()
+        is_whole = await self._read_own_catalog()
         self._context.renew()
+        return is_whole
 
-    async def _read_own_catalog(self) -> None:
+    async def _read_own_catalog(self) -> bool:
         context, upstream, transaction = self._context, self._upstream, self._transaction
         if transaction.is_implicit:
             upstream.wrap()  # there is no other way to take back the settings below
@@ -120,7 +124,8 @@ class Refresher(Stage):
             await upstream.succeed()
             if refresh.take(rows[0][0] or b""):
                 break
-        catalog, self.is_torn = refresh.catalog, refresh.is_torn
+        # A torn catalog contradicts itself, so nothing may be worked out from it.
+        catalog = (known or shared) if refresh.is_torn else refresh.catalog
         self.own_objects = refresh.own | self.own_objects if bookmark else refresh.own
         if known is None or catalog.differs_at(known) or catalog.defined.rest != known.defined.rest:
             content, version = own_content(self._host.catalog, catalog)
@@ -129,14 +134,16 @@ class Refresher(Stage):
             catalog = known  # so that what was judged under it keeps its stamp
         under_snapshot = bool(block) and not (configured[0][0] or b"").startswith(b"read ")
         context.own.adopt(catalog, shared, refresh.bookmark if block else None, under_snapshot=under_snapshot)
+        if refresh.is_torn:
+            context.own_catalog_compared(None, is_alike=False)
+        return not refresh.is_torn
 
     async def _compare_own_catalog(self) -> None:
         """Whatever the transaction has not changed itself must be as in the shared catalog."""
         shared, own, block = await RefreshCatalog(), self._context.own.catalog, self._transaction.block
-        is_alike = (
-            shared and own and block and {d.subject for d in differences(shared, own)} <= block.tally.changed_objects
-        )
-        self._context.own_catalog_compared(is_behind=not is_alike)
+        shared = shared and self._host.catalog
+        is_alike = shared and own and block and is_current(own, shared, block.tally.changed_objects, self.own_objects)
+        self._context.own_catalog_compared(shared, is_alike=bool(is_alike))
 
     async def judged(self, sql: bytes, search_path: str | None = None) -> Statement:
         """Judges UTF-8 text. A refusal stands only against a catalog that is known to be current."""
@@ -163,21 +170,9 @@ class Refresher(Stage):
                     admission = await self._admit(sql, search_path)
         if (block := self._transaction.block) and block.migration and block.migration.is_stopped:
             admission = admission if self._transaction.has_failed else while_stopped(admission, sql)
-        statement = Statement(sql, admission, context.latest_stamp, perf_counter() - started)
-        if context.own.is_behind and not self._holds_though_behind(statement):
-            raise behind_snapshot()
-        return statement
-
-    def _holds_though_behind(self, statement: Statement) -> bool:
-        """The server looks operators and casts up in its newest catalog, so the shared one must agree."""
-        admission, sql, judge = statement.admission, statement.sql, self._context.newest_judge
-        if admission.effects.tables or admission.effects.needs_write or len(sql) > LARGE:
-            return False
-        if admission.refusal or admission.kind in INERT:
-            return True
-        newest = judge.known(sql) or judge.admit(sql)
-        is_alike = not (newest.refusal or newest.effects.needs_write)
-        return is_alike and Statement(sql, newest, statement.stamp).sent() == statement.sent()
+        if context.own.is_behind and not _needs_no_catalog(admission):
+            raise in_failed_block("stale") if self._transaction.has_failed else behind_snapshot()
+        return Statement(sql, admission, context.latest_stamp, perf_counter() - started)
 
     def _judge(self, search_path: str | None) -> Judge:
         return self._context.judge if search_path is None else self._context.judge_for(search_path)

@@ -55,8 +55,11 @@ class Rejudger(Stage):
         """Its text cannot be changed now, so it is judged under the path that its names were pinned by."""
         old, context = portal.statement, self._context
         is_unknown = not old.sql and old.admission.kind is Kind.QUERY
-        if is_unknown and (context.has_lost_rights or context.lost.may_hold_cursors):
+        if is_unknown and context.has_lost_rights:
             raise Refusal("stale", "the policy has changed since this cursor was opened", "Open it again.", "0A000")
+        if is_unknown and context.lost.may_hold_cursors:  # AND CHAIN has left no moment between transactions
+            await self._endings.catch_up()
+            await self._upstream.close_unknown_cursors()
         if old.stamp is context.stamp:
             return
         # A query's names are resolved at Bind. Postgres resolves those of other statements when they run.

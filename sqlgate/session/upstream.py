@@ -13,6 +13,7 @@ from sqlgate.admission import settings
 from sqlgate.admission.authorize import check_input
 from sqlgate.admission.migrations.no_ops import STAND_IN
 from sqlgate.admission.permit import Permit, Statement
+from sqlgate.admission.pins import in_ascii
 from sqlgate.admission.verdict import Effects, Routine
 from sqlgate.errors import Refusal
 from sqlgate.integrity.snapshot import Row
@@ -33,6 +34,7 @@ from sqlgate.session.states import FAILED, IDLE, Event
 from sqlgate.session.transaction import Transaction
 from sqlgate.session.transaction_control import TransactionControl
 from sqlgate.sql.facts import STAND_INS, Kind
+from sqlgate.sql.grammar import quote_name
 from sqlgate.wire import messages
 from sqlgate.wire.messages import ALL_ROWS, FLUSH_MESSAGE, PORTAL, STATEMENT
 from sqlgate.wire.trimming import with_more_formats, with_no_formats
@@ -47,7 +49,10 @@ _DEFAULT_MODE: Final = {
     True: InternalStatement(f"SET {settings.READ_ONLY_DEFAULT} = off"),
     False: InternalStatement(f"SET {settings.READ_ONLY_DEFAULT} = on"),
 }
-_CURSORS: Final = InternalStatement("SELECT name FROM pg_catalog.pg_cursor() WHERE is_holdable")
+_HELD_CURSORS: Final = InternalStatement(
+    """SELECT pg_catalog.convert_to(name, CASE WHEN pg_catalog.getdatabaseencoding() OPERATOR(pg_catalog.=) 'SQL_ASCII'
+        THEN 'SQL_ASCII' ELSE 'UTF8' END::pg_catalog.name) FROM pg_catalog.pg_cursor() WHERE is_holdable"""
+)
 _BARE_BEGIN: Final = {True: messages.query(b"BEGIN READ WRITE"), False: messages.query(b"BEGIN")}
 _SEND, _READ = Event.SEND, Routine.READ
 
@@ -423,14 +428,15 @@ class Upstream:
             await self.wait()
 
     async def close_unknown_cursors(self) -> None:
-        """Between transactions, those are the ones that functions have declared WITH HOLD."""
-        held = self._pipeline.run(_CURSORS)
+        """Those that functions have declared WITH HOLD. The client's encoding may lack their names."""
+        held = self._pipeline.run(_HELD_CURSORS)
         await self.succeed()
-        for (name,) in held:
-            known = self.find_portal(self._context.decode(name).encode())
-            if name and not (known and known.is_cursor):
-                self._pipeline.send(messages.close(PORTAL, name), Expected(CLOSED))
+        for key in (name for (name,) in held if name):
+            if not ((known := self.find_portal(key)) and known.is_cursor):
+                name = in_ascii(quote_name(key.decode(errors="surrogateescape")), self._context.catalog)
+                self._pipeline.run_once(f"CLOSE {name}".encode(errors="surrogateescape"))
         await self.succeed()
+        self._context.lost.cursors_closed()
 
     def copy_data(self, whole: bytes) -> None:
         if not self._replies.is_copying or whole[0] not in b"dcf":

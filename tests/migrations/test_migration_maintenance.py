@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.raw import sqlstates
 from support.waiting import eventually
 
 WRITER = """
@@ -99,6 +100,12 @@ def test_no_stage_of_a_concurrent_index_is_drift_and_the_owners_change_still_is(
     before = len(drifts(site, "plans"))
     site.owner.execute("ALTER TABLE plans ADD note text")
     assert eventually(lambda: drifts(site, "plans")[before:])[-1]
+
+
+def test_a_concurrent_index_on_a_temporary_table_is_known(shop, start_gate):
+    client = start_gate('[agents.a]\nmigrations = {}\ntables."pg_temp.*" = ["create", "alter", "drop"]').raw("a")
+    work = ("CREATE TEMP TABLE mine (n int)", "CREATE INDEX CONCURRENTLY i ON mine (n)", "DROP INDEX i")
+    assert [sqlstates(client.query(sql)) for sql in work] == [[], [], []]
 
 
 def test_an_error_in_a_concurrent_index_has_its_position(site):

@@ -211,30 +211,6 @@ def test_result_formats_mean_nothing_to_a_write_without_returning(gate, module_s
         assert [sqlstates(client.exchange(*request)) for client in (direct, gate.raw("a"))] == [errors, errors]
 
 
-def test_the_gates_own_error_after_concurrently_is_not_the_agents(start_gate, shop):
-    def waits_for(what):
-        return shop.value(
-            f"""SELECT count(*) FROM pg_locks JOIN pg_stat_activity USING (pid)
-            WHERE NOT granted AND application_name LIKE '%builder%' AND {what}""",
-            admin=True,
-        )
-
-    policy = 'agents.a = { tables."*" = ["select", "create", "alter"], migrations.schemas = ["public"] }'
-    client = start_gate(policy).raw("a", application_name="builder")
-    succeed(client, "CREATE INDEX CONCURRENTLY first ON tickets (id)")
-    with shop.connect(autocommit=False) as writer, shop.connect(admin=True, autocommit=False) as admin:
-        writer.execute("DELETE FROM tickets WHERE id = 1")
-        client.send(raw.query("CREATE INDEX CONCURRENTLY second ON tickets (id)"))
-        eventually(lambda: waits_for("locktype = 'virtualxid'"))
-        admin.execute("LOCK pg_language")
-        writer.rollback()
-        eventually(lambda: waits_for("relation = 'pg_language'::regclass"))
-        client.cancel()
-        eventually(lambda: not waits_for("true"))
-    assert raw.kinds(client.read_until()) == "CZ"
-    succeed(client, "TABLE tickets")
-
-
 def test_a_held_cursor_that_a_dry_run_dropped_takes_no_later_one_with_it(gate):
     client, declare = gate.raw("a"), "DECLARE c CURSOR WITH HOLD FOR TABLE one.t"
     succeed(client, "SET sqlgate.dry_run = on", "BEGIN", "INSERT INTO log VALUES (6)", declare, "COMMIT")

@@ -174,7 +174,7 @@ def test_a_policy_that_changes_while_a_statement_waits_judges_it_again(script):
 
     script.on_command = withdraw
     assert raw.sqlstates(script.send(raw.query(READ + " " * 70_000))) == ["42501"]
-    assert [step for step in script.ran if step.startswith("SELECT")] == []
+    assert [step for step in script.ran if "tickets" in step] == []
 
 
 @pytest.mark.parametrize(

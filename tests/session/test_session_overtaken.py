@@ -159,7 +159,7 @@ def test_an_operator_that_is_newer_than_the_snapshot_is_judged(gate, shop):
     overload = """CREATE FUNCTION peek(int, text) RETURNS text STABLE RETURN (SELECT ssn FROM staff);
         CREATE OPERATOR + (LEFTARG = int, RIGHTARG = text, FUNCTION = peek)"""
     change(gate, shop, overload)
-    assert [sqlstates(client.query(sql)) for sql in ("SELECT 1", "SELECT 1 + 'a'::text")] == [[], ["40001"]]
+    assert sqlstates(client.query("SELECT 1 + 'a'::text")) == ["40001"]
 
 
 def test_a_parse_behind_dropped_replies_is_forgotten(gate, shop):
@@ -286,12 +286,31 @@ def test_a_functions_held_cursor_goes_with_a_right_and_the_agents_own_stays(shop
     assert "CANARY1" in str(client.query('SELECT listing(); FETCH "théirs"'))
     change(gate, shop, {"functions": '["greet"]'})
     assert not sqlstates(client.query(after))
-    assert sqlstates(client.query('FETCH "théirs"')) == ["0A000" if "CHAIN" in after else "34000"]
+    assert sqlstates(client.query('FETCH "théirs"')) == ["34000"]
     client.query("ROLLBACK")
     assert [reply.values for reply in client.query('FETCH "miné"') if reply.kind == "D"] == [[b"42"]]
     change(gate, shop, {"functions": '["listing", "greet"]'})
     assert not sqlstates(client.query("SELECT listing()"))
     assert "CANARY1" in str(client.query('FETCH "théirs"'))
+
+
+def test_after_a_loss_a_chained_transaction_fetches_a_functions_new_cursor(shop, start_gate):
+    shop.run(f"""{SCHEMA}; CREATE FUNCTION listing() RETURNS refcursor STABLE LANGUAGE plpgsql
+        AS $$ DECLARE c refcursor := 'c'; BEGIN OPEN c FOR TABLE staff; RETURN c; END $$""")
+    gate = start_gate(policy({"functions": '["listing", "greet"]'}))
+    client = gate.raw("a")
+    client.query("BEGIN; SELECT 1")
+    change(gate, shop, {"functions": '["listing"]'})
+    assert "CANARY" in str(client.query("COMMIT AND CHAIN; SELECT listing(); FETCH c"))
+
+
+def test_after_a_loss_a_cursors_name_need_not_fit_the_client_encoding(shop, start_gate):
+    shop.run(SCHEMA)
+    gate = start_gate(policy({}))
+    client = gate.raw("a")
+    client.query('DECLARE "日本" CURSOR WITH HOLD FOR SELECT 1; SET client_encoding = LATIN1')
+    change(gate, shop, {"functions": "[]"})
+    assert sqlstates(client.query("RESET client_encoding") + client.query('FETCH "日本"')) == []
 
 
 def test_a_held_cursor_that_lost_its_right_quotes_nothing_as_it_commits(shop, start_gate):

@@ -1,6 +1,7 @@
 """A session with temporary tables or uncommitted schema changes reads the catalog itself, which can fail or be old."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
@@ -141,3 +142,78 @@ def test_a_lock_does_not_go_to_a_temporary_table_that_was_rolled_back(start_gate
     client.query("CREATE TEMP TABLE own (i int)")
     script = "BEGIN; CREATE TEMP TABLE scratch (i int); ROLLBACK AND CHAIN; LOCK scratch IN ACCESS SHARE MODE"
     assert raw.sqlstates(client.query(script)) == []
+
+
+ANY_TABLE = """[agents.a]
+tables = { "*" = ["select", "insert", "create", "alter"], "pg_temp.*" = ["create", "select"] }
+functions = ["greet"]
+"""
+SNAPSHOT = "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1"
+
+
+def change(gate, shop, sql):
+    """Returns once the gate has seen it."""
+    shop.run(sql)
+    with gate.raw("a") as other:
+        assert errors(other, "SELECT FROM pg_class LIMIT 1") == []
+
+
+@pytest.mark.parametrize("sql", ["ALTER TABLE t ADD z int", "ALTER TABLE t RENAME id TO k", "CREATE INDEX ON t (id)"])
+def test_a_change_to_a_table_newer_than_the_snapshot_harms_no_other_session(start_gate, shop, sql):
+    gate = start_gate(ANY_TABLE)
+    client = gate.raw("a")
+    client.query(SNAPSHOT)
+    change(gate, shop, "CREATE TABLE t (id int)")
+    assert errors(client, sql, "SELECT count(*) FROM pg_class", "ROLLBACK") == ["40001", "25P02"]
+    change(gate, shop, "CREATE TABLE later (id int)")
+    assert errors(client, sql, "TABLE later") == []
+
+
+@pytest.mark.parametrize(
+    ("before", "how"),
+    [
+        ("SELECT", "CREATE TABLE fresh (n int)"),
+        ("CREATE DOMAIN d AS int", "ALTER DOMAIN d RENAME TO e"),
+        ("CREATE FUNCTION f() RETURNS int RETURN 1", "ALTER FUNCTION f RENAME TO greet"),
+        ("CREATE SCHEMA s; CREATE FUNCTION s.greet() RETURNS int RETURN 1", "ALTER FUNCTION s.greet SET SCHEMA public"),
+        (
+            "CREATE SCHEMA s; CREATE OPERATOR s.+ (LEFTARG = text, RIGHTARG = text, FUNCTION = textcat)",
+            "ALTER OPERATOR s.+ (text, text) SET SCHEMA public",
+        ),
+    ],
+)
+@pytest.mark.parametrize("has_read", [False, True])
+def test_a_transaction_that_is_behind_is_asked_to_retry_and_still_commits(start_gate, shop, before, how, has_read):
+    shop.run(before)
+    gate = start_gate(ANY_TABLE)
+    client = gate.raw("a")
+    assert errors(client, SNAPSHOT, "INSERT INTO scratch (id) VALUES (777)") == []
+    assert errors(client, "CREATE TEMP TABLE own (i int)" * has_read) == []
+    change(gate, shop, how)
+    if not has_read and errors(client, "SAVEPOINT s", "CREATE TEMP TABLE own (i int)"):
+        client.query("ROLLBACK TO s")
+    assert errors(client, "SAVEPOINT s", "TABLE fresh", "ROLLBACK TO s", "SELECT 1", "ROLLBACK TO s") == ["40001"] * 2
+    assert errors(client, "COMMIT", "SELECT 1") == []
+    assert shop.value("SELECT count(*) FROM scratch WHERE id = 777") == 1
+
+
+def test_a_transaction_that_is_behind_ends_while_the_owner_keeps_changing_the_schema(start_gate, shop):
+    gate = start_gate(ANY_TABLE)
+    client = gate.raw("a")
+    assert errors(client, "CREATE TEMP TABLE own (i int)", SNAPSHOT, "INSERT INTO scratch (id) VALUES (777)") == []
+    change(gate, shop, "CREATE TABLE staging (n int)")
+    with shop.connect() as owner, ThreadPoolExecutor(1) as pool:
+        commit = pool.submit(errors, client, "COMMIT")
+        for _ in range(5000):
+            if not commit.done():
+                owner.execute("TRUNCATE staging")
+        assert commit.done()
+    assert commit.result() == []
+
+
+def test_a_script_sets_its_isolation_level_behind_a_change_of_path(start_gate, shop):
+    client = start_gate(ANY_TABLE).raw("a")
+    client.query("CREATE TEMP TABLE own (i int)")
+    for number in range(3):
+        shop.run(f"CREATE SCHEMA s{number}")
+        assert errors(client, f"SET search_path = s{number}, public; {SNAPSHOT}; TABLE own; COMMIT") == []
