@@ -21,6 +21,7 @@ from sqlgate.sql.walk import returned
 
 _WRITES: Final = ("InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt")
 _RETURNS_OLD: Final = 180000
+OLD_ROW: Final = "sqlgate.old"
 _EQUALS: Final = "OPERATOR(pg_catalog.=)"
 
 
@@ -140,7 +141,7 @@ def _steady_key(table: Relation, catalog: Catalog, statement: Node) -> list[str]
 
 def _old_by_key(table: Relation, catalog: Catalog, key: list[str], alias: str, conditions: list[str] | None) -> str:
     """A subquery still sees the table as it was. If this statement has locked the row with that key, it replaced it."""
-    old, names = '"sqlgate.old"', (in_ascii(quote_name(name), catalog) for name in key)
+    old, names = quote_name(OLD_ROW), (in_ascii(quote_name(name), catalog) for name in key)
     same = "".join(f"{old}.{name} {_EQUALS} {alias}.{name} AND " for name in names)
     return (
         f"(SELECT {_version(old, conditions)} FROM ONLY {full_name(table, catalog)} AS {old}"

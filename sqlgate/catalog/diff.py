@@ -1,9 +1,9 @@
 """What differs between two catalogs."""
 
-from collections.abc import Container, Iterator, Set
+from collections.abc import Container, Iterator
 from typing import Literal, NamedTuple
 
-from sqlgate.catalog.document import REST, Entry, Object
+from sqlgate.catalog.document import Entry, Object
 from sqlgate.catalog.model import Catalog
 
 Action = Literal["created", "dropped", "altered", "rewritten", "permissions changed"]
@@ -21,20 +21,6 @@ def differences(before: Catalog, after: Catalog, among: Container[int] | None = 
     wanted = owners if among is None else [oid for oid in owners if oid in among]
     relations = (each for oid in wanted for each in _relation(oid, before.entry(oid), after.entry(oid)))
     return [*relations, *_other_objects(objects_of(before, owners), objects_of(after, owners))]
-
-
-def is_current(old: Catalog, newest: Catalog, changed: Set[int | str], written: Container[int]) -> bool:
-    """Whether a catalog that a transaction read under its snapshot differs from the newest only by its own work.
-
-    `changed` are the subjects of its own differences, and `written` the owners of the rows that it wrote.
-    """
-    if not {each.subject for each in differences(newest, old)} <= changed:
-        return False
-    # An object's description has its newest name in any snapshot, so a rename shows only in its row.
-    pairs = ((old.entry(oid), newest.entry(oid)) for oid in old.differs_at(newest) if oid not in written)
-    rows = (pair for was, now in pairs for pair in ((was.function, now.function), (was.type, now.type)))
-    is_renamed = any(was and now and (was.schema, was.name) != (now.schema, now.name) for was, now in rows)
-    return not is_renamed and (REST in written or old.defined.operators == newest.defined.operators)
 
 
 def objects_of(catalog: Catalog, owners: list[int]) -> dict[str, Object]:

@@ -201,9 +201,9 @@ class Context:
         self.settings, self.settings_are_stale, self.changed_by = read, False, None
         self._settings_are_provisional |= provisional
 
-    def own_catalog_compared(self, shared: Catalog | None, *, is_alike: bool) -> None:
-        self.own.compared(shared, is_alike=is_alike)
-        if not is_alike:  # whatever was judged earlier must be judged again
+    def compare_own_catalog(self, shared: Catalog | None) -> None:
+        self.own.compare(shared)
+        if self.own.is_behind:  # whatever was judged earlier must be judged again
             self.latest_stamp = replace(self.latest_stamp)
 
     def follow_policy(self) -> None:

@@ -1,11 +1,12 @@
 """The catalog as one session sees it, while it has temporary tables or uncommitted schema changes.
 
 Above READ COMMITTED a reading shows the schema of the transaction's snapshot, while the server plans with the newest.
-Reading again cannot mend that. So such a catalog is compared with each shared one before anything is judged under it.
-Once others have changed something, it is *behind*, and its transaction can run no more queries.
+Reading again cannot mend that. So it is used only while that snapshot sees the last change to the shared catalog.
+After that it is *behind*, and its transaction can run no more queries. Comparing the two catalogs would not do: what
+differs may be the transaction's own work and another's at once.
 """
 
-from sqlgate.catalog.bookmark import Bookmark
+from sqlgate.catalog.bookmark import Bookmark, Snapshot
 from sqlgate.catalog.model import Catalog
 from sqlgate.session.host import Host
 
@@ -20,23 +21,26 @@ class OwnCatalog:
         self._read_in_doubt = 0.0
         self._compared_with: tuple[Catalog, float] | None = None
         self._bookmark: tuple[Catalog, Bookmark] | None = None
-        self._has_temporary = self._is_provisional = self._is_under_snapshot = False
+        self._snapshot: Snapshot | None = None
+        self._is_provisional = False
+        self.temporary_names: set[str] = set()
+        """Those that it has, or that a rollback may bring back."""
 
     @property
     def is_stale(self) -> bool:
         if self.catalog is None and not self._host.catalog_doubt:
             return False
-        if self._is_under_snapshot:
+        if self._snapshot:
             return self._read_beside is None
         return self._read_beside is not self._host.catalog or self._read_in_doubt != self._host.catalog_doubt
 
     @property
     def is_needed(self) -> bool:
-        return self._has_temporary or self._is_provisional or bool(self._host.catalog_doubt)
+        return bool(self.temporary_names or self._is_provisional or self._host.catalog_doubt)
 
     @property
     def awaits_comparison(self) -> bool:
-        if not self._is_under_snapshot or self.is_behind:
+        if not self._snapshot or self.is_behind:
             return False
         return self._compared_with != (self._host.catalog, self._host.catalog_doubt)
 
@@ -47,17 +51,23 @@ class OwnCatalog:
     def may_have_changed(self) -> None:
         self._read_beside, self._is_provisional = None, True
 
-    def adopt(self, catalog: Catalog, shared: Catalog, bookmark: Bookmark | None, *, under_snapshot: bool) -> None:
-        is_resumable = not (under_snapshot or catalog.defined.temp_schema)  # a temporary object goes without a trace
+    def adopt(self, catalog: Catalog, shared: Catalog, bookmark: Bookmark | None, snapshot: Snapshot | None) -> None:
+        """`snapshot` is the transaction's, if it keeps one."""
+        is_resumable = not (snapshot or catalog.defined.temp_schema)  # a temporary object goes without a trace
         self._bookmark = (shared, bookmark) if bookmark and is_resumable else None
-        self.catalog, self._is_under_snapshot, self._compared_with = catalog, under_snapshot, None
+        self.catalog, self._snapshot, self._compared_with = catalog, snapshot, None
         self._read_beside, self._read_in_doubt = shared, self._host.catalog_doubt
-        self._is_provisional |= under_snapshot
-        self._has_temporary = catalog.has_temporary or (self._has_temporary and self._is_provisional)
+        names = {catalog.relations[oid].name for oid in catalog.marked("temporary")}
+        self.temporary_names = self.temporary_names | names if self._is_provisional else names
+        self._is_provisional |= bool(snapshot)
 
-    def compared(self, shared: Catalog | None, *, is_alike: bool) -> None:
+    def misses_changes(self, shared: Catalog) -> bool:
+        return bool(self._snapshot and not (shared.bookmark and shared.bookmark.holds_for(self._snapshot)))
+
+    def compare(self, shared: Catalog | None) -> None:
+        """`shared` must be newer than the reading, or None if that cannot be had."""
         self._compared_with = (shared, self._host.catalog_doubt) if shared else None
-        self.is_behind |= not is_alike
+        self.is_behind |= not shared or self.misses_changes(shared)
 
     def drop(self) -> None:
         self.catalog, self._bookmark = None, None
@@ -68,4 +78,4 @@ class OwnCatalog:
         if self._is_provisional:
             self._read_beside, self._is_provisional = None, not whole
         if whole:
-            self.is_behind = self._is_under_snapshot = False
+            self.is_behind, self._snapshot = False, None

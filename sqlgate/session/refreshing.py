@@ -9,8 +9,6 @@ from sqlgate.admission.migrations.putting_off import while_stopped
 from sqlgate.admission.permit import Statement
 from sqlgate.admission.verdict import RESERVED_PREFIX, Admission
 from sqlgate.catalog import queries
-from sqlgate.catalog.diff import is_current
-from sqlgate.catalog.model import TEMP
 from sqlgate.catalog.refresh import Refresh
 from sqlgate.errors import Refusal
 from sqlgate.replay.recorded_catalog import own_content
@@ -89,7 +87,7 @@ class Refresher(Stage):
                 self._journal.event("own_schema")
                 await RefreshCatalog()
             if own.awaits_comparison:
-                await self._compare_own_catalog()
+                context.compare_own_catalog(await RefreshCatalog() and self._host.catalog)
             context.renew()
 
     async def adopt_own_catalog(self) -> bool:
@@ -133,17 +131,11 @@ class Refresher(Stage):
         else:
             catalog = known  # so that what was judged under it keeps its stamp
         under_snapshot = bool(block) and not (configured[0][0] or b"").startswith(b"read ")
-        context.own.adopt(catalog, shared, refresh.bookmark if block else None, under_snapshot=under_snapshot)
+        snapshot = refresh.bookmark.snapshot if refresh.bookmark and under_snapshot else None
+        context.own.adopt(catalog, shared, refresh.bookmark if block else None, snapshot)
         if refresh.is_torn:
-            context.own_catalog_compared(None, is_alike=False)
+            context.compare_own_catalog(None)
         return not refresh.is_torn
-
-    async def _compare_own_catalog(self) -> None:
-        """Whatever the transaction has not changed itself must be as in the shared catalog."""
-        shared, own, block = await RefreshCatalog(), self._context.own.catalog, self._transaction.block
-        shared = shared and self._host.catalog
-        is_alike = shared and own and block and is_current(own, shared, block.tally.changed_objects, self.own_objects)
-        self._context.own_catalog_compared(shared, is_alike=bool(is_alike))
 
     async def judged(self, sql: bytes, search_path: str | None = None) -> Statement:
         """Judges UTF-8 text. A refusal stands only against a catalog that is known to be current."""
@@ -152,9 +144,7 @@ class Refresher(Stage):
             await self.refresh()
         if self._may_lack_snapshot and _MAY_BE_INERT(sql):
             inert = await self._admit(sql, search_path)
-            # A temporary table that a LOCK names may have gone with the last transaction.
-            may_be_gone = any(name.startswith(f"{TEMP}.") for name in inert.effects.tables)
-            if (inert.kind in INERT or inert.kind is Kind.SCRIPT) and not may_be_gone:
+            if (inert.kind in INERT or inert.kind is Kind.SCRIPT) and self._names_hold(inert, sql, search_path):
                 return Statement(sql, inert, context.latest_stamp, perf_counter() - started)
         if context.own.is_stale:
             await self.refresh(for_query=True)
@@ -173,6 +163,16 @@ class Refresher(Stage):
         if context.own.is_behind and not _needs_no_catalog(admission):
             raise in_failed_block("stale") if self._transaction.has_failed else behind_snapshot()
         return Statement(sql, admission, context.latest_stamp, perf_counter() - started)
+
+    def _names_hold(self, lock: Admission, sql: bytes, search_path: str | None) -> bool:
+        """Whether the tables that a LOCK names are the same under any reading of the session's own catalog."""
+        tables, own = lock.effects.tables, self._context.own
+        if not (tables and own.is_stale):
+            return True
+        if len(sql) > LARGE or any(table.endswith(f".{name}") for table in tables for name in own.temporary_names):
+            return False
+        shared = self._host.judge(self._context.principal, self._judge(search_path).search_path)
+        return (shared.known(sql) or shared.admit(sql)).effects.tables == tables
 
     def _judge(self, search_path: str | None) -> Judge:
         return self._context.judge if search_path is None else self._context.judge_for(search_path)

@@ -4,11 +4,13 @@ import re
 from typing import Final
 
 from sqlgate.admission import calls, row_guards
+from sqlgate.admission.narrowing import overtaken
 from sqlgate.admission.permissions import Permissions
 from sqlgate.admission.permit import Statement
 from sqlgate.admission.privacy.stored_masks import STORED_A_MASK
 from sqlgate.admission.privacy.value_checks import written_back
 from sqlgate.admission.privacy.writes import OUTSIDE_FILTER
+from sqlgate.admission.returning import OLD_ROW
 from sqlgate.admission.verdict import Quoting
 from sqlgate.errors import Refusal
 from sqlgate.session.execution import Execution
@@ -18,6 +20,7 @@ Fields = dict[bytes, bytes]
 TEXT_FIELDS: Final = (b"M", b"D", b"H", b"W", b"q")
 """Message, detail, hint, context and internal query: those that can quote data."""
 REDACTED_IN_COPY: Final = b"sqlgate: redacted text"
+_UNDEFINED_COLUMN: Final = b"42703"
 _UNDEFINED_FUNCTION: Final = b"42883"
 _STORED_A_MASK: Final = re.compile(STORED_A_MASK.encode() + rb"((?:[0-9a-f]{2}){1,200})").search
 # Too long, out of range, a bad date, division by zero, a bad argument or input; and names that a cast looked up.
@@ -57,6 +60,8 @@ def as_refusal(execution: Execution, fields: Fields) -> Refusal | None:
         return written_back("a column of this COPY").naming(execution.effects.tables)
     if execution.effects.needs_write and (refusal := row_guards.refusal_for(message, sent)):
         return refusal
+    if fields.get(b"C") == _UNDEFINED_COLUMN and execution.effects.returning and OLD_ROW.encode() in message:
+        return overtaken()  # the gate named the primary key, which has just changed
     if fields.get(b"C") == _UNDEFINED_FUNCTION:
         # A call that was kept from a denied overload, and fits no other, was a call of that one.
         for qualified, function in execution.statement.admission.shadowed.items():

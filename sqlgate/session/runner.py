@@ -100,7 +100,11 @@ class Runner(Stage):
     async def _run_alone(self, permit: Permit, portal: Portal, row_limit: bytes, ends_query: bool) -> None:
         """For a statement that changes the session: nothing goes behind it until its reply is in."""
         admission, block = permit.statement.admission, self._transaction.block
-        seems_outside_block = block and not (block.by_agent or self._batch.is_implicit_block)
+        # From 18, one of the gate's own statements makes the pipeline a block.
+        is_gates_block = (
+            not block.by_agent if block else self._upstream.has_unsynced_run and self._context.server_version >= 18
+        )
+        seems_outside_block = is_gates_block and not self._batch.is_implicit_block
         if seems_outside_block:
             self._control.refuse_outside_block(admission)
         for name, value, _ in admission.settings:

@@ -34,7 +34,7 @@ from sqlgate.session.states import FAILED, IDLE, Event
 from sqlgate.session.transaction import Transaction
 from sqlgate.session.transaction_control import TransactionControl
 from sqlgate.sql.facts import STAND_INS, Kind
-from sqlgate.sql.grammar import quote_name
+from sqlgate.sql.grammar import quote_name, tokens
 from sqlgate.wire import messages
 from sqlgate.wire.messages import ALL_ROWS, FLUSH_MESSAGE, PORTAL, STATEMENT
 from sqlgate.wire.trimming import with_more_formats, with_no_formats
@@ -308,6 +308,9 @@ class Upstream:
 
     def explain(self, permit: Permit, query: bytes) -> list[Row]:
         """It is planned as it would run, since the server may keep the plan."""
+        if not permit.statement.bound and b"$" in query and (unbound := tokens(query, only={"PARAM"})):
+            name = query[unbound[0].start : unbound[0].end].decode()
+            raise Refusal("syntax", f"there is no parameter {name}", sqlstate="42P02")
         is_steered = permit.effects.avoids_index_scans and self._avoid_index_scans()
         rows = self._pipeline.explain(permit.statement, query)
         if is_steered:

@@ -217,3 +217,24 @@ def test_a_held_cursor_that_a_dry_run_dropped_takes_no_later_one_with_it(gate):
     succeed(client, "SET sqlgate.dry_run = off", declare)
     assert sqlstates(client.query("SELECT 1/0")) == ["22012"]
     assert len(rows(succeed(client, "FETCH ALL c"))) == 3
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [extended("DECLARE q CURSOR FOR SELECT 1") + SYNC, raw.query("SELECT $1"), raw.query("SELECT '$1', $2::int")],
+)
+def test_planning_for_a_cost_limit_leaves_the_agents_mistake_as_it_is(shop, start_gate, request_):
+    gate = start_gate("agents.a.max_cost = 1e9")
+    with raw.RawClient.connect(shop.url) as direct:
+        told = [[r.fields["M"] for r in each.exchange(request_) if r.kind == "E"] for each in (direct, gate.raw("a"))]
+    assert told[0] == told[1] != []
+
+
+def test_a_write_that_waits_behind_a_rename_of_the_key_passes_or_asks_for_a_retry(shop, start_gate):
+    shop.run("CREATE TABLE n (id int PRIMARY KEY, body text); INSERT INTO n VALUES (1, 'a')")
+    client = start_gate('agents.a = { tables.n = ["select", "update"], timeouts.lock = "1m" }').raw("a")
+    with shop.connect(autocommit=False) as owner:
+        owner.execute("ALTER TABLE n RENAME id TO other")
+        client.send(raw.query("UPDATE n SET body = 'b' WHERE body > ''"))
+        eventually(lambda: shop.value("SELECT count(*) FROM pg_locks WHERE NOT granted AND relation = 'n'::regclass"))
+    assert sqlstates(client.read_until()) in ([], ["40001"])

@@ -217,3 +217,46 @@ def test_a_script_sets_its_isolation_level_behind_a_change_of_path(start_gate, s
     for number in range(3):
         shop.run(f"CREATE SCHEMA s{number}")
         assert errors(client, f"SET search_path = s{number}, public; {SNAPSHOT}; TABLE own; COMMIT") == []
+
+
+SECRETS = """[agents.a]
+tables = { "*" = ["select", "update", "create", "alter"], "s.*" = ["update"], "pg_temp.*" = ["create", "drop"] }
+masks = { "*.secret" = "redact" }
+"""
+BASE = """CREATE SCHEMA s; CREATE TABLE vault AS SELECT 'CANARY' AS secret;
+CREATE TABLE base (id int PRIMARY KEY, t text);"""
+FUNCTION = "CREATE OR REPLACE FUNCTION f() RETURNS text STABLE BEGIN ATOMIC SELECT {}; END;"
+
+
+def test_its_own_rename_does_not_excuse_the_owners_change_to_a_dependent(start_gate, shop):
+    shop.run(f"{BASE} CREATE TABLE people (b int REFERENCES base); INSERT INTO people VALUES (NULL)")
+    gate = start_gate(SECRETS)
+    client = gate.raw("a")
+    assert errors(client, SNAPSHOT, "ALTER TABLE base RENAME TO renamed") == []
+    change(gate, shop, "ALTER TABLE people ADD secret text DEFAULT 'CANARY'")
+    assert errors(client, "TABLE people") == ["40001"]
+
+
+@pytest.mark.parametrize("theirs", [FUNCTION.format("secret FROM vault"), "CREATE TYPE mood AS ENUM ('a')"])
+@pytest.mark.parametrize("own", ["ALTER TABLE base ADD z int", "CREATE TEMP TABLE own (i int)"])
+def test_the_owners_change_since_the_snapshot_is_not_taken_for_its_own(start_gate, shop, theirs, own):
+    shop.run(BASE + FUNCTION.format("t FROM base"))
+    gate = start_gate(SECRETS)
+    client = gate.raw("a")
+    client.query(SNAPSHOT)
+    change(gate, shop, theirs)
+    assert errors(client, own) == ["40001"]
+
+
+@pytest.mark.parametrize("by_owner", [False, True])
+def test_a_lock_goes_to_the_table_that_the_name_now_means(start_gate, shop, by_owner):
+    shop.run(BASE)
+    gate = start_gate(SECRETS)
+    client = gate.raw("a")
+    if by_owner:
+        assert errors(client, "SET search_path = s, public", "CREATE TEMP TABLE own (i int)", "BEGIN") == []
+        change(gate, shop, "CREATE TABLE s.base (i int)")
+    else:
+        assert errors(client, "CREATE TEMP TABLE base (i int)", "BEGIN; DROP TABLE base; ROLLBACK AND CHAIN") == []
+    errors(client, "LOCK base")
+    assert shop.value("SELECT count(*) FROM pg_locks WHERE relation = 'public.base'::regclass") == 0
