@@ -110,8 +110,8 @@ class Batch:
     def executed(self) -> None:
         self.has_portal = True
 
-    def begin_implicit_block(self) -> None:
-        self.is_implicit_block = True
+    def set_implicit_block(self, is_on: bool) -> None:
+        self.is_implicit_block = is_on
 
     def requests_to_repeat(self) -> list[bytes]:
         """The messages that would run the batch again, if it ran just one statement."""

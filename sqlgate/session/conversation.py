@@ -251,7 +251,7 @@ class Conversation(Stage):
     async def _script(self, script: Statement) -> None:
         """A statement at a time, in the one transaction that Postgres would give them."""
         offset, at, spans = 0, 0, script.admission.statements
-        self._batch.begin_implicit_block()
+        self._batch.set_implicit_block(True)
         for done, (start, end) in enumerate(spans, 1):
             offset, at = offset + len(script.sql[at:start].decode()), start
             await self._endings.catch_up()

@@ -130,7 +130,7 @@ class Extended(Stage):
         self._batch.executed()
         await self._runner.run(portal, row_limit)
         if self._context.server_version >= 18:
-            self._batch.begin_implicit_block()
+            self._batch.set_implicit_block(self._transaction.has_begun())
         if len(self._inbox) > 2 and not name:
             self._decoders.more_rows(portal, whole)
 

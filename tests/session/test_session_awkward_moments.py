@@ -238,3 +238,9 @@ def test_a_write_that_waits_behind_a_rename_of_the_key_passes_or_asks_for_a_retr
         client.send(raw.query("UPDATE n SET body = 'b' WHERE body > ''"))
         eventually(lambda: shop.value("SELECT count(*) FROM pg_locks WHERE NOT granted AND relation = 'n'::regclass"))
     assert sqlstates(client.read_until()) in ([], ["40001"])
+
+
+@pytest.mark.parametrize("ending", ["COMMIT", "ROLLBACK"])
+def test_the_end_of_a_transaction_ends_a_pipelines_implicit_block(gate, ending):
+    requests = [extended(sql) for sql in ("BEGIN", ending, "LOCK one.t IN ROW EXCLUSIVE MODE")]
+    assert sqlstates(gate.raw("a").exchange(*requests, SYNC)) == ["25P01"]
