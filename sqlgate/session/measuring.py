@@ -1,6 +1,7 @@
 """Reads a transaction's counters, and adds them to its tally."""
 
 from collections import Counter
+from collections.abc import Collection
 from functools import lru_cache
 from operator import attrgetter
 from typing import Final
@@ -36,6 +37,11 @@ _TAKE_CHECKED_ROWS: Final = InternalStatement(
 @lru_cache(maxsize=2)
 def _counters_query(catalog: Catalog, by_scan: bool) -> InternalStatement:
     return InternalStatement(snapshot.post_query(catalog, by_scan=by_scan))
+
+
+def _others_changed(subjects: Collection[int | str], at_start: Catalog, committed: Catalog) -> bool:
+    changed = (each.subject for each in differences(at_start, committed) if each.subject in subjects)
+    return any(isinstance(subject, str) or subject in committed.relations for subject in changed)
 
 
 class Measurer(Stage):
@@ -108,12 +114,12 @@ class Measurer(Stage):
         committed = await RefreshCatalog() if found or locked else judged
         if committed is None:
             return rolled_back("unmeasurable", "sqlgate has lost its own connection to the database", "Try again.")
-        if found and self._context.own.misses_changes(committed):
-            return behind_snapshot()  # others' changes are not in its reading, and would pass for its own reversal
         if found:
             tally.add_created(oid for oid in step.tables if oid in after.relations and oid not in committed.relations)
             touched = self._refresher.own_objects.union(step.tables)
             own_changes = own_subjects(before, after, committed, touched, step.catalogs)
+            if self._context.own.misses_changes(committed) and _others_changed(own_changes, tally.before, committed):
+                return behind_snapshot()  # their change is not in its reading, and would pass for its own reversal
             found = tally.add_schema_changes(found, own_changes)
         found, moved_catalogs = without_upkeep(found, step.catalogs, before, after, asked)
         steps = (block := self._transaction.block) and block.migration

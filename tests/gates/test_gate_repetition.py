@@ -54,7 +54,8 @@ def test_a_trigger_and_a_table_newer_than_the_transaction_are_measured(gate, sho
         assert codes(play(client, " | ".join([BUMP.format(1)] * 3))) == []
         play(client, f"BEGIN ISOLATION LEVEL {isolation} | SELECT 1")
         shop.run(NEW_TABLE + TRIGGER.format(f"INSERT INTO fresh SELECT generate_series(1, 9); {harm}"))
-        assert codes(play(client, f"{BUMP.format(1)} | COMMIT")) == [OVER_LIMIT]
+        is_torn = (isolation, harm) == ("REPEATABLE READ", "TRUNCATE fresh")  # it sees only some of its catalog rows
+        assert codes(play(client, f"{BUMP.format(1)} | COMMIT")) == ["40001" if is_torn else OVER_LIMIT]
     assert shop.value("SELECT count(*) FROM fresh") == 50
 
 

@@ -245,7 +245,7 @@ def test_the_owners_change_since_the_snapshot_is_not_taken_for_its_own(start_gat
     client = gate.raw("a")
     client.query(SNAPSHOT)
     change(gate, shop, theirs)
-    assert errors(client, own) == ["40001"]
+    assert errors(client, own, "TABLE base")[0] == "40001"
 
 
 @pytest.mark.parametrize("by_owner", [False, True])
