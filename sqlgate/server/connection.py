@@ -110,7 +110,7 @@ class Connection:
             return
         if len(data) > _ONE_TURN:
             self._give_others_a_turn(self._agent)
-        if self._session.has_unread:
+        if self._session.has_unread or self._agent.is_full:  # the gate answers some requests without the server
             self._unread += len(data)
             self._throttle()
 
@@ -177,7 +177,6 @@ class Connection:
         elif session.has_output:
             self._outbox.add(self, self._send)
         if self._unread and not session.has_unread:
-            self._unread = 0
             self._throttle()
 
     def _perform(self, command: Command[Any]) -> Any:
@@ -278,6 +277,8 @@ class Connection:
 
     def _throttle(self) -> None:
         if not self._is_closed:
+            if not (self._session.has_unread or self._agent.is_full):
+                self._unread = 0
             self._server.set_paused(self._agent.is_full)
             self._agent.set_paused(self._server.is_full or self._unread > _MAX_UNREAD)
 

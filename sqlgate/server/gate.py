@@ -63,8 +63,10 @@ class Gate:
         self.epoch = 0
         """Moves whenever the policy or the catalog does."""
         self.catalog_doubt = 0.0
-        """When sessions were last told to check the catalog for themselves. 0 while the gate does it."""
+        """When sessions were last told not to rely on the shared catalog. 0 while the gate keeps it current."""
         self._catalog_checked, self._has_check_failed = time.monotonic(), False
+        self._checks_since: list[float] = []
+        """When each check that is under way was asked for."""
         self.next_poll = 0.0
         self.unsettled: list[Verdict] = ledger.unsettled()
         """Commits whose outcome the gate did not hear."""
@@ -220,7 +222,8 @@ class Gate:
 
     def poll(self) -> None:
         """Takes up a changed policy file, revoked, expired or exposed credentials, freezes and budget resets."""
-        if self._has_check_failed or self.catalog_doubt or not self.reader.connection.is_open:
+        is_stalled = self._checks_since and time.monotonic() > self._checks_since[0] + _BLIND_SECONDS
+        if is_stalled or self._has_check_failed or self.catalog_doubt or not self.reader.connection.is_open:
             self._doubt_catalog()
         self._follow_policy_file()
         store_changed = self.store.changed()
@@ -324,11 +327,14 @@ class Gate:
     async def _refresh_catalog(self) -> Catalog:
         started = time.monotonic()
         self._next_catalog_check = max(self._next_catalog_check, started + _POLL_SECONDS)
+        self._checks_since.append(started)
         try:
             catalog = await self.reader.refresh()
         except Exception:
             self._has_check_failed = True
             raise
+        finally:
+            self._checks_since.remove(started)
         now = time.monotonic()
         self.epoch += bool(self.catalog_doubt)
         self._catalog_checked, self._has_check_failed, self.catalog_doubt = now, False, 0.0

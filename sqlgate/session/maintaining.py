@@ -42,6 +42,7 @@ class Maintainer(Stage):
             step.put_off()
             steps.add(step)
             raise await self._holds.hold(steps, approvals)
+        await self._cancellation.check()
         execution = replace(upstream.stand_in(permit, portal), statement=permit.statement.as_maintenance())
         execution.commit_by_itself()
         if use:

@@ -60,6 +60,7 @@ class Runner(Stage):
             return
         if effects.sweeps or effects.destroys or self._context.agent.max_cost:
             await self._preflight.before_running(permit, portal)
+        await self._cancellation.check()  # the server has dropped any that came while the gate waited
         if portal.name is None and self._upstream.has_unsynced_run and not self._transaction.block:
             self._end_own_pipeline()
         if admission.plain:

@@ -177,6 +177,22 @@ def test_a_policy_that_changes_while_a_statement_waits_judges_it_again(script):
     assert [step for step in script.ran if "tickets" in step] == []
 
 
+def test_a_cancel_while_a_prepared_statement_is_judged_again_stops_it(script):
+    def cancel(command):
+        if not isinstance(command, commands.AdmitElsewhere):
+            return None
+        if is_prepared:
+            script.session.agent_cancelled()
+        return command.judge.admit(command.sql)
+
+    script.on_command, is_prepared = cancel, False
+    script.send(raw.parse(READ + " " * 70_000, "p"), raw.SYNC)
+    script.host.load(POLICY)
+    is_prepared = True
+    assert raw.sqlstates(script.send(raw.query("EXECUTE p"))) == ["57014"]
+    assert "EXECUTE p" not in script.ran
+
+
 @pytest.mark.parametrize(
     "change",
     [

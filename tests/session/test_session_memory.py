@@ -51,6 +51,13 @@ def test_a_reader_that_stalls_holds_the_server_back(client, module_shop, sql):
     assert size >= MEGABYTES << 20
 
 
+def test_an_agent_that_never_reads_is_held_back_though_the_gate_answers_alone(client):
+    piece = raw.SYNC * 2000 + raw.message("d", bytes(30_000))  # stray COPY data is dropped
+    client.socket.settimeout(2)
+    with pytest.raises(TimeoutError):
+        [client.send(piece) for _ in range(2000)]
+
+
 def test_a_server_that_stalls_holds_a_copy_back(client, module_shop):
     piece = raw.message("d", (b"x" * 8191 + b"\n") * 8)
     pieces = iter([piece] * MEGABYTES * 16)

@@ -54,6 +54,26 @@ def test_a_failed_reading_outside_a_block_leaves_the_session_usable(gate, shop):
     assert errors(client, "TABLE kept") == []
 
 
+def test_a_known_statement_waits_for_a_check_that_has_stalled(gate, shop):
+    client = gate.raw("a")
+    assert errors(client, "TABLE shown") == []
+    client.socket.settimeout(1)
+
+    def has_to_wait():
+        try:
+            client.query("TABLE shown")
+        except TimeoutError:
+            return True
+
+    with catalog_unreadable(shop):
+        shop.run("CREATE OR REPLACE VIEW shown AS SELECT ssn::text AS s FROM customers")
+        eventually(has_to_wait)
+    client.socket.settimeout(30)
+    client.read_until()
+    assert errors(client, "SELECT FROM pg_class LIMIT 1") == []
+    assert [b"[REDACTED]"] in [reply.values for reply in client.query("TABLE shown") if reply.kind == "D"]
+
+
 def test_an_old_snapshot_does_not_hide_a_change_of_schema(gate, shop):
     client, other, create = gate.raw("a"), gate.raw("a"), "CREATE TEMP TABLE kept (n int)"
     assert errors(client, create, "BEGIN ISOLATION LEVEL REPEATABLE READ", "SELECT 1") == []
