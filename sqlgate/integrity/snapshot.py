@@ -35,6 +35,9 @@ class Reading(Struct, gc=False):
 _COUNTERS: Final = [f"pg_catalog.pg_stat_get_xact_tuples_{did}(relation)" for did in ("inserted", "updated", "deleted")]
 _SELECT: Final = f"SELECT pg_catalog.concat_ws(' ', relation, {', '.join(_COUNTERS)})"
 _MOVED: Final = f"({' OPERATOR(pg_catalog.|) '.join(_COUNTERS)}) OPERATOR(pg_catalog.<>) 0"
+# Two calls in place of three: a row is updated or deleted only after its block has been fetched.
+_WAS_USED: Final = f"""({_COUNTERS[0]} OPERATOR(pg_catalog.|) pg_catalog.pg_stat_get_xact_blocks_fetched(relation))
+    OPERATOR(pg_catalog.<>) 0"""
 _NUMBERS_ONLY: Final = bytes.maketrans(b'{",}', b"    ")
 _HEAP: Final = 2  # the OID of the access method
 _STATISTICS: Final = ("pg_statistic", "pg_statistic_ext_data")
@@ -70,7 +73,7 @@ _LOCKED: Final = f"""{_SELECT} FROM {_OWN_LOCKS}
         AND mode OPERATOR(pg_catalog.<>) ALL ('{{AccessShareLock,RowShareLock,SIReadLock}}')"""
 # Indexes, sequences and TOAST tables have no row type. That column comes early in the row, so it is quick to read.
 _SCANNED: Final = f"""{_SELECT} FROM (SELECT oid AS relation, reltype FROM pg_catalog.pg_class) AS everything
-    WHERE reltype OPERATOR(pg_catalog.>=) '{FIRST_USER_OID}' AND {_MOVED}
+    WHERE reltype OPERATOR(pg_catalog.>=) '{FIRST_USER_OID}' AND CASE WHEN {_WAS_USED} THEN {_MOVED} END
     UNION ALL {_SELECT} FROM (SELECT ftrelid AS relation FROM pg_catalog.pg_foreign_table) AS foreign_tables"""
 
 
