@@ -117,7 +117,7 @@ class Portal(Struct, eq=False, gc=False):
         only_catalogs = statement.admission.effects.reads_catalog and not (
             old.admission.effects.tables or statement.admission.effects.tables
         )
-        return only_catalogs and statement.stamp.judge.agent is old.stamp.judge.agent
+        return only_catalogs and statement.stamp.judge.agent == old.stamp.judge.agent
 
     def renew(self, statement: Statement) -> None:
         if not self.can_take(statement):

@@ -160,9 +160,11 @@ class Refresher(Stage):
                     admission = await self._admit(sql, search_path)
         if (block := self._transaction.block) and block.migration and block.migration.is_stopped:
             admission = admission if self._transaction.has_failed else while_stopped(admission, sql)
+        statement = Statement(sql, admission, context.latest_stamp, perf_counter() - started)
         if context.own.is_behind and not _needs_no_catalog(admission):
+            self._batch.is_about(self._batch.statement or statement, self._batch.named)
             raise in_failed_block("stale") if self._transaction.has_failed else behind_snapshot()
-        return Statement(sql, admission, context.latest_stamp, perf_counter() - started)
+        return statement
 
     def _names_hold(self, lock: Admission, sql: bytes, search_path: str | None) -> bool:
         """Whether the tables that a LOCK names are the same under any reading of the session's own catalog."""

@@ -66,7 +66,7 @@ class Rejudger(Stage):
         is_resolved = old.admission.plain or old.is_stored or portal.has_run or old.admission.kind in _NAMELESS
         if not is_resolved and portal.search_path != context.settings.search_path:
             raise Refusal("stale", "the search path has changed since this portal was bound", "Bind it again.", "0A000")
-        if portal.is_cursor and old.stamp.judge.agent is context.latest_stamp.judge.agent and _reads_only_temp(old):
+        if portal.is_cursor and old.stamp.judge.agent == context.latest_stamp.judge.agent and _reads_only_temp(old):
             # A held cursor outlives its tables, and no change by the owner can take away the agent's own.
             current = replace(old, stamp=context.latest_stamp)
         elif is_unknown:

@@ -313,6 +313,13 @@ def test_after_a_loss_a_cursors_name_need_not_fit_the_client_encoding(shop, star
     assert sqlstates(client.query("RESET client_encoding") + client.query('FETCH "日本"')) == []
 
 
+def test_a_held_cursor_on_a_dropped_temporary_table_outlasts_a_reload_for_another_agent(gate, shop):
+    client = gate.raw("a")
+    client.query("BEGIN; CREATE TEMP TABLE t ON COMMIT DROP AS SELECT 1; DECLARE c CURSOR WITH HOLD FOR TABLE t; END")
+    change(gate, shop, {})
+    assert raw.kinds(client.query("FETCH c")) == "TDCZ"
+
+
 def test_a_held_cursor_that_lost_its_right_quotes_nothing_as_it_commits(shop, start_gate):
     shop.run(SCHEMA)
     gate = start_gate('agents.a.tables.staff = ["select"]')

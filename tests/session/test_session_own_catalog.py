@@ -255,6 +255,7 @@ def test_its_own_rename_does_not_excuse_the_owners_change_to_a_dependent(start_g
     assert errors(client, SNAPSHOT, "ALTER TABLE base RENAME TO renamed") == []
     change(gate, shop, "ALTER TABLE people ADD secret text DEFAULT 'CANARY'")
     assert errors(client, "TABLE people") == ["40001"]
+    eventually(lambda: [row for row in gate.ledger() if (row["rule"], row["tables"]) == ("stale", ["public.people"])])
 
 
 @pytest.mark.parametrize("theirs", [FUNCTION.format("secret FROM vault"), "CREATE TYPE mood AS ENUM ('a')"])
