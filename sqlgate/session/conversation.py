@@ -204,7 +204,7 @@ class Conversation(Stage):
                 await self._upstream.succeed()
         except Failed:
             return
-        if self._transaction.has_failed and refusal.rule.endswith(".unknown") and statement.sql:
+        if self._transaction.has_failed and refusal.rule.endswith((".unknown", "stale")) and statement.sql:
             refusal = in_failed_block(refusal.rule)
         execution = self._refused_execution(statement, refusal)
         self._journal.finished(execution, "failed" if refusal.is_mistake or refusal.rule == CANCELLED else "denied")

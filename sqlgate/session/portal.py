@@ -3,6 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sqlgate.admission.narrowing import takes_away
 from sqlgate.admission.permit import Statement
 from sqlgate.admission.verdict import Effects
 from sqlgate.session.exceptions import BrokenInvariant
@@ -117,7 +118,7 @@ class Portal(Struct, eq=False, gc=False):
         only_catalogs = statement.admission.effects.reads_catalog and not (
             old.admission.effects.tables or statement.admission.effects.tables
         )
-        return only_catalogs and statement.stamp.judge.agent == old.stamp.judge.agent
+        return only_catalogs and not takes_away(old.stamp.judge.agent, statement.stamp.judge.agent)
 
     def renew(self, statement: Statement) -> None:
         if not self.can_take(statement):

@@ -13,7 +13,6 @@ from sqlgate.catalog.refresh import Refresh
 from sqlgate.errors import Refusal
 from sqlgate.replay.recorded_catalog import own_content
 from sqlgate.session.commands import AdmitElsewhere, RefreshCatalog
-from sqlgate.session.exceptions import in_failed_block
 from sqlgate.session.internal import InternalStatement
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.reading_settings import SettingsReader
@@ -73,7 +72,7 @@ class Refresher(Stage):
                 if earlier_path not in ("", context.settings.search_path):  # it may name a schema that was just made
                     await RefreshCatalog()
             if context.must_close_cursors:
-                await self._upstream.close_unknown_cursors()
+                await self._upstream.close_functions_cursors()
             if self._host.catalog_doubt and own.is_stale:
                 await RefreshCatalog()  # if the gate's connection is back, one reading serves all sessions
             if own.is_stale and own.is_needed:
@@ -163,7 +162,7 @@ class Refresher(Stage):
         statement = Statement(sql, admission, context.latest_stamp, perf_counter() - started)
         if context.own.is_behind and not _needs_no_catalog(admission):
             self._batch.is_about(self._batch.statement or statement, self._batch.named)
-            raise in_failed_block("stale") if self._transaction.has_failed else behind_snapshot()
+            raise behind_snapshot()
         return statement
 
     def _names_hold(self, lock: Admission, sql: bytes, search_path: str | None) -> bool:

@@ -5,6 +5,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from sqlgate.admission.authorize import check_input
+from sqlgate.admission.narrowing import takes_away
 from sqlgate.admission.permit import Statement, unknown_cursor
 from sqlgate.catalog.model import TEMP
 from sqlgate.errors import Refusal
@@ -57,16 +58,17 @@ class Rejudger(Stage):
         is_unknown = not old.sql and old.admission.kind is Kind.QUERY
         if is_unknown and context.has_lost_rights:
             raise Refusal("stale", "the policy has changed since this cursor was opened", "Open it again.", "0A000")
-        if is_unknown and context.lost.may_hold_cursors:  # AND CHAIN has left no moment between transactions
+        if context.lost.may_hold_cursors and portal.name and old.admission.kind is Kind.QUERY:
+            # There has been no moment between transactions since the loss.
             await self._endings.catch_up()
-            await self._upstream.close_unknown_cursors()
+            await self._upstream.close_functions_cursors()
         if old.stamp is context.stamp:
             return
         # A query's names are resolved at Bind. Postgres resolves those of other statements when they run.
         is_resolved = old.admission.plain or old.is_stored or portal.has_run or old.admission.kind in _NAMELESS
         if not is_resolved and portal.search_path != context.settings.search_path:
             raise Refusal("stale", "the search path has changed since this portal was bound", "Bind it again.", "0A000")
-        if portal.is_cursor and old.stamp.judge.agent == context.latest_stamp.judge.agent and _reads_only_temp(old):
+        if portal.is_cursor and _reads_only_temp(old) and not takes_away(old.stamp.judge.agent, context.agent):
             # A held cursor outlives its tables, and no change by the owner can take away the agent's own.
             current = replace(old, stamp=context.latest_stamp)
         elif is_unknown:

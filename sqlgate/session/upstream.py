@@ -49,9 +49,11 @@ _DEFAULT_MODE: Final = {
     True: InternalStatement(f"SET {settings.READ_ONLY_DEFAULT} = off"),
     False: InternalStatement(f"SET {settings.READ_ONLY_DEFAULT} = on"),
 }
-_HELD_CURSORS: Final = InternalStatement(
-    """SELECT pg_catalog.convert_to(name, CASE WHEN pg_catalog.getdatabaseencoding() OPERATOR(pg_catalog.=) 'SQL_ASCII'
-        THEN 'SQL_ASCII' ELSE 'UTF8' END::pg_catalog.name) FROM pg_catalog.pg_cursor() WHERE is_holdable"""
+# As bytes, since the client's encoding may lack a character.
+_CURSORS: Final = InternalStatement(
+    """SELECT pg_catalog.convert_to(name, bytes), pg_catalog.convert_to(statement, bytes), is_holdable
+    FROM pg_catalog.pg_cursor(), (SELECT CASE WHEN pg_catalog.getdatabaseencoding() OPERATOR(pg_catalog.=) 'SQL_ASCII'
+        THEN 'SQL_ASCII' ELSE 'UTF8' END::pg_catalog.name) AS encoding (bytes)"""
 )
 _BARE_BEGIN: Final = {True: messages.query(b"BEGIN READ WRITE"), False: messages.query(b"BEGIN")}
 _SEND, _READ = Event.SEND, Routine.READ
@@ -430,12 +432,13 @@ class Upstream:
                 self._pipeline.send(messages.close(PORTAL, name), Expected(CLOSED))
             await self.wait()
 
-    async def close_unknown_cursors(self) -> None:
-        """Those that functions have declared WITH HOLD. The client's encoding may lack their names."""
-        held = self._pipeline.run(_HELD_CURSORS)
+    async def close_functions_cursors(self) -> None:
+        """Those that they declared WITH HOLD, or opened in the place of one of the agent's."""
+        cursors = self._pipeline.run(_CURSORS)
         await self.succeed()
-        for key in (name for (name,) in held if name):
-            if not ((known := self.find_portal(key)) and known.is_cursor):
+        for key, text, is_held in cursors:
+            known = (portal := self.find_portal(key or b"")) and portal.statement.sql and portal.statement
+            if key and (text not in (known.sent(), known.query()) if known else is_held == b"\1"):
                 name = in_ascii(quote_name(key.decode(errors="surrogateescape")), self._context.catalog)
                 self._pipeline.run_once(f"CLOSE {name}".encode(errors="surrogateescape"))
         await self.succeed()

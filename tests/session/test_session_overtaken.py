@@ -313,11 +313,35 @@ def test_after_a_loss_a_cursors_name_need_not_fit_the_client_encoding(shop, star
     assert sqlstates(client.query("RESET client_encoding") + client.query('FETCH "日本"')) == []
 
 
-def test_a_held_cursor_on_a_dropped_temporary_table_outlasts_a_reload_for_another_agent(gate, shop):
+def test_a_held_cursor_on_a_dropped_temporary_table_outlasts_a_harmless_reload(gate, shop):
     client = gate.raw("a")
     client.query("BEGIN; CREATE TEMP TABLE t ON COMMIT DROP AS SELECT 1; DECLARE c CURSOR WITH HOLD FOR TABLE t; END")
-    change(gate, shop, {})
+    change(gate, shop, {"thresholds.select": "77"})
     assert raw.kinds(client.query("FETCH c")) == "TDCZ"
+
+
+@pytest.mark.parametrize("how", ["held", "cursor", "portal"])
+def test_a_cursor_that_a_function_has_replaced_goes_with_a_right_and_others_stay(shop, start_gate, how):
+    shop.run(f"""{SCHEMA}; CREATE FUNCTION swap() RETURNS void LANGUAGE plpgsql
+        AS $$ BEGIN EXECUTE 'CLOSE c'; EXECUTE 'DECLARE c CURSOR WITH HOLD FOR TABLE staff'; END $$""")
+    gate = start_gate(policy({"functions": '["swap"]'}))
+    client = gate.raw("a")
+    client.query("BEGIN" * (how != "held"))
+    for name in ("c", "own"):
+        if how == "portal":
+            client.exchange(raw.parse("SELECT 'é' FROM plain UNION SELECT ''"), raw.bind(portal=name), SYNC)
+        else:
+            client.query(f"DECLARE {name} CURSOR WITH HOLD FOR SELECT 'é' FROM plain UNION SELECT '';")
+    assert not sqlstates(client.query("SELECT swap()"))
+    change(gate, shop, {"functions": "[]"})
+    assert [sqlstates(client.exchange(raw.execute(name), SYNC)) for name in ("own", "c")] == [[], ["34000"]]
+
+
+def test_a_failed_block_says_so_after_a_loss_too(gate, shop):
+    client = gate.raw("a")
+    client.query("BEGIN; SELECT 1 / 0")
+    change(gate, shop, {"functions": "[]"})
+    assert sqlstates(client.query("FETCH c")) == ["25P02"]
 
 
 def test_a_held_cursor_that_lost_its_right_quotes_nothing_as_it_commits(shop, start_gate):
