@@ -73,6 +73,7 @@ class Extended(Stage):
             upstream.check_statement(statement)
             if statement.admission.kind is Kind.SCRIPT:
                 raise Refusal("syntax", "cannot insert multiple commands into a prepared statement", sqlstate="42601")
+            await self._rejudger.executed_by(statement)
             await self._look_ahead(statement, key, binds=False)
             upstream.parse(name, statement)
         except Refusal:
@@ -143,7 +144,9 @@ class Extended(Stage):
 
     async def _prepared(self, key: bytes) -> Prepared:
         self._batch.is_about(self._upstream.prepared(key).statement)
-        return await self._rejudger.prepared(key)
+        prepared = await self._rejudger.prepared(key)
+        await self._rejudger.executed_by(prepared.statement)
+        return prepared
 
     async def _look_ahead(self, statement: Statement, key: bytes, *, binds: bool) -> None:
         self._wrap_for(statement, key, binds=binds)

@@ -94,7 +94,10 @@ class Names:
         return self.portal(admission.named_key) if admission.executes is None else self.find_named(statement)
 
     def check_target(self, portal: Portal) -> None:
-        """Postgres 15 would read the rows of another statement or cursor as the first one's types, and may crash."""
+        """Postgres 15 would read the rows of another statement or cursor as the first one's types, and may crash.
+
+        That holds for one that the gate has prepared again too: its hidden columns could pass for the agent's.
+        """
         target = self._target(portal.statement) if portal.bound_to and not portal.has_run else None
         # A statement that is gone fails by itself, and so does one that names another.
         if target and target is not portal.bound_to and not target.statement.admission.runs_another:

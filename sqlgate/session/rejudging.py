@@ -80,6 +80,13 @@ class Rejudger(Stage):
             raise Refusal("stale", message, "Open it again.", "0A000")
         portal.renew(current)
 
+    async def executed_by(self, statement: Statement) -> None:
+        """Before an EXECUTE is parsed or bound, which is when the server takes its columns from what it names."""
+        key = statement.admission.named_key
+        if statement.admission.executes is not None and (named := self._upstream.find_prepared(key)):
+            self._batch.is_about(statement, named.statement)
+            await self.prepared(key)
+
     async def named_by(self, portal: Portal) -> Statement | None:
         """The prepared statement that an EXECUTE runs, or the cursor that a FETCH reads."""
         if (executes := portal.statement.admission.executes) is not None and not portal.has_run:

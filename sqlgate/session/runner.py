@@ -39,7 +39,6 @@ class Runner(Stage):
         if not admission.plain:
             await self._endings.catch_up(exactly=admission.kind is Kind.SAVEPOINT)
             self._batch.is_about(portal.statement, self._upstream.named_statement(portal))
-            self._upstream.check_target(portal)
             named = await self._rejudger.named_by(portal)
         permit = await self._permits.obtain(portal.statement, named)
         effects, block = permit.effects, self._transaction.block

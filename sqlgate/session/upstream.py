@@ -108,7 +108,7 @@ class Upstream:
         self.key, self.forget_unnamed = names.key, names.forget_unnamed
         self._forget_unnamed_portal: Undo = names.forget_unnamed_portal
         self.prepared, self.find_prepared, self.named_by = names.prepared, names.find_prepared, names.named_by
-        self.portal, self.find_portal, self.check_target = names.portal, names.find_portal, names.check_target
+        self.portal, self.find_portal = names.portal, names.find_portal
         # The gate's own statements, whose text is none of the agent's or is only parsed or planned.
         self.run_internal, self.run_once, self.parse_once = pipeline.run, pipeline.run_once, pipeline.parse_once
         self.try_internal, self.note_answered = pipeline.attempt, pipeline.note_answered
@@ -387,6 +387,7 @@ class Upstream:
 
     def _start_alone(self, permit: Permit, portal: Portal) -> Portal:
         """For a statement that is not plain. Returns the portal whose totals its rows add to."""
+        self._names.check_target(portal)
         admission, named = permit.statement.admission, self._names.named_by(portal)
         if (named.statement if named else None) is not permit.named:
             raise BrokenInvariant("a permit was offered for another prepared statement or cursor")

@@ -248,3 +248,42 @@ def test_an_unnamed_statement_from_the_fast_path_keeps_its_columns(start_gate, s
         replies = client.exchange(raw.bind(), raw.execute(), SYNC)
         assert raw.sqlstates(replies) == answer
         assert [reply.values for reply in replies if reply.kind == "D"] == [[b"shown", b"[REDACTED]"]] * (not answer)
+
+
+NOTES = """CREATE TABLE notes (id int PRIMARY KEY, body text); INSERT INTO notes VALUES (1, 'one');
+CREATE SCHEMA other; CREATE TABLE other.notes AS SELECT 2 AS id, 'two' AS body, 'CANARY' AS ssn"""
+NOTES_POLICY = """[agents.a]
+tables = { "*.notes" = ["select", "update"], "pg_temp.*" = ["create", "drop", "select", "update"] }
+masks."other.notes.ssn" = "redact"
+"""
+TEMPORARY = "CREATE TEMP TABLE notes AS SELECT 3 AS id, 'three' AS body"
+PREPARE = "PREPARE p AS UPDATE notes SET body = 'x' WHERE id > 0"
+
+
+def test_execute_takes_its_columns_from_the_statement_as_it_is_prepared_again(start_gate, shop):
+    """The gate's hidden columns differ with a table's key, and a temporary table gets none."""
+    shop.run(NOTES)
+    gate = start_gate(NOTES_POLICY)
+    for before, rows in [
+        ([f"{PREPARE} RETURNING id", "SET search_path = other"], [[b"2"]]),
+        ([f"{PREPARE} RETURNING id", TEMPORARY], [[b"3"]]),
+        ([TEMPORARY, f"{PREPARE} RETURNING id", "DROP TABLE notes"], [[b"1"]]),
+        ([TEMPORARY, PREPARE, "DROP TABLE notes"], []),
+    ]:
+        client = gate.raw("a")
+        assert not [code for sql in before for code in raw.sqlstates(client.query(sql))]
+        steps = raw.parse("EXECUTE p"), raw.describe("S"), raw.bind(), raw.describe("P"), raw.execute(), SYNC
+        replies = client.exchange(*steps)
+        assert [reply.values for reply in replies if reply.kind == "D"] == rows
+        assert [reply.body[:2] for reply in replies if reply.kind == "T"] == [b"\0\1"] * 2 * len(rows)
+        assert [reply.body for reply in replies if reply.kind == "C"] == [b"UPDATE 1\0"]
+
+
+def test_a_bound_execute_is_refused_once_its_statement_has_been_prepared_again(start_gate, shop):
+    shop.run(NOTES)
+    client = start_gate(NOTES_POLICY).raw("a")
+    client.query(f"BEGIN; {PREPARE} RETURNING id")
+    client.exchange(raw.parse("EXECUTE p"), raw.bind(portal="bound"), SYNC)
+    client.query(TEMPORARY)
+    replies = client.exchange(raw.execute("bound"), SYNC)
+    assert (raw.kinds(replies), raw.sqlstates(replies)) == ("EZ", ["0A000"])
