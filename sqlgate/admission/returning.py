@@ -62,6 +62,9 @@ def hidden_returning(calls: Calls, tree: Node, end: int, effects: Effects) -> tu
     has_both = catalog.version >= _RETURNS_OLD and "options" not in statement.get("returningClause", {})
     has_both = has_both and not any(_is_shadowed(name, None, facts) for name in ("old", "new"))
     alias, conditions = in_ascii(quote_name(use.alias), catalog), _conditions(table, catalog)
+    guard = calls.permissions.guards.get(table.oid)
+    if agent.functions and ((guard and guard.private) or "select" not in calls.permissions.on(table)):
+        conditions = None  # a function could fetch from the portal, and show the agent these columns
     columns = {"old" if command == "DeleteStmt" else "new": _version(alias, conditions)}
     if command == "MergeStmt" or "update" in use.operations:
         if has_both:

@@ -11,7 +11,7 @@ from sqlgate.admission.verdict import Routine
 from sqlgate.errors import Refusal
 from sqlgate.session.decoders import Decoders
 from sqlgate.session.endings import Endings
-from sqlgate.session.exceptions import in_failed_block
+from sqlgate.session.exceptions import Failed, in_failed_block
 from sqlgate.session.migrating import Migrator
 from sqlgate.session.parts import Parts, Stage
 from sqlgate.session.portal import Portal, Prepared
@@ -66,6 +66,7 @@ class Extended(Stage):
         key = upstream.key(name)
         if key and upstream.may_yet_refuse:  # the agent would take this Parse for skipped
             await self._endings.catch_up()
+        is_first = not (upstream.owed or upstream.may_yet_refuse)
         try:
             statement = await self._refresher.judged(self._context.latest_stamp.to_utf8(text))
             statement = statement if types == _NO_TYPES else replace(statement, types=types)
@@ -73,13 +74,20 @@ class Extended(Stage):
             upstream.check_statement(statement)
             if statement.admission.kind is Kind.SCRIPT:
                 raise Refusal("syntax", "cannot insert multiple commands into a prepared statement", sqlstate="42601")
-            await self._rejudger.executed_by(statement)
+            if statement.admission.executes is not None:
+                await self._endings.catch_up()
+                is_first = True
+                await self._rejudger.executed_by(statement)
             await self._look_ahead(statement, key, binds=False)
             upstream.parse(name, statement)
         except Refusal:
             # A failed Parse destroys the unnamed statement, or the next Bind would run the old one.
             await self._endings.catch_up()
             if not key:
+                upstream.forget_prepared(b"")
+            raise
+        except Failed:
+            if is_first and not key:  # or else an earlier error may have skipped it
                 upstream.forget_prepared(b"")
             raise
 

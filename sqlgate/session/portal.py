@@ -12,6 +12,8 @@ from sqlgate.wire import messages
 
 class Prepared(Struct, eq=False, gc=False):
     statement: Statement
+    added: Effects | None = None
+    """Of an EXECUTE or a FETCH: the effects of what it named at Parse, if some of those columns are the gate's."""
     parameter_types: bytes = b""
     """As the server took them. They hold for as long as the statement does."""
     columns: bytes = b""

@@ -170,7 +170,7 @@ class Upstream:
             self._names.check_sql_name(name)
 
     def parse(self, name: bytes, statement: Statement, *, describe: bool = True) -> Prepared:
-        key, prepared = self.key(name), Prepared(statement)
+        key, prepared = self.key(name), self._as_parsed(statement)
         self.check_statement(statement)
         if key:
             self._names.check_room(statement, as_portal=False)
@@ -186,7 +186,7 @@ class Upstream:
 
     def try_prepare(self, key: bytes, statement: Statement) -> Prepared:
         """Has the server describe new text for a prepared statement, and leaves that statement as it is."""
-        prepared, trial = self.prepared(key), Prepared(statement)
+        prepared, trial = self.prepared(key), self._as_parsed(statement)
         self._before_naming(statement)
         if statement.admission.runs_another:
             self._before_describing(statement)
@@ -229,26 +229,24 @@ class Upstream:
             prepared = self.prepared(key)
             statement: Statement | None = prepared.statement
             self._before_naming(prepared.statement)
+            added = prepared.added or prepared.statement.admission.effects.if_adding_columns
         else:
             portal = self.find_portal(key) if key else self.portal(key)
-            statement = portal.statement if portal else None
+            statement, added = (portal.statement, portal.added) if portal else (None, None)
             self._transaction.advance(_SEND)
         if statement and statement.admission.runs_another:
             self._before_describing(statement)
-        # A portal keeps the columns that it was bound with, whatever its name now stands for.
-        added = portal.added if subject != STATEMENT and portal else self._added_to(statement)
         if added and added.hides_rows and self._transaction.state is FAILED:
             self._describe_as_empty(prepared)
             return
         expected = Expected(DESCRIBED, for_agent=True, statement=statement, described=prepared, added=added)
         self._pipeline.send(messages.describe(subject, name), expected)
 
-    def _added_to(self, statement: Statement | None) -> Effects | None:
-        """The effects of what gives this statement its columns, if some of those are the gate's."""
-        if statement and statement.admission.runs_another:
-            named = None if statement.admission.explains else self._names.find_named(statement)
-            statement = named.statement if named else None
-        return statement.admission.effects.if_adding_columns if statement else None
+    def _as_parsed(self, statement: Statement) -> Prepared:
+        """An EXECUTE or a FETCH keeps the columns that it was parsed with, whatever its name later stands for."""
+        admission = statement.admission
+        named = self._names.find_named(statement) if admission.runs_another and not admission.explains else None
+        return Prepared(statement, named.statement.admission.effects.if_adding_columns if named else None)
 
     def _describe_as_empty(self, prepared: Prepared | None) -> None:
         """A failed block describes only what has no columns, which the agent's text has and the gate's has not."""

@@ -287,3 +287,38 @@ def test_a_bound_execute_is_refused_once_its_statement_has_been_prepared_again(s
     client.query(TEMPORARY)
     replies = client.exchange(raw.execute("bound"), SYNC)
     assert (raw.kinds(replies), raw.sqlstates(replies)) == ("EZ", ["0A000"])
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [([], [TEMPORARY]), ([TEMPORARY], ["DROP TABLE notes"]), ([], ["DEALLOCATE p", "PREPARE p AS SELECT 1"])],
+)
+def test_a_kept_execute_is_described_as_it_was_parsed(start_gate, shop, before, after):
+    shop.run(NOTES)
+    client = start_gate(NOTES_POLICY).raw("a")
+    for sql in (*before, f"{PREPARE} RETURNING id"):
+        client.query(sql)
+    client.exchange(raw.parse("EXECUTE p", "s"), SYNC)
+    assert not [code for sql in after for code in raw.sqlstates(client.query(sql))]
+    assert [reply.body[:2] for reply in client.exchange(raw.describe("S", "s"), SYNC) if reply.kind == "T"] == [b"\0\1"]
+
+
+def test_a_parse_that_fails_as_its_statement_is_prepared_again_drops_the_unnamed_one(start_gate, shop):
+    shop.run(NOTES)
+    client = start_gate(NOTES_POLICY).raw("a")
+    client.query("PREPARE p AS SELECT body FROM notes; CREATE TEMP TABLE notes (id int)")
+    client.exchange(raw.parse("UPDATE public.notes SET body = 'x' WHERE id = 1"), SYNC)
+    assert raw.sqlstates(client.exchange(raw.parse("EXECUTE p"), SYNC)) == ["42703"]
+    assert raw.sqlstates(client.exchange(raw.bind(), raw.execute(), SYNC)) == ["26000"]
+
+
+def test_a_function_that_fetches_from_a_writes_portal_finds_no_hidden_value(start_gate, shop):
+    shop.run(f"""{NOTES}; CREATE FUNCTION next_row(c refcursor) RETURNS text LANGUAGE plpgsql
+        AS 'DECLARE r record; BEGIN FETCH c INTO r; RETURN r; END'""")
+    client = start_gate(NOTES_POLICY + 'functions = ["next_row"]').raw("a")
+    client.query("BEGIN")
+    client.exchange(
+        raw.parse("UPDATE other.notes SET body = 'x' WHERE id > 0 RETURNING id"), raw.bind(portal="w"), SYNC
+    )
+    replies = client.query("SELECT next_row('w')")
+    assert (raw.kinds(replies), "CANARY" in str(replies)) == ("TDCZ", False)
