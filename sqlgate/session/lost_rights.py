@@ -23,7 +23,7 @@ class LostRights:
         self.in_transaction = False
 
     def cursors_closed(self) -> None:
-        self.may_hold_cursors = False
+        self.may_hold_cursors = self.in_transaction  # its deferred work may yet declare one
 
     def may_be_notified(self, now: Permissions) -> bool:
         """A LISTEN outlasts the policy that allowed it, or that listed the function which ran it."""

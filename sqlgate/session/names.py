@@ -103,6 +103,11 @@ class Names:
         if target and target is not portal.bound_to and not target.statement.admission.runs_another:
             raise Refusal("stale", "what this portal names has changed since it was bound", "Bind it again.", "0A000")
 
+    def has_bound_write(self, beside: Statement) -> bool:
+        """One with no permit yet. A function could run it, by fetching from its portal."""
+        waiting = (p for key, p in self._portals.items() if key and not (p.was_permitted or p.statement is beside))
+        return any((portal.bound_to or portal).statement.admission.effects.writes for portal in waiting)
+
     def holds(self, portal: Portal) -> bool:
         return portal.name is None or self._portals.get(portal.name[:_SIGNIFICANT_BYTES]) is portal
 

@@ -25,6 +25,9 @@ class Permits(Stage):
         history = self._history
         permit = authorize(statement, self._clock(), history, self._accounts, self._filter.exposure(), named, approved)
         if type(permit) is Permit:
+            if permit.effects.calls_listed and self._upstream.has_bound_write(named or statement):
+                message = "a listed function cannot run while a write is bound to a portal and has not been executed"
+                return Refusal("stale", message, "Execute or close that portal first.", "0A000")
             if permit.effects not in history.familiar and (hold := self._look_twice(permit, approved)):
                 return Denial(hold, permit.issued, permit.risk)
             if permit.charges:

@@ -155,7 +155,7 @@ class Pipeline:
         self.send(messages.parse(ONCE, sql, types or b"\0\0"), Expected(PARSED, statement=about))
 
     def describe(self, name: bytes, prepared: Prepared) -> None:
-        added = prepared.statement.admission.effects.if_adding_columns
+        added = prepared.added or prepared.statement.admission.effects.if_adding_columns
         self.send(messages.describe(STATEMENT, name), Expected(DESCRIBED, described=prepared, added=added))
 
     def _collect(self, request: bytes) -> list[Row]:

@@ -81,12 +81,18 @@ class Portal(Struct, eq=False, gc=False):
     """By FETCH or by MOVE, which returns no rows."""
     is_undone: bool = False
     """It has lost rows to a refusal, or was rolled back before gate 2 had passed it."""
+    was_permitted: bool = False
+    opened_as: Statement | None = None
+    """Its first statement, once that has been judged again."""
 
     @property
     def added(self) -> Effects | None:
         """The effects of what gives it its columns, if some of those are the gate's."""
         source = self.bound_to if self.bound_to and not self.statement.admission.explains else self
         return source.statement.admission.effects.if_adding_columns
+
+    def permit(self) -> None:
+        self.was_permitted = True
 
     def note_fetch(self) -> None:
         self.was_fetched = True
@@ -125,4 +131,4 @@ class Portal(Struct, eq=False, gc=False):
     def renew(self, statement: Statement) -> None:
         if not self.can_take(statement):
             raise BrokenInvariant("a portal was given the verdict on other text")
-        self.statement = statement
+        self.opened_as, self.statement = self.opened_as or self.statement, statement

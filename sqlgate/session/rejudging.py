@@ -18,6 +18,7 @@ from sqlgate.session.upstream import INERT
 from sqlgate.sql.facts import Kind
 
 _NAMELESS: Final = INERT - {Kind.LOCK, Kind.SET_CONSTRAINTS}
+_ROWLESS: Final = INERT - {Kind.SHOW}
 
 
 def _reads_only_temp(statement: Statement) -> bool:
@@ -58,7 +59,7 @@ class Rejudger(Stage):
         is_unknown = not old.sql and old.admission.kind is Kind.QUERY
         if is_unknown and context.has_lost_rights:
             raise Refusal("stale", "the policy has changed since this cursor was opened", "Open it again.", "0A000")
-        if context.lost.may_hold_cursors and portal.name and old.admission.kind is Kind.QUERY:
+        if context.lost.may_hold_cursors and portal.name and old.admission.kind not in _ROWLESS:
             # There has been no moment between transactions since the loss.
             await self._endings.catch_up()
             await self._upstream.close_functions_cursors()

@@ -105,7 +105,7 @@ class Upstream:
         self._pipeline = pipeline = Pipeline(replies, transaction, downstream)
         self.owed = replies.owed
         self.receive, self.receive_whole, self.take = replies.receive, replies.receive_whole, pipeline.take
-        self.key, self.forget_unnamed = names.key, names.forget_unnamed
+        self.key, self.forget_unnamed, self.has_bound_write = names.key, names.forget_unnamed, names.has_bound_write
         self._forget_unnamed_portal: Undo = names.forget_unnamed_portal
         self.prepared, self.find_prepared, self.named_by = names.prepared, names.find_prepared, names.named_by
         self.portal, self.find_portal = names.portal, names.find_portal
@@ -340,6 +340,9 @@ class Upstream:
             block = transaction.block
         elif permit.effects.hides_rows:
             portal.start(None)
+        if portal.name or result is not portal:
+            portal.permit()
+            result.permit()
         if admission.kind in _TAKE_NO_SNAPSHOT and not is_measured:
             transaction.advance(_SEND)
         else:
@@ -436,7 +439,11 @@ class Upstream:
         cursors = self._pipeline.run(_CURSORS)
         await self.succeed()
         for key, text, is_held in cursors:
-            known = (portal := self.find_portal(key or b"")) and portal.statement.sql and portal.statement
+            known = (
+                (portal := self.find_portal(key or b""))
+                and portal.statement.sql
+                and (portal.opened_as or portal.statement)
+            )
             if key and (text not in (known.sent(), known.query()) if known else is_held == b"\1"):
                 name = in_ascii(quote_name(key.decode(errors="surrogateescape")), self._context.catalog)
                 self._pipeline.run_once(f"CLOSE {name}".encode(errors="surrogateescape"))

@@ -337,6 +337,25 @@ def test_a_cursor_that_a_function_has_replaced_goes_with_a_right_and_others_stay
     assert [sqlstates(client.exchange(raw.execute(name), SYNC)) for name in ("own", "c")] == [[], ["34000"]]
 
 
+def test_a_cursor_that_a_lost_function_declares_at_the_commit_is_closed(shop, start_gate):
+    shop.run(f"""{SCHEMA}; CREATE FUNCTION holder() RETURNS int LANGUAGE plpgsql
+        AS $$ BEGIN EXECUTE 'DECLARE k CURSOR WITH HOLD FOR TABLE staff'; RETURN 1; END $$""")
+    gate = start_gate(policy({"functions": '["holder"]'}))
+    client = gate.raw("a")
+    client.query("BEGIN; DECLARE own CURSOR FOR SELECT 1; DECLARE d CURSOR WITH HOLD FOR SELECT holder()")
+    change(gate, shop, {"functions": "[]"})
+    assert [sqlstates(client.query(sql)) for sql in ("FETCH own", "COMMIT", "FETCH k")] == [[], [], ["34000"]]
+
+
+def test_a_cursor_on_the_catalogs_is_not_taken_for_a_functions(gate, shop):
+    client = gate.raw("a")
+    client.query("DECLARE c CURSOR WITH HOLD FOR SELECT relname FROM pg_class")
+    change(gate, shop, "CREATE TABLE newer (n int)")
+    assert sqlstates(client.query("FETCH c")) == []
+    change(gate, shop, {"functions": "[]"})
+    assert sqlstates(client.query("CLOSE c")) == []
+
+
 def test_a_failed_block_says_so_after_a_loss_too(gate, shop):
     client = gate.raw("a")
     client.query("BEGIN; SELECT 1 / 0")

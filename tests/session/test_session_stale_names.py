@@ -313,12 +313,26 @@ def test_a_parse_that_fails_as_its_statement_is_prepared_again_drops_the_unnamed
 
 
 def test_a_function_that_fetches_from_a_writes_portal_finds_no_hidden_value(start_gate, shop):
-    shop.run(f"""{NOTES}; CREATE FUNCTION next_row(c refcursor) RETURNS text LANGUAGE plpgsql
+    shop.run(f"""{NOTES}; INSERT INTO other.notes TABLE other.notes;
+        CREATE FUNCTION next_row(c refcursor) RETURNS text LANGUAGE plpgsql
         AS 'DECLARE r record; BEGIN FETCH c INTO r; RETURN r; END'""")
     client = start_gate(NOTES_POLICY + 'functions = ["next_row"]').raw("a")
     client.query("BEGIN")
     client.exchange(
         raw.parse("UPDATE other.notes SET body = 'x' WHERE id > 0 RETURNING id"), raw.bind(portal="w"), SYNC
     )
+    client.exchange(raw.execute("w", 1), SYNC)
     replies = client.query("SELECT next_row('w')")
     assert (raw.kinds(replies), "CANARY" in str(replies)) == ("TDCZ", False)
+
+
+@pytest.mark.parametrize("sql", ["UPDATE notes SET body = 'x' WHERE id > 0 RETURNING id", "EXECUTE p"])
+def test_a_function_cannot_run_a_write_that_is_only_bound(start_gate, shop, sql):
+    shop.run(f"""{NOTES}; CREATE FUNCTION peek(c refcursor) RETURNS text STABLE LANGUAGE plpgsql
+        AS 'DECLARE r record; BEGIN FETCH c INTO r; RETURN r; END'""")
+    client = start_gate(NOTES_POLICY + 'functions = ["peek"]').raw("a")
+    client.query(f"{PREPARE} RETURNING id; BEGIN")
+    client.exchange(raw.parse(sql), raw.bind(portal="w"), SYNC)
+    assert raw.sqlstates(client.query("SAVEPOINT s; SELECT peek('w')")) == ["0A000"]
+    client.query("ROLLBACK TO s")
+    assert raw.sqlstates(client.exchange(raw.execute("w"), SYNC) + client.query("SELECT peek('w')")) == []
