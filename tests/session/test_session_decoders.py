@@ -3,6 +3,7 @@
 import os
 import pprint
 import random
+import re
 
 import pytest
 from support import altered
@@ -47,7 +48,7 @@ VARYING = {"id", "time", "connection", "micros", "verdict", "xid", "risk", "risk
 def timeless(value):
     if isinstance(value, dict) and "digest" in value:  # kept rows, which are encrypted under a new nonce each time
         return value["size"], value["complete"]
-    return value.partition("; try again in")[0] if isinstance(value, str) else value
+    return re.split("; try again in|, and it is ", value)[0] if isinstance(value, str) else value
 
 
 def comparable(reply):
